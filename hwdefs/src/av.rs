@@ -1,0 +1,104 @@
+//! The address vector: where a datagram goes.
+
+use core::fmt;
+use core::net::Ipv6Addr;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{Be16, Be32, QUEUE_NUMBER_MASK};
+
+/// The destination of a UD or DC WQE. It follows the control segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct AddressVector {
+    /// The Q_Key, or the high half of a DC key.
+    pub qkey: Be32,
+    /// The low half of a DC key.
+    pub dc_key_low: Be32,
+    /// The destination QP; the top bit says that all 48 bytes are present, not just 16.
+    pub dqp_dct: Be32,
+    /// Static rate (high 4 bits) and service level.
+    pub stat_rate_sl: u8,
+    /// Source path bits.
+    pub fl_mlid: u8,
+    /// The destination LID, or on RoCE v2 the UDP source port.
+    pub rlid: Be16,
+    /// Zero.
+    pub reserved: [u8; 4],
+    /// The destination MAC address on RoCE.
+    pub rmac: [u8; 6],
+    /// Traffic class.
+    pub tclass: u8,
+    /// Hop limit.
+    pub hop_limit: u8,
+    /// GRH present (bit 30), source GID index (27:20) and flow label (19:0).
+    pub grh_gid_fl: Be32,
+    /// The destination GID.
+    pub rgid: [u8; 16],
+}
+
+layout!(AddressVector, 48, {
+    qkey @ 0, dc_key_low @ 4, dqp_dct @ 8, stat_rate_sl @ 12, fl_mlid @ 13, rlid @ 14,
+    reserved @ 16, rmac @ 20, tclass @ 26, hop_limit @ 27, grh_gid_fl @ 28, rgid @ 32,
+});
+
+impl AddressVector {
+    const EXTENDED: u32 = 1 << 31;
+
+    /// Completes the vector of an address handle, which lacks the destination QP and its key.
+    #[inline]
+    #[must_use]
+    pub const fn with_destination(mut self, qpn: u32, qkey: u32) -> Self {
+        self.qkey = Be32::new(qkey);
+        self.dqp_dct = Be32::new(qpn & QUEUE_NUMBER_MASK | Self::EXTENDED);
+        self
+    }
+
+    /// The destination QP.
+    #[inline]
+    pub const fn qpn(&self) -> u32 {
+        self.dqp_dct.get() & QUEUE_NUMBER_MASK
+    }
+
+    /// Whether the WQE holds the whole vector. The short form ends before `reserved`.
+    #[inline]
+    pub const fn is_extended(&self) -> bool {
+        self.dqp_dct.get() & Self::EXTENDED != 0
+    }
+
+    /// The service level, which RoCE stores shifted left by one.
+    #[inline]
+    pub const fn sl(&self) -> u8 {
+        self.stat_rate_sl & 0xf
+    }
+
+    /// Whether an InfiniBand packet gets a GRH. On RoCE every packet does, and this is clear.
+    #[inline]
+    pub const fn has_grh(&self) -> bool {
+        self.grh_gid_fl.get() & 1 << 30 != 0
+    }
+
+    /// The index of the source GID.
+    #[inline]
+    pub const fn gid_index(&self) -> u8 {
+        (self.grh_gid_fl.get() >> 20) as u8
+    }
+
+    /// The flow label.
+    #[inline]
+    pub const fn flow_label(&self) -> u32 {
+        self.grh_gid_fl.get() & 0xf_ffff
+    }
+}
+
+impl fmt::Display for AddressVector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (qpn, qkey, lid, sl) = (self.qpn(), self.qkey.get(), self.rlid.get(), self.sl());
+        write!(f, "to qpn={qpn:#x} qkey={qkey:#x} lid={lid:#x} sl={sl}")?;
+        if self.rgid != [0; 16] {
+            let (gid, index) = (Ipv6Addr::from(self.rgid), self.gid_index());
+            write!(f, " gid={gid} gid_index={index} hop_limit={}", self.hop_limit)?;
+        }
+        Ok(())
+    }
+}

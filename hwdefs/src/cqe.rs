@@ -1,0 +1,312 @@
+//! Completion queue entries.
+
+use core::fmt;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{Be16, Be32, Be64, Opcode, QUEUE_NUMBER_MASK, Syndrome};
+
+codes! {
+    /// What a CQE reports.
+    CqeOpcode {
+        /// A send WQE succeeded.
+        REQ = 0, "REQ";
+        /// A write with immediate consumed a receive.
+        RESP_WRITE_IMM = 1, "RESP_WRITE_IMM";
+        /// A send arrived.
+        RESP_SEND = 2, "RESP_SEND";
+        /// A send with immediate arrived.
+        RESP_SEND_IMM = 3, "RESP_SEND_IMM";
+        /// A send with invalidate arrived.
+        RESP_SEND_INVAL = 4, "RESP_SEND_INVAL";
+        /// The CQ moves to a new buffer.
+        RESIZE_CQ = 5, "RESIZE_CQ";
+        /// A tag-matching list operation ended.
+        NO_PACKET = 6, "NO_PACKET";
+        /// A key found a signature error.
+        SIG_ERR = 12, "SIG_ERR";
+        /// A send WQE failed.
+        REQ_ERR = 13, "REQ_ERR";
+        /// A receive failed.
+        RESP_ERR = 14, "RESP_ERR";
+        /// The device has never written this entry.
+        INVALID = 15, "INVALID";
+    }
+}
+
+impl CqeOpcode {
+    /// Whether this reports a receive that succeeded.
+    #[inline(always)]
+    pub const fn is_receive(self) -> bool {
+        self.0 >= Self::RESP_WRITE_IMM.0 && self.0 <= Self::RESP_SEND_INVAL.0
+    }
+
+    /// Whether the CQE is an [`ErrCqe`].
+    #[inline(always)]
+    pub const fn is_error(self) -> bool {
+        matches!(self, Self::REQ_ERR | Self::RESP_ERR)
+    }
+}
+
+/// Where a CQE's data is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CqeFormat {
+    /// In the WQE's own scatter list.
+    Plain = 0,
+    /// In the first 32 bytes of the CQE proper.
+    Scatter32 = 1,
+    /// In the first half of a 128-byte entry.
+    Scatter64 = 2,
+    /// The entry opens a run of compressed CQEs.
+    Compressed = 3,
+}
+
+/// The last byte of a CQE, which the device writes last and software reads first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct OpOwn(pub u8);
+
+impl OpOwn {
+    /// The byte of an entry that the device has never written.
+    pub const FRESH: Self = Self::new(CqeOpcode::INVALID, CqeFormat::Plain, false, false);
+
+    /// Packs the byte. `owner` is the parity of the ring's lap.
+    #[inline(always)]
+    pub const fn new(opcode: CqeOpcode, format: CqeFormat, solicited: bool, owner: bool) -> Self {
+        Self(opcode.0 << 4 | (format as u8) << 2 | (solicited as u8) << 1 | owner as u8)
+    }
+
+    /// What the CQE reports.
+    #[inline(always)]
+    pub const fn opcode(self) -> CqeOpcode {
+        CqeOpcode(self.0 >> 4)
+    }
+
+    /// Where the data is.
+    #[inline(always)]
+    pub const fn format(self) -> CqeFormat {
+        match self.0 >> 2 & 3 {
+            0 => CqeFormat::Plain,
+            1 => CqeFormat::Scatter32,
+            2 => CqeFormat::Scatter64,
+            _ => CqeFormat::Compressed,
+        }
+    }
+
+    /// Whether the sender asked for a solicited event.
+    #[inline(always)]
+    pub const fn solicited(self) -> bool {
+        self.0 & 2 != 0
+    }
+
+    /// The parity of the lap on which the device wrote the entry.
+    #[inline(always)]
+    pub const fn owner(self) -> bool {
+        self.0 & 1 != 0
+    }
+
+    /// Whether the entry at consumer index `index`, in a ring of `entries`, belongs to software.
+    ///
+    /// A fresh entry already has the first lap's parity, so the opcode is tested too.
+    #[inline(always)]
+    pub const fn is_ready(self, index: u32, entries: u32) -> bool {
+        self.owner() == (index & entries != 0) && self.opcode().0 != CqeOpcode::INVALID.0
+    }
+
+    /// The same byte on another lap.
+    #[inline]
+    #[must_use]
+    pub const fn with_owner(self, owner: bool) -> Self {
+        Self(self.0 & !1 | owner as u8)
+    }
+}
+
+/// The 64-byte CQE. With [`CqeFormat::Scatter32`], data overlays every field before `srqn_uidx`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Cqe {
+    /// Used by offloads only.
+    pub reserved0: [u8; 17],
+    /// The destination path bits of a datagram.
+    pub ml_path: u8,
+    /// Used by offloads only.
+    pub reserved1: [u8; 4],
+    /// The source LID.
+    pub slid: Be16,
+    /// GRH present (bits 29:28), SL or RoCE packet type (27:24) and source QP (23:0).
+    pub flags_rqpn: Be32,
+    /// The checksum verdicts of an Ethernet frame.
+    pub hds_ip_ext: u8,
+    /// The header types of an Ethernet frame.
+    pub l4_hdr_type_etc: u8,
+    /// The VLAN tag of an Ethernet frame.
+    pub vlan_info: Be16,
+    /// The SRQ number (CQE version 0) or libmlx5's user index (version 1).
+    pub srqn_uidx: Be32,
+    /// The immediate, the invalidated key or the P_Key index.
+    pub imm_inval_pkey: Be32,
+    /// 1 for tag matching.
+    pub app: u8,
+    /// The tag-matching event.
+    pub app_op: u8,
+    /// The tag-matching entry.
+    pub app_info: Be16,
+    /// Bytes received or read. Other requests leave it undefined.
+    pub byte_cnt: Be32,
+    /// Device clock cycles.
+    pub timestamp: Be64,
+    /// The send WQE's opcode (8 bits) and the QP number (24).
+    pub sop_drop_qpn: Be32,
+    /// The index of the send WQE's first WQEBB, or of the receive entry.
+    pub wqe_counter: Be16,
+    /// Zero unless signatures are on.
+    pub signature: u8,
+    /// Opcode, format and owner.
+    pub op_own: OpOwn,
+}
+
+layout!(Cqe, 64, {
+    reserved0 @ 0, ml_path @ 17, reserved1 @ 18, slid @ 22, flags_rqpn @ 24, hds_ip_ext @ 28,
+    l4_hdr_type_etc @ 29, vlan_info @ 30, srqn_uidx @ 32, imm_inval_pkey @ 36, app @ 40,
+    app_op @ 41, app_info @ 42, byte_cnt @ 44, timestamp @ 48, sop_drop_qpn @ 56,
+    wqe_counter @ 60, signature @ 62, op_own @ 63,
+});
+
+impl Cqe {
+    /// The most bytes that [`CqeFormat::Scatter32`] holds: all those before `srqn_uidx`.
+    pub const SCATTER32_BYTES: usize = memoffset::offset_of!(Cqe, srqn_uidx);
+
+    /// The QP that completed.
+    #[inline(always)]
+    pub const fn qpn(&self) -> u32 {
+        self.sop_drop_qpn.get() & QUEUE_NUMBER_MASK
+    }
+
+    /// The opcode of the send WQE that completed.
+    #[inline(always)]
+    pub const fn wqe_opcode(&self) -> Opcode {
+        Opcode((self.sop_drop_qpn.get() >> 24) as u8)
+    }
+
+    /// The QP that sent a datagram.
+    #[inline(always)]
+    pub const fn source_qpn(&self) -> u32 {
+        self.flags_rqpn.get() & QUEUE_NUMBER_MASK
+    }
+
+    /// A datagram's service level on InfiniBand; on RoCE, its packet type.
+    #[inline(always)]
+    pub const fn sl(&self) -> u8 {
+        (self.flags_rqpn.get() >> 24 & 0xf) as u8
+    }
+
+    /// Whether a datagram came with a GRH.
+    #[inline(always)]
+    pub const fn has_grh(&self) -> bool {
+        self.flags_rqpn.get() >> 28 & 3 != 0
+    }
+
+    /// The same bytes as an error CQE, if the opcode says that it is one.
+    #[inline]
+    pub const fn error(&self) -> Option<ErrCqe> {
+        if self.op_own.opcode().is_error() {
+            Some(ErrCqe::from_bytes(self.to_bytes()))
+        } else {
+            None
+        }
+    }
+}
+
+impl fmt::Display for Cqe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(error) = self.error() {
+            return error.fmt(f);
+        }
+        let (opcode, format) = (self.op_own.opcode(), self.op_own.format());
+        let (owner, bytes) = (u8::from(self.op_own.owner()), self.byte_cnt.get());
+        if format == CqeFormat::Compressed {
+            return write!(f, "{opcode} compressed count={bytes} owner={owner}");
+        }
+        write!(f, "{opcode} qpn={:#x} wqe_counter={}", self.qpn(), self.wqe_counter.get())?;
+        if opcode == CqeOpcode::REQ {
+            write!(f, " wqe={}", self.wqe_opcode())?;
+        }
+        if opcode.is_receive() || opcode == CqeOpcode::REQ && self.wqe_opcode() == Opcode::RDMA_READ
+        {
+            write!(f, " bytes={bytes}")?;
+        }
+        if matches!(opcode, CqeOpcode::RESP_SEND_IMM | CqeOpcode::RESP_WRITE_IMM) {
+            write!(f, " imm={:#x}", self.imm_inval_pkey.get())?;
+        }
+        match format {
+            CqeFormat::Scatter32 | CqeFormat::Scatter64 => f.write_str(" data-in-CQE")?,
+            _ if opcode.is_receive() && self.source_qpn() != 0 => {
+                write!(f, " from qpn={:#x} lid={:#x}", self.source_qpn(), self.slid.get())?;
+            }
+            _ => {}
+        }
+        if self.op_own.solicited() {
+            f.write_str(" solicited")?;
+        }
+        write!(f, " owner={owner}")
+    }
+}
+
+/// A CQE whose opcode is [`CqeOpcode::REQ_ERR`] or [`CqeOpcode::RESP_ERR`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct ErrCqe {
+    /// Undefined.
+    pub reserved0: [u8; 32],
+    /// As in [`Cqe`].
+    pub srqn_uidx: Be32,
+    /// Undefined.
+    pub reserved1: [u8; 16],
+    /// The hardware's own code, whose meaning is not published.
+    pub hw_syndrome: u8,
+    /// The kind of `hw_syndrome`.
+    pub hw_syndrome_type: u8,
+    /// The vendor's code, whose meaning is not published.
+    pub vendor_syndrome: u8,
+    /// The cause.
+    pub syndrome: Syndrome,
+    /// As in [`Cqe`].
+    pub sop_drop_qpn: Be32,
+    /// As in [`Cqe`].
+    pub wqe_counter: Be16,
+    /// As in [`Cqe`].
+    pub signature: u8,
+    /// As in [`Cqe`]; the format bits mean nothing here.
+    pub op_own: OpOwn,
+}
+
+layout!(ErrCqe, 64, {
+    reserved0 @ 0, srqn_uidx @ 32, reserved1 @ 36, hw_syndrome @ 52, hw_syndrome_type @ 53,
+    vendor_syndrome @ 54, syndrome @ 55, sop_drop_qpn @ 56, wqe_counter @ 60, signature @ 62,
+    op_own @ 63,
+});
+
+impl From<ErrCqe> for Cqe {
+    #[inline]
+    fn from(error: ErrCqe) -> Self {
+        Self::from_bytes(error.to_bytes())
+    }
+}
+
+impl fmt::Display for ErrCqe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (cqe, opcode) = (Cqe::from(*self), self.op_own.opcode());
+        write!(f, "{opcode} qpn={:#x} wqe_counter={}", cqe.qpn(), self.wqe_counter.get())?;
+        if opcode == CqeOpcode::REQ_ERR {
+            write!(f, " wqe={}", cqe.wqe_opcode())?;
+        }
+        write!(
+            f,
+            " syndrome={:#04x} ({}) vendor_syndrome={:#04x} owner={}",
+            self.syndrome.0,
+            self.syndrome.name().unwrap_or("unknown"),
+            self.vendor_syndrome,
+            u8::from(self.op_own.owner()),
+        )
+    }
+}

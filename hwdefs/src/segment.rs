@@ -1,0 +1,293 @@
+//! The 16-byte segments that WQEs are made of.
+
+use core::fmt;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{Be16, Be32, Be64, DS_BYTES, MAX_DS, Opcode, QUEUE_NUMBER_MASK};
+
+/// The flags byte of a control segment: fence mode, completion mode and solicited event.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct CtrlFlags(u8);
+
+bitflags::bitflags! {
+    impl CtrlFlags: u8 {
+        /// The responder's CQE raises a solicited event.
+        const SOLICITED = 0x02;
+        /// Write a CQE on success too.
+        const SIGNALED = 0x08;
+        /// Wait for earlier key changes.
+        const SMALL_FENCE = 0x20;
+        /// Wait for earlier reads, atomics and key changes: what `IBV_SEND_FENCE` means.
+        const FENCE = 0x80;
+        const _ = !0;
+    }
+}
+
+/// The first segment of every send WQE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct CtrlSeg {
+    /// Opcode modifier (8 bits), WQE index (16) and opcode (8).
+    pub opmod_idx_opcode: Be32,
+    /// QP number (24 bits) and size in ds (8).
+    pub qpn_ds: Be32,
+    /// Zero unless WQE signatures are on.
+    pub signature: u8,
+    /// The stream of a DC initiator.
+    pub dci_stream: [u8; 2],
+    /// Fence, completion mode and solicited event.
+    pub flags: CtrlFlags,
+    /// The immediate, or the key to invalidate or change.
+    pub imm: Be32,
+}
+
+layout!(CtrlSeg, 16, {
+    opmod_idx_opcode @ 0, qpn_ds @ 4, signature @ 8, dci_stream @ 9, flags @ 11, imm @ 12,
+});
+
+impl CtrlSeg {
+    /// A control segment. `index` is the producer counter, not reduced to the ring's size.
+    #[inline(always)]
+    pub const fn new(
+        opcode: Opcode,
+        index: u16,
+        qpn: u32,
+        ds: u8,
+        flags: CtrlFlags,
+        imm: u32,
+    ) -> Self {
+        Self {
+            opmod_idx_opcode: Be32::new((index as u32) << 8 | opcode.0 as u32),
+            qpn_ds: Be32::new(qpn << 8 | ds as u32),
+            signature: 0,
+            dci_stream: [0; 2],
+            flags,
+            imm: Be32::new(imm),
+        }
+    }
+
+    /// The operation.
+    #[inline]
+    pub const fn opcode(&self) -> Opcode {
+        Opcode(self.opmod_idx_opcode.get() as u8)
+    }
+
+    /// The opcode modifier.
+    #[inline]
+    pub const fn opmod(&self) -> u8 {
+        (self.opmod_idx_opcode.get() >> 24) as u8
+    }
+
+    /// The producer counter at this WQE's first WQEBB.
+    #[inline]
+    pub const fn index(&self) -> u16 {
+        (self.opmod_idx_opcode.get() >> 8) as u16
+    }
+
+    /// The number of the QP that posts it.
+    #[inline]
+    pub const fn qpn(&self) -> u32 {
+        self.qpn_ds.get() >> 8 & QUEUE_NUMBER_MASK
+    }
+
+    /// The WQE's size in ds, this segment included.
+    #[inline]
+    pub const fn ds(&self) -> usize {
+        self.qpn_ds.get() as usize & MAX_DS
+    }
+}
+
+impl fmt::Display for CtrlSeg {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (opcode, qpn, index, ds) = (self.opcode(), self.qpn(), self.index(), self.ds());
+        write!(f, "{opcode} qpn={qpn:#x} index={index} ds={ds}")?;
+        if self.opmod() != 0 {
+            write!(f, " opmod={:#x}", self.opmod())?;
+        }
+        if !self.flags.is_empty() {
+            f.write_str(" flags=")?;
+            bitflags::parser::to_writer(&self.flags, &mut *f)?;
+        }
+        if opcode.has_immediate() || self.imm.get() != 0 {
+            write!(f, " imm={:#x}", self.imm.get())?;
+        }
+        Ok(())
+    }
+}
+
+/// Where in the peer's memory a write, read or atomic acts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RaddrSeg {
+    /// The address, as the peer registered it.
+    pub addr: Be64,
+    /// The peer's key.
+    pub rkey: Be32,
+    /// Zero.
+    pub reserved: Be32,
+}
+
+layout!(RaddrSeg, 16, { addr @ 0, rkey @ 8, reserved @ 12 });
+
+impl RaddrSeg {
+    /// A remote-address segment.
+    #[inline(always)]
+    pub const fn new(addr: u64, rkey: u32) -> Self {
+        Self { addr: Be64::new(addr), rkey: Be32::new(rkey), reserved: Be32::new(0) }
+    }
+}
+
+impl fmt::Display for RaddrSeg {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "remote addr={:#x} rkey={:#x}", self.addr.get(), self.rkey.get())
+    }
+}
+
+/// A pointer to registered memory: one entry of a gather or scatter list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct DataSeg {
+    /// The length. Zero means 2 GiB, and the top bit marks an [`InlineSeg`] instead.
+    pub byte_count: Be32,
+    /// The local key.
+    pub lkey: Be32,
+    /// The address, as it was registered.
+    pub addr: Be64,
+}
+
+layout!(DataSeg, 16, { byte_count @ 0, lkey @ 4, addr @ 8 });
+
+impl DataSeg {
+    /// Ends a receive's scatter list when it is shorter than the queue's stride.
+    pub const TERMINATOR: Self = Self::new(0, 0, 0x100);
+
+    /// A data segment. `len` must lie between 1 and 2^31 - 1.
+    #[inline(always)]
+    pub const fn new(addr: u64, len: u32, lkey: u32) -> Self {
+        Self { byte_count: Be32::new(len), lkey: Be32::new(lkey), addr: Be64::new(addr) }
+    }
+
+    /// Whether this segment ends a scatter list.
+    #[inline]
+    pub const fn is_terminator(&self) -> bool {
+        self.lkey.get() == Self::TERMINATOR.lkey.get()
+    }
+
+    /// The bytes that the device takes this segment to cover.
+    #[inline]
+    pub const fn bytes(&self) -> u32 {
+        match self.byte_count.get() & !InlineSeg::MARK {
+            0 => 1 << 31,
+            len => len,
+        }
+    }
+}
+
+impl fmt::Display for DataSeg {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_terminator() {
+            return f.write_str("end of list");
+        }
+        write!(
+            f,
+            "data addr={:#x} len={} lkey={:#x}",
+            self.addr.get(),
+            self.bytes(),
+            self.lkey.get()
+        )
+    }
+}
+
+/// The word before inline data. The bytes follow at once, padded to a whole ds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct InlineSeg {
+    /// The length, with the top bit set.
+    pub byte_count: Be32,
+}
+
+layout!(InlineSeg, 4, { byte_count @ 0 });
+
+impl InlineSeg {
+    const MARK: u32 = 1 << 31;
+    /// The longest length that the word can hold.
+    pub const MAX_LEN: usize = 0x3ff;
+
+    /// The header of `len` inline bytes.
+    #[inline(always)]
+    pub const fn new(len: u32) -> Self {
+        Self { byte_count: Be32::new(Self::MARK | len) }
+    }
+
+    /// The number of bytes that follow, or `None` if this word starts a [`DataSeg`].
+    #[inline]
+    pub const fn bytes(&self) -> Option<usize> {
+        match self.byte_count.get() {
+            word if word & Self::MARK == 0 => None,
+            word => Some((word & !Self::MARK) as usize),
+        }
+    }
+
+    /// The ds that `len` inline bytes take, this header included.
+    #[inline(always)]
+    pub const fn ds(len: usize) -> usize {
+        (size_of::<Self>() + len).div_ceil(DS_BYTES)
+    }
+}
+
+/// The operands of an 8-byte atomic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct AtomicSeg {
+    /// The value to swap in, or to add.
+    pub swap_add: Be64,
+    /// The value to compare with.
+    pub compare: Be64,
+}
+
+layout!(AtomicSeg, 16, { swap_add @ 0, compare @ 8 });
+
+impl AtomicSeg {
+    /// An atomic segment. A fetch-and-add ignores `compare`.
+    #[inline(always)]
+    pub const fn new(swap_add: u64, compare: u64) -> Self {
+        Self { swap_add: Be64::new(swap_add), compare: Be64::new(compare) }
+    }
+}
+
+impl fmt::Display for AtomicSeg {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "atomic swap_add={:#x} compare={:#x}", self.swap_add.get(), self.compare.get())
+    }
+}
+
+/// The first segment of an SRQ entry: the link that the device follows to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct SrqNextSeg {
+    /// Zero.
+    pub reserved0: [u8; 2],
+    /// The index of the next entry.
+    pub next_wqe_index: Be16,
+    /// Zero unless signatures are on.
+    pub signature: u8,
+    /// Zero.
+    pub reserved1: [u8; 11],
+}
+
+layout!(SrqNextSeg, 16, { reserved0 @ 0, next_wqe_index @ 2, signature @ 4, reserved1 @ 5 });
+
+impl SrqNextSeg {
+    /// A link to entry `next`.
+    #[inline(always)]
+    pub const fn new(next: u16) -> Self {
+        Self {
+            reserved0: [0; 2],
+            next_wqe_index: Be16::new(next),
+            signature: 0,
+            reserved1: [0; 11],
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! Decoding a send WQE.
+
+use core::fmt;
+
+use crate::{AddressVector, AtomicSeg, CtrlSeg, DS_BYTES, DataSeg, InlineSeg, Opcode, RaddrSeg};
+
+/// The kind of QP that a WQE was posted to. Its bytes do not say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Reliable connected.
+    Rc,
+    /// Unreliable connected.
+    Uc,
+    /// Unreliable datagram.
+    Ud,
+}
+
+impl Transport {
+    /// Whether this crate can decode `opcode` on this transport.
+    #[inline]
+    pub const fn has(self, opcode: Opcode) -> bool {
+        match opcode {
+            Opcode::NOP | Opcode::SEND | Opcode::SEND_IMM => true,
+            Opcode::SEND_INVAL | Opcode::RDMA_WRITE | Opcode::RDMA_WRITE_IMM => {
+                !matches!(self, Self::Ud)
+            }
+            Opcode::RDMA_READ | Opcode::ATOMIC_CS | Opcode::ATOMIC_FA => matches!(self, Self::Rc),
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Rc => "RC",
+            Self::Uc => "UC",
+            Self::Ud => "UD",
+        })
+    }
+}
+
+/// Why bytes are not a WQE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DecodeError {
+    /// The bytes end before the WQE does.
+    Truncated {
+        /// The WQE's size in bytes, or that of a control segment if even that is cut off.
+        needed: usize,
+    },
+    /// The control segment counts too few ds for the segments that the operation needs.
+    TooFewDs,
+    /// The transport lacks the operation, or this crate cannot decode it.
+    Opcode(Opcode),
+    /// Inline data runs past the end of the WQE.
+    InlineOverrun {
+        /// The length that the inline segment claims.
+        len: usize,
+    },
+}
+
+impl fmt::Display for DecodeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Truncated { needed } => write!(f, "cut off before its {needed} bytes end"),
+            Self::TooFewDs => f.write_str("ds is too small for the operation's segments"),
+            Self::Opcode(opcode) => write!(f, "{opcode} cannot be decoded on this transport"),
+            Self::InlineOverrun { len } => write!(f, "{len} inline bytes run past the WQE's end"),
+        }
+    }
+}
+
+impl core::error::Error for DecodeError {}
+
+/// A well-formed send WQE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Wqe<'a> {
+    /// The control segment.
+    pub ctrl: CtrlSeg,
+    /// The destination of a datagram. A short vector is padded with zeros.
+    pub av: Option<AddressVector>,
+    /// The target of a write, read or atomic.
+    pub raddr: Option<RaddrSeg>,
+    /// The operands of an atomic.
+    pub atomic: Option<AtomicSeg>,
+    payload: &'a [u8],
+}
+
+impl<'a> Wqe<'a> {
+    /// Decodes the WQE at the start of `bytes`. One that wraps in its ring must be joined first.
+    pub fn parse(bytes: &'a [u8], transport: Transport) -> Result<Self, DecodeError> {
+        let ctrl = bytes.first_chunk().ok_or(DecodeError::Truncated { needed: DS_BYTES })?;
+        let ctrl = CtrlSeg::from_bytes(*ctrl);
+        let (opcode, needed) = (ctrl.opcode(), ctrl.ds() * DS_BYTES);
+        let mut rest = bytes.get(..needed).ok_or(DecodeError::Truncated { needed })?;
+        take::<DS_BYTES>(&mut rest)?;
+        if !transport.has(opcode) {
+            return Err(DecodeError::Opcode(opcode));
+        }
+        let mut wqe = Self { ctrl, av: None, raddr: None, atomic: None, payload: &[] };
+        if opcode == Opcode::NOP {
+            // A cancelled WQE keeps its size, and the device skips the body.
+            return Ok(wqe);
+        }
+        if transport == Transport::Ud {
+            wqe.av = Some(take_av(&mut rest)?);
+        }
+        if opcode.has_raddr() {
+            wqe.raddr = Some(RaddrSeg::from_bytes(take(&mut rest)?));
+        }
+        if opcode.is_atomic() {
+            wqe.atomic = Some(AtomicSeg::from_bytes(take(&mut rest)?));
+        }
+        wqe.payload = rest;
+        while !rest.is_empty() {
+            take_payload(&mut rest)?;
+        }
+        Ok(wqe)
+    }
+
+    /// The inline and pointer segments, in order.
+    #[inline]
+    pub fn segments(&self) -> Segments<'a> {
+        Segments(self.payload)
+    }
+
+    /// The length of the message.
+    pub fn message_len(&self) -> u64 {
+        let bytes = |payload| match payload {
+            Payload::Inline(bytes) => bytes.len() as u64,
+            Payload::Pointer(segment) => segment.bytes().into(),
+        };
+        self.segments().map(bytes).sum()
+    }
+}
+
+#[inline]
+fn take<const N: usize>(rest: &mut &[u8]) -> Result<[u8; N], DecodeError> {
+    let (first, after) = rest.split_first_chunk().ok_or(DecodeError::TooFewDs)?;
+    *rest = after;
+    Ok(*first)
+}
+
+fn take_av(rest: &mut &[u8]) -> Result<AddressVector, DecodeError> {
+    let mut bytes = AddressVector::default().to_bytes();
+    bytes[..DS_BYTES].copy_from_slice(&take::<DS_BYTES>(rest)?);
+    if AddressVector::from_bytes(bytes).is_extended() {
+        bytes[DS_BYTES..].copy_from_slice(&take::<{ 2 * DS_BYTES }>(rest)?);
+    }
+    Ok(AddressVector::from_bytes(bytes))
+}
+
+#[inline]
+fn take_payload<'a>(rest: &mut &'a [u8]) -> Result<Payload<'a>, DecodeError> {
+    let (word, data) = rest.split_first_chunk().ok_or(DecodeError::TooFewDs)?;
+    let Some(len) = InlineSeg::from_bytes(*word).bytes() else {
+        return Ok(Payload::Pointer(DataSeg::from_bytes(take(rest)?)));
+    };
+    let overrun = DecodeError::InlineOverrun { len };
+    let data = data.get(..len).ok_or(overrun)?;
+    *rest = rest.get(InlineSeg::ds(len) * DS_BYTES..).ok_or(overrun)?;
+    Ok(Payload::Inline(data))
+}
+
+impl fmt::Display for Wqe<'_> {
+    /// Prints one line, or with `{:#}` one line for each segment.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let separator = separator(f);
+        write!(f, "{}", self.ctrl)?;
+        let mut segment = |segment: &dyn fmt::Display| write!(f, "{separator}{segment}");
+        self.av.iter().try_for_each(|av| segment(av))?;
+        self.raddr.iter().try_for_each(|raddr| segment(raddr))?;
+        self.atomic.iter().try_for_each(|atomic| segment(atomic))?;
+        self.segments().try_for_each(|payload| segment(&payload))
+    }
+}
+
+fn separator(f: &fmt::Formatter<'_>) -> &'static str {
+    if f.alternate() { "\n  " } else { "; " }
+}
+
+/// One piece of a WQE's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Payload<'a> {
+    /// Bytes within the WQE.
+    Inline(&'a [u8]),
+    /// A pointer to registered memory.
+    Pointer(DataSeg),
+}
+
+impl fmt::Display for Payload<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Inline(bytes) => write!(f, "inline len={}{}", bytes.len(), Hex(bytes)),
+            Self::Pointer(segment) => segment.fmt(f),
+        }
+    }
+}
+
+/// The iterator of [`Wqe::segments`].
+#[derive(Clone, Debug)]
+pub struct Segments<'a>(&'a [u8]);
+
+impl<'a> Iterator for Segments<'a> {
+    type Item = Payload<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Payload<'a>> {
+        take_payload(&mut self.0).ok()
+    }
+}
+
+/// Prints any bytes as a WQE: decoded if they are one, else the fault and the bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct WqeDump<'a>(pub &'a [u8], pub Transport);
+
+impl fmt::Display for WqeDump<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let error = match Wqe::parse(self.0, self.1) {
+            Ok(wqe) => return wqe.fmt(f),
+            Err(error) => error,
+        };
+        let (mut bytes, separator) = (self.0, separator(f));
+        if let Some(ctrl) = bytes.first_chunk().map(|ctrl| CtrlSeg::from_bytes(*ctrl)) {
+            write!(f, "{ctrl}{separator}")?;
+            bytes = &bytes[..bytes.len().min(ctrl.ds().max(1) * DS_BYTES)];
+        }
+        write!(f, "malformed: {error}")?;
+        bytes.chunks(DS_BYTES).try_for_each(|ds| write!(f, "{separator}bytes{}", Hex(ds)))
+    }
+}
+
+/// Bytes in groups of four, each after a space.
+struct Hex<'a>(&'a [u8]);
+
+impl fmt::Display for Hex<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chunks(4).try_for_each(|word| {
+            f.write_str(" ")?;
+            word.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+        })
+    }
+}
