@@ -1,0 +1,144 @@
+//! What kind of devices and fabric to play.
+
+use std::fmt;
+
+/// The link layer of every port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LinkLayer {
+    /// InfiniBand: device N has LID N + 1 and one GID.
+    #[default]
+    InfiniBand,
+    /// Ethernet, with four GIDs: RoCE v1 and v2 link-local, then v1 and v2 IPv4.
+    Roce,
+}
+
+/// How a device answers atomics. The target word is in host order in every mode.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Atomics {
+    /// Replies are in host order.
+    #[default]
+    HostOrder,
+    /// Replies are big-endian, so `atomic_cap` is `NONE`, as the kernel reports such a device.
+    BigEndian,
+    /// Replies are big-endian although `atomic_cap` offers atomics.
+    BigEndianAdvertised,
+    /// `atomic_cap` is `NONE`, and an atomic WQE fails.
+    Absent,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Config {
+    pub link_layer: LinkLayer,
+    pub devices: usize,
+    pub mtu: u32,
+    /// Exceptions to `mtu`, by device. The last one counts.
+    pub device_mtus: Vec<(usize, u32)>,
+    /// `None` when every GID carries traffic.
+    pub routable_gids: Option<Vec<u8>>,
+    pub write_combining: bool,
+    pub scatter_to_cqe: bool,
+    pub atomics: Atomics,
+    pub relaxed_ordering: bool,
+    pub reuse_qp_numbers: bool,
+    pub max_wqe_size: u32,
+    pub max_message: u32,
+    pub memlock_limit: Option<u64>,
+    pub seed: u64,
+    pub loss: f64,
+    pub duplication: f64,
+    pub reordering: f64,
+    pub delay: std::time::Duration,
+    pub paused: bool,
+    pub strict: bool,
+    pub trace: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            link_layer: LinkLayer::default(),
+            devices: 1,
+            mtu: 4096,
+            device_mtus: Vec::new(),
+            routable_gids: None,
+            write_combining: true,
+            scatter_to_cqe: true,
+            atomics: Atomics::default(),
+            relaxed_ordering: true,
+            reuse_qp_numbers: false,
+            max_wqe_size: 1024,
+            max_message: 1 << 30,
+            memlock_limit: None,
+            seed: 0,
+            loss: 0.0,
+            duplication: 0.0,
+            reordering: 0.0,
+            delay: std::time::Duration::ZERO,
+            paused: false,
+            strict: true,
+            trace: false,
+        }
+    }
+}
+
+impl Config {
+    const MAX_DEVICES: usize = 32;
+
+    pub(crate) fn mtu_of(&self, device: usize) -> u32 {
+        let exception = self.device_mtus.iter().rfind(|(index, _)| *index == device);
+        exception.map_or(self.mtu, |(_, mtu)| *mtu)
+    }
+
+    pub(crate) fn is_roce(&self) -> bool {
+        self.link_layer == LinkLayer::Roce
+    }
+
+    pub(crate) fn gids(&self) -> u8 {
+        if self.is_roce() { 4 } else { 1 }
+    }
+
+    /// Names the first setting that is out of range.
+    pub(crate) fn validate(&self) -> Result<(), String> {
+        fn need(ok: bool, what: &str, got: impl fmt::Display, range: &str) -> Result<(), String> {
+            if ok { Ok(()) } else { Err(format!("{what} is {got}, but must be {range}")) }
+        }
+        let (devices, wqe, message) = (self.devices, self.max_wqe_size, self.max_message);
+        let range = format!("from 1 to {}", Self::MAX_DEVICES);
+        need((1..=Self::MAX_DEVICES).contains(&devices), "the number of devices", devices, &range)?;
+        for &(device, mtu) in [(0, self.mtu)].iter().chain(&self.device_mtus) {
+            need(device < devices, "a device index", device, &format!("below {devices}"))?;
+            let known = [256, 512, 1024, 2048, 4096].contains(&mtu);
+            need(known, "the MTU", mtu, "256, 512, 1024, 2048 or 4096")?;
+        }
+        for &index in self.routable_gids.iter().flatten() {
+            let range = format!("below {} on this link layer", self.gids());
+            need(index < self.gids(), "a routable GID index", index, &range)?;
+        }
+        let whole_blocks = (256..=1024).contains(&wqe) && wqe.is_multiple_of(64);
+        need(whole_blocks, "the largest WQE", wqe, "a multiple of 64 from 256 to 1024")?;
+        need((8..=1 << 30).contains(&message), "the largest message", message, "from 8 to 2^30")?;
+        [("loss", self.loss), ("duplication", self.duplication), ("reordering", self.reordering)]
+            .into_iter()
+            .try_for_each(|(what, rate)| {
+                need((0.0..=1.0).contains(&rate), what, rate, "from 0 to 1")
+            })
+    }
+
+    /// Prints one line of the trace, if it is on.
+    #[inline]
+    pub(crate) fn trace(&self, line: fmt::Arguments<'_>) {
+        if self.trace {
+            report(line);
+        }
+    }
+}
+
+/// Prints a line to standard error in one piece, since the programs write there too.
+#[cold]
+pub(crate) fn report(line: impl fmt::Display) {
+    let line = format!("mlx5-emulator: {line}\n");
+    // Not `eprint!`, which panics when the reader has gone.
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+}

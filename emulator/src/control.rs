@@ -1,0 +1,172 @@
+//! Controlling the emulator from a program that runs under it.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Breach, ENV_VAR, Fault, Rule, Stats};
+
+/// The name of the control socket in the emulator's directory.
+pub(crate) const SOCKET: &str = "control";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    SetPaused(bool),
+    Step,
+    RunUntilIdle,
+    Advance(Duration),
+    SetLink(usize, bool),
+    FailDevice(usize),
+    FailQp(u32),
+    CutOff(u32, bool),
+    Inject(u32, u64, Fault),
+    Stats,
+    CatchBreaches,
+    TakeBreaches,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Done,
+    Progress(bool),
+    Stats(Stats),
+    Breaches(Vec<Breach>),
+}
+
+/// Sends one line of JSON, in one piece.
+pub(crate) fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())
+}
+
+/// The controls of the NIC that this process runs under: every device of its fabric.
+///
+/// Each call returns once it has taken effect. Unless the NIC is paused, it first finishes the
+/// work that it has been given. QP numbers are unique across the fabric, and device N is `mlx5_N`.
+///
+/// # Panics
+/// These are tools for tests, so each panics if it names a QP or a device that does not exist.
+#[derive(Debug)]
+pub struct Nic(Mutex<BufReader<UnixStream>>);
+
+impl Nic {
+    /// Connects to the emulator that this process runs under.
+    pub fn connect() -> io::Result<Self> {
+        let absent =
+            || io::Error::new(io::ErrorKind::NotFound, "this process is not under an emulator");
+        let dir = std::env::var_os(ENV_VAR).ok_or_else(absent)?;
+        Ok(Self(Mutex::new(BufReader::new(UnixStream::connect(Path::new(&dir).join(SOCKET))?))))
+    }
+
+    #[track_caller]
+    fn request(&self, request: Request) -> Reply {
+        let mut stream = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut line = String::new();
+        let reply = send(stream.get_ref(), &request)
+            .and_then(|()| stream.read_line(&mut line))
+            .and_then(|_| Ok(serde_json::from_str::<Result<Reply, String>>(&line)?));
+        match reply {
+            Ok(Ok(reply)) => reply,
+            Ok(Err(refusal)) => panic!("the emulator refused {request:?}: {refusal}"),
+            Err(error) => panic!("the emulator did not answer {request:?}: {error}"),
+        }
+    }
+
+    /// Stops the NIC and its clock. It then runs only within [`step`](Self::step),
+    /// [`run_until_idle`](Self::run_until_idle) and [`advance`](Self::advance). Verbs still work.
+    pub fn pause(&self) {
+        self.request(Request::SetPaused(true));
+    }
+
+    /// Lets the NIC run by itself, with its clock following real time.
+    pub fn resume(&self) {
+        self.request(Request::SetPaused(false));
+    }
+
+    /// Tries one send WQE, delivers one delayed datagram, or flushes the receives of failed QPs.
+    /// QPs take turns. Returns false if there was nothing to do.
+    pub fn step(&self) -> bool {
+        matches!(self.request(Request::Step), Reply::Progress(true))
+    }
+
+    /// Runs until only a timer or a program could make more work.
+    pub fn run_until_idle(&self) {
+        self.request(Request::RunUntilIdle);
+    }
+
+    /// Runs for `duration` of the NIC's own time, at once, firing each timer at its moment.
+    pub fn advance(&self, duration: Duration) {
+        self.request(Request::Advance(duration));
+    }
+
+    /// Takes a device's port down: it raises `IBV_EVENT_PORT_ERR` and loses all its traffic.
+    #[track_caller]
+    pub fn link_down(&self, device: usize) {
+        self.request(Request::SetLink(device, false));
+    }
+
+    /// Brings a port back, with `IBV_EVENT_PORT_ACTIVE`.
+    #[track_caller]
+    pub fn link_up(&self, device: usize) {
+        self.request(Request::SetLink(device, true));
+    }
+
+    /// Fails a device for good. It raises `IBV_EVENT_DEVICE_FATAL`, flushes its QPs, and answers
+    /// `EIO` to every verb but those that destroy.
+    #[track_caller]
+    pub fn fail_device(&self, device: usize) {
+        self.request(Request::FailDevice(device));
+    }
+
+    /// Moves a QP to the error state, with `IBV_EVENT_QP_FATAL`.
+    #[track_caller]
+    pub fn fail_qp(&self, qpn: u32) {
+        self.request(Request::FailQp(qpn));
+    }
+
+    /// Starts or stops losing all that a QP sends and all that is sent to it.
+    #[track_caller]
+    pub fn drop_traffic(&self, qpn: u32, drop: bool) {
+        self.request(Request::CutOff(qpn, drop));
+    }
+
+    /// Lets `skip` more messages leave a QP, and makes `fault` befall the next. Each RC
+    /// retransmission counts as a message; a NOP does not.
+    #[track_caller]
+    pub fn inject(&self, qpn: u32, skip: u64, fault: Fault) {
+        self.request(Request::Inject(qpn, skip, fault));
+    }
+
+    /// What the NIC has done, and which objects are alive.
+    pub fn stats(&self) -> Stats {
+        match self.request(Request::Stats) {
+            Reply::Stats(stats) => stats,
+            reply => panic!("the emulator answered {reply:?} when asked for its statistics"),
+        }
+    }
+
+    /// Runs `action` and then the NIC until it is idle, and returns the breaches instead of
+    /// letting them end the run. A malformed WQE then completes with a local QP operation error.
+    pub fn catch_breaches(&self, action: impl FnOnce()) -> Vec<Breach> {
+        self.request(Request::CatchBreaches);
+        action();
+        self.run_until_idle();
+        match self.request(Request::TakeBreaches) {
+            Reply::Breaches(breaches) => breaches,
+            reply => panic!("the emulator answered {reply:?} when asked for breaches"),
+        }
+    }
+
+    /// As [`catch_breaches`](Self::catch_breaches), and panics unless the one breach is of `rule`.
+    #[track_caller]
+    pub fn expect_breach(&self, rule: Rule, action: impl FnOnce()) -> Breach {
+        match <[Breach; 1]>::try_from(self.catch_breaches(action)) {
+            Ok([breach]) if breach.rule() == rule => breach,
+            Ok([breach]) => panic!("expected a breach of {rule}, but {breach}"),
+            Err(breaches) => panic!("expected one breach of {rule}, but there were {breaches:#?}"),
+        }
+    }
+}

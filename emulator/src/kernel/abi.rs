@@ -1,0 +1,179 @@
+//! The structures of the uverbs ABI and of its mlx5 extension, under the kernel's field names.
+//!
+//! Legacy commands that have a reply start with a `response` pointer, which the ioctl leaves unused.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+macro_rules! structs {
+    ($($name:ident [$size:literal] { $($field:ident: $type:ty),+ $(,)? })+) => {$(
+        #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+        #[repr(C)]
+        pub(crate) struct $name { $(pub(crate) $field: $type),+ }
+        const _: () = assert!(size_of::<$name>() == $size);
+    )+};
+}
+
+structs! {
+    IoctlHeader[24] {
+        length: u16, object_id: u16, method_id: u16, num_attrs: u16, reserved1: u64,
+        driver_id: u32, reserved2: u32,
+    }
+    Attr[16] { attr_id: u16, len: u16, flags: u16, attr_data: u16, data: u64 }
+    AsyncEventDesc[16] { element: u64, event_type: u32, reserved: u32 }
+    Handle[16] { response: u64, handle: u32, argument: u32 }
+
+    AllocUcontext[32] {
+        total_num_bfregs: u32, num_low_latency_bfregs: u32, flags: u32, comp_mask: u32,
+        max_cqe_version: u8, reserved: [u8; 7], lib_caps: u64,
+    }
+    AllocUcontextResp[72] {
+        qp_tab_size: u32, bf_reg_size: u32, tot_bfregs: u32, cache_line_size: u32,
+        max_sq_desc_sz: u16, max_rq_desc_sz: u16, max_send_wqebb: u32, max_recv_wr: u32,
+        max_srq_recv_wr: u32, num_ports: u16, flow_action_flags: u16, comp_mask: u32,
+        response_length: u32, cqe_version: u8, cmds_supp_uhw: u8, eth_min_inline: u8,
+        clock_info_versions: u8, hca_core_clock_offset: u64, log_uar_size: u32,
+        num_uars_per_page: u32, num_dyn_bfregs: u32, dump_fill_mkey: u32,
+    }
+    QueryDeviceResp[176] {
+        fw_ver: u64, node_guid: u64, sys_image_guid: u64, max_mr_size: u64, page_size_cap: u64,
+        vendor_id: u32, vendor_part_id: u32, hw_ver: u32, max_qp: u32, max_qp_wr: u32,
+        device_cap_flags: u32, max_sge: u32, max_sge_rd: u32, max_cq: u32, max_cqe: u32,
+        max_mr: u32, max_pd: u32, max_qp_rd_atom: u32, max_ee_rd_atom: u32, max_res_rd_atom: u32,
+        max_qp_init_rd_atom: u32, max_ee_init_rd_atom: u32, atomic_cap: u32, absent1: [u32; 8],
+        max_ah: u32, absent2: [u32; 2], max_srq: u32, max_srq_wr: u32, max_srq_sge: u32,
+        max_pkeys: u16, local_ca_ack_delay: u8, phys_port_cnt: u8, reserved: u32,
+    }
+    ExQueryDeviceResp[304] {
+        base: QueryDeviceResp, comp_mask: u32, response_length: u32, odp_caps: [u64; 3],
+        timestamp_mask: u64, hca_core_clock: u64, device_cap_flags_ex: u64, absent: [u64; 9],
+    }
+    QueryPort[16] { response: u64, port_num: u8, reserved: [u8; 7] }
+    QueryPortResp[40] {
+        port_cap_flags: u32, max_msg_sz: u32, bad_pkey_cntr: u32, qkey_viol_cntr: u32,
+        gid_tbl_len: u32, pkey_tbl_len: u16, lid: u16, sm_lid: u16, state: u8, max_mtu: u8,
+        active_mtu: u8, lmc: u8, max_vl_num: u8, sm_sl: u8, subnet_timeout: u8,
+        init_type_reply: u8, active_width: u8, active_speed: u8, phys_state: u8, link_layer: u8,
+        flags: u8, reserved: u8,
+    }
+
+    RegMr[40] { response: u64, start: u64, length: u64, hca_va: u64, pd_handle: u32, access_flags: u32 }
+    ReregMr[48] {
+        response: u64, mr_handle: u32, flags: u32, start: u64, length: u64, hca_va: u64,
+        pd_handle: u32, access_flags: u32,
+    }
+    CreateAh[56] {
+        response: u64, user_handle: u64, pd_handle: u32, reserved: u32, dgid: [u8; 16],
+        flow_label: u32, sgid_index: u8, hop_limit: u8, traffic_class: u8, reserved1: u8,
+        dlid: u16, sl: u8, src_path_bits: u8, static_rate: u8, is_global: u8, port_num: u8,
+        reserved2: u8,
+    }
+    Mlx5CreateAhResp[16] { response_length: u32, dmac: [u8; 6], reserved: [u8; 6] }
+
+    CreateCq[24] { user_handle: u64, cqe: u32, comp_vector: u32, comp_channel: i32, comp_mask: u32 }
+    ExCreateCq[32] { base: CreateCq, flags: u32, reserved: u32 }
+    Mlx5CreateCq[32] {
+        buf_addr: u64, db_addr: u64, cqe_size: u32, cqe_comp_en: u8, cqe_comp_res_format: u8,
+        flags: u16, uar_page_index: u16, reserved: [u8; 6],
+    }
+    Mlx5ResizeCq[16] { buf_addr: u64, cqe_size: u16, reserved: [u8; 6] }
+
+    CreateSrq[32] {
+        response: u64, user_handle: u64, pd_handle: u32, max_wr: u32, max_sge: u32, srq_limit: u32,
+    }
+    CreateXsrq[48] {
+        response: u64, user_handle: u64, srq_type: u32, pd_handle: u32, max_wr: u32, max_sge: u32,
+        srq_limit: u32, max_num_tags: u32, xrcd_handle: u32, cq_handle: u32,
+    }
+    Mlx5CreateSrq[24] { buf_addr: u64, db_addr: u64, flags: u32, reserved: u32 }
+    ModifySrq[16] { srq_handle: u32, attr_mask: u32, max_wr: u32, srq_limit: u32 }
+
+    QpCap[20] {
+        max_send_wr: u32, max_recv_wr: u32, max_send_sge: u32, max_recv_sge: u32,
+        max_inline_data: u32,
+    }
+    CreateQp[48] {
+        user_handle: u64, pd_handle: u32, send_cq_handle: u32, recv_cq_handle: u32,
+        srq_handle: u32, cap: QpCap, sq_sig_all: u8, qp_type: u8, is_srq: u8, reserved: u8,
+    }
+    ExCreateQp[64] {
+        base: CreateQp, comp_mask: u32, create_flags: u32, rwq_ind_tbl_handle: u32, source_qpn: u32,
+    }
+    ExCreateQpResp[40] {
+        qp_handle: u32, qpn: u32, cap: QpCap, reserved: u32, comp_mask: u32, response_length: u32,
+    }
+    Mlx5CreateQp[40] {
+        buf_addr: u64, db_addr: u64, sq_wqe_count: u32, rq_wqe_count: u32, rq_wqe_shift: u32,
+        flags: u32, uidx: u32, bfreg_index: u32,
+    }
+    QpDest[32] {
+        dgid: [u8; 16], flow_label: u32, dlid: u16, reserved: u16, sgid_index: u8, hop_limit: u8,
+        traffic_class: u8, sl: u8, src_path_bits: u8, static_rate: u8, is_global: u8, port_num: u8,
+    }
+    QpSettings[40] {
+        qkey: u32, rq_psn: u32, sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32,
+        pkey_index: u16, alt_pkey_index: u16, qp_state: u8, cur_qp_state: u8, path_mtu: u8,
+        path_mig_state: u8, en_sqd_async_notify: u8, max_rd_atomic: u8, max_dest_rd_atomic: u8,
+        min_rnr_timer: u8, port_num: u8, timeout: u8, retry_cnt: u8, rnr_retry: u8,
+        alt_port_num: u8, alt_timeout: u8, sq_sig_all: u8, reserved: u8,
+    }
+    ModifyQp[112] { dest: QpDest, alt_dest: QpDest, qp_handle: u32, attr_mask: u32, settings: QpSettings }
+    QueryQpResp[128] { dest: QpDest, alt_dest: QpDest, cap: QpCap, settings: QpSettings, reserved: u32 }
+}
+
+/// Implements the conversions between a legacy command's number and its name.
+macro_rules! commands {
+    ($($name:ident = $number:expr,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Command { $($name),+ }
+
+        impl Command {
+            pub(crate) const ALL: &[(u32, Self)] = &[$(($number, Self::$name)),+];
+        }
+    };
+}
+
+const EXTENDED: u32 = 1 << 31;
+
+commands! {
+    QueryDevice = 1,
+    QueryPort = 2,
+    AllocPd = 3,
+    DeallocPd = 4,
+    CreateAh = 5,
+    DestroyAh = 8,
+    RegMr = 9,
+    ReregMr = 11,
+    DeregMr = 13,
+    CreateCompChannel = 17,
+    CreateCq = 18,
+    ResizeCq = 19,
+    DestroyCq = 20,
+    CreateQp = 24,
+    QueryQp = 25,
+    ModifyQp = 26,
+    DestroyQp = 27,
+    CreateSrq = 32,
+    ModifySrq = 33,
+    QuerySrq = 34,
+    DestroySrq = 35,
+    CreateXsrq = 39,
+    ExQueryDevice = EXTENDED | 1,
+    ExCreateCq = EXTENDED | 18,
+    ExCreateQp = EXTENDED | 24,
+    ExModifyQp = EXTENDED | 26,
+}
+
+/// The first id that belongs to the driver, among objects, methods and attributes alike.
+pub(crate) const DRIVER_NS: u16 = 0x1000;
+/// The attributes that carry the mlx5 part of a command and of its reply.
+pub(crate) const UHW_IN: u16 = DRIVER_NS;
+pub(crate) const UHW_OUT: u16 = DRIVER_NS + 1;
+/// The attributes of the method that wraps a legacy command.
+pub(crate) const CORE_IN: u16 = 0;
+pub(crate) const CORE_OUT: u16 = 1;
+pub(crate) const WRITE_CMD: u16 = 2;
+
+/// The code of `ibv_mtu` for a size in bytes.
+pub(crate) fn mtu_code(bytes: u32) -> u8 {
+    bytes.checked_ilog2().map_or(0, |log| log as u8 - 7)
+}

@@ -1,0 +1,163 @@
+//! Contexts, UAR pages, and what a device and its port say of themselves.
+
+use rustix::io::Errno;
+
+use super::abi::{self, CORE_IN, CORE_OUT, DRIVER_NS, UHW_IN, UHW_OUT};
+use super::call::Call;
+use super::objects::{Kind, Object};
+use super::{Host, Kernel, identity, limits};
+use crate::config::Atomics;
+use crate::nic::{HALF_BYTES, MAX_RQ_STRIDE, Page, UAR_BYTES};
+
+/// How far apart UAR pages lie in the device file: a whole page on any system.
+pub(crate) const UAR_SPACING: u64 = 1 << 16;
+
+impl<H: Host> Kernel<H> {
+    pub(super) fn get_context(&mut self, call: &mut Call) -> Result<(), Errno> {
+        const NUM_COMP_VECTORS: u16 = 0;
+        const CORE_SUPPORT: u16 = 1;
+        const OPTIONAL_MR_ACCESS: u64 = 1;
+        const LIB_CAP_DYN_UAR: u64 = 2;
+        const UHW_QUERY_DEVICE_AND_CREATE_AH: u8 = 3;
+
+        let request: abi::AllocUcontext = self.input(call, UHW_IN)?;
+        // The one flag asks for DEVX, and libmlx5 tries again without it.
+        if request.flags != 0
+            || request.lib_caps & LIB_CAP_DYN_UAR == 0
+            || request.max_cqe_version == 0
+        {
+            return Err(Errno::OPNOTSUPP);
+        }
+        if std::mem::replace(&mut self.contexts[call.context].open, true) {
+            return Err(Errno::INVAL);
+        }
+        let config = &self.nic.config;
+        let response = abi::AllocUcontextResp {
+            qp_tab_size: 1 << 18,
+            bf_reg_size: if config.write_combining { 2 * HALF_BYTES as u32 } else { 0 },
+            cache_line_size: 64,
+            max_sq_desc_sz: config.max_wqe_size as u16,
+            max_rq_desc_sz: MAX_RQ_STRIDE as u16,
+            max_send_wqebb: limits::RING,
+            max_recv_wr: limits::RING,
+            max_srq_recv_wr: limits::RING,
+            num_ports: 1,
+            response_length: size_of::<abi::AllocUcontextResp>() as u32,
+            cqe_version: 1,
+            cmds_supp_uhw: UHW_QUERY_DEVICE_AND_CREATE_AH,
+            ..Default::default()
+        };
+        call.reply(NUM_COMP_VECTORS, limits::COMP_VECTORS);
+        call.reply(CORE_SUPPORT, OPTIONAL_MR_ACCESS);
+        call.reply(UHW_OUT, response);
+        Ok(())
+    }
+
+    pub(super) fn alloc_uar(&mut self, call: &mut Call) -> Result<(), Errno> {
+        let [handle_id, kind, mmap_offset, mmap_length, page_id] =
+            [0, 1, 2, 3, 4].map(|id| DRIVER_NS + id);
+        let write_combining = match call.value(kind)? {
+            0 if self.nic.config.write_combining => true,
+            1 => false,
+            _ => return Err(Errno::OPNOTSUPP),
+        };
+        self.admit(call, Kind::Uar, 0)?;
+        // No offset is used twice, since the program may still have the old page mapped.
+        let offset = self.contexts[call.context].uars * UAR_SPACING;
+        let memory = self.host().map_uar(call.context, offset)?;
+        self.contexts[call.context].uars += 1;
+        let page = self.nic.pages.insert(|_| Page::new(memory, write_combining));
+        let handle = self.add(Object::new(Kind::Uar, call, page));
+        call.reply_handle(handle_id, handle.into());
+        call.reply(mmap_offset, offset);
+        call.reply(mmap_length, UAR_BYTES as u32);
+        call.reply(page_id, page);
+        Ok(())
+    }
+
+    pub(super) fn query_device(&mut self, call: &mut Call) -> Result<(), Errno> {
+        // Port-active events, a system image GUID, and RNR NAKs.
+        const CAP_FLAGS: u32 = 1 << 10 | 1 << 11 | 1 << 12;
+        let config = &self.nic.config;
+        let guid = self.nic.ports[self.device(call)].guid.to_be();
+        let max_sge = (config.max_wqe_size / 16 - 2).min(30);
+        let atomics = matches!(config.atomics, Atomics::HostOrder | Atomics::BigEndianAdvertised);
+        let [major, minor, build] = identity::FIRMWARE;
+        let base = abi::QueryDeviceResp {
+            fw_ver: major << 32 | minor << 16 | build,
+            node_guid: guid,
+            sys_image_guid: guid,
+            max_mr_size: u64::MAX,
+            page_size_cap: !0xfff,
+            vendor_id: identity::VENDOR_OUI,
+            vendor_part_id: identity::PCI_DEVICE,
+            max_qp: limits::OBJECTS,
+            max_qp_wr: limits::RING,
+            device_cap_flags: CAP_FLAGS,
+            max_sge,
+            max_sge_rd: max_sge,
+            max_cq: limits::OBJECTS,
+            max_cqe: limits::CQ_RING - 1,
+            max_mr: limits::OBJECTS,
+            max_pd: limits::OBJECTS,
+            max_qp_rd_atom: limits::RD_ATOMIC.into(),
+            max_res_rd_atom: u32::from(limits::RD_ATOMIC) * limits::OBJECTS,
+            max_qp_init_rd_atom: limits::RD_ATOMIC.into(),
+            atomic_cap: atomics.into(),
+            max_ah: limits::OBJECTS,
+            max_srq: limits::OBJECTS,
+            max_srq_wr: limits::RING - 1,
+            max_srq_sge: MAX_RQ_STRIDE / 16 - 1,
+            max_pkeys: 1,
+            local_ca_ack_delay: 16,
+            phys_port_cnt: 1,
+            ..Default::default()
+        };
+        let response = abi::ExQueryDeviceResp {
+            base,
+            response_length: size_of::<abi::ExQueryDeviceResp>().min(call.len(CORE_OUT)) as u32,
+            timestamp_mask: u64::MAX >> 1,
+            // In kHz: a CQE's timestamp counts nanoseconds.
+            hca_core_clock: 1_000_000,
+            device_cap_flags_ex: CAP_FLAGS.into(),
+            ..Default::default()
+        };
+        call.reply(CORE_OUT, response);
+        // No offload of the mlx5 part is offered: it is all zeros after its length.
+        call.reply(UHW_OUT, [0, call.len(UHW_OUT) as u32]);
+        Ok(())
+    }
+
+    pub(super) fn query_port(&mut self, call: &mut Call) -> Result<(), Errno> {
+        const IP_BASED_GIDS: u32 = 1 << 26;
+        let command: abi::QueryPort = self.input(call, CORE_IN)?;
+        if command.port_num != 1 {
+            return Err(Errno::INVAL);
+        }
+        let (port, roce) = (&self.nic.ports[self.device(call)], self.nic.config.is_roce());
+        // ACTIVE and LinkUp, or DOWN and Disabled.
+        let (state, phys_state) = if port.is_active() { (4, 5) } else { (1, 3) };
+        let response = abi::QueryPortResp {
+            port_cap_flags: if roce { IP_BASED_GIDS } else { 0 },
+            max_msg_sz: self.nic.config.max_message,
+            gid_tbl_len: limits::GID_TABLE,
+            pkey_tbl_len: 1,
+            lid: port.lid,
+            sm_lid: (!roce).into(),
+            state,
+            max_mtu: abi::mtu_code(4096),
+            active_mtu: abi::mtu_code(port.mtu),
+            max_vl_num: 3,
+            // Four lanes of 25 Gb/s.
+            active_width: 2,
+            active_speed: 32,
+            phys_state,
+            link_layer: 1 + u8::from(roce),
+            // A GRH is required.
+            flags: roce.into(),
+            ..Default::default()
+        };
+        call.reply(CORE_OUT, response);
+        Ok(())
+    }
+}

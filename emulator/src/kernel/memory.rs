@@ -1,0 +1,143 @@
+//! Protection domains, memory regions and address handles.
+
+use rustix::io::Errno;
+
+use super::abi::{self, CORE_IN, CORE_OUT, UHW_OUT};
+use super::call::Call;
+use super::objects::{Kind, Object, pinned_by};
+use super::{Host, Kernel};
+use crate::nic::{Access, Extent, Region, mac_of};
+
+/// Access flags that a kernel may ignore.
+const OPTIONAL_ACCESS: u32 = 0x3ff0_0000;
+
+/// Whether the device may write the memory, and so needs it mapped for writing.
+fn is_written(access: Access) -> bool {
+    access.intersects(Access::LOCAL_WRITE | Access::MW_BIND)
+}
+
+impl<H: Host> Kernel<H> {
+    pub(super) fn alloc_pd(&mut self, call: &mut Call) -> Result<(), Errno> {
+        self.admit(call, Kind::Pd, 0)?;
+        let handle = self.add(Object::new(Kind::Pd, call, 0));
+        call.reply(CORE_OUT, handle);
+        call.reply(UHW_OUT, handle);
+        Ok(())
+    }
+
+    fn access(&self, flags: u32) -> Result<Access, Errno> {
+        let access = Access::from_bits_truncate(flags);
+        let unknown = flags & !access.bits() & !OPTIONAL_ACCESS != 0;
+        let peer_writes = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        let refused =
+            access.contains(Access::RELAXED_ORDERING) && !self.nic.config.relaxed_ordering;
+        if unknown || refused || (peer_writes && !access.contains(Access::LOCAL_WRITE)) {
+            Err(Errno::INVAL)
+        } else if access.contains(Access::ON_DEMAND) {
+            Err(Errno::OPNOTSUPP)
+        } else {
+            Ok(access)
+        }
+    }
+
+    fn region(&self, pd: u32, access: Access, iova: u64, memory: Extent) -> Result<Region, Errno> {
+        // The device translates whole pages, so both addresses share their offset in one.
+        if (iova ^ memory.addr) & 0xfff != 0 || iova.checked_add(memory.len).is_none() {
+            return Err(Errno::INVAL);
+        }
+        Ok(Region { pd, access, iova, memory })
+    }
+
+    /// Returns the handle and the key.
+    fn add_region(
+        &mut self,
+        call: &Call,
+        region: Region,
+        pinned: u64,
+    ) -> Result<(u32, u32), Errno> {
+        self.admit(call, Kind::Mr, pinned)?;
+        let key = self.nic.keys.insert(region);
+        let object = Object { uses: vec![region.pd], pinned, ..Object::new(Kind::Mr, call, key) };
+        Ok((self.add(object), key))
+    }
+
+    pub(super) fn reg_mr(&mut self, call: &mut Call) -> Result<(), Errno> {
+        let command: abi::RegMr = self.input(call, CORE_IN)?;
+        let (pd, access) =
+            (self.lookup(call, Kind::Pd, command.pd_handle)?, self.access(command.access_flags)?);
+        let memory = self.user_memory(call, (command.start, command.length), is_written(access))?;
+        let region = self.region(pd, access, command.hca_va, memory)?;
+        let (handle, key) = self.add_region(call, region, pinned_by(memory))?;
+        call.reply(CORE_OUT, [handle, key, key]);
+        Ok(())
+    }
+
+    pub(super) fn rereg_mr(&mut self, call: &mut Call) -> Result<(), Errno> {
+        const TRANSLATION: u32 = 1;
+        const PD: u32 = 2;
+        const ACCESS: u32 = 4;
+        let command: abi::ReregMr = self.input(call, CORE_IN)?;
+        let key = self.lookup(call, Kind::Mr, command.mr_handle)?;
+        let old = *self.nic.keys.region(key);
+        if command.flags == 0 || command.flags & !(TRANSLATION | PD | ACCESS) != 0 {
+            return Err(Errno::INVAL);
+        } else if old.memory.space != call.space {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let changes = |flag| command.flags & flag != 0;
+        let pd = if changes(PD) { self.lookup(call, Kind::Pd, command.pd_handle)? } else { old.pd };
+        let access = if changes(ACCESS) { self.access(command.access_flags)? } else { old.access };
+        let (range, iova) = if changes(TRANSLATION) {
+            ((command.start, command.length), command.hca_va)
+        } else {
+            ((old.memory.addr, old.memory.len), old.iova)
+        };
+        let memory = self.user_memory(call, range, is_written(access))?;
+        let (region, pinned) = (self.region(pd, access, iova, memory)?, pinned_by(memory));
+        self.may_pin(call.space, pinned.saturating_sub(pinned_by(old.memory)))?;
+
+        *self.nic.keys.region(key) = region;
+        self.objects[old.pd].users -= 1;
+        self.objects[pd].users += 1;
+        let object = &mut self.objects[command.mr_handle];
+        (object.uses, object.pinned) = (vec![pd], pinned);
+        call.reply(CORE_OUT, [key, key]);
+        Ok(())
+    }
+
+    pub(super) fn reg_dmabuf_mr(&mut self, call: &mut Call) -> Result<(), Errno> {
+        let [handle_id, pd, offset, length, iova, fd, access, lkey, rkey] =
+            std::array::from_fn(|id| id as u16);
+        let pd = call.value(pd)?;
+        let pd = self.lookup(call, Kind::Pd, pd.try_into().map_err(|_| Errno::INVAL)?)?;
+        let access = self.access(call.value(access)? as u32)?;
+        let (offset, length, iova) = (call.value(offset)?, call.value(length)?, call.value(iova)?);
+        let (space, size) = self.host().open_file(call.value(fd)? as i32)?;
+        let inside = length > 0 && offset.checked_add(length).is_some_and(|end| end <= size);
+        let added = (inside.then(|| Extent::new(space, offset, length)).ok_or(Errno::INVAL))
+            .and_then(|memory| self.region(pd, access, iova, memory))
+            .and_then(|region| self.add_region(call, region, 0));
+        let (handle, key) = added.inspect_err(|_| self.host().close_file(space))?;
+        call.reply_handle(handle_id, handle.into());
+        call.reply(lkey, key);
+        call.reply(rkey, key);
+        Ok(())
+    }
+
+    pub(super) fn create_ah(&mut self, call: &mut Call) -> Result<(), Errno> {
+        let command: abi::CreateAh = self.input(call, CORE_IN)?;
+        let pd = self.lookup(call, Kind::Pd, command.pd_handle)?;
+        let abi::CreateAh { dgid, sgid_index, is_global, port_num, .. } = command;
+        self.path(
+            call,
+            &abi::QpDest { dgid, sgid_index, is_global, port_num, ..Default::default() },
+        )?;
+        self.admit(call, Kind::Ah, 0)?;
+        let handle = self.add(Object { uses: vec![pd], ..Object::new(Kind::Ah, call, 0) });
+        call.reply(CORE_OUT, handle);
+        let (response_length, dmac) =
+            (size_of::<abi::Mlx5CreateAhResp>() as u32, mac_of(dgid.into()));
+        call.reply(UHW_OUT, abi::Mlx5CreateAhResp { response_length, dmac, ..Default::default() });
+        Ok(())
+    }
+}

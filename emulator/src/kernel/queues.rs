@@ -1,0 +1,170 @@
+//! Creating and changing CQs and SRQs.
+
+use mlx5_hwdefs::DS_BYTES;
+use rustix::io::Errno;
+
+use super::abi::{self, CORE_IN, CORE_OUT, UHW_IN, UHW_OUT};
+use super::call::Call;
+use super::objects::{Kind, Object, pinned_by};
+use super::{Host, Kernel, limits};
+use crate::nic::{CqSpec, MAX_RQ_STRIDE, Ring};
+
+/// The SGEs of an SRQ entry follow its link segment.
+fn srq_sges(ring: Ring) -> u32 {
+    ring.stride / DS_BYTES as u32 - 1
+}
+
+impl<H: Host> Kernel<H> {
+    fn cq_ring(
+        &mut self,
+        call: &Call,
+        addr: u64,
+        entries: u32,
+        stride: u32,
+    ) -> Result<Ring, Errno> {
+        if entries >= limits::CQ_RING || !matches!(stride, 64 | 128) {
+            return Err(Errno::INVAL);
+        }
+        self.user_ring(call, addr, (entries + 1).next_power_of_two(), stride)
+    }
+
+    pub(super) fn create_cq(
+        &mut self,
+        call: &mut Call,
+        command: abi::CreateCq,
+        flags: u32,
+    ) -> Result<(), Errno> {
+        const TIMESTAMP: u32 = 1;
+        const IGNORE_OVERRUN: u32 = 2;
+        const UAR_PAGE_INDEX: u16 = 2;
+        let driver: abi::Mlx5CreateCq = self.input(call, UHW_IN)?;
+        if flags & !(TIMESTAMP | IGNORE_OVERRUN) != 0
+            || driver.cqe_comp_en != 0
+            || driver.flags != UAR_PAGE_INDEX
+        {
+            return Err(Errno::OPNOTSUPP);
+        } else if command.comp_vector >= limits::COMP_VECTORS {
+            return Err(Errno::INVAL);
+        }
+        let channel = match command.comp_channel {
+            ..0 => None,
+            fd => {
+                let channel = self.host().find_channel(fd);
+                let own =
+                    channel.filter(|channel| self.channels.get(channel) == Some(&call.context));
+                Some(own.ok_or(Errno::BADF)?)
+            }
+        };
+        let page = driver.uar_page_index.into();
+        let uar = self.uar_handle(call, page)?;
+        let ring = self.cq_ring(call, driver.buf_addr, command.cqe, driver.cqe_size)?;
+        let (dbrec, pinned) = (self.user_dbrec(call, driver.db_addr)?, pinned_by(ring.memory));
+        self.admit(call, Kind::Cq, pinned)?;
+
+        let (ignore_overrun, has_channel) = (flags & IGNORE_OVERRUN != 0, channel.is_some());
+        let cqn = self.nic.create_cq(CqSpec { ring, dbrec, page, ignore_overrun, has_channel });
+        let user_handle = command.user_handle;
+        let object = Object {
+            uses: vec![uar],
+            pinned,
+            user_handle,
+            channel,
+            ..Object::new(Kind::Cq, call, cqn)
+        };
+        let handle = self.add(object);
+        call.reply(CORE_OUT, [handle, ring.count - 1, 0, call.len(CORE_OUT) as u32]);
+        call.reply(UHW_OUT, cqn);
+        Ok(())
+    }
+
+    pub(super) fn resize_cq(&mut self, call: &mut Call) -> Result<(), Errno> {
+        let abi::Handle { handle, argument: entries, .. } = self.input(call, CORE_IN)?;
+        let driver: abi::Mlx5ResizeCq = self.input(call, UHW_IN)?;
+        let cqn = self.lookup(call, Kind::Cq, handle)?;
+        let ring = self.cq_ring(call, driver.buf_addr, entries, driver.cqe_size.into())?;
+        self.may_pin(call.space, pinned_by(ring.memory))?;
+        if entries == 0 || !self.nic.resize_cq(cqn, ring) {
+            return Err(Errno::INVAL);
+        }
+        self.objects[handle].pinned = pinned_by(ring.memory);
+        call.reply(CORE_OUT, ring.count - 1);
+        Ok(())
+    }
+
+    pub(super) fn create_xsrq(&mut self, call: &mut Call) -> Result<(), Errno> {
+        const BASIC: u32 = 0;
+        let abi::CreateXsrq {
+            response,
+            user_handle,
+            srq_type,
+            pd_handle,
+            max_wr,
+            max_sge,
+            srq_limit,
+            ..
+        } = self.input(call, CORE_IN)?;
+        if srq_type != BASIC {
+            return Err(Errno::OPNOTSUPP);
+        }
+        self.create_srq(
+            call,
+            abi::CreateSrq { response, user_handle, pd_handle, max_wr, max_sge, srq_limit },
+        )
+    }
+
+    pub(super) fn create_srq(
+        &mut self,
+        call: &mut Call,
+        command: abi::CreateSrq,
+    ) -> Result<(), Errno> {
+        let driver: abi::Mlx5CreateSrq = self.input(call, UHW_IN)?;
+        let pd = self.lookup(call, Kind::Pd, command.pd_handle)?;
+        if driver.flags != 0 {
+            return Err(Errno::OPNOTSUPP);
+        } else if command.max_wr >= limits::RING
+            || command.max_sge >= MAX_RQ_STRIDE / DS_BYTES as u32
+        {
+            return Err(Errno::INVAL);
+        }
+        let stride = (command.max_sge.max(1) + 1).next_power_of_two() * DS_BYTES as u32;
+        let ring = self.user_ring(
+            call,
+            driver.buf_addr,
+            (command.max_wr + 1).next_power_of_two(),
+            stride,
+        )?;
+        let (dbrec, pinned) = (self.user_dbrec(call, driver.db_addr)?, pinned_by(ring.memory));
+        self.admit(call, Kind::Srq, pinned)?;
+
+        let (srqn, user_handle) = (self.nic.create_srq(pd, ring, dbrec), command.user_handle);
+        let handle = self.add(Object {
+            uses: vec![pd],
+            pinned,
+            user_handle,
+            ..Object::new(Kind::Srq, call, srqn)
+        });
+        call.reply(CORE_OUT, [handle, ring.count - 1, srq_sges(ring), srqn]);
+        call.reply(UHW_OUT, srqn);
+        Ok(())
+    }
+
+    pub(super) fn modify_srq(&mut self, call: &mut Call) -> Result<(), Errno> {
+        const LIMIT: u32 = 2;
+        let command: abi::ModifySrq = self.input(call, CORE_IN)?;
+        let srqn = self.lookup(call, Kind::Srq, command.srq_handle)?;
+        let queue = &mut self.nic.srqs[srqn].queue;
+        // The only other attribute is the size, which mlx5 cannot change.
+        if command.attr_mask != LIMIT || command.srq_limit >= queue.ring().count {
+            return Err(Errno::INVAL);
+        }
+        queue.limit = command.srq_limit;
+        Ok(())
+    }
+
+    pub(super) fn query_srq(&mut self, call: &mut Call) -> Result<(), Errno> {
+        let command: abi::Handle = self.input(call, CORE_IN)?;
+        let queue = &self.nic.srqs[self.lookup(call, Kind::Srq, command.handle)?].queue;
+        call.reply(CORE_OUT, [queue.ring().count - 1, srq_sges(queue.ring()), queue.limit]);
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! The QP state machine of the InfiniBand specification, and the attributes that each step takes.
+
+use mlx5_hwdefs::Transport;
+
+use crate::nic::State;
+
+bitflags::bitflags! {
+    /// With the values of `ibv_qp_attr_mask`. Alternate paths and rate limits are absent.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(super) struct Mask: u32 {
+        const STATE = 1;
+        const CUR_STATE = 1 << 1;
+        const EN_SQD_ASYNC_NOTIFY = 1 << 2;
+        const ACCESS_FLAGS = 1 << 3;
+        const PKEY_INDEX = 1 << 4;
+        const PORT = 1 << 5;
+        const QKEY = 1 << 6;
+        const AV = 1 << 7;
+        const PATH_MTU = 1 << 8;
+        const TIMEOUT = 1 << 9;
+        const RETRY_CNT = 1 << 10;
+        const RNR_RETRY = 1 << 11;
+        const RQ_PSN = 1 << 12;
+        const MAX_QP_RD_ATOMIC = 1 << 13;
+        const MIN_RNR_TIMER = 1 << 15;
+        const SQ_PSN = 1 << 16;
+        const MAX_DEST_RD_ATOMIC = 1 << 17;
+        const PATH_MIG_STATE = 1 << 18;
+        const DEST_QPN = 1 << 20;
+    }
+}
+
+/// The attributes that a step requires and those that it also allows, or `None` if it is illegal.
+fn attributes(transport: Transport, from: State, to: State) -> Option<(Mask, Mask)> {
+    use State::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
+    let none = Mask::empty();
+    let rc = |mask| if transport == Transport::Rc { mask } else { none };
+    let connected = |mask| if transport == Transport::Ud { none } else { mask };
+    // Who may reach the QP.
+    let rights = if transport == Transport::Ud { Mask::QKEY } else { Mask::ACCESS_FLAGS };
+    let placement = Mask::PKEY_INDEX | Mask::PORT | rights;
+    let running =
+        Mask::CUR_STATE | rights | connected(Mask::PATH_MIG_STATE) | rc(Mask::MIN_RNR_TIMER);
+    let retries = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC;
+    let responder = Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
+    Some(match (from, to) {
+        (Reset, Error) => return None,
+        (_, Reset | Error) => (none, none),
+        (Reset, Init) => (placement, none),
+        (Init, Init) => (none, placement),
+        (Init, Rtr) => {
+            let peer = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
+            (connected(peer) | rc(responder), Mask::PKEY_INDEX | rights)
+        }
+        (Rtr, Rts) => (Mask::SQ_PSN | rc(retries), running),
+        (Rts | Sqd, Rts) => (none, running),
+        (Rts, Sqd) => (none, Mask::EN_SQD_ASYNC_NOTIFY),
+        (Sqe, Rts) => (none, Mask::CUR_STATE | rights),
+        _ => return None,
+    })
+}
+
+/// Why a step is refused, for the trace.
+pub(super) fn check(
+    transport: Transport,
+    from: State,
+    to: State,
+    mask: Mask,
+) -> Result<(), String> {
+    let step = || format!("{from:?} to {to:?} on {transport}");
+    let (required, optional) =
+        attributes(transport, from, to).ok_or_else(|| format!("no step from {}", step()))?;
+    let (missing, extra) = (required - mask, mask - required - optional - Mask::STATE);
+    if missing.is_empty() && extra.is_empty() {
+        Ok(())
+    } else {
+        Err(format!("{} lacks {missing:?} and may not have {extra:?}", step()))
+    }
+}

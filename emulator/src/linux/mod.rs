@@ -1,0 +1,13 @@
+//! Standing between a program and Linux. All system calls, and all `unsafe`, are in here.
+
+mod calls;
+mod host;
+mod launch;
+mod requests;
+mod seccomp;
+mod signals;
+mod supervisor;
+mod sys;
+mod sysfs;
+
+pub(crate) use self::launch::{Launch, run};

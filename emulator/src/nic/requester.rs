@@ -1,0 +1,295 @@
+//! Running send WQEs.
+
+use std::time::Duration;
+
+use mlx5_hwdefs::{
+    Be16, Be32, CQE_BYTES, Cqe, CqeOpcode, CtrlFlags, CtrlSeg, Opcode, Payload, Syndrome,
+    Transport, Wqe, WqeDump,
+};
+
+use super::cq::Completion;
+use super::dma::Piece;
+use super::qp::{Attempts, Resume, State};
+use super::responder::{Reply, Request};
+use super::sq::EMPTY_WQE;
+use super::{Access, AsyncEvent, Extent, Fault, GuestMemory, Nic};
+use crate::config::Atomics;
+
+/// A QP gives way to the others after moving this many bytes.
+const BYTES_PER_TURN: u64 = 4 << 20;
+/// The `rnr_retry` that never runs out.
+const RETRY_FOREVER: u8 = 7;
+pub(super) const PSN_MASK: u32 = 0x00ff_ffff;
+
+/// A WQE that succeeded.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Done {
+    len: u64,
+    /// A reply that travels in the CQE.
+    data: Option<([u8; CQE_BYTES], usize)>,
+}
+
+/// Why a WQE is not done.
+#[derive(Clone, Copy, Debug)]
+enum Halt {
+    Failed(Syndrome),
+    Stalled(Duration, Resume),
+}
+
+impl From<Syndrome> for Halt {
+    fn from(syndrome: Syndrome) -> Self {
+        Self::Failed(syndrome)
+    }
+}
+
+impl<M: GuestMemory> Nic<M> {
+    /// Runs or flushes up to `most` WQEs of a QP. Returns how many it tried.
+    pub(super) fn run_sends(&mut self, qpn: u32, most: usize) -> usize {
+        if self.qps[qpn].sq.as_ref().is_some_and(|sq| sq.rung) {
+            self.ring(qpn);
+        }
+        let (mut tried, mut bytes, mut buffer) = (0, 0, EMPTY_WQE);
+        let (mut completions, mut retired) = (std::mem::take(&mut self.completions), 0);
+        while tried < most && bytes < BYTES_PER_TURN {
+            let qp = &mut self.qps[qpn];
+            let Some(sq) = qp.sq.as_ref().filter(|sq| sq.has_work() && qp.state.sends()) else {
+                break;
+            };
+            if qp.attempts.stall.is_some_and(|(until, _)| until > self.now) {
+                break;
+            }
+            tried += 1;
+            let (ctrl, position, end) = (sq.ctrl(sq.executed), sq.executed, sq.end_of(sq.executed));
+            let (wqe, transport) = (sq.wqe(position, &mut buffer), qp.spec.transport);
+            let resume = qp.attempts.stall.take().map_or(Resume::Resend, |(_, resume)| resume);
+            let outcome = match (qp.state, resume) {
+                (State::Error | State::Sqe, _) => Err(Syndrome::FLUSHED.into()),
+                (_, Resume::Fail(syndrome)) => Err(syndrome.into()),
+                _ if sq.broken_at == Some(position) => Err(Syndrome::LOCAL_QP_OPERATION.into()),
+                _ => {
+                    self.config.trace(format_args!("QP {qpn:#x}: {}", WqeDump(wqe, transport)));
+                    self.execute(qpn, wqe, resume)
+                }
+            };
+            let result = match outcome {
+                Ok(done) => Ok(done),
+                Err(Halt::Failed(syndrome)) => Err(syndrome),
+                Err(Halt::Stalled(wait, resume)) => {
+                    let qp = &mut self.qps[qpn];
+                    if qp.state == State::Rts {
+                        qp.attempts.stall = Some((self.now.saturating_add(wait), resume));
+                    }
+                    continue;
+                }
+            };
+            bytes += result.map_or(0, |done| done.len);
+            if let Some(completion) = self.finish(qpn, ctrl, (position, end), result) {
+                completions.push(completion);
+                retired = end;
+            }
+        }
+        self.retire(qpn, retired, &completions);
+        completions.clear();
+        self.completions = completions;
+        tried
+    }
+
+    /// Moves past a WQE, and gives its CQE if it has one.
+    fn finish(
+        &mut self,
+        qpn: u32,
+        ctrl: CtrlSeg,
+        (position, end): (u64, u64),
+        result: Result<Done, Syndrome>,
+    ) -> Option<Completion> {
+        let qp = &mut self.qps[qpn];
+        qp.attempts = Attempts::default();
+        qp.sq.as_mut()?.executed = end;
+        self.stats.wqes += u64::from(result.err() != Some(Syndrome::FLUSHED));
+        let cqe = || Cqe {
+            srqn_uidx: Be32::new(qp.spec.user_index),
+            sop_drop_qpn: Be32::new(u32::from(ctrl.opcode().0) << 24 | qpn),
+            wqe_counter: Be16::new(position as u16),
+            ..Cqe::default()
+        };
+        match result {
+            Ok(_) if !ctrl.flags.contains(CtrlFlags::SIGNALED) => None,
+            Ok(Done { len, data }) => {
+                // Only a reply's length is promised, so a driver gets no other to lean on.
+                let replied = ctrl.opcode() == Opcode::RDMA_READ || ctrl.opcode().is_atomic();
+                let cqe =
+                    Cqe { byte_cnt: Be32::new(if replied { len as u32 } else { 0 }), ..cqe() };
+                Some(Completion { data, ..Completion::new(CqeOpcode::REQ, cqe) })
+            }
+            Err(syndrome) => {
+                let completion = Completion::error(CqeOpcode::REQ_ERR, cqe(), syndrome);
+                match (qp.state, qp.spec.transport) {
+                    (State::Rts, Transport::Rc) => self.fail_qp(qpn, None),
+                    (State::Rts, _) => qp.state = State::Sqe,
+                    _ => {}
+                }
+                Some(completion)
+            }
+        }
+    }
+
+    /// Writes the CQEs that retire a send queue up to `end`.
+    fn retire(&mut self, qpn: u32, end: u64, completions: &[Completion]) {
+        let qp = &mut self.qps[qpn];
+        let Some(sq) = qp.sq.as_mut().filter(|_| !completions.is_empty()) else { return };
+        let cqn = qp.spec.send_cq;
+        if let Err(breach) = sq.retire(&mut self.dma, end, &mut self.scratch) {
+            self.breaches.push(breach);
+            self.fail_qp(qpn, Some(AsyncEvent::QpFatal));
+        }
+        completions.iter().for_each(|completion| self.complete(cqn, completion));
+    }
+
+    fn execute(&mut self, qpn: u32, bytes: &[u8], resume: Resume) -> Result<Done, Halt> {
+        let spec = self.qps[qpn].spec;
+        let wqe = Wqe::parse(bytes, spec.transport).map_err(|_| Syndrome::LOCAL_QP_OPERATION)?;
+        let (opcode, len) = (wqe.ctrl.opcode(), wqe.message_len());
+        if wqe.ctrl.opmod() != 0 || (opcode.is_atomic() && self.config.atomics == Atomics::Absent) {
+            return Err(Syndrome::LOCAL_QP_OPERATION.into());
+        }
+        if opcode == Opcode::NOP {
+            return Ok(Done::default());
+        }
+        let longest = if wqe.av.is_some() { self.ports[spec.device].mtu } else { u32::MAX };
+        if len > longest.min(self.config.max_message).into() || (opcode.is_atomic() && len != 8) {
+            return Err(Syndrome::LOCAL_LENGTH.into());
+        }
+
+        let replied = opcode == Opcode::RDMA_READ || opcode.is_atomic();
+        let access = if replied { Access::LOCAL_WRITE } else { Access::empty() };
+        let (mut payload, mut targets) = (Vec::new(), Vec::new());
+        for segment in wqe.segments() {
+            match segment {
+                Payload::Inline(_) if replied => return Err(Syndrome::LOCAL_QP_OPERATION.into()),
+                Payload::Inline(bytes) => payload.push(Piece::Bytes(bytes)),
+                Payload::Pointer(seg) => {
+                    let range = (seg.addr.get(), seg.bytes().into());
+                    let extent = self.keys.translate(spec.pd, seg.lkey.get(), range, access);
+                    let extent = extent.map_err(|_| Syndrome::LOCAL_PROTECTION)?;
+                    if replied { targets.push(extent) } else { payload.push(Piece::Memory(extent)) }
+                }
+            }
+        }
+
+        let qp = &mut self.qps[qpn];
+        let fault = match resume {
+            Resume::Arrive => None,
+            _ => qp.faults.next(&self.config, spec.transport == Transport::Rc, wqe.av.is_some()),
+        };
+        let request =
+            Request { from: qpn, wqe: &wqe, psn: qp.attrs.sq_psn, len, payload: &payload };
+        match (wqe.av, fault) {
+            (Some(av), _) => {
+                self.send_datagram(&request, &av, fault)?;
+                Ok(Done { len, data: None })
+            }
+            (None, Some(Fault::Delay(delay))) => Err(Halt::Stalled(delay, Resume::Arrive)),
+            (None, _) => self.send_connected(&request, &targets, fault),
+        }
+    }
+
+    fn send_connected(
+        &mut self,
+        request: &Request,
+        targets: &[Extent],
+        fault: Option<Fault>,
+    ) -> Result<Done, Halt> {
+        let reply =
+            if fault == Some(Fault::Lose) { Reply::Silence } else { self.respond(request)? };
+        let qp = &self.qps[request.from];
+        let (reliable, mtu) = (qp.spec.transport == Transport::Rc, qp.attrs.mtu);
+        let reply = if reliable && fault == Some(Fault::LoseAck) { Reply::Silence } else { reply };
+        self.stats.dropped += u64::from(matches!(reply, Reply::Silence));
+
+        let mut done = Done { len: request.len, data: None };
+        match reply {
+            _ if !reliable => {}
+            Reply::Ack => {}
+            Reply::Data(extent) => {
+                self.take_reply(request, Piece::Memory(extent), targets, &mut done)?
+            }
+            Reply::Atomic(value) => {
+                let host_order = self.config.atomics == Atomics::HostOrder;
+                let bytes = if host_order { value.to_ne_bytes() } else { value.to_be_bytes() };
+                self.take_reply(request, Piece::Bytes(&bytes), targets, &mut done)?;
+            }
+            Reply::Nak(syndrome) => return Err(syndrome.into()),
+            Reply::NotReady(timer) => return Err(self.not_ready(request.from, timer)),
+            Reply::Silence => return Err(self.time_out(request.from)),
+        }
+        self.qps[request.from].attrs.sq_psn = request.next_psn(mtu);
+        Ok(done)
+    }
+
+    /// Delivers the result of a read or an atomic.
+    fn take_reply(
+        &mut self,
+        request: &Request,
+        reply: Piece,
+        targets: &[Extent],
+        done: &mut Done,
+    ) -> Result<(), Halt> {
+        let spec = &self.qps[request.from].spec;
+        let signaled = request.wqe.ctrl.flags.contains(CtrlFlags::SIGNALED);
+        let taken = if spec.scatter_replies && signaled && self.fits_in_cqe(spec.send_cq, done.len)
+        {
+            let (data, _) = done.data.insert(([0; CQE_BYTES], done.len as usize));
+            self.dma.gather(&[reply], data)
+        } else {
+            self.dma.copy(&[reply], targets)
+        };
+        // The responder's memory has gone, most likely with its process.
+        taken.map_err(|_| self.time_out(request.from))
+    }
+
+    fn time_out(&mut self, qpn: u32) -> Halt {
+        let qp = &mut self.qps[qpn];
+        let exhausted = qp.attempts.timeouts >= qp.attrs.retry_cnt;
+        qp.attempts.timeouts = qp.attempts.timeouts.saturating_add(1);
+        let wait = match qp.attrs.timeout {
+            0 => Duration::MAX,
+            exponent => Duration::from_nanos(4096 << exponent),
+        };
+        let resume =
+            if exhausted { Resume::Fail(Syndrome::RETRY_EXCEEDED) } else { Resume::Resend };
+        Halt::Stalled(wait, resume)
+    }
+
+    fn not_ready(&mut self, qpn: u32, timer: u8) -> Halt {
+        let qp = &mut self.qps[qpn];
+        self.stats.rnr_naks += 1;
+        // Any answer shows that the path works.
+        qp.attempts.timeouts = 0;
+        if qp.attrs.rnr_retry != RETRY_FOREVER {
+            if qp.attempts.rnr_naks >= qp.attrs.rnr_retry {
+                return Syndrome::RNR_RETRY_EXCEEDED.into();
+            }
+            qp.attempts.rnr_naks += 1;
+        }
+        Halt::Stalled(rnr_delay(timer), Resume::Resend)
+    }
+}
+
+/// The wait that a 5-bit RNR timer stands for: 10, 20, 30, 40, 60, 80 µs and so on, with 0 last.
+fn rnr_delay(timer: u8) -> Duration {
+    let code = if timer == 0 { 32 } else { u32::from(timer) };
+    Duration::from_micros(match code {
+        1 => 10,
+        _ if code % 2 == 0 => 10 << (code / 2),
+        _ => 15 << (code / 2),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rnr_timers_are_those_of_the_specification() {
+        let micros = [0, 1, 2, 3, 4, 5, 12, 13, 31].map(|code| super::rnr_delay(code).as_micros());
+        assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 491_520]);
+    }
+}

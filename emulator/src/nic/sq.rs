@@ -1,0 +1,223 @@
+//! The send ring: fetching WQEs, checking their framing, and holding them until they retire.
+
+use mlx5_hwdefs::doorbell::DBREC_SEND;
+use mlx5_hwdefs::{
+    CtrlSeg, DS_BYTES, DecodeError, MAX_DS, Payload, Transport, WQEBB_BYTES, Wqe, WqeDump, wqebbs,
+};
+
+use super::dma::{Dma, Unmapped};
+use super::{Extent, GuestMemory, Ring};
+use crate::rules::{Breach, Rule};
+
+/// Room for any WQE, joined if it wraps.
+pub(super) type WqeBuffer = [u8; wqebbs(MAX_DS) * WQEBB_BYTES];
+pub(super) const EMPTY_WQE: WqeBuffer = [0; size_of::<WqeBuffer>()];
+
+/// Positions count WQEBBs from the QP's start and never wrap:
+/// `retired <= executed <= fetched <= retired + ring.count`.
+#[derive(Debug)]
+pub(super) struct SendQueue {
+    qpn: u32,
+    transport: Transport,
+    ring: Ring,
+    dbrec: Extent,
+    /// The ring as each block was when it was published. The NIC runs these bytes.
+    shadow: Vec<u8>,
+    pub fetched: u64,
+    pub executed: u64,
+    retired: u64,
+    /// A doorbell has come that may be this queue's.
+    pub rung: bool,
+    /// Where the first breach lies. That WQE fails, and no later breach is reported.
+    pub broken_at: Option<u64>,
+}
+
+impl SendQueue {
+    pub(super) fn new(qpn: u32, transport: Transport, ring: Ring, dbrec: Extent) -> Self {
+        Self {
+            qpn,
+            transport,
+            ring,
+            dbrec,
+            shadow: vec![0; ring.memory.len as usize],
+            fetched: 0,
+            executed: 0,
+            retired: 0,
+            rung: false,
+            broken_at: None,
+        }
+    }
+
+    pub(super) fn blocks(&self) -> u64 {
+        self.ring.count.into()
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        self.executed < self.fetched
+    }
+
+    fn offset(&self, position: u64) -> usize {
+        (position & (self.blocks() - 1)) as usize * WQEBB_BYTES
+    }
+
+    /// The offsets and lengths in the ring of the blocks from `start` to `end`.
+    fn runs(&self, start: u64, end: u64) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let (offset, len) = (self.offset(start), (end - start) as usize * WQEBB_BYTES);
+        let first = len.min(self.ring.memory.len as usize - offset);
+        [(offset, first), (0, len - first)].into_iter().filter(|(_, len)| *len > 0)
+    }
+
+    pub(super) fn ctrl(&self, position: u64) -> CtrlSeg {
+        let bytes = self.shadow[self.offset(position)..].first_chunk();
+        CtrlSeg::from_bytes(bytes.copied().unwrap_or_default())
+    }
+
+    /// Where the WQE at `position` ends. A malformed one is cut to what was published.
+    pub(super) fn end_of(&self, position: u64) -> u64 {
+        self.fetched.min(position + wqebbs(self.ctrl(position).ds()).max(1) as u64)
+    }
+
+    /// The whole blocks of the WQE at `position`.
+    pub(super) fn wqe<'a>(&self, position: u64, buffer: &'a mut WqeBuffer) -> &'a [u8] {
+        self.join(&self.shadow, position, buffer)
+    }
+
+    fn join<'a>(&self, ring: &[u8], position: u64, buffer: &'a mut WqeBuffer) -> &'a [u8] {
+        let mut filled = 0;
+        for (offset, len) in self.runs(position, self.end_of(position)) {
+            buffer[filled..][..len].copy_from_slice(&ring[offset..][..len]);
+            filled += len;
+        }
+        &buffer[..filled]
+    }
+
+    fn read_into(
+        &self,
+        dma: &mut Dma<impl GuestMemory>,
+        (start, end): (u64, u64),
+        into: &mut [u8],
+    ) -> Result<(), Unmapped> {
+        self.runs(start, end).try_for_each(|(offset, len)| {
+            dma.read_fresh(
+                self.ring.memory.slice(offset as u64, len as u64),
+                &mut into[offset..][..len],
+            )
+        })
+    }
+
+    /// A report on the WQE at `position`, or on the queue if that is where the fetched ones end.
+    #[cold]
+    pub(super) fn breach(&mut self, rule: Rule, position: u64, mut detail: String) -> Breach {
+        if position < self.fetched {
+            let mut buffer = EMPTY_WQE;
+            let wqe = WqeDump(self.wqe(position, &mut buffer), self.transport);
+            detail += &format!("\n  the WQE at block {}: {wqe:#}", position as u16);
+        }
+        self.broken_at = Some(position);
+        Breach::new(rule, "QP", self.qpn, detail)
+    }
+
+    /// Takes in the WQEs that the doorbell record has come to cover.
+    pub(super) fn fetch(
+        &mut self,
+        dma: &mut Dma<impl GuestMemory>,
+        max_size: u32,
+    ) -> Result<(), Breach> {
+        self.rung = false;
+        let Ok(published) = dma.read_record(self.dbrec, DBREC_SEND) else { return Ok(()) };
+        let start = self.fetched;
+        let end = start + u64::from((published as u16).wrapping_sub(start as u16));
+        let (live, blocks) = (end - self.retired, self.blocks());
+        if live > blocks {
+            if self.broken_at.is_some() {
+                return Ok(());
+            }
+            let detail =
+                format!("producer {published} makes {live} live blocks in a ring of {blocks}");
+            return Err(self.breach(Rule::SqOverrun, self.retired, detail));
+        }
+        let mut shadow = std::mem::take(&mut self.shadow);
+        let read = self.read_into(dma, (start, end), &mut shadow);
+        self.shadow = shadow;
+        if read.is_err() {
+            return Ok(());
+        }
+        self.fetched = end;
+
+        let (mut position, mut buffer) = (start, EMPTY_WQE);
+        while position < end && self.broken_at.is_none() {
+            if let Err((rule, detail)) =
+                self.check(position, self.wqe(position, &mut buffer), max_size)
+            {
+                return Err(self.breach(rule, position, detail));
+            }
+            position = self.end_of(position);
+        }
+        Ok(())
+    }
+
+    fn check(&self, position: u64, bytes: &[u8], max_size: u32) -> Result<(), (Rule, String)> {
+        let ctrl = self.ctrl(position);
+        let ds = ctrl.qpn_ds.get() & 0xff;
+        if ctrl.index() != position as u16 {
+            return Err((
+                Rule::WqeIndex,
+                format!("it says {}, not {}", ctrl.index(), position as u16),
+            ));
+        }
+        if ctrl.qpn() != self.qpn {
+            return Err((Rule::WqeQpn, format!("it names QP {:#x}", ctrl.qpn())));
+        }
+        let most = (max_size / DS_BYTES as u32).min(MAX_DS as u32);
+        if !(1..=most).contains(&ds) {
+            return Err((Rule::WqeSize, format!("ds is {ds}, outside 1 to {most}")));
+        }
+        if ctrl.signature != 0 || ctrl.dci_stream != [0; 2] {
+            return Err((Rule::WqeReserved, format!("bytes 8 to 10 are {:02x?}", &bytes[8..11])));
+        }
+        let is_empty =
+            |payload| matches!(payload, Payload::Pointer(seg) if seg.byte_count.get() == 0);
+        match Wqe::parse(bytes, self.transport) {
+            Ok(wqe) if wqe.segments().any(is_empty) => {
+                Err((Rule::DataLength, "this WQE has one".into()))
+            }
+            Err(DecodeError::Truncated { .. }) => Err((
+                Rule::DoorbellRecord,
+                format!("producer {} is inside a WQE", self.fetched as u16),
+            )),
+            // An operation that the transport lacks is well framed, and earns an error CQE.
+            Ok(_) | Err(DecodeError::Opcode(_)) => Ok(()),
+            Err(error) => Err((Rule::WqeSize, error.to_string())),
+        }
+    }
+
+    /// Hands the blocks before `end` back, and checks that they stayed as they were published.
+    /// No CQE for them may be visible yet.
+    pub(super) fn retire(
+        &mut self,
+        dma: &mut Dma<impl GuestMemory>,
+        end: u64,
+        scratch: &mut Vec<u8>,
+    ) -> Result<(), Breach> {
+        let mut position = std::mem::replace(&mut self.retired, end);
+        scratch.resize(scratch.len().max(self.shadow.len()), 0);
+        if self.broken_at.is_some() || self.read_into(dma, (position, end), scratch).is_err() {
+            return Ok(());
+        }
+        let same = |(offset, len)| scratch[offset..][..len] == self.shadow[offset..][..len];
+        if self.runs(position, end).all(same) {
+            return Ok(());
+        }
+        let (mut then, mut now) = (EMPTY_WQE, EMPTY_WQE);
+        while position < end {
+            let len = self.ctrl(position).ds() * DS_BYTES;
+            let now = self.join(scratch, position, &mut now);
+            if self.wqe(position, &mut then).get(..len) != now.get(..len) {
+                let detail = format!("it has become {}", WqeDump(now, self.transport));
+                return Err(self.breach(Rule::WqeLive, position, detail));
+            }
+            position = self.end_of(position);
+        }
+        Ok(())
+    }
+}
