@@ -252,6 +252,33 @@ impl fmt::Display for Cqe {
     }
 }
 
+/// The last 8 bytes of any CQE: all that a poller needs to retire a send, in one load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct CqeTail {
+    /// As in [`Cqe`].
+    pub sop_drop_qpn: Be32,
+    /// As in [`Cqe`].
+    pub wqe_counter: Be16,
+    /// As in [`Cqe`].
+    pub signature: u8,
+    /// As in [`Cqe`].
+    pub op_own: OpOwn,
+}
+
+layout!(CqeTail, 8, { sop_drop_qpn @ 0, wqe_counter @ 4, signature @ 6, op_own @ 7 });
+
+impl CqeTail {
+    /// Where it lies in the CQE.
+    pub const OFFSET: usize = memoffset::offset_of!(Cqe, sop_drop_qpn);
+
+    /// The QP that completed.
+    #[inline(always)]
+    pub const fn qpn(&self) -> u32 {
+        self.sop_drop_qpn.get() & QUEUE_NUMBER_MASK
+    }
+}
+
 /// A CQE whose opcode is [`CqeOpcode::REQ_ERR`] or [`CqeOpcode::RESP_ERR`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

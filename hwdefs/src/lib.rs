@@ -39,7 +39,7 @@ mod syndrome;
 mod wqe;
 
 pub use av::AddressVector;
-pub use cqe::{Cqe, CqeFormat, CqeOpcode, ErrCqe, OpOwn};
+pub use cqe::{Cqe, CqeFormat, CqeOpcode, CqeTail, ErrCqe, OpOwn};
 pub use endian::{Be16, Be32, Be64};
 pub use opcode::Opcode;
 pub use segment::{AtomicSeg, CtrlFlags, CtrlSeg, DataSeg, InlineSeg, RaddrSeg, SrqNextSeg};

@@ -1,0 +1,193 @@
+//! What polling gives back.
+
+use std::fmt;
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use mlx5_hwdefs::{Cqe, GRH_BYTES};
+
+use crate::{Address, Buffer, Failure};
+
+/// The kind of request that completed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// A SEND, with or without an immediate.
+    Send,
+    /// An RDMA WRITE, with or without an immediate.
+    Write,
+    /// An RDMA READ.
+    Read,
+    /// An atomic compare-and-swap.
+    CompareSwap,
+    /// An atomic fetch-and-add.
+    FetchAdd,
+    /// A NOP.
+    Nop,
+    /// A receive that took a SEND, or that failed.
+    Receive,
+    /// A receive that a WRITE with immediate consumed. The data is where the peer wrote it.
+    ReceiveWrite,
+}
+
+impl Operation {
+    #[inline(always)]
+    pub(crate) fn from_code(code: u8) -> Self {
+        use Operation::*;
+        [Send, Write, Read, CompareSwap, FetchAdd, Nop, Receive, ReceiveWrite]
+            [usize::from(code & 7)]
+    }
+
+    /// Whether it came from a receive queue.
+    #[inline]
+    pub fn is_receive(self) -> bool {
+        matches!(self, Self::Receive | Self::ReceiveWrite)
+    }
+
+    /// Whether the device writes the request's local memory.
+    #[inline]
+    pub(crate) fn fills(self) -> bool {
+        !matches!(self, Self::Send | Self::Write | Self::Nop)
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Send => "send",
+            Self::Write => "write",
+            Self::Read => "read",
+            Self::CompareSwap => "compare-swap",
+            Self::FetchAdd => "fetch-add",
+            Self::Nop => "NOP",
+            Self::Receive => "receive",
+            Self::ReceiveWrite => "receive of a write",
+        })
+    }
+}
+
+/// Where a datagram came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sender {
+    /// The sending QP's number.
+    pub qpn: u32,
+    /// The sending port's LID. It means nothing on RoCE.
+    pub lid: u16,
+    /// The service level. It means nothing on RoCE.
+    pub service_level: u8,
+    /// The path bits of the LID that it was sent to.
+    pub path_bits: u8,
+    /// Whether the 40 bytes before the payload hold a GRH.
+    pub has_grh: bool,
+}
+
+impl Sender {
+    #[inline(always)]
+    pub(crate) fn new(cqe: &Cqe) -> Self {
+        Self {
+            qpn: cqe.source_qpn(),
+            lid: cqe.slid.get(),
+            service_level: cqe.sl(),
+            path_bits: cqe.ml_path & 0x7f,
+            has_grh: cqe.has_grh(),
+        }
+    }
+}
+
+/// A request that has ended.
+///
+/// There is one for each receive, and for each send request that was signalled, had a buffer moved
+/// in, or failed. Those of one send queue, or one QP's receives, come in order.
+#[derive(Debug)]
+pub struct Completion {
+    pub(crate) id: u64,
+    pub(crate) qpn: u32,
+    pub(crate) operation: Operation,
+    pub(crate) len: u32,
+    pub(crate) immediate: Option<u32>,
+    pub(crate) sender: Option<Sender>,
+    pub(crate) failure: Option<Failure>,
+    pub(crate) buffer: Option<Buffer>,
+}
+
+impl Completion {
+    /// The id that the request was posted with; 0 if it had none.
+    #[inline]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The number of its QP; 0 for a receive flushed from a dropped SRQ.
+    #[inline]
+    pub fn qpn(&self) -> u32 {
+        self.qpn
+    }
+
+    /// What the request was.
+    #[inline]
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// The bytes that were sent, read or received, without a datagram's GRH; or why it failed.
+    #[inline]
+    pub fn result(&self) -> Result<usize, Failure> {
+        self.failure.map_or(Ok(self.len as usize), Err)
+    }
+
+    /// The immediate that came with a received message.
+    #[inline]
+    pub fn immediate(&self) -> Option<u32> {
+        self.immediate
+    }
+
+    /// Where a received datagram came from.
+    #[inline]
+    pub fn sender(&self) -> Option<Sender> {
+        self.sender
+    }
+
+    /// The address at which to answer a datagram that was received into a buffer. It has the
+    /// default Q_Key, since a packet does not tell its sender's.
+    pub fn reply_address(&self) -> Option<Address> {
+        let sender = self.sender?;
+        let address = Address::new(sender.qpn, 0).with_lid(sender.lid);
+        if !sender.has_grh {
+            return Some(address);
+        }
+        Some(address.with_gid(source_gid(self.buffer.as_ref()?.headroom().last_chunk()?)))
+    }
+
+    /// The value that an atomic found at its target, if it was posted with a buffer.
+    #[inline]
+    pub fn fetched(&self) -> Option<u64> {
+        let is_atomic = matches!(self.operation, Operation::CompareSwap | Operation::FetchAdd);
+        Some(u64::from_ne_bytes(*self.buffer.as_ref().filter(|_| is_atomic)?.first_chunk()?))
+    }
+
+    /// The buffer that moved in with the request. After a receive, READ or atomic its contents are
+    /// what arrived, which is nothing after a failure. A send leaves them as they were.
+    #[inline]
+    pub fn buffer(&self) -> Option<&Buffer> {
+        self.buffer.as_ref()
+    }
+
+    /// Takes that buffer.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffer
+    }
+}
+
+/// On RoCE v2 over IPv4, the last 20 bytes are an IP header and the first 20 are undefined. Only
+/// its checksum tells such a header from the end of a real GRH.
+fn source_gid(grh: &[u8; GRH_BYTES]) -> Ipv6Addr {
+    const IPV4_WITHOUT_OPTIONS: u8 = 0x45;
+    let sum: u32 =
+        grh[20..].chunks(2).map(|word| u32::from(u16::from_be_bytes([word[0], word[1]]))).sum();
+    if grh[20] == IPV4_WITHOUT_OPTIONS && (grh[0] >> 4 != 6 || sum.is_multiple_of(0xffff)) {
+        Ipv4Addr::new(grh[32], grh[33], grh[34], grh[35]).to_ipv6_mapped()
+    } else {
+        Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|byte| grh[8 + byte]))
+    }
+}

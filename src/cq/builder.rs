@@ -1,0 +1,195 @@
+//! Making or adopting a CQ.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use mlx5_hwdefs::doorbell::{DBREC_CQ_ARM, DBREC_CQ_CONSUMER};
+use mlx5_hwdefs::{CQE_BYTES, OpOwn};
+
+use super::account::Account;
+use super::channel::{Arming, DirectArming, Listener};
+use super::{BATCH, CompletionChannel, CompletionQueue, CqHandle, Mailbox, Poller};
+use crate::dma::{CqRing, DoorbellRecord};
+use crate::error::at_most;
+use crate::fallback::Pump;
+use crate::mmio::ArmRegister;
+use crate::sys::{Cq, Mlx5};
+use crate::{Device, Error, ErrorKind, Memory, Result};
+
+/// The most that a 24-bit consumer index can tell apart.
+const MAX_ENTRIES: u32 = (1 << 24) - 1;
+
+/// Settings for a [`CompletionQueue`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CqBuilder {
+    device: Device,
+    credits: bool,
+    cqe_size: Option<u16>,
+    channel: Option<Arc<Listener>>,
+}
+
+impl Device {
+    /// Makes a CQ for queues whose depths add up to at most `entries`.
+    pub fn completion_queue(&self, entries: usize) -> Result<CompletionQueue> {
+        self.cq_builder().build(entries)
+    }
+
+    /// Starts a CQ with more settings.
+    pub fn cq_builder(&self) -> CqBuilder {
+        CqBuilder { device: self.clone(), credits: false, cqe_size: None, channel: None }
+    }
+}
+
+impl CqBuilder {
+    /// Lets QPs of any total depth share the CQ: each request takes a credit when it is posted, and
+    /// is refused with [`PostError::CqFull`](crate::PostError::CqFull) if there is none.
+    ///
+    /// Any thread may still post. The price is an atomic operation and a CQE for each request,
+    /// since an unsignalled one would hold its credit for ever. An SRQ still reserves its depth.
+    pub fn credits(self) -> Self {
+        Self { credits: true, ..self }
+    }
+
+    /// The bytes in one entry: 64, or 128 so that up to 64 bytes of data can arrive inside it.
+    /// By default `MLX5_CQE_SIZE` decides. It has no effect on verbs.
+    pub fn cqe_size(self, bytes: u16) -> Self {
+        Self { cqe_size: Some(bytes), ..self }
+    }
+
+    /// The channel on which to sleep until the CQ has completions.
+    pub fn channel(self, channel: &CompletionChannel) -> Self {
+        Self { channel: Some(channel.listener().clone()), ..self }
+    }
+
+    /// Makes the CQ, with room for `entries` outstanding requests.
+    pub fn build(self, entries: usize) -> Result<CompletionQueue> {
+        let info = self.device.info();
+        if entries == 0 {
+            return Err(Error::invalid("a CQ needs at least one entry"));
+        }
+        if let Some(bytes) = self.cqe_size.filter(|bytes| !matches!(bytes, 64 | 128)) {
+            return Err(Error::invalid(format!("a CQE cannot have {bytes} bytes: use 64 or 128")));
+        }
+        let most = info.max_cq_entries.min(MAX_ENTRIES).saturating_sub(BATCH as u32);
+        let entries = at_most("the CQ's size", entries, most as usize, &info.name)? as u32;
+        let (total, channel) = (entries + BATCH as u32, self.raw_channel()?);
+        let raw = Cq::new(
+            self.device.context().clone(),
+            total,
+            channel,
+            self.device.direct().zip(self.cqe_size),
+        );
+        let bytes =
+            (total as usize + 1).next_power_of_two() * self.cqe_size.map_or(CQE_BYTES, usize::from);
+        let raw = raw.map_err(|error| {
+            let error =
+                Error::pinning(format_args!("make a CQ of {entries} entries"), bytes, error);
+            match std::env::var_os("MLX5_CQE_SIZE") {
+                Some(size) if size != "64" && size != "128" => {
+                    error.note("MLX5_CQE_SIZE must be 64 or 128")
+                }
+                _ => error,
+            }
+        })?;
+        self.assemble(raw, entries, BATCH)
+    }
+
+    /// Takes an application's `struct ibv_cq *`, and never destroys it. An eighth of its entries,
+    /// up to 64, is kept back for a poll's batch. To sleep on it, adopt its channel too.
+    ///
+    /// # Safety
+    /// The CQ must be fresh: never polled, armed or written, and not compressed. From now on only
+    /// this crate may poll or arm it, and post to the queues that complete in it. It must stay
+    /// alive until the result and those queues have been dropped, and can then only be destroyed.
+    pub unsafe fn adopt(self, cq: NonNull<c_void>) -> Result<CompletionQueue> {
+        // SAFETY: passed on to the caller.
+        let raw =
+            unsafe { Cq::adopt(self.device.context().clone(), self.raw_channel()?, cq.cast()) };
+        let raw = raw.ok_or_else(|| {
+            Error::invalid("the CQ belongs to another context or channel: adopt those first")
+        })?;
+        let total = raw.entries().min(MAX_ENTRIES);
+        let batch = (total as usize / 8).clamp(1, BATCH);
+        match total.saturating_sub(batch as u32) {
+            0 => Err(Error::invalid("the CQ is too small to adopt: it needs at least two entries")),
+            entries => self.assemble(raw, entries, batch),
+        }
+    }
+
+    fn raw_channel(&self) -> Result<Option<Arc<crate::sys::Channel>>> {
+        match &self.channel {
+            Some(channel) if !Arc::ptr_eq(&channel.raw.context, self.device.context()) => {
+                Err(Error::invalid("the channel belongs to another device than the CQ"))
+            }
+            channel => Ok(channel.as_ref().map(|channel| channel.raw.clone())),
+        }
+    }
+
+    fn assemble(self, raw: Cq, entries: u32, batch: usize) -> Result<CompletionQueue> {
+        let (raw, account) = (Arc::new(raw), Account::new(entries, self.credits));
+        let sleeper = self.channel.as_ref().map(|channel| channel.notifier.clone());
+        let (mailbox, record, direct) = match self.device.direct() {
+            Some(mlx5) => {
+                let (ring, record, direct) = export(mlx5, &raw)?;
+                (
+                    Mailbox::new(ring, account, None, sleeper, Box::new(raw.clone())),
+                    Some(record),
+                    Some(direct),
+                )
+            }
+            None => {
+                let (ring, memory) = plain_ring(entries + batch as u32)?;
+                (
+                    Mailbox::new(
+                        ring,
+                        account,
+                        Some(Pump::new(raw.clone())),
+                        sleeper,
+                        Box::new(memory),
+                    ),
+                    None,
+                    None,
+                )
+            }
+        };
+        let mailbox = Arc::new(mailbox);
+        Ok(CompletionQueue {
+            poller: Poller::new(mailbox.clone(), record, batch),
+            arming: self.channel.map(|channel| Arming::new(channel, &raw, direct)),
+            handle: CqHandle { mailbox, raw, device: self.device },
+        })
+    }
+}
+
+fn export(mlx5: &Mlx5, raw: &Cq) -> Result<(CqRing, DoorbellRecord, DirectArming)> {
+    let cq = raw.export(mlx5).map_err(|error| Error::os("export a CQ", error))?;
+    // SAFETY: libmlx5 keeps all this alive with the CQ, which the mailbox holds, and leaves it to
+    // us now that it is exported.
+    let views = || unsafe {
+        let arming = DirectArming {
+            record: DoorbellRecord::new(cq.dbrec, DBREC_CQ_ARM)?,
+            register: ArmRegister::new(NonNull::new(cq.cq_uar)?),
+            cqn: cq.cqn,
+        };
+        let ring = CqRing::new(cq.buf, cq.cqe_cnt, cq.cqe_size)
+            .filter(|ring| ring.entries() > raw.entries())?;
+        Some((ring, DoorbellRecord::new(cq.dbrec, DBREC_CQ_CONSUMER)?, arming))
+    };
+    views().ok_or_else(|| {
+        Error::new(ErrorKind::Unsupported, "libmlx5 exported a CQ of unknown layout: use verbs")
+    })
+}
+
+/// A ring in plain memory that holds at least `entries`.
+fn plain_ring(entries: u32) -> Result<(CqRing, Memory)> {
+    let entries = (entries + 1).next_power_of_two();
+    let mut memory = Memory::zeroed(entries as usize * CQE_BYTES)?;
+    memory.as_mut_slice().chunks_mut(CQE_BYTES).for_each(|cqe| cqe[CQE_BYTES - 1] = OpOwn::FRESH.0);
+    // SAFETY: the caller keeps the memory with the ring.
+    let ring = unsafe { CqRing::new(memory.ptr().as_ptr(), entries, CQE_BYTES as u32) };
+    Ok((ring.expect("fresh pages are aligned"), memory))
+}

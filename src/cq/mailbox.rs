@@ -1,0 +1,165 @@
+//! How other threads attach queues to a CQ, and stop them, while it is being polled.
+//!
+//! A stopped queue leaves CQEs behind, and its QP number may be back in use before they are polled.
+//! So a notice carries the CQ index where those CQEs end. The poller handles them as usual, at
+//! that index flushes what is left, and only then reads the next notice, which may attach the
+//! number's new owner. No CQE is ever purged, and none can reach the wrong queue.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::account::Account;
+use super::table::Table;
+use crate::dma::CqRing;
+use crate::fallback::Pump;
+use crate::ledger::{Key, Ledger};
+use crate::sync::lock;
+use crate::sys::os::Notifier;
+
+bitflags::bitflags! {
+    /// Reasons for a poll to do more than read the ring. One test covers them all.
+    #[derive(Clone, Copy)]
+    pub(crate) struct Attention: u8 {
+        const NOTICES = 1;
+        const TRACE = 1 << 1;
+        const VERBS = 1 << 2;
+    }
+}
+
+/// Asks the poller to complete a stopped queue's requests.
+pub(crate) struct Flush {
+    pub(crate) ledger: Arc<Ledger>,
+    /// The position after the last of them.
+    pub(crate) end: u64,
+    /// If the queue is gone, the entries that are still reserved for it.
+    pub(crate) detach: Option<u64>,
+}
+
+pub(crate) enum Notice {
+    /// With a larger table if one is needed, so that the poller never allocates.
+    Attach(Arc<Ledger>, Option<Table>),
+    /// Due at this CQ index.
+    Flush(u64, Flush),
+}
+
+/// The part of a CQ that its queues share with its poller.
+pub(crate) struct Mailbox {
+    pub(crate) ring: CqRing,
+    pub(crate) account: Account,
+    pub(crate) pump: Option<Pump>,
+    attention: AtomicU8,
+    state: Mutex<State>,
+    sleeper: Option<Arc<Notifier>>,
+    _memory: Box<dyn Send + Sync>,
+}
+
+#[derive(Default)]
+struct State {
+    notices: VecDeque<Notice>,
+    attached: usize,
+    table_room: usize,
+    boundary: u64,
+    closed: bool,
+}
+
+impl Mailbox {
+    /// `memory` keeps the ring alive.
+    pub(crate) fn new(
+        ring: CqRing,
+        account: Account,
+        pump: Option<Pump>,
+        sleeper: Option<Arc<Notifier>>,
+        memory: Box<dyn Send + Sync>,
+    ) -> Self {
+        let attention = AtomicU8::new(if pump.is_some() { Attention::VERBS.bits() } else { 0 });
+        Self { ring, account, pump, attention, state: Mutex::default(), sleeper, _memory: memory }
+    }
+
+    #[inline(always)]
+    pub(crate) fn attention(&self) -> Attention {
+        Attention::from_bits_retain(self.attention.load(Ordering::Acquire))
+    }
+
+    pub(crate) fn set_attention(&self, reason: Attention, on: bool) {
+        match on {
+            true => self.attention.fetch_or(reason.bits(), Ordering::AcqRel),
+            false => self.attention.fetch_and(!reason.bits(), Ordering::AcqRel),
+        };
+    }
+
+    fn send(&self, state: &mut State, notice: Notice) {
+        if !state.closed {
+            state.notices.push_back(notice);
+            self.set_attention(Attention::NOTICES, true);
+        }
+    }
+
+    pub(crate) fn attach(&self, ledger: Arc<Ledger>) {
+        let mut state = lock(&self.state);
+        state.attached += 1;
+        let table =
+            (state.attached > state.table_room).then(|| Table::with_room_for(state.attached));
+        state.table_room = table.as_ref().map_or(state.table_room, Table::room);
+        self.send(&mut state, Notice::Attach(ledger, table));
+    }
+
+    /// The device must have stopped writing CQEs for the requests. Gives the index where those end.
+    pub(crate) fn flush(&self, flush: Flush) -> u64 {
+        self.collect();
+        let has_completions = flush.ledger.tail() < flush.end;
+        let mut state = lock(&self.state);
+        state.attached -= usize::from(flush.detach.is_some() && flush.ledger.key != Key::NONE);
+        state.boundary = state.boundary.max(self.produced());
+        let boundary = state.boundary;
+        self.send(&mut state, Notice::Flush(boundary, flush));
+        drop(state);
+        if let Some(sleeper) = self.sleeper.as_ref().filter(|_| has_completions) {
+            sleeper.wake();
+        }
+        boundary
+    }
+
+    /// On verbs, moves every work completion into the ring, where a reset cannot discard it.
+    pub(crate) fn collect(&self) {
+        if let Some(pump) = self.pump.as_ref().filter(|pump| !pump.is_inherited()) {
+            pump.run(self, self.ring.entries() as usize);
+        }
+    }
+
+    /// An index after every CQE written before this call, and before every one written after it.
+    fn produced(&self) -> u64 {
+        let start = self.account.consumed();
+        let mut index = start;
+        while index < start + u64::from(self.ring.entries()) {
+            if self.ring.is_ready(index) {
+                index += 1;
+                continue;
+            }
+            // The poller may have passed this entry, and the device have written it again.
+            match self.account.consumed() {
+                consumed if consumed > index => index = consumed,
+                _ => break,
+            }
+        }
+        index
+    }
+
+    pub(crate) fn next_notice(&self) -> Option<Notice> {
+        let mut state = lock(&self.state);
+        let notice = state.notices.pop_front();
+        if notice.is_none() {
+            self.set_attention(Attention::NOTICES, false);
+        }
+        notice
+    }
+
+    /// The poller is gone.
+    pub(crate) fn close(&self) {
+        let mut state = lock(&self.state);
+        state.closed = true;
+        let unread = std::mem::take(&mut state.notices);
+        drop(state);
+        drop(unread);
+    }
+}

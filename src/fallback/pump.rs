@@ -1,0 +1,123 @@
+//! Turning work completions into CQEs.
+
+use std::sync::{Arc, Mutex};
+
+use mlx5_hwdefs::{
+    Be16, Be32, Cqe, CqeFormat, CqeOpcode, ErrCqe, OpOwn, QUEUE_NUMBER_MASK, Syndrome,
+};
+
+use super::{CHAIN, WrId};
+use crate::cq::Mailbox;
+use crate::failure::GENERAL;
+use crate::sync::lock;
+use crate::sys::Cq;
+use crate::sys::verbs::*;
+
+/// The producer of a CQ's ring on verbs. The poller runs it, and so does a thread that stops a QP.
+pub(crate) struct Pump {
+    cq: Arc<Cq>,
+    state: Mutex<State>,
+}
+
+struct State {
+    produced: u64,
+    errors: u64,
+    completions: Box<[ibv_wc; CHAIN]>,
+}
+
+impl Pump {
+    pub(crate) fn new(cq: Arc<Cq>) -> Self {
+        let completions = Box::new([ibv_wc::default(); CHAIN]);
+        Self { cq, state: Mutex::new(State { produced: 0, errors: 0, completions }) }
+    }
+
+    /// Moves up to `max` completions into the ring of `mailbox`, which owns this pump.
+    pub(crate) fn run(&self, mailbox: &Mailbox, max: usize) {
+        let (ring, State { produced, errors, completions }) =
+            (mailbox.ring, &mut *lock(&self.state));
+        let room = mailbox.account.consumed() + u64::from(ring.entries()) - *produced;
+        let mut left = max.min(room as usize);
+        while left > 0 {
+            let asked = left.min(CHAIN);
+            let Some(polled) = self.cq.poll(&mut completions[..asked]) else {
+                *errors += 1;
+                return;
+            };
+            for (index, completion) in (*produced..).zip(polled) {
+                // SAFETY: the lock makes this the only producer, and `room` counts released entries.
+                unsafe { ring.produce(index, translate(completion)) };
+            }
+            *produced += polled.len() as u64;
+            left = if polled.len() < asked { 0 } else { left - asked };
+        }
+    }
+
+    /// In a forked child, polling would take the parent's completions.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.cq.is_inherited()
+    }
+
+    pub(crate) fn errors(&self) -> u64 {
+        lock(&self.state).errors
+    }
+}
+
+#[inline(always)]
+fn translate(wc: &ibv_wc) -> Cqe {
+    let id = WrId(wc.wr_id);
+    let op_own = |opcode| OpOwn::new(opcode, CqeFormat::Plain, false, false);
+    let sop_drop_qpn = Be32::new(u32::from(id.opcode()) << 24 | wc.qp_num & QUEUE_NUMBER_MASK);
+    let cqe = Cqe {
+        sop_drop_qpn,
+        wqe_counter: Be16::new(id.counter()),
+        op_own: op_own(CqeOpcode::REQ),
+        ..Cqe::default()
+    };
+    if wc.status != IBV_WC_SUCCESS {
+        return Cqe::from(ErrCqe {
+            syndrome: syndrome(wc.status),
+            vendor_syndrome: wc.vendor_err as u8,
+            op_own: op_own(if id.is_receive() { CqeOpcode::RESP_ERR } else { CqeOpcode::REQ_ERR }),
+            ..ErrCqe::from_bytes(cqe.to_bytes())
+        });
+    }
+    if !id.is_receive() {
+        return cqe;
+    }
+    let has_grh = wc.wc_flags & IBV_WC_GRH != 0;
+    Cqe {
+        ml_path: wc.dlid_path_bits,
+        slid: Be16::new(wc.slid),
+        flags_rqpn: Be32::new(
+            u32::from(has_grh) << 28 | u32::from(wc.sl & 0xf) << 24 | wc.src_qp & QUEUE_NUMBER_MASK,
+        ),
+        imm_inval_pkey: Be32::from_raw(wc.imm_data),
+        byte_cnt: Be32::new(wc.byte_len),
+        op_own: op_own(match wc.opcode {
+            IBV_WC_RECV_RDMA_WITH_IMM => CqeOpcode::RESP_WRITE_IMM,
+            _ if wc.wc_flags & IBV_WC_WITH_IMM != 0 => CqeOpcode::RESP_SEND_IMM,
+            _ => CqeOpcode::RESP_SEND,
+        }),
+        ..cqe
+    }
+}
+
+#[cold]
+fn syndrome(status: u32) -> Syndrome {
+    match status {
+        IBV_WC_LOC_LEN_ERR => Syndrome::LOCAL_LENGTH,
+        IBV_WC_LOC_QP_OP_ERR => Syndrome::LOCAL_QP_OPERATION,
+        IBV_WC_LOC_PROT_ERR => Syndrome::LOCAL_PROTECTION,
+        IBV_WC_WR_FLUSH_ERR => Syndrome::FLUSHED,
+        IBV_WC_MW_BIND_ERR => Syndrome::MW_BIND,
+        IBV_WC_BAD_RESP_ERR => Syndrome::BAD_RESPONSE,
+        IBV_WC_LOC_ACCESS_ERR => Syndrome::LOCAL_ACCESS,
+        IBV_WC_REM_INV_REQ_ERR => Syndrome::REMOTE_INVALID_REQUEST,
+        IBV_WC_REM_ACCESS_ERR => Syndrome::REMOTE_ACCESS,
+        IBV_WC_REM_OP_ERR => Syndrome::REMOTE_OPERATION,
+        IBV_WC_RETRY_EXC_ERR => Syndrome::RETRY_EXCEEDED,
+        IBV_WC_RNR_RETRY_EXC_ERR => Syndrome::RNR_RETRY_EXCEEDED,
+        IBV_WC_REM_ABORT_ERR => Syndrome::REMOTE_ABORTED,
+        _ => GENERAL,
+    }
+}

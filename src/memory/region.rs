@@ -1,0 +1,301 @@
+//! Regions: registered memory that requests borrow instead of taking.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, Deref, RangeBounds};
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::{Access, Memory, RegisterError, Registration, Sge};
+use crate::domain::{DomainId, Lent};
+use crate::sys::Mr;
+use crate::{Error, PostError, ProtectionDomain, RemoteRegion, Result, mmio};
+
+/// Marks a [`Region`] that nothing writes. It derefs to `[u8]`, and clones share it.
+#[derive(Clone, Copy, Debug)]
+pub enum Frozen {}
+
+/// Marks a [`Region`] that peers or READs may write at any time, so its bytes are only copied.
+#[derive(Debug)]
+pub enum Shared {}
+
+/// Marks a [`Region`] that this crate never touches: a dma-buf, a GPU's memory or an adopted MR.
+#[derive(Clone, Copy, Debug)]
+pub enum Opaque {}
+
+/// Registered memory whose [slices](Self::slice) can be in any number of requests at once.
+///
+/// It may be dropped with requests in flight. Its key then lives until they have been polled, and
+/// is freed by the next registration or drop in the protection domain.
+#[derive(Clone)]
+pub struct Region<K> {
+    ptr: *mut u8,
+    addr: u64,
+    len: usize,
+    lkey: u32,
+    domain: DomainId,
+    registration: Arc<Lent<Registration>>,
+    kind: PhantomData<K>,
+}
+
+// SAFETY: `ptr` points into memory that `registration` owns. Only `&mut self` writes through it.
+unsafe impl<K> Send for Region<K> {}
+// SAFETY: as above.
+unsafe impl<K> Sync for Region<K> {}
+
+impl ProtectionDomain {
+    /// Registers memory that will never change, so that it can be sent again and to many peers.
+    /// `access` may hold [`Access::REMOTE_READ`] and [`Access::RELAXED_ORDERING`].
+    pub fn frozen(
+        &self,
+        memory: impl Into<Memory>,
+        access: Access,
+    ) -> Result<Region<Frozen>, RegisterError> {
+        if !(Access::REMOTE_READ | Access::RELAXED_ORDERING).contains(access) {
+            let error = Error::invalid(
+                "a frozen region can only be read: make a shared one for peers to write",
+            );
+            return Err(RegisterError::new(error, memory.into()));
+        }
+        Ok(Region::new(self, Registration::new(self, memory.into(), access, false)?))
+    }
+
+    /// Registers memory for peers, or for this side's READs, to write.
+    pub fn shared(
+        &self,
+        memory: impl Into<Memory>,
+        access: Access,
+    ) -> Result<Region<Shared>, RegisterError> {
+        Ok(Region::new(self, Registration::new(self, memory.into(), access, true)?))
+    }
+
+    /// Registers `len` bytes of a dma-buf from `offset`, to be known as `iova`.
+    ///
+    /// # Safety
+    /// While requests or peers can reach the range, no Rust reference may point into it.
+    pub unsafe fn register_dmabuf(
+        &self,
+        dmabuf: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<Region<Opaque>> {
+        // SAFETY: passed on to the caller.
+        let register = |flags| unsafe { Mr::dmabuf(self.raw(), dmabuf, offset, len, iova, flags) };
+        let registration =
+            Registration::with(self, len, iova, access, true, register).map_err(|error| {
+                error
+                    .note("a dma-buf needs Linux 5.12, rdma-core 34 and a device that imports them")
+            })?;
+        Ok(Region::new(self, registration))
+    }
+
+    /// Registers any address range, such as a GPU's, to be known as `iova`: usually `addr` itself.
+    ///
+    /// # Safety
+    /// The range must stay mapped until the result has been dropped and its requests polled.
+    /// While requests or peers can reach a part of it, no Rust reference may point there.
+    pub unsafe fn register_raw(
+        &self,
+        addr: *mut c_void,
+        len: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<Region<Opaque>> {
+        // SAFETY: passed on to the caller.
+        Ok(Region::new(self, unsafe {
+            Registration::raw(self, addr.cast(), len, iova, access, true)
+        }?))
+    }
+
+    /// Takes an application's `struct ibv_mr *`, and never deregisters it. `iova` is the address
+    /// by which the device knows its first byte: `mr->addr`, unless it was registered with another.
+    ///
+    /// # Safety
+    /// `mr` must stay registered until the result has been dropped and its requests polled.
+    /// While requests can reach a part of it, no Rust reference may point there.
+    pub unsafe fn adopt_region(&self, mr: NonNull<c_void>, iova: u64) -> Result<Region<Opaque>> {
+        // SAFETY: passed on to the caller.
+        let mr = unsafe { Mr::adopt(self.raw(), mr.cast()) };
+        let mr =
+            mr.ok_or_else(|| Error::invalid("the MR belongs to another PD: adopt that PD first"))?;
+        Ok(Region::new(self, Registration::wrap(mr, iova, Access::empty())))
+    }
+}
+
+impl<K> Region<K> {
+    fn new(pd: &ProtectionDomain, registration: Registration) -> Self {
+        Self {
+            ptr: registration.ptr(),
+            addr: registration.iova,
+            len: registration.len,
+            lkey: registration.lkey,
+            domain: pd.id(),
+            registration: Arc::new(pd.lend(registration)),
+            kind: PhantomData,
+        }
+    }
+
+    /// Its length in bytes, which is never 0.
+    #[inline]
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The address by which the device knows its first byte.
+    #[inline]
+    pub fn iova(&self) -> u64 {
+        self.addr
+    }
+
+    /// The local key.
+    #[inline]
+    pub fn lkey(&self) -> u32 {
+        self.lkey
+    }
+
+    /// The access that the device granted; empty for an adopted region, whose rights are unknown.
+    pub fn access(&self) -> Access {
+        self.registration.access
+    }
+
+    /// The token with which a peer reaches it.
+    pub fn remote(&self) -> RemoteRegion {
+        RemoteRegion::new(self.addr, self.len as u64, self.registration.rkey)
+    }
+
+    /// The `struct ibv_mr *`.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.registration.as_raw().cast()
+    }
+
+    /// A range to send or write from.
+    #[inline]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
+        let (start, len) = self.bounds(range)?;
+        let len = u32::try_from(len)
+            .map_err(|_| PostError::MessageTooLong { len: len as u64, max: i32::MAX as u32 })?;
+        let sge = Sge::new(self.addr.wrapping_add(start as u64), len, self.lkey);
+        Ok(Slice { sge, domain: self.domain, region: PhantomData })
+    }
+
+    #[inline]
+    fn writable(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
+        let slice = self.slice(range)?;
+        let offset = slice.sge.addr.wrapping_sub(self.addr) as usize;
+        let host = if self.ptr.is_null() { 0 } else { self.ptr.expose_provenance() + offset };
+        Ok(Sink { slice, host })
+    }
+
+    /// The start and length of a range that lies inside.
+    #[inline]
+    fn bounds(&self, range: impl RangeBounds<usize>) -> Result<(usize, usize), PostError> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            let room = if start > end { 0 } else { self.len.saturating_sub(start) };
+            return Err(PostError::OutOfBounds {
+                len: end.abs_diff(start) as u64,
+                room: room as u64,
+            });
+        }
+        Ok((start, end - start))
+    }
+}
+
+impl Deref for Region<Frozen> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the region owns these bytes, and its key does not let the device write them.
+        unsafe { std::slice::from_raw_parts(self.ptr, self.len) }
+    }
+}
+
+impl Region<Opaque> {
+    /// A range for a READ to fill.
+    #[inline]
+    pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
+        self.writable(range)
+    }
+}
+
+impl Region<Shared> {
+    /// A range for a READ to fill.
+    #[inline]
+    pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
+        self.writable(range)
+    }
+
+    #[inline]
+    fn at(&self, offset: usize, len: usize) -> Result<*mut u8, PostError> {
+        self.bounds(offset..offset.saturating_add(len)).map(|_| self.ptr.wrapping_add(offset))
+    }
+
+    /// Copies bytes out. Those that a peer is writing at the time may be old or new.
+    #[inline]
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), PostError> {
+        let from = self.at(offset, out.len())?;
+        // SAFETY: the range is inside the region, and `&self` excludes `write`.
+        unsafe { crate::dma::copy_out(from, out) };
+        Ok(())
+    }
+
+    /// Copies bytes in.
+    #[inline]
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<(), PostError> {
+        let to = self.at(offset, bytes.len())?;
+        // SAFETY: the range is inside the region, and this is its only handle.
+        unsafe { crate::dma::copy_in(bytes, to) };
+        Ok(())
+    }
+
+    /// Loads an aligned word, for spinning on a flag. Later reads see all that the device wrote
+    /// before the flag, unless the region has [`Access::RELAXED_ORDERING`].
+    #[inline]
+    pub fn load_acquire(&self, offset: usize) -> Result<u64, PostError> {
+        let word = self.at(offset, size_of::<u64>())?.cast::<u64>();
+        if !word.is_aligned() {
+            return Err(PostError::Misaligned);
+        }
+        // SAFETY: the word is aligned and inside the region, and `&self` excludes `write`.
+        let value = unsafe { word.read_volatile() };
+        mmio::from_device_barrier();
+        Ok(value)
+    }
+}
+
+impl<K> fmt::Debug for Region<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Region {{ iova: {:#x}, len: {}, lkey: {:#x} }}", self.addr, self.len, self.lkey)
+    }
+}
+
+/// A range of a [`Region`] for the device to read. The borrow ends with the post.
+#[derive(Clone, Copy, Debug)]
+pub struct Slice<'a> {
+    pub(crate) sge: Sge,
+    pub(crate) domain: DomainId,
+    region: PhantomData<&'a ()>,
+}
+
+/// A range of a [`Region`] for the device to write. The borrow ends with the post.
+#[derive(Clone, Copy, Debug)]
+pub struct Sink<'a> {
+    pub(crate) slice: Slice<'a>,
+    /// Where the CPU finds it, or 0 if it cannot.
+    pub(crate) host: usize,
+}

@@ -1,0 +1,178 @@
+//! A memory region's key, and the memory behind it.
+
+use std::io;
+
+use super::Memory;
+use crate::error::at_most;
+use crate::sys::Mr;
+use crate::sys::verbs::*;
+use crate::{Error, ProtectionDomain, Result};
+
+bitflags::bitflags! {
+    /// What peers may do to a region, and how the device orders its accesses. The default is no
+    /// remote access. The bits are those of `enum ibv_access_flags`; unknown ones are passed on.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Access: u32 {
+        /// Peers may write it.
+        const REMOTE_WRITE = IBV_ACCESS_REMOTE_WRITE;
+        /// Peers may read it.
+        const REMOTE_READ = IBV_ACCESS_REMOTE_READ;
+        /// Peers may run atomics on it.
+        const REMOTE_ATOMIC = IBV_ACCESS_REMOTE_ATOMIC;
+        /// The device may reorder its writes, which is faster on some hosts. Then only a
+        /// completion shows that data has arrived, not a flag. Dropped if the device refuses it.
+        const RELAXED_ORDERING = IBV_ACCESS_RELAXED_ORDERING;
+    }
+}
+
+/// A refused registration, with the memory that it had taken.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+pub struct RegisterError {
+    error: Error,
+    memory: Memory,
+}
+
+impl RegisterError {
+    pub(super) fn new(error: Error, memory: Memory) -> Self {
+        Self { error, memory }
+    }
+
+    /// Why it was refused.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// Takes the memory back.
+    pub fn into_memory(self) -> Memory {
+        self.memory
+    }
+}
+
+impl From<RegisterError> for Error {
+    fn from(refused: RegisterError) -> Self {
+        refused.error
+    }
+}
+
+pub(crate) struct Registration {
+    /// Present until the drop.
+    mr: Option<Mr>,
+    memory: Option<Memory>,
+    pub(crate) iova: u64,
+    pub(crate) len: usize,
+    pub(crate) lkey: u32,
+    pub(super) rkey: u32,
+    /// What the device granted.
+    pub(super) access: Access,
+}
+
+impl Registration {
+    /// Registers memory that it then owns. The device may write it only if `writable`.
+    pub(crate) fn new(
+        pd: &ProtectionDomain,
+        memory: Memory,
+        access: Access,
+        writable: bool,
+    ) -> Result<Self, RegisterError> {
+        // SAFETY: the result owns the memory, and frees it only after the key.
+        match unsafe {
+            Self::raw(pd, memory.ptr().as_ptr(), memory.len(), memory.iova(), access, writable)
+        } {
+            Ok(mut registration) => {
+                registration.memory = Some(memory);
+                Ok(registration)
+            }
+            Err(error) => Err(RegisterError { error, memory }),
+        }
+    }
+
+    /// # Safety
+    /// The device may use the range until the result is dropped.
+    pub(super) unsafe fn raw(
+        pd: &ProtectionDomain,
+        addr: *mut u8,
+        len: usize,
+        iova: u64,
+        access: Access,
+        writable: bool,
+    ) -> Result<Self> {
+        if addr.addr() as u64 % 4096 != iova % 4096 {
+            return Err(Error::invalid(format!(
+                "the iova {iova:#x} and the address {addr:p} have different offsets in their pages: make them equal"
+            )));
+        }
+        // SAFETY: passed on to the caller.
+        Self::with(pd, len, iova, access, writable, |flags| unsafe {
+            Mr::new(pd.raw(), addr, len, iova, flags)
+        })
+    }
+
+    pub(super) fn with(
+        pd: &ProtectionDomain,
+        len: usize,
+        iova: u64,
+        mut access: Access,
+        writable: bool,
+        register: impl Fn(u32) -> io::Result<Mr>,
+    ) -> Result<Self> {
+        let info = pd.device().info();
+        if len == 0 {
+            return Err(Error::invalid(
+                "cannot register 0 bytes: an empty message needs no memory",
+            ));
+        }
+        at_most(
+            "the region's length",
+            len as u64,
+            info.max_region.min(u64::MAX - iova),
+            &info.name,
+        )?;
+        pd.collect();
+        let local = if writable { IBV_ACCESS_LOCAL_WRITE } else { 0 };
+        let mut mr = register(access.bits() | local);
+        if mr.is_err() && access.contains(Access::RELAXED_ORDERING) {
+            access.remove(Access::RELAXED_ORDERING);
+            mr = register(access.bits() | local);
+        }
+        let mr = mr.map_err(|error| Error::pinning("register memory", len, error))?;
+        Ok(Self::wrap(mr, iova, access))
+    }
+
+    pub(super) fn wrap(mr: Mr, iova: u64, access: Access) -> Self {
+        Self { iova, len: mr.len, lkey: mr.lkey, rkey: mr.rkey, access, mr: Some(mr), memory: None }
+    }
+
+    /// Memory under a made-up key, for queues that no device reads.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn unregistered(memory: Memory, lkey: u32) -> Self {
+        let (iova, len) = (memory.iova(), memory.len());
+        Self {
+            mr: None,
+            memory: Some(memory),
+            iova,
+            len,
+            lkey,
+            rkey: lkey,
+            access: Access::empty(),
+        }
+    }
+
+    /// The first byte, or null if the CPU cannot reach the memory.
+    pub(crate) fn ptr(&self) -> *mut u8 {
+        self.memory.as_ref().map_or(std::ptr::null_mut(), |memory| memory.ptr().as_ptr())
+    }
+
+    pub(super) fn as_raw(&self) -> *mut ibv_mr {
+        self.mr.as_ref().map_or(std::ptr::null_mut(), Mr::as_ptr)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if self.mr.take().is_some_and(|mr| !mr.deregister()) {
+            // The device may still reach the memory, so it must never be reused.
+            std::mem::forget(self.memory.take());
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Every barrier, and every store to a doorbell page.
+//!
+//! Rust's fences cannot serve here: on x86-64 none emits `sfence`, and on aarch64 they order only
+//! the inner shareable domain, which a device is outside of.
+//!
+//! | Barrier | x86-64 | aarch64 |
+//! |---|---|---|
+//! | [`to_device_barrier`] | compiler only | `dmb oshst` |
+//! | [`from_device_barrier`] | compiler only | `dmb oshld` |
+//! | [`write_combining_barrier`] | `sfence` | `dsb st` |
+
+#![allow(unsafe_code)]
+
+use std::arch::asm;
+use std::ptr::NonNull;
+
+use mlx5_hwdefs::doorbell::{Arm, UAR_CQ_ARM};
+use mlx5_hwdefs::{DS_BYTES, WQEBB_BYTES};
+
+use crate::dma::Ring;
+
+/// One segment in a vector register. A volatile store of it is one instruction, whereas that of an
+/// array may be split up and reordered.
+#[cfg(target_arch = "x86_64")]
+pub(crate) type Vector = std::arch::x86_64::__m128i;
+#[cfg(target_arch = "aarch64")]
+pub(crate) type Vector = std::arch::aarch64::uint8x16_t;
+
+#[cfg(not(all(
+    target_os = "linux",
+    target_endian = "little",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("mlx5-direct has barriers only for little-endian Linux on x86-64 and aarch64");
+
+macro_rules! barrier {
+    ($(#[$doc:meta])* $name:ident, x86_64: $x86_64:literal, aarch64: $aarch64:literal) => {
+        $(#[$doc])*
+        #[inline(always)]
+        pub(crate) fn $name() {
+            // SAFETY: a barrier changes no state. Without `nomem`, it also stops the compiler.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                asm!($x86_64, options(nostack, preserves_flags));
+                #[cfg(target_arch = "aarch64")]
+                asm!($aarch64, options(nostack, preserves_flags));
+            }
+        }
+    };
+}
+
+barrier! {
+    /// The device sees earlier stores to host memory before later ones.
+    to_device_barrier, x86_64: "", aarch64: "dmb oshst"
+}
+barrier! {
+    /// Earlier loads happen before later loads and stores.
+    from_device_barrier, x86_64: "", aarch64: "dmb oshld"
+}
+barrier! {
+    /// Earlier stores, write-combining ones too, leave the CPU before later ones.
+    write_combining_barrier, x86_64: "sfence", aarch64: "dsb st"
+}
+
+/// Which half of a register takes the next doorbell. It belongs to the register, not to a QP.
+#[derive(Debug, Default)]
+pub(crate) struct Half(usize);
+
+/// A QP's doorbell register. Its page is mapped write-only, so it is never read or referenced.
+#[derive(Clone, Copy)]
+pub(crate) struct Register {
+    base: NonNull<u8>,
+    /// The size of one half, or 0 if only 8-byte doorbells to the first may be used.
+    half_bytes: usize,
+}
+
+// SAFETY: every doorbell ends with a barrier, so none lingers when another thread takes over.
+unsafe impl Send for Register {}
+
+impl Register {
+    /// # Safety
+    /// `base` must be 64-byte aligned and writable for `2 * half_bytes`, and at least 8, while the
+    /// result is used. If `half_bytes` is not 0, only the holder of one [`Half`] may write there.
+    pub(crate) unsafe fn new(base: NonNull<u8>, half_bytes: usize) -> Self {
+        let usable = half_bytes.is_power_of_two() && half_bytes >= WQEBB_BYTES;
+        Self { base, half_bytes: if usable { half_bytes } else { 0 } }
+    }
+
+    pub(crate) fn has_blueflame(&self) -> bool {
+        self.half_bytes != 0
+    }
+
+    /// Announces the WQE of `len` bytes at `offset` in `ring`, and all before it. The doorbell
+    /// record must cover it already. `alone` says that it is the only new one.
+    #[inline(always)]
+    pub(crate) fn ring(self, half: &mut Half, ring: Ring, offset: usize, len: usize, alone: bool) {
+        // The mask keeps the store inside the register, whatever `half` holds.
+        let to = self.base.as_ptr().wrapping_add(half.0 & self.half_bytes);
+        half.0 ^= self.half_bytes;
+        write_combining_barrier();
+        // SAFETY: `to` starts a half, and the copy stays inside it because both `len` and the half
+        // are whole WQEBBs. Volatile stores keep their order, which BlueFlame needs ascending.
+        unsafe {
+            if alone && len <= self.half_bytes {
+                let mut done = 0;
+                while done < len {
+                    let from = ring.block(offset + done);
+                    for ds in 0..WQEBB_BYTES / DS_BYTES {
+                        to.add(done)
+                            .cast::<Vector>()
+                            .add(ds)
+                            .write_volatile(from.cast::<Vector>().add(ds).read());
+                    }
+                    done += WQEBB_BYTES;
+                }
+            } else {
+                to.cast::<u64>().write_volatile(ring.block(offset).cast::<u64>().read());
+            }
+        }
+        write_combining_barrier();
+    }
+}
+
+/// The UAR page through which a context's CQs are armed.
+pub(crate) struct ArmRegister(NonNull<u8>);
+
+// SAFETY: an arming is one 8-byte store, which needs no lock.
+unsafe impl Send for ArmRegister {}
+
+impl ArmRegister {
+    /// # Safety
+    /// `uar` must be a UAR page that stays mapped while the result is used.
+    pub(crate) unsafe fn new(uar: NonNull<u8>) -> Self {
+        Self(uar)
+    }
+
+    /// The doorbell record must hold the same request already.
+    pub(crate) fn arm(&self, arm: Arm) {
+        write_combining_barrier();
+        // SAFETY: the register is an aligned word of the page.
+        unsafe { self.0.add(UAR_CQ_ARM).cast::<u64>().write_volatile(arm.doorbell().raw()) };
+        write_combining_barrier();
+    }
+}

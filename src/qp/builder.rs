@@ -1,0 +1,246 @@
+//! The settings of a QP.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+use super::register::{BlueFlameRegister, OwnRegister, SharedRegister};
+use super::transport::{self, Rc, Transport, Uc, Ud};
+use super::{QueuePair, create};
+use crate::recv::SrqCore;
+use crate::{Address, CqHandle, Error, ProtectionDomain, Result, Route, SharedReceiveQueue};
+
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub(super) transport: mlx5_hwdefs::Transport,
+    pub(super) pd: ProtectionDomain,
+    pub(super) send_cq: CqHandle,
+    pub(super) recv_cq: Option<CqHandle>,
+    pub(super) srq: Option<SrqCore>,
+    pub(super) send_depth: Option<usize>,
+    pub(super) recv_depth: Option<usize>,
+    pub(super) send_sges: usize,
+    pub(super) recv_sges: usize,
+    pub(super) max_inline: Option<usize>,
+    pub(super) blueflame: Option<bool>,
+    pub(super) scatter_to_cqe: Option<bool>,
+    pub(super) assume_atomics: bool,
+    pub(super) route: Route,
+    pub(super) psn: Option<u32>,
+    pub(super) qkey: u32,
+    pub(super) reliability: Reliability,
+}
+
+/// An RC QP's timers and windows, in the specification's codes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reliability {
+    pub(super) ack_timeout: u8,
+    pub(super) retries: u8,
+    pub(super) rnr_retries: u8,
+    pub(super) rnr_timer: u8,
+    pub(super) read_depth: Option<u8>,
+}
+
+/// Settings for a [`QueuePair`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct QpBuilder<T> {
+    settings: Settings,
+    transport: PhantomData<T>,
+}
+
+impl ProtectionDomain {
+    /// Starts a reliable connected QP that completes in `cq`.
+    pub fn rc(&self, cq: impl AsRef<CqHandle>) -> QpBuilder<Rc> {
+        self.qp(cq)
+    }
+
+    /// Starts an unreliable connected QP that completes in `cq`.
+    pub fn uc(&self, cq: impl AsRef<CqHandle>) -> QpBuilder<Uc> {
+        self.qp(cq)
+    }
+
+    /// Starts a datagram QP that completes in `cq`.
+    pub fn ud(&self, cq: impl AsRef<CqHandle>) -> QpBuilder<Ud> {
+        self.qp(cq)
+    }
+
+    /// Starts a QP of any transport that completes in `cq`.
+    pub fn qp<T: Transport>(&self, cq: impl AsRef<CqHandle>) -> QpBuilder<T> {
+        let settings = Settings {
+            transport: transport::kind::<T>(),
+            pd: self.clone(),
+            send_cq: cq.as_ref().clone(),
+            recv_cq: None,
+            srq: None,
+            send_depth: None,
+            recv_depth: None,
+            send_sges: 1,
+            recv_sges: 1,
+            max_inline: None,
+            blueflame: None,
+            scatter_to_cqe: None,
+            assume_atomics: false,
+            route: Route::new(),
+            psn: None,
+            qkey: Address::DEFAULT_QKEY,
+            reliability: Reliability {
+                ack_timeout: 14,
+                retries: 7,
+                rnr_retries: 7,
+                rnr_timer: 12,
+                read_depth: None,
+            },
+        };
+        QpBuilder { settings, transport: PhantomData }
+    }
+}
+
+impl<T> QpBuilder<T> {
+    fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+        change(&mut self.settings);
+        self
+    }
+
+    /// The send requests that can be outstanding, whatever their size. Default 128.
+    pub fn send_depth(self, depth: usize) -> Self {
+        self.with(|settings| settings.send_depth = Some(depth))
+    }
+
+    /// The receives that can be posted, which may be 0. Default 128.
+    pub fn recv_depth(self, depth: usize) -> Self {
+        self.with(|settings| settings.recv_depth = Some(depth))
+    }
+
+    /// The longest gather list, and a READ's longest scatter list. Default 1.
+    pub fn send_sges(self, sges: usize) -> Self {
+        self.with(|settings| settings.send_sges = sges.max(1))
+    }
+
+    /// A receive's longest scatter list. Default 1.
+    pub fn recv_sges(self, sges: usize) -> Self {
+        self.with(|settings| settings.recv_sges = sges.max(1))
+    }
+
+    /// The most inline bytes in a request. By default 64, or what the device allows if that is less.
+    pub fn max_inline(self, bytes: usize) -> Self {
+        self.with(|settings| settings.max_inline = Some(bytes))
+    }
+
+    /// Has receives complete in another CQ than sends.
+    pub fn recv_cq(self, cq: impl AsRef<CqHandle>) -> Self {
+        self.with(|settings| settings.recv_cq = Some(cq.as_ref().clone()))
+    }
+
+    /// Takes receives from an SRQ, and has them complete in its CQ.
+    pub fn srq(self, srq: &SharedReceiveQueue) -> Self {
+        self.with(|settings| settings.srq = Some(srq.core.clone()))
+    }
+
+    /// The port, GID and quality of service.
+    pub fn route(self, route: Route) -> Self {
+        self.with(|settings| settings.route = route)
+    }
+
+    /// The first packet's 24-bit sequence number. By default it is random, and new at each reset.
+    pub fn psn(self, psn: u32) -> Self {
+        self.with(|settings| settings.psn = Some(psn))
+    }
+
+    /// Whether to use BlueFlame, on a register that the QP takes for itself. It is on by default,
+    /// unless the QP is adopted. [`QueuePair::doorbell`] tells what came of it.
+    pub fn blueflame(self, on: bool) -> Self {
+        self.with(|settings| settings.blueflame = Some(on))
+    }
+
+    /// Lets an mlx5 device deliver a small message inside its CQE, which saves it a DMA write.
+    /// Polling then copies the bytes to the receive's memory, so the CPU must be able to write
+    /// that. It is off by default. For an adopted QP it is assumed on, unless set off here.
+    pub fn scatter_to_cqe(self, on: bool) -> Self {
+        self.with(|settings| settings.scatter_to_cqe = Some(on))
+    }
+
+    /// Makes the QP. It takes receives at once; RC and UC send once they are connected.
+    pub fn build(self) -> Result<QueuePair<T>> {
+        let Settings { pd, blueflame, .. } = &self.settings;
+        let thread_domain = if *blueflame == Some(false) { None } else { pd.thread_domain() };
+        Ok(QueuePair::new(create::build(self.settings, thread_domain)?, OwnRegister::default()))
+    }
+
+    /// Makes a QP that shares `register`, and needs it to ring.
+    pub fn build_sharing(
+        self,
+        register: &BlueFlameRegister,
+    ) -> Result<QueuePair<T, SharedRegister>> {
+        let identity = register.identity.clone();
+        if identity.pd.id() != self.settings.pd.id() {
+            return Err(Error::invalid(
+                "the register belongs to another protection domain than the QP",
+            ));
+        }
+        Ok(QueuePair::new(
+            create::build(self.settings, identity.thread_domain.clone())?,
+            SharedRegister(identity),
+        ))
+    }
+
+    /// Takes an application's `struct ibv_qp *`, which may be connected already, and never destroys
+    /// it. Its CQs and SRQ must be the builder's. Its limits are the QP's own, but for a smaller
+    /// depth set here. Dropping the result resets the QP, so that buffers in flight are safe.
+    ///
+    /// # Safety
+    /// The QP must be in the builder's PD, and nothing may have been posted to it since it was made
+    /// or reset. It must have no signatures and no out-of-order receives. Until the result is
+    /// dropped it must stay alive, and only this crate may post to it or reset it. With
+    /// `blueflame(true)`, it must be the only QP of a thread domain. With `scatter_to_cqe(false)`,
+    /// it must have been created so.
+    #[allow(unsafe_code)]
+    pub unsafe fn adopt(self, qp: NonNull<c_void>) -> Result<QueuePair<T>> {
+        // SAFETY: passed on to the caller.
+        Ok(QueuePair::new(
+            unsafe { create::adopt(self.settings, qp.cast()) }?,
+            OwnRegister::default(),
+        ))
+    }
+}
+
+impl QpBuilder<Rc> {
+    /// Waits 4.096 µs × 2^`exponent` for an acknowledgement: up to 31, and 0 for ever. Default 14.
+    pub fn ack_timeout(self, exponent: u8) -> Self {
+        self.with(|settings| settings.reliability.ack_timeout = exponent)
+    }
+
+    /// How often to resend after that time-out: up to 7. Default 7.
+    pub fn retries(self, retries: u8) -> Self {
+        self.with(|settings| settings.reliability.retries = retries)
+    }
+
+    /// How often to resend when the peer has no receive: up to 6, and 7 for ever. Default 7.
+    pub fn rnr_retries(self, retries: u8) -> Self {
+        self.with(|settings| settings.reliability.rnr_retries = retries)
+    }
+
+    /// How long the peer is told to wait when this QP has no receive, as the specification's code:
+    /// 1 is 0.01 ms, 31 is 492 ms and 0 is 655 ms. Default 12, which is 0.64 ms.
+    pub fn rnr_timer(self, code: u8) -> Self {
+        self.with(|settings| settings.reliability.rnr_timer = code)
+    }
+
+    /// The READs and atomics that may be on the wire at once, which the peer's device must be able
+    /// to serve. By default 16, or what this device allows if that is less.
+    pub fn read_depth(self, depth: u8) -> Self {
+        self.with(|settings| settings.reliability.read_depth = Some(depth))
+    }
+
+    /// For the QP that finds out whether the device has atomics.
+    pub(crate) fn assume_atomics(self) -> Self {
+        self.with(|settings| settings.assume_atomics = true)
+    }
+}
+
+impl QpBuilder<Ud> {
+    /// The key that datagrams for this QP must carry. Default [`Address::DEFAULT_QKEY`].
+    pub fn qkey(self, qkey: u32) -> Self {
+        self.with(|settings| settings.qkey = qkey)
+    }
+}

@@ -1,0 +1,272 @@
+//! A QP's life: initialising, connecting, stopping.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mlx5_hwdefs::Transport;
+
+use super::QpLimits;
+use super::builder::Settings;
+use crate::failure::GENERAL;
+use crate::fallback::Rejected;
+use crate::health::Health;
+use crate::ledger::{Direction, Marks};
+use crate::recv::RecvQueue;
+use crate::route::Egress;
+use crate::send::SendQueue;
+use crate::sys::Qp;
+use crate::sys::verbs::*;
+use crate::window::Window;
+use crate::{Address, Error, ErrorKind, Failure, QpState, Result};
+
+const DEFAULT_READ_DEPTH: u8 = 16;
+
+/// A QP of any transport.
+///
+/// The windows are dropped before `raw`, so the poller is told of this QP's end before its number
+/// can be given to another.
+pub(super) struct Core {
+    pub(super) sq: SendQueue,
+    pub(super) rq: Option<RecvQueue>,
+    recv_window: Arc<Window>,
+    pub(super) raw: Arc<Qp>,
+    pub(super) limits: QpLimits,
+    pub(super) egress: Egress,
+    pub(super) address: Address,
+    pub(super) peer: Option<Address>,
+    /// Whether it has reached RTR since its last reset.
+    receiving: bool,
+    /// On verbs, why the provider refused to post.
+    rejection: Option<io::Error>,
+    pub(super) settings: Settings,
+}
+
+impl Core {
+    pub(super) fn new(
+        sq: SendQueue,
+        rq: Option<RecvQueue>,
+        recv_window: Arc<Window>,
+        raw: Arc<Qp>,
+        limits: QpLimits,
+        egress: Egress,
+        settings: Settings,
+    ) -> Self {
+        let address = egress.address(raw.number(), 0);
+        Self {
+            sq,
+            rq,
+            recv_window,
+            raw,
+            limits,
+            egress,
+            address,
+            peer: None,
+            receiving: false,
+            rejection: None,
+            settings,
+        }
+    }
+
+    pub(super) fn health(&self) -> &Health {
+        &self.recv_window.ledger.health
+    }
+
+    fn set_psn(&mut self, psn: u32) {
+        self.address = self.egress.address(self.raw.number(), psn).with_qkey(self.settings.qkey);
+    }
+
+    /// Takes the QP from RESET as far as it goes without a peer.
+    pub(super) fn initialise(&mut self) -> Result<()> {
+        let mut attr = ibv_qp_attr {
+            qp_state: IBV_QPS_INIT,
+            port_num: self.egress.port.number,
+            pkey_index: self.egress.pkey_index(),
+            qkey: self.settings.qkey,
+            // These only cap what a region's key allows, and by default that is nothing.
+            qp_access_flags: IBV_ACCESS_REMOTE_WRITE,
+            ..Default::default()
+        };
+        if self.settings.transport == Transport::Rc {
+            attr.qp_access_flags |= IBV_ACCESS_REMOTE_READ;
+            if self.sq.ring.limits.has_atomics() {
+                attr.qp_access_flags |= IBV_ACCESS_REMOTE_ATOMIC;
+            }
+        }
+        let mask = if self.settings.transport == Transport::Ud {
+            IBV_QP_QKEY
+        } else {
+            IBV_QP_ACCESS_FLAGS
+        };
+        self.raw
+            .modify(attr, mask | IBV_QP_PORT | IBV_QP_PKEY_INDEX)
+            .map_err(|error| self.setup_error(error))?;
+        self.resume_initialised()
+    }
+
+    /// Goes on from INIT.
+    pub(super) fn resume_initialised(&mut self) -> Result<()> {
+        self.set_psn(
+            self.settings.psn.unwrap_or_else(|| RandomState::new().hash_one(self.address) as u32),
+        );
+        if self.settings.transport == Transport::Ud {
+            self.raw.set_state(IBV_QPS_RTR).map_err(|error| self.setup_error(error))?;
+            let attr = ibv_qp_attr {
+                qp_state: IBV_QPS_RTS,
+                sq_psn: self.address.psn(),
+                ..Default::default()
+            };
+            self.raw.modify(attr, IBV_QP_SQ_PSN).map_err(|error| self.setup_error(error))?;
+            self.resume_connected(self.address.psn());
+        }
+        Ok(())
+    }
+
+    /// Goes on from RTS.
+    pub(super) fn resume_connected(&mut self, psn: u32) {
+        self.set_psn(psn);
+        self.receiving = true;
+        self.health().connected();
+    }
+
+    fn setup_error(&self, error: io::Error) -> Error {
+        Error::os(format_args!("set up QP {:#x} on {}", self.address.qpn(), self.egress), error)
+    }
+
+    pub(super) fn connect(&mut self, peer: &Address) -> Result<()> {
+        let state = self.health().state();
+        if state != QpState::Unconnected {
+            return Err(Error::new(ErrorKind::WrongState, state.refusal()));
+        }
+        let (info, reliability) = (self.settings.pd.device().info(), self.settings.reliability);
+        let attr = ibv_qp_attr {
+            ah_attr: self.egress.towards(peer)?,
+            path_mtu: self.egress.mtu.min(peer.mtu()).code(),
+            dest_qp_num: peer.qpn(),
+            rq_psn: peer.psn(),
+            sq_psn: self.address.psn(),
+            max_dest_rd_atomic: info.max_responder_depth,
+            max_rd_atomic: reliability
+                .read_depth
+                .unwrap_or(DEFAULT_READ_DEPTH.min(info.max_read_depth)),
+            min_rnr_timer: reliability.rnr_timer,
+            timeout: reliability.ack_timeout,
+            retry_cnt: reliability.retries,
+            rnr_retry: reliability.rnr_retries,
+            ..Default::default()
+        };
+        let (mut to_rtr, mut to_rts) =
+            (IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN, IBV_QP_SQ_PSN);
+        if self.settings.transport == Transport::Rc {
+            to_rtr |= IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+            to_rts |=
+                IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+        }
+        let ends = self.ends(Some(peer));
+        let failed = |error| Error::os(format_args!("connect {ends}"), error);
+        self.raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTR, ..attr }, to_rtr).map_err(failed)?;
+        (self.peer, self.receiving) = (Some(*peer), true);
+        if let Err(error) = self.raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attr }, to_rts) {
+            // There is no way back from RTR but through RESET.
+            self.abort(None)?;
+            return Err(failed(error).note("reset the QP before trying again"));
+        }
+        self.health().connected();
+        Ok(())
+    }
+
+    fn ends(&self, peer: Option<&Address>) -> String {
+        let peer = peer.map_or(String::new(), |peer| format!(" to {}", peer.describe()));
+        format!("QP {:#x} ({}){peer}", self.address.qpn(), self.egress)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        if !self.health().is(QpState::Failed) {
+            return Ok(());
+        }
+        let ends = self.ends(self.peer.as_ref());
+        Err(match (self.health().cause(), &self.rejection) {
+            (Some(failure), Some(errno)) => {
+                Error::failed(failure, format!("{failure}; verbs refused it: {errno}; {ends}"))
+            }
+            (Some(failure), None) => Error::failed(failure, format!("{failure}; {ends}")),
+            (None, _) => Error::new(ErrorKind::Failed, format!("{ends} was aborted: reset it")),
+        })
+    }
+
+    /// Moves the QP to RESET, after which the device touches none of its memory and writes no CQE.
+    fn halt(&mut self) -> io::Result<()> {
+        let (device, windows) =
+            (self.settings.pd.device(), [&self.sq.ring.window, &self.recv_window]);
+        // In RESET it would drop an SRQ entry that it has taken, with no CQE to say which.
+        if self.settings.srq.is_some() && self.receiving && self.raw.set_state(IBV_QPS_ERR).is_ok()
+        {
+            // Not every other provider raises the event.
+            let timeout = Duration::from_millis(if device.is_mlx5() { 1000 } else { 20 });
+            device.events().await_last_wqe(self.address.qpn(), timeout);
+        }
+        windows.iter().for_each(|window| window.cq.collect());
+        if let Err(error) = self.raw.set_state(IBV_QPS_RESET) {
+            // These come from a device that has been stopped or removed.
+            if !matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV)) {
+                return Err(error);
+            }
+        }
+        self.receiving = false;
+        self.sq.rewind();
+        self.rq.iter_mut().for_each(RecvQueue::rewind);
+        Ok(())
+    }
+
+    /// Halts the QP and has what is outstanding flushed. Gives the CQ indexes where its CQEs end.
+    fn stop(&mut self) -> Result<[u64; 2]> {
+        self.halt()
+            .map_err(|error| Error::os(format_args!("stop QP {:#x}", self.address.qpn()), error))?;
+        Ok([self.sq.ring.window.flush(), self.recv_window.flush()])
+    }
+
+    pub(super) fn abort(&mut self, cause: Option<Failure>) -> Result<()> {
+        self.health().fail(cause);
+        self.stop().map(drop)
+    }
+
+    pub(super) fn reset(&mut self) -> Result<()> {
+        self.health().fail(None);
+        let floors = self.stop()?;
+        self.health().restart(floors);
+        (self.peer, self.rejection) = (None, None);
+        self.initialise().inspect_err(|_| self.health().fail(None))
+    }
+
+    /// Fails the QP, because verbs took only a part of what was rung.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn reject(&mut self, direction: Direction, Rejected { position, errno }: Rejected) {
+        let window =
+            if direction == Direction::Send { &self.sq.ring.window } else { &self.recv_window };
+        let ledger = &window.ledger;
+        let (id, operation) = (ledger.id(position), ledger.tag(position).operation());
+        ledger.mark(position, Marks::REJECTED);
+        self.rejection = Some(io::Error::from_raw_os_error(errno.saturating_abs()));
+        // If even stopping fails, the requests stay outstanding until a reset or the drop.
+        let _ = self.abort(Some(Failure {
+            id,
+            qpn: self.address.qpn(),
+            operation,
+            syndrome: GENERAL,
+            vendor_syndrome: 0,
+        }));
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        if self.raw.is_inherited() || self.halt().is_err() {
+            // The device may still use the buffers and the rings, so none may be reused.
+            self.sq.ring.window.abandon();
+            self.recv_window.abandon();
+            self.settings.srq.iter().for_each(|srq| srq.window.abandon());
+        }
+    }
+}

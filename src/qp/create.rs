@@ -1,0 +1,269 @@
+//! Making or adopting a QP, and putting its queues together.
+
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use mlx5_hwdefs::doorbell::{DBREC_RECV, DBREC_SEND};
+use mlx5_hwdefs::{GRH_BYTES, QUEUE_NUMBER_MASK, Transport, WQEBB_BYTES};
+
+use super::builder::Settings;
+use super::control::Core;
+use super::shape::{Shape, negotiate};
+use super::transport::qp_type;
+use crate::atomics::AtomicReplies;
+use crate::dma::{DoorbellRecord, Ring};
+use crate::error::at_most;
+use crate::fallback::{RecvTranslator, SendTranslator};
+use crate::health::Health;
+use crate::ledger::{Direction, Key, Ledger, Order};
+use crate::mmio::Register;
+use crate::recv::{Publisher, RecvLayout, RecvQueue};
+use crate::route::Egress;
+use crate::send::{Doorbell, SendLimits, SendQueue, SendRing};
+use crate::sys::verbs::*;
+use crate::sys::{Ah, Mlx5, Qp, QpSpec, ThreadDomain};
+use crate::window::Window;
+use crate::{CqHandle, Error, ErrorKind, Mtu, QpState, Result};
+
+pub(super) fn build(
+    mut settings: Settings,
+    thread_domain: Option<Arc<ThreadDomain>>,
+) -> Result<Core> {
+    settings.blueflame = Some(thread_domain.is_some() && settings.blueflame != Some(false));
+    let (spec, egress) =
+        (settings.check(thread_domain)?, settings.route.resolve(settings.pd.device())?);
+    let (raw, shape) = negotiate(&settings, &spec)?;
+    // Replies are scattered only on a QP that was made to signal everything, and ours is not.
+    let scatter = Scatter { replies: false, receives: settings.scatter_to_cqe == Some(true) };
+    let mut core = assemble(settings, raw, shape, egress, scatter)?;
+    core.initialise()?;
+    Ok(core)
+}
+
+/// # Safety
+/// As for `QpBuilder::adopt`.
+pub(super) unsafe fn adopt(mut settings: Settings, qp: NonNull<ibv_qp>) -> Result<Core> {
+    // SAFETY: passed on to the caller.
+    let raw = unsafe { Qp::adopt(settings.check(None)?, qp) }.map_err(|part| {
+        Error::invalid(format!("the QP's {part} is not the builder's: adopt that, and pass it in"))
+    })?;
+    let (attr, _) = raw.query().map_err(|error| Error::os("query the QP", error))?;
+    if !matches!(attr.qp_state, IBV_QPS_RESET | IBV_QPS_INIT | IBV_QPS_RTS) {
+        return Err(Error::new(
+            ErrorKind::WrongState,
+            "only a QP in RESET, INIT or RTS can be adopted",
+        ));
+    }
+    if attr.qp_state != IBV_QPS_RESET {
+        settings.route = settings.route.port(attr.port_num);
+        settings.qkey = attr.qkey;
+    }
+    if let Some(mtu) = Mtu::from_code(attr.path_mtu)
+        .filter(|_| attr.qp_state == IBV_QPS_RTS && settings.transport != Transport::Ud)
+    {
+        settings.route = settings.route.mtu(mtu);
+    }
+    let (shape, egress) =
+        (Shape::adopted(&settings, attr.cap)?, settings.route.resolve(settings.pd.device())?);
+    let possible = settings.scatter_to_cqe != Some(false);
+    let mut core =
+        assemble(settings, raw, shape, egress, Scatter { replies: possible, receives: possible })?;
+    match attr.qp_state {
+        IBV_QPS_RESET => core.initialise()?,
+        IBV_QPS_INIT => core.resume_initialised()?,
+        _ => core.resume_connected(attr.sq_psn),
+    }
+    Ok(core)
+}
+
+impl Settings {
+    fn recv_cq(&self) -> &CqHandle {
+        self.srq.as_ref().map(|srq| &srq.cq).or(self.recv_cq.as_ref()).unwrap_or(&self.send_cq)
+    }
+
+    fn check(&self, thread_domain: Option<Arc<ThreadDomain>>) -> Result<QpSpec> {
+        let (device, reliability) = (self.pd.device(), self.reliability);
+        if !self.send_cq.device.is(device) || !self.recv_cq().device.is(device) {
+            return Err(Error::invalid("the CQ belongs to another device than the QP"));
+        }
+        if let Some(srq) = &self.srq {
+            if srq.pd.id() != self.pd.id() {
+                return Err(Error::invalid(
+                    "the SRQ belongs to another protection domain than the QP",
+                ));
+            }
+            if self.recv_cq.as_ref().is_some_and(|cq| !Arc::ptr_eq(&cq.raw, &srq.cq.raw)) {
+                return Err(Error::invalid(
+                    "a QP with an SRQ receives in the SRQ's CQ: leave recv_cq out",
+                ));
+            }
+        }
+        let specification = "the InfiniBand specification";
+        at_most("psn", self.psn.unwrap_or(0), QUEUE_NUMBER_MASK, specification)?;
+        at_most("ack_timeout", reliability.ack_timeout, 31, specification)?;
+        at_most("retries", reliability.retries, 7, specification)?;
+        at_most("rnr_retries", reliability.rnr_retries, 7, specification)?;
+        at_most("rnr_timer", reliability.rnr_timer, 31, specification)?;
+        at_most(
+            "read_depth",
+            reliability.read_depth.unwrap_or(0),
+            device.info().max_read_depth,
+            &device.info().name,
+        )?;
+        if reliability.read_depth == Some(0) {
+            return Err(Error::invalid(
+                "read_depth must be at least 1, or a READ would never leave",
+            ));
+        }
+        Ok(QpSpec {
+            qp_type: qp_type(self.transport),
+            srq: self.srq.as_ref().map(|srq| srq.raw.clone()),
+            send_cq: self.send_cq.raw.clone(),
+            recv_cq: self.recv_cq().raw.clone(),
+            thread_domain,
+            pd: self.pd.raw().clone(),
+        })
+    }
+
+    fn send_limits(&self, shape: &Shape, egress: &Egress) -> SendLimits {
+        let device = self.pd.device();
+        SendLimits {
+            inline: shape.limits.max_inline,
+            sges: shape.limits.send_sges,
+            read_sges: shape.limits.send_sges.min(device.info().max_read_sges.max(1) as usize),
+            ds: shape.ds,
+            message: match self.transport {
+                Transport::Ud => egress.mtu.bytes(),
+                _ => egress.port.max_message.min(i32::MAX as u32),
+            },
+            atomics: match self.transport {
+                Transport::Rc if self.assume_atomics => AtomicReplies::HostOrder,
+                Transport::Rc => device.atomic_replies(),
+                _ => AtomicReplies::None,
+            },
+        }
+    }
+}
+
+/// What may arrive inside a CQE.
+struct Scatter {
+    replies: bool,
+    receives: bool,
+}
+
+/// What differs between the back ends.
+struct Rings {
+    send: Ring,
+    doorbell: Option<Doorbell>,
+    translator: Option<SendTranslator>,
+    recv: Option<(RecvLayout, Publisher)>,
+}
+
+fn assemble(
+    settings: Settings,
+    raw: Qp,
+    shape: Shape,
+    egress: Egress,
+    scatter: Scatter,
+) -> Result<Core> {
+    let (pd, raw, limits) = (&settings.pd, Arc::new(raw), shape.limits);
+    let send_limits = settings.send_limits(&shape, &egress);
+    let rings = match pd.device().direct() {
+        Some(mlx5) => export(mlx5, &raw, &shape, &send_limits, settings.blueflame == Some(true))?,
+        None => translate(&settings, &raw, &shape, &send_limits, &egress)?,
+    };
+
+    let health = Arc::new(Health::new(QpState::Unconnected));
+    let ledger = |direction, depth, scattered: bool, sges| {
+        let targets = if scattered && pd.device().direct().is_some() { sges } else { 0 };
+        Ledger::new(Key::new(raw.number(), direction), depth, targets, health.clone())
+    };
+    let sends = ledger(Direction::Send, limits.send_depth, scatter.replies, limits.send_sges);
+    let mut receives =
+        ledger(Direction::Recv, limits.recv_depth, scatter.receives, limits.recv_sges);
+    if settings.transport == Transport::Ud {
+        receives.grh_bytes = GRH_BYTES as u32;
+    }
+    if let Some(srq) = &settings.srq {
+        receives.order = Order::Through(srq.window.ledger.clone());
+    }
+    let send_window = Window::open(&settings.send_cq.mailbox, sends, limits.send_depth as u32)?;
+    let recv_window =
+        Arc::new(Window::open(&settings.recv_cq().mailbox, receives, limits.recv_depth as u32)?);
+    pd.add_borrower(&send_window.ledger);
+
+    let send_ring =
+        SendRing::new(rings.send, send_window, send_limits, settings.transport, pd.id());
+    let sq = SendQueue::new(send_ring, rings.doorbell, rings.translator);
+    let rq = rings
+        .recv
+        .map(|(layout, publisher)| RecvQueue::new(layout, recv_window.clone(), publisher, pd.id()));
+    Ok(Core::new(sq, rq, recv_window, raw, limits, egress, settings))
+}
+
+fn export(
+    mlx5: &Mlx5,
+    raw: &Qp,
+    shape: &Shape,
+    send_limits: &SendLimits,
+    owns_register: bool,
+) -> Result<Rings> {
+    let (qp, limits) =
+        (raw.export(mlx5).map_err(|error| Error::os("export a QP", error))?, shape.limits);
+    // SAFETY: libmlx5 keeps all this alive with the QP, which outlives its queues, and nothing else
+    // posts to it. A register that is not ours alone takes only 8-byte doorbells.
+    let views = || unsafe {
+        let send = Ring::new(qp.sq_buf, qp.sq_wqe_cnt as usize * WQEBB_BYTES).filter(|ring| {
+            qp.sq_stride as usize == WQEBB_BYTES
+                && ring.size() >= send_limits.ring_bytes(limits.send_depth as u32)
+        })?;
+        let register = Register::new(
+            NonNull::new(qp.bf_reg)?,
+            if owns_register { qp.bf_size as usize } else { 0 },
+        );
+        let doorbell =
+            Some(Doorbell { record: DoorbellRecord::new(qp.dbrec, DBREC_SEND)?, register });
+        if limits.recv_depth == 0 {
+            return Some(Rings { send, doorbell, translator: None, recv: None });
+        }
+        let stride = qp.rq_stride as usize;
+        let ring = Ring::new(qp.rq_buf, qp.rq_wqe_cnt as usize * stride)?;
+        let layout = RecvLayout { ring, stride, linked: false, sges: limits.recv_sges };
+        let recv = Some((layout, Publisher::Direct(DoorbellRecord::new(qp.dbrec, DBREC_RECV)?)));
+        layout.holds(limits.recv_depth).then_some(Rings { send, doorbell, translator: None, recv })
+    };
+    views().ok_or_else(|| {
+        Error::new(ErrorKind::Unsupported, "libmlx5 exported a QP of unknown layout: use verbs")
+    })
+}
+
+fn translate(
+    settings: &Settings,
+    raw: &Arc<Qp>,
+    shape: &Shape,
+    send_limits: &SendLimits,
+    egress: &Egress,
+) -> Result<Rings> {
+    let (pd, limits) = (&settings.pd, shape.limits);
+    let nowhere = match settings.transport {
+        Transport::Ud => {
+            Some(Ah::new(pd.raw(), egress.towards(&egress.address(0, 0))?).map_err(|error| {
+                Error::os(format_args!("make an address handle on {egress}"), error)
+            })?)
+        }
+        _ => None,
+    };
+    let (send, translator) = SendTranslator::new(
+        pd,
+        raw,
+        send_limits,
+        limits.send_depth as u32,
+        shape.device_inline,
+        nowhere,
+    )?;
+    let recv = (limits.recv_depth != 0)
+        .then(|| RecvTranslator::for_qp(raw, limits.recv_depth, limits.recv_sges));
+    Ok(Rings { send, doorbell: None, translator: Some(translator), recv: recv.transpose()? })
+}

@@ -1,0 +1,306 @@
+//! Queue pairs.
+
+mod builder;
+mod control;
+mod create;
+mod register;
+mod shape;
+mod transport;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use builder::QpBuilder;
+use control::Core;
+pub use register::{BlueFlameRegister, DoorbellKind, OwnRegister, SharedRegister};
+pub use shape::QpLimits;
+pub use transport::{Connected, Rc, Transport, Uc, Ud};
+
+use crate::ledger::Direction;
+use crate::mmio::Half;
+use crate::recv::RecvQueue;
+use crate::send::Poster;
+use crate::sync::Deadline;
+use crate::{
+    Address, Chain, Completion, CompletionQueue, Destination, Error, ErrorKind, PostError, QpState,
+    QueueCounters, Refused, Request, Result, WqeTrace,
+};
+
+/// A send queue and a receive queue, of transport `T`. Whichever thread holds it posts to it, while
+/// another may poll its CQ.
+///
+/// Dropping it stops it at once, without waiting for the peer. What was outstanding still comes
+/// out of the CQ, completed or flushed, and so do its buffers.
+pub struct QueuePair<T, R = OwnRegister> {
+    core: Core,
+    register: R,
+    transport: PhantomData<T>,
+}
+
+impl Core {
+    #[inline(always)]
+    fn ring(&mut self, half: &mut Half) {
+        if let Err(rejected) = self.sq.ring(half) {
+            self.reject(Direction::Send, rejected);
+        }
+    }
+
+    fn signal_tail(&mut self, half: &mut Half) -> Result<(), PostError> {
+        let posted = match self.sq.has_unsignaled_tail() && self.health().is(QpState::Ready) {
+            true => Request::nop(self.sq.poster()).signaled_quietly().post(),
+            false => Ok(()),
+        };
+        self.ring(half);
+        posted
+    }
+
+    fn drain(
+        &mut self,
+        half: &mut Half,
+        cq: &mut CompletionQueue,
+        timeout: Duration,
+        handle: &mut dyn FnMut(Completion),
+    ) -> Result<()> {
+        if !Arc::ptr_eq(&cq.as_ref().raw, &self.settings.send_cq.raw) {
+            return Err(Error::invalid("drain needs the CQ that the QP's sends complete in"));
+        }
+        let deadline = Deadline::after(timeout);
+        loop {
+            // A full queue has a CQE due, so polling makes room for the next try.
+            let _ = self.signal_tail(half);
+            let idle = cq.poll(&mut *handle) == 0;
+            match self.sq.outstanding() {
+                0 => return self.check(),
+                left if deadline.left().is_none() => {
+                    self.check()?;
+                    let message = format!(
+                        "{left} request(s) are still outstanding after {timeout:?}: wait on, or abort the QP"
+                    );
+                    return Err(Error::new(ErrorKind::TimedOut, message));
+                }
+                _ if idle => std::thread::yield_now(),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl<T> QueuePair<T> {
+    /// Hands the device every request posted since the last call, with one doorbell.
+    #[inline(always)]
+    pub fn ring(&mut self) {
+        self.core.ring(&mut self.register.0);
+    }
+
+    /// Rings, and if the newest request is unsignalled adds a hidden NOP, so that polling will
+    /// retire them all. It is the part of [`drain`](Self::drain) for when another thread polls.
+    pub fn signal_tail(&mut self) -> Result<(), PostError> {
+        self.core.signal_tail(&mut self.register.0)
+    }
+
+    /// Rings, and polls `cq` until no send request is outstanding, signalled or not. Every
+    /// completion on the way goes to `handle`, other QPs' too. Gives the first cause if the QP has
+    /// failed.
+    pub fn drain(
+        &mut self,
+        cq: &mut CompletionQueue,
+        timeout: Duration,
+        mut handle: impl FnMut(Completion),
+    ) -> Result<()> {
+        self.core.drain(&mut self.register.0, cq, timeout, &mut handle)
+    }
+}
+
+impl<T> QueuePair<T, SharedRegister> {
+    #[inline(always)]
+    fn half<'r>(&self, register: &'r mut BlueFlameRegister) -> Result<&'r mut Half, PostError> {
+        if Arc::ptr_eq(&self.register.0, &register.identity) {
+            Ok(&mut register.half)
+        } else {
+            Err(PostError::WrongRegister)
+        }
+    }
+
+    /// As [`ring`](QueuePair::ring), through the register that the QP was built to share.
+    #[inline(always)]
+    pub fn ring_on(&mut self, register: &mut BlueFlameRegister) -> Result<(), PostError> {
+        self.half(register).map(|half| self.core.ring(half))
+    }
+
+    /// As [`signal_tail`](QueuePair::signal_tail), through the shared register.
+    pub fn signal_tail_on(&mut self, register: &mut BlueFlameRegister) -> Result<(), PostError> {
+        self.core.signal_tail(self.half(register)?)
+    }
+
+    /// As [`drain`](QueuePair::drain), through the shared register.
+    pub fn drain_on(
+        &mut self,
+        register: &mut BlueFlameRegister,
+        cq: &mut CompletionQueue,
+        timeout: Duration,
+        mut handle: impl FnMut(Completion),
+    ) -> Result<()> {
+        let half = self.half(register).map_err(|error| Error::invalid(error.to_string()))?;
+        self.core.drain(half, cq, timeout, &mut handle)
+    }
+}
+
+impl<T: Connected, R> QueuePair<T, R> {
+    /// Connects to the QP at `peer`, which must connect back before it can receive.
+    pub fn connect(&mut self, peer: &Address) -> Result<()> {
+        self.core.connect(peer)
+    }
+}
+
+impl<R> QueuePair<Ud, R> {
+    /// Makes a destination for `peer` on this QP's route.
+    pub fn destination(&self, peer: &Address) -> Result<Destination> {
+        Destination::new(&self.core.settings.pd, &self.core.egress, peer)
+    }
+}
+
+impl<T, R> QueuePair<T, R> {
+    fn new(core: Core, register: R) -> Self {
+        Self { core, register, transport: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn poster(&mut self) -> Poster<'_> {
+        self.core.sq.poster()
+    }
+
+    #[inline(always)]
+    pub(crate) fn recv_queue(&mut self) -> Result<&mut RecvQueue, PostError> {
+        let none = PostError::Unsupported(
+            "the QP has no receive queue: post to its SRQ, or set recv_depth",
+        );
+        let queue = self.core.rq.as_mut().ok_or(none)?;
+        queue.check_state().map(|()| queue)
+    }
+
+    #[inline(always)]
+    pub(crate) fn publish_receives(&mut self) {
+        if let Some(Err(rejected)) = self.core.rq.as_mut().map(RecvQueue::publish) {
+            self.core.reject(Direction::Recv, rejected);
+        }
+    }
+
+    /// Posts all the requests that `build` makes, or if it gives an error, none. The error then
+    /// holds every buffer that they had taken. This is also the cheapest way to post a batch.
+    ///
+    /// A chain of up to half the queue's depth always fits in the end. A longer one may find the
+    /// rest held by unsignalled requests, and is refused with [`PostError::ChainTooLong`].
+    #[inline(always)]
+    pub fn chain<V>(
+        &mut self,
+        build: impl FnOnce(&mut Chain<'_, T>) -> Result<V, Refused>,
+    ) -> Result<V, Refused> {
+        self.core.sq.chain(build)
+    }
+
+    /// What a peer needs to reach it. A reset changes the PSN, so exchange it again.
+    pub fn address(&self) -> Address {
+        self.core.address
+    }
+
+    /// Its number, as its completions give it.
+    pub fn qpn(&self) -> u32 {
+        self.core.address.qpn()
+    }
+
+    /// Its state, as far as polling has shown.
+    pub fn state(&self) -> QpState {
+        self.core.health().state()
+    }
+
+    /// If it has failed, gives the first cause, apart from the flushes that followed, and both ends
+    /// of its path.
+    pub fn check(&self) -> Result<()> {
+        self.core.check()
+    }
+
+    /// Stops it at once, and leaves it failed. All that is outstanding completes at the next polls.
+    pub fn abort(&mut self) -> Result<()> {
+        self.core.abort(None)
+    }
+
+    /// Stops it as [`abort`](Self::abort) does, and makes it as new. The old requests keep their
+    /// slots until they have been polled.
+    pub fn reset(&mut self) -> Result<()> {
+        self.core.reset()
+    }
+
+    /// Its limits.
+    pub fn limits(&self) -> QpLimits {
+        self.core.limits
+    }
+
+    /// How it is rung.
+    pub fn doorbell(&self) -> DoorbellKind {
+        DoorbellKind::new(self.core.settings.pd.device().backend(), self.core.sq.has_blueflame())
+    }
+
+    /// The send requests that it has room for now.
+    pub fn send_free(&self) -> usize {
+        self.core.sq.free()
+    }
+
+    /// The send requests that have been posted and not yet retired by a poll.
+    pub fn send_outstanding(&self) -> usize {
+        self.core.sq.outstanding()
+    }
+
+    /// The receives that it has room for now.
+    pub fn recv_free(&self) -> usize {
+        self.core.rq.as_ref().map_or(0, RecvQueue::free)
+    }
+
+    /// The receives that have been posted and not yet polled.
+    pub fn recv_outstanding(&self) -> usize {
+        self.core.rq.as_ref().map_or(0, RecvQueue::outstanding)
+    }
+
+    /// The send queue's counters.
+    pub fn send_counters(&self) -> QueueCounters {
+        self.core.sq.counters()
+    }
+
+    /// The receive queue's counters.
+    pub fn recv_counters(&self) -> QueueCounters {
+        self.core.rq.as_ref().map(RecvQueue::counters).unwrap_or_default()
+    }
+
+    /// Copies of the outstanding send WQEs, oldest first.
+    pub fn outstanding_wqes(&self) -> Vec<WqeTrace> {
+        self.core.sq.outstanding_wqes()
+    }
+
+    /// Shows `tracer` each send WQE as it is rung. While off, tracing costs nothing.
+    pub fn trace(&mut self, tracer: impl FnMut(&WqeTrace) + Send + 'static) {
+        self.core.sq.set_tracer(Some(Box::new(tracer)));
+    }
+
+    /// Turns tracing off.
+    pub fn untrace(&mut self) {
+        self.core.sq.set_tracer(None);
+    }
+
+    /// The `struct ibv_qp *`, for settings such as ECE or the LAG port. Never post to it, or change
+    /// its state, through verbs.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.core.raw.as_ptr().cast()
+    }
+}
+
+impl<T, R> fmt::Debug for QueuePair<T, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QueuePair")
+            .field("transport", &self.core.settings.transport)
+            .field("qpn", &format_args!("{:#x}", self.qpn()))
+            .field("state", &self.state())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,221 @@
+//! Agreeing on a QP's size with the device.
+
+use std::io;
+
+use mlx5_hwdefs::{DS_BYTES, InlineSeg, MAX_DS, Transport};
+
+use super::builder::Settings;
+use crate::error::at_most;
+use crate::recv::RecvLayout;
+use crate::send::SendLimits;
+use crate::sys::verbs::ibv_qp_cap;
+use crate::sys::{Qp, QpSpec};
+use crate::{DeviceInfo, Error, ErrorKind, Result};
+
+const DEFAULT_DEPTH: usize = 128;
+const DEFAULT_INLINE: usize = 64;
+/// A 16-bit counter must tell apart all the WQEBBs that are outstanding.
+const MAX_WQEBBS: usize = 1 << 15;
+
+/// The limits of a QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpLimits {
+    /// The send requests that can be outstanding.
+    pub send_depth: usize,
+    /// The receives that can be posted; 0 with an SRQ.
+    pub recv_depth: usize,
+    /// The longest gather list.
+    pub send_sges: usize,
+    /// A receive's longest scatter list.
+    pub recv_sges: usize,
+    /// The most inline bytes in a request.
+    pub max_inline: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub(super) limits: QpLimits,
+    /// The size of the largest WQE.
+    pub(super) ds: usize,
+    /// On verbs, the most bytes that the provider takes inline.
+    pub(super) device_inline: u32,
+}
+
+impl Shape {
+    fn new(transport: Transport, limits: QpLimits) -> Self {
+        Self {
+            limits,
+            ds: SendLimits::largest_ds(transport, limits.max_inline, limits.send_sges),
+            device_inline: 0,
+        }
+    }
+
+    fn max_depth(&self) -> usize {
+        MAX_WQEBBS / mlx5_hwdefs::wqebbs(self.ds)
+    }
+
+    fn cap(&self, max_send_sge: usize, max_inline_data: usize) -> ibv_qp_cap {
+        let QpLimits { send_depth, recv_depth, recv_sges, .. } = self.limits;
+        ibv_qp_cap {
+            max_send_wr: send_depth as u32,
+            max_recv_wr: recv_depth as u32,
+            max_send_sge: max_send_sge as u32,
+            max_recv_sge: if recv_depth == 0 { 0 } else { recv_sges as u32 },
+            max_inline_data: max_inline_data as u32,
+        }
+    }
+
+    fn ring_bytes(&self) -> usize {
+        let QpLimits { send_depth, recv_depth, recv_sges, .. } = self.limits;
+        (send_depth * self.ds * DS_BYTES).next_power_of_two()
+            + recv_depth * RecvLayout::stride_for(recv_sges, false)
+    }
+
+    /// The shape of a QP that someone else made, and that was granted `cap`.
+    pub(super) fn adopted(settings: &Settings, cap: ibv_qp_cap) -> Result<Self> {
+        let transport = settings.transport;
+        let room = MAX_DS - SendLimits::prefix_ds(transport);
+        let max_inline =
+            (cap.max_inline_data as usize).min(room * DS_BYTES - size_of::<InlineSeg>());
+        let send_sges = (cap.max_send_sge as usize).min(room);
+        let ds = SendLimits::largest_ds(transport, max_inline, 0)
+            .max(SendLimits::largest_ds(transport, 0, send_sges));
+        let depth =
+            |asked: Option<usize>, granted: u32| asked.unwrap_or(usize::MAX).min(granted as usize);
+        let limits = QpLimits {
+            send_depth: depth(settings.send_depth, cap.max_send_wr)
+                .min(MAX_WQEBBS / mlx5_hwdefs::wqebbs(ds)),
+            recv_depth: if settings.srq.is_some() {
+                0
+            } else {
+                depth(settings.recv_depth, cap.max_recv_wr).min(MAX_WQEBBS)
+            },
+            send_sges,
+            recv_sges: cap.max_recv_sge.max(1) as usize,
+            max_inline,
+        };
+        if limits.send_depth == 0 || send_sges == 0 {
+            return Err(Error::invalid(
+                "the QP has no send queue: create it with at least one request and one SGE",
+            ));
+        }
+        Ok(Self { limits, ds, device_inline: cap.max_inline_data })
+    }
+}
+
+/// Makes a QP of the size that `settings` asks for, or names the setting that is too large.
+pub(super) fn negotiate(settings: &Settings, spec: &QpSpec) -> Result<(Qp, Shape)> {
+    let info = settings.pd.device().info();
+    let mut limits = requested(settings, info)?;
+    let attempt = |limits| create(settings, spec, Shape::new(settings.transport, limits));
+    let error = match attempt(limits) {
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => error,
+        result => return result.map_err(|error| failed(settings, limits, error)),
+    };
+
+    // The size of a WQE has a limit that no query shows, so find it by trying.
+    let works = |limits| attempt(limits).is_ok();
+    let least = QpLimits { send_depth: 1, send_sges: 1, max_inline: 0, ..limits };
+    if !works(least) {
+        return Err(failed(settings, limits, error));
+    }
+    let max = largest(1, limits.send_sges, |send_sges| works(QpLimits { send_sges, ..least }));
+    at_most("send_sges", limits.send_sges, max, &info.name)?;
+
+    let max = largest(0, limits.max_inline, |max_inline| {
+        works(QpLimits { send_depth: 1, max_inline, ..limits })
+    });
+    let owner = format!("{} with {} SGE(s) on {}", settings.transport, limits.send_sges, info.name);
+    limits.max_inline = at_most("max_inline", settings.max_inline.unwrap_or(max), max, owner)?;
+
+    let max = largest(1, limits.send_depth, |send_depth| works(QpLimits { send_depth, ..limits }));
+    let owner = format!(
+        "{} with {} inline bytes and {} SGE(s)",
+        info.name, limits.max_inline, limits.send_sges
+    );
+    at_most("send_depth", limits.send_depth, max, owner)?;
+    attempt(limits).map_err(|error| failed(settings, limits, error))
+}
+
+fn requested(settings: &Settings, info: &DeviceInfo) -> Result<QpLimits> {
+    let (name, max_depth, max_sges) =
+        (&info.name, (info.max_depth as usize).min(MAX_WQEBBS), info.max_sges as usize);
+    let recv_depth =
+        if settings.srq.is_some() { 0 } else { settings.recv_depth.unwrap_or(DEFAULT_DEPTH) };
+    if settings.send_depth == Some(0) {
+        return Err(Error::invalid("send_depth must be at least 1"));
+    }
+    Ok(QpLimits {
+        send_depth: at_most(
+            "send_depth",
+            settings.send_depth.unwrap_or(DEFAULT_DEPTH),
+            max_depth,
+            name,
+        )?,
+        recv_depth: at_most("recv_depth", recv_depth, max_depth, name)?,
+        send_sges: at_most("send_sges", settings.send_sges, max_sges, name)?,
+        recv_sges: at_most("recv_sges", settings.recv_sges, max_sges, name)?,
+        max_inline: settings.max_inline.unwrap_or(DEFAULT_INLINE).min(InlineSeg::MAX_LEN),
+    })
+}
+
+/// Gives `EINVAL` if the shape is too large.
+fn create(settings: &Settings, spec: &QpSpec, mut shape: Shape) -> io::Result<(Qp, Shape)> {
+    let QpLimits { send_depth, send_sges, max_inline, .. } = shape.limits;
+    if shape.ds > MAX_DS || send_depth > shape.max_depth() {
+        return Err(io::Error::from_raw_os_error(libc::EINVAL));
+    }
+    if let Some(mlx5) = settings.pd.device().direct() {
+        // libmlx5 makes room for inline data or for a list, and we need both in one WQE.
+        let inline = if max_inline == 0 { 0 } else { max_inline + send_sges * DS_BYTES };
+        let qp = Qp::new_direct(
+            mlx5,
+            spec.clone(),
+            shape.cap(send_sges, inline),
+            settings.scatter_to_cqe == Some(true),
+        )?;
+        return Ok((qp, shape));
+    }
+    // An inline header takes an SGE. The ring serves what the provider cannot take inline.
+    let sges = send_sges + usize::from(max_inline != 0);
+    if sges > settings.pd.device().info().max_sges as usize {
+        return Err(io::Error::from_raw_os_error(libc::EINVAL));
+    }
+    let mut inline = max_inline;
+    loop {
+        match Qp::new(spec.clone(), shape.cap(sges, inline)) {
+            Err(error) if inline != 0 && error.raw_os_error() == Some(libc::EINVAL) => inline /= 2,
+            result => {
+                shape.device_inline = inline as u32;
+                return Ok((result?, shape));
+            }
+        }
+    }
+}
+
+/// The largest value from `low`, which works, to `high` that works.
+fn largest(mut low: usize, mut high: usize, works: impl Fn(usize) -> bool) -> usize {
+    if works(high) {
+        return high;
+    }
+    while low + 1 < high {
+        let middle = low.midpoint(high);
+        *(if works(middle) { &mut low } else { &mut high }) = middle;
+    }
+    low
+}
+
+fn failed(settings: &Settings, limits: QpLimits, error: io::Error) -> Error {
+    let (transport, name) = (settings.transport, &settings.pd.device().info().name);
+    let action = format!(
+        "make a {transport} QP of depths {} and {} on {name}",
+        limits.send_depth, limits.recv_depth
+    );
+    match Error::pinning(action, Shape::new(transport, limits).ring_bytes(), error) {
+        error if error.kind() == ErrorKind::Unsupported => {
+            error.note("the device may lack this transport")
+        }
+        error => error,
+    }
+}

@@ -1,0 +1,9 @@
+//! Receive queues: a QP's own, and the shared one.
+
+mod operations;
+mod queue;
+mod srq;
+
+pub(crate) use queue::{Publisher, RecvLayout, RecvQueue};
+pub(crate) use srq::SrqCore;
+pub use srq::{SharedReceiveQueue, SrqBuilder};

@@ -1,0 +1,95 @@
+//! Posting receives, to a QP and to an SRQ alike.
+
+#![allow(unsafe_code)]
+
+use super::{RecvQueue, SharedReceiveQueue};
+use crate::{Buffer, Pool, PostError, QueuePair, Refused, Sge};
+
+impl RecvQueue {
+    /// Pushes items while there are both room and items, and gives their number.
+    #[inline(always)]
+    fn push_all<I, E>(
+        &mut self,
+        items: impl IntoIterator<Item = I>,
+        mut push: impl FnMut(&mut Self, I) -> Result<(), E>,
+    ) -> Result<usize, E> {
+        let (mut items, mut count) = (items.into_iter(), 0);
+        // Room first, so that no item is taken that cannot be posted.
+        while self.reserve().is_ok() {
+            let Some(item) = items.next() else { break };
+            push(self, item)?;
+            count += 1;
+        }
+        Ok(count)
+    }
+}
+
+/// The queue must have `recv_queue`, which also checks its state, and `publish_receives`.
+macro_rules! receives {
+    ($queue:ident $(<$($parameter:ident),+>)?) => {
+        impl$(<$($parameter),+>)? $queue$(<$($parameter),+>)? {
+            /// Posts a receive into a buffer, and on into those linked to it. It takes effect at
+            /// once, with no doorbell. A datagram needs 40 bytes for its GRH before the payload.
+            #[inline]
+            pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused> {
+                match self.recv_queue() {
+                    Ok(queue) => queue.push(id, buffer)?,
+                    Err(error) => return Err(Refused::new(error, Some(buffer))),
+                }
+                self.publish_receives();
+                Ok(())
+            }
+
+            /// Posts a receive with no room, for a WRITE with immediate or an empty SEND.
+            #[inline]
+            pub fn receive_empty(&mut self, id: u64) -> Result<(), PostError> {
+                // SAFETY: there is no memory.
+                unsafe { self.receive_raw(id, &[]) }
+            }
+
+            /// Posts a receive into raw addresses.
+            ///
+            /// # Safety
+            /// The entries must stay registered, and no reference may point into them, until the
+            /// completion has been polled, or the queue and its CQ have both been dropped. With
+            /// scatter-to-CQE, the CPU must be able to write them at these addresses.
+            #[inline]
+            pub unsafe fn receive_raw(&mut self, id: u64, list: &[Sge]) -> Result<(), PostError> {
+                // SAFETY: passed on to the caller.
+                unsafe { self.recv_queue()?.push_raw(id, list) }?;
+                self.publish_receives();
+                Ok(())
+            }
+
+            /// Posts receives from pairs of id and buffer as one batch, and gives their number. It
+            /// stops taking pairs when the queue is full. If it refuses one, those before it stay.
+            #[inline]
+            pub fn refill(&mut self, buffers: impl IntoIterator<Item = (u64, Buffer)>) -> Result<usize, Refused> {
+                let result = self.recv_queue()?.push_all(buffers, |queue, (id, buffer)| queue.push(id, buffer));
+                self.publish_receives();
+                result
+            }
+
+            /// As [`refill`](Self::refill), with up to `count` of a pool's free buffers and id 0.
+            #[inline]
+            pub fn refill_from(&mut self, pool: &mut Pool, count: usize) -> Result<usize, Refused> {
+                self.refill(std::iter::from_fn(|| Some((0, pool.try_get()?))).take(count))
+            }
+
+            /// As [`refill`](Self::refill), with one raw entry for each receive.
+            ///
+            /// # Safety
+            /// As for [`receive_raw`](Self::receive_raw).
+            #[inline]
+            pub unsafe fn refill_raw(&mut self, entries: impl IntoIterator<Item = (u64, Sge)>) -> Result<usize, PostError> {
+                // SAFETY: passed on to the caller.
+                let result = self.recv_queue()?.push_all(entries, |queue, (id, sge)| unsafe { queue.push_raw(id, &[sge]) });
+                self.publish_receives();
+                result
+            }
+        }
+    };
+}
+
+receives!(QueuePair<T, R>);
+receives!(SharedReceiveQueue);

@@ -1,0 +1,230 @@
+//! Writing receive entries, and publishing them.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use mlx5_hwdefs::{Be32, DS_BYTES, DataSeg, SrqNextSeg};
+
+use crate::dma::{DoorbellRecord, Ring};
+use crate::domain::DomainId;
+use crate::fallback::{RecvTranslator, Rejected};
+use crate::ledger::{Ledger, Marks, Tag};
+use crate::window::Window;
+use crate::{Buffer, Operation, PostError, QpState, QueueCounters, Refused, Sge};
+
+/// The shape of a ring's entries.
+#[derive(Clone, Copy)]
+pub(crate) struct RecvLayout {
+    pub(crate) ring: Ring,
+    pub(crate) stride: usize,
+    /// Whether this is an SRQ, whose entries start with a link to the next.
+    pub(crate) linked: bool,
+    pub(crate) sges: usize,
+}
+
+impl RecvLayout {
+    /// The stride that libmlx5 gives an entry.
+    pub(crate) fn stride_for(sges: usize, linked: bool) -> usize {
+        ((sges + usize::from(linked)) * DS_BYTES).next_power_of_two()
+    }
+
+    pub(crate) fn holds(&self, entries: usize) -> bool {
+        self.stride.is_power_of_two()
+            && self.stride >= Self::stride_for(self.sges, self.linked)
+            && entries * self.stride <= self.ring.size()
+    }
+
+    /// The entry that the receive at `position` uses, if the device's counter was 0 at `origin`.
+    #[inline(always)]
+    pub(crate) fn entry(&self, ledger: &Ledger, origin: u64, position: u64) -> u16 {
+        (if self.linked { ledger.slot(position) } else { position - origin }) as u16
+    }
+
+    /// Where in the ring the scatter list of `entry` lies.
+    #[inline(always)]
+    pub(crate) fn list(&self, entry: u16) -> Range<usize> {
+        let start = usize::from(entry) * self.stride;
+        start + usize::from(self.linked) * DS_BYTES..start + self.stride
+    }
+}
+
+/// How the device learns of new entries.
+pub(crate) enum Publisher {
+    Direct(DoorbellRecord),
+    Verbs(Box<RecvTranslator>),
+}
+
+pub(crate) struct RecvQueue {
+    /// The position of the next receive.
+    position: u64,
+    /// The first position that is not known to have room.
+    limit: u64,
+    /// The position at which the device's counter was 0.
+    origin: u64,
+    publications: u64,
+    pub(crate) layout: RecvLayout,
+    domain: DomainId,
+    publisher: Publisher,
+    pub(crate) window: Arc<Window>,
+}
+
+impl RecvQueue {
+    pub(crate) fn new(
+        layout: RecvLayout,
+        window: Arc<Window>,
+        publisher: Publisher,
+        domain: DomainId,
+    ) -> Self {
+        Self {
+            position: 0,
+            limit: 0,
+            origin: 0,
+            publications: 0,
+            layout,
+            domain,
+            publisher,
+            window,
+        }
+    }
+
+    #[inline(always)]
+    fn ledger(&self) -> &Ledger {
+        &self.window.ledger
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_state(&self) -> Result<(), PostError> {
+        if self.ledger().health.is(QpState::Failed) {
+            Err(PostError::WrongState(QpState::Failed))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Makes sure that the next position has room.
+    #[inline(always)]
+    pub(crate) fn reserve(&mut self) -> Result<(), PostError> {
+        if self.position == self.limit {
+            self.limit = self.window.extend(self.position)?;
+        }
+        Ok(())
+    }
+
+    /// Checks a list, takes a slot, and gives the list's capacity.
+    #[inline(always)]
+    fn admit(&mut self, list: impl Iterator<Item = Sge>) -> Result<u32, PostError> {
+        let (count, len) =
+            list.fold((0, 0u64), |(count, len), sge| (count + 1, len.wrapping_add(sge.len.into())));
+        if count > self.layout.sges {
+            return Err(PostError::TooManySges { count, max: self.layout.sges });
+        }
+        let max = i32::MAX as u32;
+        if len > max.into() {
+            return Err(PostError::MessageTooLong { len, max });
+        }
+        self.reserve().map(|()| len as u32)
+    }
+
+    /// Writes the entry at the next position, and gives its slot and its CQE's counter.
+    #[inline(always)]
+    fn write(&self, list: impl Iterator<Item = Sge>) -> (u64, u16) {
+        let (ledger, layout) = (self.ledger(), &self.layout);
+        let (slot, entry) =
+            (ledger.slot(self.position), layout.entry(ledger, self.origin, self.position));
+        let Range { start: mut offset, end } = layout.list(entry);
+        if layout.linked {
+            // One entry is always held back, so the next is known before the device follows this.
+            layout.ring.store(
+                offset - DS_BYTES,
+                SrqNextSeg::new(ledger.slot(self.position + 1) as u16).to_bytes(),
+            );
+        }
+        // To the device a length of 0 means 2 GiB.
+        for sge in list.filter(|sge| sge.len != 0) {
+            layout.ring.store(offset, sge.segment().to_bytes());
+            offset += DS_BYTES;
+        }
+        if offset < end {
+            layout.ring.store(offset, DataSeg::TERMINATOR.to_bytes());
+        }
+        (slot, entry & ledger.counter_mask)
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, (slot, counter): (u64, u16), id: u64, capacity: u32, mut marks: Marks) {
+        marks.set(Marks::POSTED, self.layout.linked);
+        self.ledger().record(slot, id, Tag::new(counter, marks, Operation::Receive, capacity));
+        self.position += 1;
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused> {
+        let admitted = match buffer.list().all(|buffer| buffer.domain() == self.domain) {
+            true => self.admit(buffer.list().map(Buffer::room)),
+            false => Err(PostError::WrongDomain),
+        };
+        let capacity = match admitted {
+            Ok(capacity) => capacity,
+            Err(error) => return Err(Refused::new(error, Some(buffer))),
+        };
+        let place = self.write(buffer.list().map(Buffer::room));
+        // SAFETY: this is the poster, and `admit` found the slot free.
+        unsafe { self.ledger().put_buffer(place.0, buffer) };
+        self.commit(place, id, capacity, Marks::BUFFER);
+        Ok(())
+    }
+
+    /// # Safety
+    /// The device, and with scatter-to-CQE the poller, may write the entries until they are polled.
+    #[inline(always)]
+    pub(crate) unsafe fn push_raw(&mut self, id: u64, list: &[Sge]) -> Result<(), PostError> {
+        let capacity = self.admit(list.iter().copied())?;
+        let place = self.write(list.iter().copied());
+        if self.ledger().takes_scatter() {
+            self.ledger().set_targets(place.0, list.iter().map(|sge| (sge.addr as usize, sge.len)));
+        }
+        self.commit(place, id, capacity, Marks::empty());
+        Ok(())
+    }
+
+    /// Hands the device every entry pushed since the last call.
+    #[inline(always)]
+    pub(crate) fn publish(&mut self) -> Result<(), Rejected> {
+        let (ledger, end) = (&self.window.ledger, self.position);
+        let start = ledger.head();
+        if start == end {
+            return Ok(());
+        }
+        ledger.set_head(end);
+        self.publications += 1;
+        match &mut self.publisher {
+            Publisher::Direct(record) => {
+                record.publish(Be32::new(((end - self.origin) as u16).into()));
+                Ok(())
+            }
+            Publisher::Verbs(translator) => {
+                translator.post(&self.layout, ledger, self.origin, start..end)
+            }
+        }
+    }
+
+    /// Prepares for the QP's reset, which puts the device's counter back to 0.
+    pub(crate) fn rewind(&mut self) {
+        self.ledger().set_head(self.position);
+        (self.origin, self.limit) = (self.position, self.window.shrink(self.position, self.limit));
+    }
+
+    pub(crate) fn outstanding(&self) -> usize {
+        self.window.outstanding(self.position) as usize
+    }
+
+    pub(crate) fn free(&self) -> usize {
+        self.window.free(self.position, self.limit)
+    }
+
+    pub(crate) fn counters(&self) -> QueueCounters {
+        self.window.counters(self.position, self.publications)
+    }
+}

@@ -1,0 +1,101 @@
+//! A peer's memory.
+
+use zerocopy::big_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::wire::{Format, text_form};
+use crate::{PostError, Result};
+
+const FORMAT: Format = Format { noun: "region token", prefix: "mlx5-mr-", tag: b'M', version: 1 };
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Body {
+    addr: U64,
+    len: U64,
+    rkey: U32,
+}
+
+/// A token for a range of a peer's registered memory. Send it over any channel, as text or as
+/// [bytes](Self::to_bytes).
+///
+/// A request is checked against its bounds when posted. Making one up is safe: the owner's device
+/// checks the key too, and memory open to peers is never lent to Rust code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RemoteRegion {
+    addr: u64,
+    len: u64,
+    rkey: u32,
+}
+
+impl RemoteRegion {
+    /// A token from its parts, for a peer with a handshake of its own. The range is cut off at
+    /// the end of the address space.
+    #[inline]
+    pub const fn new(addr: u64, len: u64, rkey: u32) -> Self {
+        Self { addr, len: addr.saturating_add(len) - addr, rkey }
+    }
+
+    /// The part from `offset` on, which is empty if `offset` is past the end.
+    #[inline]
+    #[must_use]
+    pub const fn at(self, offset: u64) -> Self {
+        Self { addr: self.addr.wrapping_add(offset), len: self.len.saturating_sub(offset), ..self }
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    #[inline]
+    #[must_use]
+    pub fn take(self, len: u64) -> Self {
+        Self { len: self.len.min(len), ..self }
+    }
+
+    /// The address of its first byte, as the peer registered it.
+    #[inline]
+    pub const fn addr(&self) -> u64 {
+        self.addr
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub const fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub const fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The remote key.
+    #[inline]
+    pub const fn rkey(&self) -> u32 {
+        self.rkey
+    }
+
+    /// The token as bytes, with a version and a checksum.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        FORMAT.encode(
+            Body { addr: self.addr.into(), len: self.len.into(), rkey: self.rkey.into() }
+                .as_bytes(),
+        )
+    }
+
+    /// Reads what [`RemoteRegion::to_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let body: Body = zerocopy::transmute!(FORMAT.decode::<{ size_of::<Body>() }>(bytes)?);
+        let token = Self::new(body.addr.get(), body.len.get(), body.rkey.get());
+        if token.len != body.len.get() {
+            return Err(FORMAT.error("is invalid: it runs past the end of the address space"));
+        }
+        Ok(token)
+    }
+
+    #[inline(always)]
+    pub(crate) fn check(&self, len: u64) -> Result<(), PostError> {
+        if len > self.len { Err(PostError::OutOfBounds { len, room: self.len }) } else { Ok(()) }
+    }
+}
+
+text_form!(RemoteRegion, FORMAT);

@@ -1,0 +1,281 @@
+//! A send queue's state, and its doorbell.
+
+use std::sync::Arc;
+
+use mlx5_hwdefs::{Be32, CtrlSeg, DS_BYTES, InlineSeg, Transport, WQEBB_BYTES, wqebbs};
+
+use super::wqe::Poster;
+use crate::atomics::AtomicReplies;
+use crate::dma::{DoorbellRecord, Ring};
+use crate::domain::DomainId;
+use crate::fallback::{Rejected, SendTranslator};
+use crate::health::Health;
+use crate::ledger::{Ledger, Marks};
+use crate::mmio::{Half, Register};
+use crate::trace::Tracer;
+use crate::window::Window;
+use crate::{PostError, QpState, QueueCounters, WqeTrace};
+
+/// What one request may hold.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SendLimits {
+    pub(crate) inline: usize,
+    pub(crate) sges: usize,
+    pub(crate) read_sges: usize,
+    /// The ring has room for the queue's depth in WQEs of this size, so only requests are counted.
+    pub(crate) ds: usize,
+    /// Below 2^31. For datagrams, the MTU.
+    pub(crate) message: u32,
+    pub(crate) atomics: AtomicReplies,
+}
+
+impl SendLimits {
+    /// The most ds before a WQE's data: control, and a remote address or an address vector.
+    pub(crate) fn prefix_ds(transport: Transport) -> usize {
+        if transport == Transport::Ud { 4 } else { 2 }
+    }
+
+    /// The size of a WQE with `inline` bytes and then `sges` pointers, or of an atomic.
+    pub(crate) fn largest_ds(transport: Transport, inline: usize, sges: usize) -> usize {
+        let inline_ds = if inline == 0 { 0 } else { InlineSeg::ds(inline) };
+        (Self::prefix_ds(transport) + inline_ds + sges).max(WQEBB_BYTES / DS_BYTES)
+    }
+
+    pub(crate) fn has_atomics(&self) -> bool {
+        self.atomics != AtomicReplies::None
+    }
+
+    /// The bytes of ring that `depth` requests can take.
+    pub(crate) fn ring_bytes(&self, depth: u32) -> usize {
+        depth as usize * wqebbs(self.ds) * WQEBB_BYTES
+    }
+}
+
+/// What posting changes. A chain works on a copy, and so can be dropped whole.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cursor {
+    /// The position of the next request.
+    pub(super) position: u64,
+    /// The first position that is not known to have room.
+    pub(super) limit: u64,
+    /// The position after the last request that was signalled.
+    pub(super) signaled_end: u64,
+    /// The producer counter, in WQEBBs.
+    pub(super) counter: u16,
+}
+
+/// What posting only reads.
+pub(crate) struct SendRing {
+    pub(super) ring: Ring,
+    pub(super) qpn: u32,
+    pub(crate) limits: SendLimits,
+    pub(super) domain: DomainId,
+    /// Only a CQE frees slots, so one request in this many is signalled whether asked or not.
+    pub(super) signal_interval: u64,
+    pub(super) borrows_destinations: bool,
+    pub(super) health: Arc<Health>,
+    pub(crate) window: Window,
+    transport: Transport,
+}
+
+impl SendRing {
+    pub(crate) fn new(
+        ring: Ring,
+        window: Window,
+        limits: SendLimits,
+        transport: Transport,
+        domain: DomainId,
+    ) -> Self {
+        assert!(
+            limits.ring_bytes(window.depth as u32) <= ring.size(),
+            "a full queue must fit in its ring"
+        );
+        let signal_interval = if window.takes_credits { 1 } else { window.depth.div_ceil(2) };
+        let (qpn, health) = (window.ledger.key.qpn(), window.ledger.health.clone());
+        let borrows_destinations = window.cq.pump.is_some();
+        Self {
+            ring,
+            qpn,
+            limits,
+            domain,
+            signal_interval,
+            borrows_destinations,
+            health,
+            window,
+            transport,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn ledger(&self) -> &Ledger {
+        &self.window.ledger
+    }
+
+    /// Gives a limit above `position`. `signaled_end` dates from before the current chain, if any.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn make_room(&self, position: u64, signaled_end: u64) -> Result<u64, PostError> {
+        self.check_state()?;
+        let (window, tail) = (&self.window, self.ledger().tail());
+        window.extend_from(tail, position).map_err(|error| match error {
+            PostError::Full if tail >= signaled_end => PostError::ChainTooLong,
+            PostError::CqFull if position - signaled_end >= window.cq.account.capacity => {
+                PostError::ChainTooLong
+            }
+            error => error,
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn check_state(&self) -> Result<(), PostError> {
+        if self.health.is(QpState::Ready) {
+            Ok(())
+        } else {
+            Err(PostError::WrongState(self.health.state()))
+        }
+    }
+
+    fn wqe_at(&self, position: u64) -> WqeTrace {
+        let offset = usize::from(self.ledger().tag(position).counter()) * WQEBB_BYTES;
+        let bytes =
+            self.ring.to_vec(offset, CtrlSeg::from_bytes(self.ring.load(offset)).ds() * DS_BYTES);
+        WqeTrace { id: self.ledger().id(position), bytes, transport: self.transport }
+    }
+}
+
+/// Where an mlx5 send queue is rung.
+#[derive(Clone, Copy)]
+pub(crate) struct Doorbell {
+    pub(crate) record: DoorbellRecord,
+    pub(crate) register: Register,
+}
+
+pub(crate) struct SendQueue {
+    pub(super) cursor: Cursor,
+    /// The position after the last request that was rung.
+    rung: u64,
+    doorbells: u64,
+    /// The doorbell, unless there is more to do than to ring it.
+    shortcut: Option<Doorbell>,
+    pub(crate) ring: SendRing,
+    doorbell: Option<Doorbell>,
+    translator: Option<Box<SendTranslator>>,
+    tracer: Option<Tracer<WqeTrace>>,
+}
+
+impl SendQueue {
+    /// It needs a doorbell or a translator.
+    pub(crate) fn new(
+        ring: SendRing,
+        doorbell: Option<Doorbell>,
+        translator: Option<SendTranslator>,
+    ) -> Self {
+        let (cursor, translator) = (Cursor::default(), translator.map(Box::new));
+        Self {
+            cursor,
+            rung: 0,
+            doorbells: 0,
+            shortcut: doorbell,
+            ring,
+            doorbell,
+            translator,
+            tracer: None,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn poster(&mut self) -> Poster<'_> {
+        Poster { cursor: &mut self.cursor, queue: &self.ring, chained_after: None }
+    }
+
+    /// Hands the device every request posted since the last call.
+    #[inline(always)]
+    pub(crate) fn ring(&mut self, half: &mut Half) -> Result<(), Rejected> {
+        match self.shortcut {
+            _ if self.rung == self.cursor.position => Ok(()),
+            Some(doorbell) => {
+                self.ring_doorbell(doorbell, half);
+                Ok(())
+            }
+            None => self.ring_slowly(half),
+        }
+    }
+
+    /// The poller must have the records before the device can complete them.
+    #[inline(always)]
+    fn hand_over(&mut self) -> u64 {
+        self.ring.ledger().set_head(self.cursor.position);
+        std::mem::replace(&mut self.rung, self.cursor.position)
+    }
+
+    #[inline(always)]
+    fn ring_doorbell(&mut self, Doorbell { record, register }: Doorbell, half: &mut Half) {
+        let (last, end, ring) = (self.cursor.position - 1, self.cursor.counter, self.ring.ring);
+        let start = self.ring.ledger().tag(last).counter();
+        let alone = self.hand_over() == last;
+        self.doorbells += 1;
+        record.publish(Be32::new(end.into()));
+        let bytes = |blocks: u16| usize::from(blocks) * WQEBB_BYTES;
+        register.ring(half, ring, bytes(start), bytes(end.wrapping_sub(start)), alone);
+    }
+
+    #[inline(never)]
+    fn ring_slowly(&mut self, half: &mut Half) -> Result<(), Rejected> {
+        if let Some(tracer) = &mut self.tracer {
+            (self.rung..self.cursor.position)
+                .for_each(|position| tracer(&self.ring.wqe_at(position)));
+        }
+        if let Some(doorbell) = self.doorbell {
+            self.ring_doorbell(doorbell, half);
+            return Ok(());
+        }
+        let new = self.hand_over()..self.cursor.position;
+        self.doorbells += 1;
+        self.translator
+            .as_mut()
+            .map_or(Ok(()), |translator| translator.post(self.ring.ledger(), new))
+    }
+
+    pub(crate) fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
+        self.shortcut = self.doorbell.filter(|_| tracer.is_none());
+        self.tracer = tracer;
+    }
+
+    /// Prepares for the QP's reset, which puts the device's counter back to 0. What was never rung
+    /// goes to the poller too, to be flushed.
+    pub(crate) fn rewind(&mut self) {
+        self.hand_over();
+        let Cursor { position, limit, .. } = self.cursor;
+        let limit = self.ring.window.shrink(position, limit);
+        self.cursor = Cursor { position, limit, signaled_end: position, counter: 0 };
+    }
+
+    pub(crate) fn has_blueflame(&self) -> bool {
+        self.doorbell.is_some_and(|doorbell| doorbell.register.has_blueflame())
+    }
+
+    /// Whether no CQE is due for the newest request.
+    pub(crate) fn has_unsignaled_tail(&self) -> bool {
+        self.cursor.signaled_end < self.cursor.position && self.outstanding() > 0
+    }
+
+    pub(crate) fn outstanding(&self) -> usize {
+        self.ring.window.outstanding(self.cursor.position) as usize
+    }
+
+    pub(crate) fn free(&self) -> usize {
+        self.ring.window.free(self.cursor.position, self.cursor.limit)
+    }
+
+    pub(crate) fn counters(&self) -> QueueCounters {
+        self.ring.window.counters(self.cursor.position, self.doorbells)
+    }
+
+    /// Leaves out those from before a reset, which may have been overwritten.
+    pub(crate) fn outstanding_wqes(&self) -> Vec<WqeTrace> {
+        let ledger = self.ring.ledger();
+        let live = (ledger.tail()..self.cursor.position)
+            .filter(|&position| !ledger.tag(position).has(Marks::STALE));
+        live.map(|position| self.ring.wqe_at(position)).collect()
+    }
+}

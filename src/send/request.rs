@@ -1,0 +1,265 @@
+//! The builder of one send request.
+
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use mlx5_hwdefs::CtrlFlags;
+
+use super::wqe::{Poster, Prefix, Wqe};
+use crate::atomics::AtomicReplies;
+use crate::ledger::Marks;
+use crate::{Buffer, Operation, PostError, Refused, Sge, Sink, Slice};
+
+/// The kinds of [`Request`], which decide what data it can take.
+pub mod kind {
+    /// A SEND or a WRITE.
+    #[derive(Debug)]
+    pub enum Message {}
+    /// A SEND or a WRITE that has an inline header, and needs its payload.
+    #[derive(Debug)]
+    pub enum Payload {}
+    /// A READ.
+    #[derive(Debug)]
+    pub enum Read {}
+    /// A compare-and-swap or a fetch-and-add.
+    #[derive(Debug)]
+    pub enum Atomic {}
+    /// A NOP.
+    #[derive(Debug)]
+    pub enum Nop {}
+}
+
+/// A send request that is being built. Naming its data posts it: the WQE is then in the ring, and
+/// leaves with the next [`ring`](crate::QueuePair::ring).
+#[must_use = "a request is posted only by the call that names its data"]
+pub struct Request<'q, K> {
+    wqe: Wqe<'q>,
+    kind: PhantomData<K>,
+}
+
+impl<'q, K> Request<'q, K> {
+    #[inline(always)]
+    pub(super) fn new(poster: Poster<'q>, operation: Operation, prefix: Prefix<'q>) -> Self {
+        Self { wqe: Wqe::new(poster, operation, prefix), kind: PhantomData }
+    }
+
+    /// Asks for a completion, with this id.
+    ///
+    /// Without it, success is silent. The driver then signals one request in every half of the
+    /// queue's depth by itself, so that slots are freed, and hides those completions.
+    #[inline(always)]
+    pub fn signaled(mut self, id: u64) -> Self {
+        self.wqe.reported = true;
+        self.id(id)
+    }
+
+    /// Sets the id without asking for a completion. It shows if the request fails, or when its
+    /// buffer comes back.
+    #[inline(always)]
+    pub fn id(mut self, id: u64) -> Self {
+        self.wqe.id = id;
+        self
+    }
+
+    /// Holds the request back until the READs and atomics before it have completed.
+    #[inline(always)]
+    pub fn fence(mut self) -> Self {
+        self.wqe.flags |= CtrlFlags::FENCE;
+        self
+    }
+
+    /// Has the device write a CQE, of which the caller hears nothing.
+    pub(crate) fn signaled_quietly(mut self) -> Self {
+        self.wqe.flags |= CtrlFlags::SIGNALED;
+        self
+    }
+}
+
+impl<'q> Request<'q, kind::Message> {
+    /// Adds 32 bits for the peer's completion. With them, a WRITE consumes a receive too.
+    #[inline(always)]
+    pub fn immediate(mut self, immediate: u32) -> Self {
+        self.wqe.immediate = Some(immediate);
+        self
+    }
+
+    /// Wakes a peer that sleeps until a [solicited](crate::WakeOn::Solicited) message arrives.
+    #[inline(always)]
+    pub fn solicited(mut self) -> Self {
+        self.wqe.flags |= CtrlFlags::SOLICITED;
+        self
+    }
+
+    /// Starts the message with inline bytes, to be followed by a payload that is not copied.
+    #[inline(always)]
+    pub fn header(mut self, header: &'q [u8]) -> Request<'q, kind::Payload> {
+        self.wqe.header = header;
+        Request { wqe: self.wqe, kind: PhantomData }
+    }
+
+    /// Posts a message of no bytes.
+    #[inline(always)]
+    pub fn empty(self) -> Result<(), PostError> {
+        self.inline(&[])
+    }
+
+    /// Posts bytes by copying them into the WQE.
+    #[inline(always)]
+    pub fn inline(self, bytes: &[u8]) -> Result<(), PostError> {
+        self.wqe.post_inline(bytes)
+    }
+
+    /// Posts several pieces as one inline message.
+    #[inline(always)]
+    pub fn inline_pieces(self, pieces: &[&[u8]]) -> Result<(), PostError> {
+        self.wqe.post_pieces(pieces)
+    }
+
+    /// Posts an inline message that `fill` writes in place. It gets `max` bytes with leftovers of
+    /// earlier WQEs in them, and gives the number that it wrote. It is not called on a refusal.
+    #[inline(always)]
+    pub fn inline_with(
+        self,
+        max: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), PostError> {
+        self.wqe.post_in_place(max, fill)
+    }
+}
+
+macro_rules! payloads {
+    ($($kind:ty),+) => {$(
+        impl Request<'_, $kind> {
+            /// Posts the contents of a buffer, and of those linked to it. It comes back in a
+            /// completion, signalled or not, when a later CQE shows that the request has ended.
+            #[inline(always)]
+            pub fn buffer(self, buffer: Buffer) -> Result<(), Refused> {
+                self.wqe.post_buffer(buffer, None, Marks::empty())
+            }
+
+            /// Posts slices of regions.
+            #[inline(always)]
+            pub fn gather(self, list: &[Slice<'_>]) -> Result<(), PostError> {
+                list.iter().try_for_each(|slice| self.wqe.check_domain(slice.domain))?;
+                // SAFETY: a region may be read at any time, and is kept while it is borrowed.
+                unsafe { self.wqe.post_list(list.iter().map(|slice| (slice.sge, 0)), true) }
+            }
+
+            /// Posts raw addresses.
+            ///
+            /// # Safety
+            /// The entries must stay registered and unchanged until this request, or a later one,
+            /// has completed, or the QP has been reset or dropped.
+            #[inline(always)]
+            pub unsafe fn gather_raw(self, list: &[Sge]) -> Result<(), PostError> {
+                // SAFETY: passed on to the caller.
+                unsafe { self.wqe.post_list(list.iter().map(|&sge| (sge, 0)), false) }
+            }
+        }
+    )+};
+}
+
+payloads!(kind::Message, kind::Payload);
+
+impl Request<'_, kind::Read> {
+    /// Reads `len` bytes into a buffer, and on into those linked to it. It comes back in a
+    /// completion, signalled or not.
+    #[inline(always)]
+    pub fn into_buffer(self, buffer: Buffer, len: usize) -> Result<(), Refused> {
+        self.wqe.post_buffer(buffer, Some(len), Marks::empty())
+    }
+
+    /// Reads as many bytes as the ranges hold.
+    #[inline(always)]
+    pub fn scatter(self, list: &[Sink<'_>]) -> Result<(), PostError> {
+        list.iter().try_for_each(|sink| self.wqe.check_domain(sink.slice.domain))?;
+        if self.wqe.queue().ledger().takes_scatter() && list.iter().any(|sink| sink.host == 0) {
+            return Err(PostError::Unsupported(
+                "this QP may put a reply inside the CQE, from where it cannot be copied to opaque memory: \
+                 create it without scatter-to-CQE, and say so when adopting it",
+            ));
+        }
+        // SAFETY: a sink's memory is never lent to Rust code, and is kept while it is borrowed.
+        unsafe { self.wqe.post_list(list.iter().map(|sink| (sink.slice.sge, sink.host)), true) }
+    }
+
+    /// Reads as many bytes as the entries hold.
+    ///
+    /// # Safety
+    /// The entries must stay registered, and no reference may point into them, until this request
+    /// or a later one has been polled, or both the QP and its CQ have been dropped. On an adopted
+    /// QP with scatter-to-CQE, the CPU must be able to write them at these addresses.
+    #[inline(always)]
+    pub unsafe fn scatter_raw(self, list: &[Sge]) -> Result<(), PostError> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.wqe.post_list(list.iter().map(|&sge| (sge, sge.addr as usize)), false) }
+    }
+}
+
+impl Request<'_, kind::Atomic> {
+    const REPLY_BYTES: usize = size_of::<u64>();
+
+    /// Posts it with a buffer of at least 8 bytes for the old value, which the completion gives as
+    /// [`fetched`](crate::Completion::fetched), in host order whatever the device's.
+    #[inline(always)]
+    pub fn into_buffer(self, buffer: Buffer) -> Result<(), Refused> {
+        let (len, room) = (Self::REPLY_BYTES as u64, buffer.capacity() as u64);
+        let marks = match self.wqe.queue().limits.atomics {
+            _ if room < len => Err(PostError::OutOfBounds { len, room }),
+            AtomicReplies::HostOrder => Ok(Marks::empty()),
+            AtomicReplies::BigEndian => Ok(Marks::SWAP),
+            AtomicReplies::None => Err(NO_ATOMICS),
+        };
+        match marks {
+            Ok(marks) => self.wqe.post_buffer(buffer, Some(Self::REPLY_BYTES), marks),
+            Err(error) => Err(Refused::new(error, Some(buffer))),
+        }
+    }
+
+    /// Posts it with 8 raw bytes for the old value. A device that replies big-endian refuses this
+    /// form, since the driver may not touch the address to correct it.
+    ///
+    /// # Safety
+    /// As for a READ's `scatter_raw`.
+    #[inline(always)]
+    pub unsafe fn into_raw(self, addr: u64, lkey: u32) -> Result<(), PostError> {
+        let reply = (Sge::new(addr, Self::REPLY_BYTES as u32, lkey), addr as usize);
+        match self.wqe.queue().limits.atomics {
+            // SAFETY: passed on to the caller.
+            AtomicReplies::HostOrder => unsafe {
+                self.wqe.post_list(std::iter::once(reply), false)
+            },
+            AtomicReplies::BigEndian => {
+                Err(PostError::Unsupported("this device replies big-endian: use into_buffer"))
+            }
+            AtomicReplies::None => Err(NO_ATOMICS),
+        }
+    }
+}
+
+const NO_ATOMICS: PostError =
+    PostError::Unsupported("this device has no atomics: see Device::has_atomics");
+
+impl<'q> Request<'q, kind::Nop> {
+    #[inline(always)]
+    pub(crate) fn nop(poster: Poster<'q>) -> Self {
+        Self::new(poster, Operation::Nop, Prefix::None)
+    }
+
+    /// Posts it.
+    #[inline(always)]
+    pub fn post(self) -> Result<(), PostError> {
+        self.wqe.post_inline(&[])
+    }
+}
+
+impl<K> fmt::Debug for Request<'_, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("operation", &self.wqe.operation)
+            .field("id", &self.wqe.id)
+            .finish_non_exhaustive()
+    }
+}

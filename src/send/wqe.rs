@@ -1,0 +1,386 @@
+//! Checking a request, and writing it into the ring.
+//!
+//! Everything here is inlined into the caller, where most of a request is constant, so the matches
+//! and the unused parts fold away. A WQE is written beyond the producer counter and counts only
+//! once the cursor moves past it, so a refusal leaves the queue as it was.
+
+#![allow(unsafe_code)]
+
+use mlx5_hwdefs::{
+    AtomicSeg, CtrlFlags, CtrlSeg, DS_BYTES, InlineSeg, Opcode, RaddrSeg, WQEBB_BYTES, wqebbs,
+};
+
+use super::queue::{Cursor, SendRing};
+use crate::dma::Segment;
+use crate::domain::DomainId;
+use crate::ledger::{Marks, Tag};
+use crate::{Buffer, Destination, Operation, PostError, QpState, Refused, RemoteRegion, Sge};
+
+const INLINE_HEADER: usize = size_of::<InlineSeg>();
+
+/// A send queue, or a chain's copy of one.
+pub(crate) struct Poster<'q> {
+    pub(super) cursor: &'q mut Cursor,
+    pub(super) queue: &'q SendRing,
+    /// In a chain, which has checked the QP's state already: `signaled_end` at its start.
+    pub(super) chained_after: Option<u64>,
+}
+
+/// The segments between the control segment and the data.
+#[derive(Clone, Copy)]
+pub(super) enum Prefix<'q> {
+    None,
+    Remote(RemoteRegion),
+    Atomic(RemoteRegion, AtomicSeg),
+    Datagram(&'q Destination),
+}
+
+/// A request, but for its data.
+pub(super) struct Wqe<'q> {
+    poster: Poster<'q>,
+    prefix: Prefix<'q>,
+    pub(super) operation: Operation,
+    pub(super) flags: CtrlFlags,
+    pub(super) immediate: Option<u32>,
+    pub(super) id: u64,
+    /// Whether the caller wants to hear of its success.
+    pub(super) reported: bool,
+    pub(super) header: &'q [u8],
+}
+
+/// The size of a gather or scatter list.
+#[derive(Clone, Copy, Default)]
+struct Extent {
+    sges: usize,
+    bytes: u64,
+}
+
+impl Extent {
+    #[inline(always)]
+    fn of(list: impl Iterator<Item = Sge>) -> Self {
+        list.fold(Self::default(), |sum, sge| Self {
+            sges: sum.sges + 1,
+            bytes: sum.bytes.wrapping_add(sge.len.into()),
+        })
+    }
+}
+
+impl<'q> Wqe<'q> {
+    #[inline(always)]
+    pub(super) fn new(poster: Poster<'q>, operation: Operation, prefix: Prefix<'q>) -> Self {
+        Self {
+            poster,
+            prefix,
+            operation,
+            flags: CtrlFlags::empty(),
+            immediate: None,
+            id: 0,
+            reported: false,
+            header: &[],
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn queue(&self) -> &'q SendRing {
+        self.poster.queue
+    }
+
+    #[inline(always)]
+    fn opcode(&self) -> Opcode {
+        match (self.operation, self.immediate) {
+            (Operation::Send, None) => Opcode::SEND,
+            (Operation::Send, Some(_)) => Opcode::SEND_IMM,
+            (Operation::Write, None) => Opcode::RDMA_WRITE,
+            (Operation::Write, Some(_)) => Opcode::RDMA_WRITE_IMM,
+            (Operation::Read, _) => Opcode::RDMA_READ,
+            (Operation::CompareSwap, _) => Opcode::ATOMIC_CS,
+            (Operation::FetchAdd, _) => Opcode::ATOMIC_FA,
+            _ => Opcode::NOP,
+        }
+    }
+
+    /// The ds before the data.
+    #[inline(always)]
+    fn prefix_ds(&self) -> usize {
+        match self.prefix {
+            Prefix::None => 1,
+            Prefix::Remote(_) => 2,
+            Prefix::Atomic(..) => 3,
+            Prefix::Datagram(_) => 4,
+        }
+    }
+
+    /// Where in the ring the WQE starts.
+    #[inline(always)]
+    fn offset(&self) -> usize {
+        usize::from(self.poster.cursor.counter) * WQEBB_BYTES
+    }
+
+    #[inline(always)]
+    pub(super) fn check_domain(&self, domain: DomainId) -> Result<(), PostError> {
+        if domain == self.queue().domain { Ok(()) } else { Err(PostError::WrongDomain) }
+    }
+
+    /// Checks the size of a message of `inline` bytes and then `list`, and gives its length.
+    #[inline(always)]
+    fn check_size(&self, inline: usize, list: Extent) -> Result<u32, PostError> {
+        let limits = &self.queue().limits;
+        let max_sges =
+            if self.operation == Operation::Read { limits.read_sges } else { limits.sges };
+        if inline > limits.inline {
+            return Err(PostError::InlineTooLong { len: inline, max: limits.inline });
+        }
+        // Every queue takes one, and saying so lets a list of one skip the test.
+        if list.sges > 1 && list.sges > max_sges {
+            return Err(PostError::TooManySges { count: list.sges, max: max_sges });
+        }
+        // Only an adopted QP can lack the room for both at their limits.
+        if inline != 0 && list.sges != 0 {
+            let max = (limits.ds.saturating_sub(self.prefix_ds() + list.sges) * DS_BYTES)
+                .saturating_sub(INLINE_HEADER);
+            if inline > max {
+                return Err(PostError::InlineTooLong { len: inline, max });
+            }
+        }
+        let len = inline as u64 + list.bytes;
+        match self.prefix {
+            Prefix::Datagram(destination) if len > destination.mtu.min(limits.message).into() => {
+                Err(PostError::AboveMtu { len, mtu: destination.mtu.min(limits.message) })
+            }
+            _ if list.sges != 0 && len > limits.message.into() => {
+                Err(PostError::MessageTooLong { len, max: limits.message })
+            }
+            _ => Ok(len as u32),
+        }
+    }
+
+    #[inline(always)]
+    fn check_target(&self, len: u32) -> Result<(), PostError> {
+        match self.prefix {
+            Prefix::None => Ok(()),
+            Prefix::Atomic(remote, _) if remote.addr() % 8 != 0 => Err(PostError::Misaligned),
+            Prefix::Remote(remote) | Prefix::Atomic(remote, _) => remote.check(len.into()),
+            Prefix::Datagram(destination) => self.check_domain(destination.domain),
+        }
+    }
+
+    /// Checks everything, takes a slot, and gives the message's length.
+    #[inline(always)]
+    fn admit(&mut self, inline: usize, list: Extent) -> Result<u32, PostError> {
+        let len = self.check_size(inline, list)?;
+        self.check_target(len)?;
+        let Poster { cursor, queue, chained_after } = &mut self.poster;
+        if cursor.position == cursor.limit
+            || chained_after.is_none() && !queue.health.is(QpState::Ready)
+        {
+            cursor.limit =
+                queue.make_room(cursor.position, chained_after.unwrap_or(cursor.signaled_end))?;
+        }
+        Ok(len)
+    }
+
+    /// Writes an inline segment, unless there are no bytes, and gives the ds after it.
+    #[inline(always)]
+    fn write_inline(&self, bytes: &[u8]) -> usize {
+        if bytes.len() > DS_BYTES - INLINE_HEADER {
+            self.queue().ring.write(self.inline_offset(), bytes);
+            return self.close_inline(bytes.len());
+        }
+        if !bytes.is_empty() {
+            self.queue().ring.store_in(self.offset(), self.prefix_ds(), short_inline(bytes));
+        }
+        self.prefix_ds() + usize::from(!bytes.is_empty())
+    }
+
+    /// Where in the ring inline bytes start.
+    #[inline(always)]
+    fn inline_offset(&self) -> usize {
+        self.offset() + self.prefix_ds() * DS_BYTES + INLINE_HEADER
+    }
+
+    /// Puts the header before `len` inline bytes, unless there are none, and gives the ds after them.
+    #[inline(always)]
+    fn close_inline(&self, len: usize) -> usize {
+        if len == 0 {
+            return self.prefix_ds();
+        }
+        self.queue()
+            .ring
+            .write(self.inline_offset() - INLINE_HEADER, &InlineSeg::new(len as u32).to_bytes());
+        self.prefix_ds() + InlineSeg::ds(len)
+    }
+
+    /// Writes the header and then the list, and gives the ds after them.
+    #[inline(always)]
+    fn write_list(&self, list: impl Iterator<Item = Sge>) -> usize {
+        let (ring, offset, mut ds) =
+            (self.queue().ring, self.offset(), self.write_inline(self.header));
+        // To the device a length of 0 means 2 GiB.
+        for sge in list.filter(|sge| sge.len != 0) {
+            ring.store_in(offset, ds, sge.segment().to_bytes());
+            ds += 1;
+        }
+        ds
+    }
+
+    /// Writes the segments before the data, records the request, and moves the cursor past it.
+    #[inline(always)]
+    fn commit(self, ds: usize, len: u32, mut marks: Marks) {
+        let (opcode, offset, Poster { cursor, queue, .. }) =
+            (self.opcode(), self.offset(), self.poster);
+        let Cursor { position, counter, signaled_end, .. } = *cursor;
+        let (ledger, end, mut flags) = (queue.ledger(), position + 1, self.flags);
+
+        // A reply that arrives inside a CQE needs a CQE.
+        let asked = self.reported || flags.contains(CtrlFlags::SIGNALED);
+        if asked
+            || end - signaled_end >= queue.signal_interval
+            || self.operation.fills() && ledger.takes_scatter()
+        {
+            flags |= CtrlFlags::SIGNALED;
+            cursor.signaled_end = end;
+        }
+        marks.set(Marks::QUIET, !self.reported && !marks.contains(Marks::BUFFER));
+        (cursor.position, cursor.counter) = (end, counter.wrapping_add(wqebbs(ds) as u16));
+        ledger.record(position, self.id, Tag::new(counter, marks, self.operation, len));
+
+        let ring = queue.ring;
+        let store = |ds, segment| ring.store_in(offset, ds, segment);
+        store(
+            0,
+            CtrlSeg::new(opcode, counter, queue.qpn, ds as u8, flags, self.immediate.unwrap_or(0))
+                .to_bytes(),
+        );
+        if let Prefix::Remote(remote) | Prefix::Atomic(remote, _) = self.prefix {
+            store(1, RaddrSeg::new(remote.addr(), remote.rkey()).to_bytes());
+        }
+        match self.prefix {
+            Prefix::Atomic(_, operands) => store(2, operands.to_bytes()),
+            Prefix::Datagram(Destination { av: [first, second, third], .. }) => {
+                store(1, *first);
+                store(2, *second);
+                store(3, *third);
+                // Some providers look the address handle up only when the packet leaves.
+                if queue.borrows_destinations {
+                    ledger.borrow_until(end);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn post_inline(mut self, bytes: &[u8]) -> Result<(), PostError> {
+        let len = self.admit(bytes.len(), Extent::default())?;
+        let ds = self.write_inline(bytes);
+        self.commit(ds, len, Marks::empty());
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn post_pieces(mut self, pieces: &[&[u8]]) -> Result<(), PostError> {
+        let total = pieces.iter().fold(0usize, |total, piece| total.saturating_add(piece.len()));
+        let len = self.admit(total, Extent::default())?;
+        let mut offset = self.inline_offset();
+        for piece in pieces {
+            self.queue().ring.write(offset, piece);
+            offset += piece.len();
+        }
+        let ds = self.close_inline(total);
+        self.commit(ds, len, Marks::empty());
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn post_in_place(
+        mut self,
+        max: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), PostError> {
+        self.admit(max, Extent::default())?;
+        // SAFETY: the request borrows its queue exclusively, so `fill` cannot reach the ring.
+        let len = unsafe { self.queue().ring.fill(self.inline_offset(), max, fill) };
+        if len > max {
+            return Err(PostError::InlineTooLong { len, max });
+        }
+        let ds = self.close_inline(len);
+        self.commit(ds, len as u32, Marks::empty());
+        Ok(())
+    }
+
+    /// Posts a list that the request does not own. Each entry comes with the CPU's address of it.
+    /// If `borrows`, the regions behind it are kept until the request has been retired.
+    ///
+    /// # Safety
+    /// The device, and for a READ or atomic the poller, may use the entries until then.
+    #[inline(always)]
+    pub(super) unsafe fn post_list(
+        mut self,
+        list: impl Iterator<Item = (Sge, usize)> + Clone,
+        borrows: bool,
+    ) -> Result<(), PostError> {
+        let sges = list.clone().map(|(sge, _)| sge);
+        let len = self.admit(self.header.len(), Extent::of(sges.clone()))?;
+        let (ledger, position) = (self.queue().ledger(), self.poster.cursor.position);
+        if self.operation.fills() && ledger.takes_scatter() {
+            ledger.set_targets(position, list.map(|(sge, host)| (host, sge.len)));
+        }
+        if borrows {
+            ledger.borrow_until(position + 1);
+        }
+        let ds = self.write_list(sges);
+        self.commit(ds, len, Marks::empty());
+        Ok(())
+    }
+
+    /// Posts the contents of a buffer's list. With `fill`, makes those that many bytes first.
+    #[inline(always)]
+    pub(super) fn post_buffer(
+        mut self,
+        mut buffer: Buffer,
+        fill: Option<usize>,
+        marks: Marks,
+    ) -> Result<(), Refused> {
+        let len = match self.admit_buffer(&buffer, fill) {
+            Ok(len) => len,
+            Err(error) => return Err(Refused::new(error, Some(buffer))),
+        };
+        if fill.is_some() {
+            buffer.set_filled(len, 0);
+        }
+        let ds = self.write_list(buffer.list().map(Buffer::sge));
+        // SAFETY: this is the poster, and `admit` found the slot free.
+        unsafe { self.queue().ledger().put_buffer(self.poster.cursor.position, buffer) };
+        self.commit(ds, len, marks | Marks::BUFFER);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn admit_buffer(&mut self, buffer: &Buffer, fill: Option<usize>) -> Result<u32, PostError> {
+        buffer.list().try_for_each(|buffer| self.check_domain(buffer.domain()))?;
+        let Some(len) = fill.map(|len| len as u64) else {
+            return self.admit(self.header.len(), Extent::of(buffer.list().map(Buffer::sge)));
+        };
+        let room = Extent::of(buffer.list().map(Buffer::room));
+        if len > room.bytes {
+            return Err(PostError::OutOfBounds { len, room: room.bytes });
+        }
+        self.admit(0, Extent { bytes: len, ..room })
+    }
+}
+
+/// A whole inline segment of 1 to 12 bytes, composed in registers from loads that may overlap.
+#[inline(always)]
+fn short_inline(bytes: &[u8]) -> Segment {
+    let len = bytes.len();
+    let word = |chunk: &[u8; 4]| u64::from(u32::from_le_bytes(*chunk));
+    let (first, rest) = match (bytes.first_chunk(), bytes.last_chunk(), bytes.last_chunk()) {
+        (Some(first), Some(last), _) if len > 8 => {
+            (word(first), u64::from_le_bytes(*last) >> (8 * (12 - len)))
+        }
+        (Some(first), _, Some(last)) => (word(first), word(last) >> (8 * (8 - len))),
+        _ => (bytes.iter().take(3).rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), 0),
+    };
+    let header = word(&InlineSeg::new(len as u32).to_bytes());
+    (u128::from(header | first << 32) | u128::from(rest) << 64).to_le_bytes()
+}

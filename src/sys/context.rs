@@ -1,0 +1,251 @@
+//! Devices, contexts and their two event descriptors.
+
+use std::ffi::{c_char, c_uint};
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use super::handle::{Handle, check, clear_errno};
+use super::library::CompatPortAttr;
+use super::mlx5dv::mlx5dv_obj;
+use super::verbs::*;
+use super::{Mlx5, Verbs, os};
+
+pub(crate) struct DeviceList {
+    verbs: &'static Verbs,
+    list: NonNull<*mut ibv_device>,
+    len: usize,
+}
+
+impl DeviceList {
+    pub(crate) fn new(verbs: &'static Verbs) -> io::Result<Self> {
+        let mut len = 0;
+        // SAFETY: `len` is writable.
+        let list = unsafe { (verbs.ibv_get_device_list)(&mut len) };
+        let list = NonNull::new(list).ok_or_else(io::Error::last_os_error)?;
+        Ok(Self { verbs, list, len: len.try_into().unwrap_or(0) })
+    }
+
+    fn devices(&self) -> &[*mut ibv_device] {
+        // SAFETY: the list holds `len` pointers until it is freed.
+        unsafe { std::slice::from_raw_parts(self.list.as_ptr(), self.len) }
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        // SAFETY: the list keeps its devices alive.
+        self.devices().iter().map(|&device| text(unsafe { &(*device).name })).collect()
+    }
+
+    pub(crate) fn open(&self, index: usize) -> io::Result<Context> {
+        let (verbs, device) = (self.verbs, self.devices()[index]);
+        clear_errno();
+        // SAFETY: the device is alive, and a context keeps it so after the list is freed.
+        let handle =
+            unsafe { Handle::own((verbs.ibv_open_device)(device), verbs.ibv_close_device) }?;
+        Ok(Context { handle, verbs })
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        // SAFETY: the list came from `ibv_get_device_list` and is freed once.
+        unsafe { (self.verbs.ibv_free_device_list)(self.list.as_ptr()) }
+    }
+}
+
+fn text(chars: &[c_char]) -> String {
+    let bytes: Vec<u8> =
+        chars.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&byte| byte != 0).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// An asynchronous event, already acknowledged.
+pub(crate) struct RawEvent {
+    pub(crate) kind: c_uint,
+    /// The address of the object, or the port number.
+    pub(crate) element: usize,
+    /// The number of the QP, if the event is about one.
+    pub(crate) qpn: u32,
+}
+
+pub(crate) struct Operations {
+    pub(crate) post_send: Option<PostSend>,
+    pub(crate) post_recv: Option<PostRecv<ibv_qp>>,
+    pub(crate) post_srq_recv: Option<PostRecv<ibv_srq>>,
+}
+
+pub(crate) struct Context {
+    handle: Handle<ibv_context>,
+    pub(super) verbs: &'static Verbs,
+}
+
+impl Context {
+    /// # Safety
+    /// `context` must be an open context that outlives the result.
+    pub(crate) unsafe fn adopt(verbs: &'static Verbs, context: NonNull<ibv_context>) -> Self {
+        // SAFETY: passed on to the caller.
+        Self { handle: unsafe { Handle::adopt(context) }, verbs }
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut ibv_context {
+        self.handle.as_ptr()
+    }
+
+    pub(crate) fn is_adopted(&self) -> bool {
+        self.handle.is_adopted()
+    }
+
+    pub(crate) fn name(&self) -> String {
+        // SAFETY: an open context keeps its device alive.
+        text(unsafe { &(*(*self.as_ptr()).device).name })
+    }
+
+    pub(crate) fn is_mlx5(&self, mlx5: &Mlx5) -> bool {
+        // SAFETY: an open context keeps its device alive.
+        unsafe { (mlx5.mlx5dv_is_supported)((*self.as_ptr()).device) }
+    }
+
+    /// The device's attributes, and its firmware version as text.
+    pub(crate) fn query(&self) -> io::Result<(ibv_device_attr, String)> {
+        let mut attr = ibv_device_attr::default();
+        // SAFETY: the context is open and `attr` is writable.
+        check(unsafe { (self.verbs.ibv_query_device)(self.as_ptr(), &mut attr) })?;
+        Ok((attr, text(&attr.fw_ver)))
+    }
+
+    pub(crate) fn query_port(&self, port: u8) -> io::Result<ibv_port_attr> {
+        let mut attr = CompatPortAttr::default();
+        // SAFETY: the context is open and `attr` is writable.
+        check(unsafe { (self.verbs.ibv_query_port)(self.as_ptr(), port, &mut attr) })?;
+        Ok(attr.0)
+    }
+
+    /// An entry of a port's GID table, or `None` if it is empty.
+    pub(crate) fn query_gid(&self, port: u8, index: u8) -> io::Result<Option<ibv_gid_entry>> {
+        let mut entry = ibv_gid_entry::default();
+        let (query, size) = (self.verbs._ibv_query_gid_ex, size_of_val(&entry));
+        // SAFETY: the context is open and `entry` is `size` writable bytes.
+        match check(unsafe { query(self.as_ptr(), port.into(), index.into(), &mut entry, 0, size) })
+        {
+            Err(error) if error.raw_os_error() == Some(libc::ENODATA) => Ok(None),
+            result => result.map(|()| (entry.gid.0 != [0; 16]).then_some(entry)),
+        }
+    }
+
+    /// The provider's data-path calls, which have no symbols.
+    pub(crate) fn operations(&self) -> Operations {
+        let context = self.as_ptr();
+        // SAFETY: the context is open, and these fields do not change.
+        unsafe {
+            Operations {
+                post_send: (*context).post_send,
+                post_recv: (*context).post_recv,
+                post_srq_recv: (*context).post_srq_recv,
+            }
+        }
+    }
+
+    pub(super) fn extension(&self) -> Option<&ContextExtension> {
+        let context = self.as_ptr();
+        // SAFETY: `abi_compat` of all ones says that a `verbs_context` surrounds the context. Its
+        // size is the word just before, and tells whether it reaches back to our first field.
+        unsafe {
+            let extended = (*context).abi_compat.addr() == usize::MAX;
+            let needed = size_of::<ContextExtension>() + size_of::<ibv_context>();
+            (extended && context.cast::<usize>().sub(1).read() >= needed)
+                .then(|| &*context.cast::<ContextExtension>().sub(1))
+        }
+    }
+
+    pub(crate) fn async_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the context is.
+        unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) }
+    }
+
+    /// Takes an asynchronous event. The descriptor must have been made non-blocking.
+    pub(crate) fn next_event(&self) -> io::Result<Option<RawEvent>> {
+        let mut event = ibv_async_event::default();
+        // SAFETY: the context is open and `event` is writable.
+        if !os::ready(check(unsafe {
+            (self.verbs.ibv_get_async_event)(self.as_ptr(), &mut event)
+        }))? {
+            return Ok(None);
+        }
+        let (kind, element) = (event.event_type, event.element);
+        let about_qp = matches!(
+            kind,
+            IBV_EVENT_QP_FATAL..=IBV_EVENT_PATH_MIG_ERR | IBV_EVENT_QP_LAST_WQE_REACHED
+        );
+        // SAFETY: destroying a QP waits for the acknowledgement, so the QP is alive until then.
+        unsafe {
+            let qpn = if about_qp {
+                (*ptr::with_exposed_provenance::<ibv_qp>(element)).qp_num
+            } else {
+                0
+            };
+            (self.verbs.ibv_ack_async_event)(&mut event);
+            Ok(Some(RawEvent { kind, element, qpn }))
+        }
+    }
+}
+
+/// Runs `mlx5dv_init_obj`.
+///
+/// # Safety
+/// The pairs that `mask` selects must be live mlx5 objects and zeroed, writable out-structs.
+pub(super) unsafe fn export(mlx5: &Mlx5, mut objects: mlx5dv_obj, mask: u64) -> io::Result<()> {
+    // SAFETY: passed on to the caller.
+    check(unsafe { (mlx5.mlx5dv_init_obj)(&mut objects, mask) })
+}
+
+pub(crate) struct Channel {
+    handle: Handle<ibv_comp_channel>,
+    pub(crate) context: Arc<Context>,
+}
+
+impl Channel {
+    pub(crate) fn new(context: Arc<Context>) -> io::Result<Self> {
+        let verbs = context.verbs;
+        // SAFETY: the context is open, and the channel keeps it so.
+        let handle = unsafe {
+            Handle::own(
+                (verbs.ibv_create_comp_channel)(context.as_ptr()),
+                verbs.ibv_destroy_comp_channel,
+            )
+        }?;
+        Ok(Self { handle, context })
+    }
+
+    /// # Safety
+    /// `channel` must be a channel of `context` that outlives the result.
+    pub(crate) unsafe fn adopt(context: Arc<Context>, channel: NonNull<ibv_comp_channel>) -> Self {
+        // SAFETY: passed on to the caller.
+        Self { handle: unsafe { Handle::adopt(channel) }, context }
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut ibv_comp_channel {
+        self.handle.as_ptr()
+    }
+
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the channel is.
+        unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).fd) }
+    }
+
+    /// Takes and acknowledges an event, and gives the address of its CQ. The descriptor must have
+    /// been made non-blocking.
+    pub(crate) fn next_event(&self) -> io::Result<Option<usize>> {
+        let (verbs, mut cq, mut cq_context) =
+            (self.context.verbs, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live and both results are writable.
+        if !os::ready(check(unsafe {
+            (verbs.ibv_get_cq_event)(self.as_ptr(), &mut cq, &mut cq_context)
+        }))? {
+            return Ok(None);
+        }
+        // SAFETY: destroying a CQ waits for this acknowledgement, so the CQ is alive.
+        unsafe { (verbs.ibv_ack_cq_events)(cq, 1) };
+        Ok(Some(cq.addr()))
+    }
+}

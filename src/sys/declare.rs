@@ -1,0 +1,102 @@
+//! Macros for C declarations. Each also lists what it declared, for the test against the headers.
+
+/// Declares C structs. `= "path"` names a field as C nests it, and `""` is padding for fields that
+/// we skip. A closing `">="` marks a struct that only the
+/// library allocates, whose tail we leave out.
+macro_rules! c_structs {
+    ($(struct $name:ident { $($field:ident $(= $path:literal)?: $type:ty,)* } $($tail:literal)?;)+) => {
+        $(
+            #[derive(Clone, Copy)]
+            #[repr(C)]
+            pub(crate) struct $name { $(pub(crate) $field: $type,)* }
+
+            impl Default for $name {
+                #[inline]
+                fn default() -> Self {
+                    // SAFETY: the fields are integers, raw pointers, optional function pointers
+                    // and aggregates of those, for all of which zero is a value.
+                    unsafe { std::mem::zeroed() }
+                }
+            }
+
+            #[cfg(test)]
+            impl super::header_check::CType for $name {
+                fn spelling() -> String {
+                    concat!("struct ", stringify!($name)).to_owned()
+                }
+            }
+        )+
+
+        /// C expressions that hold if these structs match the headers.
+        #[cfg(test)]
+        pub(super) fn struct_claims() -> Vec<String> {
+            let mut claims = Vec::new();
+            $(
+                let name = concat!("struct ", stringify!($name));
+                let relation = [$($tail,)? "=="][0];
+                claims.push(format!("sizeof({name}) {relation} {}", size_of::<$name>()));
+                $(
+                    let path = [$($path,)? stringify!($field)][0];
+                    let span = memoffset::span_of!($name, $field);
+                    claims.extend(super::header_check::field(name, path, span));
+                )*
+            )+
+            claims
+        }
+    };
+}
+
+/// Declares C constants.
+macro_rules! c_constants {
+    ($($type:ty { $($name:ident = $value:expr,)+ })+) => {
+        $($(pub(crate) const $name: $type = $value;)+)+
+
+        /// C expressions that hold if these constants match the headers.
+        #[cfg(test)]
+        pub(super) fn constant_claims() -> Vec<String> {
+            vec![$($(format!("{} == {}", stringify!($name), $name),)+)+]
+        }
+    };
+}
+
+/// Declares a library's functions, each at the symbol version that matches our structs.
+/// Those under `optional` came after the oldest release that we support.
+macro_rules! c_library {
+    (
+        $(#[$doc:meta])*
+        struct $library:ident {
+            $($version:literal fn $name:ident($($argument:ty),*) -> $result:ty;)+
+        } optional {
+            $($late_version:literal fn $late:ident($($late_argument:ty),*) -> $late_result:ty;)*
+        }
+    ) => {
+        $(#[$doc])*
+        pub(crate) struct $library {
+            $(pub(super) $name: unsafe extern "C" fn($($argument),*) -> $result,)+
+            $(pub(super) $late: Option<unsafe extern "C" fn($($late_argument),*) -> $late_result>,)*
+        }
+
+        impl $library {
+            fn bind(library: &Loaded) -> Result<Self, String> {
+                // SAFETY: each symbol has the declared type at that version. A test holds the
+                // types against the installed headers.
+                unsafe {
+                    Ok(Self {
+                        $($name: library.function(stringify!($name), $version)?,)+
+                        $($late: library.function(stringify!($late), $late_version).ok(),)*
+                    })
+                }
+            }
+
+            /// C expressions that hold if these prototypes match the headers.
+            #[cfg(test)]
+            pub(super) fn claims() -> Vec<String> {
+                use super::header_check::{CType, prototype};
+                vec![
+                    $(prototype(stringify!($name), <$result>::spelling(), &[$(<$argument>::spelling()),*]),)+
+                    $(prototype(stringify!($late), <$late_result>::spelling(), &[$(<$late_argument>::spelling()),*]),)*
+                ]
+            }
+        }
+    };
+}

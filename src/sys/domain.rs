@@ -1,0 +1,204 @@
+//! Protection domains, and the thread domains, keys and address handles inside them.
+
+use std::ffi::c_uint;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use mlx5_hwdefs::AddressVector;
+
+use super::context::export;
+use super::handle::{Handle, clear_errno};
+use super::mlx5dv::*;
+use super::verbs::*;
+use super::{Context, Mlx5};
+
+fn unsupported() -> io::Error {
+    io::Error::from_raw_os_error(libc::EOPNOTSUPP)
+}
+
+pub(crate) struct Pd {
+    handle: Handle<ibv_pd>,
+    pub(crate) context: Arc<Context>,
+}
+
+impl Pd {
+    pub(crate) fn new(context: Arc<Context>) -> io::Result<Self> {
+        let verbs = context.verbs;
+        // SAFETY: the context is open, and the domain keeps it so.
+        let handle =
+            unsafe { Handle::own((verbs.ibv_alloc_pd)(context.as_ptr()), verbs.ibv_dealloc_pd) }?;
+        Ok(Self { handle, context })
+    }
+
+    /// Gives `None` if the domain belongs to another context.
+    ///
+    /// # Safety
+    /// `pd` must be a protection domain that outlives the result.
+    pub(crate) unsafe fn adopt(context: Arc<Context>, pd: NonNull<ibv_pd>) -> Option<Self> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            ((*pd.as_ptr()).context == context.as_ptr())
+                .then(|| Self { handle: Handle::adopt(pd), context })
+        }
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut ibv_pd {
+        self.handle.as_ptr()
+    }
+}
+
+/// A thread domain and the parent domain that joins it to a PD. All its QPs share one doorbell
+/// register, which no other QP has.
+pub(crate) struct ThreadDomain {
+    parent: Handle<ibv_pd>,
+    _td: Handle<ibv_td>,
+    _pd: Arc<Pd>,
+}
+
+impl ThreadDomain {
+    pub(crate) fn new(pd: Arc<Pd>) -> io::Result<Self> {
+        let context = &pd.context;
+        let Some(&ContextExtension {
+            alloc_parent_domain: Some(alloc_parent),
+            alloc_td: Some(alloc_td),
+            dealloc_td: Some(dealloc_td),
+            ..
+        }) = context.extension()
+        else {
+            return Err(unsupported());
+        };
+        // SAFETY: the context and the PD are live, and the result keeps them so. The parent domain
+        // is declared first, so it goes before the thread domain.
+        unsafe {
+            let td = Handle::own(
+                alloc_td(context.as_ptr(), &mut ibv_td_init_attr::default()),
+                dealloc_td,
+            )?;
+            let mut attr = ibv_parent_domain_init_attr {
+                pd: pd.as_ptr(),
+                td: td.as_ptr(),
+                ..Default::default()
+            };
+            let parent = Handle::own(
+                alloc_parent(context.as_ptr(), &mut attr),
+                context.verbs.ibv_dealloc_pd,
+            )?;
+            Ok(Self { parent, _td: td, _pd: pd })
+        }
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut ibv_pd {
+        self.parent.as_ptr()
+    }
+}
+
+pub(crate) struct Mr {
+    handle: Handle<ibv_mr>,
+    pub(crate) lkey: u32,
+    pub(crate) rkey: u32,
+    pub(crate) len: usize,
+    _pd: Arc<Pd>,
+}
+
+impl Mr {
+    /// # Safety
+    /// The device may use the range as `access` allows until the result is gone.
+    pub(crate) unsafe fn new(
+        pd: &Arc<Pd>,
+        addr: *mut u8,
+        len: usize,
+        iova: u64,
+        access: c_uint,
+    ) -> io::Result<Self> {
+        let verbs = pd.context.verbs;
+        clear_errno();
+        // SAFETY: the PD is live, and the caller vouches for the range.
+        let handle = unsafe {
+            Handle::own(
+                (verbs.ibv_reg_mr_iova2)(pd.as_ptr(), addr.cast(), len, iova, access),
+                verbs.ibv_dereg_mr,
+            )
+        }?;
+        Ok(Self::wrap(pd, handle))
+    }
+
+    /// # Safety
+    /// As for [`Mr::new`].
+    pub(crate) unsafe fn dmabuf(
+        pd: &Arc<Pd>,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        iova: u64,
+        access: c_uint,
+    ) -> io::Result<Self> {
+        let verbs = pd.context.verbs;
+        let register = verbs.ibv_reg_dmabuf_mr.ok_or_else(unsupported)?;
+        clear_errno();
+        // SAFETY: the PD is live, and the kernel takes its own reference to the dma-buf.
+        let handle = unsafe {
+            let mr = register(pd.as_ptr(), offset, len, iova, fd.as_raw_fd(), access.cast_signed());
+            Handle::own(mr, verbs.ibv_dereg_mr)
+        }?;
+        Ok(Self::wrap(pd, handle))
+    }
+
+    /// Gives `None` if the region belongs to another PD.
+    ///
+    /// # Safety
+    /// `mr` must be a memory region that outlives the result.
+    pub(crate) unsafe fn adopt(pd: &Arc<Pd>, mr: NonNull<ibv_mr>) -> Option<Self> {
+        // SAFETY: passed on to the caller.
+        unsafe { ((*mr.as_ptr()).pd == pd.as_ptr()).then(|| Self::wrap(pd, Handle::adopt(mr))) }
+    }
+
+    fn wrap(pd: &Arc<Pd>, handle: Handle<ibv_mr>) -> Self {
+        // SAFETY: the region is live, and these fields do not change.
+        let ibv_mr { lkey, rkey, length, .. } = unsafe { *handle.as_ptr() };
+        Self { handle, lkey, rkey, len: length, _pd: pd.clone() }
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut ibv_mr {
+        self.handle.as_ptr()
+    }
+
+    /// Deregisters the region, and says whether the device has lost its access.
+    pub(crate) fn deregister(mut self) -> bool {
+        // SAFETY: `self` is consumed.
+        unsafe { self.handle.destroy() }
+    }
+}
+
+pub(crate) struct Ah {
+    handle: Handle<ibv_ah>,
+    _pd: Arc<Pd>,
+}
+
+impl Ah {
+    pub(crate) fn new(pd: &Arc<Pd>, mut attr: ibv_ah_attr) -> io::Result<Self> {
+        let verbs = pd.context.verbs;
+        clear_errno();
+        // SAFETY: the PD is live, and the handle keeps it so.
+        let handle = unsafe {
+            Handle::own((verbs.ibv_create_ah)(pd.as_ptr(), &mut attr), verbs.ibv_destroy_ah)
+        }?;
+        Ok(Self { handle, _pd: pd.clone() })
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut ibv_ah {
+        self.handle.as_ptr()
+    }
+
+    /// The vector that libmlx5 built. `mlx5` must drive this device.
+    pub(crate) fn export(&self, mlx5: &Mlx5) -> io::Result<AddressVector> {
+        let mut out = mlx5dv_ah::default();
+        let objects = mlx5dv_obj { ah_in: self.as_ptr(), ah_out: &mut out, ..Default::default() };
+        // SAFETY: the handle is live, and on success `av` points at the 48 bytes inside it.
+        unsafe {
+            export(mlx5, objects, MLX5DV_OBJ_AH)?;
+            Ok(AddressVector::from_bytes(out.av.cast::<[u8; 48]>().read()))
+        }
+    }
+}

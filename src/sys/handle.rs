@@ -1,0 +1,93 @@
+//! Ownership of one verbs object.
+
+use std::ffi::c_int;
+use std::io;
+use std::ptr::NonNull;
+
+type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
+
+/// A live verbs object. Dropping it destroys the object, unless it was adopted.
+pub(super) struct Handle<T> {
+    object: NonNull<T>,
+    destroy: Option<Destroy<T>>,
+    creator: u32,
+}
+
+// SAFETY: verbs calls may come from any thread. Those that a thread domain leaves unlocked are
+// posts, which the owning queue serialises.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    /// Takes the result of a creating call, which is null with `errno` set on failure.
+    ///
+    /// # Safety
+    /// `object` must be null, or valid until `destroy` is called on it.
+    pub(super) unsafe fn own(object: *mut T, destroy: Destroy<T>) -> io::Result<Self> {
+        let object = NonNull::new(object).ok_or_else(last_error)?;
+        Ok(Self { object, destroy: Some(destroy), creator: std::process::id() })
+    }
+
+    /// # Safety
+    /// `object` must outlive the handle.
+    pub(super) unsafe fn adopt(object: NonNull<T>) -> Self {
+        Self { object, destroy: None, creator: std::process::id() }
+    }
+
+    #[inline]
+    pub(super) fn as_ptr(&self) -> *mut T {
+        self.object.as_ptr()
+    }
+
+    pub(super) fn is_adopted(&self) -> bool {
+        self.destroy.is_none()
+    }
+
+    /// Whether this is a forked copy. It shares the creator's descriptor, so any command from
+    /// here would act on the creator's object.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.creator != std::process::id()
+    }
+
+    /// Destroys the object now, and says whether it is gone.
+    ///
+    /// # Safety
+    /// The object must not be used afterwards.
+    pub(super) unsafe fn destroy(&mut self) -> bool {
+        match self.destroy.take() {
+            // SAFETY: the object is live, and `take` makes this its only destruction.
+            Some(destroy) if !self.is_inherited() => unsafe { destroy(self.as_ptr()) == 0 },
+            _ => false,
+        }
+    }
+}
+
+impl<T> Drop for Handle<T> {
+    fn drop(&mut self) {
+        // SAFETY: this is the last use.
+        unsafe { self.destroy() };
+    }
+}
+
+/// Converts a result that is 0, an errno of either sign, or -1 with `errno` set.
+pub(super) fn check(result: c_int) -> io::Result<()> {
+    match result {
+        0 => Ok(()),
+        -1 => Err(last_error()),
+        errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
+    }
+}
+
+/// Some provider paths fail without setting `errno`; call this before those.
+pub(super) fn clear_errno() {
+    // SAFETY: the pointer is this thread's `errno`.
+    unsafe { *libc::__errno_location() = 0 };
+}
+
+fn last_error() -> io::Error {
+    match io::Error::last_os_error() {
+        error if error.raw_os_error() == Some(0) => io::Error::from_raw_os_error(libc::EINVAL),
+        error => error,
+    }
+}

@@ -1,0 +1,129 @@
+//! Holds our declarations against the installed headers, by having the C compiler assert them.
+
+use std::io::Write;
+use std::ops::Range;
+use std::process::{Command, Output, Stdio};
+
+use memoffset::{offset_of, span_of};
+
+use super::library::CompatPortAttr;
+use super::verbs::{AtomicTarget, ContextExtension, RdmaTarget, UdTarget};
+use super::{Mlx5, Verbs, mlx5dv, verbs};
+
+/// How C spells a type.
+pub(super) trait CType {
+    fn spelling() -> String;
+}
+
+macro_rules! spell {
+    ($($type:ty = $spelling:literal,)+) => {
+        $(impl CType for $type {
+            fn spelling() -> String {
+                $spelling.to_owned()
+            }
+        })+
+    };
+}
+
+spell! {
+    () = "void",
+    std::ffi::c_void = "void",
+    bool = "bool",
+    u8 = "uint8_t",
+    i32 = "int",
+    u32 = "uint32_t",
+    u64 = "uint64_t",
+    usize = "size_t",
+    CompatPortAttr = "struct _compat_ibv_port_attr",
+}
+
+impl<T: CType> CType for *mut T {
+    fn spelling() -> String {
+        T::spelling() + " *"
+    }
+}
+
+pub(super) fn field(name: &str, path: &str, span: Range<usize>) -> Option<String> {
+    let (offset, size) = (span.start, span.len());
+    (!path.is_empty()).then(|| {
+        format!("offsetof({name}, {path}) == {offset} && sizeof((({name} *)0)->{path}) == {size}")
+    })
+}
+
+pub(super) fn prototype(name: &str, result: String, arguments: &[String]) -> String {
+    let arguments = if arguments.is_empty() { "void".to_owned() } else { arguments.join(", ") };
+    format!("__builtin_types_compatible_p(__typeof__({name}), {result}({arguments}))")
+}
+
+/// The unions and the back-to-front struct, which `c_structs!` cannot describe.
+fn irregular_claims() -> Vec<String> {
+    let mut claims = Vec::new();
+    macro_rules! members {
+        ($member:literal, $type:ident: $($field:ident)+) => {$(
+            let (start, span) = (offset_of!(verbs::ibv_send_wr, wr), span_of!($type, $field));
+            let path = concat!("wr.", $member, ".", stringify!($field));
+            claims.extend(field("struct ibv_send_wr", path, start + span.start..start + span.end));
+        )+};
+    }
+    members!("rdma", RdmaTarget: remote_addr rkey);
+    members!("atomic", AtomicTarget: remote_addr compare_add swap rkey);
+    members!("ud", UdTarget: ah remote_qpn remote_qkey);
+
+    macro_rules! extension {
+        ($($field:ident)+) => {$(
+            claims.push(format!(
+                "offsetof(struct verbs_context, context) - offsetof(struct verbs_context, {}) == {}",
+                stringify!($field),
+                size_of::<ContextExtension>() - offset_of!(ContextExtension, $field),
+            ));
+        )+};
+    }
+    extension!(alloc_parent_domain dealloc_td alloc_td sz);
+    claims
+}
+
+fn compile(claims: &[String]) -> Output {
+    let mut cc = Command::new("cc")
+        .args(["-fsyntax-only", "-xc", "-"])
+        .stdin(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .expect("a C compiler, as `cc`");
+    let assertions: String =
+        claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")).collect();
+    let source = format!("#include <stddef.h>\n#include <infiniband/mlx5dv.h>\n{assertions}");
+    cc.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+    cc.wait_with_output().unwrap()
+}
+
+#[test]
+fn declarations_match_the_installed_headers() {
+    let claims = [
+        verbs::struct_claims(),
+        verbs::constant_claims(),
+        mlx5dv::struct_claims(),
+        mlx5dv::constant_claims(),
+        Verbs::claims(),
+        Mlx5::claims(),
+        irregular_claims(),
+    ];
+    let output = compile(&claims.concat());
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn a_wrong_declaration_is_caught() {
+    let wrong_field = field("struct ibv_sge", "lkey", 8..12).unwrap();
+    let wrong_prototype = prototype("ibv_fork_init", "void".to_owned(), &[]);
+    for claim in [wrong_field, wrong_prototype] {
+        let stderr = compile(std::slice::from_ref(&claim)).stderr;
+        assert!(String::from_utf8_lossy(&stderr).contains("static assertion failed"), "{claim}");
+    }
+}
+
+#[test]
+fn every_symbol_resolves_at_its_pinned_version() {
+    let verbs = Verbs::get().unwrap();
+    assert!(verbs.ibv_reg_dmabuf_mr.is_some() && verbs.ibv_is_fork_initialized.is_some());
+    Mlx5::get().unwrap();
+}

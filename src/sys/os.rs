@@ -1,0 +1,81 @@
+//! The few system calls that the standard library lacks.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::Duration;
+
+fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Whether a non-blocking read found something.
+pub(super) fn ready(read: io::Result<()>) -> io::Result<bool> {
+    match read {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) =>
+        {
+            Ok(false)
+        }
+        read => read.map(|()| true),
+    }
+}
+
+/// `RLIMIT_MEMLOCK` in bytes, or `None` if there is no limit.
+pub(crate) fn locked_memory_limit() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: `limit` is writable.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+}
+
+/// One descriptor that is readable when a device's event descriptor is, or after [`Self::wake`].
+pub(crate) struct Notifier {
+    epoll: OwnedFd,
+    eventfd: File,
+}
+
+impl Notifier {
+    /// Also makes `events` non-blocking.
+    pub(crate) fn new(events: BorrowedFd<'_>) -> io::Result<Self> {
+        // SAFETY: plain system calls on live descriptors; each new descriptor gets one owner.
+        unsafe {
+            let flags = check(libc::fcntl(events.as_raw_fd(), libc::F_GETFL))?;
+            check(libc::fcntl(events.as_raw_fd(), libc::F_SETFL, flags | libc::O_NONBLOCK))?;
+            let epoll = OwnedFd::from_raw_fd(check(libc::epoll_create1(libc::EPOLL_CLOEXEC))?);
+            let eventfd =
+                File::from_raw_fd(check(libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK))?);
+            for fd in [events.as_raw_fd(), eventfd.as_raw_fd()] {
+                let mut event = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
+                check(libc::epoll_ctl(epoll.as_raw_fd(), libc::EPOLL_CTL_ADD, fd, &mut event))?;
+            }
+            Ok(Self { epoll, eventfd })
+        }
+    }
+
+    pub(crate) fn wake(&self) {
+        // It fails only when the counter is full, and then the descriptor is readable already.
+        let _ = (&self.eventfd).write(&1u64.to_ne_bytes());
+    }
+
+    /// Undoes [`Self::wake`].
+    pub(crate) fn clear(&self) {
+        // It fails only when there was nothing to clear.
+        let _ = (&self.eventfd).read(&mut [0; 8]);
+    }
+}
+
+impl AsFd for Notifier {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+/// Sleeps until `fd` is readable, a signal arrives or `timeout` passes.
+pub(crate) fn sleep_on(fd: BorrowedFd<'_>, timeout: Duration) -> io::Result<()> {
+    let mut fd = libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    let tv_sec = timeout.as_secs().min(i32::MAX as u64).cast_signed();
+    let timeout = libc::timespec { tv_sec, tv_nsec: timeout.subsec_nanos().into() };
+    // SAFETY: both pointers are to live locals.
+    ready(check(unsafe { libc::ppoll(&mut fd, 1, &timeout, std::ptr::null()) }).map(drop)).map(drop)
+}

@@ -1,0 +1,437 @@
+//! What we use of `<infiniband/verbs.h>`.
+
+#![allow(non_camel_case_types)]
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+pub(crate) type PostSend =
+    unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
+pub(crate) type PostRecv<Q> =
+    unsafe extern "C" fn(*mut Q, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
+pub(crate) type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
+
+c_structs! {
+    struct ibv_device {
+        ops = "_ops": [usize; 2],
+        node_type: c_int,
+        transport_type: c_int,
+        name: [c_char; 64],
+    } ">=";
+    struct ibv_context {
+        device: *mut ibv_device,
+        skipped0 = "": [usize; 11],
+        poll_cq = "ops.poll_cq": Option<PollCq>,
+        req_notify_cq = "ops.req_notify_cq": Option<unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int>,
+        skipped1 = "": [usize; 7],
+        post_srq_recv = "ops.post_srq_recv": Option<PostRecv<ibv_srq>>,
+        skipped2 = "": [usize; 4],
+        post_send = "ops.post_send": Option<PostSend>,
+        post_recv = "ops.post_recv": Option<PostRecv<ibv_qp>>,
+        skipped3 = "": [usize; 5],
+        cmd_fd: c_int,
+        async_fd: c_int,
+        num_comp_vectors: c_int,
+        mutex: libc::pthread_mutex_t,
+        abi_compat: *mut c_void,
+    };
+    struct ibv_device_attr {
+        fw_ver: [c_char; 64],
+        node_guid: u64,
+        sys_image_guid: u64,
+        max_mr_size: u64,
+        page_size_cap: u64,
+        vendor_id: u32,
+        vendor_part_id: u32,
+        hw_ver: u32,
+        max_qp: c_int,
+        max_qp_wr: c_int,
+        device_cap_flags: c_uint,
+        max_sge: c_int,
+        max_sge_rd: c_int,
+        max_cq: c_int,
+        max_cqe: c_int,
+        max_mr: c_int,
+        max_pd: c_int,
+        max_qp_rd_atom: c_int,
+        skipped0 = "": [c_int; 2],
+        max_qp_init_rd_atom: c_int,
+        max_ee_init_rd_atom: c_int,
+        atomic_cap: c_uint,
+        skipped1 = "": [c_int; 11],
+        max_srq: c_int,
+        max_srq_wr: c_int,
+        max_srq_sge: c_int,
+        max_pkeys: u16,
+        local_ca_ack_delay: u8,
+        phys_port_cnt: u8,
+    };
+    struct ibv_port_attr {
+        state: c_uint,
+        max_mtu: c_uint,
+        active_mtu: c_uint,
+        gid_tbl_len: c_int,
+        port_cap_flags: u32,
+        max_msg_sz: u32,
+        skipped0 = "": [u32; 2],
+        pkey_tbl_len: u16,
+        lid: u16,
+        sm_lid: u16,
+        lmc: u8,
+        skipped1 = "": [u8; 7],
+        link_layer: u8,
+        flags: u8,
+    } ">=";
+    struct ibv_gid_entry {
+        gid: Gid,
+        gid_index: u32,
+        port_num: u32,
+        gid_type: u32,
+        ndev_ifindex: u32,
+    };
+    struct ibv_async_event {
+        element: usize,
+        event_type: c_uint,
+    };
+    struct ibv_pd {
+        context: *mut ibv_context,
+    } ">=";
+    struct ibv_td {
+        context: *mut ibv_context,
+    };
+    struct ibv_td_init_attr {
+        comp_mask: u32,
+    };
+    struct ibv_parent_domain_init_attr {
+        pd: *mut ibv_pd,
+        td: *mut ibv_td,
+        comp_mask: u32,
+        skipped = "": [usize; 3],
+    };
+    struct ibv_mr {
+        context: *mut ibv_context,
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        handle: u32,
+        lkey: u32,
+        rkey: u32,
+    };
+    struct ibv_ah {
+        context: *mut ibv_context,
+    } ">=";
+    struct ibv_global_route {
+        dgid: Gid,
+        flow_label: u32,
+        sgid_index: u8,
+        hop_limit: u8,
+        traffic_class: u8,
+    };
+    struct ibv_ah_attr {
+        grh: ibv_global_route,
+        dlid: u16,
+        sl: u8,
+        src_path_bits: u8,
+        static_rate: u8,
+        is_global: u8,
+        port_num: u8,
+    };
+    struct ibv_comp_channel {
+        context: *mut ibv_context,
+        fd: c_int,
+    } ">=";
+    struct ibv_cq {
+        context: *mut ibv_context,
+        channel: *mut ibv_comp_channel,
+        cq_context: *mut c_void,
+        handle: u32,
+        cqe: c_int,
+    } ">=";
+    struct ibv_cq_init_attr_ex {
+        cqe: u32,
+        cq_context: *mut c_void,
+        channel: *mut ibv_comp_channel,
+        comp_vector: u32,
+        wc_flags: u64,
+        comp_mask: u32,
+        flags: u32,
+        parent_domain: *mut ibv_pd,
+    };
+    struct ibv_cq_ex {
+        context: *mut ibv_context,
+    } ">=";
+    struct ibv_srq {
+        context: *mut ibv_context,
+        srq_context: *mut c_void,
+        pd: *mut ibv_pd,
+    } ">=";
+    struct ibv_srq_attr {
+        max_wr: u32,
+        max_sge: u32,
+        srq_limit: u32,
+    };
+    struct ibv_srq_init_attr {
+        srq_context: *mut c_void,
+        attr: ibv_srq_attr,
+    };
+    struct ibv_qp {
+        context: *mut ibv_context,
+        qp_context: *mut c_void,
+        pd: *mut ibv_pd,
+        send_cq: *mut ibv_cq,
+        recv_cq: *mut ibv_cq,
+        srq: *mut ibv_srq,
+        handle: u32,
+        qp_num: u32,
+        state: c_uint,
+        qp_type: c_uint,
+    } ">=";
+    struct ibv_qp_cap {
+        max_send_wr: u32,
+        max_recv_wr: u32,
+        max_send_sge: u32,
+        max_recv_sge: u32,
+        max_inline_data: u32,
+    };
+    struct ibv_qp_init_attr {
+        qp_context: *mut c_void,
+        send_cq: *mut ibv_cq,
+        recv_cq: *mut ibv_cq,
+        srq: *mut ibv_srq,
+        cap: ibv_qp_cap,
+        qp_type: c_uint,
+        sq_sig_all: c_int,
+    };
+    struct ibv_qp_init_attr_ex {
+        qp_context: *mut c_void,
+        send_cq: *mut ibv_cq,
+        recv_cq: *mut ibv_cq,
+        srq: *mut ibv_srq,
+        cap: ibv_qp_cap,
+        qp_type: c_uint,
+        sq_sig_all: c_int,
+        comp_mask: u32,
+        pd: *mut ibv_pd,
+        skipped = "": [u64; 7],
+        send_ops_flags: u64,
+    };
+    struct ibv_qp_attr {
+        qp_state: c_uint,
+        cur_qp_state: c_uint,
+        path_mtu: c_uint,
+        path_mig_state: c_uint,
+        qkey: u32,
+        rq_psn: u32,
+        sq_psn: u32,
+        dest_qp_num: u32,
+        qp_access_flags: c_uint,
+        cap: ibv_qp_cap,
+        ah_attr: ibv_ah_attr,
+        alt_ah_attr: ibv_ah_attr,
+        pkey_index: u16,
+        alt_pkey_index: u16,
+        en_sqd_async_notify: u8,
+        sq_draining: u8,
+        max_rd_atomic: u8,
+        max_dest_rd_atomic: u8,
+        min_rnr_timer: u8,
+        port_num: u8,
+        timeout: u8,
+        retry_cnt: u8,
+        rnr_retry: u8,
+        alt_port_num: u8,
+        alt_timeout: u8,
+        rate_limit: u32,
+    };
+    struct ibv_sge {
+        addr: u64,
+        length: u32,
+        lkey: u32,
+    };
+    struct ibv_send_wr {
+        wr_id: u64,
+        next: *mut ibv_send_wr,
+        sg_list: *mut ibv_sge,
+        num_sge: c_int,
+        opcode: c_uint,
+        send_flags: c_uint,
+        imm_data: u32,
+        wr: SendTarget,
+        skipped = "": [u64; 7],
+    };
+    struct ibv_recv_wr {
+        wr_id: u64,
+        next: *mut ibv_recv_wr,
+        sg_list: *mut ibv_sge,
+        num_sge: c_int,
+    };
+    struct ibv_wc {
+        wr_id: u64,
+        status: c_uint,
+        opcode: c_uint,
+        vendor_err: u32,
+        byte_len: u32,
+        imm_data: u32,
+        qp_num: u32,
+        src_qp: u32,
+        wc_flags: c_uint,
+        pkey_index: u16,
+        slid: u16,
+        sl: u8,
+        dlid_path_bits: u8,
+    };
+}
+
+/// `union ibv_gid`.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+pub(crate) struct Gid(pub(crate) [u8; 16]);
+
+/// The `wr` union of `ibv_send_wr`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) union SendTarget {
+    pub(crate) rdma: RdmaTarget,
+    pub(crate) atomic: AtomicTarget,
+    pub(crate) ud: UdTarget,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct RdmaTarget {
+    pub(crate) remote_addr: u64,
+    pub(crate) rkey: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct AtomicTarget {
+    pub(crate) remote_addr: u64,
+    pub(crate) compare_add: u64,
+    pub(crate) swap: u64,
+    pub(crate) rkey: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct UdTarget {
+    pub(crate) ah: *mut ibv_ah,
+    pub(crate) remote_qpn: u32,
+    pub(crate) remote_qkey: u32,
+}
+
+/// The end of `struct verbs_context`, which lies just before an extended `ibv_context` and grows
+/// downwards. It holds the calls that have no symbol.
+#[repr(C)]
+pub(crate) struct ContextExtension {
+    pub(crate) alloc_parent_domain: Option<
+        unsafe extern "C" fn(*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd,
+    >,
+    pub(crate) dealloc_td: Option<unsafe extern "C" fn(*mut ibv_td) -> c_int>,
+    pub(crate) alloc_td:
+        Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_td_init_attr) -> *mut ibv_td>,
+    skipped: [usize; 22],
+    pub(crate) sz: usize,
+}
+
+c_constants! {
+    c_uint {
+        IBV_PORT_INIT = 2,
+        IBV_PORT_ARMED = 3,
+        IBV_PORT_ACTIVE = 4,
+        IBV_PORT_ACTIVE_DEFER = 5,
+        IBV_MTU_256 = 1,
+        IBV_MTU_4096 = 5,
+        IBV_GID_TYPE_ROCE_V1 = 1,
+        IBV_GID_TYPE_ROCE_V2 = 2,
+        IBV_ATOMIC_NONE = 0,
+        IBV_FORK_DISABLED = 0,
+        IBV_ACCESS_LOCAL_WRITE = 1,
+        IBV_ACCESS_REMOTE_WRITE = 1 << 1,
+        IBV_ACCESS_REMOTE_READ = 1 << 2,
+        IBV_ACCESS_REMOTE_ATOMIC = 1 << 3,
+        IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
+        IBV_QPT_RC = 2,
+        IBV_QPT_UC = 3,
+        IBV_QPT_UD = 4,
+        IBV_QPS_RESET = 0,
+        IBV_QPS_INIT = 1,
+        IBV_QPS_RTR = 2,
+        IBV_QPS_RTS = 3,
+        IBV_QPS_ERR = 6,
+        IBV_QP_INIT_ATTR_PD = 1,
+        IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
+        IBV_WR_RDMA_WRITE = 0,
+        IBV_WR_RDMA_WRITE_WITH_IMM = 1,
+        IBV_WR_SEND = 2,
+        IBV_WR_SEND_WITH_IMM = 3,
+        IBV_WR_RDMA_READ = 4,
+        IBV_WR_ATOMIC_CMP_AND_SWP = 5,
+        IBV_WR_ATOMIC_FETCH_AND_ADD = 6,
+        IBV_SEND_FENCE = 1,
+        IBV_SEND_SIGNALED = 1 << 1,
+        IBV_SEND_SOLICITED = 1 << 2,
+        IBV_SEND_INLINE = 1 << 3,
+        IBV_WC_SUCCESS = 0,
+        IBV_WC_LOC_LEN_ERR = 1,
+        IBV_WC_LOC_QP_OP_ERR = 2,
+        IBV_WC_LOC_PROT_ERR = 4,
+        IBV_WC_WR_FLUSH_ERR = 5,
+        IBV_WC_MW_BIND_ERR = 6,
+        IBV_WC_BAD_RESP_ERR = 7,
+        IBV_WC_LOC_ACCESS_ERR = 8,
+        IBV_WC_REM_INV_REQ_ERR = 9,
+        IBV_WC_REM_ACCESS_ERR = 10,
+        IBV_WC_REM_OP_ERR = 11,
+        IBV_WC_RETRY_EXC_ERR = 12,
+        IBV_WC_RNR_RETRY_EXC_ERR = 13,
+        IBV_WC_REM_ABORT_ERR = 16,
+        IBV_WC_RECV_RDMA_WITH_IMM = 129,
+        IBV_WC_GRH = 1,
+        IBV_WC_WITH_IMM = 1 << 1,
+        IBV_EVENT_CQ_ERR = 0,
+        IBV_EVENT_QP_FATAL = 1,
+        IBV_EVENT_QP_REQ_ERR = 2,
+        IBV_EVENT_QP_ACCESS_ERR = 3,
+        IBV_EVENT_PATH_MIG_ERR = 7,
+        IBV_EVENT_DEVICE_FATAL = 8,
+        IBV_EVENT_PORT_ACTIVE = 9,
+        IBV_EVENT_PORT_ERR = 10,
+        IBV_EVENT_LID_CHANGE = 11,
+        IBV_EVENT_PKEY_CHANGE = 12,
+        IBV_EVENT_SM_CHANGE = 13,
+        IBV_EVENT_SRQ_ERR = 14,
+        IBV_EVENT_SRQ_LIMIT_REACHED = 15,
+        IBV_EVENT_QP_LAST_WQE_REACHED = 16,
+        IBV_EVENT_CLIENT_REREGISTER = 17,
+        IBV_EVENT_GID_CHANGE = 18,
+    }
+    c_int {
+        IBV_QP_STATE = 1,
+        IBV_QP_ACCESS_FLAGS = 1 << 3,
+        IBV_QP_PKEY_INDEX = 1 << 4,
+        IBV_QP_PORT = 1 << 5,
+        IBV_QP_QKEY = 1 << 6,
+        IBV_QP_AV = 1 << 7,
+        IBV_QP_PATH_MTU = 1 << 8,
+        IBV_QP_TIMEOUT = 1 << 9,
+        IBV_QP_RETRY_CNT = 1 << 10,
+        IBV_QP_RNR_RETRY = 1 << 11,
+        IBV_QP_RQ_PSN = 1 << 12,
+        IBV_QP_MAX_QP_RD_ATOMIC = 1 << 13,
+        IBV_QP_MIN_RNR_TIMER = 1 << 15,
+        IBV_QP_SQ_PSN = 1 << 16,
+        IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17,
+        IBV_QP_CAP = 1 << 19,
+        IBV_QP_DEST_QPN = 1 << 20,
+        IBV_SRQ_LIMIT = 1 << 1,
+    }
+    u8 {
+        IBV_LINK_LAYER_ETHERNET = 2,
+        IBV_QPF_GRH_REQUIRED = 1,
+    }
+    u64 {
+        IBV_QP_EX_WITH_RDMA_WRITE = 1,
+        IBV_QP_EX_WITH_SEND = 1 << 2,
+        IBV_QP_EX_WITH_RDMA_READ = 1 << 4,
+    }
+}
