@@ -1,17 +1,19 @@
 //! Controlling the emulator from a program that runs under it.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{Breach, ENV_VAR, Fault, Rule, Stats};
 
 /// The name of the control socket in the emulator's directory.
 pub(crate) const SOCKET: &str = "control";
+const LONGEST_MESSAGE: u64 = 16 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
@@ -37,9 +39,16 @@ pub(crate) enum Reply {
     Breaches(Vec<Breach>),
 }
 
-/// Sends one line of JSON, in one piece.
+/// Sends a message in one piece. Its only zero byte is its last.
 pub(crate) fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
-    stream.write_all((serde_json::to_string(message)? + "\n").as_bytes())
+    stream.write_all(&postcard::to_allocvec_cobs(message).map_err(io::Error::other)?)
+}
+
+/// Receives a message. The ends take turns, so there is never a second behind it.
+pub(crate) fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
+    let mut bytes = Vec::new();
+    BufReader::new(stream.take(LONGEST_MESSAGE)).read_until(0, &mut bytes)?;
+    postcard::from_bytes_cobs(&mut bytes).map_err(io::Error::other)
 }
 
 /// The controls of the NIC that this process runs under: every device of its fabric.
@@ -50,7 +59,7 @@ pub(crate) fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Res
 /// # Panics
 /// These are tools for tests, so each panics if it names a QP or a device that does not exist.
 #[derive(Debug)]
-pub struct Nic(Mutex<BufReader<UnixStream>>);
+pub struct Nic(Mutex<UnixStream>);
 
 impl Nic {
     /// Connects to the emulator that this process runs under.
@@ -58,17 +67,13 @@ impl Nic {
         let absent =
             || io::Error::new(io::ErrorKind::NotFound, "this process is not under an emulator");
         let dir = std::env::var_os(ENV_VAR).ok_or_else(absent)?;
-        Ok(Self(Mutex::new(BufReader::new(UnixStream::connect(Path::new(&dir).join(SOCKET))?))))
+        Ok(Self(Mutex::new(UnixStream::connect(Path::new(&dir).join(SOCKET))?)))
     }
 
     #[track_caller]
     fn request(&self, request: Request) -> Reply {
-        let mut stream = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut line = String::new();
-        let reply = send(stream.get_ref(), &request)
-            .and_then(|()| stream.read_line(&mut line))
-            .and_then(|_| Ok(serde_json::from_str::<Result<Reply, String>>(&line)?));
-        match reply {
+        let stream = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        match send(&stream, &request).and_then(|()| receive::<Result<Reply, String>>(&stream)) {
             Ok(Ok(reply)) => reply,
             Ok(Err(refusal)) => panic!("the emulator refused {request:?}: {refusal}"),
             Err(error) => panic!("the emulator did not answer {request:?}: {error}"),

@@ -20,6 +20,9 @@ mod config;
 mod control;
 mod emulator;
 mod error;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod harness;
 mod kernel;
 mod linux;

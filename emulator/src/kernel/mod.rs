@@ -216,7 +216,8 @@ impl<H: Host> Kernel<H> {
                 self.create_qp(call, command)
             }
             Command::ExCreateQp => match self.input(call, CORE_IN)? {
-                abi::ExCreateQp { base, comp_mask: 0, create_flags: 0, .. } => {
+                // The one flag blocks the loopback of multicasts, and there are none.
+                abi::ExCreateQp { base, comp_mask: 0, create_flags: 0 | 2, .. } => {
                     self.create_qp(call, base)
                 }
                 _ => Err(Errno::OPNOTSUPP),

@@ -56,7 +56,12 @@ impl<H: Host> Kernel<H> {
         };
         self.admit(call, Kind::Qp, pinned)?;
 
-        let (qpn, cap, user_handle) = (self.nic.create_qp(spec), command.cap, command.user_handle);
+        let granted = abi::QpCap {
+            max_recv_wr: rq.map_or(0, |ring| ring.count),
+            max_recv_sge: rq.map_or(0, |ring| ring.stride / DS_BYTES as u32),
+            ..command.cap
+        };
+        let (qpn, cap, user_handle) = (self.nic.create_qp(spec), granted, command.user_handle);
         let qp =
             Some(Box::new(QpRecord { cap, sq_sig_all: command.sq_sig_all, ..Default::default() }));
         let qp_handle =

@@ -2,7 +2,7 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 use std::{fs, io};
@@ -139,16 +139,20 @@ fn attach(pid: Pid) -> Result<std::os::fd::OwnedFd, Error> {
     }
 }
 
+/// The processes whose `file` under `/proc` is one that `wanted` accepts.
+fn processes(file: &str, wanted: impl Fn(&[u8]) -> bool) -> Vec<Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    let read = |pid: &Pid| fs::read(format!("/proc/{}/{file}", pid.as_raw_nonzero()));
+    pids.filter(|pid| read(pid).is_ok_and(|bytes| wanted(&bytes))).collect()
+}
+
 /// The children of this process, adopted ones included.
 fn children() -> Vec<Pid> {
-    let tasks = fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
-    let lists: Vec<_> =
-        tasks.filter_map(|task| fs::read_to_string(task.path().join("children")).ok()).collect();
-    lists
-        .iter()
-        .flat_map(|list| list.split_whitespace())
-        .filter_map(|pid| Pid::from_raw(pid.parse().ok()?))
-        .collect()
+    let line = format!("PPid:\t{}", std::process::id());
+    processes("status", |status| {
+        status.split(|byte| *byte == b'\n').any(|each| each == line.as_bytes())
+    })
 }
 
 pub(super) fn reap_orphans(program: Pid) {
@@ -160,13 +164,9 @@ pub(super) fn reap_orphans(program: Pid) {
 /// The processes whose environment names this run's directory.
 fn marked(dir: &Path) -> Vec<Pid> {
     let mark = [ENV_VAR.as_bytes(), b"=", dir.as_os_str().as_bytes()].concat();
-    let is_marked = |process: &PathBuf| {
-        let environment = fs::read(process.join("environ")).unwrap_or_default();
+    processes("environ", |environment| {
         environment.split(|byte| *byte == 0).any(|entry| entry == mark)
-    };
-    let processes = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
-    let pid = |process: &PathBuf| Pid::from_raw(process.file_name()?.to_str()?.parse().ok()?);
-    processes.filter_map(|process| pid(&process).filter(|_| is_marked(&process))).collect()
+    })
 }
 
 /// Kills what the program has left running. Without us, such a process could not even `stat`.

@@ -1,6 +1,5 @@
 //! The emulator's end of the control socket.
 
-use std::io::{BufRead, BufReader, Read};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -10,19 +9,13 @@ use crate::nic::{AsyncEvent, State};
 
 /// A client sends each request in one piece and then reads, so nothing should ever wait this long.
 const PATIENCE: Duration = Duration::from_secs(5);
-const LONGEST_REQUEST: u64 = 4096;
 
 impl Supervisor<'_> {
     /// Serves one request. Returns false when the client has gone.
     pub(super) fn serve_client(&mut self, stream: &UnixStream) -> bool {
         let _ = (stream.set_read_timeout(Some(PATIENCE)), stream.set_write_timeout(Some(PATIENCE)));
-        let mut line = String::new();
-        if !matches!(BufReader::new(stream.take(LONGEST_REQUEST)).read_line(&mut line), Ok(1..)) {
-            return false;
-        }
-        let request = serde_json::from_str(&line)
-            .map_err(|error| format!("{error}; are both ends the same version?"));
-        let reply = request.and_then(|request| self.obey(request));
+        let Ok(request) = control::receive(stream) else { return false };
+        let reply = self.obey(request);
         self.settle();
         // The client must not run on past a breach that ends the run.
         self.failure.is_some() || control::send(stream, &reply).is_ok()

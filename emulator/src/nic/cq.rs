@@ -24,7 +24,7 @@ pub(crate) struct CqSpec {
 pub(crate) struct Cq {
     pub spec: CqSpec,
     produced: u32,
-    /// The consumer index when it was last read.
+    /// The furthest consumer index seen. Just after a resize, the record is one behind it.
     consumed: u32,
     /// `produced` just after the last solicited or failed completion.
     last_solicited: Option<u32>,
@@ -108,7 +108,8 @@ impl<M: GuestMemory> Nic<M> {
         if fits {
             // The library copies entries up to this one, and counts it as consumed.
             self.write_cqe(cqn, &Completion::new(CqeOpcode::RESIZE_CQ, Cqe::default()));
-            self.cqs[cqn].spec.ring = ring;
+            let cq = &mut self.cqs[cqn];
+            (cq.spec.ring, cq.consumed) = (ring, cq.consumed.wrapping_add(1));
         }
         fits
     }
@@ -155,9 +156,9 @@ impl<M: GuestMemory> Nic<M> {
     fn read_consumer(&mut self, cqn: u32) {
         let cq = &mut self.cqs[cqn];
         let Ok(index) = self.dma.read_record(cq.spec.dbrec, DBREC_CQ_CONSUMER) else { return };
-        if cq.behind(index) <= CQ_INDEX_MASK / 2 || cq.spec.ignore_overrun {
+        if cq.behind(index) <= cq.behind(cq.consumed) || cq.spec.ignore_overrun {
             cq.consumed = index;
-        } else {
+        } else if cq.behind(index) > CQ_INDEX_MASK / 2 {
             let detail = format!("the index is {index} after {} CQEs", cq.produced & CQ_INDEX_MASK);
             self.breaches.push(Breach::new(Rule::CqConsumer, "CQ", cqn, detail));
         }

@@ -1,0 +1,127 @@
+//! `mlx5-direct emulate`, as a user meets it.
+
+use std::fs::{self, Permissions};
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_mlx5-direct");
+
+fn emulate(program: impl AsRef<Path>, flags: &str, script: &str) -> Command {
+    let mut command = Command::new(program.as_ref());
+    command.arg("emulate").args(flags.split_whitespace()).args(["--", "sh", "-c", script]);
+    command
+}
+
+/// The exit code, and all that was printed.
+fn outcome(command: &mut Command) -> (Option<i32>, String) {
+    let output = command.output().unwrap();
+    (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn it_exits_with_the_programs_status() {
+    for (script, code) in [("true", 0), ("exit 7", 7), ("kill -KILL $$", 137)] {
+        assert_eq!(outcome(&mut emulate(PROGRAM, "", script)), (Some(code), String::new()));
+    }
+}
+
+#[test]
+fn bad_input_gets_one_line() {
+    let cases = [
+        ("-- /no/such/program", 127, "cannot run /no/such/program"),
+        ("-- /dev/null", 126, "cannot run /dev/null"),
+        ("--loss 2 -- true", 125, "loss is 2, but must be from 0 to 1"),
+        ("--mtu 1024,512 -- true", 125, "a device index is 1, but must be below 1"),
+    ];
+    for (arguments, expected, message) in cases {
+        let (code, text) = outcome(Command::new(PROGRAM).arg("emulate").args(arguments.split(' ')));
+        assert!(
+            code == Some(expected) && text.contains(message) && text.lines().count() == 1,
+            "{code:?} {text}"
+        );
+    }
+}
+
+#[test]
+fn flags_shape_the_devices() {
+    let flags = "--link-layer roce --devices 2 --mtu 4096,512 --atomics none --max-message 8192 --memlock 32768";
+    let (code, text) =
+        outcome(&mut emulate(PROGRAM, flags, "ibv_devinfo -v -d mlx5_1; echo locked $(ulimit -l)"));
+    assert_eq!(code, Some(0));
+    for expected in ["Ethernet", "512 (2)", "ATOMIC_NONE", "0x2000", "192.0.2.2", "locked 32"] {
+        assert!(text.contains(expected), "no {expected} in {text}");
+    }
+}
+
+/// A script in which a stock server and its client exchange two messages.
+fn pingpong() -> String {
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let run = format!("ibv_rc_pingpong -e -n 1 -s 8 -p {port}");
+    let listening = format!("grep -qs ':{port:04X} .* 0A ' /proc/net/tcp /proc/net/tcp6");
+    format!("{run} & until {listening}; do kill -0 $! || exit; done; {run} 127.0.0.1 && wait $!")
+}
+
+#[test]
+fn the_trace_decodes_commands_wqes_and_cqes() {
+    let (code, text) = outcome(&mut emulate(PROGRAM, "--trace", &pingpong()));
+    assert_eq!(code, Some(0), "{text}");
+    for expected in
+        ["RegMr", "Rtr to Rts", "SEND qpn=0x10", "len=8", "RESP_SEND qpn=0x10", "doorbell"]
+    {
+        assert!(text.contains(expected), "no {expected} in {text}");
+    }
+}
+
+#[test]
+fn it_needs_no_root() {
+    const NOBODY: u32 = 65534;
+    // A place that any user can reach. `cp` writes the copy, since a descriptor that we held open
+    // could leak into another test's child, and keep the file from being run.
+    let dir = tempfile::tempdir_in("/tmp").unwrap();
+    fs::set_permissions(&dir, Permissions::from_mode(0o777)).unwrap();
+    let copy = dir.path().join("mlx5-direct");
+    assert!(Command::new("cp").arg(PROGRAM).arg(&copy).status().unwrap().success());
+    let mut command = emulate(&copy, "", &format!("test $(id -u) != 0 || exit; {}", pingpong()));
+    if fs::metadata("/proc/self").unwrap().uid() == 0 {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    let (code, text) = outcome(command.current_dir(&dir).env("TMPDIR", dir.path()));
+    assert!(code == Some(0) && text.contains("1 iters"), "{code:?} {text}");
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), 1, "it left a file");
+}
+
+#[test]
+fn a_signal_reaches_the_program_and_nothing_is_left() {
+    // The orphan has a session and an environment of its own.
+    let orphan = r#"(setsid env -i /bin/sleep 600 & echo $! "$MLX5_EMULATOR")"#;
+    for (signal, trap, code) in [("TERM", "", 143), ("USR1", "trap 'exit 9' USR1;", 9)] {
+        let script = format!("{trap} {orphan}; sleep 600 & wait");
+        let mut child = emulate(PROGRAM, "", &script).stdout(Stdio::piped()).spawn().unwrap();
+        let line = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let (pid, dir) = line.split_once(' ').unwrap();
+        let traces = [Path::new("/proc").join(pid), dir.into()];
+        assert!(traces.iter().all(|path| path.exists()));
+        let kill = format!("kill -{signal} {}", child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        assert_eq!(child.wait().unwrap().code(), Some(code));
+        assert!(traces.iter().all(|path| !path.exists()), "{traces:?}");
+    }
+}
+
+#[test]
+fn an_inner_emulate_joins_the_outer() {
+    let inner = |flags| {
+        outcome(&mut emulate(
+            PROGRAM,
+            "--devices 2",
+            &format!("'{PROGRAM}' emulate {flags} -- ibv_devices"),
+        ))
+    };
+    let (code, text) = inner("");
+    assert!(code == Some(0) && text.contains("mlx5_1"), "{text}");
+    let (code, text) = inner("--loss 0.1");
+    assert!(code == Some(125) && text.contains("do not nest"), "{text}");
+}

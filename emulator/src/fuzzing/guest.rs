@@ -1,0 +1,116 @@
+//! A guest that is a block of plain memory.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use rustix::io::Errno;
+
+use crate::kernel::{ChannelId, Host};
+use crate::nic::{GuestMemory, Space, UarMemory, UarWords, Unmapped};
+
+pub(super) const BASE: u64 = 0x10_0000;
+pub(super) const SIZE: usize = 0x2_0000;
+
+/// The guest's bytes, by address.
+pub(super) struct Memory(Vec<u8>);
+
+impl Memory {
+    pub(super) fn get(&mut self, addr: u64, len: usize) -> Option<&mut [u8]> {
+        self.0.get_mut(usize::try_from(addr.checked_sub(BASE)?).ok()?..)?.get_mut(..len)
+    }
+
+    pub(super) fn put(&mut self, addr: u64, bytes: &[u8]) {
+        if let Some(place) = self.get(addr, bytes.len()) {
+            place.copy_from_slice(bytes);
+        }
+    }
+}
+
+/// Plays the program, which runs while the NIC does.
+pub(super) type Meanwhile = Box<dyn FnMut(&mut Memory)>;
+
+pub(super) struct Guest {
+    pub memory: Memory,
+    pub pages: Vec<Rc<UarWords>>,
+    /// When set, an access outside these ranges panics.
+    pub allowed: Option<Vec<Range<u64>>>,
+    /// Runs before each access.
+    pub meanwhile: Option<Meanwhile>,
+    channels: BTreeMap<ChannelId, Vec<u8>>,
+}
+
+impl Guest {
+    pub(super) fn new() -> Self {
+        let (memory, channels) = (Memory(vec![0; SIZE]), BTreeMap::new());
+        Self { memory, pages: Vec::new(), allowed: None, meanwhile: None, channels }
+    }
+
+    fn access(&mut self, addr: u64, len: usize) -> Option<&mut [u8]> {
+        if let Some(allowed) = &self.allowed {
+            let inside = |range: &Range<u64>| range.start <= addr && addr + len as u64 <= range.end;
+            assert!(
+                allowed.iter().any(inside),
+                "{len} bytes at {addr:#x} are in no queue or region"
+            );
+        }
+        if let Some(meanwhile) = &mut self.meanwhile {
+            meanwhile(&mut self.memory);
+        }
+        self.memory.get(addr, len)
+    }
+}
+
+impl GuestMemory for Guest {
+    fn read(&mut self, _: Space, addr: u64, into: &mut [u8]) -> Result<(), Unmapped> {
+        into.copy_from_slice(self.access(addr, into.len()).ok_or(Unmapped)?);
+        Ok(())
+    }
+
+    fn write(&mut self, _: Space, ranges: &[(u64, usize)], mut bytes: &[u8]) {
+        for &(addr, len) in ranges {
+            let part = bytes.split_off(..len).expect("there are bytes for every range");
+            if let Some(place) = self.access(addr, len) {
+                place.copy_from_slice(part);
+            }
+        }
+    }
+}
+
+impl Host for Guest {
+    fn is_mapped(&mut self, _: Space, range: Range<u64>, _: bool) -> bool {
+        BASE <= range.start && range.end <= BASE + SIZE as u64
+    }
+
+    fn map_uar(&mut self, _: u32, _: u64) -> Result<UarMemory, Errno> {
+        let page = Rc::new(std::array::from_fn(|_| 0.into()));
+        self.pages.push(Rc::clone(&page));
+        Ok(Box::new(page))
+    }
+
+    fn close_device(&mut self, _: u32) {}
+
+    fn open_file(&mut self, _: i32) -> Result<(Space, u64), Errno> {
+        Ok((Space(2), BASE + SIZE as u64))
+    }
+
+    fn close_file(&mut self, _: Space) {}
+
+    fn open_channel(&mut self) -> Result<(ChannelId, u32), Errno> {
+        let fd = self.channels.len() as u32;
+        self.channels.insert(ChannelId(fd.into()), Vec::new());
+        Ok((ChannelId(fd.into()), fd))
+    }
+
+    fn find_channel(&mut self, fd: i32) -> Option<ChannelId> {
+        fd.try_into().ok().map(ChannelId)
+    }
+
+    fn post_event(&mut self, channel: ChannelId, event: &[u8]) -> bool {
+        self.channels.get_mut(&channel).map(|queue| queue.extend(event)).is_some()
+    }
+
+    fn drain_events(&mut self, channel: ChannelId) -> Vec<u8> {
+        self.channels.get_mut(&channel).map(std::mem::take).unwrap_or_default()
+    }
+}

@@ -1,0 +1,17 @@
+//! The emulator, judged by programs on stock libibverbs and libmlx5.
+
+mod errors;
+mod events;
+mod faults;
+mod harness;
+mod memory;
+mod operations;
+mod pair;
+mod puppet;
+mod raw;
+mod rules;
+mod stock;
+#[path = "../support/mod.rs"]
+mod support;
+mod traits;
+mod verbs;
