@@ -1,21 +1,71 @@
 //! The `mlx5-direct` command.
 
-mod emulate;
+/// As `println!`, but a closed or full output is an error to return, not a panic.
+macro_rules! say {
+    ($($format:tt)*) => {{
+        let written = std::io::Write::write_fmt(
+            &mut std::io::stdout(),
+            format_args!("{}\n", format_args!($($format)*)),
+        );
+        anyhow::Context::context(written, "cannot write to standard output")
+    }};
+}
 
+mod demo;
+mod emulate;
+mod flags;
+mod info;
+mod pingpong;
+mod wait;
+
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
+use clap::error::ErrorKind;
+
+const FAILED: u8 = 1;
+const BAD_USAGE: u8 = 2;
 
 /// A userspace driver for ConnectX (mlx5) RDMA cards, and a software card to run it on.
 #[derive(Debug, Parser)]
 #[command(name = "mlx5-direct", version)]
 enum Command {
+    /// List devices, ports, GIDs and limits, and the path that each device would take
+    Info(info::Args),
+    /// Run verified sends, writes, reads and atomics, and show their cost beside verbs
+    Demo(demo::Args),
+    /// Bounce messages off a peer, which may be ibv_rc_pingpong or its UC or UD twin
+    Pingpong(pingpong::Args),
     /// Run a program on a software ConnectX, and exit with its status
     Emulate(emulate::Args),
 }
 
 fn main() -> ExitCode {
-    match Command::parse() {
-        Command::Emulate(args) => emulate::run(args),
+    let outcome = match Command::try_parse() {
+        Ok(Command::Info(args)) => info::run(&args),
+        Ok(Command::Demo(args)) => demo::run(&args),
+        Ok(Command::Pingpong(args)) => pingpong::run(&args),
+        Ok(Command::Emulate(args)) => return emulate::run(args),
+        Err(error) => return bad_usage(&error),
+    };
+    outcome.map_or_else(|error| fail(FAILED, format_args!("{error:#}")), |()| ExitCode::SUCCESS)
+}
+
+/// Prints help or the version whole, and a mistake on one line.
+fn bad_usage(error: &clap::Error) -> ExitCode {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        error.exit();
     }
+    let text = error.to_string();
+    let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    let words: Vec<_> = cause.split_whitespace().collect();
+    fail(BAD_USAGE, format_args!("{}; see --help", words.join(" ")))
+}
+
+fn fail(status: u8, message: impl Display) -> ExitCode {
+    // If this fails too, the status is all that is left to tell.
+    let _ = writeln!(io::stderr(), "mlx5-direct: {message}");
+    ExitCode::from(status)
 }

@@ -1,0 +1,187 @@
+//! `mlx5-direct info`: devices, ports, GIDs and limits, and the path that each device would take.
+
+use anyhow::{Result, bail};
+use mlx5_direct::{Device, LinkLayer, Port};
+use serde::Serialize;
+
+/// Goes up when a key of the JSON is removed or changes its meaning, but not when one is added.
+const FORMAT: u32 = 1;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// Only this device
+    #[arg(short = 'd', long, value_name = "NAME")]
+    ib_dev: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    format: u32,
+    emulated: bool,
+    devices: Vec<DeviceReport>,
+    errors: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct DeviceReport {
+    name: String,
+    guid: String,
+    firmware: String,
+    vendor_id: u32,
+    part_id: u32,
+    backend: String,
+    backend_reason: String,
+    atomics: bool,
+    limits: Limits,
+    ports: Vec<PortReport>,
+}
+
+#[derive(Serialize)]
+struct Limits {
+    qps: u32,
+    depth: u32,
+    sges: u32,
+    read_sges: u32,
+    cq_entries: u32,
+    srq_depth: u32,
+    srq_sges: u32,
+    read_depth: u8,
+    responder_depth: u8,
+    region_bytes: u64,
+}
+
+#[derive(Serialize)]
+struct PortReport {
+    number: u8,
+    state: String,
+    link_layer: String,
+    lid: Option<u16>,
+    active_mtu: u32,
+    max_mtu: u32,
+    max_message: u32,
+    gids: Vec<GidReport>,
+}
+
+#[derive(Serialize)]
+struct GidReport {
+    index: u8,
+    gid: String,
+    kind: String,
+    default: bool,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let emulated = mlx5_emulator::is_emulated();
+    let mut report = Report { format: FORMAT, emulated, devices: Vec::new(), errors: Vec::new() };
+    // One device that will not open must not hide the others.
+    for device in open(args) {
+        match device.and_then(|device| DeviceReport::new(&device)) {
+            Ok(device) => report.devices.push(device),
+            Err(error) => report.errors.push(error.to_string()),
+        }
+    }
+    if args.json {
+        say!("{}", serde_json::to_string_pretty(&report)?)?;
+    } else {
+        report.devices.iter().try_for_each(|device| device.print(emulated))?;
+    }
+    report.errors.dedup();
+    if !report.errors.is_empty() {
+        bail!("{}", report.errors.join("; "));
+    }
+    Ok(())
+}
+
+fn open(args: &Args) -> Vec<mlx5_direct::Result<Device>> {
+    match (&args.ib_dev, Device::list()) {
+        (Some(name), _) => vec![Device::open(name)],
+        (None, Ok(names)) if !names.is_empty() => {
+            names.iter().map(|name| Device::open(name)).collect()
+        }
+        // The driver's error says why there is none, and what to do.
+        (None, _) => vec![Device::open_default()],
+    }
+}
+
+impl DeviceReport {
+    fn new(device: &Device) -> mlx5_direct::Result<Self> {
+        let info = device.info();
+        let guid = [48, 32, 16, 0].map(|shift| format!("{:04x}", (info.guid >> shift) as u16));
+        Ok(Self {
+            name: info.name.clone(),
+            guid: guid.join(":"),
+            firmware: info.firmware.clone(),
+            vendor_id: info.vendor_id,
+            part_id: info.part_id,
+            backend: device.backend().to_string(),
+            backend_reason: device.backend_reason().to_owned(),
+            atomics: device.has_atomics(),
+            limits: Limits {
+                qps: info.max_qps,
+                depth: info.max_depth,
+                sges: info.max_sges,
+                read_sges: info.max_read_sges,
+                cq_entries: info.max_cq_entries,
+                srq_depth: info.max_srq_depth,
+                srq_sges: info.max_srq_sges,
+                read_depth: info.max_read_depth,
+                responder_depth: info.max_responder_depth,
+                region_bytes: info.max_region,
+            },
+            ports: device.ports()?.iter().map(PortReport::new).collect(),
+        })
+    }
+
+    fn print(&self, emulated: bool) -> Result<()> {
+        let Self { name, guid, firmware, vendor_id, part_id, backend, backend_reason, .. } = self;
+        let Limits { qps, depth, sges, read_sges, read_depth, responder_depth, .. } = self.limits;
+        let Limits { cq_entries, srq_depth, srq_sges, region_bytes, .. } = self.limits;
+        say!("{name}{}", if emulated { " (emulated)" } else { "" })?;
+        say!("  path     {backend}: {backend_reason}")?;
+        say!("  model    vendor {vendor_id:#06x}, part {part_id}, firmware {firmware}")?;
+        say!("  GUID     {guid}")?;
+        say!("  QPs      up to {qps}, of {depth} requests with {sges} SGEs")?;
+        say!("  READs    up to {read_depth} out and {responder_depth} in, with {read_sges} SGEs")?;
+        say!("  atomics  {}", if self.atomics { "yes" } else { "no" })?;
+        say!("  CQs      of up to {cq_entries} entries")?;
+        say!("  SRQs     of up to {srq_depth} receives with {srq_sges} SGEs")?;
+        say!("  regions  of up to {region_bytes:#x} bytes")?;
+        self.ports.iter().try_for_each(PortReport::print)
+    }
+}
+
+impl PortReport {
+    fn new(port: &Port) -> Self {
+        let gids = port.gids.iter().map(|entry| GidReport {
+            index: entry.index,
+            gid: entry.gid.to_string(),
+            kind: entry.kind.to_string(),
+            default: port.default_gid() == Some(*entry),
+        });
+        Self {
+            number: port.number,
+            state: port.state.to_string(),
+            link_layer: port.link_layer.to_string(),
+            lid: (port.link_layer == LinkLayer::InfiniBand).then_some(port.lid),
+            active_mtu: port.active_mtu.bytes(),
+            max_mtu: port.max_mtu.bytes(),
+            max_message: port.max_message,
+            gids: gids.collect(),
+        }
+    }
+
+    fn print(&self) -> Result<()> {
+        let Self { number, state, link_layer, active_mtu, max_mtu, max_message, .. } = self;
+        let lid = self.lid.map(|lid| format!(", LID {lid}")).unwrap_or_default();
+        say!(
+            "  port {number:<3} {state}, {link_layer}{lid}, MTU {active_mtu} of {max_mtu}, \
+             messages of up to {max_message} bytes"
+        )?;
+        self.gids.iter().try_for_each(|GidReport { index, gid, kind, default }| {
+            say!("    GID {index:<2} {gid} ({kind}{})", if *default { ", default" } else { "" })
+        })
+    }
+}

@@ -1,0 +1,281 @@
+//! One end of a pingpong: a QP that has at most one message on its way in each direction.
+
+use std::net::Ipv6Addr;
+
+use anyhow::{Result, bail, ensure};
+use mlx5_direct::{
+    Address, Buffer, Completion, CompletionChannel, CompletionQueue, Destination, Device,
+    DoorbellKind, ErrorKind, Mtu, Port, PortState, QueuePair, Rc, Request, Transport, Uc, Ud, Wait,
+    kind,
+};
+
+use super::Args;
+use super::handshake::Record;
+use crate::wait::Patience;
+
+const SEND_DEPTH: usize = 16;
+const MAX_INLINE: usize = 256;
+const GRH_BYTES: usize = 40;
+/// The stock programs post one buffer many times. Each of our receives owns one, so bound them.
+const RECEIVE_BYTES: usize = 4 << 20;
+/// In a fresh buffer, so that a message that was never delivered cannot pass for zeros.
+const POISON: u8 = 0xa5;
+
+/// What differs between the transports.
+pub(super) trait Link: Transport + Sized {
+    /// What a send needs to know of the peer.
+    type Peer;
+    const DATAGRAM: bool;
+
+    fn connect(qp: &mut QueuePair<Self>, peer: &Address) -> mlx5_direct::Result<Self::Peer>;
+    fn message<'q>(qp: &'q mut QueuePair<Self>, to: &'q Self::Peer) -> Request<'q, kind::Message>;
+}
+
+macro_rules! connected {
+    ($($transport:ty),+) => {$(
+        impl Link for $transport {
+            type Peer = ();
+            const DATAGRAM: bool = false;
+
+            fn connect(qp: &mut QueuePair<Self>, peer: &Address) -> mlx5_direct::Result<()> {
+                qp.connect(peer)
+            }
+
+            fn message<'q>(qp: &'q mut QueuePair<Self>, (): &()) -> Request<'q, kind::Message> {
+                qp.send()
+            }
+        }
+    )+};
+}
+
+connected!(Rc, Uc);
+
+impl Link for Ud {
+    type Peer = Destination;
+    const DATAGRAM: bool = true;
+
+    fn connect(qp: &mut QueuePair<Self>, peer: &Address) -> mlx5_direct::Result<Destination> {
+        qp.destination(peer)
+    }
+
+    fn message<'q>(qp: &'q mut QueuePair<Self>, to: &'q Destination) -> Request<'q, kind::Message> {
+        qp.send_to(to)
+    }
+}
+
+pub(super) struct Endpoint<T> {
+    device: Device,
+    qp: QueuePair<T>,
+    cq: CompletionQueue,
+    channel: Option<CompletionChannel>,
+    patience: Patience,
+    size: usize,
+    needs_grh: bool,
+    /// Told a GID, a stock peer adds a GRH, which it cannot do without a `-g` of its own.
+    tells_gid: bool,
+    peer_qpn: u32,
+    /// There is one buffer more than the receive queue holds.
+    spare: Vec<Buffer>,
+    sending: bool,
+    arrived: Option<Buffer>,
+}
+
+impl<T: Link> Endpoint<T> {
+    pub(super) fn open(args: &Args) -> Result<Self> {
+        let device = args.device.open()?;
+        let port = port(&device, args.device.ib_port)?;
+        check_sizes::<T>(args, &port)?;
+        let mut route = args.device.route().port(port.number);
+        if !T::DATAGRAM {
+            route = route.mtu(args.mtu.unwrap_or(Mtu::B1024));
+        }
+
+        let size = args.size();
+        let capacity = size.max(1) + if T::DATAGRAM { GRH_BYTES } else { 0 };
+        let depth = (args.rx_depth as usize)
+            .min((RECEIVE_BYTES / capacity).max(1))
+            .min(device.info().max_depth as usize);
+        let channel = args.events.then(|| device.completion_channel()).transpose()?;
+        let cq = match &channel {
+            Some(channel) => device.cq_builder().channel(channel).build(SEND_DEPTH + depth)?,
+            None => device.completion_queue(SEND_DEPTH + depth)?,
+        };
+        let pd = device.protection_domain()?;
+        let builder = || {
+            let builder = pd.qp::<T>(&cq).route(route).scatter_to_cqe(true);
+            builder.send_depth(SEND_DEPTH).recv_depth(depth)
+        };
+        let qp = match builder().max_inline(if size <= MAX_INLINE { size } else { 0 }).build() {
+            Err(error) if error.kind() == ErrorKind::Limit => builder().max_inline(0).build()?,
+            qp => qp?,
+        };
+        let mut spare = pd.buffers(depth + 1, capacity)?;
+        for buffer in &mut spare {
+            buffer.set_len(capacity)?;
+            buffer.fill(POISON);
+        }
+
+        let mut endpoint = Self {
+            device,
+            qp,
+            cq,
+            channel,
+            patience: Patience::new(args.timeout()),
+            size,
+            needs_grh: port.needs_grh,
+            tells_gid: port.needs_grh || args.device.gid_idx.is_some(),
+            peer_qpn: 0,
+            spare,
+            sending: false,
+            arrived: None,
+        };
+        endpoint.refill()?;
+        Ok(endpoint)
+    }
+
+    pub(super) fn describe(&self) -> String {
+        let (name, backend) = (&self.device.info().name, self.device.backend());
+        let emulated = if mlx5_emulator::is_emulated() { " (emulated)" } else { "" };
+        let waiting = if self.channel.is_some() { "sleeping on events" } else { "polling" };
+        let how = match self.qp.doorbell() {
+            DoorbellKind::Verbs => self.device.backend_reason().to_owned(),
+            doorbell => format!("{doorbell}, {}-byte CQEs", self.cq.cqe_size()),
+        };
+        format!("{name}{emulated}, {backend} ({how}), {waiting}")
+    }
+
+    pub(super) fn record(&self) -> Record {
+        let address = self.qp.address();
+        let gid = address.gid().filter(|_| self.tells_gid).unwrap_or(Ipv6Addr::UNSPECIFIED);
+        Record { lid: address.lid(), qpn: address.qpn(), psn: address.psn(), gid }
+    }
+
+    pub(super) fn connect(&mut self, Record { lid, qpn, psn, gid }: Record) -> Result<T::Peer> {
+        ensure!(
+            !(self.needs_grh && gid.is_unspecified()),
+            "the peer sent no GID, and this port needs one: start the peer with -g"
+        );
+        self.peer_qpn = qpn;
+        Ok(T::connect(&mut self.qp, &Address::new(qpn, psn).with_lid(lid).with_gid(gid))?)
+    }
+
+    /// Sends a message that was received.
+    pub(super) fn send(&mut self, peer: &T::Peer, message: Buffer) -> Result<()> {
+        // On UC and UD, an answer that finds no receive is lost.
+        self.refill()?;
+        let inline = message.len() <= self.qp.limits().max_inline;
+        let request = T::message(&mut self.qp, peer).signaled(0);
+        if inline {
+            request.inline(&message)?;
+            self.spare.push(message);
+        } else {
+            request.buffer(message)?;
+        }
+        self.qp.ring();
+        self.sending = true;
+        Ok(())
+    }
+
+    pub(super) fn send_copy(&mut self, peer: &T::Peer, bytes: &[u8]) -> Result<()> {
+        let Some(mut message) = self.spare.pop() else { bail!("no buffer is free to send from") };
+        message.clear();
+        message.extend_from_slice(bytes)?;
+        self.send(peer, message)
+    }
+
+    /// Waits for the peer's next message, and for our last one to have left.
+    pub(super) fn receive(&mut self) -> Result<Buffer> {
+        self.finish()?;
+        loop {
+            match self.arrived.take() {
+                Some(message) => return Ok(message),
+                None => self.progress()?,
+            }
+        }
+    }
+
+    /// Waits for our last message to have left.
+    pub(super) fn finish(&mut self) -> Result<()> {
+        self.patience.restart();
+        while self.sending {
+            self.progress()?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn recycle(&mut self, buffer: Buffer) -> Result<()> {
+        self.spare.push(buffer);
+        self.refill()
+    }
+
+    fn refill(&mut self) -> Result<()> {
+        while self.qp.recv_free() > 0
+            && let Some(mut buffer) = self.spare.pop()
+        {
+            buffer.clear();
+            self.qp.receive(0, buffer)?;
+        }
+        Ok(())
+    }
+
+    /// Takes one completion, or waits a while for one.
+    fn progress(&mut self) -> Result<()> {
+        let mut next = None;
+        self.cq.poll_at_most(1, |completion| next = Some(completion));
+        let in_time = match (next, &mut self.channel) {
+            (Some(completion), _) => self.take(completion)? || self.patience.left().is_some(),
+            (None, None) => self.patience.pause(),
+            (None, Some(channel)) => match self.patience.left() {
+                Some(left) => channel.wait(&mut [&mut self.cq], Wait::up_to(left))?,
+                None => false,
+            },
+        };
+        ensure!(
+            in_time,
+            "nothing came from the peer for {:?}: it has stopped, a message was lost, or its \
+             --transport, -s, -m or -n differs",
+            self.patience.timeout()
+        );
+        Ok(())
+    }
+
+    /// Gives `false` for a datagram from a stranger, which is dropped.
+    fn take(&mut self, completion: Completion) -> Result<bool> {
+        let len = completion.result()?;
+        if !completion.operation().is_receive() {
+            self.sending = false;
+            self.spare.extend(completion.into_buffer());
+        } else if completion.sender().is_some_and(|sender| sender.qpn != self.peer_qpn) {
+            self.spare.extend(completion.into_buffer());
+            return self.refill().map(|()| false);
+        } else {
+            let size = self.size;
+            ensure!(len == size, "the peer sent {len} bytes, not {size}: give both the same -s");
+            ensure!(self.arrived.is_none(), "the peer sent a message out of turn");
+            self.arrived = completion.into_buffer();
+        }
+        Ok(true)
+    }
+}
+
+/// With none active this is the first, and making the QP then says what is wrong with it.
+fn port(device: &Device, number: Option<u8>) -> Result<Port> {
+    let active = device.ports()?.into_iter().find(|port| port.state == PortState::Active);
+    Ok(device.port(number.or(active.map(|port| port.number)).unwrap_or(1))?)
+}
+
+fn check_sizes<T: Link>(args: &Args, port: &Port) -> Result<()> {
+    let (size, active) = (args.size(), port.active_mtu);
+    if T::DATAGRAM {
+        ensure!(args.mtu.is_none(), "UD has no path MTU: leave -m out");
+        ensure!(
+            size <= active.bytes() as usize,
+            "a datagram of {size} bytes is above the port's MTU: use -s {active} or less"
+        );
+    } else if let Some(mtu) = args.mtu {
+        ensure!(mtu <= active, "-m {mtu} is above the port's MTU: use {active} or less");
+    }
+    let max = port.max_message;
+    ensure!(size <= max as usize, "-s {size} is more than the port carries: use {max} or less");
+    Ok(())
+}

@@ -1,0 +1,170 @@
+//! The TCP handshake of the stock pingpong programs.
+//!
+//! The client sends its record, the server connects its QP and answers with its own, and the
+//! client says `done`. Size, MTU and count are not exchanged.
+
+use std::fmt;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use crate::wait::{Patience, within};
+
+/// What the peer sends. A `#` stands for a hexadecimal digit.
+const RECORD: &str = "####:######:######:################################\0";
+const DONE: &str = "done\0";
+
+/// Where a QP is. The GID is all zeros if its packets carry no GRH.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Record {
+    pub(super) lid: u16,
+    pub(super) qpn: u32,
+    pub(super) psn: u32,
+    pub(super) gid: Ipv6Addr,
+}
+
+impl Record {
+    fn encode(self) -> String {
+        let Self { lid, qpn, psn, gid } = self;
+        format!("{lid:04x}:{qpn:06x}:{psn:06x}:{:032x}\0", gid.to_bits())
+    }
+
+    fn decode(text: &str) -> Option<Self> {
+        let mut fields = text.strip_suffix('\0')?.split(':');
+        let mut next = || u128::from_str_radix(fields.next()?, 16).ok();
+        Some(Self {
+            lid: next()?.try_into().ok()?,
+            qpn: next()?.try_into().ok()?,
+            psn: next()?.try_into().ok()?,
+            gid: next()?.into(),
+        })
+    }
+}
+
+impl fmt::Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { lid, qpn, psn, gid } = self;
+        write!(f, "LID {lid:#06x}, QPN {qpn:#08x}, PSN {psn:#08x}, GID {gid}")
+    }
+}
+
+pub(super) struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+}
+
+impl Listener {
+    pub(super) fn bind(ip: Option<IpAddr>, port: u16) -> Result<Self> {
+        let socket = match ip {
+            Some(ip) => TcpListener::bind((ip, port)),
+            // The first takes IPv4 too. The second is for a host without IPv6.
+            None => TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
+                .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))),
+        };
+        let socket = socket.map_err(|error| {
+            anyhow!("cannot listen on port {port}: {error}: choose another with -p or --bind")
+        })?;
+        Ok(Self { address: socket.local_addr()?, socket })
+    }
+
+    pub(super) fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Waits up to `wait` for one client, whose handshake may then take `timeout`.
+    pub(super) fn accept(self, wait: Duration, timeout: Duration) -> Result<Socket> {
+        match within(wait, move || self.socket.accept()) {
+            Ok((stream, peer)) => Socket::new(stream, peer, timeout),
+            Err(error) if error.kind() == ErrorKind::TimedOut => {
+                bail!("no client called within {wait:?}: start one, or raise --timeout")
+            }
+            Err(error) => Err(error).context("cannot accept a client"),
+        }
+    }
+}
+
+pub(super) struct Socket {
+    stream: TcpStream,
+    peer: SocketAddr,
+    patience: Patience,
+}
+
+impl Socket {
+    fn new(stream: TcpStream, peer: SocketAddr, timeout: Duration) -> Result<Self> {
+        stream.set_write_timeout(Some(timeout))?;
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        Ok(Self { stream, peer, patience: Patience::new(timeout) })
+    }
+
+    pub(super) fn connect(host: &str, port: u16, timeout: Duration) -> Result<Self> {
+        let name = (host.to_owned(), port);
+        let addresses = within(timeout, move || name.to_socket_addrs())
+            .with_context(|| format!("cannot find the host {host:?}"))?;
+        let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
+        for address in addresses {
+            match TcpStream::connect_timeout(&address, timeout) {
+                Ok(stream) => return Self::new(stream, address, timeout),
+                Err(error) => failure = error,
+            }
+        }
+        bail!("cannot connect to {host}, port {port}: {failure}: start the server first")
+    }
+
+    pub(super) fn send_record(&mut self, record: Record) -> Result<()> {
+        self.send(&record.encode())
+    }
+
+    pub(super) fn send_done(&mut self) -> Result<()> {
+        self.send(DONE)
+    }
+
+    pub(super) fn receive_record(&mut self) -> Result<Record> {
+        Record::decode(&self.receive(RECORD)?).context("the peer's address is malformed")
+    }
+
+    pub(super) fn receive_done(&mut self) -> Result<()> {
+        self.receive(DONE).map(drop)
+    }
+
+    /// One write, since the stock programs take a message in one read.
+    fn send(&mut self, message: &str) -> Result<()> {
+        let sent = self.stream.write_all(message.as_bytes());
+        sent.with_context(|| format!("lost {} during the handshake", self.peer))
+    }
+
+    /// Reads a message of this form, and gives up at the first byte that departs from it.
+    fn receive(&mut self, form: &str) -> Result<String> {
+        let peer = self.peer;
+        let mut message = vec![0; form.len()];
+        let mut len = 0;
+        while len < form.len() {
+            let Some(left) = self.patience.left() else {
+                bail!(
+                    "{peer} did not finish the handshake within {:?}: check that it is a pingpong \
+                     program, or raise --timeout",
+                    self.patience.timeout()
+                );
+            };
+            self.stream.set_read_timeout(Some(left))?;
+            match self.stream.read(&mut message[len..]) {
+                Ok(0) => bail!("{peer} hung up during the handshake: see what it printed"),
+                Ok(read) => len += read,
+                Err(error) => match error.kind() {
+                    ErrorKind::WouldBlock | ErrorKind::Interrupted => {}
+                    _ => bail!("lost {peer} during the handshake: {error}"),
+                },
+            }
+            let fits = |(byte, wanted): (&u8, u8)| match wanted {
+                b'#' => byte.is_ascii_hexdigit(),
+                _ => *byte == wanted,
+            };
+            if !message[..len].iter().zip(form.bytes()).all(fits) {
+                let text = message[..len].escape_ascii();
+                bail!("{peer} is not a pingpong program: it sent \"{text}\"; check the port");
+            }
+        }
+        Ok(String::from_utf8(message)?)
+    }
+}

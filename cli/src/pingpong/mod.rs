@@ -1,0 +1,207 @@
+//! `mlx5-direct pingpong`: the flags and wire protocol of `ibv_rc_pingpong` and its twins.
+
+mod endpoint;
+mod handshake;
+mod payload;
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use clap::ValueEnum;
+use mlx5_direct::{Mtu, Rc, Uc, Ud};
+
+use self::endpoint::{Endpoint, Link};
+use self::handshake::{Listener, Record, Socket};
+use self::payload::{Audit, Payloads};
+use crate::flags::{self, DeviceFlags};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// A person has yet to start the client.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Transport {
+    /// Reliable connected, as ibv_rc_pingpong
+    Rc,
+    /// Unreliable connected, as ibv_uc_pingpong
+    Uc,
+    /// Unreliable datagram, as ibv_ud_pingpong
+    Ud,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(args_override_self = true)]
+pub(crate) struct Args {
+    /// The server to connect to. Without it, be the server
+    host: Option<String>,
+    /// The TCP port of the handshake. With 0, a server takes a free one and prints it
+    #[arg(short, long, value_parser = flags::number::<u16>, default_value_t = 18515)]
+    port: u16,
+    /// The address on which a server listens [default: all]
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "host")]
+    bind: Option<IpAddr>,
+    /// The kind of QP, which must be the peer's too
+    #[arg(long, value_enum, default_value = "rc")]
+    transport: Transport,
+    /// The size of a message [default: 4096, and 1024 on UD]
+    #[arg(short, long, value_name = "BYTES", value_parser = flags::number::<u32>)]
+    size: Option<u32>,
+    /// The path MTU of RC and UC [default: 1024]
+    #[arg(short, long, value_name = "BYTES", value_parser = flags::mtu)]
+    mtu: Option<Mtu>,
+    /// The receives to keep posted, as far as they fit in 4 MiB
+    #[arg(short, long, value_name = "N", value_parser = flags::count, default_value_t = 500)]
+    rx_depth: u32,
+    /// The number of round trips
+    #[arg(short = 'n', long, value_name = "N", value_parser = flags::count, default_value_t = 1000)]
+    iters: u32,
+    /// Sleep on CQ events instead of polling
+    #[arg(short, long)]
+    events: bool,
+    /// Have the server check every byte too. The client always does
+    #[arg(short, long)]
+    chk: bool,
+    /// The longest wait for the peer [default: 10, and 300 for a client to call]
+    #[arg(long, value_name = "SECONDS", value_parser = flags::seconds)]
+    timeout: Option<Duration>,
+
+    #[command(flatten)]
+    device: DeviceFlags,
+    #[command(flatten)]
+    unsupported: Unsupported,
+}
+
+/// The flags of `ibv_rc_pingpong` that cannot be honoured.
+#[derive(Debug, clap::Args)]
+struct Unsupported {
+    #[arg(short = 'o', long, hide = true)]
+    odp: bool,
+    #[arg(short = 'O', long, hide = true)]
+    iodp: bool,
+    #[arg(short = 'P', long, hide = true)]
+    prefetch: bool,
+    #[arg(short = 't', long, hide = true)]
+    ts: bool,
+    #[arg(short = 'j', long, hide = true)]
+    dm: bool,
+    #[arg(short = 'N', long = "new_send", hide = true)]
+    new_send: bool,
+    #[arg(short = 'U', long, hide = true)]
+    allow_cc_unprotected: bool,
+}
+
+impl Unsupported {
+    fn refuse(&self) -> Result<()> {
+        let flags = [
+            (self.odp, "-o", "on-demand paging"),
+            (self.iodp, "-O", "on-demand paging"),
+            (self.prefetch, "-P", "on-demand paging"),
+            (self.ts, "-t", "completion time stamps"),
+            (self.dm, "-j", "device memory"),
+            (self.new_send, "-N", "the ibv_wr_* interface"),
+            (self.allow_cc_unprotected, "-U", "a confidential guest's unprotected memory"),
+        ];
+        match flags.into_iter().find(|(given, ..)| *given) {
+            Some((_, flag, feature)) => bail!(
+                "{flag} asks for {feature}, which this driver does not use: leave it out at this end"
+            ),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Args {
+    fn size(&self) -> usize {
+        self.size.unwrap_or(if self.transport == Transport::Ud { 1024 } else { 4096 }) as usize
+    }
+
+    fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(TIMEOUT)
+    }
+
+    fn in_round(&self, round: u32) -> String {
+        format!("round {} of {}", round + 1, self.iters)
+    }
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    args.unsupported.refuse()?;
+    match args.transport {
+        Transport::Rc => play::<Rc>(args),
+        Transport::Uc => play::<Uc>(args),
+        Transport::Ud => play::<Ud>(args),
+    }
+}
+
+fn play<T: Link>(args: &Args) -> Result<()> {
+    let endpoint = Endpoint::<T>::open(args)?;
+    say!("  path:           {}", endpoint.describe())?;
+    say!("  local address:  {}", endpoint.record())?;
+    let elapsed = match &args.host {
+        Some(host) => client(args, host, endpoint)?,
+        None => server(args, endpoint)?,
+    };
+
+    // The stock programs' two lines, which scripts read.
+    let (iters, seconds) = (args.iters, elapsed.as_secs_f64());
+    let bytes = 2 * args.size() as u128 * u128::from(iters);
+    let (mbits, micros) = (bytes as f64 * 8.0 / 1e6, seconds * 1e6);
+    say!("{bytes} bytes in {seconds:.2} seconds = {:.2} Mbit/sec", mbits / seconds)?;
+    say!("{iters} iters in {seconds:.2} seconds = {:.2} usec/iter", micros / f64::from(iters))?;
+    if args.host.is_some() || args.chk {
+        say!("{iters} messages checked, byte for byte")?;
+    }
+    Ok(())
+}
+
+fn client<T: Link>(args: &Args, host: &str, mut endpoint: Endpoint<T>) -> Result<Duration> {
+    let mut socket = Socket::connect(host, args.port, args.timeout())?;
+    socket.send_record(endpoint.record())?;
+    let peer = meet(&mut socket, &mut endpoint)?;
+    socket.send_done()?;
+
+    let mut payloads = Payloads::new(args.size(), args.iters);
+    let start = Instant::now();
+    for round in 0..args.iters {
+        let mut bounce = || {
+            endpoint.send_copy(&peer, payloads.get(round))?;
+            let echo = endpoint.receive()?;
+            payloads.verify(&echo).context("the echo is not what was sent")?;
+            endpoint.recycle(echo)
+        };
+        bounce().with_context(|| args.in_round(round))?;
+    }
+    Ok(start.elapsed())
+}
+
+fn server<T: Link>(args: &Args, mut endpoint: Endpoint<T>) -> Result<Duration> {
+    let listener = Listener::bind(args.bind, args.port)?;
+    say!("  listening on:   {}", listener.address())?;
+    let mut socket = listener.accept(args.timeout.unwrap_or(CLIENT_TIMEOUT), args.timeout())?;
+    // The client sends as soon as it has our record, so we connect first.
+    let peer = meet(&mut socket, &mut endpoint)?;
+    socket.send_record(endpoint.record())?;
+    socket.receive_done()?;
+
+    let mut audit = args.chk.then(|| Audit::new(args.size(), args.iters));
+    let start = Instant::now();
+    for round in 0..args.iters {
+        let mut echo = || {
+            let message = endpoint.receive()?;
+            if let Some(audit) = &mut audit {
+                audit.verify(round, &message).context("the message is not what a client sends")?;
+            }
+            endpoint.send(&peer, message)
+        };
+        echo().with_context(|| args.in_round(round))?;
+    }
+    endpoint.finish().with_context(|| args.in_round(args.iters - 1))?;
+    Ok(start.elapsed())
+}
+
+fn meet<T: Link>(socket: &mut Socket, endpoint: &mut Endpoint<T>) -> Result<T::Peer> {
+    let record: Record = socket.receive_record()?;
+    say!("  remote address: {record}")?;
+    endpoint.connect(record)
+}
