@@ -1,0 +1,51 @@
+//! `demo`, on devices of several kinds.
+
+use mlx5_direct::Device;
+use mlx5_emulator::{Atomics, Emulator, LinkLayer, Objects};
+
+use crate::process::run;
+
+const STEPS: [&str; 3] = ["send     ok", "write    ok", "read     ok"];
+
+#[test]
+fn it_starts_the_emulator_only_if_there_is_no_device() {
+    let stdout = run("mlx5-direct demo").says(&STEPS).stdout;
+    let no_device = Device::list().unwrap().is_empty();
+    for label in ["runs on the emulator", "(emulated)", "Emulated CPU cost"] {
+        assert_eq!(stdout.contains(label), no_device, "{stdout}");
+    }
+}
+
+#[test]
+fn it_shows_a_wqe_with_its_cqe_and_three_costs() {
+    Emulator::new().test(|nic| {
+        let phrases = ["atomics  ok", "rung by BlueFlame", "inline len=5 68656c6c 6f"];
+        let stdout = run("mlx5-direct demo").says(&phrases).stdout;
+        assert!(!stdout.contains("no RDMA device"), "{stdout}");
+        let field = |name| stdout.split_once(name).unwrap().1.split(' ').next();
+        assert_eq!(field(" index="), field(" wqe_counter="), "{stdout}");
+        let costs = stdout.lines().filter(|line| line.matches(" ns").count() == 2);
+        assert_eq!(costs.count(), 3, "{stdout}");
+        assert_eq!(nic.stats().objects, Objects::default());
+    });
+}
+
+#[test]
+fn it_runs_on_other_devices_and_on_verbs() {
+    let roce = Emulator::new().link_layer(LinkLayer::Roce).write_combining(false);
+    for (emulator, flags, phrase) in [
+        (roce.atomics(Atomics::BigEndian), "", "atomics  ok"),
+        (Emulator::new().atomics(Atomics::Absent), "", "atomics  skipped"),
+        (Emulator::new(), "--backend verbs", "turned into a work request"),
+    ] {
+        emulator
+            .test(|_| drop(run(&format!("mlx5-direct demo {flags}")).says(&STEPS).says(&[phrase])));
+    }
+}
+
+#[test]
+fn a_fabric_that_loses_everything_fails_it() {
+    Emulator::new()
+        .loss(1.0)
+        .test(|_| drop(run("mlx5-direct demo").refuses(1, "the send step failed")));
+}

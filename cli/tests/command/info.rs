@@ -1,0 +1,96 @@
+//! `info`, held against `ibv_devinfo`.
+
+use mlx5_emulator::{Atomics, Emulator, LinkLayer};
+use serde_json::{Value, json};
+
+use crate::process::run;
+
+fn report(settings: &str) -> Value {
+    let outcome = run(&format!("{settings} mlx5-direct info --json")).says(&[]);
+    serde_json::from_str(&outcome.stdout).unwrap()
+}
+
+#[test]
+fn it_agrees_with_ibv_devinfo() {
+    Emulator::new().test(|_| {
+        let devinfo = run("ibv_devinfo -v").says(&[]).stdout;
+        let text = |key: &str| {
+            let value =
+                devinfo.lines().find_map(|line| line.trim().strip_prefix(key)?.strip_prefix(':'));
+            value.unwrap().split_whitespace().next().unwrap()
+        };
+        let number = |key| match text(key).strip_prefix("0x") {
+            Some(digits) => u64::from_str_radix(digits, 16).unwrap(),
+            None => text(key).parse().unwrap(),
+        };
+        let device = json!({
+            "name": text("hca_id"),
+            "guid": text("node_guid"),
+            "firmware": text("fw_ver"),
+            "vendor_id": number("vendor_id"),
+            "part_id": number("vendor_part_id"),
+            "backend": "direct",
+            "backend_reason": "libmlx5 drives this device",
+            "atomics": true,
+            "limits": {
+                "qps": number("max_qp"),
+                "depth": number("max_qp_wr"),
+                "sges": number("max_sge"),
+                "read_sges": number("max_sge_rd"),
+                "cq_entries": number("max_cqe"),
+                "srq_depth": number("max_srq_wr"),
+                "srq_sges": number("max_srq_sge"),
+                "read_depth": number("max_qp_init_rd_atom"),
+                "responder_depth": number("max_qp_rd_atom"),
+                "region_bytes": number("max_mr_size"),
+            },
+            "ports": [{
+                "number": number("port"),
+                "state": "active",
+                "link_layer": text("link_layer"),
+                "lid": number("port_lid"),
+                "active_mtu": number("active_mtu"),
+                "max_mtu": number("max_mtu"),
+                "max_message": number("max_msg_sz"),
+                "gids": [{
+                    "index": 0,
+                    "gid": text("GID[  0]").parse::<std::net::Ipv6Addr>().unwrap().to_string(),
+                    "kind": "InfiniBand",
+                    "default": true,
+                }],
+            }],
+        });
+        assert_eq!(
+            report(""),
+            json!({"format": 1, "emulated": true, "devices": [device], "errors": []})
+        );
+    });
+}
+
+#[test]
+fn it_shows_every_device_and_why_it_takes_its_path() {
+    let fabric = Emulator::new().link_layer(LinkLayer::Roce).devices(2).device_mtu(1, 512);
+    fabric.atomics(Atomics::Absent).test(|nic| {
+        nic.link_down(0);
+        run("mlx5-direct info").says(&[
+            "mlx5_0 (emulated)",
+            "down, Ethernet",
+            "active, Ethernet, MTU 512",
+            "GID 3  ::ffff:192.0.2.2 (RoCE v2, default)",
+            "atomics  no",
+        ]);
+        assert!(!run("mlx5-direct info -d mlx5_1").says(&["mlx5_1"]).stdout.contains("mlx5_0"));
+        let device = &report("MLX5_DIRECT_BACKEND=verbs")["devices"][1];
+        assert_eq!(device["backend"], "verbs");
+        assert_eq!(device["backend_reason"], "MLX5_DIRECT_BACKEND asks for verbs");
+        assert_eq!(device["ports"][0]["lid"], Value::Null);
+    });
+}
+
+#[test]
+fn a_failure_still_prints_json() {
+    let outcome = run("mlx5-direct info --json -d no_such_0").refuses(1, "no_such_0");
+    let report: Value = serde_json::from_str(&outcome.stdout).unwrap();
+    assert_eq!(report["devices"], json!([]));
+    assert!(report["errors"][0].as_str().unwrap().contains("no_such_0"));
+}
