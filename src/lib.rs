@@ -60,6 +60,8 @@ mod health;
 mod ledger;
 mod memory;
 mod mmio;
+#[cfg(any(test, fuzzing))]
+pub mod model;
 mod port;
 mod qp;
 mod recv;

@@ -9,9 +9,9 @@ use mlx5_hwdefs::{Be32, Cqe, CqeFormat, CqeOpcode, CqeTail, OpOwn};
 
 use super::mailbox::{Attention, Mailbox};
 use super::slow::SlowPath;
-use super::table::Table;
+use super::table::{Homes, Table};
 use crate::dma::{CqRing, DoorbellRecord};
-use crate::ledger::{Direction, Key, Ledger, Tag};
+use crate::ledger::{Direction, Key, Ledger, Marks, Record, Tag};
 use crate::{Buffer, Completion, Operation, Sender, mmio};
 
 pub(crate) struct Poller {
@@ -49,49 +49,58 @@ impl Poller {
         } else if !self.ring.is_ready(self.index) {
             return 0;
         }
-        let mut done = 0;
-        loop {
+        let mut left = max as u64;
+        while left > 0 {
             if fast {
-                let (count, blocked) = self.run(max - done, &mut handle);
-                done += count;
+                let start = self.index;
+                let blocked = self.run(start + left, &mut handle);
+                left -= self.index - start;
                 if !blocked {
-                    return done;
+                    break;
                 }
             }
-            match if done < max { self.step() } else { None } {
-                Some(completion) => handle(completion),
-                None => return done,
-            }
-            done += 1;
+            let Some(completion) = self.step() else { break };
+            handle(completion);
+            left -= 1;
         }
+        max - left as usize
     }
 
-    /// Handles up to `max` plain CQEs. Gives their number, and whether it met one that is not.
+    /// Handles plain CQEs up to the index `end`, and gives whether it met one that is not.
     #[inline(always)]
-    fn run(&mut self, max: usize, handle: &mut impl FnMut(Completion)) -> (usize, bool) {
-        let (ring, start) = (self.ring, self.index);
-        let mut run = Run { index: start, poller: self };
-        let (end, mut blocked) = (start + max as u64, false);
-        while run.index != end {
-            let (tail, table) = (ring.tail(run.index), &run.poller.table);
-            let completion = if tail.op_own
-                == OpOwn::new(CqeOpcode::REQ, CqeFormat::Plain, false, ring.lap(run.index))
-            {
-                plain_send(table, tail)
-            } else if tail.op_own.is_ready(run.index as u32, ring.entries()) {
-                // SAFETY: the entry is ready, and is released only when `run` drops.
-                plain_receive(table, tail, unsafe { ring.load(run.index) })
-            } else {
-                break;
-            };
-            let Some(completion) = completion else {
-                blocked = true;
-                break;
-            };
-            run.index += 1;
-            handle(completion);
+    fn run(&mut self, end: u64, handle: &mut impl FnMut(Completion)) -> bool {
+        let Self { index, ring, table, credit_bias, record, mailbox, .. } = self;
+        let (ring, homes) = (*ring, table.homes());
+        let mut run = Run { index: *index, stored: index, credit_bias, record, mailbox };
+        loop {
+            // Sends with no buffer get a loop of their own, where the owner bit is a constant.
+            let done = OpOwn::new(CqeOpcode::REQ, CqeFormat::Plain, false, ring.lap(run.index));
+            for tail in ring.tails(run.index, end - run.index) {
+                let Some(completion) = plain_send(homes, tail, done, Marks::empty()) else { break };
+                run.index += 1;
+                handle(completion);
+            }
+            loop {
+                let tail = ring.tail(run.index);
+                if run.index == end || !tail.op_own.is_ready(run.index as u32, ring.entries()) {
+                    return false;
+                }
+                let completion = if tail.op_own.opcode() == CqeOpcode::REQ {
+                    plain_send(homes, tail, done.with_owner(ring.lap(run.index)), Marks::BUFFER)
+                } else {
+                    // SAFETY: the entry is ready, and is released only when `run` drops.
+                    plain_receive(homes, tail, unsafe { ring.load(run.index) })
+                };
+                let Some(completion) = completion else { return true };
+                let is_bare_send =
+                    tail.op_own.opcode() == CqeOpcode::REQ && completion.buffer.is_none();
+                run.index += 1;
+                handle(completion);
+                if is_bare_send {
+                    break;
+                }
+            }
         }
-        ((run.index - start) as usize, blocked)
     }
 
     /// Gives whether the fast path may be used.
@@ -110,15 +119,9 @@ impl Poller {
     }
 
     /// Releases the entries before `index`.
-    #[inline(always)]
-    pub(super) fn advance(&mut self, index: u64) {
-        self.index = index;
-        // Before the device can reuse an entry, so that `Mailbox::produced` can tell when it has.
-        self.mailbox.account.publish(index, index.wrapping_add(self.credit_bias));
-        if let Some(record) = self.record {
-            mmio::to_device_barrier();
-            record.release(Be32::new(index as u32 & CQ_INDEX_MASK));
-        }
+    pub(crate) fn advance(&mut self, index: u64) {
+        let Self { index: stored, credit_bias, record, mailbox, .. } = self;
+        drop(Run { index, stored, credit_bias, record, mailbox });
     }
 }
 
@@ -128,56 +131,71 @@ impl Drop for Poller {
     }
 }
 
-/// Keeps the consumer index in a register, and stores it even if the handler panics.
+/// Keeps the consumer index in a register, and releases what was read even if the handler panics.
 struct Run<'a> {
     index: u64,
-    poller: &'a mut Poller,
+    stored: &'a mut u64,
+    credit_bias: &'a u64,
+    record: &'a Option<DoorbellRecord>,
+    mailbox: &'a Arc<Mailbox>,
 }
 
 impl Drop for Run<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.poller.advance(self.index);
+        *self.stored = self.index;
+        // Before the device can reuse an entry, so that `Mailbox::produced` can tell when it has.
+        self.mailbox.account.publish(self.index, self.index.wrapping_add(*self.credit_bias));
+        if let Some(record) = self.record {
+            mmio::to_device_barrier();
+            record.release(Be32::new(self.index as u32 & CQ_INDEX_MASK));
+        }
     }
 }
 
 /// The oldest outstanding request of the queue `key`, if that is at its home in the table.
 #[inline(always)]
-fn oldest(table: &Table, key: Key) -> Option<(&Ledger, u64, Tag)> {
-    let ledger = table.home(key);
+fn oldest(homes: Homes<'_>, key: Key) -> Option<(&Ledger, u64, &Record)> {
+    let ledger = &**homes.get(key.index());
     let position = ledger.tail();
-    (ledger.key == key && position != ledger.head())
-        .then(|| (ledger, position, ledger.tag(position)))
+    let is_outstanding = ledger.key == key && position != ledger.head();
+    is_outstanding.then(|| (ledger, position, ledger.records().get(position)))
 }
 
+/// `done` is the last byte of a successful send's CQE on this lap.
 #[inline(always)]
-fn plain_send(table: &Table, tail: CqeTail) -> Option<Completion> {
+fn plain_send(homes: Homes<'_>, tail: CqeTail, done: OpOwn, allowed: Marks) -> Option<Completion> {
+    if tail.op_own != done {
+        return None;
+    }
     mmio::from_device_barrier();
-    let (ledger, position, tag) = oldest(table, Key::new(tail.qpn(), Direction::Send))?;
-    if !tag.is_plain(tail.wqe_counter.get()) {
+    let (ledger, position, record) = oldest(homes, Key::new(tail.qpn(), Direction::Send))?;
+    let tag = record.tag();
+    if !tag.is(tail.wqe_counter.get(), allowed) {
         return None;
     }
     // SAFETY: the record is the poller's, and the device has completed its request.
-    let completion =
-        sent(tail.qpn(), ledger.id(position), tag, unsafe { ledger.take_buffer(position, tag) });
+    let buffer =
+        if allowed.is_empty() { None } else { unsafe { ledger.take_buffer(position, tag) } };
+    let completion = sent(tail.qpn(), record.id(), tag, buffer);
     ledger.set_tail(position + 1);
     Some(completion)
 }
 
 #[inline(always)]
-fn plain_receive(table: &Table, tail: CqeTail, cqe: Cqe) -> Option<Completion> {
-    let (ledger, position, tag) = oldest(table, Key::new(tail.qpn(), Direction::Recv))?;
+fn plain_receive(homes: Homes<'_>, tail: CqeTail, cqe: Cqe) -> Option<Completion> {
+    let (ledger, position, record) = oldest(homes, Key::new(tail.qpn(), Direction::Recv))?;
+    let tag = record.tag();
     let is_plain = tail.op_own.opcode().is_receive()
         && tail.op_own.format() == CqeFormat::Plain
-        && tag.is_plain(tail.wqe_counter.get() & ledger.counter_mask)
+        && tag.is(tail.wqe_counter.get() & ledger.counter_mask, Marks::BUFFER)
         && fits(&cqe, tag, ledger.grh_bytes);
     if !is_plain {
         return None;
     }
     // SAFETY: the record is the poller's, and the device has completed its request.
-    let completion = received(&cqe, ledger.id(position), ledger.grh_bytes, unsafe {
-        ledger.take_buffer(position, tag)
-    });
+    let buffer = unsafe { ledger.take_buffer(position, tag) };
+    let completion = received(&cqe, record.id(), ledger.grh_bytes, buffer);
     ledger.set_tail(position + 1);
     Some(completion)
 }

@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 mod backing;
-mod buffer;
+pub(crate) mod buffer;
 mod pool;
 mod region;
 mod registration;

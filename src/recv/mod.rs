@@ -2,7 +2,7 @@
 
 mod operations;
 mod queue;
-mod srq;
+pub(crate) mod srq;
 
 pub(crate) use queue::{Publisher, RecvLayout, RecvQueue};
 pub(crate) use srq::SrqCore;

@@ -58,11 +58,11 @@ pub(crate) enum Publisher {
 
 pub(crate) struct RecvQueue {
     /// The position of the next receive.
-    position: u64,
+    pub(crate) position: u64,
     /// The first position that is not known to have room.
-    limit: u64,
+    pub(crate) limit: u64,
     /// The position at which the device's counter was 0.
-    origin: u64,
+    pub(crate) origin: u64,
     publications: u64,
     pub(crate) layout: RecvLayout,
     domain: DomainId,
@@ -155,7 +155,10 @@ impl RecvQueue {
     #[inline(always)]
     fn commit(&mut self, (slot, counter): (u64, u16), id: u64, capacity: u32, mut marks: Marks) {
         marks.set(Marks::POSTED, self.layout.linked);
-        self.ledger().record(slot, id, Tag::new(counter, marks, Operation::Receive, capacity));
+        self.ledger()
+            .records()
+            .get(slot)
+            .set(id, Tag::new(counter, marks, Operation::Receive, capacity));
         self.position += 1;
     }
 

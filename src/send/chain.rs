@@ -6,42 +6,96 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 
-use super::queue::{Cursor, SendQueue, SendRing};
+use super::queue::{Cursor, Lane, SendQueue, SendRing};
 use super::wqe::Poster;
-use crate::{Buffer, Refused};
+use crate::{Buffer, PostError, Refused};
 
 /// A QP inside [`chain`](crate::QueuePair::chain), with the same operations.
 pub struct Chain<'q, T> {
+    /// A copy, which the compiler can keep in registers.
     cursor: &'q mut Cursor,
     queue: &'q SendRing,
-    after: u64,
+    lane: Lane<'q>,
+    room: Room,
     transport: PhantomData<T>,
 }
 
 impl<T> Chain<'_, T> {
     #[inline(always)]
-    pub(super) fn poster(&mut self) -> Poster<'_> {
-        Poster { cursor: self.cursor, queue: self.queue, chained_after: Some(self.after) }
+    pub(crate) fn poster(&mut self) -> Poster<'_> {
+        Poster { cursor: self.cursor, queue: self.queue, lane: self.lane, room: Some(self.room) }
     }
 }
 
 impl<T> fmt::Debug for Chain<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Chain").field("qpn", &self.queue.qpn).finish_non_exhaustive()
+        f.debug_struct("Chain").field("qpn", &self.queue.ledger().key.qpn()).finish_non_exhaustive()
     }
 }
 
-/// A copy of the cursor, which the compiler can keep in registers. Dropped, it undoes the chain.
-struct Draft<'q> {
-    cursor: Cursor,
-    committed: &'q mut Cursor,
-    queue: &'q SendRing,
+/// The room that a chain has. It takes all there is at its start, so that no request in it needs a
+/// call, across which the compiler would have to spill its registers.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    /// The first position without room.
+    pub(super) limit: u64,
+    /// The first position that the queue itself had no room for.
+    end: u64,
+    /// The cursor's `signaled_end` at the start.
+    signaled_end: u64,
 }
 
-impl Drop for Draft<'_> {
+impl Room {
     #[inline(always)]
+    fn take(queue: &SendRing, signaled_end: u64) -> Self {
+        let (window, held) = (&queue.window, queue.limit.get());
+        let end = window.end();
+        let limit = if window.takes_credits {
+            held + window.cq.account.take_up_to(end - held)
+        } else {
+            end
+        };
+        queue.limit.set(limit);
+        Self { limit, end, signaled_end }
+    }
+
+    /// Why there is no more. Only a CQE that is due can make room, so without one a retry would spin.
+    #[inline(always)]
+    pub(super) fn refusal(self, queue: &SendRing) -> PostError {
+        let Self { limit, end, signaled_end } = self;
+        match limit == end {
+            true if end - queue.window.depth < signaled_end => PostError::Full,
+            // With credits every request is signalled, so the difference is the chain's length.
+            false if limit - signaled_end < queue.window.cq.account.capacity => PostError::CqFull,
+            _ => PostError::ChainTooLong,
+        }
+    }
+}
+
+/// Takes back the requests from a position on, even if the chain's closure panics.
+struct Undo<'q>(&'q SendRing, u64);
+
+impl Undo<'_> {
+    /// Gives their buffers as one list.
+    #[cold]
+    #[inline(never)]
+    fn run(&self) -> Option<Buffer> {
+        let &Self(queue, start) = self;
+        let (ledger, room) = (queue.ledger(), start..queue.limit.get());
+        queue.shrink_to(start);
+        if ledger.borrowing_until().is_some_and(|until| until > start) {
+            ledger.borrow_until(start);
+        }
+        // SAFETY: these slots are the poster's, and what is in them was never rung.
+        room.rev().fold(None, |later, position| {
+            Buffer::join(unsafe { ledger.take_unposted(position) }, later)
+        })
+    }
+}
+
+impl Drop for Undo<'_> {
     fn drop(&mut self) {
-        undo(self.queue, self.committed, self.cursor.position, self.cursor.limit);
+        self.run();
     }
 }
 
@@ -51,39 +105,26 @@ impl SendQueue {
         &mut self,
         build: impl FnOnce(&mut Chain<'_, T>) -> Result<V, Refused>,
     ) -> Result<V, Refused> {
-        let (queue, start) = (&self.ring, self.cursor);
+        // Field by field: one wide load of what narrower stores have just written would stall.
+        let (queue, Cursor { position, signaled_end, counter }) = (&self.ring, self.cursor);
         queue.check_state()?;
-        let mut draft = Draft { cursor: start, committed: &mut self.cursor, queue };
+        let room = Room::take(queue, signaled_end);
+        let (mut cursor, undo) =
+            (Cursor { position, signaled_end, counter }, Undo(queue, position));
         let result = build(&mut Chain {
-            cursor: &mut draft.cursor,
+            cursor: &mut cursor,
             queue,
-            after: start.signaled_end,
+            lane: queue.lane(),
+            room,
             transport: PhantomData,
         });
-        let end = ManuallyDrop::new(draft).cursor;
-        match result {
-            Ok(value) => {
-                self.cursor = end;
-                Ok(value)
-            }
-            Err(refused) => {
-                Err(refused.after(undo(queue, &mut self.cursor, end.position, end.limit)))
+        let undo = ManuallyDrop::new(undo);
+        if result.is_ok() {
+            self.cursor = cursor;
+            if queue.window.takes_credits {
+                queue.shrink_to(cursor.position);
             }
         }
+        result.map_err(|refused| refused.after(undo.run()))
     }
-}
-
-/// Takes back the requests from `committed` to `end`, and gives their buffers as one list.
-#[cold]
-#[inline(never)]
-fn undo(queue: &SendRing, committed: &mut Cursor, end: u64, limit: u64) -> Option<Buffer> {
-    let ledger = queue.ledger();
-    committed.limit = queue.window.shrink(committed.position, limit);
-    if ledger.borrowing_until().is_some_and(|until| until > committed.position) {
-        ledger.borrow_until(committed.position);
-    }
-    (committed.position..end).rev().fold(None, |later, position| {
-        // SAFETY: the request was never rung, so its slot is still the poster's.
-        Buffer::join(unsafe { ledger.take_buffer(position, ledger.tag(position)) }, later)
-    })
 }

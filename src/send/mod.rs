@@ -4,7 +4,7 @@ mod chain;
 mod operations;
 mod queue;
 mod request;
-mod wqe;
+pub(crate) mod wqe;
 
 pub use chain::Chain;
 pub(crate) use queue::{Doorbell, SendLimits, SendQueue, SendRing};

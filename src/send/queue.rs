@@ -1,8 +1,12 @@
 //! A send queue's state, and its doorbell.
 
+use std::cell::Cell;
+
 use std::sync::Arc;
 
-use mlx5_hwdefs::{Be32, CtrlSeg, DS_BYTES, InlineSeg, Transport, WQEBB_BYTES, wqebbs};
+use mlx5_hwdefs::{
+    Be32, CtrlFlags, CtrlSeg, DS_BYTES, InlineSeg, Opcode, Transport, WQEBB_BYTES, wqebbs,
+};
 
 use super::wqe::Poster;
 use crate::atomics::AtomicReplies;
@@ -10,8 +14,9 @@ use crate::dma::{DoorbellRecord, Ring};
 use crate::domain::DomainId;
 use crate::fallback::{Rejected, SendTranslator};
 use crate::health::Health;
-use crate::ledger::{Ledger, Marks};
+use crate::ledger::{Ledger, Marks, Record};
 use crate::mmio::{Half, Register};
+use crate::slots::View;
 use crate::trace::Tracer;
 use crate::window::Window;
 use crate::{PostError, QpState, QueueCounters, WqeTrace};
@@ -55,19 +60,29 @@ impl SendLimits {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cursor {
     /// The position of the next request.
-    pub(super) position: u64,
-    /// The first position that is not known to have room.
-    pub(super) limit: u64,
+    pub(crate) position: u64,
     /// The position after the last request that was signalled.
     pub(super) signaled_end: u64,
     /// The producer counter, in WQEBBs.
-    pub(super) counter: u16,
+    pub(crate) counter: u16,
 }
 
-/// What posting only reads.
-pub(crate) struct SendRing {
+/// What every request reads, by value, so that a chain loads it once.
+#[derive(Clone, Copy)]
+pub(super) struct Lane<'q> {
     pub(super) ring: Ring,
-    pub(super) qpn: u32,
+    pub(super) records: View<'q, Record>,
+    /// The start of a control segment that has only the QP's number.
+    pub(super) qpn_bits: u64,
+    pub(super) max_inline: usize,
+}
+
+/// What a chain shares with its queue.
+pub(crate) struct SendRing {
+    ring: Ring,
+    qpn_bits: u64,
+    /// The first position that is not known to have room.
+    pub(crate) limit: Cell<u64>,
     pub(crate) limits: SendLimits,
     pub(super) domain: DomainId,
     /// Only a CQE frees slots, so one request in this many is signalled whether asked or not.
@@ -91,11 +106,13 @@ impl SendRing {
             "a full queue must fit in its ring"
         );
         let signal_interval = if window.takes_credits { 1 } else { window.depth.div_ceil(2) };
-        let (qpn, health) = (window.ledger.key.qpn(), window.ledger.health.clone());
+        let health = window.ledger.health.clone();
+        let qpn = CtrlSeg::new(Opcode::NOP, 0, window.ledger.key.qpn(), 0, CtrlFlags::empty(), 0);
         let borrows_destinations = window.cq.pump.is_some();
         Self {
             ring,
-            qpn,
+            qpn_bits: u128::from_le_bytes(qpn.to_bytes()) as u64,
+            limit: Cell::new(0),
             limits,
             domain,
             signal_interval,
@@ -111,19 +128,24 @@ impl SendRing {
         &self.window.ledger
     }
 
-    /// Gives a limit above `position`. `signaled_end` dates from before the current chain, if any.
+    #[inline(always)]
+    pub(super) fn lane(&self) -> Lane<'_> {
+        let Self { ring, qpn_bits, .. } = *self;
+        Lane { ring, records: self.ledger().records(), qpn_bits, max_inline: self.limits.inline }
+    }
+
+    /// Raises the limit above `position`.
     #[cold]
     #[inline(never)]
-    pub(super) fn make_room(&self, position: u64, signaled_end: u64) -> Result<u64, PostError> {
+    pub(super) fn make_room(&self, position: u64) -> Result<(), PostError> {
         self.check_state()?;
-        let (window, tail) = (&self.window, self.ledger().tail());
-        window.extend_from(tail, position).map_err(|error| match error {
-            PostError::Full if tail >= signaled_end => PostError::ChainTooLong,
-            PostError::CqFull if position - signaled_end >= window.cq.account.capacity => {
-                PostError::ChainTooLong
-            }
-            error => error,
-        })
+        self.limit.set(self.window.extend(position)?);
+        Ok(())
+    }
+
+    /// Gives up the room from `position` on.
+    pub(super) fn shrink_to(&self, position: u64) {
+        self.limit.set(self.window.shrink(position, self.limit.get()));
     }
 
     #[inline(always)]
@@ -151,9 +173,9 @@ pub(crate) struct Doorbell {
 }
 
 pub(crate) struct SendQueue {
-    pub(super) cursor: Cursor,
-    /// The position after the last request that was rung.
-    rung: u64,
+    pub(crate) cursor: Cursor,
+    /// The producer counter at the last doorbell.
+    pub(crate) rung: u16,
     doorbells: u64,
     /// The doorbell, unless there is more to do than to ring it.
     shortcut: Option<Doorbell>,
@@ -185,14 +207,14 @@ impl SendQueue {
 
     #[inline(always)]
     pub(crate) fn poster(&mut self) -> Poster<'_> {
-        Poster { cursor: &mut self.cursor, queue: &self.ring, chained_after: None }
+        Poster { cursor: &mut self.cursor, queue: &self.ring, lane: self.ring.lane(), room: None }
     }
 
     /// Hands the device every request posted since the last call.
     #[inline(always)]
     pub(crate) fn ring(&mut self, half: &mut Half) -> Result<(), Rejected> {
         match self.shortcut {
-            _ if self.rung == self.cursor.position => Ok(()),
+            _ if self.rung == self.cursor.counter => Ok(()),
             Some(doorbell) => {
                 self.ring_doorbell(doorbell, half);
                 Ok(())
@@ -201,39 +223,53 @@ impl SendQueue {
         }
     }
 
-    /// The poller must have the records before the device can complete them.
+    /// The poller must have the records before the device can complete them. Gives the counter of
+    /// the first new WQE.
     #[inline(always)]
-    fn hand_over(&mut self) -> u64 {
-        self.ring.ledger().set_head(self.cursor.position);
-        std::mem::replace(&mut self.rung, self.cursor.position)
+    fn hand_over(&mut self) -> u16 {
+        let Cursor { position, counter, .. } = self.cursor;
+        self.ring.ledger().set_head(position);
+        std::mem::replace(&mut self.rung, counter)
     }
 
     #[inline(always)]
     fn ring_doorbell(&mut self, Doorbell { record, register }: Doorbell, half: &mut Half) {
-        let (last, end, ring) = (self.cursor.position - 1, self.cursor.counter, self.ring.ring);
-        let start = self.ring.ledger().tag(last).counter();
-        let alone = self.hand_over() == last;
-        self.doorbells += 1;
-        record.publish(Be32::new(end.into()));
+        let (Cursor { position, counter: end, .. }, ring) = (self.cursor, self.ring.ring);
         let bytes = |blocks: u16| usize::from(blocks) * WQEBB_BYTES;
-        register.ring(half, ring, bytes(start), bytes(end.wrapping_sub(start)), alone);
+        self.doorbells += 1;
+        let first = self.hand_over();
+        record.publish(Be32::new(end.into()));
+        // The commonest case needs no record: one block is one WQE.
+        if end == first.wrapping_add(1) {
+            return register.ring(half, ring, bytes(first), WQEBB_BYTES, true);
+        }
+        let last = self.ring.ledger().tag(position - 1).counter();
+        register.ring(half, ring, bytes(last), bytes(end.wrapping_sub(last)), last == first);
     }
 
     #[inline(never)]
     fn ring_slowly(&mut self, half: &mut Half) -> Result<(), Rejected> {
-        if let Some(tracer) = &mut self.tracer {
-            (self.rung..self.cursor.position)
-                .for_each(|position| tracer(&self.ring.wqe_at(position)));
-        }
-        if let Some(doorbell) = self.doorbell {
-            self.ring_doorbell(doorbell, half);
-            return Ok(());
-        }
-        let new = self.hand_over()..self.cursor.position;
+        if self.tracer.is_some() { self.ring_traced(half) } else { self.ring_verbs() }
+    }
+
+    #[inline(always)]
+    fn ring_verbs(&mut self) -> Result<(), Rejected> {
+        let new = self.ring.ledger().head()..self.cursor.position;
         self.doorbells += 1;
-        self.translator
-            .as_mut()
-            .map_or(Ok(()), |translator| translator.post(self.ring.ledger(), new))
+        let first = self.hand_over();
+        self.translator.as_mut().map_or(Ok(()), |translator| translator.post(first, new))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn ring_traced(&mut self, half: &mut Half) -> Result<(), Rejected> {
+        if let Some(tracer) = &mut self.tracer {
+            let new = self.ring.ledger().head()..self.cursor.position;
+            new.for_each(|position| tracer(&self.ring.wqe_at(position)));
+        }
+        let Some(doorbell) = self.doorbell else { return self.ring_verbs() };
+        self.ring_doorbell(doorbell, half);
+        Ok(())
     }
 
     pub(crate) fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
@@ -245,9 +281,9 @@ impl SendQueue {
     /// goes to the poller too, to be flushed.
     pub(crate) fn rewind(&mut self) {
         self.hand_over();
-        let Cursor { position, limit, .. } = self.cursor;
-        let limit = self.ring.window.shrink(position, limit);
-        self.cursor = Cursor { position, limit, signaled_end: position, counter: 0 };
+        let position = self.cursor.position;
+        self.ring.shrink_to(position);
+        (self.cursor, self.rung) = (Cursor { position, signaled_end: position, counter: 0 }, 0);
     }
 
     pub(crate) fn has_blueflame(&self) -> bool {
@@ -264,7 +300,7 @@ impl SendQueue {
     }
 
     pub(crate) fn free(&self) -> usize {
-        self.ring.window.free(self.cursor.position, self.cursor.limit)
+        self.ring.window.free(self.cursor.position, self.ring.limit.get())
     }
 
     pub(crate) fn counters(&self) -> QueueCounters {

@@ -41,7 +41,7 @@ pub struct Request<'q, K> {
 
 impl<'q, K> Request<'q, K> {
     #[inline(always)]
-    pub(super) fn new(poster: Poster<'q>, operation: Operation, prefix: Prefix<'q>) -> Self {
+    pub(crate) fn new(poster: Poster<'q>, operation: Operation, prefix: Prefix<'q>) -> Self {
         Self { wqe: Wqe::new(poster, operation, prefix), kind: PhantomData }
     }
 

@@ -10,8 +10,9 @@ use mlx5_hwdefs::{
     AtomicSeg, CtrlFlags, CtrlSeg, DS_BYTES, InlineSeg, Opcode, RaddrSeg, WQEBB_BYTES, wqebbs,
 };
 
-use super::queue::{Cursor, SendRing};
-use crate::dma::Segment;
+use super::chain::Room;
+use super::queue::{Cursor, Lane, SendRing};
+use crate::dma::{SHORT_INLINE, Segment, Width};
 use crate::domain::DomainId;
 use crate::ledger::{Marks, Tag};
 use crate::{Buffer, Destination, Operation, PostError, QpState, Refused, RemoteRegion, Sge};
@@ -22,13 +23,14 @@ const INLINE_HEADER: usize = size_of::<InlineSeg>();
 pub(crate) struct Poster<'q> {
     pub(super) cursor: &'q mut Cursor,
     pub(super) queue: &'q SendRing,
-    /// In a chain, which has checked the QP's state already: `signaled_end` at its start.
-    pub(super) chained_after: Option<u64>,
+    pub(super) lane: Lane<'q>,
+    /// Present in a chain, which has checked the QP's state and taken its room already.
+    pub(super) room: Option<Room>,
 }
 
 /// The segments between the control segment and the data.
 #[derive(Clone, Copy)]
-pub(super) enum Prefix<'q> {
+pub(crate) enum Prefix<'q> {
     None,
     Remote(RemoteRegion),
     Atomic(RemoteRegion, AtomicSeg),
@@ -38,6 +40,8 @@ pub(super) enum Prefix<'q> {
 /// A request, but for its data.
 pub(super) struct Wqe<'q> {
     poster: Poster<'q>,
+    /// The cursor before this request. A copy need not be loaded again after each store.
+    start: Cursor,
     prefix: Prefix<'q>,
     pub(super) operation: Operation,
     pub(super) flags: CtrlFlags,
@@ -69,6 +73,7 @@ impl<'q> Wqe<'q> {
     #[inline(always)]
     pub(super) fn new(poster: Poster<'q>, operation: Operation, prefix: Prefix<'q>) -> Self {
         Self {
+            start: *poster.cursor,
             poster,
             prefix,
             operation,
@@ -113,7 +118,7 @@ impl<'q> Wqe<'q> {
     /// Where in the ring the WQE starts.
     #[inline(always)]
     fn offset(&self) -> usize {
-        usize::from(self.poster.cursor.counter) * WQEBB_BYTES
+        usize::from(self.start.counter) * WQEBB_BYTES
     }
 
     #[inline(always)]
@@ -127,7 +132,7 @@ impl<'q> Wqe<'q> {
         let limits = &self.queue().limits;
         let max_sges =
             if self.operation == Operation::Read { limits.read_sges } else { limits.sges };
-        if inline > limits.inline {
+        if inline > self.poster.lane.max_inline {
             return Err(PostError::InlineTooLong { len: inline, max: limits.inline });
         }
         // Every queue takes one, and saying so lets a list of one skip the test.
@@ -169,25 +174,45 @@ impl<'q> Wqe<'q> {
     fn admit(&mut self, inline: usize, list: Extent) -> Result<u32, PostError> {
         let len = self.check_size(inline, list)?;
         self.check_target(len)?;
-        let Poster { cursor, queue, chained_after } = &mut self.poster;
-        if cursor.position == cursor.limit
-            || chained_after.is_none() && !queue.health.is(QpState::Ready)
-        {
-            cursor.limit =
-                queue.make_room(cursor.position, chained_after.unwrap_or(cursor.signaled_end))?;
+        let (queue, position) = (self.queue(), self.start.position);
+        match self.poster.room {
+            Some(room) if position == room.limit => return Err(room.refusal(queue)),
+            Some(_) => {}
+            None => {
+                if position == queue.limit.get() || !queue.health.is(QpState::Ready) {
+                    queue.make_room(position)?;
+                }
+                // Loading these again is cheaper than keeping them across that call.
+                (self.poster.lane, self.start) = (queue.lane(), *self.poster.cursor);
+            }
         }
         Ok(len)
+    }
+
+    #[inline(always)]
+    fn width(&self) -> Width {
+        if self.poster.room.is_some() { Width::Words } else { Width::Vector }
+    }
+
+    #[inline(always)]
+    fn store(&self, ds: usize, segment: Segment) {
+        self.poster.lane.ring.store_in(self.offset(), ds, segment, self.width());
     }
 
     /// Writes an inline segment, unless there are no bytes, and gives the ds after it.
     #[inline(always)]
     fn write_inline(&self, bytes: &[u8]) -> usize {
-        if bytes.len() > DS_BYTES - INLINE_HEADER {
-            self.queue().ring.write(self.inline_offset(), bytes);
+        if bytes.len() > SHORT_INLINE {
+            self.poster.lane.ring.write(self.inline_offset(), bytes);
             return self.close_inline(bytes.len());
         }
         if !bytes.is_empty() {
-            self.queue().ring.store_in(self.offset(), self.prefix_ds(), short_inline(bytes));
+            self.poster.lane.ring.store_short_inline(
+                self.offset(),
+                self.prefix_ds(),
+                bytes,
+                self.width(),
+            );
         }
         self.prefix_ds() + usize::from(!bytes.is_empty())
     }
@@ -204,7 +229,8 @@ impl<'q> Wqe<'q> {
         if len == 0 {
             return self.prefix_ds();
         }
-        self.queue()
+        self.poster
+            .lane
             .ring
             .write(self.inline_offset() - INLINE_HEADER, &InlineSeg::new(len as u32).to_bytes());
         self.prefix_ds() + InlineSeg::ds(len)
@@ -213,11 +239,10 @@ impl<'q> Wqe<'q> {
     /// Writes the header and then the list, and gives the ds after them.
     #[inline(always)]
     fn write_list(&self, list: impl Iterator<Item = Sge>) -> usize {
-        let (ring, offset, mut ds) =
-            (self.queue().ring, self.offset(), self.write_inline(self.header));
+        let mut ds = self.write_inline(self.header);
         // To the device a length of 0 means 2 GiB.
         for sge in list.filter(|sge| sge.len != 0) {
-            ring.store_in(offset, ds, sge.segment().to_bytes());
+            self.store(ds, sge.segment().to_bytes());
             ds += 1;
         }
         ds
@@ -226,40 +251,34 @@ impl<'q> Wqe<'q> {
     /// Writes the segments before the data, records the request, and moves the cursor past it.
     #[inline(always)]
     fn commit(self, ds: usize, len: u32, mut marks: Marks) {
-        let (opcode, offset, Poster { cursor, queue, .. }) =
-            (self.opcode(), self.offset(), self.poster);
-        let Cursor { position, counter, signaled_end, .. } = *cursor;
+        let (opcode, queue, lane) = (self.opcode(), self.queue(), self.poster.lane);
+        let Cursor { position, counter, signaled_end } = self.start;
         let (ledger, end, mut flags) = (queue.ledger(), position + 1, self.flags);
 
         // A reply that arrives inside a CQE needs a CQE.
         let asked = self.reported || flags.contains(CtrlFlags::SIGNALED);
-        if asked
+        let signaled = asked
             || end - signaled_end >= queue.signal_interval
-            || self.operation.fills() && ledger.takes_scatter()
-        {
-            flags |= CtrlFlags::SIGNALED;
-            cursor.signaled_end = end;
-        }
+            || self.operation.fills() && ledger.takes_scatter();
+        flags.set(CtrlFlags::SIGNALED, signaled);
         marks.set(Marks::QUIET, !self.reported && !marks.contains(Marks::BUFFER));
-        (cursor.position, cursor.counter) = (end, counter.wrapping_add(wqebbs(ds) as u16));
-        ledger.record(position, self.id, Tag::new(counter, marks, self.operation, len));
 
-        let ring = queue.ring;
-        let store = |ds, segment| ring.store_in(offset, ds, segment);
-        store(
-            0,
-            CtrlSeg::new(opcode, counter, queue.qpn, ds as u8, flags, self.immediate.unwrap_or(0))
-                .to_bytes(),
-        );
+        lane.records.get(position).set(self.id, Tag::new(counter, marks, self.operation, len));
+
+        // Or-ing three partial segments leaves one swap to do: that of the counter.
+        let bits = |ctrl: CtrlSeg| u128::from_le_bytes(ctrl.to_bytes());
+        let fixed = CtrlSeg::new(opcode, 0, 0, ds as u8, flags, self.immediate.unwrap_or(0));
+        let index = CtrlSeg::new(Opcode::NOP, counter, 0, 0, CtrlFlags::empty(), 0);
+        self.store(0, (bits(fixed) | u128::from(lane.qpn_bits) | bits(index)).to_le_bytes());
         if let Prefix::Remote(remote) | Prefix::Atomic(remote, _) = self.prefix {
-            store(1, RaddrSeg::new(remote.addr(), remote.rkey()).to_bytes());
+            self.store(1, RaddrSeg::new(remote.addr(), remote.rkey()).to_bytes());
         }
         match self.prefix {
-            Prefix::Atomic(_, operands) => store(2, operands.to_bytes()),
+            Prefix::Atomic(_, operands) => self.store(2, operands.to_bytes()),
             Prefix::Datagram(Destination { av: [first, second, third], .. }) => {
-                store(1, *first);
-                store(2, *second);
-                store(3, *third);
+                self.store(1, *first);
+                self.store(2, *second);
+                self.store(3, *third);
                 // Some providers look the address handle up only when the packet leaves.
                 if queue.borrows_destinations {
                     ledger.borrow_until(end);
@@ -267,6 +286,13 @@ impl<'q> Wqe<'q> {
             }
             _ => {}
         }
+
+        // Last, so that a doorbell that follows finds them in registers.
+        let cursor = self.poster.cursor;
+        if signaled {
+            cursor.signaled_end = end;
+        }
+        (cursor.position, cursor.counter) = (end, counter.wrapping_add(wqebbs(ds) as u16));
     }
 
     #[inline(always)]
@@ -283,7 +309,7 @@ impl<'q> Wqe<'q> {
         let len = self.admit(total, Extent::default())?;
         let mut offset = self.inline_offset();
         for piece in pieces {
-            self.queue().ring.write(offset, piece);
+            self.poster.lane.ring.write(offset, piece);
             offset += piece.len();
         }
         let ds = self.close_inline(total);
@@ -299,7 +325,7 @@ impl<'q> Wqe<'q> {
     ) -> Result<(), PostError> {
         self.admit(max, Extent::default())?;
         // SAFETY: the request borrows its queue exclusively, so `fill` cannot reach the ring.
-        let len = unsafe { self.queue().ring.fill(self.inline_offset(), max, fill) };
+        let len = unsafe { self.poster.lane.ring.fill(self.inline_offset(), max, fill) };
         if len > max {
             return Err(PostError::InlineTooLong { len, max });
         }
@@ -321,7 +347,7 @@ impl<'q> Wqe<'q> {
     ) -> Result<(), PostError> {
         let sges = list.clone().map(|(sge, _)| sge);
         let len = self.admit(self.header.len(), Extent::of(sges.clone()))?;
-        let (ledger, position) = (self.queue().ledger(), self.poster.cursor.position);
+        let (ledger, position) = (self.queue().ledger(), self.start.position);
         if self.operation.fills() && ledger.takes_scatter() {
             ledger.set_targets(position, list.map(|(sge, host)| (host, sge.len)));
         }
@@ -350,7 +376,7 @@ impl<'q> Wqe<'q> {
         }
         let ds = self.write_list(buffer.list().map(Buffer::sge));
         // SAFETY: this is the poster, and `admit` found the slot free.
-        unsafe { self.queue().ledger().put_buffer(self.poster.cursor.position, buffer) };
+        unsafe { self.queue().ledger().put_buffer(self.start.position, buffer) };
         self.commit(ds, len, marks | Marks::BUFFER);
         Ok(())
     }
@@ -367,20 +393,4 @@ impl<'q> Wqe<'q> {
         }
         self.admit(0, Extent { bytes: len, ..room })
     }
-}
-
-/// A whole inline segment of 1 to 12 bytes, composed in registers from loads that may overlap.
-#[inline(always)]
-fn short_inline(bytes: &[u8]) -> Segment {
-    let len = bytes.len();
-    let word = |chunk: &[u8; 4]| u64::from(u32::from_le_bytes(*chunk));
-    let (first, rest) = match (bytes.first_chunk(), bytes.last_chunk(), bytes.last_chunk()) {
-        (Some(first), Some(last), _) if len > 8 => {
-            (word(first), u64::from_le_bytes(*last) >> (8 * (12 - len)))
-        }
-        (Some(first), _, Some(last)) => (word(first), word(last) >> (8 * (8 - len))),
-        _ => (bytes.iter().take(3).rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), 0),
-    };
-    let header = word(&InlineSeg::new(len as u32).to_bytes());
-    (u128::from(header | first << 32) | u128::from(rest) << 64).to_le_bytes()
 }

@@ -1,0 +1,98 @@
+//! A device that writes any bytes as CQEs.
+//!
+//! Nothing can then say which request completes when. What must still hold: each comes back at
+//! most once, with its own buffers and no more bytes than it had room for, and none before it was
+//! rung. Once the queues are dropped, all that were to be reported have come back.
+
+use std::collections::HashMap;
+
+use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeOpcode, OpOwn};
+
+use super::books::{Due, Outcome};
+use super::world::{Receives, World};
+use crate::Operation;
+use crate::cq::Poller;
+
+/// Random bytes would seldom name a request, so the bits of one unused byte ask for help with that.
+fn aim(world: &World, mut cqe: Cqe) -> Cqe {
+    let (help, choice) = (cqe.signature, usize::from(cqe.app));
+    let Some(qp) = world.qps.values().cycle().nth(choice % 8).filter(|_| help & 0x03 != 0) else {
+        return cqe;
+    };
+    cqe.sop_drop_qpn = Be32::new(qp.owner.qpn);
+    if help & 0x04 != 0 {
+        cqe.op_own = OpOwn(cqe.op_own.0 & 0x3f);
+    }
+    if help & 0x18 != 0 {
+        let counters = match (cqe.op_own.opcode(), &qp.receives) {
+            (CqeOpcode::REQ | CqeOpcode::REQ_ERR, _) => qp.sender.exposure().0,
+            (_, Receives::Own(rq)) => rq.exposure(),
+            (_, Receives::Shared(_)) => world.srq.as_ref().unwrap().exposure(),
+        };
+        cqe.wqe_counter = Be16::new(counters[choice / 8 % counters.len()]);
+    }
+    if help & 0x60 != 0 {
+        cqe.byte_cnt = Be32::new(cqe.byte_cnt.get() % 128);
+    }
+    cqe
+}
+
+pub(super) fn run(mut world: World, poller: &mut Poller, cqes: &[u8]) {
+    world.poll_all(poller);
+    let unrung: Vec<u64> = world.qps.values().flat_map(|qp| qp.sender.exposure().1).collect();
+    let rooms = world.rooms();
+    let mut seen = HashMap::new();
+    let mut poll_all = |poller: &mut Poller, forbidden: &[u64]| {
+        let mut note = |outcome: Outcome| {
+            assert!(!forbidden.contains(&outcome.id), "{outcome:?} was never rung");
+            assert_eq!(seen.insert(outcome.id, outcome), None, "it came back twice");
+        };
+        while poller.poll(usize::MAX, |completion| note(Outcome::from(&completion))) > 0 {}
+    };
+    for burst in cqes.as_chunks::<CQE_BYTES>().0.chunks(3) {
+        for &bytes in burst {
+            let cqe = aim(&world, Cqe::from_bytes(bytes));
+            // With this opcode it is no CQE yet, and would hide those after it.
+            if cqe.op_own.opcode() != CqeOpcode::INVALID {
+                world.cq.write(cqe, bytes);
+            }
+        }
+        poll_all(poller, &unrung);
+        assert_eq!(world.cq.unreleased(), 0, "the poller is stuck");
+    }
+    world.destroy_all();
+    poll_all(poller, &[]);
+
+    for due in &world.books.due {
+        let Due::Retire(request) = due else { continue };
+        let (room, reported) = rooms[&request.outcome.id];
+        let Some(outcome) = seen.remove(&request.outcome.id) else {
+            assert!(!reported, "{:?} was lost", request.outcome);
+            continue;
+        };
+        assert_eq!(outcome.keys, request.outcome.keys);
+        let is_write = outcome.operation == Operation::ReceiveWrite;
+        assert!(is_write || outcome.result.unwrap_or(0) <= room, "{outcome:?} has room for {room}");
+        assert!(outcome.contents.len() <= room);
+    }
+    assert_eq!(seen, HashMap::new(), "these were not outstanding");
+    assert_eq!(world.cq.mailbox.account.available(), world.books.capacity);
+}
+
+impl World {
+    /// For each outstanding request, the bytes that it may report, and whether it must report.
+    fn rooms(&self) -> HashMap<u64, (usize, bool)> {
+        let mut requests: Vec<_> = self.srq.iter().flat_map(|srq| srq.entries()).collect();
+        for qp in self.qps.values() {
+            requests.extend(qp.sender.entries());
+            if let Receives::Own(rq) = &qp.receives {
+                requests.extend(rq.entries());
+            }
+        }
+        let room = |outcome: &Outcome| outcome.result.unwrap();
+        requests
+            .iter()
+            .map(|sent| (sent.outcome.id, (room(&sent.outcome), sent.reported)))
+            .collect()
+    }
+}

@@ -1,0 +1,375 @@
+//! A real send queue, and the device that reads it.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::{self, Receiver};
+
+use mlx5_hwdefs::doorbell::DBREC_SEND;
+use mlx5_hwdefs::{CQE_BYTES, CqeOpcode, CtrlSeg, DS_BYTES, Syndrome, Transport, WQEBB_BYTES, Wqe};
+
+use super::books::{Books, Posted, check_refusal};
+use super::cq::{Cq, noisy_cqe};
+use super::plain::{self, Plain};
+use super::request::Spec;
+use super::{Dice, world::Owner};
+use crate::atomics::AtomicReplies;
+use crate::domain::DomainId;
+use crate::ledger::{Direction, Key, Ledger};
+use crate::mmio::{Half, Register};
+use crate::send::{Doorbell, Poster, SendLimits, SendQueue, SendRing};
+use crate::window::Window;
+use crate::{Buffer, Operation, PostError, QpState, Rc, Refused, WqeTrace};
+
+const HALF_BYTES: usize = 256;
+const UNWRITTEN: u8 = 0xa5;
+
+pub(super) struct SendShape {
+    pub(super) depth: u32,
+    pub(super) limits: SendLimits,
+    pub(super) scatters: bool,
+    pub(super) blueflame: bool,
+    pub(super) traced: bool,
+    /// The first position, and the first WQE counter.
+    pub(super) start: (u64, u16),
+}
+
+impl SendShape {
+    pub(super) fn roll(dice: &mut Dice) -> Self {
+        use AtomicReplies::{BigEndian, HostOrder, None};
+        let (depth, sges) = (dice.pick(&[4, 1, 2, 3, 5, 8]), dice.within(1..=4));
+        let inline = dice.pick(&[64, 0, 12, 28, 92, 220, 700]);
+        let ds = |inline, sges| SendLimits::largest_ds(Transport::Rc, inline, sges);
+        let limits = SendLimits {
+            inline,
+            sges,
+            read_sges: sges.min(3),
+            // An adopted QP has room for inline data or for a list.
+            ds: if dice.one_in(4) { ds(inline, 0).max(ds(0, sges)) } else { ds(inline, sges) },
+            message: dice.pick(&[1000, i32::MAX as u32]),
+            atomics: dice.pick(&[HostOrder, BigEndian, HostOrder, BigEndian, None]),
+        };
+        Self {
+            depth,
+            limits,
+            scatters: dice.one_in(2),
+            blueflame: !dice.one_in(3),
+            traced: dice.one_in(5),
+            start: (dice.before_wrap(&[0, 16, 32]), dice.before_wrap(&[0, 16, 16]) as u16),
+        }
+    }
+}
+
+struct InFlight {
+    spec: Spec,
+    entry: Posted,
+    has_cqe: bool,
+    /// The WQE as it was when rung.
+    wqe: Vec<u8>,
+}
+
+/// The model of one send queue.
+struct Model {
+    owner: Owner,
+    queue: usize,
+    shape: SendShape,
+    domain: DomainId,
+    /// Those that polling does not owe yet. The first `rung` are the device's, and the first
+    /// `executed` of those wait for a later one's CQE.
+    requests: VecDeque<InFlight>,
+    rung: usize,
+    executed: usize,
+    /// The position after the last request that has a CQE.
+    signaled_end: u64,
+}
+
+impl Model {
+    /// `chain` gives the position and `signaled_end` at the start of the chain, if in one.
+    fn post(
+        &mut self,
+        books: &mut Books,
+        poster: Poster<'_>,
+        (spec, mut buffer): (Spec, Option<Buffer>),
+        chain: Option<(u64, u64)>,
+    ) -> Result<(), Refused> {
+        let (mut reasons, queue) = (spec.faults(&self.shape.limits), &books.queues[self.queue]);
+        let (position, state) = (queue.counters.posted, books.lives[self.owner.life].state);
+        reasons.extend((state != QpState::Ready).then_some(PostError::WrongState(state)));
+        reasons.extend(books.refusal(self.queue).map(|refusal| match (refusal, chain) {
+            (PostError::Full, Some((start, end))) if queue.counters.completed >= end => {
+                assert!(position - start >= queue.depth / 2, "a short chain can never fit");
+                PostError::ChainTooLong
+            }
+            (PostError::CqFull, Some((start, _))) if position - start >= books.capacity => {
+                PostError::ChainTooLong
+            }
+            _ => refusal,
+        }));
+        let interval = if queue.takes_credits { 1 } else { queue.depth.div_ceil(2) };
+        if let Some(error) = spec.overclaims().filter(|_| reasons.is_empty()) {
+            books.queues[self.queue].spare = true;
+            reasons.push(error);
+        }
+
+        let entry = spec.entry(self.queue, self.owner.qpn, &mut buffer);
+        // SAFETY: the entry keeps the memory, and the books keep that until it is retired.
+        let result = unsafe { spec.post(poster, buffer) };
+        check_refusal(result.as_ref().err().map(Refused::error), &reasons);
+        if let Err(refused) = result {
+            let (error, buffer) = (refused.error(), refused.into_buffer());
+            assert_eq!(plain::keys(buffer.as_ref()), entry.outcome.keys);
+            assert_eq!(plain::contents(buffer.as_ref()), entry.outcome.contents);
+            return Err(Refused::new(error, buffer));
+        }
+        books.accept(self.queue);
+        let has_cqe = spec.signaled
+            || position + 1 - self.signaled_end >= interval
+            || spec.has_reply() && self.shape.scatters;
+        if has_cqe {
+            self.signaled_end = position + 1;
+        }
+        self.requests.push_back(InFlight { spec, entry, has_cqe, wqe: Vec::new() });
+        Ok(())
+    }
+
+    fn roll(&self, books: &mut Books, dice: &mut Dice) -> (Spec, Option<Buffer>) {
+        Spec::roll(dice, books.next_id(), &self.shape.limits, self.domain)
+    }
+}
+
+pub(super) struct Sender {
+    driver: SendQueue,
+    half: Half,
+    model: Model,
+    traces: Receiver<WqeTrace>,
+    /// The device's WQE counter, and the doorbells that it has had.
+    counter: u16,
+    doorbells: usize,
+    ring: Plain,
+    record: Plain,
+    register: Plain,
+}
+
+impl Sender {
+    /// Gives `None` if the CQ has no room for it.
+    pub(super) fn open(books: &mut Books, cq: &Cq, owner: Owner, shape: SendShape) -> Option<Self> {
+        let SendShape { depth, limits, start: (position, counter), .. } = shape;
+        let (key, targets) = (Key::new(owner.qpn, Direction::Send), usize::from(shape.scatters));
+        let ledger = Ledger::new(key, depth as usize, targets * limits.sges, owner.health.clone());
+        ledger.set_tail(position);
+        ledger.set_head(position);
+        let (window, queue) = (
+            Window::open(&cq.mailbox, ledger, depth).ok(),
+            books.open(depth.into(), cq.shape.credits, position),
+        );
+        assert_eq!(window.is_some(), queue.is_some());
+
+        let ring = Plain::new(limits.ring_bytes(depth).next_power_of_two(), UNWRITTEN);
+        let (record, register) = (Plain::new(8, 0), Plain::new(2 * HALF_BYTES, UNWRITTEN));
+        // SAFETY: the memory is kept beside the queue, and dropped after it.
+        let (view, doorbell) = unsafe {
+            let register = Register::new(register.ptr(), usize::from(shape.blueflame) * HALF_BYTES);
+            (ring.ring(), Doorbell { record: record.record(DBREC_SEND), register })
+        };
+        let domain = DomainId::unique();
+        let send_ring = SendRing::new(view, window?, limits, Transport::Rc, domain);
+        let mut driver = SendQueue::new(send_ring, Some(doorbell), None);
+        (driver.cursor.position, driver.cursor.limit) = (position, position);
+        driver.rewind();
+        driver.cursor.counter = counter;
+        assert_eq!(driver.has_blueflame(), shape.blueflame);
+        let (sink, traces) = mpsc::channel();
+        if shape.traced {
+            driver.set_tracer(Some(Box::new(move |wqe| sink.send(wqe.clone()).unwrap())));
+        }
+        let (queue, requests, signaled_end) = (queue?, VecDeque::new(), position);
+        let model =
+            Model { owner, queue, shape, domain, requests, rung: 0, executed: 0, signaled_end };
+        let half = Half::default();
+        Some(Self { driver, half, model, traces, counter, doorbells: 0, ring, record, register })
+    }
+
+    pub(super) fn post(&mut self, books: &mut Books, dice: &mut Dice) {
+        let request = self.model.roll(books, dice);
+        _ = self.model.post(books, self.driver.poster(), request, None);
+    }
+
+    /// Posts a signalled request of no bytes, and gives its id if it was accepted.
+    pub(super) fn post_empty(&mut self, books: &mut Books, operation: Operation) -> Option<u64> {
+        let id = books.next_id();
+        let request = (Spec::empty(id, operation), None);
+        self.model.post(books, self.driver.poster(), request, None).ok().map(|()| id)
+    }
+
+    /// Posts a chain, which may give up at a refusal, go on after one, or be called off.
+    pub(super) fn chain(&mut self, books: &mut Books, dice: &mut Dice) {
+        let (Self { driver, model, .. }, mut ran, mut refused_keys) = (self, false, Vec::new());
+        let (before, signaled_end) = (model.requests.len(), model.signaled_end);
+        let start = books.queues[model.queue].counters.posted;
+        let (len, stubborn, called_off) = (dice.within(0..=9), dice.one_in(2), dice.one_in(4));
+        let result = driver.chain::<Rc, _>(|chain| {
+            ran = true;
+            for _ in 0..len {
+                let request = model.roll(books, dice);
+                match model.post(books, chain.poster(), request, Some((start, signaled_end))) {
+                    Err(refused) if !stubborn => {
+                        let (error, buffer) = (refused.error(), refused.into_buffer());
+                        refused_keys = plain::keys(buffer.as_ref());
+                        return Err(Refused::new(error, buffer));
+                    }
+                    _ => {}
+                }
+            }
+            if called_off { Err(PostError::Misaligned.into()) } else { Ok(()) }
+        });
+        assert_eq!(ran, books.lives[model.owner.life].state == QpState::Ready);
+        if let Some(refused) = result.err().filter(|_| ran) {
+            let undone = model.requests.drain(before..).flat_map(|sent| sent.entry.outcome.keys);
+            let keys: Vec<u32> = undone.chain(refused_keys).collect();
+            assert_eq!(plain::keys(refused.into_buffer().as_ref()), keys);
+            let queue = &mut books.queues[model.queue];
+            (queue.counters.posted, queue.spare, model.signaled_end) = (start, false, signaled_end);
+        }
+    }
+
+    fn wqe_at(&self, counter: u16) -> Vec<u8> {
+        let offset = usize::from(counter) * WQEBB_BYTES;
+        self.ring.read(offset, CtrlSeg::from_bytes(self.ring.array(offset)).ds() * DS_BYTES)
+    }
+
+    /// Rings, and checks each new WQE, the doorbell record and all of the register.
+    pub(super) fn ring(&mut self, books: &mut Books) {
+        assert!(self.driver.ring(&mut self.half).is_ok());
+        let (new, mut last) = (self.model.rung..self.model.requests.len(), self.counter);
+        for index in new.clone() {
+            let (bytes, model) = (self.wqe_at(self.counter), &mut self.model);
+            let (wqe, sent) =
+                (Wqe::parse(&bytes, Transport::Rc).unwrap(), &mut model.requests[index]);
+            sent.spec.check(&wqe, sent.has_cqe);
+            assert_eq!((wqe.ctrl.index(), wqe.ctrl.qpn()), (self.counter, model.owner.qpn));
+            assert!(wqe.ctrl.ds() <= model.shape.limits.ds);
+            let trace = self.traces.try_recv().ok().map(|trace| (trace.id(), trace.bytes));
+            assert_eq!(trace, model.shape.traced.then(|| (sent.spec.id, bytes.clone())));
+            last = self.counter;
+            self.counter = last.wrapping_add(bytes.len().div_ceil(WQEBB_BYTES) as u16);
+            sent.wqe = bytes;
+        }
+        self.model.rung = new.end;
+
+        let mut register = vec![UNWRITTEN; 2 * HALF_BYTES];
+        if !new.is_empty() {
+            assert_eq!(self.record.word(DBREC_SEND), self.counter.into());
+            let blocks = usize::from(self.counter.wrapping_sub(last)) * WQEBB_BYTES;
+            let blueflame = self.model.shape.blueflame;
+            let len = if blueflame && new.len() == 1 && blocks <= HALF_BYTES { blocks } else { 8 };
+            let half = if blueflame { self.doorbells % 2 * HALF_BYTES } else { 0 };
+            let copy = self.ring.read(usize::from(last) * WQEBB_BYTES, len);
+            register[half..half + len].copy_from_slice(&copy);
+            self.doorbells += 1;
+            books.queues[self.model.queue].counters.doorbells += 1;
+        }
+        assert_eq!(self.register.read(0, register.len()), register);
+        self.register.write(0, &[UNWRITTEN; 2 * HALF_BYTES]);
+    }
+
+    /// Has the device run its next WQE, or fail it. Gives whether there was one.
+    pub(super) fn execute(
+        &mut self,
+        books: &mut Books,
+        cq: &mut Cq,
+        dice: &mut Dice,
+        error: Option<(Syndrome, u8)>,
+    ) -> bool {
+        let Some(sent) = self.model.requests.range(self.model.executed..self.model.rung).next()
+        else {
+            return false;
+        };
+        let counter = CtrlSeg::from_bytes(*sent.wqe.first_chunk().unwrap()).index();
+        assert_eq!(self.wqe_at(counter), sent.wqe, "a live WQE was overwritten");
+        let model = &mut self.model;
+        let InFlight { spec, entry, has_cqe, .. } = &mut model.requests[model.executed];
+        let (cqe, ends_run) = (noisy_cqe(dice, CqeOpcode::REQ, model.owner.qpn, counter), *has_cqe);
+        if let Some(error) = error {
+            cq.write_error(cqe, error);
+        } else if spec.has_reply() {
+            let mut reply = dice.bytes(spec.len as usize);
+            entry.fill(&reply, 0);
+            if spec.is_atomic() && model.shape.limits.atomics == AtomicReplies::BigEndian {
+                reply.reverse();
+            }
+            let scatters = model.shape.scatters && !dice.one_in(4);
+            // SAFETY: the list is that of the WQE, which is outstanding.
+            unsafe {
+                match has_cqe {
+                    true => cq.deliver(cqe, &spec.list, &reply, scatters),
+                    false => plain::scatter(&spec.list, &reply),
+                }
+            }
+        } else if *has_cqe {
+            cq.write(cqe, [0; CQE_BYTES]);
+        }
+        model.executed += 1;
+        if ends_run || error.is_some() {
+            let count = std::mem::take(&mut model.executed);
+            model.rung -= count;
+            model.requests.drain(..count - 1).for_each(|sent| books.owe(sent.entry));
+            let entry = model.requests.pop_front().unwrap().entry;
+            match error {
+                Some(error) => books.owe_error(entry, model.owner.life, error),
+                None => books.owe(entry),
+            }
+        }
+        true
+    }
+
+    /// Stops the device, and starts the counters again.
+    pub(super) fn halt(&mut self, books: &mut Books) {
+        self.driver.rewind();
+        let model = &mut self.model;
+        books.flush(model.queue, model.requests.drain(..).map(|sent| sent.entry));
+        model.signaled_end = books.queues[model.queue].counters.posted;
+        (model.rung, model.executed, self.counter) = (0, 0, 0);
+    }
+
+    pub(super) fn window(&self) -> &Window {
+        &self.driver.ring.window
+    }
+
+    pub(super) fn close(mut self, books: &mut Books) {
+        self.halt(books);
+        books.close(self.model.queue);
+    }
+
+    /// The WQE counters that a CQE could name, and the ids of the requests that none may retire.
+    pub(super) fn exposure(&self) -> (Vec<u16>, Vec<u64>) {
+        let (requests, rung) = (&self.model.requests, self.model.rung);
+        let counter = |sent: &InFlight| u16::from_be_bytes([sent.wqe[1], sent.wqe[2]]);
+        let counters = requests.range(..rung).map(counter).chain([self.counter]).collect();
+        (counters, requests.range(rung..).map(|sent| sent.spec.id).collect())
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Posted> {
+        self.model.requests.iter().map(|sent| &sent.entry)
+    }
+
+    pub(super) fn is_idle(&self, books: &Books) -> bool {
+        books.queues[self.model.queue].outstanding() == 0
+    }
+
+    pub(super) fn audit(&self, books: &Books) {
+        let (driver, model, queue) = (&self.driver, &self.model, &books.queues[self.model.queue]);
+        assert_eq!(driver.counters(), queue.counters);
+        assert_eq!(driver.free() as u64, books.free(model.queue));
+        assert_eq!(driver.outstanding() as u64, queue.outstanding());
+        let unsignaled = model.signaled_end < queue.counters.posted && queue.outstanding() > 0;
+        assert_eq!(driver.has_unsignaled_tail(), unsignaled);
+        let is_wedged =
+            queue.outstanding() == queue.depth && queue.counters.completed >= model.signaled_end;
+        assert!(!is_wedged, "the queue is full, and no CQE is due");
+
+        let shown = driver.outstanding_wqes();
+        assert!((model.requests.len()..=driver.outstanding()).contains(&shown.len()));
+        for (trace, sent) in shown.iter().rev().zip(model.requests.iter().rev()) {
+            assert_eq!(trace.id(), sent.spec.id);
+            assert!(sent.wqe.is_empty() || trace.bytes() == sent.wqe, "a live WQE has changed");
+        }
+    }
+}
