@@ -65,7 +65,8 @@ impl Emulator {
         /// The largest message. The default is 2^30.
         max_message(bytes: u32);
         /// Limits the memory that each process may pin, root or not, and sets its
-        /// `RLIMIT_MEMLOCK` to match. By default there is no limit.
+        /// `RLIMIT_MEMLOCK` to match. By default the machine's limit is ignored, and only one that
+        /// a program lowers for itself holds.
         memlock_limit(bytes: u64);
         /// Seeds the random faults.
         seed(seed: u64);

@@ -82,6 +82,10 @@ impl Host for Guest {
         BASE <= range.start && range.end <= BASE + SIZE as u64
     }
 
+    fn lowered_memlock_limit(&self) -> Option<u64> {
+        None
+    }
+
     fn map_uar(&mut self, _: u32, _: u64) -> Result<UarMemory, Errno> {
         let page = Rc::new(std::array::from_fn(|_| 0.into()));
         self.pages.push(Rc::clone(&page));

@@ -53,6 +53,8 @@ pub(crate) struct ChannelId(pub u64);
 /// The operating system. Descriptors are those of the process whose call is being served.
 pub(crate) trait Host: GuestMemory {
     fn is_mapped(&mut self, space: Space, range: Range<u64>, writable: bool) -> bool;
+    /// The caller's `RLIMIT_MEMLOCK`, if it is lower than the one that the emulator started with.
+    fn lowered_memlock_limit(&self) -> Option<u64>;
 
     /// The page that the program gets by mapping a context's device file at `offset`.
     fn map_uar(&mut self, context: u32, offset: u64) -> Result<UarMemory, Errno>;

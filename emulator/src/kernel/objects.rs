@@ -106,7 +106,10 @@ impl<H: Host> Kernel<H> {
     }
 
     pub(super) fn may_pin(&self, space: Space, more: u64) -> Result<(), Errno> {
-        let Some(limit) = self.nic.config.memlock_limit.filter(|_| more > 0) else { return Ok(()) };
+        let limits = [self.nic.config.memlock_limit, self.nic.dma.memory.lowered_memlock_limit()];
+        let Some(limit) = limits.into_iter().flatten().min().filter(|_| more > 0) else {
+            return Ok(());
+        };
         let own = self.objects.iter().filter(|(_, object)| object.space == space);
         let total = own.fold(more, |total, (_, object)| total.saturating_add(object.pinned));
         if total <= limit { Ok(()) } else { Err(Errno::NOMEM) }

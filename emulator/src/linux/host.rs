@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use rustix::fs::{MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::pipe::PipeFlags;
-use rustix::process::{Pid, PidfdFlags};
+use rustix::process::{Pid, PidfdFlags, Resource};
 
 use super::seccomp::{Listener, Trap};
 use super::sys;
@@ -170,6 +170,16 @@ impl Host for Linux {
         let covered = usable
             .fold(range.start, |end, (next, _)| if next.contains(&end) { next.end } else { end });
         covered >= range.end
+    }
+
+    fn lowered_memlock_limit(&self) -> Option<u64> {
+        let limits = fs::read_to_string(format!("/proc/{}/limits", self.trap?.tid)).ok()?;
+        let line = limits.lines().find_map(|line| line.strip_prefix("Max locked memory"))?;
+        let limit = line.split_whitespace().next()?.parse().ok()?;
+        rustix::process::getrlimit(Resource::Memlock)
+            .current
+            .is_none_or(|ours| limit < ours)
+            .then_some(limit)
     }
 
     fn map_uar(&mut self, context: u32, offset: u64) -> Result<UarMemory, Errno> {

@@ -1,5 +1,5 @@
 //! Each completion error, provoked through stock verbs, with the status that the InfiniBand
-//! specification gives it.
+//! specification gives it. The one exception, a datagram above the MTU, is in `docs/emulator.md`.
 
 use std::time::{Duration, Instant};
 

@@ -1,6 +1,7 @@
 //! Registration.
 
 use crate::pair::{BUFFER, DEFAULT, End, Request, pattern, paused, with_pair};
+use crate::support::text;
 use crate::verbs::status::{LOC_PROT_ERR, REM_ACCESS_ERR, SUCCESS};
 use crate::verbs::{access, op};
 
@@ -65,6 +66,15 @@ fn memory_unmapped_under_a_region_harms_nothing_else() {
         nic.run_until_idle();
         assert_eq!((a.statuses(), b.statuses()), (vec![SUCCESS; 2], vec![LOC_PROT_ERR]));
         assert_eq!(b.read(BUFFER / 2, 8), pattern(8));
+    });
+}
+
+#[test]
+fn a_limit_that_a_program_lowers_for_itself_holds() {
+    paused().test(|_| {
+        let script = "ulimit -S -l 16 && exec ibv_rc_pingpong -p 0 -s 100000";
+        let output = std::process::Command::new("sh").args(["-c", script]).output().unwrap();
+        assert!(text(&output).contains("Couldn't register MR"), "{}", text(&output));
     });
 }
 
