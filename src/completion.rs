@@ -32,9 +32,16 @@ pub enum Operation {
 impl Operation {
     #[inline(always)]
     pub(crate) fn from_code(code: u8) -> Self {
-        use Operation::*;
-        [Send, Write, Read, CompareSwap, FetchAdd, Nop, Receive, ReceiveWrite]
-            [usize::from(code & 7)]
+        match code & 7 {
+            0 => Self::Send,
+            1 => Self::Write,
+            2 => Self::Read,
+            3 => Self::CompareSwap,
+            4 => Self::FetchAdd,
+            5 => Self::Nop,
+            6 => Self::Receive,
+            _ => Self::ReceiveWrite,
+        }
     }
 
     /// Whether it came from a receive queue.

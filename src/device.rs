@@ -201,12 +201,13 @@ impl Device {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub(crate) fn is_mlx5(&self) -> bool {
-        Mlx5::get().is_ok_and(|mlx5| self.context().is_mlx5(mlx5))
+    /// libmlx5, if it drives this device, on either path.
+    pub(crate) fn mlx5(&self) -> Option<&'static Mlx5> {
+        Mlx5::get().ok().filter(|mlx5| self.context().is_mlx5(mlx5))
     }
 
     pub(crate) fn atomic_replies(&self) -> AtomicReplies {
-        match (self.0.reports_atomics, self.is_mlx5()) {
+        match (self.0.reports_atomics, self.mlx5().is_some()) {
             (true, _) => AtomicReplies::HostOrder,
             (false, false) => AtomicReplies::None,
             (false, true) => {

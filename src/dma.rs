@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code)]
 
+use std::mem;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -14,6 +15,19 @@ use crate::mmio::{self, Vector};
 
 /// The bytes of one segment.
 pub(crate) type Segment = [u8; DS_BYTES];
+
+/// The most inline bytes that fit in one segment.
+pub(crate) const SHORT_INLINE: usize = DS_BYTES - size_of::<InlineSeg>();
+
+/// How a segment is stored.
+#[derive(Clone, Copy)]
+pub(crate) enum Width {
+    /// For a WQE that BlueFlame may copy. The copy loads vectors, and a load that spans two smaller
+    /// stores stalls until both have drained.
+    Vector,
+    /// For a WQE in a batch. This saves moving the words into a vector register.
+    Words,
+}
 
 /// A send or receive ring. The device only reads it, and one thread at a time writes it.
 #[derive(Clone, Copy)]
@@ -59,18 +73,55 @@ impl Ring {
     #[inline(always)]
     pub(crate) fn store(self, offset: usize, segment: Segment) {
         // SAFETY: the address is aligned and inside the ring.
-        unsafe { store(self.at(offset & !(DS_BYTES - 1)), segment) }
+        unsafe { self.at(offset & !(DS_BYTES - 1)).cast::<Segment>().write(segment) }
     }
 
-    /// Stores segment `ds` of the WQE that starts at `wqe`. Its first block cannot wrap, which
-    /// saves the masking where `ds` is a constant.
+    /// The address of segment `ds` of the WQE that starts at `wqe`. Its first block cannot wrap,
+    /// which saves the masking where `ds` is a constant.
     #[inline(always)]
-    pub(crate) fn store_in(self, wqe: usize, ds: usize, segment: Segment) {
-        if ds < WQEBB_BYTES / DS_BYTES {
-            // SAFETY: the address is aligned and inside a block of the ring.
-            unsafe { store(self.block(wqe).add(ds * DS_BYTES), segment) }
-        } else {
-            self.store(wqe + ds * DS_BYTES, segment);
+    fn segment(self, wqe: usize, ds: usize) -> *mut u8 {
+        match ds < WQEBB_BYTES / DS_BYTES {
+            true => self.block(wqe).wrapping_add(ds * DS_BYTES),
+            false => self.at((wqe & !(DS_BYTES - 1)) + ds * DS_BYTES),
+        }
+    }
+
+    /// Stores segment `ds` of the WQE at `wqe` as an inline segment of 1 to 12 bytes.
+    #[inline(always)]
+    pub(crate) fn store_short_inline(self, wqe: usize, ds: usize, bytes: &[u8], width: Width) {
+        let bytes = &bytes[..bytes.len().min(SHORT_INLINE)];
+        if let Width::Vector = width {
+            return self.store_in(wqe, ds, short_inline(bytes), width);
+        }
+        // SAFETY: the segment is inside the ring, and no reference points there.
+        let segment = unsafe { &mut *self.segment(wqe, ds).cast::<Segment>() };
+        let (header, data) = segment.split_at_mut(size_of::<InlineSeg>());
+        header.copy_from_slice(&InlineSeg::new(bytes.len() as u32).to_bytes());
+        let data = &mut data[..bytes.len()];
+        if !copy_ends::<8>(bytes, data)
+            && !copy_ends::<4>(bytes, data)
+            && !copy_ends::<2>(bytes, data)
+        {
+            copy_ends::<1>(bytes, data);
+        }
+    }
+
+    /// Stores segment `ds` of the WQE at `wqe`.
+    #[inline(always)]
+    pub(crate) fn store_in(self, wqe: usize, ds: usize, segment: Segment, width: Width) {
+        let to = self.segment(wqe, ds);
+        let [low, high]: [u64; 2] = zerocopy::transmute!(segment);
+        // SAFETY: the address is aligned and inside the ring, and any 16 bytes are a vector.
+        unsafe {
+            match width {
+                Width::Vector => to
+                    .cast::<Vector>()
+                    .write_volatile(mem::transmute::<[u64; 2], Vector>([low, high])),
+                Width::Words => {
+                    to.cast::<u64>().write_volatile(low);
+                    to.cast::<u64>().add(1).write_volatile(high);
+                }
+            }
         }
     }
 
@@ -140,15 +191,31 @@ impl Ring {
     }
 }
 
-/// One 16-byte store. The BlueFlame copy reloads segments at that width, and a load that spans two
-/// smaller stores would stall until both had drained.
-///
-/// # Safety
-/// `to` must be aligned and writable.
+/// A whole inline segment of 1 to 12 bytes, composed in registers from loads that may overlap.
 #[inline(always)]
-unsafe fn store(to: *mut u8, segment: Segment) {
-    // SAFETY: any 16 bytes are a vector, and the caller vouches for the address.
-    unsafe { to.cast::<Vector>().write_volatile(std::mem::transmute::<Segment, Vector>(segment)) }
+fn short_inline(bytes: &[u8]) -> Segment {
+    let len = bytes.len();
+    let word = |chunk: &[u8; 4]| u64::from(u32::from_le_bytes(*chunk));
+    let (first, rest) = match (bytes.first_chunk(), bytes.last_chunk(), bytes.last_chunk()) {
+        (Some(first), Some(last), _) if len > 8 => {
+            (word(first), u64::from_le_bytes(*last) >> (8 * (12 - len)))
+        }
+        (Some(first), _, Some(last)) => (word(first), word(last) >> (8 * (8 - len))),
+        _ => (bytes.iter().take(3).rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), 0),
+    };
+    let header = word(&InlineSeg::new(len as u32).to_bytes());
+    (u128::from(header | first << 32) | u128::from(rest) << 64).to_le_bytes()
+}
+
+/// Copies the first and the last `N` bytes, if there are that many. Unlike `memcpy`, it is no call.
+#[inline(always)]
+fn copy_ends<const N: usize>(from: &[u8], to: &mut [u8]) -> bool {
+    let (Some(first), Some(last)) = (from.first_chunk::<N>(), from.last_chunk::<N>()) else {
+        return false;
+    };
+    to.first_chunk_mut().into_iter().for_each(|to| *to = *first);
+    to.last_chunk_mut().into_iter().for_each(|to| *to = *last);
+    true
 }
 
 /// One word of a doorbell record.
@@ -212,11 +279,8 @@ impl CqRing {
             && base.addr().is_multiple_of(CQE_BYTES);
         let base = NonNull::new(base).filter(|_| fits)?;
         // SAFETY: the CQE proper lies inside the first entry.
-        Some(Self {
-            first: unsafe { base.add(entry_bytes as usize - CQE_BYTES) },
-            entries,
-            entry_bytes,
-        })
+        let first = unsafe { base.add(entry_bytes as usize - CQE_BYTES) };
+        Some(Self { first, entries, entry_bytes })
     }
 
     #[inline(always)]
@@ -241,16 +305,24 @@ impl CqRing {
             .wrapping_add(((index as u32 & (self.entries - 1)) * self.entry_bytes) as usize)
     }
 
+    /// The entries from `index` on, up to `max` or the end of the lap.
     #[inline(always)]
-    fn tail_word(&self, index: u64) -> &AtomicU64 {
-        // SAFETY: the word is aligned and inside the ring, and Rust code writes it only atomically.
-        unsafe { AtomicU64::from_ptr(self.at(index).add(CqeTail::OFFSET).cast()) }
+    pub(crate) fn tails(self, index: u64, max: u64) -> impl Iterator<Item = CqeTail> {
+        let count = max.min(u64::from(self.entries - (index as u32 & (self.entries - 1))));
+        let mut entry = self.at(index);
+        (0..count).map(move |_| {
+            // SAFETY: the entry is in the ring, since the count stops at its end.
+            let tail = unsafe { load_tail(entry) };
+            entry = entry.wrapping_add(self.entry_bytes());
+            tail
+        })
     }
 
     /// The end of an entry, whoever owns it.
     #[inline(always)]
     pub(crate) fn tail(self, index: u64) -> CqeTail {
-        CqeTail::from_bytes(self.tail_word(index).load(Ordering::Acquire).to_ne_bytes())
+        // SAFETY: the entry is in the ring.
+        unsafe { load_tail(self.at(index)) }
     }
 
     /// Whether the entry at `index` has been written.
@@ -273,9 +345,9 @@ impl CqRing {
     /// # Safety
     /// As for [`CqRing::load`], which must have been called.
     pub(crate) unsafe fn load_first_half(self, index: u64) -> Option<[u8; CQE_BYTES]> {
+        let half = self.at(index).wrapping_sub(CQE_BYTES).cast::<[u8; CQE_BYTES]>();
         // SAFETY: the entry is ours and has such a half.
-        (self.entry_bytes() > CQE_BYTES)
-            .then(|| unsafe { self.at(index).sub(CQE_BYTES).cast::<[u8; CQE_BYTES]>().read() })
+        (self.entry_bytes() > CQE_BYTES).then(|| unsafe { half.read() })
     }
 
     /// Writes an entry as a device would: owner bit last.
@@ -283,13 +355,42 @@ impl CqRing {
     /// # Safety
     /// The caller must be the ring's only producer, and the entry must have been released.
     #[inline(always)]
-    pub(crate) unsafe fn produce(self, index: u64, mut cqe: Cqe) {
-        cqe.op_own = cqe.op_own.with_owner(self.lap(index));
+    pub(crate) unsafe fn produce(self, index: u64, cqe: Cqe) {
         let [body @ .., tail]: [u64; 8] = zerocopy::transmute!(cqe);
         // SAFETY: the body is ours until the tail is stored.
-        unsafe { self.at(index).cast::<[u64; 7]>().write(body) };
-        self.tail_word(index).store(tail, Ordering::Release);
+        unsafe {
+            self.at(index).cast::<[u64; 7]>().write(body);
+            self.produce_tail(index, CqeTail::from_bytes(tail.to_ne_bytes()));
+        }
     }
+
+    /// As [`CqRing::produce`], for a CQE whose other fields mean nothing.
+    ///
+    /// # Safety
+    /// As for [`CqRing::produce`].
+    #[inline(always)]
+    pub(crate) unsafe fn produce_tail(self, index: u64, mut tail: CqeTail) {
+        tail.op_own = tail.op_own.with_owner(self.lap(index));
+        // SAFETY: the entry is in the ring.
+        unsafe { tail_word(self.at(index)) }
+            .store(u64::from_ne_bytes(tail.to_bytes()), Ordering::Release);
+    }
+}
+
+/// # Safety
+/// `entry` must be a CQE of a live ring, whose tails Rust code writes only through this.
+#[inline(always)]
+unsafe fn tail_word<'a>(entry: *mut u8) -> &'a AtomicU64 {
+    // SAFETY: the word is aligned and inside the entry.
+    unsafe { AtomicU64::from_ptr(entry.add(CqeTail::OFFSET).cast()) }
+}
+
+/// # Safety
+/// As for [`tail_word`].
+#[inline(always)]
+unsafe fn load_tail(entry: *mut u8) -> CqeTail {
+    // SAFETY: passed on to the caller.
+    CqeTail::from_bytes(unsafe { tail_word(entry) }.load(Ordering::Acquire).to_ne_bytes())
 }
 
 const WORD: usize = size_of::<u64>();

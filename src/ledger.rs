@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 use crate::health::Health;
-use crate::slots::Slots;
+use crate::slots::{Slots, View};
 use crate::{Buffer, Operation, dma};
 
 bitflags::bitflags! {
@@ -66,10 +66,10 @@ impl Tag {
         self.0 & Self::bits(marks) != 0
     }
 
-    /// In one compare: whether it has this counter, and no mark but perhaps [`Marks::BUFFER`].
+    /// In one compare: whether it has this counter, and no marks but perhaps those `allowed`.
     #[inline(always)]
-    pub(crate) fn is_plain(self, counter: u16) -> bool {
-        self.0 & (0xffff | Self::bits(Marks::all() - Marks::BUFFER)) == counter.into()
+    pub(crate) fn is(self, counter: u16, allowed: Marks) -> bool {
+        self.0 as u32 & (0xffff | Self::bits(Marks::all() - allowed)) as u32 == counter.into()
     }
 
     #[inline(always)]
@@ -126,9 +126,28 @@ pub(crate) enum Order {
 
 #[derive(Default)]
 #[repr(align(16))]
-struct Record {
+pub(crate) struct Record {
     id: AtomicU64,
     tag: AtomicU64,
+}
+
+impl Record {
+    #[inline(always)]
+    pub(crate) fn id(&self) -> u64 {
+        self.id.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn tag(&self) -> Tag {
+        Tag(self.tag.load(Acquire))
+    }
+
+    /// The tag goes last, since an SRQ's poller learns from it alone that an entry is its own.
+    #[inline(always)]
+    pub(crate) fn set(&self, id: u64, tag: Tag) {
+        self.id.store(id, Relaxed);
+        self.tag.store(tag.0, Release);
+    }
 }
 
 /// Where the CPU copies one SGE's share of data that arrives inside a CQE.
@@ -214,21 +233,18 @@ impl Ledger {
     }
 
     #[inline(always)]
+    pub(crate) fn records(&self) -> View<'_, Record> {
+        self.records.view()
+    }
+
+    #[inline(always)]
     pub(crate) fn id(&self, slot: u64) -> u64 {
-        self.records[slot].id.load(Relaxed)
+        self.records[slot].id()
     }
 
     #[inline(always)]
     pub(crate) fn tag(&self, slot: u64) -> Tag {
-        Tag(self.records[slot].tag.load(Acquire))
-    }
-
-    /// Written last, since an SRQ's poller learns from the tag alone that an entry is its own.
-    #[inline(always)]
-    pub(crate) fn record(&self, slot: u64, id: u64, tag: Tag) {
-        let record = &self.records[slot];
-        record.id.store(id, Relaxed);
-        record.tag.store(tag.0, Release);
+        self.records[slot].tag()
     }
 
     /// Adds marks to a record that the poller may be reading.
@@ -250,6 +266,15 @@ impl Ledger {
     pub(crate) unsafe fn take_buffer(&self, slot: u64, tag: Tag) -> Option<Buffer> {
         // SAFETY: the slot is the caller's.
         if tag.has(Marks::BUFFER) { unsafe { (*self.buffers[slot].get()).take() } } else { None }
+    }
+
+    /// As [`Ledger::take_buffer`], for a slot whose tag may be from an earlier lap.
+    ///
+    /// # Safety
+    /// The slot must be the caller's, and the device must never have heard of its buffer.
+    pub(crate) unsafe fn take_unposted(&self, slot: u64) -> Option<Buffer> {
+        // SAFETY: the slot is the caller's.
+        unsafe { (*self.buffers[slot].get()).take() }
     }
 
     /// Whether data may arrive inside this queue's CQEs.

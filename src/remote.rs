@@ -40,7 +40,9 @@ impl RemoteRegion {
     #[inline]
     #[must_use]
     pub const fn at(self, offset: u64) -> Self {
-        Self { addr: self.addr.wrapping_add(offset), len: self.len.saturating_sub(offset), ..self }
+        // The opaque zero keeps this a branch, which costs less than a saturating subtraction.
+        let len = if offset <= self.len { self.len - offset } else { past_the_end() };
+        Self { addr: self.addr.wrapping_add(offset), len, ..self }
     }
 
     /// The first `len` bytes, or all if there are fewer.
@@ -96,6 +98,12 @@ impl RemoteRegion {
     pub(crate) fn check(&self, len: u64) -> Result<(), PostError> {
         if len > self.len { Err(PostError::OutOfBounds { len, room: self.len }) } else { Ok(()) }
     }
+}
+
+#[cold]
+#[inline]
+const fn past_the_end() -> u64 {
+    std::hint::black_box(0)
 }
 
 text_form!(RemoteRegion, FORMAT);

@@ -31,6 +31,34 @@ impl<T> Slots<T> {
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
         self.values.iter()
     }
+
+    #[inline(always)]
+    pub(crate) fn view(&self) -> View<'_, T> {
+        View { values: &self.values, mask: self.mask }
+    }
+}
+
+/// A reference to [`Slots`] that a loop can keep in registers. Through a plain one, the address
+/// and the mask are loaded again after every store.
+pub(crate) struct View<'a, T> {
+    values: &'a [T],
+    mask: usize,
+}
+
+impl<T> Clone for View<'_, T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for View<'_, T> {}
+
+impl<'a, T> View<'a, T> {
+    #[inline(always)]
+    pub(crate) fn get(self, index: u64) -> &'a T {
+        // SAFETY: the mask is less than the length.
+        unsafe { self.values.get_unchecked(index as usize & self.mask) }
+    }
 }
 
 impl<T> Index<u64> for Slots<T> {
@@ -38,16 +66,12 @@ impl<T> Index<u64> for Slots<T> {
 
     #[inline(always)]
     fn index(&self, index: u64) -> &T {
-        // SAFETY: the mask is less than the length.
-        unsafe { self.values.get_unchecked(self.reduce(index)) }
+        self.view().get(index)
     }
 }
 
 impl<T> IndexMut<u64> for Slots<T> {
-    #[inline(always)]
     fn index_mut(&mut self, index: u64) -> &mut T {
-        let index = self.reduce(index);
-        // SAFETY: the mask is less than the length.
-        unsafe { self.values.get_unchecked_mut(index) }
+        &mut self.values[index as usize & self.mask]
     }
 }

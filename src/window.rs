@@ -58,17 +58,18 @@ impl Window {
     /// Makes room for the request at `position`, and gives the first position without room.
     #[inline]
     pub(crate) fn extend(&self, position: u64) -> Result<u64, PostError> {
-        self.extend_from(self.ledger.tail(), position)
-    }
-
-    #[inline]
-    pub(crate) fn extend_from(&self, tail: u64, position: u64) -> Result<u64, PostError> {
-        match tail + self.depth {
+        match self.end() {
             end if position >= end => Err(PostError::Full),
             end if !self.takes_credits => Ok(end),
             _ if self.cq.account.take(1) => Ok(position + 1),
             _ => Err(PostError::CqFull),
         }
+    }
+
+    /// The first position that the queue itself has no room for.
+    #[inline(always)]
+    pub(crate) fn end(&self) -> u64 {
+        self.ledger.tail() + self.depth
     }
 
     /// Gives up the room from `position` to `limit`, and so gives the new limit.

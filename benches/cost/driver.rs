@@ -1,5 +1,6 @@
 //! The driver, through its public and safe API.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 
 use mlx5_direct::{Backend, CompletionQueue, Device, QueuePair, Rc, RemoteRegion};
@@ -29,37 +30,37 @@ impl Driver {
 
     #[inline(never)]
     fn post_ring(&mut self, first_id: u64, payloads: &Payloads) {
-        let Self { qp, remote, .. } = self;
-        for (index, payload) in (0..).zip(payloads) {
-            let request = qp.write(remote.at(8 * index)).signaled(first_id + index);
+        let (qp, remote) = (&mut self.qp, self.remote);
+        for (index, payload) in payloads.iter().enumerate() {
+            let request = qp.write(remote.at(8 * index as u64)).signaled(first_id + index as u64);
             request.inline(&payload.get().to_ne_bytes()).expect("the queue has room");
             qp.ring();
         }
     }
 
     #[inline(never)]
-    fn post_batch(&mut self, first_id: u64, payloads: &Payloads) {
+    fn post_chain(&mut self, first_id: u64, payloads: &[Cell<u64>]) {
         let (qp, remote) = (&mut self.qp, self.remote);
-        for (start, payloads) in (0..).step_by(BATCH).zip(payloads.chunks_exact(BATCH)) {
-            let posted = qp.chain(|chain| {
-                for (index, payload) in (start..).zip(payloads) {
-                    let request = chain.write(remote.at(8 * index)).signaled(first_id + index);
-                    request.inline(&payload.get().to_ne_bytes())?;
-                }
-                Ok(())
-            });
-            posted.expect("the queue has room");
-            qp.ring();
-        }
+        let posted = qp.chain(|chain| {
+            for (index, payload) in payloads.iter().enumerate() {
+                let request =
+                    chain.write(remote.at(8 * index as u64)).signaled(first_id + index as u64);
+                request.inline(&payload.get().to_ne_bytes())?;
+            }
+            Ok(())
+        });
+        posted.expect("the queue has room");
+        qp.ring();
     }
 }
 
 impl Contender for Driver {
     fn post(&mut self, batch: usize, first_id: u64, payloads: &Payloads) {
         if batch == 1 {
-            self.post_ring(first_id, payloads)
-        } else {
-            self.post_batch(first_id, payloads)
+            return self.post_ring(first_id, payloads);
+        }
+        for (first_id, payloads) in (first_id..).step_by(BATCH).zip(payloads.chunks(BATCH)) {
+            self.post_chain(first_id, payloads);
         }
     }
 

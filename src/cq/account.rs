@@ -45,6 +45,16 @@ impl Account {
         self.taken.fetch_update(Acquire, Acquire, add).is_ok()
     }
 
+    /// Takes as many of `entries` as there are, and gives that number.
+    pub(crate) fn take_up_to(&self, entries: u64) -> u64 {
+        let mut granted = 0;
+        let add = |taken: u64| {
+            granted = entries.min(self.ceiling().saturating_sub(taken));
+            Some(taken + granted)
+        };
+        self.taken.fetch_update(Acquire, Acquire, add).map_or(0, |_| granted)
+    }
+
     pub(crate) fn reserve(&self, entries: u64) -> Result<()> {
         if self.take(entries) {
             return Ok(());

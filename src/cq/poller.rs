@@ -174,9 +174,11 @@ fn plain_send(homes: Homes<'_>, tail: CqeTail, done: OpOwn, allowed: Marks) -> O
     if !tag.is(tail.wqe_counter.get(), allowed) {
         return None;
     }
-    // SAFETY: the record is the poller's, and the device has completed its request.
-    let buffer =
-        if allowed.is_empty() { None } else { unsafe { ledger.take_buffer(position, tag) } };
+    let buffer = match allowed.is_empty() {
+        true => None,
+        // SAFETY: the record is the poller's, and the device has completed its request.
+        false => unsafe { ledger.take_buffer(position, tag) },
+    };
     let completion = sent(tail.qpn(), record.id(), tag, buffer);
     ledger.set_tail(position + 1);
     Some(completion)

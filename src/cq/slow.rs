@@ -212,8 +212,8 @@ unsafe fn complete(
     index: u64,
 ) -> Option<Completion> {
     let (tag, qpn) = (ledger.tag(slot), cqe.qpn());
-    // SAFETY: passed on to the caller.
     let fail = |syndrome, vendor_syndrome| {
+        // SAFETY: passed on to the caller.
         Some(unsafe { fail(ledger, slot, qpn, syndrome, vendor_syndrome) })
     };
     if let Some(error) = cqe.error() {

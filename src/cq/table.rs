@@ -5,7 +5,9 @@ use std::sync::Arc;
 use crate::QpState;
 use crate::health::Health;
 use crate::ledger::{Key, Ledger};
-use crate::slots::Slots;
+use crate::slots::{Slots, View};
+
+pub(crate) type Homes<'a> = View<'a, Arc<Ledger>>;
 
 /// An open-addressed table. QP numbers are mostly consecutive, so their low bits hash well.
 pub(crate) struct Table {
@@ -27,10 +29,10 @@ impl Table {
         self.slots.len() / Self::SLOTS_EACH
     }
 
-    /// The ledger at `key`'s first choice of slot, which may be another's.
+    /// The slots, for looking at a key's first choice, which may hold another's ledger.
     #[inline(always)]
-    pub(crate) fn home(&self, key: Key) -> &Ledger {
-        &self.slots[key.index()]
+    pub(crate) fn homes(&self) -> Homes<'_> {
+        self.slots.view()
     }
 
     /// The slot that holds `key`, or the vacant one where the search ends.

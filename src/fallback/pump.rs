@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use mlx5_hwdefs::{
-    Be16, Be32, Cqe, CqeFormat, CqeOpcode, ErrCqe, OpOwn, QUEUE_NUMBER_MASK, Syndrome,
+    Be16, Be32, Cqe, CqeFormat, CqeOpcode, CqeTail, ErrCqe, OpOwn, Opcode, QUEUE_NUMBER_MASK,
+    Syndrome,
 };
 
 use super::{CHAIN, WrId};
@@ -45,7 +46,17 @@ impl Pump {
             };
             for (index, completion) in (*produced..).zip(polled) {
                 // SAFETY: the lock makes this the only producer, and `room` counts released entries.
-                unsafe { ring.produce(index, translate(completion)) };
+                unsafe {
+                    match WrId(completion.wr_id) {
+                        id if completion.status == IBV_WC_SUCCESS
+                            && !id.is_receive()
+                            && id.opcode() != Opcode::RDMA_READ.0 =>
+                        {
+                            ring.produce_tail(index, tail(completion))
+                        }
+                        _ => ring.produce(index, translate(completion)),
+                    }
+                }
             }
             *produced += polled.len() as u64;
             left = if polled.len() < asked { 0 } else { left - asked };
@@ -62,17 +73,28 @@ impl Pump {
     }
 }
 
+fn op_own(opcode: CqeOpcode) -> OpOwn {
+    OpOwn::new(opcode, CqeFormat::Plain, false, false)
+}
+
+/// The end of the CQE of a send request that succeeded.
+#[inline(always)]
+fn tail(wc: &ibv_wc) -> CqeTail {
+    let id = WrId(wc.wr_id);
+    CqeTail {
+        sop_drop_qpn: Be32::new(u32::from(id.opcode()) << 24 | wc.qp_num & QUEUE_NUMBER_MASK),
+        wqe_counter: Be16::new(id.counter()),
+        signature: 0,
+        op_own: op_own(CqeOpcode::REQ),
+    }
+}
+
 #[inline(always)]
 fn translate(wc: &ibv_wc) -> Cqe {
-    let id = WrId(wc.wr_id);
-    let op_own = |opcode| OpOwn::new(opcode, CqeFormat::Plain, false, false);
-    let sop_drop_qpn = Be32::new(u32::from(id.opcode()) << 24 | wc.qp_num & QUEUE_NUMBER_MASK);
-    let cqe = Cqe {
-        sop_drop_qpn,
-        wqe_counter: Be16::new(id.counter()),
-        op_own: op_own(CqeOpcode::REQ),
-        ..Cqe::default()
-    };
+    let (id, CqeTail { sop_drop_qpn, wqe_counter, op_own: request, .. }) =
+        (WrId(wc.wr_id), tail(wc));
+    let byte_cnt = Be32::new(wc.byte_len);
+    let cqe = Cqe { byte_cnt, sop_drop_qpn, wqe_counter, op_own: request, ..Cqe::default() };
     if wc.status != IBV_WC_SUCCESS {
         return Cqe::from(ErrCqe {
             syndrome: syndrome(wc.status),
@@ -92,7 +114,6 @@ fn translate(wc: &ibv_wc) -> Cqe {
             u32::from(has_grh) << 28 | u32::from(wc.sl & 0xf) << 24 | wc.src_qp & QUEUE_NUMBER_MASK,
         ),
         imm_inval_pkey: Be32::from_raw(wc.imm_data),
-        byte_cnt: Be32::new(wc.byte_len),
         op_own: op_own(match wc.opcode {
             IBV_WC_RECV_RDMA_WITH_IMM => CqeOpcode::RESP_WRITE_IMM,
             _ if wc.wc_flags & IBV_WC_WITH_IMM != 0 => CqeOpcode::RESP_SEND_IMM,

@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use mlx5_hwdefs::{
     AddressVector, AtomicSeg, CtrlFlags, CtrlSeg, DS_BYTES, DataSeg, InlineSeg, MAX_DS, Opcode,
-    RaddrSeg, WQEBB_BYTES,
+    RaddrSeg, WQEBB_BYTES, wqebbs,
 };
 
 use super::{CHAIN, Rejected, WrId, unsupported};
-use crate::dma::Ring;
-use crate::ledger::{Direction, Ledger};
+use crate::dma::{Ring, Segment};
+use crate::ledger::Direction;
 use crate::memory::Registration;
 use crate::send::SendLimits;
 use crate::sys::verbs::*;
@@ -35,18 +35,19 @@ struct Reader {
     /// The ring, and after it room for the wrapped part of one WQE.
     memory: Registration,
     /// What the provider takes inline.
-    device_inline: u32,
+    device_inline: usize,
     /// On UD: a handle for the datagrams that stand in for NOPs.
     nowhere: Option<Ah>,
 }
 
 pub(crate) struct SendTranslator {
-    qp: Arc<Qp>,
+    raw: *mut ibv_qp,
     post: PostSend,
     /// Linked in order once and for all, each with a list of its own in `sges`.
     requests: Vec<ibv_send_wr>,
-    sges: Vec<ibv_sge>,
+    _sges: Vec<ibv_sge>,
     reader: Reader,
+    _qp: Arc<Qp>,
 }
 
 // SAFETY: the pointers in `requests` are used only inside `post`, and point into the translator.
@@ -82,131 +83,202 @@ impl SendTranslator {
         let (mut requests, mut sges) =
             (vec![ibv_send_wr::default(); chain], vec![ibv_sge::default(); chain * sges_each]);
         for index in 0..chain {
-            // SAFETY: both indexes are inside their vectors, which never grow.
+            // SAFETY: the offsets are inside their vectors, which never grow.
             unsafe {
-                (*requests.as_mut_ptr().add(index)).sg_list =
-                    sges.as_mut_ptr().add(index * sges_each)
-            };
+                let request = requests.as_mut_ptr().add(index);
+                (*request).next = if index + 1 < chain { request.add(1) } else { ptr::null_mut() };
+                (*request).sg_list = sges.as_mut_ptr().add(index * sges_each);
+            }
         }
-        let reader = Reader { ring, memory, device_inline, nowhere };
-        Ok((ring, Self { qp: qp.clone(), post, requests, sges, reader }))
+        let reader = Reader { ring, memory, device_inline: device_inline as usize, nowhere };
+        Ok((ring, Self { raw: qp.as_ptr(), post, requests, _sges: sges, reader, _qp: qp.clone() }))
     }
 
-    /// Posts the WQEs at the positions `new`.
-    #[inline]
-    pub(crate) fn post(
-        &mut self,
-        ledger: &Ledger,
-        Range { mut start, end }: Range<u64>,
-    ) -> Result<(), Rejected> {
-        let (chain, sges_each) =
-            (self.requests.as_mut_ptr(), self.sges.len() / self.requests.len());
-        while start < end {
-            let count = self.requests.len().min((end - start) as usize);
-            let mut bad = ptr::null_mut();
-            // SAFETY: `count` requests exist, each with room for the longest list. The QP is live,
-            // and whoever posted the WQEs vouched for their memory.
-            let errno = unsafe {
-                for index in 0..count {
-                    let request = &mut *chain.add(index);
-                    request.next =
-                        if index + 1 < count { chain.add(index + 1) } else { ptr::null_mut() };
-                    let list = std::slice::from_raw_parts_mut(request.sg_list, sges_each);
-                    self.reader.translate(
-                        ledger.tag(start + index as u64).counter(),
-                        request,
-                        list,
-                    );
-                }
-                (self.post)(self.qp.as_ptr(), chain, &mut bad)
-            };
-            if errno != 0 {
-                return Err(Rejected::new(start, &self.requests[..count], bad, errno));
-            }
-            start += count as u64;
+    /// Posts the WQEs at the positions `new`, of which the first has this counter.
+    #[inline(always)]
+    pub(crate) fn post(&mut self, counter: u16, new: Range<u64>) -> Result<(), Rejected> {
+        match new.end - new.start {
+            1 => self.post_one(counter, new.start),
+            _ => self.post_many(counter, new),
+        }
+    }
+
+    #[inline(never)]
+    fn post_one(&mut self, counter: u16, position: u64) -> Result<(), Rejected> {
+        self.post_chain(counter, position, 1).map(drop)
+    }
+
+    #[inline(never)]
+    fn post_many(&mut self, mut counter: u16, mut new: Range<u64>) -> Result<(), Rejected> {
+        while !new.is_empty() {
+            let count = self.requests.len().min((new.end - new.start) as usize);
+            counter = self.post_chain(counter, new.start, count)?;
+            new.start += count as u64;
         }
         Ok(())
     }
+
+    /// Posts `count` WQEs from `position` on, and gives the counter after them.
+    #[inline(always)]
+    fn post_chain(
+        &mut self,
+        mut counter: u16,
+        position: u64,
+        count: usize,
+    ) -> Result<u16, Rejected> {
+        // The last `count` requests are a chain as they stand.
+        let (start, mut bad) = (self.requests.len() - count, ptr::null_mut());
+        // SAFETY: there is at least one request and no more than that are asked for. Each has room
+        // for the longest list. The QP is live, and the WQEs' posters vouched for their memory.
+        let errno = unsafe {
+            let chain = self.requests.as_mut_ptr().add(start);
+            for index in 0..count {
+                let ds = self.reader.translate(counter, &mut *chain.add(index));
+                counter = counter.wrapping_add(wqebbs(ds) as u16);
+            }
+            (self.post)(self.raw, chain, &mut bad)
+        };
+        if errno == 0 {
+            Ok(counter)
+        } else {
+            Err(Rejected::new(position, &self.requests[start..], bad, errno))
+        }
+    }
 }
 
-impl Reader {
-    /// The builder wrote the WQE, so it is well formed.
-    #[inline(always)]
-    fn translate(&self, counter: u16, request: &mut ibv_send_wr, list: &mut [ibv_sge]) {
-        let wqe = usize::from(counter) * WQEBB_BYTES;
-        let segment = |ds: usize| self.ring.load(wqe + ds * DS_BYTES);
-        let ctrl = CtrlSeg::from_bytes(segment(0));
-        let flag = |ours, theirs| if ctrl.flags.contains(ours) { theirs } else { 0 };
-        request.wr_id = WrId::new(Direction::Send, counter, ctrl.opcode().0).0;
-        request.imm_data = ctrl.imm.raw();
-        request.send_flags = flag(CtrlFlags::SIGNALED, IBV_SEND_SIGNALED)
-            | flag(CtrlFlags::SOLICITED, IBV_SEND_SOLICITED)
-            | flag(CtrlFlags::FENCE, IBV_SEND_FENCE);
+/// The verbs flags for each flags byte.
+const SEND_FLAGS: [u8; 256] = {
+    let (mut table, mut bits) = ([0; 256], 0);
+    const fn flag(bits: usize, ours: CtrlFlags, theirs: u32) -> u8 {
+        if bits as u8 & ours.bits() != 0 { theirs as u8 } else { 0 }
+    }
+    while bits < table.len() {
+        table[bits] = flag(bits, CtrlFlags::SIGNALED, IBV_SEND_SIGNALED)
+            | flag(bits, CtrlFlags::SOLICITED, IBV_SEND_SOLICITED)
+            | flag(bits, CtrlFlags::FENCE, IBV_SEND_FENCE);
+        bits += 1;
+    }
+    table
+};
 
-        let (mut ds, mut count) = (self.operation(ctrl.opcode(), segment, request), 0);
-        for sge in list {
-            if ds >= ctrl.ds() {
-                break;
-            }
-            let data = DataSeg::from_bytes(segment(ds));
-            if let Some(len) = (InlineSeg { byte_count: data.byte_count }).bytes() {
-                *sge = self.inline(wqe + ds * DS_BYTES + size_of::<InlineSeg>(), len);
-                ds += InlineSeg::ds(len);
-                if ds == ctrl.ds() && sge.length <= self.device_inline {
-                    request.send_flags |= IBV_SEND_INLINE;
+impl Reader {
+    /// Gives the WQE's size in ds.
+    ///
+    /// # Safety
+    /// The builder must have written the WQE, and the request's list must have room for it.
+    #[inline(always)]
+    unsafe fn translate(&self, counter: u16, request: &mut ibv_send_wr) -> usize {
+        let wqe = usize::from(counter) * WQEBB_BYTES;
+        // SAFETY: a block of the ring is four initialised segments, which nothing writes now.
+        let first = unsafe { &*self.ring.block(wqe).cast::<[Segment; 4]>() };
+        let ctrl = CtrlSeg::from_bytes(first[0]);
+        let (opcode, end) = (ctrl.opcode(), ctrl.ds());
+        request.wr_id = WrId::new(Direction::Send, counter, opcode.0).0;
+        request.imm_data = ctrl.imm.raw();
+        request.send_flags = SEND_FLAGS[usize::from(ctrl.flags.bits())].into();
+
+        let start = if opcode == Opcode::RDMA_WRITE {
+            rdma(IBV_WR_RDMA_WRITE, first, request)
+        } else if opcode == Opcode::SEND && self.nowhere.is_none() {
+            request.opcode = IBV_WR_SEND;
+            1
+        } else {
+            self.rarer_operation(opcode, first, request)
+        };
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match first.get(start) {
+                Some(&data) if end == start + 1 => {
+                    // A segment of the first block cannot wrap.
+                    let bytes = first.as_ptr().add(start).cast::<u8>().add(size_of::<InlineSeg>());
+                    request.sg_list.write(self.sge(data, true, |_| bytes, &mut request.send_flags));
+                    request.num_sge = 1;
                 }
-            } else {
-                *sge = ibv_sge {
-                    addr: data.addr.get(),
-                    length: data.byte_count.get(),
-                    lkey: data.lkey.get(),
-                };
-                ds += 1;
+                _ => self.list(wqe, start..end, request),
             }
+        }
+        end
+    }
+
+    /// Fills the request's list from the segments `ds` of the WQE at `wqe`.
+    ///
+    /// # Safety
+    /// As for [`Reader::translate`].
+    #[inline(never)]
+    unsafe fn list(&self, wqe: usize, ds: Range<usize>, request: &mut ibv_send_wr) {
+        let (mut next, mut count) = (ds.start, 0);
+        while next < ds.end {
+            let offset = wqe + next * DS_BYTES;
+            let data = self.ring.load(offset);
+            next += inline_len(data).map_or(1, InlineSeg::ds);
+            let bytes = |len| self.contiguous(offset + size_of::<InlineSeg>(), len);
+            let sge = self.sge(data, next == ds.end, bytes, &mut request.send_flags);
+            // SAFETY: the caller vouches for the room.
+            unsafe { request.sg_list.add(count).write(sge) };
             count += 1;
         }
-        request.num_sge = count;
+        request.num_sge = count as i32;
+    }
+
+    /// Turns a data or inline segment into an SGE. `bytes` finds inline data of a given length.
+    #[inline(always)]
+    fn sge(
+        &self,
+        data: Segment,
+        is_last: bool,
+        bytes: impl FnOnce(usize) -> *const u8,
+        flags: &mut u32,
+    ) -> ibv_sge {
+        let Some(len) = inline_len(data) else {
+            let data = DataSeg::from_bytes(data);
+            return ibv_sge {
+                addr: data.addr.get(),
+                length: data.byte_count.get(),
+                lkey: data.lkey.get(),
+            };
+        };
+        if is_last && len <= self.device_inline {
+            *flags |= IBV_SEND_INLINE;
+        }
+        ibv_sge {
+            addr: bytes(len).expose_provenance() as u64,
+            length: len as u32,
+            lkey: self.memory.lkey,
+        }
     }
 
     /// Fills in the opcode and the target, and gives the ds at which the data starts.
-    #[inline(always)]
-    fn operation(
+    #[inline(never)]
+    fn rarer_operation(
         &self,
         opcode: Opcode,
-        segment: impl Fn(usize) -> [u8; DS_BYTES],
+        first: &[Segment; 4],
         request: &mut ibv_send_wr,
     ) -> usize {
-        let remote = RaddrSeg::from_bytes(segment(1));
-        let (remote_addr, rkey) = (remote.addr.get(), remote.rkey.get());
         match (opcode, &self.nowhere) {
-            (Opcode::RDMA_WRITE | Opcode::RDMA_WRITE_IMM | Opcode::RDMA_READ, _) => {
-                request.opcode = match opcode {
-                    Opcode::RDMA_WRITE => IBV_WR_RDMA_WRITE,
-                    Opcode::RDMA_WRITE_IMM => IBV_WR_RDMA_WRITE_WITH_IMM,
-                    _ => IBV_WR_RDMA_READ,
-                };
-                request.wr.rdma = RdmaTarget { remote_addr, rkey };
-                2
-            }
+            (Opcode::RDMA_WRITE_IMM, _) => rdma(IBV_WR_RDMA_WRITE_WITH_IMM, first, request),
+            (Opcode::RDMA_READ, _) => rdma(IBV_WR_RDMA_READ, first, request),
             (Opcode::SEND | Opcode::SEND_IMM, datagram) => {
                 request.opcode =
                     if opcode == Opcode::SEND { IBV_WR_SEND } else { IBV_WR_SEND_WITH_IMM };
                 if datagram.is_none() {
                     return 1;
                 }
-                let av: AddressVector = zerocopy::transmute!([segment(1), segment(2), segment(3)]);
+                let av: AddressVector = zerocopy::transmute!([first[1], first[2], first[3]]);
                 let ah = ptr::with_exposed_provenance_mut(u128::from_ne_bytes(av.rgid) as usize);
                 request.wr.ud = UdTarget { ah, remote_qpn: av.qpn(), remote_qkey: av.qkey.get() };
                 4
             }
             (Opcode::ATOMIC_CS | Opcode::ATOMIC_FA, _) => {
-                let operands = AtomicSeg::from_bytes(segment(2));
+                let (remote, operands) =
+                    (RaddrSeg::from_bytes(first[1]), AtomicSeg::from_bytes(first[2]));
                 let (swap_add, compare) = (operands.swap_add.get(), operands.compare.get());
                 let (compare_add, swap);
                 (request.opcode, compare_add, swap) = match opcode {
                     Opcode::ATOMIC_CS => (IBV_WR_ATOMIC_CMP_AND_SWP, compare, swap_add),
                     _ => (IBV_WR_ATOMIC_FETCH_AND_ADD, swap_add, 0),
                 };
+                let (remote_addr, rkey) = (remote.addr.get(), remote.rkey.get());
                 request.wr.atomic = AtomicTarget { remote_addr, compare_add, swap, rkey };
                 3
             }
@@ -224,26 +296,29 @@ impl Reader {
         }
     }
 
-    /// Points at `len` inline bytes at `offset` in the ring.
-    #[inline(always)]
-    fn inline(&self, offset: usize, len: usize) -> ibv_sge {
-        let start = self.ring.at(offset);
+    /// Finds `len` bytes at `offset` in the ring. If they wrap, it repeats the wrapped part after
+    /// the ring's end; two live WQEs cannot both do so.
+    fn contiguous(&self, offset: usize, len: usize) -> *const u8 {
         if !self.ring.is_contiguous(offset, len) {
-            self.unwrap(offset, len);
+            let (base, size) = (self.memory.ptr(), self.ring.size());
+            let wrapped = ((offset + len) & (size - 1)).min(MAX_DS * DS_BYTES);
+            // SAFETY: the memory has that much room after the ring, and only this thread writes it.
+            unsafe { ptr::copy_nonoverlapping(base, base.add(size), wrapped) };
         }
-        ibv_sge {
-            addr: start.expose_provenance() as u64,
-            length: len as u32,
-            lkey: self.memory.lkey,
-        }
+        self.ring.at(offset)
     }
+}
 
-    /// Repeats the wrapped part after the ring's end. Two live WQEs cannot both wrap.
-    #[cold]
-    fn unwrap(&self, offset: usize, len: usize) {
-        let (base, size) = (self.memory.ptr(), self.ring.size());
-        let wrapped = ((offset + len) % size).min(MAX_DS * DS_BYTES).min(size);
-        // SAFETY: the memory has that much room after the ring, and only this thread writes it.
-        unsafe { ptr::copy_nonoverlapping(base, base.add(size), wrapped) };
-    }
+/// Fills in an opcode and its remote address, and gives the ds at which the data starts.
+#[inline(always)]
+fn rdma(opcode: u32, first: &[Segment; 4], request: &mut ibv_send_wr) -> usize {
+    let remote = RaddrSeg::from_bytes(first[1]);
+    request.opcode = opcode;
+    request.wr.rdma = RdmaTarget { remote_addr: remote.addr.get(), rkey: remote.rkey.get() };
+    2
+}
+
+#[inline(always)]
+fn inline_len(segment: Segment) -> Option<usize> {
+    InlineSeg { byte_count: DataSeg::from_bytes(segment).byte_count }.bytes()
 }

@@ -120,8 +120,8 @@ impl Drop for Memory {
         match self.owner {
             // SAFETY: `map` made this mapping, and nothing refers to it now.
             Owner::Mapping(mapped) => _ = unsafe { libc::munmap(ptr.cast(), mapped) },
-            // SAFETY: this is the box that `from` leaked.
             Owner::Heap => {
+                // SAFETY: this is the box that `from` leaked.
                 drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(ptr, self.len)) })
             }
             Owner::Foreign => {}

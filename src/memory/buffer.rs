@@ -1,5 +1,6 @@
 //! Buffers: registered memory with one owner, which moves into a queue and back.
 
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, io, iter, mem, slice};
@@ -25,7 +26,7 @@ pub(super) const MAX_CAPACITY: usize = i32::MAX as usize;
 /// ```
 ///
 /// Buffers can be [linked](Self::link) into a gather or scatter list, which is posted as one.
-pub struct Buffer(Box<Descriptor>);
+pub struct Buffer(ManuallyDrop<Box<Descriptor>>);
 
 struct Descriptor {
     ptr: *mut u8,
@@ -90,7 +91,7 @@ impl Cut {
         let buffer = |offset: usize| {
             let (ptr, iova, chunk) =
                 (base.wrapping_add(offset), iova + offset as u64, chunk.clone());
-            Buffer(Box::new(Descriptor {
+            Buffer::new(Descriptor {
                 ptr,
                 iova,
                 lkey,
@@ -101,7 +102,7 @@ impl Cut {
                 domain,
                 next: None,
                 chunk,
-            }))
+            })
         };
         (self.offset..len)
             .step_by(self.stride)
@@ -161,6 +162,10 @@ impl ProtectionDomain {
 }
 
 impl Buffer {
+    fn new(descriptor: Descriptor) -> Self {
+        Self(ManuallyDrop::new(Box::new(descriptor)))
+    }
+
     /// The most bytes that a receive or READ can put in it.
     #[inline]
     pub fn capacity(&self) -> usize {
@@ -324,6 +329,19 @@ fn fit(len: usize, room: u32) -> Result<u32, PostError> {
     fitted.ok_or(PostError::OutOfBounds { len: len as u64, room: room.into() })
 }
 
+impl Drop for Buffer {
+    /// Only a call, so that dropping a completion inlines, and vanishes where it has no buffer.
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        #[allow(clippy::boxed_local)]
+        fn free(_: Box<Descriptor>) {}
+        // SAFETY: this is the last use.
+        free(unsafe { ManuallyDrop::take(&mut self.0) });
+    }
+}
+
 impl Drop for Descriptor {
     fn drop(&mut self) {
         // One by one, since a long list would overflow the stack.
@@ -336,7 +354,7 @@ impl Drop for Descriptor {
                 chunk: self.chunk.clone(),
                 ..*self
             };
-            lock(&strays).push(Buffer(Box::new(heir)));
+            lock(&strays).push(Buffer::new(heir));
         }
     }
 }

@@ -203,7 +203,7 @@ impl Core {
         if self.settings.srq.is_some() && self.receiving && self.raw.set_state(IBV_QPS_ERR).is_ok()
         {
             // Not every other provider raises the event.
-            let timeout = Duration::from_millis(if device.is_mlx5() { 1000 } else { 20 });
+            let timeout = Duration::from_millis(if device.mlx5().is_some() { 1000 } else { 20 });
             device.events().await_last_wqe(self.address.qpn(), timeout);
         }
         windows.iter().for_each(|window| window.cq.collect());

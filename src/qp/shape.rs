@@ -166,25 +166,24 @@ fn create(settings: &Settings, spec: &QpSpec, mut shape: Shape) -> io::Result<(Q
     if shape.ds > MAX_DS || send_depth > shape.max_depth() {
         return Err(io::Error::from_raw_os_error(libc::EINVAL));
     }
-    if let Some(mlx5) = settings.pd.device().direct() {
+    let (device, scatter_to_cqe) = (settings.pd.device(), settings.scatter_to_cqe == Some(true));
+    let make = |cap| match device.mlx5() {
+        Some(mlx5) => Qp::new_mlx5(mlx5, spec.clone(), cap, scatter_to_cqe),
+        None => Qp::new(spec.clone(), cap),
+    };
+    if device.direct().is_some() {
         // libmlx5 makes room for inline data or for a list, and we need both in one WQE.
         let inline = if max_inline == 0 { 0 } else { max_inline + send_sges * DS_BYTES };
-        let qp = Qp::new_direct(
-            mlx5,
-            spec.clone(),
-            shape.cap(send_sges, inline),
-            settings.scatter_to_cqe == Some(true),
-        )?;
-        return Ok((qp, shape));
+        return Ok((make(shape.cap(send_sges, inline))?, shape));
     }
     // An inline header takes an SGE. The ring serves what the provider cannot take inline.
     let sges = send_sges + usize::from(max_inline != 0);
-    if sges > settings.pd.device().info().max_sges as usize {
+    if sges > device.info().max_sges as usize {
         return Err(io::Error::from_raw_os_error(libc::EINVAL));
     }
     let mut inline = max_inline;
     loop {
-        match Qp::new(spec.clone(), shape.cap(sges, inline)) {
+        match make(shape.cap(sges, inline)) {
             Err(error) if inline != 0 && error.raw_os_error() == Some(libc::EINVAL) => inline /= 2,
             result => {
                 shape.device_inline = inline as u32;

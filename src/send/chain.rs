@@ -86,8 +86,8 @@ impl Undo<'_> {
         if ledger.borrowing_until().is_some_and(|until| until > start) {
             ledger.borrow_until(start);
         }
-        // SAFETY: these slots are the poster's, and what is in them was never rung.
         room.rev().fold(None, |later, position| {
+            // SAFETY: the slot is the poster's, and what is in it was never rung.
             Buffer::join(unsafe { ledger.take_unposted(position) }, later)
         })
     }

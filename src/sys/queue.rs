@@ -208,7 +208,7 @@ pub(crate) struct Qp {
 }
 
 impl Qp {
-    /// Creates a QP for posting through verbs.
+    /// Creates a QP on any device.
     pub(crate) fn new(spec: QpSpec, cap: ibv_qp_cap) -> io::Result<Self> {
         let (verbs, (send_cq, recv_cq, srq)) = (spec.pd.context.verbs, spec.raw_queues());
         let mut attr = ibv_qp_init_attr {
@@ -227,8 +227,9 @@ impl Qp {
         Ok(Self { handle, spec })
     }
 
-    /// Creates a QP for export. `mlx5` must drive this device.
-    pub(crate) fn new_direct(
+    /// Creates a QP with a compact ring, and scatter-to-CQE only if asked. `mlx5` must drive this
+    /// device.
+    pub(crate) fn new_mlx5(
         mlx5: &Mlx5,
         spec: QpSpec,
         cap: ibv_qp_cap,
