@@ -172,9 +172,10 @@ impl Sender {
         let domain = DomainId::unique();
         let send_ring = SendRing::new(view, window?, limits, Transport::Rc, domain);
         let mut driver = SendQueue::new(send_ring, Some(doorbell), None);
-        (driver.cursor.position, driver.cursor.limit) = (position, position);
+        driver.cursor.position = position;
+        driver.ring.limit.set(position);
         driver.rewind();
-        driver.cursor.counter = counter;
+        (driver.cursor.counter, driver.rung) = (counter, counter);
         assert_eq!(driver.has_blueflame(), shape.blueflame);
         let (sink, traces) = mpsc::channel();
         if shape.traced {
@@ -221,12 +222,12 @@ impl Sender {
             if called_off { Err(PostError::Misaligned.into()) } else { Ok(()) }
         });
         assert_eq!(ran, books.lives[model.owner.life].state == QpState::Ready);
+        books.queues[model.queue].spare &= !ran;
         if let Some(refused) = result.err().filter(|_| ran) {
             let undone = model.requests.drain(before..).flat_map(|sent| sent.entry.outcome.keys);
             let keys: Vec<u32> = undone.chain(refused_keys).collect();
             assert_eq!(plain::keys(refused.into_buffer().as_ref()), keys);
-            let queue = &mut books.queues[model.queue];
-            (queue.counters.posted, queue.spare, model.signaled_end) = (start, false, signaled_end);
+            (books.queues[model.queue].counters.posted, model.signaled_end) = (start, signaled_end);
         }
     }
 
