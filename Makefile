@@ -19,9 +19,11 @@ test:
 	@scripts/install-packages test
 	$(CARGO) test --locked --workspace
 
-# Adds the sweeps and soaks.
+# Adds the sweeps, the soaks, and the emulator's errors held against Soft-RoCE's.
 test-full: test test-asan
 	$(CARGO) test --locked --release --workspace --tests -- --ignored --test-threads 1 full_
+	$(CARGO) test --locked --workspace --test suite \
+		--config "target.'cfg(all())'.runner = ['$(CURDIR)/scripts/softroce-vm']" -- --ignored soft_roce_
 
 # Naming the target keeps the sanitizer out of build scripts and procedural macros.
 test-asan:

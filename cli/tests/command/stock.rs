@@ -38,6 +38,7 @@ pub(crate) const PLAIN: Match = Match {
     path: "direct (BlueFlame, 64-byte CQEs), polling",
 };
 const WIDE_CQES: Match = Match { env: "MLX5_CQE_SIZE=128", path: "128-byte CQEs", ..PLAIN };
+/// libmlx5 then gives no register to a QP outside a thread domain, such as the stock program's.
 const NO_BLUEFLAME: Match = Match { env: "MLX5_SHUT_UP_BF=1", path: ", direct (", ..PLAIN };
 
 impl Match<'_> {
