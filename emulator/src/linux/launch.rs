@@ -79,35 +79,32 @@ fn supervise(
     let (mut child, listener) = spawn(command)?;
 
     let pid = Pid::from_child(&child);
-    let result = attach(pid).and_then(|pidfd| {
-        // Only now, or the program would inherit these.
-        sys::prefer_short_turns();
-        let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1000));
-        let files = rustix::process::getrlimit(Resource::Nofile);
-        if launch.foreground {
-            let _ = rustix::process::setrlimit(
-                Resource::Nofile,
-                Rlimit { current: files.maximum, ..files },
-            );
-        }
-        let mut supervisor = Supervisor {
-            paused: config.paused,
-            kernel: Kernel::new(config, Linux::new(listener)),
-            program: (pid, pidfd),
-            socket,
-            clients: Vec::new(),
-            signals,
-            caught: None,
-            failure: None,
-        };
-        let result = supervisor.run(launch.timeout);
-        let _ = child.kill();
-        let status = system("wait for the program", child.wait());
-        sweep(supervisor.kernel.host(), dir, launch.foreground);
-        result.and(status)
-    });
-    let _ = (child.kill(), child.wait());
-    result
+    let pidfd = attach(pid).inspect_err(|_| _ = (child.kill(), child.wait()))?;
+    // Only now, or the program would inherit these.
+    sys::prefer_short_turns();
+    let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1000));
+    let files = rustix::process::getrlimit(Resource::Nofile);
+    if launch.foreground {
+        let _ = rustix::process::setrlimit(
+            Resource::Nofile,
+            Rlimit { current: files.maximum, ..files },
+        );
+    }
+    let mut supervisor = Supervisor {
+        paused: config.paused,
+        kernel: Kernel::new(config, Linux::new(listener)),
+        program: (pid, pidfd),
+        socket,
+        clients: Vec::new(),
+        signals,
+        caught: None,
+        failure: None,
+    };
+    let result = supervisor.run(launch.timeout);
+    let _ = child.kill();
+    let status = system("wait for the program", child.wait());
+    sweep(supervisor.kernel.host(), dir, launch.foreground);
+    result.and(status)
 }
 
 fn spawn(mut command: Command) -> Result<(Child, Listener), Error> {
@@ -193,7 +190,7 @@ fn sweep(host: &mut Linux, dir: &Path, foreground: bool) {
             strays
                 .iter()
                 .for_each(|pid| _ = rustix::process::waitpid(Some(*pid), WaitOptions::NOHANG));
-        } else if strays.is_empty() && wait.tv_nsec > 0 {
+        } else if strays.is_empty() && started.elapsed() > SWEEP_TIME / 8 {
             // What is left is dead, and waits for someone else to reap it.
             break;
         }

@@ -84,7 +84,8 @@ impl<M: GuestMemory> Nic<M> {
         let (page, qp) = (&mut self.pages[id], &mut self.qps[qpn]);
         let previous = page.seen[half].take().filter(|seen| seen.qpn == qpn);
         // A queue that is still marked as rung is not ready to send, and has fetched nothing.
-        let Some(sq) = qp.sq.as_mut().filter(|sq| !sq.rung && sq.broken_at.is_none()) else {
+        let Some(sq) = qp.sq.as_mut().filter(|sq| !sq.rung && sq.current && sq.broken_at.is_none())
+        else {
             return Ok(());
         };
         let Some(position) = locate(sq, doorbell)? else { return Ok(()) };

@@ -28,6 +28,8 @@ pub(super) struct SendQueue {
     retired: u64,
     /// A doorbell has come that may be this queue's.
     pub rung: bool,
+    /// The last fetch read all that was published. A dying process loses its memory first.
+    pub current: bool,
     /// Where the first breach lies. That WQE fails, and no later breach is reported.
     pub broken_at: Option<u64>,
 }
@@ -44,6 +46,7 @@ impl SendQueue {
             executed: 0,
             retired: 0,
             rung: false,
+            current: false,
             broken_at: None,
         }
     }
@@ -123,7 +126,7 @@ impl SendQueue {
         dma: &mut Dma<impl GuestMemory>,
         max_size: u32,
     ) -> Result<(), Breach> {
-        self.rung = false;
+        (self.rung, self.current) = (false, false);
         let Ok(published) = dma.read_record(self.dbrec, DBREC_SEND) else { return Ok(()) };
         let start = self.fetched;
         let end = start + u64::from((published as u16).wrapping_sub(start as u16));
@@ -142,7 +145,7 @@ impl SendQueue {
         if read.is_err() {
             return Ok(());
         }
-        self.fetched = end;
+        (self.fetched, self.current) = (end, true);
 
         let (mut position, mut buffer) = (start, EMPTY_WQE);
         while position < end && self.broken_at.is_none() {

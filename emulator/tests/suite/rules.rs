@@ -129,6 +129,16 @@ fn a_doorbell_must_agree_with_the_ring() {
 }
 
 #[test]
+fn a_doorbell_that_outlives_its_memory_is_no_breach() {
+    with_pair(SETUP, |nic, a, _b| {
+        a.start(op::WRITE, 8);
+        // As when a process dies, which loses its memory before its device is closed.
+        a.puppet.order("unmap", &[Raw::new(&a).dbrec & !0xfff, 4096]);
+        assert_eq!((nic.catch_breaches(|| ()), nic.stats().wqes), (vec![], 0));
+    });
+}
+
+#[test]
 fn a_blueflame_copy_is_judged() {
     breaks(Rule::BlueFlameCopy, |_, raw, _| {
         raw.post(0, &raw.write(0), &patched(raw.write(0), 35, &[4]))
