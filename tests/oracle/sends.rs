@@ -9,7 +9,7 @@ use mlx5_hwdefs::{Be16, Be32, CqeOpcode, CtrlSeg, DS_BYTES, Opcode, WQEBB_BYTES}
 use crate::ours::{Starter, Subject};
 use crate::rig::{Rig, assert_same, contents, rehearse};
 use crate::script::{Form, PART_BYTES, Report, Send, noise};
-use crate::stock::{self, MAX_SGES, SHIM};
+use crate::stock::{self, SHIM};
 
 /// A request within the QP's limits, with its memory.
 struct Prepared {
