@@ -130,7 +130,10 @@ impl Events {
     fn take<T>(&self, pick: impl FnOnce(&mut State) -> T) -> io::Result<T> {
         let (notifier, mut state) = (self.notifier()?, lock(&self.state));
         while let Some(event) = self.context.next_event()?.map(Event::new) {
-            if let Event::QpLastWqeReached(qpn) = event {
+            // No teardown waits on an adopted context, so none would clear the note.
+            if let Event::QpLastWqeReached(qpn) = event
+                && !self.context.is_adopted()
+            {
                 state.quiet.push(qpn);
             }
             if state.unread.len() == BACKLOG {

@@ -81,12 +81,14 @@ impl Health {
     }
 
     fn fail_locked(&self, history: &mut History, failure: Option<Failure>) {
-        self.state.store(QpState::Failed as u8, Ordering::Relaxed);
-        // With two CQs, a flush from one can be polled before the cause from the other.
+        let was_failed =
+            self.state.swap(QpState::Failed as u8, Ordering::Relaxed) == QpState::Failed as u8;
+        // With two CQs, a flush from one can be polled before the cause from the other. After an
+        // abort, the flushes are no cause at all.
         let is_cause = |failure: Option<Failure>| {
             failure.is_some_and(|failure| failure.status() != Status::Flushed)
         };
-        if history.cause.is_none() || is_cause(failure) && !is_cause(history.cause) {
+        if !was_failed || is_cause(failure) && !is_cause(history.cause) {
             history.cause = failure;
         }
     }

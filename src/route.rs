@@ -69,7 +69,7 @@ impl Route {
         Self { traffic_class, ..self }
     }
 
-    /// The GRH's hop limit. Default 64.
+    /// The GRH's hop limit. Default 64. On RoCE the kernel may put the IP route's in its place.
     pub const fn hop_limit(self, hop_limit: u8) -> Self {
         Self { hop_limit, ..self }
     }

@@ -148,7 +148,8 @@ impl<T> QpBuilder<T> {
     }
 
     /// Whether to use BlueFlame, on a register that the QP takes for itself. It is on by default,
-    /// unless the QP is adopted. [`QueuePair::doorbell`] tells what came of it.
+    /// unless the QP is adopted, and `MLX5_SHUT_UP_BF=1` turns it off whatever is set here.
+    /// [`QueuePair::doorbell`] tells what came of it.
     pub fn blueflame(self, on: bool) -> Self {
         self.with(|settings| settings.blueflame = Some(on))
     }

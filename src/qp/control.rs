@@ -199,9 +199,13 @@ impl Core {
     fn halt(&mut self) -> io::Result<()> {
         let (device, windows) =
             (self.settings.pd.device(), [&self.sq.ring.window, &self.recv_window]);
-        // In RESET it would drop an SRQ entry that it has taken, with no CQE to say which.
-        if self.settings.srq.is_some() && self.receiving && self.raw.set_state(IBV_QPS_ERR).is_ok()
-        {
+        // A reset loses the SRQ entry that the QP has taken, and on verbs the completions that have
+        // not been collected. The error state keeps both, and lets no more messages in.
+        let has_srq = self.settings.srq.is_some();
+        let quiesced = self.receiving
+            && (has_srq || device.direct().is_none())
+            && self.raw.set_state(IBV_QPS_ERR).is_ok();
+        if quiesced && has_srq {
             // Not every other provider raises the event.
             let timeout = Duration::from_millis(if device.mlx5().is_some() { 1000 } else { 20 });
             device.events().await_last_wqe(self.address.qpn(), timeout);

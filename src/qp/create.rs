@@ -67,6 +67,7 @@ pub(super) unsafe fn adopt(mut settings: Settings, qp: NonNull<ibv_qp>) -> Resul
     }
     let (shape, egress) =
         (Shape::adopted(&settings, attr.cap)?, settings.route.resolve(settings.pd.device())?);
+    settings.blueflame = settings.blueflame.filter(|_| super::register::is_allowed());
     let possible = settings.scatter_to_cqe != Some(false);
     let mut core =
         assemble(settings, raw, shape, egress, Scatter { replies: possible, receives: possible })?;

@@ -80,6 +80,11 @@ impl ProtectionDomain {
     }
 
     pub(super) fn thread_domain(&self) -> Option<Arc<ThreadDomain>> {
-        ThreadDomain::new(self.raw().clone()).ok().map(Arc::new)
+        is_allowed().then(|| ThreadDomain::new(self.raw().clone()).ok().map(Arc::new))?
     }
+}
+
+/// libmlx5's switch, which it does not always show in what it exports.
+pub(super) fn is_allowed() -> bool {
+    std::env::var_os("MLX5_SHUT_UP_BF").is_none_or(|value| value == "0")
 }

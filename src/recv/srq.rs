@@ -96,13 +96,18 @@ impl SrqBuilder {
             Error::invalid("the SRQ belongs to another context: adopt that context first")
         })?;
         let granted = raw.query().map_err(|error| Error::os("query the SRQ", error))?;
-        self.depth = self.depth.clamp(1, granted.max_wr.clamp(1, MAX_DEPTH) as usize);
+        let depth = match self.pd.device().mlx5() {
+            // The query also counts libmlx5's reserve for page faults, which takes no posts.
+            Some(mlx5) => raw.export(mlx5).map_err(|error| Error::os("export an SRQ", error))?.tail,
+            None => granted.max_wr,
+        };
+        self.depth = self.depth.clamp(1, depth.clamp(1, MAX_DEPTH) as usize);
         self.sges = self.sges.min(granted.max_sge.max(1) as usize);
         self.assemble(raw)
     }
 
     fn assemble(self, raw: Srq) -> Result<SharedReceiveQueue> {
-        let Self { pd, cq, mut depth, sges } = self;
+        let Self { pd, cq, depth, sges } = self;
         if !cq.device.is(pd.device()) {
             return Err(Error::invalid("the CQ belongs to another device than the SRQ"));
         }
@@ -111,8 +116,6 @@ impl SrqBuilder {
             Some(mlx5) => export(mlx5, &raw, sges)?,
             None => RecvTranslator::for_srq(&raw, depth, sges)?,
         };
-        // The query of an adopted SRQ also counts libmlx5's reserve for page faults.
-        depth = depth.min(layout.ring.size() / layout.stride - 1);
         let targets = if pd.device().direct().is_some() { sges } else { 0 };
         let window = Arc::new(Window::open(&cq.mailbox, srq_ledger(depth, targets), depth as u32)?);
         let queue = RecvQueue::new(layout, window.clone(), publisher, pd.id());
@@ -230,6 +233,10 @@ impl SharedReceiveQueue {
 impl Drop for SharedReceiveQueue {
     fn drop(&mut self) {
         self.queue.rewind();
+        if self.core.raw.is_inherited() {
+            // A forked child may not even have the CQ's ring mapped.
+            self.core.window.abandon();
+        }
     }
 }
 

@@ -153,6 +153,10 @@ impl Srq {
         self.handle.as_ptr()
     }
 
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.handle.is_inherited()
+    }
+
     pub(crate) fn query(&self) -> io::Result<ibv_srq_attr> {
         let mut attr = ibv_srq_attr::default();
         // SAFETY: the SRQ is live and `attr` is writable.
