@@ -91,7 +91,10 @@ impl Ring {
     pub(crate) fn store_short_inline(self, wqe: usize, ds: usize, bytes: &[u8], width: Width) {
         let bytes = &bytes[..bytes.len().min(SHORT_INLINE)];
         if let Width::Vector = width {
-            return self.store_in(wqe, ds, short_inline(bytes), width);
+            // SAFETY: the address is aligned and inside the ring.
+            return unsafe {
+                self.segment(wqe, ds).cast::<Vector>().write_volatile(short_inline(bytes))
+            };
         }
         // SAFETY: the segment is inside the ring, and no reference points there.
         let segment = unsafe { &mut *self.segment(wqe, ds).cast::<Segment>() };
@@ -193,18 +196,15 @@ impl Ring {
 
 /// A whole inline segment of 1 to 12 bytes, composed in registers from loads that may overlap.
 #[inline(always)]
-fn short_inline(bytes: &[u8]) -> Segment {
+fn short_inline(bytes: &[u8]) -> Vector {
     let len = bytes.len();
     let word = |chunk: &[u8; 4]| u64::from(u32::from_le_bytes(*chunk));
-    let (first, rest) = match (bytes.first_chunk(), bytes.last_chunk(), bytes.last_chunk()) {
-        (Some(first), Some(last), _) if len > 8 => {
-            (word(first), u64::from_le_bytes(*last) >> (8 * (12 - len)))
-        }
-        (Some(first), _, Some(last)) => (word(first), word(last) >> (8 * (8 - len))),
-        _ => (bytes.iter().take(3).rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), 0),
+    let data = match (bytes.first_chunk(), bytes.first_chunk(), bytes.last_chunk()) {
+        (Some(low), _, Some(last)) => [u64::from_le_bytes(*low), word(last) >> (8 * (12 - len))],
+        (_, Some(first), Some(last)) => [word(first) | word(last) << (8 * (len - 4)), 0],
+        _ => [bytes.iter().take(3).rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), 0],
     };
-    let header = word(&InlineSeg::new(len as u32).to_bytes());
-    (u128::from(header | first << 32) | u128::from(rest) << 64).to_le_bytes()
+    mmio::prepend(InlineSeg::new(len as u32).byte_count.raw(), data)
 }
 
 /// Copies the first and the last `N` bytes, if there are that many. Unlike `memcpy`, it is no call.

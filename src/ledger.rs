@@ -12,6 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
+use mlx5_hwdefs::Be16;
+
 use crate::health::Health;
 use crate::slots::{Slots, View};
 use crate::{Buffer, Operation, dma};
@@ -35,6 +37,9 @@ bitflags::bitflags! {
 }
 
 /// All that is recorded of a request, but for its id.
+///
+/// From the low bits: marks (8), counter (16), operation (3) and length. The counter is big-endian,
+/// as in a CQE, and lies where a control segment has it, so neither side swaps it for the tag.
 #[derive(Clone, Copy)]
 pub(crate) struct Tag(u64);
 
@@ -42,34 +47,30 @@ impl Tag {
     /// `len` is the message's length, or a receive's capacity.
     #[inline(always)]
     pub(crate) fn new(counter: u16, marks: Marks, operation: Operation, len: u32) -> Self {
-        Self(
-            u64::from(counter)
-                | Self::bits(marks)
-                | (operation as u64) << 24
-                | u64::from(len) << 32,
-        )
+        let rest = u64::from(marks.bits()) | (operation as u64) << 24 | u64::from(len) << 27;
+        Self(Self::counter_bits(Be16::new(counter)) | rest)
     }
 
     #[inline(always)]
-    fn bits(marks: Marks) -> u64 {
-        u64::from(marks.bits()) << 16
+    fn counter_bits(counter: Be16) -> u64 {
+        u64::from(counter.raw()) << 8
     }
 
     /// The WQE counter that its CQE will carry.
     #[inline(always)]
     pub(crate) fn counter(self) -> u16 {
-        self.0 as u16
+        Be16::from_raw((self.0 >> 8) as u16).get()
     }
 
     #[inline(always)]
     pub(crate) fn has(self, marks: Marks) -> bool {
-        self.0 & Self::bits(marks) != 0
+        self.0 as u8 & marks.bits() != 0
     }
 
     /// In one compare: whether it has this counter, and no marks but perhaps those `allowed`.
     #[inline(always)]
-    pub(crate) fn is(self, counter: u16, allowed: Marks) -> bool {
-        self.0 as u32 & (0xffff | Self::bits(Marks::all() - allowed)) as u32 == counter.into()
+    pub(crate) fn is(self, counter: Be16, allowed: Marks) -> bool {
+        (self.0 ^ Self::counter_bits(counter)) & (0xff_ffff ^ u64::from(allowed.bits())) == 0
     }
 
     #[inline(always)]
@@ -79,7 +80,7 @@ impl Tag {
 
     #[inline(always)]
     pub(crate) fn len(self) -> u32 {
-        (self.0 >> 32) as u32
+        (self.0 >> 27) as u32
     }
 }
 
@@ -249,7 +250,7 @@ impl Ledger {
 
     /// Adds marks to a record that the poller may be reading.
     pub(crate) fn mark(&self, slot: u64, marks: Marks) {
-        self.records[slot].tag.fetch_or(Tag::bits(marks), Release);
+        self.records[slot].tag.fetch_or(marks.bits().into(), Release);
     }
 
     /// # Safety

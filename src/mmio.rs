@@ -33,6 +33,25 @@ pub(crate) type Vector = std::arch::aarch64::uint8x16_t;
 )))]
 compile_error!("mlx5-direct has barriers only for little-endian Linux on x86-64 and aarch64");
 
+/// `word`, and after it the first 12 bytes of `data`.
+#[inline(always)]
+pub(crate) fn prepend(word: u32, data: [u64; 2]) -> Vector {
+    // SAFETY: any 16 bytes are a vector, and both targets always have these instructions.
+    unsafe {
+        let data = std::mem::transmute::<[u64; 2], Vector>(data);
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::{_mm_cvtsi32_si128, _mm_or_si128, _mm_slli_si128};
+            _mm_or_si128(_mm_slli_si128::<4>(data), _mm_cvtsi32_si128(word.cast_signed()))
+        }
+        #[cfg(target_arch = "aarch64")]
+        {
+            use std::arch::aarch64::{vdupq_n_u32, vextq_u8, vreinterpretq_u8_u32};
+            vextq_u8::<12>(vreinterpretq_u8_u32(vdupq_n_u32(word)), data)
+        }
+    }
+}
+
 macro_rules! barrier {
     ($(#[$doc:meta])* $name:ident, x86_64: $x86_64:literal, aarch64: $aarch64:literal) => {
         $(#[$doc])*
@@ -86,38 +105,63 @@ impl Register {
         Self { base, half_bytes: if usable { half_bytes } else { 0 } }
     }
 
-    pub(crate) fn has_blueflame(&self) -> bool {
-        self.half_bytes != 0
+    /// Gives `None` if only 8-byte doorbells may be used.
+    pub(crate) fn blueflame(self) -> Option<BlueFlame> {
+        (self.half_bytes != 0).then_some(BlueFlame(self))
+    }
+
+    /// Brackets the stores of one doorbell, to the half whose turn it is.
+    #[inline(always)]
+    fn write(self, half: &mut Half, stores: impl FnOnce(*mut u8)) {
+        // The mask keeps the stores inside the register, whatever `half` holds.
+        let offset = half.0 & self.half_bytes;
+        half.0 = offset ^ self.half_bytes;
+        write_combining_barrier();
+        stores(self.base.as_ptr().wrapping_add(offset));
+        write_combining_barrier();
     }
 
     /// Announces the WQE of `len` bytes at `offset` in `ring`, and all before it. The doorbell
     /// record must cover it already. `alone` says that it is the only new one.
     #[inline(always)]
     pub(crate) fn ring(self, half: &mut Half, ring: Ring, offset: usize, len: usize, alone: bool) {
-        // The mask keeps the store inside the register, whatever `half` holds.
-        let to = self.base.as_ptr().wrapping_add(half.0 & self.half_bytes);
-        half.0 ^= self.half_bytes;
-        write_combining_barrier();
-        // SAFETY: `to` starts a half, and the copy stays inside it because both `len` and the half
-        // are whole WQEBBs. Volatile stores keep their order, which BlueFlame needs ascending.
-        unsafe {
+        // SAFETY: `to` starts a half, and the copy stays inside it because a half is whole WQEBBs.
+        self.write(half, |to| unsafe {
             if alone && len <= self.half_bytes {
                 let mut done = 0;
                 while done < len {
-                    let from = ring.block(offset + done);
-                    for ds in 0..WQEBB_BYTES / DS_BYTES {
-                        to.add(done)
-                            .cast::<Vector>()
-                            .add(ds)
-                            .write_volatile(from.cast::<Vector>().add(ds).read());
-                    }
+                    copy_block(ring.block(offset + done), to.add(done));
                     done += WQEBB_BYTES;
                 }
             } else {
                 to.cast::<u64>().write_volatile(ring.block(offset).cast::<u64>().read());
             }
-        }
-        write_combining_barrier();
+        });
+    }
+}
+
+/// A register whose halves hold at least one WQEBB.
+#[derive(Clone, Copy)]
+pub(crate) struct BlueFlame(Register);
+
+impl BlueFlame {
+    /// As [`Register::ring`], for a lone WQE of one block.
+    #[inline(always)]
+    pub(crate) fn ring_block(self, half: &mut Half, ring: Ring, offset: usize) {
+        // SAFETY: `to` starts a half, which holds a block.
+        self.0.write(half, |to| unsafe { copy_block(ring.block(offset), to) });
+    }
+}
+
+/// Volatile stores keep their order, which BlueFlame needs to be ascending.
+///
+/// # Safety
+/// Both must be aligned WQEBBs.
+#[inline(always)]
+unsafe fn copy_block(from: *const u8, to: *mut u8) {
+    for ds in 0..WQEBB_BYTES / DS_BYTES {
+        // SAFETY: passed on to the caller.
+        unsafe { to.cast::<Vector>().add(ds).write_volatile(from.cast::<Vector>().add(ds).read()) };
     }
 }
 

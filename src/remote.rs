@@ -1,8 +1,12 @@
 //! A peer's memory.
 
+use std::fmt;
+
+use mlx5_hwdefs::Be32;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::dma::Segment;
 use crate::wire::{Format, text_form};
 use crate::{PostError, Result};
 
@@ -21,11 +25,12 @@ struct Body {
 ///
 /// A request is checked against its bounds when posted. Making one up is safe: the owner's device
 /// checks the key too, and memory open to peers is never lent to Rust code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RemoteRegion {
     addr: u64,
     len: u64,
-    rkey: u32,
+    /// The second half of a remote-address segment, ready to store.
+    key: u64,
 }
 
 impl RemoteRegion {
@@ -33,7 +38,7 @@ impl RemoteRegion {
     /// the end of the address space.
     #[inline]
     pub const fn new(addr: u64, len: u64, rkey: u32) -> Self {
-        Self { addr, len: addr.saturating_add(len) - addr, rkey }
+        Self { addr, len: addr.saturating_add(len) - addr, key: Be32::new(rkey).raw() as u64 }
     }
 
     /// The part from `offset` on, which is empty if `offset` is past the end.
@@ -73,13 +78,13 @@ impl RemoteRegion {
     /// The remote key.
     #[inline]
     pub const fn rkey(&self) -> u32 {
-        self.rkey
+        Be32::from_raw(self.key as u32).get()
     }
 
     /// The token as bytes, with a version and a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
         FORMAT.encode(
-            Body { addr: self.addr.into(), len: self.len.into(), rkey: self.rkey.into() }
+            Body { addr: self.addr.into(), len: self.len.into(), rkey: self.rkey().into() }
                 .as_bytes(),
         )
     }
@@ -95,8 +100,25 @@ impl RemoteRegion {
     }
 
     #[inline(always)]
+    pub(crate) fn segment(&self) -> Segment {
+        zerocopy::transmute!([self.addr.to_be(), self.key])
+    }
+
+    #[inline(always)]
     pub(crate) fn check(&self, len: u64) -> Result<(), PostError> {
         if len > self.len { Err(PostError::OutOfBounds { len, room: self.len }) } else { Ok(()) }
+    }
+}
+
+impl fmt::Debug for RemoteRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "RemoteRegion {{ addr: {:#x}, len: {}, rkey: {:#x} }}",
+            self.addr,
+            self.len,
+            self.rkey()
+        )
     }
 }
 

@@ -38,7 +38,7 @@ impl Driver {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn post_chain(&mut self, first_id: u64, payloads: &[Cell<u64>]) {
         let (qp, remote) = (&mut self.qp, self.remote);
         let posted = qp.chain(|chain| {

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use mlx5_hwdefs::doorbell::CQ_INDEX_MASK;
-use mlx5_hwdefs::{Be32, Cqe, CqeFormat, CqeOpcode, CqeTail, OpOwn};
+use mlx5_hwdefs::{Be16, Be32, Cqe, CqeFormat, CqeOpcode, CqeTail, OpOwn};
 
 use super::mailbox::{Attention, Mailbox};
 use super::slow::SlowPath;
@@ -171,7 +171,7 @@ fn plain_send(homes: Homes<'_>, tail: CqeTail, done: OpOwn, allowed: Marks) -> O
     mmio::from_device_barrier();
     let (ledger, position, record) = oldest(homes, Key::new(tail.qpn(), Direction::Send))?;
     let tag = record.tag();
-    if !tag.is(tail.wqe_counter.get(), allowed) {
+    if !tag.is(tail.wqe_counter, allowed) {
         return None;
     }
     let buffer = match allowed.is_empty() {
@@ -190,7 +190,7 @@ fn plain_receive(homes: Homes<'_>, tail: CqeTail, cqe: Cqe) -> Option<Completion
     let tag = record.tag();
     let is_plain = tail.op_own.opcode().is_receive()
         && tail.op_own.format() == CqeFormat::Plain
-        && tag.is(tail.wqe_counter.get() & ledger.counter_mask, Marks::BUFFER)
+        && tag.is(Be16::new(tail.wqe_counter.get() & ledger.counter_mask), Marks::BUFFER)
         && fits(&cqe, tag, ledger.grh_bytes);
     if !is_plain {
         return None;

@@ -133,8 +133,8 @@ impl SendTranslator {
         let errno = unsafe {
             let chain = self.requests.as_mut_ptr().add(start);
             for index in 0..count {
-                let ds = self.reader.translate(counter, &mut *chain.add(index));
-                counter = counter.wrapping_add(wqebbs(ds) as u16);
+                counter =
+                    counter.wrapping_add(self.reader.translate(counter, &mut *chain.add(index)));
             }
             (self.post)(self.raw, chain, &mut bad)
         };
@@ -162,12 +162,12 @@ const SEND_FLAGS: [u8; 256] = {
 };
 
 impl Reader {
-    /// Gives the WQE's size in ds.
+    /// Gives the WQE's size in WQEBBs.
     ///
     /// # Safety
     /// The builder must have written the WQE, and the request's list must have room for it.
     #[inline(always)]
-    unsafe fn translate(&self, counter: u16, request: &mut ibv_send_wr) -> usize {
+    unsafe fn translate(&self, counter: u16, request: &mut ibv_send_wr) -> u16 {
         let wqe = usize::from(counter) * WQEBB_BYTES;
         // SAFETY: a block of the ring is four initialised segments, which nothing writes now.
         let first = unsafe { &*self.ring.block(wqe).cast::<[Segment; 4]>() };
@@ -177,35 +177,51 @@ impl Reader {
         request.imm_data = ctrl.imm.raw();
         request.send_flags = SEND_FLAGS[usize::from(ctrl.flags.bits())].into();
 
-        let start = if opcode == Opcode::RDMA_WRITE {
-            rdma(IBV_WR_RDMA_WRITE, first, request)
-        } else if opcode == Opcode::SEND && self.nowhere.is_none() {
-            request.opcode = IBV_WR_SEND;
-            1
-        } else {
-            self.rarer_operation(opcode, first, request)
-        };
+        // Each arm has its own copy of `data`, in which the start is a constant.
         // SAFETY: passed on to the caller.
         unsafe {
-            match first.get(start) {
-                Some(&data) if end == start + 1 => {
-                    // A segment of the first block cannot wrap.
-                    let bytes = first.as_ptr().add(start).cast::<u8>().add(size_of::<InlineSeg>());
-                    request.sg_list.write(self.sge(data, true, |_| bytes, &mut request.send_flags));
-                    request.num_sge = 1;
-                }
-                _ => self.list(wqe, start..end, request),
+            if opcode == Opcode::RDMA_WRITE {
+                self.data(wqe, first, rdma(IBV_WR_RDMA_WRITE, first, request)..end, request)
+            } else if opcode == Opcode::SEND && self.nowhere.is_none() {
+                request.opcode = IBV_WR_SEND;
+                self.data(wqe, first, 1..end, request)
+            } else {
+                self.list(wqe, self.rarer_operation(opcode, first, request)..end, request)
             }
         }
-        end
     }
 
-    /// Fills the request's list from the segments `ds` of the WQE at `wqe`.
+    /// As [`Reader::list`], with a short cut for one segment in the first block.
+    ///
+    /// # Safety
+    /// As for [`Reader::translate`].
+    #[inline(always)]
+    unsafe fn data(
+        &self,
+        wqe: usize,
+        first: &[Segment; 4],
+        ds: Range<usize>,
+        request: &mut ibv_send_wr,
+    ) -> u16 {
+        let Some(data) = first.get(ds.start).filter(|_| ds.end == ds.start + 1) else {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.list(wqe, ds, request) };
+        };
+        let bytes = |_| data[size_of::<InlineSeg>()..].as_ptr();
+        let sge = self.sge(*data, true, bytes, &mut request.send_flags);
+        // SAFETY: the caller vouches for the room.
+        unsafe { request.sg_list.write(sge) };
+        request.num_sge = 1;
+        // A constant, so that finding the next WQE need not wait for this one's size to load.
+        1
+    }
+
+    /// Fills the request's list from the segments `ds` of the WQE at `wqe`, and gives its WQEBBs.
     ///
     /// # Safety
     /// As for [`Reader::translate`].
     #[inline(never)]
-    unsafe fn list(&self, wqe: usize, ds: Range<usize>, request: &mut ibv_send_wr) {
+    unsafe fn list(&self, wqe: usize, ds: Range<usize>, request: &mut ibv_send_wr) -> u16 {
         let (mut next, mut count) = (ds.start, 0);
         while next < ds.end {
             let offset = wqe + next * DS_BYTES;
@@ -218,6 +234,7 @@ impl Reader {
             count += 1;
         }
         request.num_sge = count as i32;
+        wqebbs(ds.end) as u16
     }
 
     /// Turns a data or inline segment into an SGE. `bytes` finds inline data of a given length.

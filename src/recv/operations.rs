@@ -13,14 +13,16 @@ impl RecvQueue {
         items: impl IntoIterator<Item = I>,
         mut push: impl FnMut(&mut Self, I) -> Result<(), E>,
     ) -> Result<usize, E> {
-        let (mut items, mut count) = (items.into_iter(), 0);
+        let (mut items, mut result) = (items.into_iter(), Ok(0));
         // Room first, so that no item is taken that cannot be posted.
-        while self.reserve().is_ok() {
-            let Some(item) = items.next() else { break };
-            push(self, item)?;
-            count += 1;
+        while let Ok(count) = result
+            && self.reserve().is_ok()
+            && let Some(item) = items.next()
+        {
+            result = push(self, item).map(|()| count + 1);
         }
-        Ok(count)
+        self.release();
+        result
     }
 }
 

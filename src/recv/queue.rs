@@ -112,6 +112,14 @@ impl RecvQueue {
         Ok(())
     }
 
+    /// Gives back a credit that [`RecvQueue::reserve`] took in vain.
+    #[inline(always)]
+    pub(crate) fn release(&mut self) {
+        if self.window.takes_credits {
+            self.limit = self.window.shrink(self.position, self.limit);
+        }
+    }
+
     /// Checks a list, takes a slot, and gives the list's capacity.
     #[inline(always)]
     fn admit(&mut self, list: impl Iterator<Item = Sge>) -> Result<u32, PostError> {

@@ -15,7 +15,7 @@ use crate::domain::DomainId;
 use crate::fallback::{Rejected, SendTranslator};
 use crate::health::Health;
 use crate::ledger::{Ledger, Marks, Record};
-use crate::mmio::{Half, Register};
+use crate::mmio::{BlueFlame, Half, Register};
 use crate::slots::View;
 use crate::trace::Tracer;
 use crate::window::Window;
@@ -158,7 +158,7 @@ impl SendRing {
     }
 
     fn wqe_at(&self, position: u64) -> WqeTrace {
-        let offset = usize::from(self.ledger().tag(position).counter()) * WQEBB_BYTES;
+        let offset = bytes(self.ledger().tag(position).counter());
         let bytes =
             self.ring.to_vec(offset, CtrlSeg::from_bytes(self.ring.load(offset)).ds() * DS_BYTES);
         WqeTrace { id: self.ledger().id(position), bytes, transport: self.transport }
@@ -172,13 +172,19 @@ pub(crate) struct Doorbell {
     pub(crate) register: Register,
 }
 
+impl Doorbell {
+    fn shortcut(self) -> Option<(DoorbellRecord, BlueFlame)> {
+        Some((self.record, self.register.blueflame()?))
+    }
+}
+
 pub(crate) struct SendQueue {
     pub(crate) cursor: Cursor,
     /// The producer counter at the last doorbell.
     pub(crate) rung: u16,
     doorbells: u64,
-    /// The doorbell, unless there is more to do than to ring it.
-    shortcut: Option<Doorbell>,
+    /// The doorbell, if it has BlueFlame and nothing is traced.
+    shortcut: Option<(DoorbellRecord, BlueFlame)>,
     pub(crate) ring: SendRing,
     doorbell: Option<Doorbell>,
     translator: Option<Box<SendTranslator>>,
@@ -197,7 +203,7 @@ impl SendQueue {
             cursor,
             rung: 0,
             doorbells: 0,
-            shortcut: doorbell,
+            shortcut: doorbell.and_then(Doorbell::shortcut),
             ring,
             doorbell,
             translator,
@@ -213,14 +219,21 @@ impl SendQueue {
     /// Hands the device every request posted since the last call.
     #[inline(always)]
     pub(crate) fn ring(&mut self, half: &mut Half) -> Result<(), Rejected> {
+        let blocks = self.cursor.counter.wrapping_sub(self.rung);
         match self.shortcut {
-            _ if self.rung == self.cursor.counter => Ok(()),
-            Some(doorbell) => {
-                self.ring_doorbell(doorbell, half);
-                Ok(())
+            // The commonest case needs no look at a record: one block is one WQE.
+            Some((record, register)) if blocks == 1 => {
+                let first = self.publish(record);
+                register.ring_block(half, self.ring.ring, bytes(first));
             }
-            None => self.ring_slowly(half),
+            _ if blocks == 0 => {}
+            _ if self.tracer.is_some() => return self.ring_traced(half),
+            _ => match self.doorbell {
+                Some(doorbell) => self.ring_doorbell(doorbell, half),
+                None => return self.ring_verbs(),
+            },
         }
+        Ok(())
     }
 
     /// The poller must have the records before the device can complete them. Gives the counter of
@@ -232,24 +245,26 @@ impl SendQueue {
         std::mem::replace(&mut self.rung, counter)
     }
 
+    /// As [`SendQueue::hand_over`], and then to the device too.
     #[inline(always)]
-    fn ring_doorbell(&mut self, Doorbell { record, register }: Doorbell, half: &mut Half) {
-        let (Cursor { position, counter: end, .. }, ring) = (self.cursor, self.ring.ring);
-        let bytes = |blocks: u16| usize::from(blocks) * WQEBB_BYTES;
+    fn publish(&mut self, record: DoorbellRecord) -> u16 {
+        let (counter, first) = (self.cursor.counter, self.hand_over());
         self.doorbells += 1;
-        let first = self.hand_over();
-        record.publish(Be32::new(end.into()));
-        // The commonest case needs no record: one block is one WQE.
-        if end == first.wrapping_add(1) {
-            return register.ring(half, ring, bytes(first), WQEBB_BYTES, true);
-        }
-        let last = self.ring.ledger().tag(position - 1).counter();
-        register.ring(half, ring, bytes(last), bytes(end.wrapping_sub(last)), last == first);
+        record.publish(Be32::new(counter.into()));
+        first
     }
 
-    #[inline(never)]
-    fn ring_slowly(&mut self, half: &mut Half) -> Result<(), Rejected> {
-        if self.tracer.is_some() { self.ring_traced(half) } else { self.ring_verbs() }
+    #[inline(always)]
+    fn ring_doorbell(&mut self, Doorbell { record, register }: Doorbell, half: &mut Half) {
+        let Cursor { position, counter, .. } = self.cursor;
+        let (last, first) = (self.ring.ledger().tag(position - 1).counter(), self.publish(record));
+        register.ring(
+            half,
+            self.ring.ring,
+            bytes(last),
+            bytes(counter.wrapping_sub(last)),
+            last == first,
+        );
     }
 
     #[inline(always)]
@@ -273,7 +288,7 @@ impl SendQueue {
     }
 
     pub(crate) fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
-        self.shortcut = self.doorbell.filter(|_| tracer.is_none());
+        self.shortcut = self.doorbell.filter(|_| tracer.is_none()).and_then(Doorbell::shortcut);
         self.tracer = tracer;
     }
 
@@ -287,7 +302,7 @@ impl SendQueue {
     }
 
     pub(crate) fn has_blueflame(&self) -> bool {
-        self.doorbell.is_some_and(|doorbell| doorbell.register.has_blueflame())
+        self.doorbell.and_then(Doorbell::shortcut).is_some()
     }
 
     /// Whether no CQE is due for the newest request.
@@ -314,4 +329,9 @@ impl SendQueue {
             .filter(|&position| !ledger.tag(position).has(Marks::STALE));
         live.map(|position| self.ring.wqe_at(position)).collect()
     }
+}
+
+#[inline(always)]
+fn bytes(blocks: u16) -> usize {
+    usize::from(blocks) * WQEBB_BYTES
 }

@@ -7,7 +7,7 @@
 #![allow(unsafe_code)]
 
 use mlx5_hwdefs::{
-    AtomicSeg, CtrlFlags, CtrlSeg, DS_BYTES, InlineSeg, Opcode, RaddrSeg, WQEBB_BYTES, wqebbs,
+    AtomicSeg, CtrlFlags, CtrlSeg, DS_BYTES, InlineSeg, Opcode, WQEBB_BYTES, wqebbs,
 };
 
 use super::chain::Room;
@@ -263,15 +263,13 @@ impl<'q> Wqe<'q> {
         flags.set(CtrlFlags::SIGNALED, signaled);
         marks.set(Marks::QUIET, !self.reported && !marks.contains(Marks::BUFFER));
 
-        lane.records.get(position).set(self.id, Tag::new(counter, marks, self.operation, len));
-
         // Or-ing three partial segments leaves one swap to do: that of the counter.
         let bits = |ctrl: CtrlSeg| u128::from_le_bytes(ctrl.to_bytes());
         let fixed = CtrlSeg::new(opcode, 0, 0, ds as u8, flags, self.immediate.unwrap_or(0));
         let index = CtrlSeg::new(Opcode::NOP, counter, 0, 0, CtrlFlags::empty(), 0);
         self.store(0, (bits(fixed) | u128::from(lane.qpn_bits) | bits(index)).to_le_bytes());
         if let Prefix::Remote(remote) | Prefix::Atomic(remote, _) = self.prefix {
-            self.store(1, RaddrSeg::new(remote.addr(), remote.rkey()).to_bytes());
+            self.store(1, remote.segment());
         }
         match self.prefix {
             Prefix::Atomic(_, operands) => self.store(2, operands.to_bytes()),
@@ -286,6 +284,8 @@ impl<'q> Wqe<'q> {
             }
             _ => {}
         }
+
+        lane.records.get(position).set(self.id, Tag::new(counter, marks, self.operation, len));
 
         // Last, so that a doorbell that follows finds them in registers.
         let cursor = self.poster.cursor;
@@ -327,6 +327,10 @@ impl<'q> Wqe<'q> {
         // SAFETY: the request borrows its queue exclusively, so `fill` cannot reach the ring.
         let len = unsafe { self.poster.lane.ring.fill(self.inline_offset(), max, fill) };
         if len > max {
+            // A chain gives back its unused room when it ends.
+            if self.poster.room.is_none() {
+                self.queue().shrink_to(self.start.position);
+            }
             return Err(PostError::InlineTooLong { len, max });
         }
         let ds = self.close_inline(len);
