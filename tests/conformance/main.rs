@@ -1,0 +1,41 @@
+//! The driver's behaviour, through its public API alone.
+//!
+//! A case is a function of a [`support::Rig`], and becomes one test for each way that it can run:
+//!
+//! | Test | Back end | Device |
+//! |---|---|---|
+//! | `CASE::direct` | direct | the emulator |
+//! | `CASE::verbs` | verbs | the emulator |
+//! | `CASE::softroce` | verbs | the kernel's Soft-RoCE, in a VM that boots once for all |
+//!
+//! Each also fails if it leaks a descriptor, or on the emulator a verbs object, or if it breaks a
+//! rule of the hardware. `-- --skip softroce` leaves the VM out.
+
+#[macro_use]
+mod support;
+
+mod adoption;
+mod allocation;
+mod backends;
+mod capacity;
+mod chains;
+mod completions;
+mod datagrams;
+mod doorbells;
+mod failures;
+mod inline;
+mod inspection;
+mod memory;
+mod misuse;
+mod operations;
+mod pool;
+mod receives;
+mod refusals;
+mod routes;
+mod setup;
+mod signalling;
+mod sleeping;
+mod soak;
+mod teardown;
+mod threads;
+mod tokens;

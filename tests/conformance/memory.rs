@@ -1,0 +1,309 @@
+//! Registering each kind of memory, and keeping it alive while the device has it.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::os::fd::{AsFd, FromRawFd};
+use std::os::unix::fs::FileExt;
+use std::ptr::NonNull;
+
+use mlx5_direct::{Access, Device, ErrorKind, Memory, PostError, RemoteRegion, Sge};
+use mlx5_emulator::Emulator;
+
+use crate::support::*;
+
+cases!([direct, verbs, softroce]:
+    a_peer_reaches_a_region_at_its_iova,
+    foreign_and_raw_memory_stay_with_their_owner,
+    memory_can_be_cut_into_buffers,
+    huge_pages_work_or_the_error_says_how_to_reserve_them,
+    relaxed_ordering_is_granted,
+    registering_nothing_is_refused_and_gives_the_memory_back,
+    a_frozen_region_cannot_be_opened_to_writes,
+    a_shared_region_copies_in_and_out_at_any_alignment,
+    a_reader_that_spins_on_a_flag_sees_the_data_before_it,
+    a_region_may_be_dropped_while_borrowed,
+    a_forked_child_may_drop_all_it_inherits,
+);
+cases!([direct, verbs]:
+    a_dma_buf_is_reached_at_its_iova,
+    relaxed_ordering_is_dropped_if_the_device_refuses_it on Emulator::new().relaxed_ordering(false),
+    a_borrowed_region_s_key_lives_until_its_requests_are_polled,
+    the_locked_memory_limit_is_named_and_nothing_is_lost on Emulator::new().memlock_limit(64 << 10),
+);
+cases!([softroce]: a_device_without_dma_bufs_says_so);
+
+const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+
+/// Writes to the start of `remote` and reads that back.
+#[track_caller]
+fn round_trip(rig: &Rig, remote: RemoteRegion, bytes: &[u8]) {
+    let (mut a, _b) = rig.rc(|qp| qp);
+    a.write(remote).inline(bytes).unwrap();
+    a.read(remote).into_buffer(rig.buffer(64), bytes.len()).unwrap();
+    assert_eq!(contents(&a.finish()[0]), bytes);
+}
+
+fn a_peer_reaches_a_region_at_its_iova(rig: &Rig) {
+    for iova in [0, 0x7000_0000_0000_0000] {
+        let region = rig.pd.shared(Memory::zeroed(8192).unwrap().with_iova(iova), REMOTE).unwrap();
+        assert_eq!((region.iova(), region.remote().addr()), (iova, iova));
+        round_trip(rig, region.remote().at(4094), b"iova");
+
+        let (mut a, _b) = rig.rc(|qp| qp);
+        a.write(region.remote()).gather(&[region.slice(4094..4098).unwrap()]).unwrap();
+        a.read(region.remote()).scatter(&[region.sink(4..8).unwrap()]).unwrap();
+        a.finish();
+        assert_eq!(bytes_at(&region, 0, 8), b"iovaiova");
+    }
+    let skewed = rig.pd.shared(Memory::zeroed(8).unwrap().with_iova(1), REMOTE);
+    assert_error(skewed, ErrorKind::InvalidInput, &["offsets in their pages"]);
+    let wrapping = rig.pd.shared(Memory::zeroed(8192).unwrap().with_iova(!4095), REMOTE);
+    assert_error(wrapping, ErrorKind::Limit, &["length"]);
+}
+
+fn foreign_and_raw_memory_stay_with_their_owner(rig: &Rig) {
+    let mut owned = vec![0u8; 32];
+    let start = NonNull::new(owned.as_mut_ptr()).unwrap();
+    // SAFETY: the two halves are not used again until both regions have been dropped.
+    let (foreign, raw) = unsafe {
+        let second = start.add(16).as_ptr();
+        let foreign = rig.pd.shared(Memory::foreign(start, 16), REMOTE).unwrap();
+        (foreign, rig.pd.register_raw(second.cast(), 16, second.addr() as u64, REMOTE).unwrap())
+    };
+    round_trip(rig, foreign.remote(), b"foreign");
+    round_trip(rig, raw.remote(), b"raw");
+    drop((foreign, raw));
+    assert_eq!((&owned[..7], &owned[16..19]), (&b"foreign"[..], &b"raw"[..]));
+}
+
+fn memory_can_be_cut_into_buffers(rig: &Rig) {
+    let mut memory = Memory::zeroed(11).unwrap().with_iova(1 << 40);
+    memory.as_mut_slice().copy_from_slice(b"abcdefghijk");
+    let mut buffers = rig.pd.buffers_in(memory, 4).unwrap();
+    assert_eq!(buffers.iter().map(|buffer| buffer.capacity()).collect::<Vec<_>>(), [4, 4]);
+    let (mut second, first) = (buffers.remove(1), buffers.remove(0));
+    second.set_len(4).unwrap();
+    assert_eq!(second.sge(), Sge::new((1 << 40) + 4, 4, first.sge().lkey));
+
+    let (mut a, mut b) = rig.rc(|qp| qp);
+    b.receive(0, first).unwrap();
+    a.send().buffer(second).unwrap();
+    a.finish();
+    assert_eq!(contents(&b.one()), b"efgh");
+    assert_error(rig.pd.buffers_in(vec![0; 3], 4), ErrorKind::Limit, &["memory's length"]);
+}
+
+/// The VM has huge pages reserved, and a host seldom does.
+fn huge_pages_work_or_the_error_says_how_to_reserve_them(rig: &Rig) {
+    assert_error(Memory::huge(1 << 46), ErrorKind::OutOfMemory, &["huge pages", "vm.nr_hugepages"]);
+    let pool = rig.pd.pool(4096).huge_pages().build();
+    match Memory::huge(100) {
+        Ok(memory) => {
+            let region = rig.pd.shared(memory, REMOTE).unwrap();
+            assert_eq!(region.iova() % (2 << 20), 0);
+            round_trip(rig, region.remote(), b"huge");
+            assert_eq!(pool.unwrap().stats().buffers, 512);
+        }
+        Err(error) => {
+            assert_ne!(rig.way, Way::SoftRoce, "{error}");
+            assert_mentions(error, &["reserve 1 more"]);
+        }
+    }
+}
+
+fn relaxed_ordering_is_granted(rig: &Rig) {
+    let access = REMOTE | Access::RELAXED_ORDERING;
+    let region = rig.pd.shared(Memory::zeroed(64).unwrap(), access).unwrap();
+    let _pool = rig.pd.pool(64).relaxed_ordering().build().unwrap();
+    assert_eq!(region.access(), access);
+    round_trip(rig, region.remote(), b"relaxed");
+    if rig.way != Way::SoftRoce {
+        assert_eq!(rig.nic().stats().objects.relaxed_mrs, 2);
+    }
+}
+
+fn relaxed_ordering_is_dropped_if_the_device_refuses_it(rig: &Rig) {
+    let region =
+        rig.pd.shared(Memory::zeroed(64).unwrap(), REMOTE | Access::RELAXED_ORDERING).unwrap();
+    rig.pd.pool(64).relaxed_ordering().build().unwrap();
+    assert_eq!((region.access(), rig.nic().stats().objects.relaxed_mrs), (REMOTE, 0));
+    round_trip(rig, region.remote(), b"strict");
+}
+
+/// The emulator takes any file for a dma-buf.
+fn stand_in_dma_buf() -> File {
+    // SAFETY: the name is a C string, and the new descriptor has no other owner.
+    let file = unsafe {
+        let fd = libc::memfd_create(c"dma-buf".as_ptr(), libc::MFD_CLOEXEC);
+        assert!(fd >= 0);
+        File::from_raw_fd(fd)
+    };
+    file.set_len(3 * 4096).unwrap();
+    file
+}
+
+fn a_dma_buf_is_reached_at_its_iova(rig: &Rig) {
+    let file = stand_in_dma_buf();
+    // SAFETY: the file is not mapped.
+    let region =
+        unsafe { rig.pd.register_dmabuf(file.as_fd(), 4096, 100, 1 << 32, REMOTE) }.unwrap();
+    round_trip(rig, region.remote(), b"device");
+
+    // Nothing is mapped at the iova, so the driver would crash if it looked there.
+    let (mut a, _b) = rig.rc(|qp| qp);
+    a.write(region.remote().at(6)).header(b"+").gather(&[region.slice(..3).unwrap()]).unwrap();
+    a.read(region.remote().at(3)).scatter(&[region.sink(10..13).unwrap()]).unwrap();
+    a.finish();
+    let mut bytes = [0; 13];
+    file.read_exact_at(&mut bytes, 4096).unwrap();
+    assert_eq!(&bytes, b"device+device");
+}
+
+fn a_device_without_dma_bufs_says_so(rig: &Rig) {
+    // SAFETY: the file is not mapped.
+    let region = unsafe { rig.pd.register_dmabuf(stand_in_dma_buf().as_fd(), 0, 100, 0, REMOTE) };
+    assert_error(region, ErrorKind::Unsupported, &["dma-buf"]);
+}
+
+fn registering_nothing_is_refused_and_gives_the_memory_back(rig: &Rig) {
+    let kind = ErrorKind::InvalidInput;
+    let refused = rig.pd.frozen(Vec::new(), Access::empty()).unwrap_err();
+    assert_eq!(refused.error().kind(), kind);
+    assert_error(rig.pd.shared(refused.into_memory(), REMOTE), kind, &["0 bytes"]);
+    assert_error(rig.pd.shared(Memory::zeroed(0).unwrap(), REMOTE), kind, &["0 bytes"]);
+    assert_error(rig.pd.buffer(0), kind, &["capacity of 0"]);
+    assert_error(rig.pd.buffer(1 << 31), ErrorKind::Limit, &["buffer's size"]);
+    assert_error(rig.pd.buffers(usize::MAX, 8), ErrorKind::OutOfMemory, &["allocate"]);
+    assert!(rig.pd.buffers(0, 8).unwrap().is_empty());
+}
+
+fn a_frozen_region_cannot_be_opened_to_writes(rig: &Rig) {
+    for access in [Access::REMOTE_WRITE, Access::REMOTE_ATOMIC, Access::from_bits_retain(1)] {
+        let refused = rig.pd.frozen(b"kept".to_vec(), access).unwrap_err();
+        assert_mentions(&refused, &["frozen", "shared"]);
+        assert_eq!(refused.into_memory().as_mut_slice(), b"kept");
+    }
+    let ((mut a, _b), region) = (rig.rc(|qp| qp), rig.frozen(b"kept"));
+    a.write(region.remote()).inline(b"lost").unwrap();
+    assert!(a.qp.drain(&mut a.cq, PATIENCE, drop).is_err());
+    assert_eq!(&region[..], b"kept");
+}
+
+fn a_shared_region_copies_in_and_out_at_any_alignment(rig: &Rig) {
+    let (mut region, mut model) = (rig.target(40), [0; 40]);
+    for (offset, len) in (0..9).flat_map(|offset| [0, 1, 7, 8, 9, 31].map(|len| (offset, len))) {
+        let bytes = pattern((offset + len) as u64, len);
+        region.write(offset, &bytes).unwrap();
+        model[offset..offset + len].copy_from_slice(&bytes);
+        assert_eq!(
+            (bytes_at(&region, 0, 40), bytes_at(&region, offset, len)),
+            (model.to_vec(), bytes)
+        );
+    }
+    let past = PostError::OutOfBounds { len: 8, room: 7 };
+    assert_eq!((region.write(33, &[0; 8]), region.read(33, &mut [0; 8])), (Err(past), Err(past)));
+    assert!(region.write(usize::MAX, &[0; 8]).is_err() && region.load_acquire(40).is_err());
+    assert_eq!(region.load_acquire(4), Err(PostError::Misaligned));
+}
+
+fn a_reader_that_spins_on_a_flag_sees_the_data_before_it(rig: &Rig) {
+    let ((mut a, _b), target) = (rig.rc(|qp| qp), rig.target(72));
+    for flag in 1..20u64 {
+        a.write(target.remote()).inline(&pattern(flag, 64)).unwrap();
+        a.write(target.remote().at(64)).inline(&flag.to_ne_bytes()).unwrap();
+        a.ring();
+        eventually(|| (target.load_acquire(64) == Ok(flag)).then_some(()));
+        assert_eq!(bytes_at(&target, 0, 64), pattern(flag, 64));
+    }
+}
+
+fn a_region_may_be_dropped_while_borrowed(rig: &Rig) {
+    let ((mut a, mut b), source) = (rig.rc(|qp| qp), rig.frozen(&pattern(1, 5000)));
+    let (sink, readable) = (rig.target(8), rig.target(8));
+    a.send().gather(&[source.slice(..).unwrap()]).unwrap();
+    a.read(readable.remote()).scatter(&[sink.sink(..).unwrap()]).unwrap();
+    drop((source, sink));
+    let _reuse = rig.frozen(&[0; 5000]);
+    b.receive(0, rig.buffer(5000)).unwrap();
+    a.finish();
+    assert_eq!(contents(&b.one()), pattern(1, 5000));
+}
+
+fn a_borrowed_region_s_key_lives_until_its_requests_are_polled(rig: &Rig) {
+    let ((mut a, _b), target) = (rig.rc(|qp| qp), rig.target(8));
+    let keys = || {
+        drop(rig.buffer(1));
+        rig.nic().stats().objects.mrs
+    };
+    let (before, source) = (keys(), rig.frozen(b"lent"));
+    a.write(target.remote()).signaled(0).gather(&[source.slice(..).unwrap()]).unwrap();
+    drop(source);
+    a.ring();
+    assert_eq!(keys(), before + 1);
+    a.one();
+    assert_eq!(keys(), before);
+
+    let source = rig.frozen(b"not lent");
+    let refused = a.chain(|chain| {
+        chain.write(target.remote()).gather(&[source.slice(..)?])?;
+        Ok(chain.write(target.remote()).inline(&[0; 9])?)
+    });
+    assert!(refused.is_err());
+    drop(source);
+    assert_eq!(keys(), before);
+}
+
+fn the_locked_memory_limit_is_named_and_nothing_is_lost(rig: &Rig) {
+    let (kind, limit) = (ErrorKind::OutOfMemory, "RLIMIT_MEMLOCK is 65536 bytes");
+    let mut cq = rig.cq(8);
+    let mut qp = looped(rig.pd.rc(&cq).send_depth(4).recv_depth(4));
+    let objects = rig.nic().stats().objects;
+
+    assert_error(rig.device.completion_queue(4096), kind, &[limit, "4096 entries", "524288 bytes"]);
+    assert_error(rig.pd.rc(&cq).send_depth(4096).build(), kind, &[limit, "ulimit -l"]);
+    assert_error(rig.pd.srq(&cq).depth(4096).build(), kind, &[limit]);
+    let refused = rig.pd.frozen(vec![7; 1 << 20], Access::empty()).unwrap_err();
+    assert_mentions(&refused, &[limit, "1048576 bytes"]);
+    assert_eq!(refused.into_memory().as_mut_slice()[..], vec![7; 1 << 20]);
+    assert_eq!(rig.nic().stats().objects.locked_bytes, objects.locked_bytes);
+
+    let mut pool = rig.pd.pool(1024).chunk(4).build().unwrap();
+    let mut held: Vec<_> = std::iter::from_fn(|| pool.get().ok()).collect();
+    assert_error(pool.get(), kind, &[limit, "4096 bytes"]);
+    assert_eq!((pool.stats().buffers, pool.stats().refusals), (held.len(), 2));
+    qp.receive(0, held.pop().unwrap()).unwrap();
+    qp.send().inline(b"still").unwrap();
+    qp.ring();
+    assert_eq!(contents(&one(&mut cq)), b"still");
+}
+
+fn a_forked_child_may_drop_all_it_inherits(rig: &Rig) {
+    Device::prepare_for_fork().unwrap();
+    let ((mut a, mut b), mut target) = (rig.rc(|qp| qp), rig.target(8));
+    let (mut srq, mut pool) = (rig.pd.srq(&a.cq).build().unwrap(), rig.pd.pool(8).build().unwrap());
+    srq.refill_from(&mut pool, 2).unwrap();
+    b.receive(1, rig.buffer(8)).unwrap();
+    a.nop().signaled(2).post().unwrap();
+    a.ring();
+    rig.settle();
+
+    // SAFETY: the child only drops what it has, and exits. No other thread of ours is running.
+    let status = unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            drop((a, b, srq, pool, target));
+            libc::_exit(0);
+        }
+        libc::waitpid(child, &mut status, 0);
+        status
+    };
+    assert_eq!(status, 0);
+
+    // A page that was copied on this write would no longer be the one that the device has.
+    target.write(0, b"pa").unwrap();
+    a.write(target.remote().at(2)).inline(b"rent").unwrap();
+    a.send().gather(&[target.slice(..2).unwrap()]).unwrap();
+    assert_eq!((ids(&a.finish()), contents(&b.one())), (vec![2], b"pa".to_vec()));
+    assert_eq!(bytes_at(&target, 0, 6), b"parent");
+}
