@@ -83,8 +83,6 @@ pub(super) enum Due {
 pub(super) struct Queue {
     pub(super) depth: u64,
     pub(super) takes_credits: bool,
-    /// Whether it holds a credit that no request has used yet.
-    pub(super) spare: bool,
     pub(super) counters: QueueCounters,
 }
 
@@ -119,7 +117,7 @@ impl Books {
 
     pub(super) fn available(&self) -> u64 {
         let credits = self.queues.iter().filter(|queue| queue.takes_credits);
-        let held: u64 = credits.map(|queue| queue.outstanding() + u64::from(queue.spare)).sum();
+        let held: u64 = credits.map(Queue::outstanding).sum();
         self.capacity - self.reserved - held
     }
 
@@ -129,7 +127,7 @@ impl Books {
         (needed <= self.available()).then(|| {
             self.reserved += needed;
             let counters = QueueCounters { posted: start, completed: start, ..Default::default() };
-            self.queues.push(Queue { depth, takes_credits, spare: false, counters });
+            self.queues.push(Queue { depth, takes_credits, counters });
             self.queues.len() - 1
         })
     }
@@ -145,7 +143,7 @@ impl Books {
 
     pub(super) fn free(&self, queue: usize) -> u64 {
         let queue = &self.queues[queue];
-        let credits = self.available() + u64::from(queue.spare);
+        let credits = self.available();
         (queue.depth - queue.outstanding()).min(if queue.takes_credits { credits } else { !0 })
     }
 
@@ -156,7 +154,6 @@ impl Books {
 
     pub(super) fn accept(&mut self, queue: usize) {
         self.queues[queue].counters.posted += 1;
-        self.queues[queue].spare = false;
     }
 
     pub(super) fn owe(&mut self, request: Posted) {
@@ -170,8 +167,7 @@ impl Books {
     }
 
     /// Owes the requests of a queue that was stopped.
-    pub(super) fn flush(&mut self, queue: usize, requests: impl Iterator<Item = Posted>) {
-        self.queues[queue].spare = false;
+    pub(super) fn flush(&mut self, requests: impl Iterator<Item = Posted>) {
         requests.for_each(|request| self.owe(request.failed(Syndrome::FLUSHED, 0)));
     }
 

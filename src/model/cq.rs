@@ -10,6 +10,7 @@ use super::plain::{self, Plain};
 use crate::Sge;
 use crate::cq::{Account, Mailbox, Poller};
 use crate::dma::CqRing;
+use crate::sys::os::Notifier;
 
 pub(super) struct CqShape {
     pub(super) entries: u32,
@@ -18,6 +19,7 @@ pub(super) struct CqShape {
     pub(super) credits: bool,
     /// The first consumer index.
     pub(super) start: u64,
+    pub(super) sleeper: Option<Arc<Notifier>>,
 }
 
 impl CqShape {
@@ -28,6 +30,7 @@ impl CqShape {
             entry_bytes: dice.pick(&[64, 128]),
             batch: dice.pick(&[4, 1, 7]),
             start: dice.before_wrap(&[0, 16, 24, 32]),
+            sleeper: None,
         }
     }
 
@@ -55,7 +58,8 @@ impl Cq {
             (ring.unwrap(), memory[1].record(DBREC_CQ_CONSUMER))
         };
         let account = Account::new(shape.capacity(), shape.credits);
-        let mailbox = Arc::new(Mailbox::new(ring, account, None, None, Box::new(memory.clone())));
+        let (sleeper, keeper) = (shape.sleeper.clone(), Box::new(memory.clone()));
+        let mailbox = Arc::new(Mailbox::new(ring, account, None, sleeper, keeper));
         let mut poller = Poller::new(mailbox.clone(), Some(record), shape.batch);
         poller.advance(shape.start);
         assert!(!shape.credits || mailbox.account.take(shape.start));

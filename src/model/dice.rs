@@ -1,6 +1,7 @@
 //! Choices from a script's bytes.
 
 use std::ops::RangeInclusive;
+use std::sync::LazyLock;
 
 use super::STEP_BYTES;
 
@@ -25,8 +26,9 @@ impl Dice {
     }
 
     pub(super) fn bytes(&mut self, len: usize) -> Vec<u8> {
-        let start = self.noise() as usize % 251;
-        (start..start + len).map(|byte| (byte % 251) as u8 + 1).collect()
+        static PATTERN: LazyLock<Vec<u8>> =
+            LazyLock::new(|| (1..=251).cycle().take(1024).collect());
+        PATTERN[self.noise() as usize % 251..][..len].to_vec()
     }
 
     pub(super) fn within(&mut self, range: RangeInclusive<usize>) -> usize {

@@ -8,17 +8,15 @@
 #![allow(unsafe_code)]
 
 mod books;
-#[cfg(test)]
-mod cases;
 mod cq;
 mod dice;
 mod garble;
 mod plain;
-#[cfg(test)]
-mod properties;
 mod recv;
 mod request;
 mod send;
+#[cfg(test)]
+mod tests;
 mod world;
 
 use dice::Dice;

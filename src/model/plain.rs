@@ -1,9 +1,8 @@
 //! Memory that stands in for a device's rings and registers, and buffers that no device knows.
 
+use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::Weak;
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::Dice;
 use crate::dma::{self, DoorbellRecord, Ring};
@@ -15,14 +14,17 @@ use crate::{Buffer, Sge};
 const LINE: usize = 64;
 
 #[repr(C, align(64))]
-struct Line([AtomicU8; LINE]);
+struct Line(UnsafeCell<[u8; LINE]>);
+
+// SAFETY: the model has one thread. A mailbox only keeps its ring alive.
+unsafe impl Sync for Line {}
 
 /// It lies on the heap, so that a sanitizer sees an access past either end.
 pub(super) struct Plain(Box<[Line]>);
 
 impl Plain {
     pub(super) fn new(len: usize, fill: u8) -> Self {
-        let line = |_| Line([fill; LINE].map(AtomicU8::new));
+        let line = |_| Line([fill; LINE].into());
         Self((0..len.div_ceil(LINE)).map(line).collect())
     }
 
@@ -35,12 +37,14 @@ impl Plain {
     }
 
     /// Continues at the start when it reaches the end, as a device does.
-    fn cells(&self, offset: usize) -> impl Iterator<Item = &AtomicU8> {
-        (offset..).map(|offset| &self.0[offset / LINE % self.0.len()].0[offset % LINE])
-    }
-
     pub(super) fn read(&self, offset: usize, len: usize) -> Vec<u8> {
-        self.cells(offset).take(len).map(|cell| cell.load(Relaxed)).collect()
+        // SAFETY: the bytes are ours, and nothing writes them during this call.
+        let all = unsafe { std::slice::from_raw_parts(self.ptr().as_ptr(), self.len()) };
+        let (before, after) = all.split_at(offset % all.len());
+        match after.get(..len) {
+            Some(bytes) => bytes.to_vec(),
+            None => [after, &before[..len - after.len()]].concat(),
+        }
     }
 
     pub(super) fn array<const N: usize>(&self, offset: usize) -> [u8; N] {
@@ -48,7 +52,9 @@ impl Plain {
     }
 
     pub(super) fn write(&self, offset: usize, bytes: &[u8]) {
-        self.cells(offset).zip(bytes).for_each(|(cell, &byte)| cell.store(byte, Relaxed));
+        assert!(offset + bytes.len() <= self.len());
+        // SAFETY: the range is inside, and no reference points there.
+        unsafe { self.ptr().as_ptr().add(offset).copy_from(bytes.as_ptr(), bytes.len()) }
     }
 
     /// A word of a doorbell record.
@@ -94,7 +100,7 @@ pub(super) fn keys(buffer: Option<&Buffer>) -> Vec<u32> {
 }
 
 pub(super) fn contents(buffer: Option<&Buffer>) -> Vec<u8> {
-    list(buffer).flat_map(|buffer| buffer.iter().copied()).collect()
+    list(buffer).map(|buffer| &buffer[..]).collect::<Vec<_>>().concat()
 }
 
 pub(super) fn total(list: &[Sge]) -> u64 {

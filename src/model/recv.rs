@@ -44,7 +44,7 @@ struct InFlight {
 }
 
 pub(super) struct Receiver {
-    driver: RecvQueue,
+    pub(super) driver: RecvQueue,
     queue: usize,
     shape: RecvShape,
     domain: DomainId,
@@ -115,7 +115,7 @@ impl Receiver {
         if dice.one_in(6) {
             let refusal = books.refusal(self.queue);
             assert_eq!(self.driver.reserve().err(), refusal);
-            books.queues[self.queue].spare = refusal.is_none();
+            self.driver.release();
         }
         self.publish(books);
     }
@@ -243,17 +243,13 @@ impl Receiver {
         if self.driver.layout.linked {
             self.requests.sort_by_key(|request| request.index);
         }
-        books.flush(self.queue, self.requests.drain(..).map(|request| request.entry));
+        books.flush(self.requests.drain(..).map(|request| request.entry));
         (self.published, self.counter, self.next) = (0, 0, 0);
     }
 
     pub(super) fn close(mut self, books: &mut Books) {
         self.halt(books);
         books.close(self.queue);
-    }
-
-    pub(super) fn driver(&self) -> &RecvQueue {
-        &self.driver
     }
 
     /// The WQE counters that a CQE could name.

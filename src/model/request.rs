@@ -155,16 +155,11 @@ impl Spec {
             .then(|| RaddrSeg::new(self.remote.addr(), self.remote.rkey()))
     }
 
-    /// Whether it takes its slot, and only then is refused.
-    pub(super) fn overclaims(&self) -> Option<PostError> {
-        let (Form::InPlace(max), len) = (self.form, self.inline.len()) else { return None };
-        (len > max).then_some(PostError::InlineTooLong { len, max })
-    }
-
     /// Every reason to refuse it, but for the queue's state and room.
     pub(super) fn faults(&self, limits: &SendLimits) -> Vec<PostError> {
         use PostError::*;
         let (count, mut len, mut inline) = (self.list.len(), self.len, self.inline.len());
+        let written = inline;
         if let Form::InPlace(max) = self.form {
             (len, inline) = (max as u64, max);
         }
@@ -175,6 +170,7 @@ impl Spec {
         let replies = limits.atomics == AtomicReplies::HostOrder
             || limits.atomics == AtomicReplies::BigEndian && self.form == Form::Buffer;
         let faults = [
+            (written > inline, InlineTooLong { len: written, max: inline }),
             (inline > limits.inline, InlineTooLong { len: inline, max: limits.inline }),
             (count > 0 && inline > beside_list, InlineTooLong { len: inline, max: beside_list }),
             (count > sges, TooManySges { count, max: sges }),

@@ -104,10 +104,6 @@ impl Model {
             _ => refusal,
         }));
         let interval = if queue.takes_credits { 1 } else { queue.depth.div_ceil(2) };
-        if let Some(error) = spec.overclaims().filter(|_| reasons.is_empty()) {
-            books.queues[self.queue].spare = true;
-            reasons.push(error);
-        }
 
         let entry = spec.entry(self.queue, self.owner.qpn, &mut buffer);
         // SAFETY: the entry keeps the memory, and the books keep that until it is retired.
@@ -136,7 +132,7 @@ impl Model {
 }
 
 pub(super) struct Sender {
-    driver: SendQueue,
+    pub(super) driver: SendQueue,
     half: Half,
     model: Model,
     traces: Receiver<WqeTrace>,
@@ -222,7 +218,6 @@ impl Sender {
             if called_off { Err(PostError::Misaligned.into()) } else { Ok(()) }
         });
         assert_eq!(ran, books.lives[model.owner.life].state == QpState::Ready);
-        books.queues[model.queue].spare &= !ran;
         if let Some(refused) = result.err().filter(|_| ran) {
             let undone = model.requests.drain(before..).flat_map(|sent| sent.entry.outcome.keys);
             let keys: Vec<u32> = undone.chain(refused_keys).collect();
@@ -325,13 +320,9 @@ impl Sender {
     pub(super) fn halt(&mut self, books: &mut Books) {
         self.driver.rewind();
         let model = &mut self.model;
-        books.flush(model.queue, model.requests.drain(..).map(|sent| sent.entry));
+        books.flush(model.requests.drain(..).map(|sent| sent.entry));
         model.signaled_end = books.queues[model.queue].counters.posted;
         (model.rung, model.executed, self.counter) = (0, 0, 0);
-    }
-
-    pub(super) fn window(&self) -> &Window {
-        &self.driver.ring.window
     }
 
     pub(super) fn close(mut self, books: &mut Books) {

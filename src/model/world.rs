@@ -100,7 +100,7 @@ impl World {
             (5, _) => {}
             (_, Receives::Own(rq)) => {
                 let has_failed = books.lives[qp.owner.life].state == QpState::Failed;
-                assert_eq!(rq.driver().check_state().is_err(), has_failed);
+                assert_eq!(rq.driver.check_state().is_err(), has_failed);
                 rq.post(books, dice, qpn);
             }
             (_, Receives::Shared(_)) => self.srq.as_mut().unwrap().post(books, dice, 0),
@@ -190,7 +190,7 @@ impl World {
             },
             None => {
                 let (mut ledger, srq) = (owner.recv_ledger(0, 0), self.srq.as_ref().unwrap());
-                ledger.order = Order::Through(srq.driver().window.ledger.clone());
+                ledger.order = Order::Through(srq.driver.window.ledger.clone());
                 Receives::Shared(Window::open(&cq.mailbox, ledger, 0).unwrap())
             }
         };
@@ -213,11 +213,11 @@ impl World {
         let window = match &mut qp.receives {
             Receives::Own(rq) => {
                 rq.halt(books);
-                &rq.driver().window
+                &rq.driver.window
             }
             Receives::Shared(window) => &*window,
         };
-        let floors = [qp.sender.window().flush(), window.flush()];
+        let floors = [qp.sender.driver.ring.window.flush(), window.flush()];
         assert_eq!(floors, [self.cq.produced; 2]);
         qp.owner.health.restart(floors);
         qp.owner.health.connected();

@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::STEP_BYTES;
+use crate::model::{Dice, STEP_BYTES, run, run_then_garble};
 
 fn seeded(cases: u32) -> Config {
     Config {
@@ -18,7 +18,7 @@ fn seeded(cases: u32) -> Config {
 fn chunks<const N: usize>(most: usize) -> impl Strategy<Value = Vec<u8>> {
     vec(any::<u64>(), 0..most).prop_map(|seeds| {
         let chunk = |seed: u64| {
-            let mut dice = super::Dice::new(u128::from(seed).to_le_bytes());
+            let mut dice = Dice::new(u128::from(seed).to_le_bytes());
             [(); N].map(|()| dice.noise() as u8)
         };
         seeds.into_iter().flat_map(chunk).collect()
@@ -29,13 +29,13 @@ proptest! {
     #![proptest_config(seeded(400))]
 
     #[test]
-    fn the_rings_follow_the_model(script in chunks::<STEP_BYTES>(300)) {
-        super::run(&script);
+    fn follows_the_model(script in chunks::<STEP_BYTES>(300)) {
+        run(&script);
     }
 
     #[test]
-    fn no_cqe_can_lose_or_repeat_a_request(script in chunks::<STEP_BYTES>(60), cqes in chunks::<64>(60)) {
-        super::run_then_garble(&script, &cqes);
+    fn survives_any_bytes_as_cqes(script in chunks::<STEP_BYTES>(60), cqes in chunks::<64>(60)) {
+        run_then_garble(&script, &cqes);
     }
 }
 
@@ -44,7 +44,7 @@ proptest! {
 
     #[test]
     #[ignore = "long: run by make test-full"]
-    fn full_the_rings_follow_the_model(script in chunks::<STEP_BYTES>(600)) {
-        super::run(&script);
+    fn full_any_script_follows_the_model(script in chunks::<STEP_BYTES>(600)) {
+        run(&script);
     }
 }

@@ -1,0 +1,65 @@
+//! The views of device memory: what they refuse, and that they touch no other byte.
+
+use mlx5_hwdefs::{Be16, Cqe, CqeOpcode, OpOwn};
+
+use crate::dma::{self, CqRing, Ring};
+use crate::model::plain::Plain;
+use crate::recv::RecvLayout;
+
+#[test]
+fn a_ring_of_an_unknown_shape_is_refused() {
+    let memory = Plain::new(1024, 0);
+    let at = |offset| memory.ptr().as_ptr().wrapping_add(offset);
+    // SAFETY: each range is inside the memory.
+    let ring = |offset, size| unsafe { Ring::new(at(offset), size) }.is_some();
+    assert!(ring(64, 64) && !ring(16, 64) && !ring(0, 32) && !ring(0, 192));
+    // SAFETY: as above.
+    let cq = |offset, entries, bytes| unsafe { CqRing::new(at(offset), entries, bytes) }.is_some();
+    assert!(cq(64, 2, 128) && !cq(8, 2, 64) && !cq(0, 3, 64) && !cq(0, 2, 256));
+
+    // SAFETY: the layout is dropped first.
+    let layout = RecvLayout { ring: unsafe { memory.ring() }, stride: 64, linked: true, sges: 3 };
+    assert!(layout.holds(16) && !layout.holds(17));
+    assert!(
+        !RecvLayout { sges: 4, ..layout }.holds(1) && !RecvLayout { stride: 96, ..layout }.holds(1)
+    );
+    let strides = [(1, false), (1, true), (2, true), (4, false), (4, true)];
+    assert_eq!(
+        strides.map(|(sges, linked)| RecvLayout::stride_for(sges, linked)),
+        [16, 32, 64, 64, 128]
+    );
+}
+
+#[test]
+fn copies_take_any_alignment_and_length() {
+    let bytes: Vec<u8> = (1..=27).collect();
+    for (offset, len) in (0..9).flat_map(|offset| (0..=bytes.len()).map(move |len| (offset, len))) {
+        let (memory, mut back, mut expected) = (Plain::new(64, 0), vec![0; len], vec![0; 64]);
+        // SAFETY: the range is inside the memory.
+        unsafe {
+            dma::copy_in(&bytes[..len], memory.ptr().as_ptr().add(offset));
+            dma::copy_out(memory.ptr().as_ptr().add(offset), &mut back);
+        }
+        expected[offset..offset + len].copy_from_slice(&bytes[..len]);
+        assert_eq!((memory.read(0, 64), &back[..]), (expected, &bytes[..len]));
+    }
+}
+
+#[test]
+fn a_cqe_that_we_produce_is_ready_on_its_own_lap() {
+    let memory = Plain::new(4 * 64, OpOwn::FRESH.0);
+    // SAFETY: the ring is dropped first.
+    let ring = unsafe { CqRing::new(memory.ptr().as_ptr(), 4, 64) }.unwrap();
+    for index in 0..12 {
+        let op_own = OpOwn(CqeOpcode::RESP_SEND.0 << 4);
+        let cqe = Cqe { op_own, slid: Be16::new(index as u16), ..Cqe::from_bytes([7; 64]) };
+        assert!(!ring.is_ready(index));
+        // SAFETY: this thread is both ends.
+        let read = unsafe {
+            ring.produce(index, cqe);
+            ring.load(index)
+        };
+        assert!(ring.is_ready(index));
+        assert_eq!(read, Cqe { op_own: op_own.with_owner(index / 4 == 1), ..cqe });
+    }
+}
