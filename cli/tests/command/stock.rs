@@ -38,8 +38,8 @@ pub(crate) const PLAIN: Match = Match {
     path: "direct (BlueFlame, 64-byte CQEs), polling",
 };
 const WIDE_CQES: Match = Match { env: "MLX5_CQE_SIZE=128", path: "128-byte CQEs", ..PLAIN };
-/// libmlx5 then gives no register to a QP outside a thread domain, such as the stock program's.
-const NO_BLUEFLAME: Match = Match { env: "MLX5_SHUT_UP_BF=1", path: ", direct (", ..PLAIN };
+const NO_BLUEFLAME: Match =
+    Match { env: "MLX5_SHUT_UP_BF=1", path: "direct (8-byte doorbell", ..PLAIN };
 
 impl Match<'_> {
     /// Plays each transport with ours as the server, then as the client.
@@ -150,7 +150,7 @@ fn blueflame_shut_up() {
 #[test]
 fn a_device_with_little_inline_room_and_no_blueflame() {
     Emulator::new().max_wqe_size(256).write_combining(false).test(|nic| {
-        Match { path: ", direct (", ..PLAIN }.play(250, 20);
+        Match { path: "direct (8-byte doorbell", ..PLAIN }.play(250, 20);
         assert_eq!(nic.stats().blueflame_doorbells, 0);
     });
 }
