@@ -103,6 +103,7 @@ impl Nic {
     }
 
     /// Runs for `duration` of the NIC's own time, at once, firing each timer at its moment.
+    /// One call moves the clock a century at most, and after 100,000 timers it jumps to the end.
     pub fn advance(&self, duration: Duration) {
         self.request(Request::Advance(duration));
     }

@@ -42,6 +42,8 @@ const WQES_PER_TURN: usize = 256;
 const FLUSH_INTERVAL: Duration = Duration::from_millis(5);
 /// Bounds the work of one control request, should a program keep the NIC busy for ever.
 const MAX_ROUNDS: usize = 100_000;
+/// The furthest that the clock moves at once: a century. `Duration::MAX` stands for never.
+const LONGEST_ADVANCE: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// A queue's entries in guest memory. `count` is a power of two.
 #[derive(Clone, Copy, Debug)]
@@ -146,8 +148,7 @@ impl<M: GuestMemory> Nic<M> {
 
     /// Lets time pass, and leaves what falls due to the next round.
     pub(crate) fn tick(&mut self, elapsed: Duration) {
-        // `Duration::MAX` stands for never, so the clock stops far short of it.
-        self.now = self.now.saturating_add(elapsed).min(Duration::from_secs(1 << 40));
+        self.now = self.now.saturating_add(elapsed);
     }
 
     /// When a timer next runs out.
@@ -204,7 +205,7 @@ impl<M: GuestMemory> Nic<M> {
 
     /// Runs for `duration` of the NIC's own time, firing each timer at its moment.
     pub(crate) fn advance(&mut self, duration: Duration) {
-        let end = self.now.saturating_add(duration);
+        let end = self.now.saturating_add(duration.min(LONGEST_ADVANCE));
         for _ in 0..MAX_ROUNDS {
             self.run_until_idle();
             let Some(deadline) = self.next_deadline().filter(|deadline| *deadline <= end) else {

@@ -59,6 +59,17 @@ fn a_timeout_of_zero_waits_for_ever() {
 }
 
 #[test]
+fn the_clock_goes_on_after_the_longest_advance() {
+    with_pair(DEFAULT, |nic, a, _b| {
+        nic.advance(Duration::MAX);
+        nic.inject(a.qpn, 0, Fault::Lose);
+        a.start(op::WRITE, 8);
+        nic.advance(TIMEOUT);
+        assert_eq!(a.statuses(), [SUCCESS]);
+    });
+}
+
+#[test]
 fn rnr_retries_wait_for_the_responders_timer() {
     const RNR_TIMER: Duration = Duration::from_micros(640);
     with_pair(Setup { rnr_retries: 2, ..DEFAULT }, |nic, a, _b| {
@@ -183,11 +194,12 @@ fn a_delay_holds_every_message_back() {
 #[test]
 fn timers_follow_real_time_while_the_nic_runs() {
     with_pair_on(Emulator::new(), DEFAULT, |nic, a, _b| {
-        nic.inject(a.qpn, 0, Fault::Lose);
+        // The NIC reads the time after each request, so its timer cannot start before this.
         let started = Instant::now();
+        nic.inject(a.qpn, 0, Fault::Lose);
         a.start(op::WRITE, 8);
         assert_eq!(std::iter::repeat_with(|| a.statuses()).flatten().next(), Some(SUCCESS));
-        assert!(started.elapsed() > TIMEOUT / 2);
+        assert!(started.elapsed() >= TIMEOUT);
     });
 }
 
