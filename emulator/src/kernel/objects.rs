@@ -185,6 +185,7 @@ impl<H: Host> Kernel<H> {
         let Some(object) = self.objects.remove(handle) else { return [0; 2] };
         object.uses.iter().for_each(|used| self.objects[*used].users -= 1);
         self.counts[object.kind as usize] -= 1;
+        self.nic.config.trace(format_args!("{:?} {:#x} is destroyed", object.kind, object.number));
         self.handles.remove(&(object.kind, object.number));
         match object.kind {
             Kind::Qp => self.nic.destroy_qp(object.number),

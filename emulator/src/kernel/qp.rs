@@ -62,6 +62,7 @@ impl<H: Host> Kernel<H> {
             ..command.cap
         };
         let (qpn, cap, user_handle) = (self.nic.create_qp(spec), granted, command.user_handle);
+        self.nic.config.trace(format_args!("QP {qpn:#x}: {spec:x?}"));
         let qp =
             Some(Box::new(QpRecord { cap, sq_sig_all: command.sq_sig_all, ..Default::default() }));
         let qp_handle =
@@ -138,7 +139,7 @@ impl<H: Host> Kernel<H> {
             attrs.path = self.path(call, &dest)?;
             self.objects[qp_handle].qp.get_or_insert_default().dest = dest;
         }
-        self.nic.config.trace(format_args!("QP {qpn:#x}: {from:?} to {to:?}"));
+        self.nic.config.trace(format_args!("QP {qpn:#x}: {from:?} to {to:?}, {attrs:x?}"));
         self.nic.qps[qpn].attrs = attrs;
         self.nic.set_state(qpn, to);
         // A WQE runs whole or not at all, so the queue has always drained.

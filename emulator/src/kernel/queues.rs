@@ -63,6 +63,7 @@ impl<H: Host> Kernel<H> {
 
         let (ignore_overrun, has_channel) = (flags & IGNORE_OVERRUN != 0, channel.is_some());
         let cqn = self.nic.create_cq(CqSpec { ring, dbrec, page, ignore_overrun, has_channel });
+        self.nic.config.trace(format_args!("CQ {cqn:#x}: {ring:x?}"));
         let user_handle = command.user_handle;
         let object = Object {
             uses: vec![uar],
@@ -137,6 +138,7 @@ impl<H: Host> Kernel<H> {
         self.admit(call, Kind::Srq, pinned)?;
 
         let (srqn, user_handle) = (self.nic.create_srq(pd, ring, dbrec), command.user_handle);
+        self.nic.config.trace(format_args!("SRQ {srqn:#x}: {ring:x?}"));
         let handle = self.add(Object {
             uses: vec![pd],
             pinned,
