@@ -94,7 +94,7 @@ impl Host for Guest {
 
     fn close_device(&mut self, _: u32) {}
 
-    fn open_file(&mut self, _: i32) -> Result<(Space, u64), Errno> {
+    fn open_file(&mut self, _: i32, _: bool) -> Result<(Space, u64), Errno> {
         Ok((Space(2), BASE + SIZE as u64))
     }
 

@@ -326,6 +326,23 @@ mod tests {
     }
 
     #[test]
+    fn a_command_whose_reply_has_nowhere_to_go_is_refused() {
+        use super::guest::{BASE, SIZE};
+        use super::{Config, Fixture, Part, abi, ioctl};
+        const ALLOC_PD: u64 = 3;
+        let (mut fixture, end) = (Fixture::new(Config::default()), BASE + SIZE as u64);
+        let mut alloc_pd = |reply| {
+            let parts =
+                [(abi::WRITE_CMD, Part::Value(ALLOC_PD)), (abi::CORE_OUT, Part::Output(reply, 4))];
+            (fixture.call(&ioctl(0, 0, &parts)), fixture.kernel.stats().objects.pds)
+        };
+        for reply in [0, end - 3, u64::MAX] {
+            assert_eq!(alloc_pd(reply), (Err(rustix::io::Errno::FAULT), 1));
+        }
+        assert_eq!(alloc_pd(end - 4), (Ok(()), 2));
+    }
+
+    #[test]
     fn garbage_in_rings_stays_within_queues_and_regions() {
         let totals = inputs(5000).map(|input| super::run_wqes(&input));
         let (cqes, errors) =

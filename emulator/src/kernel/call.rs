@@ -78,6 +78,17 @@ impl Call {
         T::read_from_bytes(&bytes[skip..]).map_err(|_| Errno::INVAL)
     }
 
+    /// Checks that both ends of an output attribute are mapped, if it is there. Otherwise a
+    /// command would succeed, and its caller never learn the result.
+    pub(super) fn probe(&mut self, memory: &mut impl GuestMemory, id: u16) -> Result<(), Errno> {
+        let space = self.space;
+        let Some(attr) = self.attr(id).filter(|attr| attr.len > 0) else { return Ok(()) };
+        let last = attr.data.checked_add(u64::from(attr.len) - 1).ok_or(Errno::FAULT)?;
+        let mapped =
+            [attr.data, last].iter().all(|addr| memory.read(space, *addr, &mut [0]).is_ok());
+        if mapped { Ok(()) } else { Err(Errno::FAULT) }
+    }
+
     /// Fills an output attribute, if it is there: with `value`, cut short or padded with zeros.
     pub(super) fn reply<T: IntoBytes + Immutable>(&mut self, id: u16, value: T) {
         if let Some(attr) = self.attr(id).filter(|attr| attr.len > 0) {

@@ -57,7 +57,11 @@ impl<H: Host> Kernel<H> {
     ) -> Result<(u32, u32), Errno> {
         self.admit(call, Kind::Mr, pinned)?;
         let key = self.nic.keys.insert(region);
-        let object = Object { uses: vec![region.pd], pinned, ..Object::new(Kind::Mr, call, key) };
+        let Region { pd, access, iova, memory: Extent { len, .. } } = region;
+        self.nic
+            .config
+            .trace(format_args!("key {key:#x}: {len} bytes at {iova:#x}, PD {pd:#x}, {access:?}"));
+        let object = Object { uses: vec![pd], pinned, ..Object::new(Kind::Mr, call, key) };
         Ok((self.add(object), key))
     }
 
@@ -112,7 +116,7 @@ impl<H: Host> Kernel<H> {
         let pd = self.lookup(call, Kind::Pd, pd.try_into().map_err(|_| Errno::INVAL)?)?;
         let access = self.access(call.value(access)? as u32)?;
         let (offset, length, iova) = (call.value(offset)?, call.value(length)?, call.value(iova)?);
-        let (space, size) = self.host().open_file(call.value(fd)? as i32)?;
+        let (space, size) = self.host().open_file(call.value(fd)? as i32, is_written(access))?;
         let inside = length > 0 && offset.checked_add(length).is_some_and(|end| end <= size);
         let added = (inside.then(|| Extent::new(space, offset, length)).ok_or(Errno::INVAL))
             .and_then(|memory| self.region(pd, access, iova, memory))

@@ -18,7 +18,7 @@ use std::ops::Range;
 use rustix::io::Errno;
 use zerocopy::FromBytes;
 
-use self::abi::{CORE_IN, CORE_OUT, Command, DRIVER_NS, WRITE_CMD};
+use self::abi::{CORE_IN, CORE_OUT, Command, DRIVER_NS, UHW_OUT, WRITE_CMD};
 use self::call::Call;
 use self::objects::{Kind, Object};
 use crate::config::Config;
@@ -61,7 +61,7 @@ pub(crate) trait Host: GuestMemory {
     fn close_device(&mut self, context: u32);
 
     /// Makes a file's contents an address space. Returns its size too.
-    fn open_file(&mut self, fd: i32) -> Result<(Space, u64), Errno>;
+    fn open_file(&mut self, fd: i32, writable: bool) -> Result<(Space, u64), Errno>;
     /// Does nothing to the space of a process.
     fn close_file(&mut self, space: Space);
 
@@ -180,6 +180,12 @@ impl<H: Host> Kernel<H> {
     fn run(&mut self, call: &mut Call, method: Method) -> Result<(), Errno> {
         let context = self.contexts.get(call.context).ok_or(Errno::BADF)?;
         let (open, failed) = (context.open, self.nic.ports[context.device].failed);
+        let outputs: &[u16] = match method {
+            Method::Legacy(_) => &[CORE_OUT, UHW_OUT],
+            Method::GetContext => &[UHW_OUT],
+            _ => &[],
+        };
+        outputs.iter().try_for_each(|id| call.probe(self.host(), *id))?;
         if let Some(kind) = method.destroys() {
             return self.destroy_command(call, kind);
         }

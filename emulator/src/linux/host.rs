@@ -6,6 +6,7 @@ use std::io::Read;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::sync::RwLock;
 
 use rustix::fs::{MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
@@ -20,6 +21,17 @@ use crate::table::Table;
 
 /// The size of a device file, which is sparse. Mapping a UAR page of it needs no help from us.
 const DEVICE_FILE_BYTES: u64 = 1 << 36;
+/// The most that a channel holds: what Linux lets any user give a pipe.
+const CHANNEL_BYTES: usize = 1 << 20;
+
+/// Held, shared, while this process has a reading end of a channel. A child forked meanwhile for
+/// another emulator would keep the channel open, and its context alive, until its `exec`.
+static READERS: RwLock<()> = RwLock::new(());
+
+pub(super) fn without_readers<T>(spawn: impl FnOnce() -> T) -> T {
+    let _alone = READERS.write();
+    spawn()
+}
 
 pub(super) enum Backing {
     /// The descriptor tells when it ends, before its number can be used again.
@@ -191,12 +203,19 @@ impl Host for Linux {
         self.devices.remove(&context);
     }
 
-    fn open_file(&mut self, fd: i32) -> Result<(Space, u64), Errno> {
+    fn open_file(&mut self, fd: i32, writable: bool) -> Result<(Space, u64), Errno> {
         let metadata = fs::metadata(self.path_of(fd)).map_err(|_| Errno::BADF)?;
         if !metadata.is_file() {
             return Err(Errno::INVAL);
         }
-        let file = File::options().read(true).write(true).open(self.path_of(fd)).map_err(errno)?;
+        // Opening it anew must not add to the caller's rights, which the link's own mode shows.
+        let rights = fs::symlink_metadata(self.path_of(fd)).map_err(errno)?.mode();
+        let needed = libc::S_IRUSR | if writable { libc::S_IWUSR } else { 0 };
+        if rights & needed != needed {
+            return Err(Errno::ACCESS);
+        }
+        let file =
+            File::options().read(true).write(writable).open(self.path_of(fd)).map_err(errno)?;
         Ok((Space(self.spaces.insert(|_| Backing::File(file))), metadata.len()))
     }
 
@@ -207,6 +226,7 @@ impl Host for Linux {
     }
 
     fn open_channel(&mut self) -> Result<(ChannelId, u32), Errno> {
+        let _reading = READERS.read();
         let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
         rustix::fs::fcntl_setfl(&writer, OFlags::NONBLOCK)?;
         let (channel, fd) = (ChannelId(rustix::fs::fstat(&writer)?.st_ino), self.give(reader)?);
@@ -219,11 +239,18 @@ impl Host for Linux {
     }
 
     fn post_event(&mut self, channel: ChannelId, event: &[u8]) -> bool {
-        self.channels.get(&channel).is_some_and(|pipe| rustix::io::write(pipe, event).is_ok())
+        let Some(pipe) = self.channels.get(&channel) else { return false };
+        match rustix::io::write(pipe, event) {
+            // Few pipes need their largest size, and it counts against the user's limit.
+            Err(Errno::AGAIN) => rustix::pipe::fcntl_setpipe_size(pipe, CHANNEL_BYTES)
+                .and_then(|_| rustix::io::write(pipe, event))
+                .is_ok(),
+            result => result.is_ok(),
+        }
     }
 
     fn drain_events(&mut self, channel: ChannelId) -> Vec<u8> {
-        let mut events = Vec::new();
+        let (mut events, _reading) = (Vec::new(), READERS.read());
         // We keep no reading end, so that we can tell when the program's has closed.
         let reader = self.channels.get(&channel).map(|pipe| {
             let path = format!("/proc/self/fd/{}", pipe.as_raw_fd());

@@ -83,6 +83,19 @@ fn destroying_an_object_withdraws_its_unread_events() {
 }
 
 #[test]
+fn more_events_than_a_fresh_pipe_holds_are_kept() {
+    const OUTAGES: usize = 2100;
+    paused().test(|nic| {
+        let end = End::new(DEFAULT);
+        for _ in 0..OUTAGES {
+            nic.link_down(0);
+            nic.link_up(0);
+        }
+        assert_eq!(end.events().len(), 2 * OUTAGES);
+    });
+}
+
+#[test]
 fn an_overrun_kills_the_cq_and_its_qps() {
     with_pair(Setup { cq_depth: 7, ..DEFAULT }, |nic, a, _b| {
         for polled in [true, false] {

@@ -56,6 +56,18 @@ fn an_iova_or_a_dma_buf_is_addressed_as_it_was_registered() {
 }
 
 #[test]
+fn a_dma_buf_gets_no_right_that_its_descriptor_lacks() {
+    paused().test(|_| {
+        let End { puppet, pd, .. } = End::new(DEFAULT);
+        let [_, fd] = puppet.call("map", &[4096, 3]);
+        let fd = puppet.make("read_only", &[fd]);
+        let register = |access| puppet.attempt("dmabuf_mr", &[pd, 0, 8, 0, fd, access]).map(drop);
+        assert_eq!(register(access::LOCAL_WRITE), Err(libc::EACCES));
+        assert_eq!(register(0), Ok(()));
+    });
+}
+
+#[test]
 fn memory_unmapped_under_a_region_harms_nothing_else() {
     with_pair(DEFAULT, |nic, a, b| {
         b.puppet.order("unmap", &[b.buffer, BUFFER / 2]);

@@ -88,6 +88,15 @@ static int do_map(void)
 	return addr == MAP_FAILED ? errno : GIVE(ADDR(addr), fd);
 }
 
+/* Another descriptor of the same file, for reading only. */
+static int do_read_only(void)
+{
+	char path[64];
+	snprintf(path, sizeof path, "/proc/self/fd/%" PRIu64, arg[0]);
+	int fd = open(path, O_RDONLY);
+	return fd < 0 ? errno : GIVE(fd);
+}
+
 static int do_unmap(void) { return munmap(PTR(0), arg[1]) ? errno : 0; }
 static int region(struct ibv_mr *mr) { return mr ? GIVE(ADDR(mr), mr->lkey) : errno; }
 static int do_mr(void) { return region(ibv_reg_mr_iova2(PTR(0), PTR(1), arg[2], arg[3], arg[4])); }
@@ -277,7 +286,7 @@ static const struct { const char *name; int (*run)(void); } commands[] = {
 	COMMAND(state), COMMAND(send), COMMAND(recv), COMMAND(poll), COMMAND(cq_event),
 	COMMAND(async_event), COMMAND(export_qp), COMMAND(export_cq), COMMAND(export_srq),
 	COMMAND(poke), COMMAND(peek), COMMAND(close), COMMAND(free_pd), COMMAND(free_mr),
-	COMMAND(free_cq), COMMAND(free_qp), COMMAND(free_srq),
+	COMMAND(free_cq), COMMAND(free_qp), COMMAND(free_srq), COMMAND(read_only),
 };
 
 int main(void)
