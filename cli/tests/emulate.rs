@@ -1,7 +1,7 @@
 //! `mlx5-direct emulate`, as a user meets it.
 
 use std::fs::{self, Permissions};
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -68,9 +68,17 @@ fn pingpong() -> String {
 fn the_trace_decodes_commands_wqes_and_cqes() {
     let (code, text) = outcome(&mut emulate(PROGRAM, "--trace", &pingpong()));
     assert_eq!(code, Some(0), "{text}");
-    for expected in
-        ["RegMr", "Rtr to Rts", "SEND qpn=0x10", "len=8", "RESP_SEND qpn=0x10", "doorbell"]
-    {
+    for expected in [
+        "RegMr",
+        "Rtr to Rts",
+        "SEND qpn=0x10",
+        "len=8",
+        "RESP_SEND qpn=0x10",
+        "doorbell",
+        "8 bytes at 0x",
+        "dest_qpn: 10",
+        "Qp 0x100 is destroyed",
+    ] {
         assert!(text.contains(expected), "no {expected} in {text}");
     }
 }
@@ -109,6 +117,78 @@ fn a_signal_reaches_the_program_and_nothing_is_left() {
         assert_eq!(child.wait().unwrap().code(), Some(code));
         assert!(traces.iter().all(|path| !path.exists()), "{traces:?}");
     }
+}
+
+#[test]
+fn a_child_that_it_did_not_start_is_spared() {
+    // The bystander becomes the emulator's child, as does the `tee` of `> >(tee log)`. It lives
+    // until its input ends. The stray gives the emulator a reason to search.
+    let script = r#"exec 3<&0; cat <&3 & exec "$0" emulate -- sh -c 'sleep 600 &'"#;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", script, PROGRAM]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = shell.spawn().unwrap();
+    let mut input = child.stdin.take().unwrap();
+    assert!(child.wait().unwrap().success());
+    input.write_all(b"alive").expect("the bystander still reads");
+    drop(input);
+    assert_eq!(child.wait_with_output().unwrap().stdout, b"alive");
+}
+
+#[test]
+fn a_signal_that_a_terminal_sends_to_the_emulator_alone_is_passed_on() {
+    // A hang-up goes to the session's leader only, and ^C to a group that `setsid` has left.
+    for (signal, prefix) in [("HUP", ""), ("INT", "setsid")] {
+        let dir = tempfile::tempdir().unwrap();
+        let (inner, report) = (dir.path().join("inner"), dir.path().join("report"));
+        assert!(Command::new("mkfifo").arg(&report).status().unwrap().success());
+        let script = format!(
+            "exec 3>report; trap 'echo {signal} >&3; exit' {signal}\n\
+             (echo ready >&3; exec sleep 60 3>&-) & wait"
+        );
+        fs::write(inner, script).unwrap();
+        let line = format!("exec env --default-signal '{PROGRAM}' emulate -- {prefix} sh inner");
+        let mut terminal = Command::new("script");
+        terminal.args(["-qc", &line, "/dev/null"]).env("SHELL", "/bin/sh").current_dir(&dir);
+        let mut terminal = terminal.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+        // Opening a FIFO waits for its writer, which might never come.
+        let mut reader = Command::new("timeout");
+        reader.args(["120", "cat"]).arg(report).stdout(Stdio::piped());
+        let mut reader = reader.spawn().unwrap();
+        let mut lines = BufReader::new(reader.stdout.take().unwrap()).lines().map(Result::unwrap);
+        assert_eq!(lines.next().as_deref(), Some("ready"));
+        match signal {
+            "HUP" => terminal.kill().unwrap(),
+            _ => terminal.stdin.as_ref().unwrap().write_all(b"\x03").unwrap(),
+        }
+        assert_eq!(lines.collect::<Vec<_>>(), [signal]);
+        assert!(reader.wait().unwrap().success() && terminal.wait().is_ok());
+    }
+}
+
+/// Builds a crate that has never heard of the emulator, with the line that the docs show.
+#[test]
+fn it_can_be_cargos_runner() {
+    const MANIFEST: &str = "[package]\nname = 'outsider'\nedition = '2021'\n[workspace]\n";
+    const TEST: &str = r#"#[test] fn finds_the_device() {
+        let devices = std::process::Command::new("ibv_devices").output().unwrap();
+        assert!(String::from_utf8_lossy(&devices.stdout).contains("mlx5_0"));
+    }"#;
+    let docs = include_str!("../../docs/emulator.md");
+    let config = docs.split("```toml\n").nth(1).and_then(|rest| rest.lines().next()).unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    for (name, text) in
+        [("Cargo.toml", MANIFEST), ("src/lib.rs", TEST), (".cargo/config.toml", config)]
+    {
+        let path = dir.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+    let ours = Path::new(PROGRAM).parent().unwrap().display();
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["test", "--lib", "--offline", "--target-dir", "target"]).current_dir(&dir);
+    cargo.env("PATH", format!("{ours}:{}", std::env::var("PATH").unwrap()));
+    let (code, text) = outcome(&mut cargo);
+    assert!(code == Some(0) && text.contains("1 passed"), "{text}");
 }
 
 #[test]

@@ -111,8 +111,9 @@ impl Emulator {
         self
     }
 
-    /// Runs a program and all that it starts on this fabric, and waits for it. Any process that
-    /// it leaves behind is killed. Nothing reads a piped output meanwhile, so use a file.
+    /// Runs a program and all that it starts on this fabric, and waits for it. A process that
+    /// it leaves behind is killed, unless it has dropped [`ENV_VAR`](crate::ENV_VAR) and never
+    /// opened a device. Nothing reads a piped output meanwhile, so use a file.
     ///
     /// Under an emulator already, the program joins that one, if this one has no setting of its own.
     pub fn run(&self, command: Command) -> Result<ExitStatus, Error> {

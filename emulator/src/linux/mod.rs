@@ -6,6 +6,7 @@ mod launch;
 mod requests;
 mod seccomp;
 mod signals;
+mod strays;
 mod supervisor;
 mod sys;
 mod sysfs;

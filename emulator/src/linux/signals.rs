@@ -56,8 +56,7 @@ impl Signals {
         };
     }
 
-    /// The next signal, and whether a process sent it. One from the terminal goes to the whole
-    /// process group, so the program has it already.
+    /// The next signal, and whether a process sent it rather than the terminal.
     pub(super) fn next(&self) -> Option<(Signal, bool)> {
         let mut info = [0; size_of::<libc::signalfd_siginfo>()];
         rustix::io::read(&self.fd, &mut info).ok()?;

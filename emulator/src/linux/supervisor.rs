@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal};
 
 use super::host::{Backing, Linux};
 use super::signals::Signals;
-use super::{calls, launch};
+use super::{calls, strays, sys};
 use crate::config::report;
 use crate::kernel::{ChannelId, Kernel};
 use crate::nic::Space;
@@ -198,11 +198,19 @@ impl Supervisor<'_> {
     fn forward_signals(&self) {
         while let Some((signal, from_process)) = self.signals.and_then(Signals::next) {
             if signal == Signal::CHILD {
-                launch::reap_orphans(self.program.0);
-            } else if from_process {
+                strays::reap_orphans(self.program.0);
+            } else if from_process || !self.terminal_reaches_program(signal) {
                 let _ = rustix::process::pidfd_send_signal(&self.program.1, signal);
             }
         }
+    }
+
+    /// A terminal signals a whole process group, which the program may have left. When it hangs
+    /// up, it signals only the leader of its session.
+    fn terminal_reaches_program(&self, signal: Signal) -> bool {
+        let (us, program) = (std::process::id() as i32, self.program.0.as_raw_nonzero().get());
+        let (group, session) = sys::group_and_session(us);
+        sys::group_and_session(program).0 == group && (signal != Signal::HUP || session != us)
     }
 
     /// Deals with what the NIC has left for us.

@@ -39,8 +39,16 @@ pub(super) fn write_process(
     let local = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
     let remote: Vec<_> = ranges.iter().map(|&(addr, len)| iovec(addr, len)).collect();
     // SAFETY: the kernel only reads `bytes`. `pid` is under our filter, so it is not this process.
+    // Its number is dropped at the first poll after it ends, and Linux hands numbers out in a cycle.
     check(unsafe { libc::process_vm_writev(pid, &local, 1, remote.as_ptr(), remote.len() as _, 0) }
         as i64)
+}
+
+/// The process group and the session of a process. Either is 0 if it began in an outer PID
+/// namespace, which rustix's `Pid` cannot hold.
+pub(super) fn group_and_session(pid: i32) -> (i32, i32) {
+    // SAFETY: neither call touches memory.
+    unsafe { (libc::getpgid(pid), libc::getsid(pid)) }
 }
 
 /// A UAR page, shared with a program.
