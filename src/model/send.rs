@@ -42,6 +42,7 @@ impl SendShape {
             inline,
             sges,
             read_sges: sges.min(3),
+            sges_after_header: sges,
             // An adopted QP has room for inline data or for a list.
             ds: if dice.one_in(4) { ds(inline, 0).max(ds(0, sges)) } else { ds(inline, sges) },
             message: dice.pick(&[1000, i32::MAX as u32]),

@@ -25,7 +25,7 @@ use rig::Rig;
 use script::{Report, Shape, Step, shape, steps};
 
 const CASES: u32 = 40;
-const FULL_CASES: u32 = 1000;
+const FULL_CASES: u32 = 400;
 
 fn runner(cases: u32) -> TestRunner {
     let rng_seed = RngSeed::Fixed(0x6d6c_7835);

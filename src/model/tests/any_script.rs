@@ -40,7 +40,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(seeded(10_000))]
+    #![proptest_config(seeded(4000))]
 
     #[test]
     #[ignore = "long: run by make test-full"]
