@@ -22,8 +22,10 @@ cases!([direct, verbs, softroce]:
     our_own_queues_work_on_adopted_parents,
     an_object_that_does_not_match_is_refused_and_left_alone,
     raw_handles_to_our_objects_can_be_adopted,
+    a_header_before_a_full_list_is_sent_or_refused_but_never_fatal,
 );
 cases!([direct]:
+    a_reply_inside_a_cqe_may_outlive_its_region_qp_and_domain,
     small_replies_reach_the_buffers_of_an_adopted_qp_in_large_cqes =
         small_replies_reach_the_buffers_of_an_adopted_qp on Setup::env("MLX5_CQE_SIZE", "128"),
 );
@@ -238,4 +240,39 @@ fn raw_handles_to_our_objects_can_be_adopted(rig: &Rig) {
     a.write(remote).inline(b"alive").unwrap();
     a.finish();
     assert_eq!(bytes_at(&target, 0, 5), b"alive");
+}
+
+fn a_reply_inside_a_cqe_may_outlive_its_region_qp_and_domain(rig: &Rig) {
+    with(rig, false, State::ReadyToSend, |app, Adopted { device, cq, .. }| {
+        // SAFETY: as in `with`. This is the only handle of this adoption, so it can be dropped.
+        let (pd, mut qp) = unsafe {
+            let pd = device.adopt_protection_domain(app.pd).unwrap();
+            (pd.clone(), pd.rc(&cq).adopt(app.qp).unwrap())
+        };
+        let memory = mlx5_direct::Memory::zeroed(16).unwrap();
+        let region = pd.shared(memory, mlx5_direct::Access::REMOTE_READ).unwrap();
+        qp.read(region.remote()).signaled(1).scatter(&[region.sink(8..).unwrap()]).unwrap();
+        qp.ring();
+        rig.settle();
+        drop((region, qp, pd));
+        assert_eq!((one(cq).result(), rig.nic().stats().scattered_cqes), (Ok(8), 1));
+    });
+}
+
+fn a_header_before_a_full_list_is_sent_or_refused_but_never_fatal(rig: &Rig) {
+    with(rig, false, State::ReadyToSend, |app, adopted| {
+        let (mut qp, Adopted { pd, cq, .. }) = (adopted.qp(app), adopted);
+        let (count, payload) = (qp.limits().send_sges, pd.frozen(vec![7], Default::default()));
+        let payload = payload.unwrap();
+        let mut list = vec![payload.slice(..).unwrap(); count];
+        qp.receive(0, pd.buffer(64).unwrap()).unwrap();
+        if rig.way != Way::Direct {
+            let refusal = PostError::TooManySges { count, max: count - 1 };
+            assert_eq!(qp.send().header(b"h").gather(&list), Err(refusal));
+            list.pop();
+        }
+        qp.send().header(b"h").gather(&list).unwrap();
+        qp.ring();
+        assert_eq!(one(cq).result(), Ok(1 + list.len()));
+    });
 }

@@ -14,6 +14,7 @@ cases!([direct]:
         on Setup::env("MLX5_SHUT_UP_BF", "1"),
     qps_that_share_a_register_take_its_halves_in_turn,
     a_reset_keeps_the_register_s_half,
+    a_sharer_without_blueflame_leaves_the_halves_alone,
 );
 cases!([direct, verbs, softroce]:
     nothing_leaves_before_the_ring,
@@ -94,6 +95,19 @@ fn qps_that_share_a_register_take_its_halves_in_turn(rig: &Rig) {
         qp.write(target.remote()).signaled(id).inline(&id.to_ne_bytes()).unwrap();
         assert_eq!(doorbells(rig, || qp.ring_on(&mut register).unwrap()), BLUEFLAME);
         assert_eq!((ids(&take(&mut cq, 1)), target.load_acquire(0)), (vec![id], Ok(id)));
+    }
+}
+
+fn a_sharer_without_blueflame_leaves_the_halves_alone(rig: &Rig) {
+    let (cq, mut register) = (rig.cq(512), rig.pd.blueflame_register());
+    let build = |on| rig.pd.rc(&cq).blueflame(on).build_sharing(&register).unwrap();
+    let [mut with, mut without] = [true, false].map(build);
+    connect(&mut with, &mut without);
+    for _ in 0..3 {
+        with.nop().post().unwrap();
+        assert_eq!(doorbells(rig, || with.ring_on(&mut register).unwrap()), BLUEFLAME);
+        without.nop().post().unwrap();
+        assert_eq!(doorbells(rig, || without.ring_on(&mut register).unwrap()), PLAIN);
     }
 }
 

@@ -29,6 +29,7 @@ cases!([direct, verbs]:
     a_dma_buf_is_reached_at_its_iova,
     relaxed_ordering_is_dropped_if_the_device_refuses_it on Emulator::new().relaxed_ordering(false),
     a_borrowed_region_s_key_lives_until_its_requests_are_polled,
+    a_region_that_was_never_sliced_loses_its_key_at_once,
     the_locked_memory_limit_is_named_and_nothing_is_lost on Emulator::new().memlock_limit(64 << 10),
 );
 cases!([softroce]: a_device_without_dma_bufs_says_so);
@@ -144,6 +145,7 @@ fn stand_in_dma_buf() -> File {
 }
 
 fn a_dma_buf_is_reached_at_its_iova(rig: &Rig) {
+    assert!(rig.device.has_dmabuf().unwrap());
     let file = stand_in_dma_buf();
     // SAFETY: the file is not mapped.
     let region =
@@ -161,6 +163,7 @@ fn a_dma_buf_is_reached_at_its_iova(rig: &Rig) {
 }
 
 fn a_device_without_dma_bufs_says_so(rig: &Rig) {
+    assert!(!rig.device.has_dmabuf().unwrap());
     // SAFETY: the file is not mapped.
     let region = unsafe { rig.pd.register_dmabuf(stand_in_dma_buf().as_fd(), 0, 100, 0, REMOTE) };
     assert_error(region, ErrorKind::Unsupported, &["dma-buf"]);
@@ -252,6 +255,18 @@ fn a_borrowed_region_s_key_lives_until_its_requests_are_polled(rig: &Rig) {
     assert!(refused.is_err());
     drop(source);
     assert_eq!(keys(), before);
+}
+
+fn a_region_that_was_never_sliced_loses_its_key_at_once(rig: &Rig) {
+    let ((mut a, _b), target) = (rig.rc(|qp| qp), rig.target(8));
+    let (bystander, source) = (rig.target(8), rig.frozen(b"lent"));
+    let before = rig.nic().stats().objects.mrs;
+    let keys_freed = || before - rig.nic().stats().objects.mrs;
+    a.write(target.remote()).gather(&[source.slice(..).unwrap()]).unwrap();
+    drop((source, bystander));
+    assert_eq!((rig.pd.reclaim(), keys_freed()), (1, 1));
+    a.finish();
+    assert_eq!((rig.pd.reclaim(), keys_freed()), (0, 2));
 }
 
 fn the_locked_memory_limit_is_named_and_nothing_is_lost(rig: &Rig) {

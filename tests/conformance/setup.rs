@@ -6,6 +6,7 @@ use mlx5_emulator::Emulator;
 use crate::support::*;
 
 cases!([direct, verbs, softroce]:
+    a_device_tells_which_transports_it_has,
     a_listed_device_opens_by_name_and_has_an_active_port,
     a_missing_device_or_port_is_named_with_those_that_exist,
     a_qp_has_exactly_the_limits_that_were_asked_for,
@@ -205,4 +206,12 @@ fn carries_inline_up_to(rig: &Rig, rc: usize, ud: usize) {
 
 fn a_bad_cqe_size_in_the_environment_is_named(rig: &Rig) {
     assert_mentions(rig.device.completion_queue(1).unwrap_err(), &["MLX5_CQE_SIZE", "64 or 128"]);
+}
+
+fn a_device_tells_which_transports_it_has(rig: &Rig) {
+    use mlx5_direct::{Rc, Uc, Ud};
+    let device = &rig.device;
+    let has =
+        [device.has_transport::<Rc>(), device.has_transport::<Uc>(), device.has_transport::<Ud>()];
+    assert_eq!(has.map(Result::unwrap), [true; 3]);
 }

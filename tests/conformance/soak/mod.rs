@@ -22,7 +22,7 @@ fn lossy() -> Emulator {
     emulator.loss(0.001).duplication(0.001).timeout(std::time::Duration::from_secs(900))
 }
 
-/// `SOAK_SEED` chooses another run.
+/// `SOAK_SEED` chooses other dice. The device runs by itself, so no two runs interleave alike.
 fn seed() -> u64 {
     std::env::var("SOAK_SEED").map_or(1, |seed| seed.parse().expect("SOAK_SEED is a number"))
 }
