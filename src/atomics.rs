@@ -21,7 +21,7 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) fn probe(device: &Device) -> Option<AtomicReplies> {
     let pd = device.protection_domain().ok()?;
     let mut cq = device.completion_queue(2).ok()?;
-    let mut qp = pd.rc(&cq).send_depth(2).recv_depth(0).assume_atomics().build().ok()?;
+    let mut qp = pd.rc(&cq).send_depth(2).recv_depth(0).retries(1).assume_atomics().build().ok()?;
     let Ok(mut target) = pd.shared(Memory::zeroed(8).ok()?, Access::REMOTE_ATOMIC) else {
         return Some(AtomicReplies::None);
     };

@@ -17,7 +17,7 @@ const SIGNATURE_VARIABLES: [&str; 2] = ["MLX5_QP_SIGNATURE", "MLX5_SRQ_SIGNATURE
 pub enum Backend {
     /// WQEs go straight into an mlx5 device's rings.
     Direct,
-    /// WQEs are turned into `ibv_post_send` calls, on any device.
+    /// WQEs are turned into `ibv_post_send` calls, on any InfiniBand or RoCE device.
     Verbs,
 }
 

@@ -35,12 +35,17 @@ impl Destination {
             Some(mlx5) => ah.export(mlx5).map_err(failed)?,
             None => fallback::address_vector(&ah),
         };
+        let ah = pd.lend(ah);
+        // The direct path copies the vector into the WQE, and needs the handle no more.
+        if pd.device().direct().is_none() {
+            ah.note_borrow();
+        }
         Ok(Self {
             av: zerocopy::transmute!(av.with_destination(peer.qpn(), peer.qkey())),
             domain: pd.id(),
             mtu: egress.mtu.min(peer.mtu()).bytes(),
             peer: *peer,
-            ah: Arc::new(pd.lend(ah)),
+            ah: Arc::new(ah),
         })
     }
 

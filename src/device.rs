@@ -146,11 +146,6 @@ impl Device {
         &self.0.choice.reason
     }
 
-    /// Whether RC QPs can post atomics.
-    pub fn has_atomics(&self) -> bool {
-        self.atomic_replies() != AtomicReplies::None
-    }
-
     /// Queries one port. The first is 1.
     pub fn port(&self, number: u8) -> Result<Port> {
         let DeviceInfo { name, ports, .. } = self.info();

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ops::Deref;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::ledger::Ledger;
@@ -82,8 +82,7 @@ impl ProtectionDomain {
     }
 
     pub(crate) fn lend<T: Send + 'static>(&self, value: T) -> Lent<T> {
-        self.collect();
-        Lent { value: Some(value), pd: self.clone() }
+        Lent { value: Some(value), was_borrowed: AtomicBool::new(false), pd: self.clone() }
     }
 
     /// Notes a send queue, whose requests may borrow from now on.
@@ -95,18 +94,22 @@ impl ProtectionDomain {
         borrowers.push(Arc::downgrade(ledger));
     }
 
-    /// Frees what was dropped while borrowed, and has been returned since.
-    pub(crate) fn collect(&self) {
+    /// Frees the regions and destinations that were dropped while requests might still use them,
+    /// and gives the number that must wait on. Each registration and each such drop does this too.
+    ///
+    /// One that was ever in a request waits for all requests on regions that were outstanding in
+    /// the domain when it was dropped. Until then its keys stay valid, for peers too.
+    pub fn reclaim(&self) -> usize {
         let is_returned = |(loans, _): &mut Overdue| {
             loans.retain(|(ledger, end)| {
                 ledger.upgrade().is_some_and(|ledger| ledger.tail() < *end)
             });
             loans.is_empty()
         };
-        let returned: Vec<Overdue> =
-            lock(&self.0.loans).overdue.extract_if(.., is_returned).collect();
-        // Deregistering is slow, so it happens outside the lock.
-        drop(returned);
+        // Deregistering under the lock is slow, but then 0 means that every key is gone.
+        let overdue = &mut lock(&self.0.loans).overdue;
+        overdue.extract_if(.., is_returned).for_each(drop);
+        overdue.len()
     }
 }
 
@@ -131,7 +134,19 @@ struct Loans {
 /// of its last borrowing request, and a dropped value waits until every queue is past that.
 pub(crate) struct Lent<T: Send + 'static> {
     value: Option<T>,
+    was_borrowed: AtomicBool,
     pd: ProtectionDomain,
+}
+
+impl<T: Send> Lent<T> {
+    /// Must be called before a request refers to the value.
+    #[inline]
+    pub(crate) fn note_borrow(&self) {
+        // Storing each time would bounce the line between the threads that share it.
+        if !self.was_borrowed.load(Ordering::Relaxed) {
+            self.was_borrowed.store(true, Ordering::Relaxed);
+        }
+    }
 }
 
 impl<T: Send> Deref for Lent<T> {
@@ -144,12 +159,14 @@ impl<T: Send> Deref for Lent<T> {
 
 impl<T: Send> Drop for Lent<T> {
     fn drop(&mut self) {
-        let mut state = lock(&self.pd.0.loans);
-        let loan =
-            |ledger: &Weak<Ledger>| Some((ledger.clone(), ledger.upgrade()?.borrowing_until()?));
-        let loans = state.borrowers.iter().filter_map(loan).collect();
-        state.overdue.push((loans, Box::new(self.value.take())));
-        drop(state);
-        self.pd.collect();
+        if *self.was_borrowed.get_mut() {
+            let mut state = lock(&self.pd.0.loans);
+            let loan = |ledger: &Weak<Ledger>| {
+                Some((ledger.clone(), ledger.upgrade()?.borrowing_until()?))
+            };
+            let loans = state.borrowers.iter().filter_map(loan).collect();
+            state.overdue.push((loans, Box::new(self.value.take())));
+        }
+        self.pd.reclaim();
     }
 }

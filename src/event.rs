@@ -129,7 +129,13 @@ impl Events {
     /// Reads all that the kernel has, then lets `pick` look at the state.
     fn take<T>(&self, pick: impl FnOnce(&mut State) -> T) -> io::Result<T> {
         let (notifier, mut state) = (self.notifier()?, lock(&self.state));
-        while let Some(event) = self.context.next_event()?.map(Event::new) {
+        loop {
+            let event = match self.context.next_event() {
+                Ok(Some(event)) => Event::new(event),
+                // A removed device fails every read after the event that says so.
+                Err(error) if state.unread.is_empty() => return Err(error),
+                _ => break,
+            };
             // No teardown waits on an adopted context, so none would clear the note.
             if let Event::QpLastWqeReached(qpn) = event
                 && !self.context.is_adopted()

@@ -16,7 +16,7 @@ use mlx5_hwdefs::Be16;
 
 use crate::health::Health;
 use crate::slots::{Slots, View};
-use crate::{Buffer, Operation, dma};
+use crate::{Buffer, Operation, ProtectionDomain, dma, mmio};
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -181,6 +181,8 @@ pub(crate) struct Ledger {
     pub(crate) counter_mask: u16,
     pub(crate) order: Order,
     pub(crate) health: Arc<Health>,
+    /// Keeps dropped regions alive for as long as the poller may copy a reply into one.
+    pub(crate) lender: Option<ProtectionDomain>,
     records: Slots<Record>,
     buffers: Slots<UnsafeCell<Option<Buffer>>>,
     targets: Box<[Target]>,
@@ -202,6 +204,7 @@ impl Ledger {
             counter_mask: (records.len() - 1) as u16,
             order: Order::Fifo,
             health,
+            lender: None,
             buffers: Slots::new(depth, |_| UnsafeCell::new(None)),
             targets: (0..records.len() * targets_each).map(|_| Target::default()).collect(),
             targets_each,
@@ -308,10 +311,15 @@ impl Ledger {
     pub(crate) unsafe fn scatter(&self, slot: u64, mut bytes: &[u8]) {
         for target in self.targets(slot) {
             let (part, rest) = bytes.split_at(bytes.len().min(target.len.load(Relaxed) as usize));
-            // SAFETY: passed on to the caller.
+            let host = std::ptr::with_exposed_provenance_mut(target.host.load(Relaxed));
+            // SAFETY: passed on to the caller. Only a region can be in use by other threads too.
             unsafe {
-                dma::copy_in(part, std::ptr::with_exposed_provenance_mut(target.host.load(Relaxed)))
-            };
+                if self.lender.is_some() {
+                    mmio::write_as_device(part, host)
+                } else {
+                    dma::copy_in(part, host)
+                }
+            }
             bytes = rest;
         }
     }

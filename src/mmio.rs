@@ -81,6 +81,24 @@ barrier! {
     write_combining_barrier, x86_64: "sfence", aarch64: "dsb st"
 }
 
+/// Writes host memory that other threads may be copying from. These stores stand in for a DMA
+/// write, so like one they are kept from the compiler's sight, and cannot be a data race.
+///
+/// # Safety
+/// `to` must be writable for `bytes.len()` bytes, and no Rust reference may point there.
+pub(crate) unsafe fn write_as_device(bytes: &[u8], to: *mut u8) {
+    for (offset, &byte) in bytes.iter().enumerate() {
+        let (to, byte) = (to.wrapping_add(offset), u32::from(byte));
+        // SAFETY: passed on to the caller.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("mov [{}], {:l}", in(reg) to, in(reg) byte, options(nostack, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("strb {1:w}, [{0}]", in(reg) to, in(reg) byte, options(nostack, preserves_flags));
+        }
+    }
+}
+
 /// Which half of a register takes the next doorbell. It belongs to the register, not to a QP.
 #[derive(Debug, Default)]
 pub(crate) struct Half(usize);
@@ -115,7 +133,7 @@ impl Register {
     fn write(self, half: &mut Half, stores: impl FnOnce(*mut u8)) {
         // The mask keeps the stores inside the register, whatever `half` holds.
         let offset = half.0 & self.half_bytes;
-        half.0 = offset ^ self.half_bytes;
+        half.0 ^= self.half_bytes;
         write_combining_barrier();
         stores(self.base.as_ptr().wrapping_add(offset));
         write_combining_barrier();

@@ -106,7 +106,7 @@ impl Window {
         self.notify(None)
     }
 
-    /// As [`Window::flush`], for the entries of an SRQ that have been marked stale.
+    /// As [`Window::flush`], for the entries of an SRQ that have been marked as rejected.
     pub(crate) fn flush_marked(&self) {
         self.notify(None);
     }
@@ -118,13 +118,12 @@ impl Window {
     }
 
     /// A stale record never takes the poller's fast path, so the poller cannot pass the notice by.
+    /// An SRQ's records never take it anyway.
     fn mark_stale(&self) {
         let ledger = &self.ledger;
-        let slots = match ledger.order {
-            Order::Linked(_) => 0..ledger.slots(),
-            _ => ledger.tail()..ledger.head(),
-        };
-        slots.for_each(|slot| ledger.mark(slot, Marks::STALE));
+        if let Order::Fifo = ledger.order {
+            (ledger.tail()..ledger.head()).for_each(|position| ledger.mark(position, Marks::STALE));
+        }
     }
 
     fn notify(&self, detach: Option<u64>) -> u64 {

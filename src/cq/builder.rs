@@ -50,6 +50,9 @@ impl CqBuilder {
     ///
     /// Any thread may still post. The price is an atomic operation and a CQE for each request,
     /// since an unsignalled one would hold its credit for ever. An SRQ still reserves its depth.
+    ///
+    /// Posted receives hold credits too. Keep them below the capacity, or in another CQ, or no send
+    /// will find one.
     pub fn credits(self) -> Self {
         Self { credits: true, ..self }
     }

@@ -172,11 +172,12 @@ fn retire(ledger: &Ledger, slot: u64, credit_bias: &mut u64) {
 }
 
 /// The slot of a request that `flush` covers. An SRQ is searched from the slot `from`.
-fn next_to_flush(Flush { ledger, end, .. }: &Flush, from: u64) -> Option<u64> {
+fn next_to_flush(Flush { ledger, end, detach }: &Flush, from: u64) -> Option<u64> {
     match ledger.order {
         Order::Linked(_) => (from..ledger.slots()).find(|&slot| {
             let tag = ledger.tag(slot);
-            tag.has(Marks::POSTED) && tag.has(Marks::STALE)
+            // Until the SRQ is gone, an entry that the device has may still complete.
+            tag.has(Marks::POSTED) && (detach.is_some() || tag.has(Marks::REJECTED))
         }),
         _ => Some(ledger.tail()).filter(|tail| tail < end),
     }

@@ -29,6 +29,9 @@ pub(crate) fn address_vector(ah: &Ah) -> AddressVector {
     }
 }
 
+/// The smallest MTU. Some providers refuse inline data that does not fit in one packet.
+const MAX_INLINE: usize = 256;
+
 /// What reading a WQE needs.
 struct Reader {
     ring: Ring,
@@ -90,7 +93,8 @@ impl SendTranslator {
                 (*request).sg_list = sges.as_mut_ptr().add(index * sges_each);
             }
         }
-        let reader = Reader { ring, memory, device_inline: device_inline as usize, nowhere };
+        let reader =
+            Reader { ring, memory, device_inline: MAX_INLINE.min(device_inline as usize), nowhere };
         Ok((ring, Self { raw: qp.as_ptr(), post, requests, _sges: sges, reader, _qp: qp.clone() }))
     }
 

@@ -69,7 +69,8 @@ impl Memory {
     ///
     /// # Safety
     /// The range must be initialised, readable and writable. Nothing else may use it until all
-    /// that was made from the result has been dropped, and all requests on it have been polled.
+    /// that was made from the result has been dropped, and for a region until
+    /// [`reclaim`](crate::ProtectionDomain::reclaim) has then given 0.
     pub unsafe fn foreign(ptr: NonNull<u8>, len: usize) -> Self {
         Self { ptr, len, iova: None, owner: Owner::Foreign }
     }

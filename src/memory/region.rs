@@ -27,8 +27,8 @@ pub enum Opaque {}
 
 /// Registered memory whose [slices](Self::slice) can be in any number of requests at once.
 ///
-/// It may be dropped with requests in flight. Its key then lives until they have been polled, and
-/// is freed by the next registration or drop in the protection domain.
+/// Dropping it revokes its keys. If it was ever sliced, that is put off while requests on regions
+/// are in flight: see [`ProtectionDomain::reclaim`].
 #[derive(Clone)]
 pub struct Region<K> {
     ptr: *mut u8,
@@ -40,7 +40,8 @@ pub struct Region<K> {
     kind: PhantomData<K>,
 }
 
-// SAFETY: `ptr` points into memory that `registration` owns. Only `&mut self` writes through it.
+// SAFETY: `ptr` points into memory that `registration` owns. Rust code writes it only through
+// `&mut self`; the poller's copy out of a CQE stands in for the device, and is as opaque.
 unsafe impl<K> Send for Region<K> {}
 // SAFETY: as above.
 unsafe impl<K> Sync for Region<K> {}
@@ -96,7 +97,7 @@ impl ProtectionDomain {
     /// Registers any address range, such as a GPU's, to be known as `iova`: usually `addr` itself.
     ///
     /// # Safety
-    /// The range must stay mapped until the result has been dropped and its requests polled.
+    /// The range must stay mapped until the result is dropped and [`Self::reclaim`] has given 0.
     /// While requests or peers can reach a part of it, no Rust reference may point there.
     pub unsafe fn register_raw(
         &self,
@@ -115,7 +116,7 @@ impl ProtectionDomain {
     /// by which the device knows its first byte: `mr->addr`, unless it was registered with another.
     ///
     /// # Safety
-    /// `mr` must stay registered until the result has been dropped and its requests polled.
+    /// `mr` must stay registered until the result is dropped and [`Self::reclaim`] has given 0.
     /// While requests can reach a part of it, no Rust reference may point there.
     pub unsafe fn adopt_region(&self, mr: NonNull<c_void>, iova: u64) -> Result<Region<Opaque>> {
         // SAFETY: passed on to the caller.
@@ -179,6 +180,7 @@ impl<K> Region<K> {
         let (start, len) = self.bounds(range)?;
         let len = u32::try_from(len)
             .map_err(|_| PostError::MessageTooLong { len: len as u64, max: i32::MAX as u32 })?;
+        self.registration.note_borrow();
         let sge = Sge::new(self.addr.wrapping_add(start as u64), len, self.lkey);
         Ok(Slice { sge, domain: self.domain, region: PhantomData })
     }

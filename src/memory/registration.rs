@@ -128,7 +128,7 @@ impl Registration {
             info.max_region.min(u64::MAX - iova),
             &info.name,
         )?;
-        pd.collect();
+        pd.reclaim();
         let local = if writable { IBV_ACCESS_LOCAL_WRITE } else { 0 };
         let mut mr = register(access.bits() | local);
         if mr.is_err() && access.contains(Access::RELAXED_ORDERING) {

@@ -179,10 +179,9 @@ impl<T> QpBuilder<T> {
                 "the register belongs to another protection domain than the QP",
             ));
         }
-        Ok(QueuePair::new(
-            create::build(self.settings, identity.thread_domain.clone())?,
-            SharedRegister(identity),
-        ))
+        let thread_domain =
+            identity.thread_domain.clone().filter(|_| self.settings.blueflame != Some(false));
+        Ok(QueuePair::new(create::build(self.settings, thread_domain)?, SharedRegister(identity)))
     }
 
     /// Takes an application's `struct ibv_qp *`, which may be connected already, and never destroys

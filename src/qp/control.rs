@@ -212,8 +212,10 @@ impl Core {
         }
         windows.iter().for_each(|window| window.cq.collect());
         if let Err(error) = self.raw.set_state(IBV_QPS_RESET) {
-            // These come from a device that has been stopped or removed.
-            if !matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV)) {
+            // A removed device fails every command. From a live one, EIO is a firmware error.
+            let is_gone = matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV))
+                && device.context().query_port(self.egress.port.number).is_err();
+            if !is_gone {
                 return Err(error);
             }
         }
@@ -267,7 +269,9 @@ impl Core {
 impl Drop for Core {
     fn drop(&mut self) {
         if self.raw.is_inherited() || self.halt().is_err() {
-            // The device may still use the buffers and the rings, so none may be reused.
+            // The device may still use the buffers and the rings, and its CQEs carry the QP's
+            // number, so none of them may be reused.
+            std::mem::forget(self.raw.clone());
             self.sq.ring.window.abandon();
             self.recv_window.abandon();
             self.settings.srq.iter().for_each(|srq| srq.window.abandon());

@@ -134,6 +134,7 @@ impl Settings {
             inline: shape.limits.max_inline,
             sges: shape.limits.send_sges,
             read_sges: shape.limits.send_sges.min(device.info().max_read_sges.max(1) as usize),
+            sges_after_header: shape.sges_after_header,
             ds: shape.ds,
             message: match self.transport {
                 Transport::Ud => egress.mtu.bytes(),
@@ -181,7 +182,8 @@ fn assemble(
         let targets = if scattered && pd.device().direct().is_some() { sges } else { 0 };
         Ledger::new(Key::new(raw.number(), direction), depth, targets, health.clone())
     };
-    let sends = ledger(Direction::Send, limits.send_depth, scatter.replies, limits.send_sges);
+    let mut sends = ledger(Direction::Send, limits.send_depth, scatter.replies, limits.send_sges);
+    sends.lender = sends.takes_scatter().then(|| pd.clone());
     let mut receives =
         ledger(Direction::Recv, limits.recv_depth, scatter.receives, limits.recv_sges);
     if settings.transport == Transport::Ud {

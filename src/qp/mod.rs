@@ -288,8 +288,8 @@ impl<T, R> QueuePair<T, R> {
         self.core.sq.set_tracer(None);
     }
 
-    /// The `struct ibv_qp *`, for settings such as ECE or the LAG port. Never post to it, or change
-    /// its state, through verbs.
+    /// The `struct ibv_qp *`, for settings such as ECE or the LAG port. Never change its state
+    /// through verbs, nor post to it both there and here.
     pub fn as_raw(&self) -> *mut c_void {
         self.core.raw.as_ptr().cast()
     }

@@ -36,6 +36,8 @@ pub struct QpLimits {
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub(super) limits: QpLimits,
+    /// The longest list that can follow an inline header.
+    pub(super) sges_after_header: usize,
     /// The size of the largest WQE.
     pub(super) ds: usize,
     /// On verbs, the most bytes that the provider takes inline.
@@ -46,6 +48,7 @@ impl Shape {
     fn new(transport: Transport, limits: QpLimits) -> Self {
         Self {
             limits,
+            sges_after_header: limits.send_sges,
             ds: SendLimits::largest_ds(transport, limits.max_inline, limits.send_sges),
             device_inline: 0,
         }
@@ -100,7 +103,9 @@ impl Shape {
                 "the QP has no send queue: create it with at least one request and one SGE",
             ));
         }
-        Ok(Self { limits, ds, device_inline: cap.max_inline_data })
+        // On verbs a header takes an SGE, and this QP was made without a spare one.
+        let sges_after_header = send_sges - usize::from(settings.pd.device().direct().is_none());
+        Ok(Self { limits, sges_after_header, ds, device_inline: cap.max_inline_data })
     }
 }
 
@@ -186,8 +191,9 @@ fn create(settings: &Settings, spec: &QpSpec, mut shape: Shape) -> io::Result<(Q
         match make(shape.cap(sges, inline)) {
             Err(error) if inline != 0 && error.raw_os_error() == Some(libc::EINVAL) => inline /= 2,
             result => {
-                shape.device_inline = inline as u32;
-                return Ok((result?, shape));
+                let qp = result?;
+                shape.device_inline = qp.max_inline.min(inline as u32);
+                return Ok((qp, shape));
             }
         }
     }

@@ -53,8 +53,9 @@ macro_rules! receives {
             ///
             /// # Safety
             /// The entries must stay registered, and no reference may point into them, until the
-            /// completion has been polled, or the queue and its CQ have both been dropped. With
-            /// scatter-to-CQE, the CPU must be able to write them at these addresses.
+            /// completion has been polled, or until the queue, its CQ and for an SRQ all its QPs
+            /// have been dropped. With scatter-to-CQE, the CPU must be able to write them at these
+            /// addresses.
             #[inline]
             pub unsafe fn receive_raw(&mut self, id: u64, list: &[Sge]) -> Result<(), PostError> {
                 // SAFETY: passed on to the caller.

@@ -188,9 +188,8 @@ impl SharedReceiveQueue {
     fn complete_rejected(&self, Rejected { position, .. }: Rejected) {
         let window = &self.core.window;
         let ledger = &window.ledger;
-        (position..ledger.head()).for_each(|position| {
-            ledger.mark(ledger.slot(position), Marks::REJECTED | Marks::STALE)
-        });
+        (position..ledger.head())
+            .for_each(|position| ledger.mark(ledger.slot(position), Marks::REJECTED));
         window.flush_marked();
     }
 

@@ -27,6 +27,7 @@ pub(crate) struct SendLimits {
     pub(crate) inline: usize,
     pub(crate) sges: usize,
     pub(crate) read_sges: usize,
+    pub(crate) sges_after_header: usize,
     /// The ring has room for the queue's depth in WQEs of this size, so only requests are counted.
     pub(crate) ds: usize,
     /// Below 2^31. For datagrams, the MTU.

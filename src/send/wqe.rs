@@ -141,6 +141,12 @@ impl<'q> Wqe<'q> {
         }
         // Only an adopted QP can lack the room for both at their limits.
         if inline != 0 && list.sges != 0 {
+            if list.sges > limits.sges_after_header {
+                return Err(PostError::TooManySges {
+                    count: list.sges,
+                    max: limits.sges_after_header,
+                });
+            }
             let max = (limits.ds.saturating_sub(self.prefix_ds() + list.sges) * DS_BYTES)
                 .saturating_sub(INLINE_HEADER);
             if inline > max {

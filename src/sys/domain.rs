@@ -145,6 +145,15 @@ impl Mr {
         Ok(Self::wrap(pd, handle))
     }
 
+    /// Offers a descriptor that is no dma-buf: only a device that takes them looks at it.
+    pub(crate) fn takes_dmabuf(pd: &Arc<Pd>) -> bool {
+        // SAFETY: the descriptor has no memory to give access to.
+        let trial = unsafe { Self::dmabuf(pd, pd.context.async_fd(), 0, 4096, 0, 0) };
+        !trial.is_err_and(|error| {
+            matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT))
+        })
+    }
+
     /// Gives `None` if the region belongs to another PD.
     ///
     /// # Safety

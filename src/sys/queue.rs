@@ -208,6 +208,9 @@ impl QpSpec {
 
 pub(crate) struct Qp {
     handle: Handle<ibv_qp>,
+    /// The inline size that creation granted, which some providers lower without an error.
+    /// 0 for an adopted QP.
+    pub(crate) max_inline: u32,
     pub(crate) spec: QpSpec,
 }
 
@@ -228,7 +231,7 @@ impl Qp {
         let handle = unsafe {
             Handle::own((verbs.ibv_create_qp)(spec.raw_pd(), &mut attr), verbs.ibv_destroy_qp)
         }?;
-        Ok(Self { handle, spec })
+        Ok(Self { handle, max_inline: attr.cap.max_inline_data, spec })
     }
 
     /// Creates a QP with a compact ring, and scatter-to-CQE only if asked. `mlx5` must drive this
@@ -272,7 +275,7 @@ impl Qp {
                 context.verbs.ibv_destroy_qp,
             )
         }?;
-        Ok(Self { handle, spec })
+        Ok(Self { handle, max_inline: attr.cap.max_inline_data, spec })
     }
 
     /// On failure, names the part of `spec` that the QP does not match.
@@ -293,7 +296,7 @@ impl Qp {
         parts
             .iter()
             .find(|(same, _)| !same)
-            .map_or(Ok(Self { handle, spec }), |&(_, part)| Err(part))
+            .map_or(Ok(Self { handle, max_inline: 0, spec }), |&(_, part)| Err(part))
     }
 
     pub(crate) fn as_ptr(&self) -> *mut ibv_qp {
