@@ -30,3 +30,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("read it back on {} through {}", device.info().name, qp.doorbell());
     Ok(())
 }
+
+#[test]
+fn it_runs() {
+    mlx5_emulator::Emulator::new().test(|_| main().unwrap());
+}

@@ -153,7 +153,7 @@ impl Device {
             let message = format!("{name} has no port {number}: choose one from 1 to {ports}");
             return Err(Error::new(ErrorKind::NotFound, message));
         }
-        Port::query(self.context(), number)
+        Port::query(self.context(), number, *ports)
     }
 
     /// Queries every port.

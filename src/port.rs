@@ -168,22 +168,27 @@ impl Port {
         }
     }
 
-    pub(crate) fn query(context: &Context, number: u8) -> Result<Self> {
+    pub(crate) fn query(context: &Context, number: u8, ports: u8) -> Result<Self> {
         let failed =
             |error| Error::os(format_args!("query port {number} of {}", context.name()), error);
         let attr = context.query_port(number).map_err(failed)?;
-        let mut gids = Vec::new();
-        for index in (0..=u8::MAX).take(attr.gid_tbl_len.try_into().unwrap_or(0)) {
-            gids.extend(context.query_gid(number, index).map_err(failed)?.map(|entry| GidEntry {
+        let room = usize::try_from(attr.gid_tbl_len).unwrap_or(0) * usize::from(ports);
+        let entries = context.query_gids(room).map_err(failed)?;
+        let entry = |entry: &ibv_gid_entry| {
+            // A GRH's source index has 8 bits.
+            let (index, gid) = (entry.gid_index.try_into().ok()?, Ipv6Addr::from(entry.gid.0));
+            let kind = match entry.gid_type {
+                IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
+                IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
+                _ => GidKind::InfiniBand,
+            };
+            (entry.port_num == number.into() && !gid.is_unspecified()).then_some(GidEntry {
                 index,
-                gid: entry.gid.0.into(),
-                kind: match entry.gid_type {
-                    IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
-                    IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
-                    _ => GidKind::InfiniBand,
-                },
-            }));
-        }
+                gid,
+                kind,
+            })
+        };
+        let gids = entries.iter().filter_map(entry).collect();
         let ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
         Ok(Self {
             number,

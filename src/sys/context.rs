@@ -121,16 +121,18 @@ impl Context {
         Ok(attr.0)
     }
 
-    /// An entry of a port's GID table, or `None` if it is empty.
-    pub(crate) fn query_gid(&self, port: u8, index: u8) -> io::Result<Option<ibv_gid_entry>> {
-        let mut entry = ibv_gid_entry::default();
-        let (query, size) = (self.verbs._ibv_query_gid_ex, size_of_val(&entry));
-        // SAFETY: the context is open and `entry` is `size` writable bytes.
-        match check(unsafe { query(self.as_ptr(), port.into(), index.into(), &mut entry, 0, size) })
-        {
-            Err(error) if error.raw_os_error() == Some(libc::ENODATA) => Ok(None),
-            result => result.map(|()| (entry.gid.0 != [0; 16]).then_some(entry)),
-        }
+    /// The entries in use in all ports' GID tables, which together have no more than `room`.
+    pub(crate) fn query_gids(&self, room: usize) -> io::Result<Vec<ibv_gid_entry>> {
+        // The kernel takes the length of the reply in 16 bits.
+        let most = usize::from(u16::MAX) / size_of::<ibv_gid_entry>();
+        let mut entries = vec![ibv_gid_entry::default(); room.clamp(1, most)];
+        let (query, size) = (self.verbs._ibv_query_gid_table, size_of::<ibv_gid_entry>());
+        // SAFETY: the context is open, and the vector has that many entries of that size.
+        let count = unsafe { query(self.as_ptr(), entries.as_mut_ptr(), entries.len(), 0, size) };
+        // A failure is a negative errno.
+        check(count.min(0) as i32)?;
+        entries.truncate(count.unsigned_abs());
+        Ok(entries)
     }
 
     /// The provider's data-path calls, which have no symbols.

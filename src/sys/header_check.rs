@@ -34,6 +34,7 @@ spell! {
     u32 = "uint32_t",
     u64 = "uint64_t",
     usize = "size_t",
+    isize = "ssize_t",
     CompatPortAttr = "struct _compat_ibv_port_attr",
 }
 

@@ -17,7 +17,7 @@ c_library! {
         "IBVERBS_1.1" fn ibv_close_device(*mut ibv_context) -> c_int;
         "IBVERBS_1.1" fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         "IBVERBS_1.1" fn ibv_query_port(*mut ibv_context, u8, *mut CompatPortAttr) -> c_int;
-        "IBVERBS_1.11" fn _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+        "IBVERBS_1.11" fn _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
         "IBVERBS_1.1" fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
         "IBVERBS_1.1" fn ibv_ack_async_event(*mut ibv_async_event) -> ();
         "IBVERBS_1.1" fn ibv_fork_init() -> c_int;
