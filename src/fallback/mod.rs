@@ -6,16 +6,18 @@
 #![allow(unsafe_code)]
 
 mod pump;
+mod reader;
 mod recv;
 mod send;
 
 use std::ffi::c_int;
 
-pub(crate) use pump::Pump;
-pub(crate) use recv::RecvTranslator;
-pub(crate) use send::{SendTranslator, address_vector};
+use mlx5_hwdefs::{Be32, CtrlFlags, CtrlSeg, Opcode};
 
-use crate::ledger::Direction;
+pub(crate) use pump::Pump;
+pub(crate) use reader::{Reader, address_vector};
+pub(crate) use recv::RecvTranslator;
+pub(crate) use send::SendTranslator;
 
 /// The most work requests in one call. A longer batch takes several.
 const CHAIN: usize = 64;
@@ -37,29 +39,34 @@ impl Rejected {
     }
 }
 
-/// A failed work completion keeps only its `wr_id`, so that carries all that a CQE needs.
+/// A failed work completion keeps only its `wr_id`, so that carries all that a CQE needs: the first
+/// word of a control segment, as it is, and the direction.
 #[derive(Clone, Copy)]
 struct WrId(u64);
 
 impl WrId {
+    const RECEIVE: u64 = 1 << 32;
+
     #[inline(always)]
-    fn new(direction: Direction, counter: u16, opcode: u8) -> Self {
-        Self(u64::from(counter) | u64::from(opcode) << 16 | (direction as u64) << 24)
+    fn send(ctrl: &CtrlSeg) -> Self {
+        Self(ctrl.opmod_idx_opcode.raw().into())
     }
 
     #[inline(always)]
-    fn counter(self) -> u16 {
-        self.0 as u16
+    fn receive(entry: u16) -> Self {
+        let ctrl = CtrlSeg::new(Opcode::NOP, entry, 0, 0, CtrlFlags::empty(), 0);
+        Self(Self::send(&ctrl).0 | Self::RECEIVE)
     }
 
+    /// A control segment with the request's index and opcode.
     #[inline(always)]
-    fn opcode(self) -> u8 {
-        (self.0 >> 16) as u8
+    fn ctrl(self) -> CtrlSeg {
+        CtrlSeg { opmod_idx_opcode: Be32::from_raw(self.0 as u32), ..CtrlSeg::default() }
     }
 
     #[inline(always)]
     fn is_receive(self) -> bool {
-        self.0 >> 24 == Direction::Recv as u64
+        self.0 & Self::RECEIVE != 0
     }
 }
 

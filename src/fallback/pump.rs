@@ -50,7 +50,7 @@ impl Pump {
                     match WrId(completion.wr_id) {
                         id if completion.status == IBV_WC_SUCCESS
                             && !id.is_receive()
-                            && id.opcode() != Opcode::RDMA_READ.0 =>
+                            && id.ctrl().opcode() != Opcode::RDMA_READ =>
                         {
                             ring.produce_tail(index, tail(completion))
                         }
@@ -80,10 +80,10 @@ fn op_own(opcode: CqeOpcode) -> OpOwn {
 /// The end of the CQE of a send request that succeeded.
 #[inline(always)]
 fn tail(wc: &ibv_wc) -> CqeTail {
-    let id = WrId(wc.wr_id);
+    let ctrl = WrId(wc.wr_id).ctrl();
     CqeTail {
-        sop_drop_qpn: Be32::new(u32::from(id.opcode()) << 24 | wc.qp_num & QUEUE_NUMBER_MASK),
-        wqe_counter: Be16::new(id.counter()),
+        sop_drop_qpn: Be32::new(u32::from(ctrl.opcode().0) << 24 | wc.qp_num & QUEUE_NUMBER_MASK),
+        wqe_counter: Be16::new(ctrl.index()),
         signature: 0,
         op_own: op_own(CqeOpcode::REQ),
     }

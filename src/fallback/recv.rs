@@ -8,7 +8,7 @@ use mlx5_hwdefs::{DS_BYTES, DataSeg, WQEBB_BYTES};
 
 use super::{CHAIN, Rejected, WrId, unsupported};
 use crate::dma::Ring;
-use crate::ledger::{Direction, Ledger};
+use crate::ledger::Ledger;
 use crate::recv::{Publisher, RecvLayout};
 use crate::sys::verbs::*;
 use crate::sys::{Qp, Srq};
@@ -113,7 +113,7 @@ impl RecvTranslator {
                     num_sge += 1;
                 }
                 *request = ibv_recv_wr {
-                    wr_id: WrId::new(Direction::Recv, entry, 0).0,
+                    wr_id: WrId::receive(entry).0,
                     next,
                     sg_list: list.as_mut_ptr(),
                     num_sge,

@@ -15,7 +15,7 @@ use super::transport::qp_type;
 use crate::atomics::AtomicReplies;
 use crate::dma::{DoorbellRecord, Ring};
 use crate::error::at_most;
-use crate::fallback::{RecvTranslator, SendTranslator};
+use crate::fallback::{Reader, RecvTranslator, SendTranslator};
 use crate::health::Health;
 use crate::ledger::{Direction, Key, Ledger, Order};
 use crate::mmio::Register;
@@ -258,14 +258,10 @@ fn translate(
         }
         _ => None,
     };
-    let (send, translator) = SendTranslator::new(
-        pd,
-        raw,
-        send_limits,
-        limits.send_depth as u32,
-        shape.device_inline,
-        nowhere,
-    )?;
+    let bytes = send_limits.ring_bytes(limits.send_depth as u32);
+    let reader = Reader::new(pd, bytes, shape.device_inline, nowhere)?;
+    let send = reader.ring;
+    let translator = SendTranslator::new(raw, reader, limits.send_depth, limits.send_sges)?;
     let recv = (limits.recv_depth != 0)
         .then(|| RecvTranslator::for_qp(raw, limits.recv_depth, limits.recv_sges));
     Ok(Rings { send, doorbell: None, translator: Some(translator), recv: recv.transpose()? })
