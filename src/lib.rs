@@ -1,8 +1,9 @@
 //! A userspace driver for ConnectX (mlx5) RDMA cards.
 //!
 //! It makes queues through libibverbs, then writes WQEs straight into the send ring, rings
-//! doorbells with BlueFlame and parses CQEs itself. On any other device the same API runs on verbs.
-//! No physical card has run it yet: it is tested on a software ConnectX and on Soft-RoCE.
+//! doorbells with BlueFlame and parses CQEs itself. On other InfiniBand and RoCE devices the same
+//! API runs on verbs. No physical card has run it yet: it is tested on a software ConnectX and on
+//! Soft-RoCE.
 //!
 //! ```no_run
 //! use std::time::Duration;
@@ -46,6 +47,7 @@
 mod address;
 mod atomics;
 mod backend;
+mod capability;
 mod completion;
 mod cq;
 mod destination;
@@ -102,6 +104,11 @@ pub use send::{Chain, Request, kind};
 use static_assertions::{assert_impl_all, assert_not_impl_any};
 pub use trace::{CqeTrace, WqeTrace};
 pub use window::QueueCounters;
+
+/// Compiles the snippets of the README and the guide.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"))]
+struct Snippets;
 
 assert_impl_all!(Device: Send, Sync, Clone);
 assert_impl_all!(ProtectionDomain: Send, Sync, Clone);

@@ -23,8 +23,10 @@ const DEPTH: usize = 256;
 const RKEY: u32 = 0x1234;
 /// A path runs this many rounds in a row, to be warm, and gets this many turns, so that a noisy
 /// spell on the machine hits all paths alike.
-const ROUNDS_IN_TURN: usize = 500;
-const TURNS: usize = 100;
+const ROUNDS_IN_TURN: usize = 40;
+const TURNS: usize = 1500;
+/// Each path gets this many sets of queues, since where a set lands in memory can cost it a tenth.
+const RIGS: usize = 3;
 
 const CASES: [&str; 3] = ["post_ring", "post_batch16", "poll16"];
 const PATHS: [&str; 5] = ["direct", "fallback", "post_send", "wr", "floor"];
@@ -81,7 +83,7 @@ fn measure() -> Result<[Costs; PATHS.len()]> {
     let library = Library::build()?;
     let payloads: &Payloads = Box::leak(Box::new([const { Cell::new(0) }; ROUND]));
     let mut entries = Vec::new();
-    for path in PATHS {
+    for path in PATHS.into_iter().flat_map(|path| [path; RIGS]) {
         let contender: Box<dyn Contender> = match path {
             "direct" => Box::new(Driver::new(Backend::Direct)?),
             "fallback" => Box::new(Driver::new(Backend::Verbs)?),
@@ -103,7 +105,11 @@ fn measure() -> Result<[Costs; PATHS.len()]> {
     }
     let per_message =
         |round: Duration| round.saturating_sub(clock).as_nanos() as f64 / ROUND as f64;
-    Ok(std::array::from_fn(|path| entries[path].fastest.map(per_message)))
+    let fastest = |path: usize, case: usize| {
+        let rigs = entries[path * RIGS..][..RIGS].iter();
+        rigs.map(|entry| per_message(entry.fastest[case])).fold(f64::INFINITY, f64::min)
+    };
+    Ok(std::array::from_fn(|path| std::array::from_fn(|case| fastest(path, case))))
 }
 
 fn print_json(costs: &[Costs; PATHS.len()], out: &mut impl Write) -> io::Result<()> {
@@ -136,22 +142,27 @@ fn print_table(costs: &[Costs; PATHS.len()], out: &mut impl Write) -> io::Result
 }
 
 fn run() -> Result<()> {
-    let (mut json, mut emulate) = (false, true);
+    let mut json = false;
     for argument in std::env::args().skip(1) {
         match argument.as_str() {
             "--json" => json = true,
-            "--idle-device" => emulate = false,
             "--bench" => {}
-            _ => {
-                return Err(
-                    format!("unknown argument {argument:?}: use --json or --idle-device").into()
-                );
-            }
+            _ => return Err(format!("unknown argument {argument:?}: there is only --json").into()),
         }
     }
-    if emulate {
-        let emulator = Emulator::new().paused(true).strict(false);
-        emulator.env("MLX5_SINGLE_THREADED", "1").env("MLX5_CQE_SIZE", "64").enter()?.pause();
+    for (name, value) in [("MLX5_SINGLE_THREADED", "1"), ("MLX5_CQE_SIZE", "64")] {
+        #[allow(unsafe_code)]
+        // SAFETY: there is no other thread.
+        unsafe {
+            std::env::set_var(name, value)
+        };
+    }
+    match Emulator::new().paused(true).strict(false).enter() {
+        Ok(nic) => nic.pause(),
+        Err(mlx5_emulator::Error::Nested) => {
+            eprintln!("cost: using the emulator that is there already, which must run no WQE");
+        }
+        Err(error) => return Err(error.into()),
     }
     let (costs, out) = (measure()?, &mut io::stdout());
     Ok(if json { print_json(&costs, out) } else { print_table(&costs, out) }?)
