@@ -126,15 +126,17 @@ impl Spec {
         limits: &SendLimits,
         domain: DomainId,
     ) -> Option<Buffer> {
-        let count = if self.is_atomic() { 1 } else { dice.size(limits.read_sges).max(1) };
+        let most = if self.is_atomic() { 1 } else { limits.read_sges };
+        let count = dice.size(most).max(1);
         let buffer = plain::buffers(dice, count, domain);
         self.list = plain::list(buffer.as_ref()).map(Buffer::room).collect();
-        let room = plain::total(&self.list);
+        // An atomic's reply cannot be split.
+        let room = plain::total(&self.list[..if self.is_atomic() { 1 } else { count }]);
         self.len = if self.is_atomic() { 8 } else { dice.size(room as usize) as u64 };
-        if self.len > room {
+        if self.len > room || self.is_atomic() && count > 1 {
             self.form = Form::Buffer;
         }
-        let mut left = self.len as u32;
+        let mut left = self.len.min(room) as u32;
         for sge in &mut self.list {
             sge.len = sge.len.min(left);
             left -= sge.len;

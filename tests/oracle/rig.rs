@@ -36,6 +36,14 @@ pub(crate) struct Rig<T> {
     pub(crate) receives: Receives,
 }
 
+impl<T> Drop for Rig<T> {
+    /// Otherwise a QP with an SRQ would wait for an event that the paused device never raises.
+    fn drop(&mut self) {
+        // SAFETY: the QP is alive.
+        unsafe { (SHIM.reset_qp)(self.qp.as_raw()) };
+    }
+}
+
 struct StockQp(NonNull<std::ffi::c_void>);
 
 impl Drop for StockQp {

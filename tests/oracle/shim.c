@@ -64,6 +64,13 @@ struct ibv_qp *oracle_create_qp(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv
 	return ibv_create_qp_ex(pd->context, &attr);
 }
 
+int oracle_reset_qp(struct ibv_qp *qp)
+{
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_RESET };
+
+	return ibv_modify_qp(qp, &attr, IBV_QP_STATE);
+}
+
 int oracle_destroy_qp(struct ibv_qp *qp)
 {
 	return ibv_destroy_qp(qp);

@@ -144,6 +144,7 @@ macro_rules! shim {
 shim! {
     domain(Handle) -> Handle;
     create_qp(Handle, Handle, Handle, u32, &[u32; 5]) -> Handle;
+    reset_qp(Handle) -> i32;
     destroy_qp(Handle) -> i32;
     create_ah(Handle, &Route) -> Handle;
     export(Handle, &mut Rings) -> i32;

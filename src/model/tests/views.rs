@@ -1,10 +1,12 @@
 //! The views of device memory: what they refuse, and that they touch no other byte.
 
+use mlx5_hwdefs::Transport::{Rc, Ud};
 use mlx5_hwdefs::{Be16, Cqe, CqeOpcode, OpOwn};
 
 use crate::dma::{self, CqRing, Ring};
 use crate::model::plain::Plain;
 use crate::recv::RecvLayout;
+use crate::send::SendLimits;
 
 #[test]
 fn a_ring_of_an_unknown_shape_is_refused() {
@@ -28,6 +30,13 @@ fn a_ring_of_an_unknown_shape_is_refused() {
         strides.map(|(sges, linked)| RecvLayout::stride_for(sges, linked)),
         [16, 32, 64, 64, 128]
     );
+}
+
+#[test]
+fn the_largest_wqe_has_room_for_its_data_or_an_atomic() {
+    let sizes = [(Rc, 0, 1), (Rc, 12, 2), (Rc, 13, 2), (Ud, 0, 1), (Ud, 64, 3)];
+    let ds = sizes.map(|(transport, inline, sges)| SendLimits::largest_ds(transport, inline, sges));
+    assert_eq!(ds, [4, 5, 6, 5, 12]);
 }
 
 #[test]
