@@ -110,3 +110,19 @@ fn a_tracer_sees_each_cqe_once() {
     assert_eq!(statuses(&mut poller), ids.map(|id| (id, None)));
     assert_eq!(traces.try_iter().collect::<Vec<_>>(), [0, 1]);
 }
+
+/// The slow path would give the same completions, but release each entry by itself.
+#[test]
+fn plain_cqes_take_the_fast_path() {
+    let (mut world, mut poller) = world(cq_shape());
+    for counter in 0..2 {
+        world.complete(QPN);
+        // SAFETY: there is no memory.
+        unsafe { world.receiver().push_raw(7, &[]) }.unwrap();
+        assert!(world.receiver().publish().is_ok());
+        world
+            .cq
+            .write(cqe(CqeOpcode::RESP_SEND, CqeFormat::Plain, QPN, counter, 0), [0; CQE_BYTES]);
+    }
+    assert_eq!(poller.poll(usize::MAX, |_| assert_eq!(world.cq.unreleased(), 4)), 4);
+}

@@ -9,7 +9,7 @@ use super::*;
 use crate::ledger::Marks;
 use crate::model::recv::Receiver;
 use crate::sys::os::Notifier;
-use crate::{PostError, Rc};
+use crate::{Chain, PostError, Rc};
 
 /// The new QP's first CQE has the very number and counter that the old one's request waits for.
 #[test]
@@ -131,4 +131,17 @@ fn srq_entries_that_verbs_refused_fail_alone() {
     srq.window.ledger.mark(1, Marks::REJECTED | Marks::STALE);
     srq.window.flush_marked();
     assert_eq!((statuses(&mut poller), srq.free()), (vec![(2, Some(Status::General))], 1));
+}
+
+#[test]
+fn a_chain_that_needs_more_credits_than_there_are_is_not_told_to_retry() {
+    let (mut world, _poller) = world(CqShape { entries: 8, batch: 4, credits: true, ..cq_shape() });
+    let mut chain = |len| {
+        let build = |chain: &mut Chain<'_, Rc>| (0..len).try_for_each(|_| chain.send().empty());
+        world.sender().chain(|chain| Ok(build(chain)?)).map_err(|refused| refused.error())
+    };
+    assert_eq!(
+        [4, 2, 2].map(&mut chain),
+        [Err(PostError::ChainTooLong), Ok(()), Err(PostError::CqFull)]
+    );
 }

@@ -72,3 +72,12 @@ fn a_cqe_that_we_produce_is_ready_on_its_own_lap() {
         assert_eq!(read, Cqe { op_own: op_own.with_owner(index / 4 == 1), ..cqe });
     }
 }
+
+#[test]
+fn a_run_of_entries_stops_at_the_end_of_the_ring() {
+    let memory = Plain::new(4 * 64, OpOwn::FRESH.0);
+    // SAFETY: the ring is dropped first.
+    let ring = unsafe { CqRing::new(memory.ptr().as_ptr(), 4, 64) }.unwrap();
+    let runs = [(0, 9), (0, 2), (3, 9), (5, 9)];
+    assert_eq!(runs.map(|(index, max)| ring.tails(index, max).count()), [4, 2, 1, 3]);
+}
