@@ -155,8 +155,13 @@ impl<M: GuestMemory> Nic<M> {
         if opcode == Opcode::NOP {
             return Ok(Done::default());
         }
-        let longest = if wqe.av.is_some() { self.ports[spec.device].mtu } else { u32::MAX };
-        if len > longest.min(self.config.max_message).into() || (opcode.is_atomic() && len != 8) {
+        if wqe.av.is_some() && len > self.ports[spec.device].mtu.into() {
+            // The specification allows neither a packet nor an error (C10-93.1.1).
+            self.config.trace(format_args!("QP {qpn:#x}: dropped a datagram above the MTU"));
+            self.stats.dropped += 1;
+            return Ok(Done::default());
+        }
+        if len > self.config.max_message.into() || (opcode.is_atomic() && len != 8) {
             return Err(Syndrome::LOCAL_LENGTH.into());
         }
 

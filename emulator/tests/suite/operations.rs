@@ -5,7 +5,7 @@ use mlx5_emulator::LinkLayer;
 use crate::pair::{
     BUFFER, DEFAULT, End, IMMEDIATE, Request, Setup, on, pattern, paused, with_pair, with_pair_on,
 };
-use crate::verbs::status::{LOC_LEN_ERR, SUCCESS, WR_FLUSH_ERR};
+use crate::verbs::status::{LOC_PROT_ERR, SUCCESS, WR_FLUSH_ERR};
 use crate::verbs::{RC, UC, UD, event, flag, op, required_masks, state};
 
 #[test]
@@ -202,11 +202,23 @@ fn a_drained_queue_holds_its_sends_back() {
 }
 
 #[test]
-fn a_failed_datagram_stops_the_send_queue_only() {
+fn a_datagram_above_the_mtu_is_dropped_without_an_error() {
     with_pair_on(paused().mtu(1024), on(UD), |nic, a, b| {
+        b.receive(2);
         a.send_lengths([1025, 8]);
         nic.run_until_idle();
-        assert_eq!((a.statuses(), a.state()), (vec![LOC_LEN_ERR, WR_FLUSH_ERR], state::SQE));
+        assert_eq!((a.statuses(), b.lengths()), (vec![SUCCESS; 2], vec![8]));
+        assert_eq!(nic.stats().dropped, 1);
+    });
+}
+
+#[test]
+fn a_failed_datagram_stops_the_send_queue_only() {
+    with_pair_on(paused().mtu(1024), on(UD), |nic, a, b| {
+        a.post(Request { sges: vec![[a.buffer, 8, 0xbad]], ..a.request(op::SEND, 0) });
+        a.send_lengths([8]);
+        nic.run_until_idle();
+        assert_eq!((a.statuses(), a.state()), (vec![LOC_PROT_ERR, WR_FLUSH_ERR], state::SQE));
         a.receive(1);
         b.send_lengths([1024]);
         nic.run_until_idle();
