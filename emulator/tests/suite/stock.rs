@@ -207,7 +207,8 @@ fn full_perftest() {
 #[test]
 #[ignore = "long: run by make test-full"]
 fn full_ucx() {
-    let tests = ["am_bw", "am_bw -D bcopy -s 1000", "am_bw -D zcopy -s 2000"];
+    // Without -O, each zero-copy send waits for its acknowledgement, and so for the scheduler.
+    let tests = ["am_bw", "am_bw -D bcopy -s 1000", "am_bw -D zcopy -s 2000 -O 256"];
     let one_sided = ["put_bw -D zcopy -s 65536", "get -D bcopy"];
     ucx(Emulator::new(), "rc_mlx5", &tests, 70_000);
     ucx(Emulator::new(), "rc_mlx5", &one_sided, 1000);
