@@ -19,10 +19,12 @@ test:
 	@scripts/install-packages test
 	$(CARGO) test --locked --workspace
 
-# Adds the sweeps, the soaks, and the emulator's errors held against Soft-RoCE's.
+# Adds the sweeps, the soaks, and the emulator's errors held against Soft-RoCE's. The VM is told
+# of the build's folder, which it would not see under /tmp.
 test-full: test test-asan
 	$(CARGO) test --locked --release --workspace --tests -- --ignored --test-threads 1 full_
-	$(CARGO) test --locked --workspace --test suite \
+	CARGO_TARGET_DIR="$(abspath $(or $(CARGO_TARGET_DIR),target))" \
+		$(CARGO) test --locked --workspace --test suite \
 		--config "target.'cfg(all())'.runner = ['$(CURDIR)/scripts/softroce-vm']" -- --ignored soft_roce_
 
 # Naming the target keeps the sanitizer out of build scripts and procedural macros.

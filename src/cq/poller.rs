@@ -18,7 +18,7 @@ pub(crate) struct Poller {
     /// The consumer index.
     pub(super) index: u64,
     pub(super) ring: CqRing,
-    pub(super) table: Table,
+    pub(crate) table: Table,
     /// Slots are freed as their CQEs are read, but the device hears of it only after this many. The
     /// ring is larger than its account by as much.
     batch: usize,

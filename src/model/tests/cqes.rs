@@ -5,7 +5,10 @@ use std::sync::mpsc;
 use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, OpOwn};
 
 use super::*;
+use crate::ledger::{Direction, Key, Ledger, Order};
 use crate::model::plain;
+use crate::model::recv::Receiver;
+use crate::window::Window;
 use crate::{QpState, Sge};
 
 fn cqe(opcode: CqeOpcode, format: CqeFormat, qpn: u32, counter: u16, bytes: u32) -> Cqe {
@@ -125,4 +128,25 @@ fn plain_cqes_take_the_fast_path() {
             .write(cqe(CqeOpcode::RESP_SEND, CqeFormat::Plain, QPN, counter, 0), [0; CQE_BYTES]);
     }
     assert_eq!(poller.poll(usize::MAX, |_| assert_eq!(world.cq.unreleased(), 4)), 4);
+}
+
+#[test]
+fn a_counter_past_an_srq_s_end_is_not_taken_for_its_first_entry() {
+    let (mut world, mut poller) = World::new(cq_shape());
+    let shape = RecvShape::roll(&mut Dice::default());
+    let srq = &mut Receiver::open(&mut world.books, &world.cq, None, shape).unwrap().driver;
+    let entries = srq.window.ledger.clone();
+    let mut member = Ledger::new(Key::new(QPN, Direction::Recv), 0, 0, entries.health.clone());
+    member.order = Order::Through(entries.clone());
+    let _member = Window::open(&poller.mailbox, member, 0).unwrap();
+    // SAFETY: there is no memory.
+    unsafe { srq.push_raw(7, &[]) }.unwrap();
+    assert!(srq.publish().is_ok());
+
+    for (counter, expected) in [(entries.slots() as u16, vec![]), (0, vec![(7, None)])] {
+        world
+            .cq
+            .write(cqe(CqeOpcode::RESP_SEND, CqeFormat::Plain, QPN, counter, 0), [0; CQE_BYTES]);
+        assert_eq!((statuses(&mut poller), poller.slow.strays), (expected, 1));
+    }
 }

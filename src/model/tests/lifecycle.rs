@@ -128,7 +128,7 @@ fn srq_entries_that_verbs_refused_fail_alone() {
     // SAFETY: there is no memory.
     (1..=3).for_each(|id| unsafe { srq.push_raw(id, &[]) }.unwrap());
     assert!(srq.publish().is_ok());
-    srq.window.ledger.mark(1, Marks::REJECTED | Marks::STALE);
+    srq.window.ledger.mark(1, Marks::REJECTED);
     srq.window.flush_marked();
     assert_eq!((statuses(&mut poller), srq.free()), (vec![(2, Some(Status::General))], 1));
 }
@@ -144,4 +144,17 @@ fn a_chain_that_needs_more_credits_than_there_are_is_not_told_to_retry() {
         [4, 2, 2].map(&mut chain),
         [Err(PostError::ChainTooLong), Ok(()), Err(PostError::CqFull)]
     );
+}
+
+#[test]
+fn qps_that_come_and_go_do_not_grow_the_table() {
+    let (mut world, mut poller) = world(cq_shape());
+    let mut room_after_a_visit = |qpn| {
+        world.add(qpn, 0);
+        world.destroy(qpn);
+        world.poll_all(&mut poller);
+        poller.table.room()
+    };
+    let room = room_after_a_visit(QPN + 1);
+    assert!((QPN + 2..QPN + 50).all(|qpn| room_after_a_visit(qpn) == room));
 }
