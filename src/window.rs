@@ -100,15 +100,10 @@ impl Window {
     }
 
     /// Has the poller flush what the stopped device left outstanding, once it has consumed the CQEs
-    /// that are there now. Gives the CQ index where those end.
+    /// that are there now. Gives the CQ index where those end. A live SRQ loses only the entries
+    /// that are marked as rejected.
     pub(crate) fn flush(&self) -> u64 {
-        self.mark_stale();
         self.notify(None)
-    }
-
-    /// As [`Window::flush`], for the entries of an SRQ that have been marked as rejected.
-    pub(crate) fn flush_marked(&self) {
-        self.notify(None);
     }
 
     /// Leaks what is outstanding, because the device could not be stopped.
@@ -117,17 +112,14 @@ impl Window {
         std::mem::forget(self.ledger.clone());
     }
 
-    /// A stale record never takes the poller's fast path, so the poller cannot pass the notice by.
-    /// An SRQ's records never take it anyway.
-    fn mark_stale(&self) {
-        let ledger = &self.ledger;
-        if let Order::Fifo = ledger.order {
-            (ledger.tail()..ledger.head()).for_each(|position| ledger.mark(position, Marks::STALE));
-        }
-    }
-
     fn notify(&self, detach: Option<u64>) -> u64 {
-        self.cq.flush(Flush { ledger: self.ledger.clone(), end: self.ledger.head(), detach })
+        let (ledger, end) = (self.ledger.clone(), self.ledger.head());
+        // A stale record never takes the poller's fast path, so the poller cannot pass the notice
+        // by. An SRQ's records never take it anyway.
+        if let Order::Fifo = ledger.order {
+            (ledger.tail()..end).for_each(|position| ledger.mark(position, Marks::STALE));
+        }
+        self.cq.flush(Flush { ledger, end, detach })
     }
 }
 
@@ -141,7 +133,6 @@ impl Drop for Window {
         if !self.takes_credits {
             self.cq.account.give_back(self.depth - held);
         }
-        self.mark_stale();
         self.notify(Some(held));
     }
 }

@@ -190,7 +190,7 @@ impl SharedReceiveQueue {
         let ledger = &window.ledger;
         (position..ledger.head())
             .for_each(|position| ledger.mark(ledger.slot(position), Marks::REJECTED));
-        window.flush_marked();
+        window.flush();
     }
 
     /// The receives that it can hold.

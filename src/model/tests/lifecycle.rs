@@ -129,7 +129,7 @@ fn srq_entries_that_verbs_refused_fail_alone() {
     (1..=3).for_each(|id| unsafe { srq.push_raw(id, &[]) }.unwrap());
     assert!(srq.publish().is_ok());
     srq.window.ledger.mark(1, Marks::REJECTED);
-    srq.window.flush_marked();
+    srq.window.flush();
     assert_eq!((statuses(&mut poller), srq.free()), (vec![(2, Some(Status::General))], 1));
 }
 
