@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::num::NonZeroU64;
 
-use mlx5_hwdefs::{Cqe, GRH_BYTES};
+use mlx5_hwdefs::{Be16, Be32, Cqe, CqeOpcode, GRH_BYTES, OpOwn, Syndrome};
 
 use crate::{Address, Buffer, Checksums, Failure};
 
@@ -45,27 +45,6 @@ pub enum Operation {
 }
 
 impl Operation {
-    #[inline(always)]
-    pub(crate) fn from_code(code: u8) -> Self {
-        match code {
-            0 => Self::Send,
-            1 => Self::Write,
-            2 => Self::Read,
-            3 => Self::CompareSwap,
-            4 => Self::FetchAdd,
-            5 => Self::Nop,
-            6 => Self::Receive,
-            7 => Self::ReceiveWrite,
-            8 => Self::Swap,
-            9 => Self::Map,
-            10 => Self::Bind,
-            11 => Self::Invalidate,
-            12 => Self::Wait,
-            13 => Self::EnableSends,
-            _ => Self::EnableReceives,
-        }
-    }
-
     /// Whether it came from a receive queue.
     #[inline]
     pub fn is_receive(self) -> bool {
@@ -81,11 +60,6 @@ impl Operation {
     #[inline]
     fn is_atomic(self) -> bool {
         matches!(self, Self::CompareSwap | Self::FetchAdd | Self::Swap)
-    }
-
-    /// Whether its WQE is a UMR, which the next one must be fenced against.
-    pub(crate) fn is_umr(self) -> bool {
-        matches!(self, Self::Map | Self::Bind | Self::Invalidate)
     }
 }
 
@@ -127,16 +101,49 @@ pub struct Sender {
     pub has_grh: bool,
 }
 
-impl Sender {
+/// What the CQE of a receive tells. It is decoded only when the caller asks.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival {
+    pub(crate) immediate: Be32,
+    pub(crate) flags_rqpn: Be32,
+    pub(crate) slid: Be16,
+    pub(crate) ml_path: u8,
+    pub(crate) op_own: OpOwn,
+    pub(crate) checksums: u8,
+    pub(crate) carrier: Carrier,
+}
+
+/// Which of an [`Arrival`]'s fields mean something.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Carrier {
+    Connection,
+    Datagram,
+    Frame,
+}
+
+impl Arrival {
+    /// That of a send request, or a failure.
+    const NONE: Self = Self {
+        immediate: Be32::new(0),
+        flags_rqpn: Be32::new(0),
+        slid: Be16::new(0),
+        ml_path: 0,
+        op_own: OpOwn(0),
+        checksums: 0,
+        carrier: Carrier::Connection,
+    };
+
     #[inline(always)]
-    pub(crate) fn new(cqe: &Cqe) -> Self {
-        Self {
-            qpn: cqe.source_qpn(),
-            lid: cqe.slid.get(),
-            service_level: cqe.sl(),
-            path_bits: cqe.ml_path & 0x7f,
-            has_grh: cqe.has_grh(),
-        }
+    pub(crate) fn new(cqe: &Cqe, carrier: Carrier) -> Self {
+        let Cqe {
+            imm_inval_pkey: immediate, flags_rqpn, slid, ml_path, op_own, hds_ip_ext, ..
+        } = *cqe;
+        Self { immediate, flags_rqpn, slid, ml_path, op_own, checksums: hds_ip_ext, carrier }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_write(self) -> bool {
+        self.op_own.opcode() == CqeOpcode::RESP_WRITE_IMM
     }
 }
 
@@ -144,22 +151,60 @@ impl Sender {
 ///
 /// There is one for each receive, and for each send request that was signalled, had a buffer moved
 /// in, or failed. Those of one send queue, or one QP's receives, come in order.
-#[derive(Debug)]
 pub struct Completion {
-    pub(crate) id: u64,
-    pub(crate) qpn: u32,
-    pub(crate) operation: Operation,
-    pub(crate) len: u32,
-    pub(crate) immediate: Option<u32>,
-    pub(crate) invalidated: Option<u32>,
-    pub(crate) checksums: Checksums,
-    pub(crate) timestamp: Option<NonZeroU64>,
-    pub(crate) sender: Option<Sender>,
-    pub(crate) failure: Option<Failure>,
+    id: u64,
     pub(crate) buffer: Option<Buffer>,
+    pub(crate) timestamp: Option<NonZeroU64>,
+    qpn: u32,
+    len: u32,
+    arrival: Arrival,
+    operation: Operation,
+    /// With the vendor's syndrome.
+    pub(crate) error: Option<(Syndrome, u8)>,
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion")
+            .field("id", &self.id)
+            .field("qpn", &self.qpn)
+            .field("operation", &self.operation)
+            .field("result", &self.result())
+            .field("immediate", &self.immediate())
+            .field("sender", &self.sender())
+            .field("buffer", &self.buffer)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Completion {
+    #[inline(always)]
+    pub(crate) fn new(id: u64, qpn: u32, operation: Operation, len: u32) -> Self {
+        Self {
+            id,
+            buffer: None,
+            timestamp: None,
+            qpn,
+            len,
+            arrival: Arrival::NONE,
+            operation,
+            error: None,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn received(
+        id: u64,
+        qpn: u32,
+        len: u32,
+        is_write: bool,
+        arrival: Arrival,
+        buffer: Option<Buffer>,
+    ) -> Self {
+        let operation = if is_write { Operation::ReceiveWrite } else { Operation::Receive };
+        Self { id, buffer, timestamp: None, qpn, len, arrival, operation, error: None }
+    }
+
     /// The id that the request was posted with; 0 if it had none.
     #[inline]
     pub fn id(&self) -> u64 {
@@ -181,25 +226,38 @@ impl Completion {
     /// The bytes that were sent, read or received, without a datagram's GRH; or why it failed.
     #[inline]
     pub fn result(&self) -> Result<usize, Failure> {
-        self.failure.map_or(Ok(self.len as usize), Err)
+        let Self { id, qpn, operation, .. } = *self;
+        match self.error {
+            Some((syndrome, vendor_syndrome)) => {
+                Err(Failure { id, qpn, operation, syndrome, vendor_syndrome })
+            }
+            None => Ok(self.len as usize),
+        }
     }
 
     /// The immediate that came with a received message.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        self.immediate
+        let Arrival { op_own, immediate, .. } = self.arrival;
+        matches!(op_own.opcode(), CqeOpcode::RESP_WRITE_IMM | CqeOpcode::RESP_SEND_IMM)
+            .then(|| immediate.get())
     }
 
     /// The key of the [window](crate::Window) that a received message has invalidated.
     #[inline]
     pub fn invalidated(&self) -> Option<u32> {
-        self.invalidated
+        (self.arrival.op_own.opcode() == CqeOpcode::RESP_SEND_INVAL)
+            .then(|| self.arrival.immediate.get())
     }
 
     /// The checksums of a received Ethernet frame that the device has found right.
     #[inline]
     pub fn checksums(&self) -> Checksums {
-        self.checksums
+        Checksums::new(if self.arrival.carrier == Carrier::Frame {
+            self.arrival.checksums
+        } else {
+            0
+        })
     }
 
     /// When the device completed it, in nanoseconds, on a CQ with
@@ -213,13 +271,21 @@ impl Completion {
     /// Where a received datagram came from.
     #[inline]
     pub fn sender(&self) -> Option<Sender> {
-        self.sender
+        let Arrival { flags_rqpn, slid, ml_path, carrier, .. } = self.arrival;
+        let cqe = Cqe { flags_rqpn, ..Cqe::default() };
+        (carrier == Carrier::Datagram).then(|| Sender {
+            qpn: cqe.source_qpn(),
+            lid: slid.get(),
+            service_level: cqe.sl(),
+            path_bits: ml_path & 0x7f,
+            has_grh: cqe.has_grh(),
+        })
     }
 
     /// The address at which to answer a datagram that was received into a buffer. It has the
     /// default Q_Key, since a packet does not tell its sender's.
     pub fn reply_address(&self) -> Option<Address> {
-        let sender = self.sender?;
+        let sender = self.sender()?;
         let address = Address::new(sender.qpn, 0).with_lid(sender.lid);
         if !sender.has_grh {
             return Some(address);

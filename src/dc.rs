@@ -6,13 +6,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use crate::error::at_most;
-use crate::health::Health;
-use crate::ledger::{Direction, Key, Ledger, Order};
-use crate::recv::SrqCore;
-use crate::send::{Poster, Via};
+use crate::qp::SrqCore;
+use crate::queue::{Reservation, Role, SharedState, Via, WorkQueue, Writer};
 use crate::sys::verbs::*;
 use crate::sys::{Qp, QpSpec};
-use crate::window::Window;
 use crate::{
     Address, Chain, Dc, Destination, Error, Feature, ProtectionDomain, QpState, QueuePair, Result,
     Route, SharedReceiveQueue,
@@ -20,11 +17,11 @@ use crate::{
 
 /// A DC initiator that has been given the target of its next request.
 #[must_use = "it only starts a request"]
-pub struct Towards<'q>(Poster<'q>);
+pub struct Towards<'q>(pub(crate) Writer<'q>);
 
 impl<'q> Towards<'q> {
     #[inline(always)]
-    pub(crate) fn poster(self) -> Poster<'q> {
+    pub(crate) fn writer(self) -> Writer<'q> {
         self.0
     }
 }
@@ -39,7 +36,7 @@ impl<R> QueuePair<Dc, R> {
     /// Starts a request to `target`. Requests to all targets complete in the order of posting.
     #[inline(always)]
     pub fn to<'q>(&'q mut self, target: &'q Destination<Dc>) -> Towards<'q> {
-        Towards(self.poster().via(Via::Dc(&target.path)))
+        Towards(self.writer().via(Via::Dc(&target.path)))
     }
 }
 
@@ -47,7 +44,7 @@ impl Chain<'_, Dc> {
     /// Starts a request to `target`.
     #[inline(always)]
     pub fn to<'q>(&'q mut self, target: &'q Destination<Dc>) -> Towards<'q> {
-        Towards(self.poster().via(Via::Dc(&target.path)))
+        Towards(self.writer().via(Via::Dc(&target.path)))
     }
 }
 
@@ -124,17 +121,17 @@ impl DcTargetBuilder {
         };
         raw.modify(attr, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS).map_err(failed)?;
 
-        let numbering = srq.cq.mailbox.numbering();
+        let numbering = srq.cq.shared.numbering();
         let to_rtr = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER;
         raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTR, ..attr }, to_rtr).map_err(failed)?;
-        let health = Arc::new(Health::new(QpState::Ready));
-        let mut ledger = Ledger::new(Key::new(raw.number(), Direction::Recv), 0, 0, health);
-        ledger.order = Order::Through(srq.window.ledger.clone());
-        let window = Window::open(&srq.cq.mailbox, ledger, 0)?;
+        let (role, state) =
+            (Role::SrqMember(srq.reservation.queue.clone()), SharedState::new(QpState::Ready));
+        let queue = WorkQueue::new(role, raw.number(), 0, Arc::new(state));
+        let reservation = Reservation::open(&srq.cq.shared, queue, 0)?;
         drop(numbering);
 
         let address = egress.address(raw.number(), 0).with_dc_key(key);
-        Ok(DcTarget { address, live: Some((raw, window)), srq })
+        Ok(DcTarget { address, live: Some((raw, reservation)), srq })
     }
 }
 
@@ -145,7 +142,7 @@ impl DcTargetBuilder {
 pub struct DcTarget {
     address: Address,
     /// Present until the drop.
-    live: Option<(Qp, Window)>,
+    live: Option<(Qp, Reservation)>,
     srq: SrqCore,
 }
 
@@ -168,15 +165,15 @@ impl DcTarget {
 
 impl Drop for DcTarget {
     fn drop(&mut self) {
-        let Some((raw, window)) = self.live.take() else { return };
+        let Some((raw, reservation)) = self.live.take() else { return };
         // In a forked child, another thread may have held the lock.
-        let _numbering = (!raw.is_inherited()).then(|| self.srq.cq.mailbox.numbering());
+        let _numbering = (!raw.is_inherited()).then(|| self.srq.cq.shared.numbering());
         if !raw.destroy() {
             // The device may still fill the SRQ's buffers.
-            window.abandon();
-            self.srq.window.abandon();
+            reservation.abandon();
+            self.srq.reservation.abandon();
         }
-        drop(window);
+        drop(reservation);
     }
 }
 

@@ -9,9 +9,10 @@ use mlx5_hwdefs::AddressVector;
 
 use crate::dma::Segment;
 use crate::domain::{DomainId, Lent};
+use crate::queue::verbs;
 use crate::route::Egress;
 use crate::sys::Ah;
-use crate::{Address, Dc, Error, Mtu, ProtectionDomain, Result, Route, Ud, fallback};
+use crate::{Address, Dc, Error, Mtu, ProtectionDomain, Result, Route, Ud};
 
 /// What a request needs of its destination.
 #[derive(Clone, Copy)]
@@ -45,7 +46,7 @@ impl Destination {
         let ah = Ah::new(pd.raw(), egress.towards(peer)?).map_err(failed)?;
         let av: AddressVector = match pd.device().direct() {
             Some(mlx5) => ah.export(mlx5).map_err(failed)?,
-            None => fallback::address_vector(&ah),
+            None => verbs::address_vector(&ah),
         };
         let ah = pd.lend(ah);
         // The direct path copies the vector into the WQE, and needs the handle no more.

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::ledger::Ledger;
+use crate::queue::WorkQueue;
 use crate::sync::lock;
 use crate::sys::Pd;
 use crate::{Device, Error, Result};
@@ -74,6 +74,7 @@ impl ProtectionDomain {
         self.raw().as_ptr().cast()
     }
 
+    #[inline]
     pub(crate) fn id(&self) -> DomainId {
         self.0.id
     }
@@ -83,27 +84,39 @@ impl ProtectionDomain {
     }
 
     pub(crate) fn lend<T: Send + 'static>(&self, value: T) -> Lent<T> {
-        Lent { value: Some(value), was_borrowed: AtomicBool::new(false), pd: self.clone() }
+        Lent {
+            value: Some(value),
+            was_borrowed: AtomicBool::new(false),
+            receives: Receives::default(),
+            pd: self.clone(),
+        }
     }
 
     /// Notes a send queue, whose requests may borrow from now on.
-    pub(crate) fn add_borrower(&self, ledger: &Arc<Ledger>) {
+    pub(crate) fn add_borrower(&self, queue: &Arc<WorkQueue>) {
         let borrowers = &mut lock(&self.0.loans).borrowers;
         if borrowers.len() == borrowers.capacity() {
-            borrowers.retain(|ledger| ledger.strong_count() > 0);
+            borrowers.retain(|queue| queue.strong_count() > 0);
         }
-        borrowers.push(Arc::downgrade(ledger));
+        borrowers.push(Arc::downgrade(queue));
     }
 
-    /// Frees the regions, keys and destinations that were dropped while requests might still use them,
+    /// Frees `value` once each of these queues has retired its requests before a sequence number.
+    pub(crate) fn free_after(&self, waits: Waits, value: impl Send + 'static) {
+        lock(&self.0.loans).overdue.push((waits, Box::new(value)));
+        self.reclaim();
+    }
+
+    /// Frees the regions, keys, send buffers and destinations that were dropped while requests might still use them,
     /// and gives the number that must wait on. Each registration and each such drop does this too.
     ///
     /// One that was ever in a request waits for all requests on regions that were outstanding in
-    /// the domain when it was dropped. Until then its keys stay valid, for peers too.
+    /// the domain when it was dropped, and for the receives into it. Until then its keys stay valid,
+    /// for peers too.
     pub fn reclaim(&self) -> usize {
         let is_returned = |(loans, _): &mut Overdue| {
-            loans.retain(|(ledger, end)| {
-                ledger.upgrade().is_some_and(|ledger| ledger.tail() < *end)
+            loans.retain(|(queue, end)| {
+                queue.upgrade().is_some_and(|queue| !queue.has_retired(*end))
             });
             loans.is_empty()
         };
@@ -120,26 +133,53 @@ impl fmt::Debug for ProtectionDomain {
     }
 }
 
-/// A dropped value, with each send queue that may still use it and the position where that ends.
-type Overdue = (Vec<(Weak<Ledger>, u64)>, Box<dyn Send>);
+/// Each queue that may still use a value, with the sequence number where that ends.
+type Waits = Vec<(Weak<WorkQueue>, u64)>;
+
+/// A dropped value that may still be in use.
+type Overdue = (Waits, Box<dyn Send>);
+
+/// The receives into one region. They may stay posted for ever, so they must hold back no other.
+#[derive(Debug, Default)]
+pub(crate) struct Receives(Mutex<Waits>);
+
+impl Receives {
+    /// Notes that the receives of `queue` before `end` may write the region.
+    pub(crate) fn note(&self, queue: &Arc<WorkQueue>, end: u64) {
+        let waits = &mut *lock(&self.0);
+        match waits.binary_search_by_key(&Arc::as_ptr(queue), |(known, _)| known.as_ptr()) {
+            Ok(place) => waits[place].1 = end,
+            Err(place) => {
+                waits.insert(place, (Arc::downgrade(queue), end));
+                waits.retain(|(known, _)| known.strong_count() > 0);
+            }
+        }
+    }
+}
 
 #[derive(Default)]
 struct Loans {
-    borrowers: Vec<Weak<Ledger>>,
+    borrowers: Vec<Weak<WorkQueue>>,
     overdue: Vec<Overdue>,
 }
 
 /// A value that send requests refer to without owning it.
 ///
-/// Counting references would put an atomic on the data path. Instead a queue notes the position
-/// of its last borrowing request, and a dropped value waits until every queue is past that.
+/// Counting references would put an atomic on the data path. Instead a queue notes the sequence
+/// number of its last borrowing request, and a dropped value waits until every queue is past that.
 pub(crate) struct Lent<T: Send + 'static> {
     value: Option<T>,
     was_borrowed: AtomicBool,
+    receives: Receives,
     pd: ProtectionDomain,
 }
 
 impl<T: Send> Lent<T> {
+    #[inline]
+    pub(crate) fn receives(&self) -> &Receives {
+        &self.receives
+    }
+
     /// Must be called before a request refers to the value.
     #[inline]
     pub(crate) fn note_borrow(&self) {
@@ -166,14 +206,14 @@ impl<T: Send> DerefMut for Lent<T> {
 
 impl<T: Send> Drop for Lent<T> {
     fn drop(&mut self) {
-        if *self.was_borrowed.get_mut() {
-            let mut state = lock(&self.pd.0.loans);
-            let loan = |ledger: &Weak<Ledger>| {
-                Some((ledger.clone(), ledger.upgrade()?.borrowing_until()?))
-            };
-            let loans = state.borrowers.iter().filter_map(loan).collect();
-            state.overdue.push((loans, Box::new(self.value.take())));
+        if !*self.was_borrowed.get_mut() {
+            self.pd.reclaim();
+            return;
         }
-        self.pd.reclaim();
+        let mut waits = std::mem::take(&mut *lock(&self.receives.0));
+        let wait =
+            |queue: &Weak<WorkQueue>| Some((queue.clone(), queue.upgrade()?.borrowed_until()?));
+        waits.extend(lock(&self.pd.0.loans).borrowers.iter().filter_map(wait));
+        self.pd.free_after(waits, self.value.take());
     }
 }

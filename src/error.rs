@@ -1,6 +1,6 @@
 //! Errors of set-up, and refusals of the data path.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io;
 
 use crate::sys::os;
@@ -42,9 +42,26 @@ pub enum ErrorKind {
 /// An error outside the data path. Its message names the cause and, where there is one, the cure.
 ///
 /// `?` makes one of a [`PostError`], a [`Refused`] or a [`Failure`] too.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+// Boxed, so that a `Result` that may hold one stays small.
+pub struct Error(Box<Details>);
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { kind, message, errno, failure, private_data } = &*self.0;
+        f.debug_struct("Error")
+            .field("kind", kind)
+            .field("message", message)
+            .field("errno", errno)
+            .field("failure", failure)
+            .field("private_data", private_data)
+            .finish()
+    }
+}
+
+#[derive(Clone)]
+struct Details {
     kind: ErrorKind,
     message: String,
     errno: Option<i32>,
@@ -55,31 +72,37 @@ pub struct Error {
 impl Error {
     /// What kind of error this is.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// The errno behind it, if there is one.
     pub fn raw_os_error(&self) -> Option<i32> {
-        self.errno
+        self.0.errno
     }
 
     /// The failed completion behind it, if there is one.
     pub fn failure(&self) -> Option<Failure> {
-        self.failure
+        self.0.failure
     }
 
     /// What a peer sent with its [rejection](ErrorKind::Rejected), padded with zeros.
     pub fn private_data(&self) -> Option<&[u8]> {
-        self.private_data.as_deref()
+        self.0.private_data.as_deref()
     }
 
     #[cfg(feature = "rdmacm")]
     pub(crate) fn with_private_data(self, data: Vec<u8>) -> Self {
-        Self { private_data: Some(data.into()), ..self }
+        self.with(|details| details.private_data = Some(data.into()))
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), errno: None, failure: None, private_data: None }
+        let message = message.into();
+        Self(Box::new(Details { kind, message, errno: None, failure: None, private_data: None }))
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        change(&mut self.0);
+        self
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -87,7 +110,7 @@ impl Error {
     }
 
     pub(crate) fn failed(failure: Failure, message: String) -> Self {
-        Self { failure: Some(failure), ..Self::new(ErrorKind::Failed, message) }
+        Self::new(ErrorKind::Failed, message).with(|details| details.failure = Some(failure))
     }
 
     /// `action` completes "cannot ...".
@@ -98,14 +121,14 @@ impl Error {
             Some(libc::ENOMEM) => ErrorKind::OutOfMemory,
             _ => ErrorKind::Os,
         };
-        Self { errno, ..Self::new(kind, format!("cannot {action}: {error}")) }
+        Self::new(kind, format!("cannot {action}: {error}")).with(|details| details.errno = errno)
     }
 
     /// As [`Error::os`], for a call that pins about `bytes` of memory.
     pub(crate) fn pinning(action: impl Display, bytes: usize, error: io::Error) -> Self {
         let error = Self::os(action, error);
         // A limit of zero gives EPERM.
-        if !matches!(error.errno, Some(libc::ENOMEM | libc::EPERM)) {
+        if !matches!(error.0.errno, Some(libc::ENOMEM | libc::EPERM)) {
             return error;
         }
         let cause = match os::locked_memory_limit() {
@@ -119,12 +142,11 @@ impl Error {
         };
         let error =
             error.note(format_args!("it needs {bytes} bytes of locked memory, and {cause}"));
-        Self { kind: ErrorKind::OutOfMemory, ..error }
+        error.with(|details| details.kind = ErrorKind::OutOfMemory)
     }
 
-    pub(crate) fn note(mut self, note: impl Display) -> Self {
-        self.message = format!("{}; {note}", self.message);
-        self
+    pub(crate) fn note(self, note: impl Display) -> Self {
+        self.with(|details| details.message = format!("{}; {note}", details.message))
     }
 }
 
@@ -267,6 +289,13 @@ impl Refused {
     /// Takes the buffer back. Several come [linked](Buffer::link), in the order of posting.
     pub fn into_buffer(self) -> Option<Buffer> {
         self.buffer
+    }
+
+    /// For the refusal of a call that took no buffer, so that there is none to drop.
+    #[inline(always)]
+    pub(crate) fn into_error(self) -> PostError {
+        debug_assert!(self.buffer.is_none());
+        std::mem::ManuallyDrop::new(self).error
     }
 
     /// Puts `earlier` before the buffers that it holds.

@@ -35,9 +35,9 @@
 //! | To | See |
 //! |---|---|
 //! | set up | [`Device`], [`ProtectionDomain`], [`QpBuilder`], [`Route`], [`Address`] |
-//! | post | [`QueuePair`], [`Request`], [`SharedReceiveQueue`], [`Destination`] |
+//! | post | [`QueuePair`], [`Request`], [`SharedReceiveQueue`], [`Destination`], [`PostSend`], [`PostRecv`] |
 //! | poll or sleep | [`CompletionQueue`], [`Completion`], [`CompletionChannel`] |
-//! | hold data | [`Buffer`], [`Pool`], [`Region`], [`RemoteRegion`] |
+//! | hold data | [`Buffer`], [`Pool`], [`SendBuffer`], [`Region`], [`RemoteRegion`] |
 //! | reach many peers, or the wire itself | [`Dc`], [`DcTarget`], [`Ethernet`], [`Flow`] |
 //! | remap memory | [`IndirectKey`], [`Layout`], [`Window`] |
 //! | have the device match tags | [`tag_matching`] |
@@ -75,11 +75,8 @@ mod error;
 mod ethernet;
 mod event;
 mod failure;
-mod fallback;
 mod flags;
-mod health;
 mod hint;
-mod ledger;
 mod masked;
 mod memory;
 mod mmio;
@@ -87,16 +84,13 @@ mod mmio;
 pub mod model;
 mod port;
 mod qp;
+mod queue;
 #[cfg(feature = "rdmacm")]
 pub mod rdmacm;
-mod records;
-mod recv;
 mod remote;
 mod route;
-mod send;
 #[cfg(feature = "serde")]
 mod serialize;
-mod slots;
 #[cfg(doctest)]
 mod snippets;
 mod sync;
@@ -104,7 +98,6 @@ mod sys;
 pub mod tag_matching;
 mod trace;
 mod umr;
-mod window;
 mod wire;
 
 pub use address::Address;
@@ -122,25 +115,23 @@ pub use error::{Error, ErrorKind, PostError, Refused, Result};
 pub use ethernet::{Checksums, Flow, FlowRule};
 pub use event::{Event, QueueId};
 pub use failure::{Failure, Status};
-pub use health::QpState;
 pub use masked::Word;
 pub use memory::{
     Access, Buffer, Frozen, Memory, Opaque, Pool, PoolBuilder, PoolStats, Region, RegisterError,
-    Sge, Shared, Sink, Slice,
+    SendBuffer, Sge, Shared, Sink, Slice,
 };
 pub use port::{GidEntry, GidKind, LinkLayer, Mtu, Port, PortState};
 pub use qp::{
-    BlueFlameRegister, Connected, Dc, DoorbellKind, Ethernet, OwnRegister, QpBuilder, QpLimits,
-    QueuePair, Rc, Reliable, SharedRegister, Transport, Uc, Ud,
+    BlueFlameRegister, Chain, Connected, Dc, DoorbellKind, Ethernet, OwnRegister, PostRecv,
+    PostSend, QpBuilder, QpLimits, QueuePair, Rc, ReceiveQueue, Reliable, Request,
+    SharedReceiveQueue, SharedRegister, SrqBuilder, ThreadRegister, Transport, Uc, Ud, kind,
 };
-pub use recv::{SharedReceiveQueue, SrqBuilder};
+pub use queue::{QpState, QueueCounters};
 pub use remote::RemoteRegion;
 pub use route::Route;
-pub use send::{Chain, Request, kind};
 use static_assertions::{assert_impl_all, assert_not_impl_any};
 pub use trace::{CqeTrace, WqeTrace};
 pub use umr::{IndirectKey, Layout, MemoryKey, Piece, Strided, Window};
-pub use window::QueueCounters;
 
 assert_impl_all!(Device: Send, Sync, Clone);
 assert_impl_all!(ProtectionDomain: Send, Sync, Clone);
@@ -155,6 +146,8 @@ assert_impl_all!(QueuePair<Ud, SharedRegister>: Send);
 assert_impl_all!(CompletionQueue: Send);
 assert_impl_all!(CompletionChannel: Send);
 assert_impl_all!(SharedReceiveQueue: Send);
+assert_impl_all!(ReceiveQueue: Send);
+assert_impl_all!(SendBuffer: Send, Sync);
 assert_impl_all!(BlueFlameRegister: Send);
 assert_impl_all!(Pool: Send);
 assert_impl_all!(cross_channel::Manager: Send);
@@ -164,4 +157,5 @@ assert_impl_all!(IndirectKey: Send, Sync);
 assert_impl_all!(Window: Send, Sync);
 assert_not_impl_any!(BlueFlameRegister: Clone);
 assert_not_impl_any!(Buffer: Clone);
+assert_not_impl_any!(QueuePair<Rc, ThreadRegister>: Send);
 assert_not_impl_any!(Region<Shared>: Clone, std::ops::Deref);

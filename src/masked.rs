@@ -6,8 +6,8 @@ use mlx5_hwdefs::{
 
 use crate::atomics::AtomicReplies;
 use crate::dma::Segment;
-use crate::send::operations::on_reliable;
-use crate::send::{Poster, Prefix, Wqe};
+use crate::qp::sends::on_reliable;
+use crate::queue::Writer;
 use crate::{Operation, PostError, RemoteRegion, Request, kind};
 
 mod sealed {
@@ -26,7 +26,7 @@ const fn is_wide<W: Word>() -> bool {
     size_of::<W>() == size_of::<u64>()
 }
 
-impl<'q> Poster<'q> {
+impl<'q> Writer<'q> {
     #[inline(always)]
     fn masked<W: Word>(
         self,
@@ -35,17 +35,22 @@ impl<'q> Poster<'q> {
         remote: RemoteRegion,
         (operands, more): (Segment, Option<Segment>),
     ) -> Request<'q, kind::Atomic> {
-        let both = self.limits().offloads.masked;
+        let both = self.context().limits.offloads.masked;
         let (replies, opmod) = match is_wide::<W>() {
             true => (both.wide, MaskedAtomic::OPMOD_64),
             false => (both.narrow, MaskedAtomic::OPMOD_32),
         };
-        let mut wqe = Wqe::new(self, operation, opcode, Prefix::Atomic(remote, operands, more));
+        let kind = kind::Atomic { bytes: size_of::<W>() as u8, replies };
+        let segments = [remote.segment(), operands, more.unwrap_or_default()];
+        // A QP that was not built for them has no room for them either.
+        let count =
+            if replies == AtomicReplies::None { 0 } else { 2 + usize::from(more.is_some()) };
+        let mut request = self.atomic(operation, opcode, remote, &segments[..count], kind);
         let none =
             PostError::Unsupported("the QP has no masked atomics: build it with masked_atomics()");
-        wqe.require(replies != AtomicReplies::None, none);
-        wqe.opmod = opmod;
-        Request { wqe, kind: kind::Atomic { bytes: size_of::<W>() as u32, replies } }
+        request.wqe.require(replies != AtomicReplies::None, none);
+        request.wqe.set_opmod(opmod);
+        request
     }
 }
 
@@ -82,7 +87,7 @@ macro_rules! masked {
             new: W,
         ) -> Request<$q, kind::Atomic> {
             let operands = compare_swap::<W>([new.into(), 0, u64::MAX, 0]);
-            self.poster().masked::<W>(Operation::Swap, Opcode::ATOMIC_MASKED_CS, remote, operands)
+            self.writer().masked::<W>(Operation::Swap, Opcode::ATOMIC_MASKED_CS, remote, operands)
         }
 
         /// Starts a compare-and-swap that compares only the bits of `expected_mask`, and stores only
@@ -95,7 +100,7 @@ macro_rules! masked {
             (new, new_mask): (W, W),
         ) -> Request<$q, kind::Atomic> {
             let operands = compare_swap::<W>([new, expected, new_mask, expected_mask].map(W::into));
-            self.poster().masked::<W>(
+            self.writer().masked::<W>(
                 Operation::CompareSwap,
                 Opcode::ATOMIC_MASKED_CS,
                 remote,
@@ -113,7 +118,7 @@ macro_rules! masked {
             boundaries: W,
         ) -> Request<$q, kind::Atomic> {
             let operands = fetch_add::<W>(value.into(), boundaries.into());
-            self.poster().masked::<W>(
+            self.writer().masked::<W>(
                 Operation::FetchAdd,
                 Opcode::ATOMIC_MASKED_FA,
                 remote,

@@ -14,17 +14,17 @@
 use std::arch::asm;
 use std::ptr::NonNull;
 
+use mlx5_hwdefs::WQEBB_BYTES;
 use mlx5_hwdefs::doorbell::{Arm, UAR_CQ_ARM};
-use mlx5_hwdefs::{DS_BYTES, WQEBB_BYTES};
 
 use crate::dma::Ring;
 
 /// One segment in a vector register. A volatile store of it is one instruction, whereas that of an
 /// array may be split up and reordered.
 #[cfg(target_arch = "x86_64")]
-pub(crate) type Vector = std::arch::x86_64::__m128i;
+type Vector = std::arch::x86_64::__m128i;
 #[cfg(target_arch = "aarch64")]
-pub(crate) type Vector = std::arch::aarch64::uint8x16_t;
+type Vector = std::arch::aarch64::uint8x16_t;
 
 #[cfg(not(all(
     target_os = "linux",
@@ -32,46 +32,6 @@ pub(crate) type Vector = std::arch::aarch64::uint8x16_t;
     any(target_arch = "x86_64", target_arch = "aarch64")
 )))]
 compile_error!("mlx5-direct has barriers only for little-endian Linux on x86-64 and aarch64");
-
-/// `word`, and after it the first 12 bytes of `data`.
-#[inline(always)]
-pub(crate) fn prepend(word: u32, data: [u64; 2]) -> Vector {
-    // SAFETY: any 16 bytes are a vector, and both targets always have these instructions.
-    unsafe {
-        let data = std::mem::transmute::<[u64; 2], Vector>(data);
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::x86_64::{_mm_cvtsi32_si128, _mm_or_si128, _mm_slli_si128};
-            _mm_or_si128(_mm_slli_si128::<4>(data), _mm_cvtsi32_si128(word.cast_signed()))
-        }
-        #[cfg(target_arch = "aarch64")]
-        {
-            use std::arch::aarch64::{vdupq_n_u32, vextq_u8, vreinterpretq_u8_u32};
-            vextq_u8::<12>(vreinterpretq_u8_u32(vdupq_n_u32(word)), data)
-        }
-    }
-}
-
-/// `a` and `b` or-ed together, and `word` into their first four bytes.
-#[inline(always)]
-pub(crate) fn merge(word: u32, a: Vector, b: Vector) -> Vector {
-    // SAFETY: both targets always have these instructions.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::x86_64::{_mm_cvtsi32_si128, _mm_or_si128};
-            _mm_or_si128(_mm_or_si128(_mm_cvtsi32_si128(word.cast_signed()), a), b)
-        }
-        #[cfg(target_arch = "aarch64")]
-        {
-            use std::arch::aarch64::{vdupq_n_u32, vorrq_u8, vreinterpretq_u8_u32, vsetq_lane_u32};
-            vorrq_u8(
-                vorrq_u8(vreinterpretq_u8_u32(vsetq_lane_u32::<0>(word, vdupq_n_u32(0))), a),
-                b,
-            )
-        }
-    }
-}
 
 macro_rules! barrier {
     ($(#[$doc:meta])* $name:ident, x86_64: $x86_64:literal, aarch64: $aarch64:literal) => {
@@ -145,7 +105,7 @@ const HALF_BYTES: usize = 256;
 /// Which half of a register took the last doorbell, as its offset. It belongs to the register, not
 /// to a QP.
 #[derive(Debug)]
-pub(crate) struct Half(u32);
+pub struct Half(u32);
 
 impl Default for Half {
     /// The first doorbell goes to the first half.
@@ -162,6 +122,17 @@ impl Half {
     }
 }
 
+/// Which threads may write a register.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Threads {
+    /// Any, one after another. A copy must leave this CPU before the next thread's can begin.
+    Any,
+    /// Only ever this one. On x86-64 a whole line leaves the CPU by itself, and the barrier before the
+    /// next doorbell keeps the two in order. UCX draws the same line, between the modes `BF_POST_MT`
+    /// and `BF_POST` of `uct_ib_mlx5_txwq_ring_doorbell`.
+    One,
+}
+
 /// A QP's doorbell register. Its page is mapped write-only, so it is never read or referenced.
 #[derive(Clone, Copy)]
 pub(crate) struct Register {
@@ -170,7 +141,8 @@ pub(crate) struct Register {
     has_blueflame: bool,
 }
 
-// SAFETY: every doorbell ends with a barrier, so none lingers when another thread takes over.
+// SAFETY: a doorbell ends with a barrier unless one thread keeps the register, so none lingers when
+// another thread takes over.
 unsafe impl Send for Register {}
 
 impl Register {
@@ -181,10 +153,9 @@ impl Register {
         Self { base, has_blueflame: half_bytes == HALF_BYTES }
     }
 
-    /// Gives `None` if only 8-byte doorbells may be used.
-    #[inline(always)]
-    pub(crate) fn blueflame(self) -> Option<BlueFlame> {
-        self.has_blueflame.then_some(BlueFlame(self.base))
+    /// The longest WQE that it takes whole, or 0.
+    pub(crate) fn copy_limit(self) -> usize {
+        if self.has_blueflame { HALF_BYTES } else { 0 }
     }
 
     /// Announces the WQE at `offset` in `ring`, and all before it. The doorbell record must cover
@@ -193,65 +164,67 @@ impl Register {
     pub(crate) fn ring(self, half: &mut Half, ring: Ring, offset: usize) {
         let to =
             self.base.as_ptr().wrapping_add(if self.has_blueflame { half.take_turn() } else { 0 });
+        write_combining_barrier();
         // SAFETY: `to` starts a half, and the block is inside the ring.
-        bracket(|| unsafe {
-            to.cast::<u64>().write_volatile(ring.block(offset).cast::<u64>().read())
-        });
-    }
-}
-
-/// A register whose halves take whole WQEs.
-#[derive(Clone, Copy)]
-pub(crate) struct BlueFlame(NonNull<u8>);
-
-// SAFETY: as for `Register`.
-unsafe impl Send for BlueFlame {}
-
-impl BlueFlame {
-    /// The longest WQE that it takes.
-    pub(crate) const MAX_BYTES: usize = HALF_BYTES;
-
-    #[inline(always)]
-    pub(crate) fn register(self) -> Register {
-        Register { base: self.0, has_blueflame: true }
+        unsafe { to.cast::<u64>().write_volatile(ring.block(offset).cast::<u64>().read()) };
+        write_combining_barrier();
     }
 
     /// As [`Register::ring`], for a WQE of `len` bytes that is the only new one, and is copied.
+    ///
+    /// # Safety
+    /// `len` must be whole WQEBBs, from 1 to the [limit](Register::copy_limit).
     #[inline(always)]
-    pub(crate) fn ring(self, half: &mut Half, ring: Ring, offset: usize, len: usize) {
-        let (to, first) = (self.0.as_ptr().wrapping_add(half.take_turn()), ring.block(offset));
-        // SAFETY: `to` starts a half, and the copy ends with it at the latest.
-        bracket(
-            #[inline(always)]
-            || unsafe {
-                copy_block(first, to);
-                for done in
-                    (WQEBB_BYTES..HALF_BYTES).step_by(WQEBB_BYTES).take_while(|&done| done < len)
-                {
-                    copy_block(ring.block(offset + done), to.add(done));
-                }
-            },
-        );
+    pub(crate) unsafe fn copy(
+        self,
+        half: &mut Half,
+        ring: Ring,
+        offset: usize,
+        len: usize,
+        threads: Threads,
+    ) {
+        let (to, mut done) = (self.base.as_ptr().wrapping_add(half.take_turn()), 0);
+        write_combining_barrier();
+        loop {
+            // SAFETY: `to` starts a half, and the copy ends with it at the latest.
+            unsafe { copy_block(ring.block(offset + done), to.add(done)) };
+            done += WQEBB_BYTES;
+            if done == len {
+                break;
+            }
+        }
+        if threads == Threads::Any || !cfg!(target_arch = "x86_64") {
+            write_combining_barrier();
+        }
     }
 }
 
-/// Brackets the stores of one doorbell.
-#[inline(always)]
-fn bracket(stores: impl FnOnce()) {
-    write_combining_barrier();
-    stores();
-    write_combining_barrier();
-}
-
-/// Volatile stores keep their order, which BlueFlame needs to be ascending.
+/// BlueFlame needs the stores to ascend. On aarch64 they combine into one write only if no other
+/// instruction lies between them, as Linux's `arch/arm64/include/asm/io.h` explains.
 ///
 /// # Safety
 /// Both must be aligned WQEBBs.
 #[inline(always)]
 unsafe fn copy_block(from: *const u8, to: *mut u8) {
-    for ds in 0..WQEBB_BYTES / DS_BYTES {
-        // SAFETY: passed on to the caller.
-        unsafe { to.cast::<Vector>().add(ds).write_volatile(from.cast::<Vector>().add(ds).read()) };
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let segments = from.cast::<[Vector; 4]>().read();
+        // Volatile stores keep their order.
+        #[cfg(target_arch = "x86_64")]
+        for (ds, segment) in segments.into_iter().enumerate() {
+            to.cast::<Vector>().add(ds).write_volatile(segment);
+        }
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "stp {0:q}, {1:q}, [{to}]",
+            "stp {2:q}, {3:q}, [{to}, #32]",
+            in(vreg) segments[0],
+            in(vreg) segments[1],
+            in(vreg) segments[2],
+            in(vreg) segments[3],
+            to = in(reg) to,
+            options(nostack, preserves_flags),
+        );
     }
 }
 

@@ -7,10 +7,9 @@ use mlx5_hwdefs::Be32;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::Result;
 use crate::dma::Segment;
-use crate::hint::refuse;
 use crate::wire::{Format, text_form};
-use crate::{PostError, Result};
 
 const FORMAT: Format = Format { noun: "region token", prefix: "mlx5-mr-", tag: b'M', version: 1 };
 
@@ -113,12 +112,10 @@ impl RemoteRegion {
         zerocopy::transmute!([self.addr.to_be(), self.key])
     }
 
+    /// The length, which is negative past the end.
     #[inline(always)]
-    pub(crate) fn check(&self, len: u32) -> Result<(), PostError> {
-        if len != 0 && i64::from(len) > self.room {
-            return refuse(PostError::OutOfBounds { len: len.into(), room: self.len() });
-        }
-        Ok(())
+    pub(crate) fn room(&self) -> i64 {
+        self.room
     }
 }
 

@@ -100,8 +100,8 @@ pub unsafe extern "C" fn mlx5d_cq_create(
     create(out, || Ok(mlx5d_cq::new(unsafe { builder(device, channel, options) }?.build(entries)?)))
 }
 
-/// Adopts a CQ that was never polled, armed or written, and is not compressed. An
-/// eighth of its entries, up to 64, is kept back. To sleep on it, adopt its channel and pass that.
+/// Adopts a CQ that was never polled, armed or written, and is not compressed. One in 64 of its
+/// entries, and at most 64, is kept back. To sleep on it, adopt its channel and pass that.
 ///
 /// From now on only this library may poll or arm it, and post to the queues that complete in it.
 /// Afterwards it can only be destroyed.
@@ -162,6 +162,21 @@ pub(crate) fn poll(cq: &mut CompletionQueue, room: &mut [MaybeUninit<mlx5d_wc>])
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_cq_poll(cq: *mut mlx5d_cq, wc: *mut mlx5d_wc, max: usize) -> c_int {
     // SAFETY: this thread has the CQ, and room for `max`.
+    unsafe {
+        // Most polls find nothing, and they need not pay for the registers that the others save.
+        let has_room = !wc.is_null() && max <= c_int::MAX as usize;
+        if has_room && !cq.is_null() && (*cq).queue.is_idle() {
+            0
+        } else {
+            poll_checked(cq, wc, max)
+        }
+    }
+}
+
+/// It is `extern "C"` so that it cannot unwind, and is reached by a jump.
+#[inline(never)]
+unsafe extern "C" fn poll_checked(cq: *mut mlx5d_cq, wc: *mut mlx5d_wc, max: usize) -> c_int {
+    // SAFETY: passed on to the caller.
     counting(|| unsafe { Ok(poll(mlx5d_cq::queue(cq)?, room(wc, max, "wc")?)) })
 }
 

@@ -25,7 +25,6 @@ pub mod recv;
 mod request;
 mod revision;
 pub mod send;
-mod shape;
 pub mod verbs;
 
 use std::ffi::c_char;

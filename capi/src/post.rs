@@ -4,16 +4,14 @@
 //! jump. Each has the safety contract of `mlx5d_qp_post`.
 
 use std::ffi::c_int;
-use std::slice;
 
-use mlx5_direct::{Chain, QueuePair, Rc};
+use mlx5_direct::QueuePair;
 
 use crate::arguments::{array, required};
-use crate::error::{Code, Result, counting, status};
-use crate::qp::{Qp, any, mlx5d_qp};
-use crate::request::{self, Posted, Queue};
+use crate::error::{Code, counting, status};
+use crate::qp::{any, mlx5d_qp};
+use crate::request::{self, Opcodes};
 use crate::send::mlx5d_send;
-use crate::shape::{Shape, by_shape};
 
 /// Writes `count` requests into the send queue, all or none. They leave with the next ring. A batch
 /// of up to half the queue's depth always fits in the end.
@@ -27,13 +25,16 @@ pub unsafe extern "C" fn mlx5d_qp_post(
     count: usize,
 ) -> c_int {
     // SAFETY: the caller keeps the rules above.
-    unsafe { enter::<false>(qp, sends, count) }
+    unsafe { enter(qp, sends, count, false) }
 }
 
 /// Hands the device every request posted since the last ring, with one doorbell.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_qp_ring(qp: Option<&mut mlx5d_qp>) -> c_int {
-    status(|| any!(&mut required(qp, "qp")?.qp, qp => finish(qp, true)))
+    status(|| {
+        any!(&mut required(qp, "qp")?.qp, qp => qp.ring());
+        Ok(())
+    })
 }
 
 /// Posts, and if that succeeds rings, in one call.
@@ -44,7 +45,7 @@ pub unsafe extern "C" fn mlx5d_qp_post_ring(
     count: usize,
 ) -> c_int {
     // SAFETY: the caller keeps the rules of `mlx5d_qp_post`.
-    unsafe { enter::<true>(qp, sends, count) }
+    unsafe { enter(qp, sends, count, true) }
 }
 
 /// Gives the number of send requests that the QP has room for now.
@@ -53,41 +54,8 @@ pub extern "C" fn mlx5d_qp_send_free(qp: Option<&mlx5d_qp>) -> c_int {
     counting(|| Ok(any!(&required(qp, "qp")?.qp, qp => qp.send_free())))
 }
 
-/// A lone request on RC has the least time to spare, so it goes ahead of the general checks.
 #[inline(always)]
-unsafe fn enter<const RING: bool>(
-    qp: Option<&mut mlx5d_qp>,
-    sends: *const mlx5d_send,
-    count: usize,
-) -> c_int {
-    // SAFETY: passed on to the caller. `by_shape` gives a shape that fits.
-    unsafe {
-        match qp {
-            Some(mlx5d_qp { qp: Qp::Rc(qp), .. }) if count == 1 && !sends.is_null() => {
-                let send = &*sends;
-                by_shape!(send, shape => post_shaped(qp, send, shape, Ring::<RING>), _ => {
-                    cold();
-                    post_one(qp, send, RING)
-                })
-            }
-            qp => {
-                cold();
-                dispatch(qp, sends, count, RING)
-            }
-        }
-    }
-}
-
-/// Whether to ring, as a type, so that it takes no register.
-struct Ring<const RING: bool>;
-
-/// Has the compiler lay its caller's path out of line, so that the other falls through.
-#[cold]
-#[inline(always)]
-fn cold() {}
-
-#[inline(never)]
-unsafe extern "C" fn dispatch(
+unsafe fn enter(
     qp: Option<&mut mlx5d_qp>,
     sends: *const mlx5d_send,
     count: usize,
@@ -95,99 +63,61 @@ unsafe extern "C" fn dispatch(
 ) -> c_int {
     // SAFETY: passed on to the caller.
     unsafe {
-        match required(qp, "qp").and_then(|qp| Ok((&mut qp.qp, array(sends, count, "sends")?))) {
-            // It skips the chain, whose stores do not suit a BlueFlame copy.
-            Ok((qp, [send])) => any!(qp, qp => post_one(qp, send, ring)),
-            Ok((qp, sends)) => any!(qp, qp => post_many(qp, sends.as_ptr(), count, ring)),
-            Err(code) => code.get(),
+        match (qp, sends.as_ref().filter(|_| count == 1)) {
+            // One request is all or none without a chain.
+            (Some(qp), Some(send)) => any!(&mut qp.qp, qp => post_one(qp, send, ring)),
+            (Some(qp), None) => any!(&mut qp.qp, qp => post_chain(qp, sends, count, ring)),
+            (None, _) => refuse_null(),
         }
     }
 }
 
-#[inline(always)]
-fn finish<T>(qp: &mut QueuePair<T>, ring: bool) -> Result<()> {
-    if ring {
-        qp.ring();
-    }
-    Ok(())
+#[cold]
+#[inline(never)]
+extern "C" fn refuse_null() -> c_int {
+    status(|| required(None, "qp"))
 }
 
 #[inline(never)]
-#[allow(improper_ctypes_definitions)]
-unsafe extern "C" fn post_shaped<
-    const OPCODE: u16,
-    const FLAGS: u16,
-    const IS_WORD: bool,
-    const RING: bool,
->(
-    qp: &mut QueuePair<Rc>,
+unsafe extern "C" fn post_one<T: Opcodes>(
+    qp: &mut QueuePair<T>,
     send: &mlx5d_send,
-    shape: Shape<OPCODE, FLAGS, IS_WORD>,
-    _: Ring<RING>,
+    ring: bool,
 ) -> c_int {
-    if !shape.admits(send) {
-        cold();
-        // SAFETY: passed on to the caller.
-        return unsafe { post_one(qp, send, RING) };
-    }
-    status(|| {
-        // SAFETY: passed on to the caller.
-        unsafe { shape.post(qp, send) }?;
-        finish(qp, RING)
-    })
-}
-
-#[inline(never)]
-unsafe extern "C" fn post_one<T>(qp: &mut QueuePair<T>, send: &mlx5d_send, ring: bool) -> c_int
-where
-    QueuePair<T>: Queue,
-{
     status(|| {
         // SAFETY: passed on to the caller.
         unsafe { request::post(qp, send) }?;
-        finish(qp, ring)
+        if ring {
+            qp.ring();
+        }
+        Ok(())
     })
 }
 
 #[inline(never)]
-unsafe extern "C" fn post_many<T>(
+unsafe extern "C" fn post_chain<T: Opcodes>(
     qp: &mut QueuePair<T>,
     first: *const mlx5d_send,
     count: usize,
     ring: bool,
-) -> c_int
-where
-    for<'q> Chain<'q, T>: Queue,
-{
+) -> c_int {
     status(|| {
-        // SAFETY: `dispatch` has made this slice once.
-        let mut rest = unsafe { slice::from_raw_parts(first, count) }.iter();
         // SAFETY: passed on to the caller.
-        let posted = qp.chain(|chain| Ok(unsafe { post_all(chain, &mut rest) }?));
-        let last_taken = (count - rest.len()).checked_sub(1);
-        posted.map_err(|refused| Code::refusal(refused.error(), last_taken))?;
-        finish(qp, ring)
-    })
-}
-
-/// No call may get the chain, or its cursor would have to live in memory.
-#[inline(always)]
-unsafe fn post_all<Q: Queue>(chain: &mut Q, rest: &mut slice::Iter<'_, mlx5d_send>) -> Posted {
-    // SAFETY: passed on to the caller. Each request fits the shape that posts it.
-    unsafe {
-        'runs: while let Some(mut send) = rest.next() {
-            if const { Q::HAS_SHAPES } {
-                // A run of one shape gets a loop of its own.
-                by_shape!(send, shape => while shape.admits(send) {
-                    shape.post(chain, send)?;
-                    match rest.clone().next() {
-                        Some(next) if shape.fits(next) => (send, _) = (next, rest.next()),
-                        _ => continue 'runs,
-                    }
-                }, _ => {});
-            }
-            request::post(chain, send)?;
+        let mut rest = unsafe { array(first, count, "sends") }?.iter();
+        let posted = qp.try_chain(
+            #[inline(always)]
+            |chain| {
+                for send in &mut rest {
+                    // SAFETY: passed on to the caller.
+                    unsafe { request::post(chain, send) }?;
+                }
+                Ok(())
+            },
+        );
+        posted.map_err(|error| Code::refusal(error, (count - rest.len()).checked_sub(1)))?;
+        if ring {
+            qp.ring();
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }

@@ -1,16 +1,17 @@
 //! Turning a `struct mlx5d_send` into calls of the driver's request builder.
 
+use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use mlx5_direct::{
-    Chain, Dc, Destination, PostError, QueuePair, Rc, RemoteRegion, Request, Sge, Uc, Ud, kind,
+    Dc, Destination, PostError, PostSend, Rc, RemoteRegion, Request, Sge, Uc, Ud, kind,
 };
 
 use crate::address::mlx5d_destination;
 use crate::memory::mlx5d_sge;
 use crate::send::*;
 
-pub(crate) type Posted<T = ()> = Result<T, PostError>;
+type Posted<T = ()> = Result<T, PostError>;
 
 /// The most ranges of an inline request.
 const PIECES: usize = 32;
@@ -25,29 +26,29 @@ const NO_ATOMICS: PostError = PostError::Unsupported(
     "this device has no atomics, or replies big-endian, which only the Rust API can correct",
 );
 
-/// A QP or a chain, with every operation whether its transport has it or not.
-pub(crate) trait Queue {
-    /// Whether its commonest requests have [code of their own](crate::shape).
-    const HAS_SHAPES: bool;
+/// A transport, with every operation whether it has it or not.
+pub(crate) trait Opcodes: Sized {
+    fn send<'q>(
+        queue: &'q mut impl PostSend<Self>,
+        to: To<'q>,
+    ) -> Posted<Request<'q, kind::Message>>;
 
-    fn message<'q>(&'q mut self, to: To<'q>) -> Posted<Request<'q, kind::Message>>;
-
-    fn put<'q>(&'q mut self, _: To<'q>) -> Posted<Request<'q, kind::Message>> {
+    fn write<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Posted<Request<'q, kind::Message>> {
         Err(LACKING)
     }
 
-    fn get<'q>(&'q mut self, _: To<'q>) -> Posted<Request<'q, kind::Read>> {
+    fn read<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Posted<Request<'q, kind::Read>> {
         Err(LACKING)
     }
 
-    fn atomic<'q>(&'q mut self, _: To<'q>) -> Posted<Request<'q, kind::Atomic>> {
+    fn atomic<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Posted<Request<'q, kind::Atomic>> {
         Err(LACKING)
     }
 }
 
 /// A request whose `destination`, if its transport uses that, is null or live.
 #[derive(Clone, Copy)]
-pub(crate) struct To<'q>(pub(crate) &'q mlx5d_send);
+pub(crate) struct To<'q>(&'q mlx5d_send);
 
 impl<'q> To<'q> {
     /// C names no bounds, so only the peer's device checks them.
@@ -79,20 +80,13 @@ impl<'q> To<'q> {
     }
 }
 
-/// Gives a transport's QP and chain the methods that it lists, each with its body.
-macro_rules! queues {
-    ($transport:ty, $shapes:literal: |$this:ident, $to:ident| $($method:ident -> $kind:ident $body:block)+) => {
-        queues!(@one QueuePair<$transport>, $shapes, $this, $to, $($method $kind $body)+);
-        queues!(@one Chain<'_, $transport>, $shapes, $this, $to, $($method $kind $body)+);
-    };
-    (@one $queue:ty, $shapes:literal, $this:ident, $to:ident, $($method:ident $kind:ident $body:block)+) => {
-        impl Queue for $queue {
-            const HAS_SHAPES: bool = $shapes;
-
+/// Gives a transport the operations that it lists, each with its body.
+macro_rules! opcodes {
+    ($transport:ty: |$queue:ident, $to:ident| $($method:ident -> $kind:ident $body:block)+) => {
+        impl Opcodes for $transport {
             $(#[inline(always)]
-            fn $method<'q>(&'q mut self, to: To<'q>) -> Posted<Request<'q, kind::$kind>> {
-                #[allow(unused_variables)]
-                let ($this, $to) = (self, to);
+            #[allow(unused_variables)]
+            fn $method<'q>($queue: &'q mut impl PostSend<Self>, $to: To<'q>) -> Posted<Request<'q, kind::$kind>> {
                 Ok($body)
             })+
         }
@@ -108,79 +102,94 @@ macro_rules! atomic {
     };
 }
 
-queues!(Rc, true: |queue, to|
-    message -> Message { queue.send() }
-    put -> Message { queue.write(to.remote()) }
-    get -> Read { queue.read(to.remote()) }
+opcodes!(Rc: |queue, to|
+    send -> Message { queue.send() }
+    write -> Message { queue.write(to.remote()) }
+    read -> Read { queue.read(to.remote()) }
     atomic -> Atomic { atomic!(queue, to) }
 );
-queues!(Uc, false: |queue, to|
-    message -> Message { queue.send() }
-    put -> Message { queue.write(to.remote()) }
+opcodes!(Uc: |queue, to|
+    send -> Message { queue.send() }
+    write -> Message { queue.write(to.remote()) }
 );
-queues!(Ud, false: |queue, to|
-    message -> Message { queue.send_to(to.ud()?) }
+opcodes!(Ud: |queue, to|
+    send -> Message { queue.send_to(to.ud()?) }
 );
-queues!(Dc, false: |queue, to|
-    message -> Message { queue.to(to.dc()?).send() }
-    put -> Message { queue.to(to.dc()?).write(to.remote()) }
-    get -> Read { queue.to(to.dc()?).read(to.remote()) }
+opcodes!(Dc: |queue, to|
+    send -> Message { queue.to(to.dc()?).send() }
+    write -> Message { queue.to(to.dc()?).write(to.remote()) }
+    read -> Read { queue.to(to.dc()?).read(to.remote()) }
     atomic -> Atomic { atomic!(queue.to(to.dc()?), to) }
 );
 
-/// Posts a request of any shape.
-///
 /// # Safety
 /// The request's pointers must be null or valid, and its memory must stay as `mlx5d_qp_post` says.
 #[inline(always)]
-pub(crate) unsafe fn post(queue: &mut impl Queue, send: &mlx5d_send) -> Posted {
+pub(crate) unsafe fn post<T: Opcodes>(queue: &mut impl PostSend<T>, send: &mlx5d_send) -> Posted {
     if send.flags & !FLAGS != 0 {
-        return Err(PostError::Invalid("`flags` has bits that are no MLX5D_SEND_*"));
+        return refuse(PostError::Invalid("`flags` has bits that are no MLX5D_SEND_*"));
     }
-    let list = match send.num_sge {
-        0 => slice::from_ref(&send.data),
-        _ if send.sg_list.is_null() => return Err(PostError::Invalid("`sg_list` is null")),
-        // The driver adds a list up before it counts it.
-        count if count as usize > LONGEST_LIST => {
-            return Err(PostError::TooManySges { count: count as usize, max: LONGEST_LIST });
-        }
-        // SAFETY: passed on to the caller.
-        count => unsafe { slice::from_raw_parts(send.sg_list, count as usize) },
-    };
     let (to, is_inline) = (To(send), send.flags & MLX5D_SEND_INLINE != 0);
     // SAFETY: passed on to the caller.
     unsafe {
-        match (send.opcode, mlx5d_sge::list(list)) {
-            (MLX5D_WR_RDMA_WRITE | MLX5D_WR_RDMA_WRITE_WITH_IMM, _) => {
-                post_message(queue.put(to)?, send, list)
+        match send.opcode {
+            MLX5D_WR_RDMA_WRITE | MLX5D_WR_RDMA_WRITE_WITH_IMM => {
+                post_message(T::write(queue, to)?, send)
             }
-            (MLX5D_WR_SEND | MLX5D_WR_SEND_WITH_IMM, _) => {
-                post_message(queue.message(to)?, send, list)
+            MLX5D_WR_SEND | MLX5D_WR_SEND_WITH_IMM => post_message(T::send(queue, to)?, send),
+            opcode if opcode > MLX5D_WR_ATOMIC_FETCH_AND_ADD => {
+                refuse(PostError::Invalid("`opcode` is not an MLX5D_WR_*"))
             }
-            (opcode, _) if opcode > MLX5D_WR_ATOMIC_FETCH_AND_ADD => {
-                Err(PostError::Invalid("`opcode` is not an MLX5D_WR_*"))
+            _ if is_inline => refuse(PostError::Invalid("a READ or an atomic cannot be inline")),
+            MLX5D_WR_RDMA_READ => match (flag(T::read(queue, to)?, send), send.num_sge) {
+                (request, 0) => request.scatter_raw(&[send.data.sge()]),
+                (request, _) => request.scatter_raw(mlx5d_sge::list(sg_list(send)?)),
+            },
+            _ => {
+                let list =
+                    if send.num_sge == 0 { slice::from_ref(&send.data) } else { sg_list(send)? };
+                let &[Sge { addr, len: 8, lkey }] = mlx5d_sge::list(list) else {
+                    return refuse(PostError::Invalid(
+                        "an atomic needs one range of 8 bytes for the old value",
+                    ));
+                };
+                flag(T::atomic(queue, to)?, send).into_raw(addr, lkey).map_err(
+                    |error| match error {
+                        PostError::Unsupported(_) => NO_ATOMICS,
+                        error => error,
+                    },
+                )
             }
-            _ if is_inline => Err(PostError::Invalid("a READ or an atomic cannot be inline")),
-            (MLX5D_WR_RDMA_READ, list) => flag(queue.get(to)?, send).scatter_raw(list),
-            (_, &[Sge { addr, len: 8, lkey }]) => {
-                flag(queue.atomic(to)?, send).into_raw(addr, lkey).map_err(|error| match error {
-                    PostError::Unsupported(_) => NO_ATOMICS,
-                    error => error,
-                })
-            }
-            _ => Err(PostError::Invalid("an atomic needs one range of 8 bytes for the old value")),
         }
+    }
+}
+
+/// An `Err` on a rare path, which the compiler then lays out of line.
+#[cold]
+#[inline(always)]
+fn refuse<T>(error: PostError) -> Posted<T> {
+    Err(error)
+}
+
+/// # Safety
+/// As for [`post`].
+#[inline(always)]
+unsafe fn sg_list(send: &mlx5d_send) -> Posted<&[mlx5d_sge]> {
+    match send.num_sge as usize {
+        _ if send.sg_list.is_null() => refuse(PostError::Invalid("`sg_list` is null")),
+        // The driver adds a list up before it counts it.
+        count if count > LONGEST_LIST => {
+            refuse(PostError::TooManySges { count, max: LONGEST_LIST })
+        }
+        // SAFETY: passed on to the caller.
+        count => Ok(unsafe { slice::from_raw_parts(send.sg_list, count) }),
     }
 }
 
 /// # Safety
 /// As for [`post`].
 #[inline(always)]
-unsafe fn post_message(
-    request: Request<'_, kind::Message>,
-    send: &mlx5d_send,
-    list: &[mlx5d_sge],
-) -> Posted {
+unsafe fn post_message(request: Request<'_, kind::Message>, send: &mlx5d_send) -> Posted {
     let mut request = flag(request, send);
     if matches!(send.opcode, MLX5D_WR_RDMA_WRITE_WITH_IMM | MLX5D_WR_SEND_WITH_IMM) {
         request = request.immediate(u32::from_be(send.imm_data));
@@ -190,18 +199,19 @@ unsafe fn post_message(
     }
     // SAFETY: passed on to the caller.
     unsafe {
-        match *list {
-            _ if send.flags & MLX5D_SEND_INLINE == 0 => request.gather_raw(mlx5d_sge::list(list)),
-            [piece] => request.inline(bytes(piece)?),
-            _ if list.len() > PIECES => {
-                Err(PostError::TooManySges { count: list.len(), max: PIECES })
-            }
-            _ => {
-                let mut pieces = [&[][..]; PIECES];
-                for (piece, &range) in pieces.iter_mut().zip(list) {
-                    *piece = bytes(range)?;
+        match (send.flags & MLX5D_SEND_INLINE != 0, send.num_sge) {
+            (false, 0) => request.gather_raw(&[send.data.sge()]),
+            (false, _) => request.gather_raw(mlx5d_sge::list(sg_list(send)?)),
+            (true, 0) => request.inline(bytes(send.data)?),
+            (true, _) => {
+                let (list, mut pieces) = (sg_list(send)?, [MaybeUninit::uninit(); PIECES]);
+                if list.len() > PIECES {
+                    return refuse(PostError::TooManySges { count: list.len(), max: PIECES });
                 }
-                request.inline_pieces(&pieces[..list.len()])
+                for (piece, &range) in pieces.iter_mut().zip(list) {
+                    piece.write(bytes(range)?);
+                }
+                request.inline_pieces(slice::from_raw_parts(pieces.as_ptr().cast(), list.len()))
             }
         }
     }
@@ -219,12 +229,12 @@ fn flag<'q, K>(request: Request<'q, K>, send: &mlx5d_send) -> Request<'q, K> {
 /// # Safety
 /// Unless it is empty or at address 0, the range must be readable while the result is used.
 #[inline(always)]
-pub(crate) unsafe fn bytes<'a>(range: mlx5d_sge) -> Posted<&'a [u8]> {
+unsafe fn bytes<'a>(range: mlx5d_sge) -> Posted<&'a [u8]> {
     match (range.addr as usize, range.length as usize) {
         (0, 0) => Ok(&[]),
-        (0, _) => Err(PostError::Invalid("the address of inline data is null")),
+        (0, _) => refuse(PostError::Invalid("the address of inline data is null")),
+        // SAFETY: passed on to the caller.
         (addr, len) => {
-            // SAFETY: passed on to the caller.
             Ok(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(addr), len) })
         }
     }

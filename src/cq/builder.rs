@@ -6,19 +6,18 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use mlx5_hwdefs::CQE_BYTES;
 use mlx5_hwdefs::doorbell::{DBREC_CQ_ARM, DBREC_CQ_CONSUMER};
-use mlx5_hwdefs::{CQE_BYTES, OpOwn};
 
-use super::account::Account;
 use super::channel::{Arming, DirectArming, Listener};
-use super::clock::Clock;
-use super::{Attention, BATCH, CompletionChannel, CompletionQueue, CqHandle, Mailbox, Poller};
+use super::{CompletionChannel, CompletionQueue, CqHandle};
 use crate::dma::{CqRing, DoorbellRecord};
 use crate::error::at_most;
-use crate::fallback::Pump;
 use crate::mmio::ArmRegister;
+use crate::queue::verbs::VerbsCq;
+use crate::queue::{Accounting, Clock, CqShared, CqSpace, Poller, Source};
 use crate::sys::{Cq, CqKind, Mlx5, Stamps};
-use crate::{Device, Error, ErrorKind, Feature, Memory, Result};
+use crate::{Device, Error, ErrorKind, Feature, Result};
 
 /// The most that a 24-bit consumer index can tell apart.
 const MAX_ENTRIES: u32 = (1 << 24) - 1;
@@ -28,7 +27,7 @@ const MAX_ENTRIES: u32 = (1 << 24) - 1;
 #[must_use]
 pub struct CqBuilder {
     device: Device,
-    credits: bool,
+    accounting: Accounting,
     compressed: bool,
     timestamps: bool,
     cqe_size: Option<usize>,
@@ -46,7 +45,7 @@ impl Device {
     pub fn cq_builder(&self) -> CqBuilder {
         CqBuilder {
             device: self.clone(),
-            credits: false,
+            accounting: Accounting::Reserved,
             compressed: false,
             timestamps: false,
             cqe_size: None,
@@ -65,7 +64,20 @@ impl CqBuilder {
     /// Posted receives hold credits too. Keep them below the capacity, or in another CQ, or no send
     /// will find one.
     pub fn credits(self) -> Self {
-        Self { credits: true, ..self }
+        Self { accounting: Accounting::Credits, ..self }
+    }
+
+    /// Lets queues of any total depth share the CQ, and leaves it to the caller to keep it from
+    /// overrunning, as verbs does. Posts cost nothing more, and need not be signalled.
+    ///
+    /// # Safety
+    /// The CQEs that have been written and not yet polled must never be more than the CQ's
+    /// [capacity](CompletionQueue::capacity). Each receive and each signalled request writes one, and
+    /// so does each outstanding request of a QP that fails. Count two more for each send queue, for
+    /// the requests that the driver [signals by itself](crate::Request::signaled). After an overrun,
+    /// an old CQE can pass for a new one and return a buffer that the device still uses.
+    pub unsafe fn unchecked(self) -> Self {
+        Self { accounting: Accounting::Unchecked, ..self }
     }
 
     /// The bytes in one entry: 64, or 128 so that up to 64 bytes of data can arrive inside it.
@@ -104,9 +116,9 @@ impl CqBuilder {
         if let Some(bytes) = self.cqe_size.filter(|bytes| !matches!(bytes, 64 | 128)) {
             return Err(Error::invalid(format!("a CQE cannot have {bytes} bytes: use 64 or 128")));
         }
-        let most = info.max_cq_entries.min(MAX_ENTRIES).saturating_sub(BATCH as u32);
+        let most = info.max_cq_entries.min(MAX_ENTRIES).saturating_sub(CqSpace::BATCH);
         let entries = at_most("the CQ's size", entries, most as usize, &info.name)? as u32;
-        let (total, channel) = (entries + BATCH as u32, self.raw_channel()?);
+        let (total, channel) = (entries + CqSpace::BATCH, self.raw_channel()?);
         self.check_features()?;
         let create = |kind| Cq::new(self.device.context().clone(), total, channel.clone(), kind);
         let Self { compressed, timestamps, .. } = self;
@@ -128,11 +140,11 @@ impl CqBuilder {
                 _ => error,
             }
         })?;
-        self.assemble(raw, entries, BATCH)
+        self.assemble(raw, CqSpace::new(entries, self.accounting), CqSpace::BATCH)
     }
 
-    /// Takes an application's `struct ibv_cq *`, and never destroys it. An eighth of its entries,
-    /// up to 64, is kept back for a poll's batch. To sleep on it, adopt its channel too.
+    /// Takes an application's `struct ibv_cq *`, and never destroys it. On the direct path one in 64
+    /// of its entries, and at most 64, is kept back for a poll's batch. To sleep on it, adopt its channel too.
     ///
     /// # Safety
     /// The CQ must be fresh: never polled, armed or written. It may be compressed only if that is
@@ -152,11 +164,17 @@ impl CqBuilder {
             Error::invalid("the CQ belongs to another context or channel: adopt those first")
         })?;
         let total = raw.entries().min(MAX_ENTRIES);
-        let batch = (total as usize / 8).clamp(1, BATCH);
-        match total.saturating_sub(batch as u32) {
-            0 => Err(Error::invalid("the CQ is too small to adopt: it needs at least two entries")),
-            entries => self.assemble(raw, entries, batch),
+        // A provider frees an entry before it gives the work completion.
+        let is_direct = self.device.direct().is_some();
+        let batch = if is_direct { CqSpace::adopted_batch(total) } else { 0 };
+        if total <= batch {
+            return Err(Error::invalid(
+                "the CQ is too small to adopt: it needs at least two entries",
+            ));
         }
+        let mut space = CqSpace::new(total - batch, self.accounting);
+        space.adopted = is_direct;
+        self.assemble(raw, space, batch)
     }
 
     fn check_features(&self) -> Result<()> {
@@ -180,54 +198,39 @@ impl CqBuilder {
         }
     }
 
-    fn assemble(self, raw: Cq, entries: u32, batch: usize) -> Result<CompletionQueue> {
-        let (raw, account) = (Arc::new(raw), Account::new(entries, self.credits));
-        let sleeper = self.channel.as_ref().map(|channel| channel.notifier.clone());
-        let (mut mailbox, record, direct) = match self.device.direct() {
+    fn assemble(&self, raw: Cq, space: CqSpace, batch: u32) -> Result<CompletionQueue> {
+        let raw = Arc::new(raw);
+        let (source, record, direct) = match self.device.direct() {
             Some(mlx5) => {
                 let (ring, record, direct) = export(mlx5, &raw)?;
-                (
-                    Mailbox::new(ring, account, None, sleeper, Box::new(raw.clone())),
-                    Some(record),
-                    Some(direct),
-                )
+                let source = Source::Ring {
+                    ring,
+                    is_compressed: self.compressed,
+                    _memory: Box::new(raw.clone()),
+                };
+                (source, Some(record), Some(direct))
             }
-            None => {
-                let (ring, memory) = plain_ring(entries + batch as u32)?;
-                (
-                    Mailbox::new(
-                        ring,
-                        account,
-                        Some(Pump::new(raw.clone())),
-                        sleeper,
-                        Box::new(memory),
-                    ),
-                    None,
-                    None,
-                )
-            }
+            None => (Source::Verbs(VerbsCq::new(raw.clone())), None, None),
         };
-        let number = direct.as_ref().map_or(0, |direct| direct.cqn);
-        mailbox.is_compressed = self.compressed;
-        mailbox.set_attention(Attention::STAMPS, self.timestamps);
-        let mailbox = Arc::new(mailbox);
-        let mut poller = Poller::new(mailbox.clone(), record, batch);
         let clock = self.timestamps.then(|| Clock::new(&self.device, raw.stamps)).transpose();
-        poller.slow.clock = clock.map_err(|error| {
+        let clock = clock.map_err(|error| {
             Feature::Timestamps
                 .refusal(&self.device, format_args!("its clock cannot be read: {error}"))
         })?;
+        let number = direct.as_ref().map_or(0, |direct| direct.cqn);
+        let sleeper = self.channel.as_ref().map(|channel| channel.notifier.clone());
+        let shared = Arc::new(CqShared::new(source, space, sleeper));
         Ok(CompletionQueue {
-            poller,
-            arming: self.channel.map(|channel| Arming::new(channel, &raw, direct)),
-            handle: CqHandle { mailbox, raw, device: self.device, number },
+            poller: Poller::new(shared.clone(), record, batch, clock),
+            arming: self.channel.clone().map(|channel| Arming::new(channel, &raw, direct)),
+            handle: CqHandle { shared, raw, device: self.device.clone(), number },
         })
     }
 }
 
 fn export(mlx5: &Mlx5, raw: &Cq) -> Result<(CqRing, DoorbellRecord, DirectArming)> {
     let cq = raw.export(mlx5).map_err(|error| Error::os("export a CQ", error))?;
-    // SAFETY: libmlx5 keeps all this alive with the CQ, which the mailbox holds, and leaves it to
+    // SAFETY: libmlx5 keeps all this alive with the CQ, which its queues hold, and leaves it to
     // us now that it is exported.
     let views = || unsafe {
         let arming = DirectArming {
@@ -237,19 +240,11 @@ fn export(mlx5: &Mlx5, raw: &Cq) -> Result<(CqRing, DoorbellRecord, DirectArming
         };
         let ring = CqRing::new(cq.buf, cq.cqe_cnt, cq.cqe_size)
             .filter(|ring| ring.entries() > raw.entries())?;
+        // libmlx5 leaves them with the first lap's owner bit. No queue of the CQ has been posted to.
+        ring.invalidate(0, ring.entries() as usize);
         Some((ring, DoorbellRecord::new(cq.dbrec, DBREC_CQ_CONSUMER)?, arming))
     };
     views().ok_or_else(|| {
         Error::new(ErrorKind::Unsupported, "libmlx5 exported a CQ of unknown layout: use verbs")
     })
-}
-
-/// A ring in plain memory that holds at least `entries`.
-fn plain_ring(entries: u32) -> Result<(CqRing, Memory)> {
-    let entries = (entries + 1).next_power_of_two();
-    let mut memory = Memory::zeroed(entries as usize * CQE_BYTES)?;
-    memory.as_mut_slice().chunks_mut(CQE_BYTES).for_each(|cqe| cqe[CQE_BYTES - 1] = OpOwn::FRESH.0);
-    // SAFETY: the caller keeps the memory with the ring.
-    let ring = unsafe { CqRing::new(memory.ptr().as_ptr(), entries, CQE_BYTES as u32) };
-    Ok((ring.expect("fresh pages are aligned"), memory))
 }

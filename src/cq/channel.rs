@@ -226,7 +226,7 @@ impl CompletionQueue {
                 let arm = Arm {
                     sequence: arming.events() as u8,
                     solicited_only,
-                    index: self.poller.index() as u32,
+                    index: self.poller.consumed() as u32,
                     cqn: *cqn,
                 };
                 record.publish(arm.record());

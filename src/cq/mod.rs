@@ -1,37 +1,25 @@
 //! Completion queues.
 
-mod account;
 mod builder;
 mod channel;
-mod clock;
-mod mailbox;
-mod poller;
-mod slow;
-mod table;
 
+use std::convert::Infallible;
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-#[cfg(any(test, fuzzing))]
-pub(crate) use account::Account;
 pub use builder::CqBuilder;
 use channel::Arming;
 pub use channel::{CompletionChannel, Wait, WakeOn};
-use mailbox::Attention;
-pub(crate) use mailbox::{Flush, Mailbox};
-pub(crate) use poller::Poller;
 
+use crate::queue::{CqShared, Poller};
 use crate::sys::Cq;
 use crate::{Completion, CqeTrace, Device, QueueId};
-
-/// The most completions that one poll gives.
-const BATCH: usize = 64;
 
 /// Where the requests of any number of queues complete. Whichever thread holds it polls it.
 ///
 /// It cannot overrun: each queue reserves an entry for every request that it can hold, or takes
-/// [credits](CqBuilder::credits). If it is dropped before its queues, they can complete nothing
+/// [credits](CqBuilder::credits), unless the caller [keeps count](CqBuilder::unchecked). If it is dropped before its queues, they can complete nothing
 /// more, and their buffers are freed with them.
 pub struct CompletionQueue {
     poller: Poller,
@@ -60,13 +48,52 @@ impl CompletionQueue {
     #[doc(alias("ibv_poll_cq"))]
     #[inline(always)]
     pub fn poll(&mut self, handle: impl FnMut(Completion)) -> usize {
-        self.poller.poll(BATCH, handle)
+        self.poll_at_most(usize::MAX, handle)
     }
 
     /// As [`poll`](Self::poll), but gives no more than `max`.
     #[inline(always)]
-    pub fn poll_at_most(&mut self, max: usize, handle: impl FnMut(Completion)) -> usize {
+    pub fn poll_at_most(&mut self, max: usize, mut handle: impl FnMut(Completion)) -> usize {
+        let Ok(count) = self.poller.poll::<Infallible>(
+            max,
+            #[inline(always)]
+            |completion| {
+                handle(completion);
+                Ok(())
+            },
+        );
+        count
+    }
+
+    /// As [`poll_at_most`](Self::poll_at_most), for a handler that can fail. Its first error ends the
+    /// poll, and the later completions stay in the CQ.
+    #[inline(always)]
+    pub fn try_poll<E>(
+        &mut self,
+        max: usize,
+        handle: impl FnMut(Completion) -> Result<(), E>,
+    ) -> Result<usize, E> {
         self.poller.poll(max, handle)
+    }
+
+    /// Takes one completion, if one is ready. The CQ is not borrowed while the caller handles it.
+    #[inline(always)]
+    pub fn poll_one(&mut self) -> Option<Completion> {
+        self.poller.poll(1, Err).err()
+    }
+
+    /// Appends up to `max` completions, and no more than 64, to a `Vec` or any other collection. Gives
+    /// their number.
+    #[inline(always)]
+    pub fn poll_into(&mut self, completions: &mut impl Extend<Completion>, max: usize) -> usize {
+        self.poll_at_most(max, |completion| completions.extend([completion]))
+    }
+
+    /// Whether a poll would certainly find nothing. It only looks, so it takes no registers from its
+    /// caller. On verbs, where only a poll can tell, it gives `false`.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.poller.is_idle()
     }
 
     /// What another thread needs to make queues on this CQ while it is being polled.
@@ -76,39 +103,37 @@ impl CompletionQueue {
 
     /// The entries that queues can reserve or take as credits.
     pub fn capacity(&self) -> usize {
-        self.poller.mailbox.account.capacity as usize
+        self.poller.shared.space.capacity as usize
     }
 
     /// Those that are not reserved or taken now.
     pub fn available(&self) -> usize {
-        self.poller.mailbox.account.available() as usize
+        self.poller.shared.space.available() as usize
     }
 
     /// The bytes in one entry: 64 or 128. Always 64 on verbs.
     pub fn cqe_size(&self) -> usize {
-        self.poller.mailbox.ring.entry_bytes()
+        self.poller.entry_bytes()
     }
 
     /// Its counters.
     pub fn counters(&self) -> CqCounters {
         CqCounters {
-            cqes: self.poller.index(),
-            strays: self.poller.slow.strays,
+            cqes: self.poller.consumed(),
+            strays: self.poller.unmatched,
             events: self.arming.as_ref().map_or(0, Arming::events),
-            poll_errors: self.poller.mailbox.pump.as_ref().map_or(0, |pump| pump.errors()),
+            poll_errors: self.poller.shared.verbs().map_or(0, |cq| cq.errors()),
         }
     }
 
     /// Shows `tracer` each CQE as it is consumed. While off, tracing costs nothing.
     pub fn trace(&mut self, tracer: impl FnMut(&CqeTrace) + Send + 'static) {
-        self.poller.slow.tracer = Some(Box::new(tracer));
-        self.poller.mailbox.set_attention(Attention::TRACE, true);
+        self.poller.set_tracer(Some(Box::new(tracer)));
     }
 
     /// Turns tracing off.
     pub fn untrace(&mut self) {
-        self.poller.slow.tracer = None;
-        self.poller.mailbox.set_attention(Attention::TRACE, false);
+        self.poller.set_tracer(None);
     }
 
     /// What an [`Event`](crate::Event) calls it.
@@ -134,7 +159,7 @@ impl fmt::Debug for CompletionQueue {
 /// A reference to a [`CompletionQueue`] that can make queues on it, but not poll it.
 #[derive(Clone)]
 pub struct CqHandle {
-    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) shared: Arc<CqShared>,
     pub(crate) raw: Arc<Cq>,
     pub(crate) device: Device,
     /// What a WAIT calls it. 0 on verbs.

@@ -7,7 +7,7 @@ use std::fmt;
 use mlx5_hwdefs::{CalcOperand, CalcOpmod};
 
 use super::managed::Member;
-use crate::ledger::Direction;
+use crate::queue::Direction;
 use crate::{PostError, Region, RemoteRegion, Shared};
 
 /// What a CALC makes of its operands, all of which have 64 bits.
@@ -167,21 +167,21 @@ impl<'q> CalcRequest<'q> {
         }
         let operands = offsets.iter().flat_map(operand);
 
-        let position = qp.position(Direction::Send);
+        let seq = qp.seq(Direction::Send);
         let request = match remote {
             Some(remote) => qp.write(remote),
             None => qp.send(),
         };
         let mut request = if reported { request.signaled(id) } else { request.id(id) };
         let Some(calcs) = calcs else {
-            request.wqe.opmod = calc.opmod().0;
+            request.wqe.set_opmod(calc.opmod().0);
             let list = operands.map(|operand| operand.slice.sge);
             // SAFETY: the device only reads them, and they are slices of a region of this domain.
             return unsafe { request.wqe.post_reduced(list, Operand::BYTES as u32) };
         };
-        request.gather(&[calcs.result(position)?])?;
+        request.gather(&[calcs.result(seq)?])?;
         // SAFETY: a request that gathers keeps every region of its domain that was ever sliced.
-        unsafe { calcs.hold(position, calc.opmod(), operands.map(|operand| operand.host)) };
+        unsafe { calcs.hold(seq, calc.opmod(), operands.map(|operand| operand.host)) };
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use mlx5_hwdefs::{CalcOperand, CalcOpmod};
 
 use super::steps::Action;
 use super::{Manager, Operand};
-use crate::ledger::Direction;
+use crate::queue::Direction;
 use crate::{
     Access, Memory, PostError, QpState, QueuePair, Rc, Region, Result, Shared, Slice, mmio,
 };
@@ -21,7 +21,7 @@ pub(super) fn run(Manager { qp, members, pending, .. }: &mut Manager) {
     }
     while let Some(action) = pending.front() {
         match *action {
-            Action::Wait { ref cq, cqes } if !cq.mailbox.has_produced(cqes) => break,
+            Action::Wait { ref cq, cqes } if !cq.shared.has_produced(cqes) => break,
             Action::Wait { .. } => {}
             Action::Enable { qpn, direction, end, .. } => {
                 let Some(member) = members.get_mut(&qpn) else { break };
@@ -33,7 +33,7 @@ pub(super) fn run(Manager { qp, members, pending, .. }: &mut Manager) {
         }
         pending.pop_front();
     }
-    qp.release_until(Direction::Send, qp.position(Direction::Send) - pending.len() as u64);
+    qp.release_until(Direction::Send, qp.seq(Direction::Send) - pending.len() as u64);
 }
 
 /// The CALCs that one QP holds. Each is a plain request whose data is filled in at its release.
@@ -46,7 +46,7 @@ pub(super) struct Calcs {
 }
 
 struct Held {
-    position: u64,
+    seq: u64,
     opmod: CalcOpmod,
     operands: usize,
 }
@@ -61,13 +61,13 @@ impl Calcs {
         })
     }
 
-    fn offset(&self, position: u64) -> usize {
-        (position % (self.results.len() / Operand::BYTES) as u64) as usize * Operand::BYTES
+    fn offset(&self, seq: u64) -> usize {
+        (seq % (self.results.len() / Operand::BYTES) as u64) as usize * Operand::BYTES
     }
 
-    /// What the request at `position` sends.
-    pub(super) fn result(&self, position: u64) -> Result<Slice<'_>, PostError> {
-        let start = self.offset(position);
+    /// What the request at `seq` sends.
+    pub(super) fn result(&self, seq: u64) -> Result<Slice<'_>, PostError> {
+        let start = self.offset(seq);
         self.results.slice(start..start + Operand::BYTES)
     }
 
@@ -75,23 +75,23 @@ impl Calcs {
     /// Each address must be readable for one operand until the request has been retired.
     pub(super) unsafe fn hold(
         &mut self,
-        position: u64,
+        seq: u64,
         opmod: CalcOpmod,
         operands: impl Iterator<Item = usize>,
     ) {
         let before = self.operands.len();
         self.operands.extend(operands);
-        self.held.push_back(Held { position, opmod, operands: self.operands.len() - before });
+        self.held.push_back(Held { seq, opmod, operands: self.operands.len() - before });
     }
 
     fn reduce_until(&mut self, qp: &QueuePair<Rc>, end: u64) {
-        while let Some(&Held { position, opmod, operands }) = self.held.front()
-            && position < end
+        while let Some(&Held { seq, opmod, operands }) = self.held.front()
+            && seq < end
         {
             self.held.pop_front();
             let operands = self.operands.drain(..operands);
             // Its QP was stopped, so it may have been retired, and its operands freed.
-            if position < qp.handed_over(Direction::Send) {
+            if seq < qp.handed_over(Direction::Send) {
                 continue;
             }
             let result = opmod.reduce(operands.map(|address| {
@@ -102,7 +102,7 @@ impl Calcs {
                 CalcOperand::from_bytes(bytes)
             }));
             self.results
-                .write(self.offset(position), &result.unwrap_or_default().to_bytes())
+                .write(self.offset(seq), &result.unwrap_or_default().to_bytes())
                 .expect("an offset lies inside the results");
         }
     }

@@ -7,7 +7,7 @@ use std::ops::Deref;
 
 use super::host::Calcs;
 use super::{Calc, CalcRequest, Engine};
-use crate::ledger::Direction;
+use crate::queue::Direction;
 use crate::{
     Address, Buffer, PostError, QueuePair, Rc, Refused, Region, RemoteRegion, Request, Result,
     Shared, Sink, kind,
@@ -15,7 +15,7 @@ use crate::{
 
 pub(super) struct Member {
     pub(super) qp: QueuePair<Rc>,
-    /// For each direction, the position after the last request that a posted step enables.
+    /// For each direction, the sequence number after the last request that a posted step enables.
     pub(super) enabled: [u64; 2],
     /// Present on the host engine.
     pub(super) calcs: Option<Calcs>,
@@ -25,19 +25,18 @@ impl Member {
     pub(super) fn new(mut qp: QueuePair<Rc>, engine: Engine) -> Result<Self> {
         let calcs = (engine == Engine::Host).then(|| Calcs::new(&qp)).transpose()?;
         qp.signal_everything();
-        qp.let_receives_borrow();
-        Ok(Self { enabled: positions(&qp), qp, calcs })
+        Ok(Self { enabled: seqs(&qp), qp, calcs })
     }
 
     pub(super) fn abort(&mut self) -> Result<()> {
-        self.enabled = positions(&self.qp);
+        self.enabled = seqs(&self.qp);
         self.calcs.iter_mut().for_each(Calcs::clear);
         self.qp.abort()
     }
 }
 
-fn positions(qp: &QueuePair<Rc>) -> [u64; 2] {
-    [Direction::Send, Direction::Recv].map(|direction| qp.position(direction))
+fn seqs(qp: &QueuePair<Rc>) -> [u64; 2] {
+    [Direction::Send, Direction::Recv].map(|direction| qp.seq(direction))
 }
 
 /// A QP of a [`Manager`](super::Manager). It has no doorbell: each request is *held* in its queue
@@ -112,15 +111,7 @@ impl Managed<'_> {
 
     /// Holds a receive into a region, from where a later request can send or reduce what arrived.
     pub fn receive_into(&mut self, id: u64, sink: Sink<'_>) -> Result<(), PostError> {
-        if sink.slice.domain != self.0.qp.pd().id() {
-            return Err(PostError::WrongDomain);
-        }
-        let queue = self.0.qp.recv_queue()?;
-        // SAFETY: a sink's memory is never lent to Rust code, and the next line keeps it. A managed
-        // QP has no scatter-to-CQE, so only the device writes it.
-        unsafe { queue.push_raw(id, &[sink.slice.sge]) }?;
-        queue.window.ledger.borrow_until(queue.position);
-        Ok(())
+        self.0.qp.recv_queue()?.push_sink(id, sink)
     }
 
     /// The send requests that no posted step enables yet.
@@ -134,7 +125,7 @@ impl Managed<'_> {
     }
 
     fn held(&self, direction: Direction) -> usize {
-        (self.0.qp.position(direction) - self.0.enabled[direction as usize]) as usize
+        (self.0.qp.seq(direction) - self.0.enabled[direction as usize]) as usize
     }
 }
 

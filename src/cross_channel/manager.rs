@@ -135,7 +135,7 @@ impl Manager {
 
     fn overdue(&self, left: usize, timeout: Duration) -> Error {
         let cause = self.pending.iter().find_map(|action| match action {
-            Action::Wait { cq, cqes } if !cq.mailbox.has_produced(*cqes) => {
+            Action::Wait { cq, cqes } if !cq.shared.has_produced(*cqes) => {
                 Some(format!(", behind a wait for a CQ to have had {cqes} CQE(s)"))
             }
             _ => None,

@@ -7,8 +7,7 @@ use std::fmt;
 use mlx5_hwdefs::{Opcode, WaitEnableSeg};
 
 use super::{Engine, Manager};
-use crate::ledger::Direction;
-use crate::send::{Poster, Prefix, Wqe};
+use crate::queue::{Direction, Writer};
 use crate::{CqHandle, Operation, PostError, Request, kind};
 
 pub(super) enum Action {
@@ -16,12 +15,12 @@ pub(super) enum Action {
         cq: CqHandle,
         cqes: u64,
     },
-    /// Releases the requests before the position `end`.
+    /// Releases the requests before the sequence number `end`.
     Enable {
         qpn: u32,
         direction: Direction,
         end: u64,
-        /// The device's counter at that position.
+        /// The device's counter at that sequence number.
         producer: u16,
     },
 }
@@ -53,10 +52,10 @@ impl<'m> Steps<'m> {
     /// that were polled, and a wait may lie up to 2^23 beyond it.
     pub fn wait(self, cq: impl AsRef<CqHandle>, cqes: u64) -> Self {
         let cq = cq.as_ref();
-        let polled = cq.mailbox.account.consumed();
+        let polled = cq.shared.space.consumed();
         let refusal = if !cq.device.is(self.manager.qp.pd().device()) {
             "a chain can wait only for a CQ of its own Device"
-        } else if cq.mailbox.is_compressed {
+        } else if cq.shared.is_compressed() {
             "a chain cannot wait for a compressed CQ: build it without compression"
         } else if cqes.saturating_sub(polled) > WaitEnableSeg::HORIZON.into() {
             "a wait can lie at most 2^23 CQEs beyond those that were polled: post it later"
@@ -100,7 +99,7 @@ impl<'m> Steps<'m> {
             _ => None,
         });
         let start = staged.unwrap_or(member.enabled[direction as usize]);
-        let held = (member.qp.position(direction) - start) as usize;
+        let held = (member.qp.seq(direction) - start) as usize;
         if count > held {
             return Err(PostError::NotHeld { count, held });
         }
@@ -128,7 +127,7 @@ impl<'m> Steps<'m> {
         let manager = &mut *self.manager;
         let engine = manager.engine;
         let written = manager.qp.chain(|chain| {
-            Ok(manager.staged.iter().try_for_each(|step| step.write(chain.poster(), engine))?)
+            Ok(manager.staged.iter().try_for_each(|step| step.write(chain.writer(), engine))?)
         });
         written.map_err(|refused| refused.error())?;
 
@@ -149,18 +148,20 @@ impl<'m> Steps<'m> {
 }
 
 impl Step {
-    fn write(&self, poster: Poster<'_>, engine: Engine) -> Result<(), PostError> {
+    fn write(&self, writer: Writer<'_>, engine: Engine) -> Result<(), PostError> {
         let (operation, opcode, segment) = self.action.wqe();
         // The host releases a NOP for each step, which then completes as the step would.
         let opcode = if engine == Engine::Nic { opcode } else { Opcode::NOP };
         let request =
-            Request { wqe: Wqe::new(poster, operation, opcode, Prefix::None), kind: kind::Nop };
+            Request { wqe: writer.start(operation, opcode, Writer::ANY, &[]), kind: kind::Nop };
         let request = self.id.into_iter().fold(request, Request::signaled);
         match engine {
             Engine::Host => request.post(),
             // SAFETY: it releases only whole requests that were posted, and its manager keeps the
             // queue that it names as it is until the step is retired or stopped.
-            Engine::Nic => unsafe { request.wqe.post_segment(segment.to_bytes()) },
+            Engine::Nic => unsafe {
+                request.wqe.post_segments(std::iter::once(segment.to_bytes()))
+            },
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Copying to and from memory that the device may be using.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 const WORD: usize = size_of::<u64>();
 
 /// Copies out of memory that the device may be writing.
@@ -44,6 +46,46 @@ pub(crate) unsafe fn copy_in(mut bytes: &[u8], mut to: *mut u8) {
                 to.write_volatile(byte);
                 (bytes, to) = (after_byte, to.add(1));
             }
+        }
+    }
+}
+
+/// Copies a message's bytes. Up to a BlueFlame copy's length it makes no call, which would cost more
+/// than the copy.
+///
+/// # Safety
+/// `to` must be writable for `bytes.len()` bytes, and no Rust reference may point there.
+#[inline(always)]
+pub(crate) unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
+    const STEP: usize = 32;
+    let (from, len) = (bytes.as_ptr(), bytes.len());
+    // SAFETY: each branch copies parts of `0..len` that together cover it.
+    unsafe {
+        let copy = |offset: usize, count: usize| {
+            to.add(offset).copy_from_nonoverlapping(from.add(offset), count)
+        };
+        let copy_ends = |count: usize| (copy(0, count), copy(len - count, count));
+        if len > STEP {
+            if len > 256 {
+                return copy(0, len);
+            }
+            let mut offset = 0;
+            while offset < len - STEP {
+                copy(offset, STEP);
+                offset += STEP;
+                // Or the compiler would make a call of the loop.
+                compiler_fence(Ordering::SeqCst);
+            }
+            copy(len - STEP, STEP);
+        } else if len >= 16 {
+            copy_ends(16);
+        } else if len >= 8 {
+            copy_ends(8);
+        } else if len >= 4 {
+            copy_ends(4);
+        } else if len != 0 {
+            copy_ends(1);
+            copy(len / 2, 1);
         }
     }
 }

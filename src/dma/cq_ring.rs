@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use mlx5_hwdefs::{CQE_BYTES, Cqe, CqeTail};
+use mlx5_hwdefs::{CQE_BYTES, Cqe, CqeFormat, CqeTail, OpOwn};
 
 use crate::mmio;
 
@@ -12,8 +12,9 @@ use crate::mmio;
 pub(crate) struct CqRing {
     /// The first CQE proper, which is the second half of a 128-byte entry.
     first: NonNull<u8>,
-    entries: u32,
-    entry_bytes: u32,
+    /// The number of entries, less one.
+    mask: usize,
+    entry_bytes: usize,
 }
 
 // SAFETY: an entry's tail is accessed atomically, and its body only by the side that owns it.
@@ -33,49 +34,61 @@ impl CqRing {
         let base = NonNull::new(base).filter(|_| fits)?;
         // SAFETY: the CQE proper lies inside the first entry.
         let first = unsafe { base.add(entry_bytes as usize - CQE_BYTES) };
-        Some(Self { first, entries, entry_bytes })
+        Some(Self { first, mask: entries as usize - 1, entry_bytes: entry_bytes as usize })
+    }
+
+    /// A ring that no device knows, and that stays empty.
+    pub(crate) fn empty() -> Self {
+        #[repr(align(64))]
+        struct Entry([AtomicU64; 8]);
+        static FRESH: Entry =
+            Entry([const { AtomicU64::new(u64::from_ne_bytes([OpOwn::FRESH.0; 8])) }; 8]);
+        Self { first: NonNull::from(&FRESH.0).cast(), mask: 0, entry_bytes: CQE_BYTES }
     }
 
     #[inline(always)]
     pub(crate) fn entries(self) -> u32 {
-        self.entries
+        self.mask as u32 + 1
     }
 
     pub(crate) fn entry_bytes(self) -> usize {
-        self.entry_bytes as usize
+        self.entry_bytes
     }
 
     /// The owner bit that the entry at `index` has once it is written.
     #[inline(always)]
-    pub(crate) fn lap(self, index: u64) -> bool {
-        index as u32 & self.entries != 0
+    pub(crate) fn phase(self, index: u64) -> bool {
+        index as usize & (self.mask + 1) != 0
+    }
+
+    /// The entries from `index` to the end of the ring.
+    #[inline(always)]
+    pub(crate) fn until_wrap(self, index: u64) -> usize {
+        self.mask + 1 - (index as usize & self.mask)
     }
 
     #[inline(always)]
-    pub(super) fn at(self, index: u64) -> *mut u8 {
-        self.first
-            .as_ptr()
-            .wrapping_add(((index as u32 & (self.entries - 1)) * self.entry_bytes) as usize)
+    pub(crate) fn entry(self, index: u64) -> CqeRef {
+        // SAFETY: the mask keeps it inside the ring.
+        CqeRef(unsafe { self.first.add((index as usize & self.mask) * self.entry_bytes) })
     }
 
-    /// The entries from `index` on, up to `max` or the end of the lap.
+    /// # Safety
+    /// The result must not be used if it lies outside the ring.
     #[inline(always)]
-    pub(crate) fn stretch(self, index: u64, max: usize) -> Stretch {
-        let to_the_end = (!(index as u32) & (self.entries - 1)) as usize + 1;
-        Stretch { entry: self.at(index), stride: self.entry_bytes(), left: max.min(to_the_end) }
-    }
-
-    /// The end of an entry, whoever owns it.
-    #[inline(always)]
-    pub(crate) fn tail(self, index: u64) -> CqeTail {
-        // SAFETY: the entry is in the ring.
-        unsafe { load_tail(self.at(index)) }
+    pub(crate) unsafe fn step(self, cqe: CqeRef, entries: isize) -> CqeRef {
+        // SAFETY: an address in user space is far from wrapping to 0.
+        CqeRef(unsafe {
+            NonNull::new_unchecked(
+                cqe.0.as_ptr().wrapping_offset(entries * self.entry_bytes as isize),
+            )
+        })
     }
 
     /// Whether the entry at `index` has been written.
     #[inline(always)]
     pub(crate) fn is_ready(self, index: u64) -> bool {
-        self.tail(index).op_own.is_ready(index as u32, self.entries)
+        self.entry(index).tail().op_own.is_ready(index as u32, self.entries())
     }
 
     /// # Safety
@@ -83,96 +96,97 @@ impl CqRing {
     #[inline(always)]
     pub(crate) unsafe fn load(self, index: u64) -> Cqe {
         mmio::from_device_barrier();
-        // SAFETY: the entry is ours, so nothing writes it.
-        unsafe { self.at(index).cast::<Cqe>().read() }
+        // SAFETY: passed on to the caller.
+        unsafe { self.entry(index).load() }
     }
 
-    /// The first half of a 128-byte entry.
+    /// The bytes of an entry that hold data in this format. There are none if the entry is too small.
     ///
     /// # Safety
-    /// As for [`CqRing::load`], which must have been called.
-    pub(crate) unsafe fn load_first_half(self, index: u64) -> Option<[u8; CQE_BYTES]> {
-        let half = self.at(index).wrapping_sub(CQE_BYTES).cast::<[u8; CQE_BYTES]>();
-        // SAFETY: the entry is ours and has such a half.
-        (self.entry_bytes() > CQE_BYTES).then(|| unsafe { half.read() })
-    }
-
-    /// Writes an entry as a device would: owner bit last.
-    ///
-    /// # Safety
-    /// The caller must be the ring's only producer, and the entry must have been released.
+    /// As for [`CqeRef::load`], for as long as the result is used.
     #[inline(always)]
-    pub(crate) unsafe fn produce(self, index: u64, cqe: Cqe) {
-        let [body @ .., tail]: [u64; 8] = zerocopy::transmute!(cqe);
-        // SAFETY: the body is ours until the tail is stored.
-        unsafe {
-            self.at(index).cast::<[u64; 7]>().write(body);
-            self.produce_tail(index, CqeTail::from_bytes(tail.to_ne_bytes()));
+    pub(crate) unsafe fn scattered<'a>(self, cqe: CqeRef, format: CqeFormat) -> &'a [u8] {
+        let (before, len) = match format {
+            CqeFormat::Scatter32 => (0, Cqe::SCATTER32_BYTES),
+            CqeFormat::Scatter64 if self.entry_bytes > CQE_BYTES => (CQE_BYTES, CQE_BYTES),
+            _ => (0, 0),
+        };
+        // SAFETY: the bytes are inside the entry, which is ours, so nothing writes them.
+        unsafe { std::slice::from_raw_parts(cqe.0.sub(before).as_ptr(), len) }
+    }
+
+    /// Whether a compressed run can have this length.
+    #[inline(always)]
+    pub(crate) fn is_run(self, len: u32) -> bool {
+        (Cqe::MIN_RUN..self.entries()).contains(&len)
+    }
+
+    /// The completions that have been written from `index` on in one go: 0, 1 or a compressed run's.
+    /// Any thread may ask, but the answer means nothing if the entry has been released by then.
+    pub(crate) fn written_at(self, index: u64) -> u32 {
+        if !self.is_ready(index) {
+            return 0;
+        }
+        mmio::from_device_barrier();
+        let cqe = self.entry(index);
+        let count =
+            cqe.word(memoffset::offset_of!(Cqe, byte_cnt)).load(Ordering::Acquire).to_be() as u32;
+        if cqe.tail().op_own.format() == CqeFormat::Compressed && self.is_run(count) {
+            count
+        } else {
+            1
         }
     }
 
-    /// As [`CqRing::produce`], for a CQE whose other fields mean nothing.
+    /// Makes `count` entries from `index` on look unwritten on every lap, and on an even lap by their
+    /// owner bit alone.
     ///
     /// # Safety
-    /// As for [`CqRing::produce`].
+    /// The entries must be the poller's.
     #[inline(always)]
-    pub(crate) unsafe fn produce_tail(self, index: u64, mut tail: CqeTail) {
-        tail.op_own = tail.op_own.with_owner(self.lap(index));
-        // SAFETY: the entry is in the ring.
-        unsafe { tail_word(self.at(index)) }
-            .store(u64::from_ne_bytes(tail.to_bytes()), Ordering::Release);
+    pub(crate) unsafe fn invalidate(self, mut index: u64, mut count: usize) {
+        while count != 0 {
+            let (mut cqe, stretch) = (self.entry(index), count.min(self.until_wrap(index)));
+            for _ in 0..stretch {
+                cqe.word(CqeTail::OFFSET).store(u64::MAX, Ordering::Relaxed);
+                // SAFETY: the stretch ends with the ring at the latest.
+                cqe = unsafe { self.step(cqe, 1) };
+            }
+            (index, count) = (index + stretch as u64, count - stretch);
+        }
     }
 }
 
-/// Entries of one lap, in order.
+/// An entry of a [`CqRing`] that is in use, whoever owns the entry.
 #[derive(Clone, Copy)]
-pub(crate) struct Stretch {
-    entry: *mut u8,
-    stride: usize,
-    left: usize,
-}
+pub(crate) struct CqeRef(NonNull<u8>);
 
-impl Stretch {
+impl CqeRef {
+    /// The word that holds the byte at `offset`.
     #[inline(always)]
-    pub(crate) fn left(&self) -> usize {
-        self.left
+    fn word<'a>(self, offset: usize) -> &'a AtomicU64 {
+        // SAFETY: the word is aligned and inside the entry, and Rust code writes it only through this.
+        unsafe { self.0.cast().add(offset % CQE_BYTES / size_of::<u64>()).as_ref() }
     }
 
-    /// The end of the first entry, whoever owns it.
     #[inline(always)]
-    pub(crate) fn tail(&self) -> Option<CqeTail> {
-        // SAFETY: the entry is in the ring, since the count stops at its end.
-        (self.left != 0).then(|| unsafe { load_tail(self.entry) })
+    pub(crate) fn tail(self) -> CqeTail {
+        CqeTail::from_bytes(self.word(CqeTail::OFFSET).load(Ordering::Acquire).to_ne_bytes())
+    }
+
+    /// Only for a look that [`CqeRef::tail`] follows before anything else of the entry is read.
+    #[inline(always)]
+    pub(crate) fn op_own(self) -> OpOwn {
+        // SAFETY: the byte is inside the entry, and only the poller's thread and the device write it.
+        OpOwn(unsafe { self.0.add(CQE_BYTES - 1).read_volatile() })
     }
 
     /// # Safety
-    /// The first entry must have been seen ready, and not yet released.
+    /// The entry must have been seen ready before a [barrier](mmio::from_device_barrier), and not yet
+    /// released.
     #[inline(always)]
-    pub(crate) unsafe fn load(&self) -> Cqe {
-        mmio::from_device_barrier();
+    pub(crate) unsafe fn load(self) -> Cqe {
         // SAFETY: the entry is ours, so nothing writes it.
-        unsafe { self.entry.cast::<Cqe>().read() }
+        unsafe { self.0.cast::<Cqe>().read() }
     }
-
-    #[inline(always)]
-    pub(crate) fn advance(&mut self) {
-        self.entry = self.entry.wrapping_add(self.stride);
-        self.left -= usize::from(self.left != 0);
-    }
-}
-
-/// # Safety
-/// `entry` must be a CQE of a live ring, whose tails Rust code writes only through this.
-#[inline(always)]
-unsafe fn tail_word<'a>(entry: *mut u8) -> &'a AtomicU64 {
-    // SAFETY: the word is aligned and inside the entry.
-    unsafe { AtomicU64::from_ptr(entry.add(CqeTail::OFFSET).cast()) }
-}
-
-/// # Safety
-/// As for [`tail_word`].
-#[inline(always)]
-unsafe fn load_tail(entry: *mut u8) -> CqeTail {
-    // SAFETY: passed on to the caller.
-    CqeTail::from_bytes(unsafe { tail_word(entry) }.load(Ordering::Acquire).to_ne_bytes())
 }

@@ -4,7 +4,6 @@
 
 #![allow(unsafe_code)]
 
-mod compression;
 mod copy;
 mod cq_ring;
 mod record;
@@ -12,7 +11,7 @@ mod ring;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use copy::{copy_in, copy_out};
-pub(crate) use cq_ring::{CqRing, Stretch};
+pub(crate) use copy::{copy_in, copy_out, copy_short};
+pub(crate) use cq_ring::{CqRing, CqeRef};
 pub(crate) use record::DoorbellRecord;
-pub(crate) use ring::{Aligned, Ring, Segment, Width};
+pub(crate) use ring::{Ring, Segment};

@@ -2,7 +2,7 @@
 
 use mlx5_hwdefs::{DS_BYTES, InlineSeg, MAX_DS, WQEBB_BYTES};
 
-use super::{Ring, Width};
+use super::Ring;
 
 /// The smallest ring that holds the largest WQE.
 const RING_BYTES: usize = 1024;
@@ -40,20 +40,14 @@ fn sweep(store: impl Fn(Ring, usize, usize, &[u8])) {
 }
 
 #[test]
-fn inline_bytes_of_a_lone_wqe_land_in_their_segments() {
-    sweep(|ring, wqe, ds, bytes| ring.store_inline(wqe, ds, bytes, Width::Vector));
-}
-
-#[test]
-fn inline_bytes_in_a_chain_land_in_their_segments() {
-    sweep(|ring, wqe, ds, bytes| ring.store_inline(wqe, ds, bytes, Width::Words));
+fn inline_bytes_land_in_their_segments() {
+    sweep(|ring, wqe, ds, bytes| ring.store_inline(wqe, ds, &[bytes]));
 }
 
 #[test]
 fn inline_pieces_land_in_their_segments() {
     sweep(|ring, wqe, ds, bytes| {
         let (front, back) = bytes.split_at(bytes.len() / 3);
-        ring.write_pieces(wqe + ds * DS_BYTES + HEADER, &[front, &[], back]);
-        ring.store_inline_header(wqe, ds, bytes.len());
+        ring.store_inline(wqe, ds, &[front, &[], back]);
     });
 }

@@ -9,8 +9,7 @@ use std::ops::RangeBounds;
 
 use mlx5_hwdefs::{ChecksumFlags, EthSeg, Opcode};
 
-use crate::records::Marks;
-use crate::send::{Part, Poster, Prefix, Wqe};
+use crate::queue::{Data, Part, Wqe, Writer};
 use crate::{
     Buffer, Chain, Ethernet, Frozen, Operation, PostError, QueuePair, Refused, Region, Request,
     Sge, Slice,
@@ -26,7 +25,9 @@ pub(crate) mod kind {
     /// Several Ethernet frames in one WQE.
     #[derive(Debug)]
     #[non_exhaustive]
-    pub struct Frames;
+    pub struct Frames {
+        pub(super) checksums: mlx5_hwdefs::ChecksumFlags,
+    }
 }
 
 const L2_BYTES: usize = EthSeg::L2_INLINE_BYTES;
@@ -36,23 +37,27 @@ const TOO_SHORT: PostError =
 
 impl<'q> Wqe<'q> {
     #[inline(always)]
-    fn ethernet(poster: Poster<'q>, opcode: Opcode) -> Self {
-        let segment = EthSeg::new(ChecksumFlags::empty(), 0, 0);
-        Self::new(poster, Operation::Send, opcode, Prefix::Ethernet(segment, &[]))
+    fn frame(writer: Writer<'q>, opcode: Opcode) -> Self {
+        writer.start(Operation::Send, opcode, Writer::ANY, &[])
     }
 
     /// Puts the first bytes of the frame in the Ethernet segment.
     #[inline(always)]
-    fn with_header(mut self, checksums: ChecksumFlags, mss: u16, header: &'q [u8]) -> Self {
+    fn with_header(
+        mut self,
+        checksums: ChecksumFlags,
+        mss: u16,
+        header: &[u8],
+    ) -> Request<'q, kind::Payload> {
         self.require(header.len() >= L2_BYTES, TOO_SHORT);
-        self.prefix = Prefix::Ethernet(EthSeg::new(checksums, mss, header.len() as u16), header);
-        self
+        let header = self.ethernet(EthSeg::new(checksums, mss, header.len() as u16), header);
+        Request { wqe: self, kind: kind::Payload { header } }
     }
 
     #[inline(always)]
     fn require_checksums(&mut self) {
         let none = "the device has no checksum offload: see Feature::ChecksumOffload";
-        self.require(self.queue().limits.offloads.checksums, PostError::Unsupported(none));
+        self.require(self.context().limits.offloads.checksums, PostError::Unsupported(none));
     }
 }
 
@@ -61,7 +66,7 @@ macro_rules! frames {
         /// Starts one frame: from its destination MAC on, without the FCS.
         #[inline(always)]
         pub fn send_frame(&mut self) -> Request<'_, kind::Frame> {
-            let wqe = Wqe::ethernet(self.poster(), Opcode::SEND);
+            let wqe = Wqe::frame(self.writer(), Opcode::SEND);
             Request { wqe, kind: kind::Frame(ChecksumFlags::empty()) }
         }
 
@@ -74,21 +79,21 @@ macro_rules! frames {
             headers: &'q [u8],
             mss: u16,
         ) -> Request<'q, kind::Payload> {
-            let mut wqe = Wqe::ethernet(self.poster(), Opcode::TSO);
+            let mut wqe = Wqe::frame(self.writer(), Opcode::TSO);
             let none = PostError::Unsupported("the QP has no TSO: build it with tso()");
-            wqe.require(wqe.queue().limits.offloads.max_tso != 0, none);
+            wqe.require(wqe.context().limits.offloads.max_tso != 0, none);
             wqe.require(mss != 0, PostError::Invalid("the MSS must be at least 1"));
-            Request { wqe: wqe.with_header(CHECKSUMS, mss, headers), kind: kind::Payload }
+            wqe.with_header(CHECKSUMS, mss, headers)
         }
 
         /// Starts several frames in one WQE, which counts as one request. The QP must be built with
         /// [`multi_packet`](crate::QpBuilder::multi_packet).
         #[inline(always)]
         pub fn send_frames(&mut self) -> Request<'_, kind::Frames> {
-            let mut wqe = Wqe::ethernet(self.poster(), Opcode::ENHANCED_MPSW);
+            let mut wqe = Wqe::frame(self.writer(), Opcode::ENHANCED_MPSW);
             let none = "the QP has no multi-packet send: build it with multi_packet()";
-            wqe.require(wqe.queue().limits.offloads.multi_packet, PostError::Unsupported(none));
-            Request { wqe, kind: kind::Frames }
+            wqe.require(wqe.context().limits.offloads.multi_packet, PostError::Unsupported(none));
+            Request { wqe, kind: kind::Frames { checksums: ChecksumFlags::empty() } }
         }
     };
 }
@@ -112,17 +117,15 @@ impl<'q> Request<'q, kind::Frame> {
     /// Starts the frame with at least 18 inline bytes, to be followed by a payload that is not copied.
     #[inline(always)]
     pub fn header(self, header: &'q [u8]) -> Request<'q, kind::Payload> {
-        Request { wqe: self.wqe.with_header(self.kind.0, 0, header), kind: kind::Payload }
+        self.wqe.with_header(self.kind.0, 0, header)
     }
 
     /// Posts the frame by copying it into the WQE.
     #[inline(always)]
     pub fn inline(self, frame: &[u8]) -> Result<(), PostError> {
         let (header, rest) = frame.split_at(frame.len().min(L2_BYTES));
-        let (len, max) = (frame.len(), self.wqe.queue().limits.inline);
-        let mut wqe = self.wqe.with_header(self.kind.0, 0, header);
-        wqe.require(len <= max, PostError::InlineTooLong { len, max });
-        wqe.post_inline(rest)
+        let Request { wqe, kind } = self.wqe.with_header(self.kind.0, 0, header);
+        wqe.post_inline(kind.header, &[rest])
     }
 
     /// Posts the contents of a buffer, and of those linked to it, as one frame.
@@ -131,8 +134,9 @@ impl<'q> Request<'q, kind::Frame> {
         let Some(&header) = buffer.first_chunk::<L2_BYTES>() else {
             return Err(Refused::new(TOO_SHORT, Some(buffer)));
         };
-        let wqe = self.wqe.with_header(self.kind.0, 0, &header);
-        wqe.post_buffer(buffer, Part::ContentsFrom(L2_BYTES as u32), Marks::empty())
+        let Request { wqe, kind: kind::Payload { header } } =
+            self.wqe.with_header(self.kind.0, 0, &header);
+        wqe.post_buffer(Data { header, ..Data::GATHER }, buffer, Part::ContentsFrom(header))
     }
 
     /// Posts a range of a frozen region as one frame. The bytes of any other region may change, or
@@ -151,35 +155,32 @@ impl<'q> Request<'q, kind::Frame> {
     }
 }
 
-impl Request<'_, kind::Frames> {
+impl<'q> Request<'q, kind::Frames> {
     /// Has the device fill in the IPv4 checksum and the TCP or UDP checksum of each.
     #[inline(always)]
     pub fn checksums(mut self) -> Self {
         self.wqe.require_checksums();
-        self.wqe.prefix = Prefix::Ethernet(EthSeg::new(CHECKSUMS, 0, 0), &[]);
+        self.kind.checksums = CHECKSUMS;
         self
     }
 
     /// Posts frames by copying them into the WQE, where each takes 4 bytes more, rounded up to 16.
     /// There is room for about [`max_inline`](crate::QpBuilder::max_inline) bytes, and 16 for each SGE.
     #[inline(always)]
-    pub fn inline(mut self, frames: &[&[u8]]) -> Result<(), PostError> {
-        self.require_lengths(frames.iter().map(|frame| frame.len()));
-        self.wqe.post_packets(frames)
+    pub fn inline(self, frames: &[&[u8]]) -> Result<(), PostError> {
+        self.of_lengths(frames.iter().map(|frame| frame.len())).wqe.post_packets(frames)
     }
 
     /// Posts a buffer, and each that is linked to it, as a frame. They come back as one list.
     #[inline(always)]
-    pub fn buffers(mut self, buffers: Buffer) -> Result<(), Refused> {
-        self.require_lengths(buffers.list().map(|buffer| buffer.len()));
-        self.wqe.post_buffer(buffers, Part::ContentsFrom(0), Marks::empty())
+    pub fn buffers(self, buffers: Buffer) -> Result<(), Refused> {
+        self.of_lengths(buffers.list().map(|buffer| buffer.len())).buffer(buffers)
     }
 
     /// Posts each slice as a frame.
     #[inline(always)]
-    pub fn slices(mut self, frames: &[Slice<'_>]) -> Result<(), PostError> {
-        self.require_lengths(frames.iter().map(|frame| frame.sge.len as usize));
-        Request { wqe: self.wqe, kind: kind::Payload }.gather(frames)
+    pub fn slices(self, frames: &[Slice<'_>]) -> Result<(), PostError> {
+        self.of_lengths(frames.iter().map(|frame| frame.sge.len as usize)).gather(frames)
     }
 
     /// Posts each entry as a frame.
@@ -187,17 +188,18 @@ impl Request<'_, kind::Frames> {
     /// # Safety
     /// As for a SEND's `gather_raw`.
     #[inline(always)]
-    pub unsafe fn raw(mut self, frames: &[Sge]) -> Result<(), PostError> {
-        self.require_lengths(frames.iter().map(|frame| frame.len as usize));
+    pub unsafe fn raw(self, frames: &[Sge]) -> Result<(), PostError> {
         // SAFETY: passed on to the caller.
-        unsafe { Request { wqe: self.wqe, kind: kind::Payload }.gather_raw(frames) }
+        unsafe { self.of_lengths(frames.iter().map(|frame| frame.len as usize)).gather_raw(frames) }
     }
 
+    /// Checks the frames' lengths, and writes an Ethernet segment with no header.
     #[inline(always)]
-    fn require_lengths(&mut self, lengths: impl Iterator<Item = usize>) {
-        let shortest = lengths.min();
-        self.wqe
-            .require(shortest.is_some(), PostError::Invalid("there must be at least one frame"));
-        self.wqe.require(shortest >= Some(L2_BYTES), TOO_SHORT);
+    fn of_lengths(self, lengths: impl Iterator<Item = usize>) -> Request<'q, kind::Payload> {
+        let (Self { mut wqe, kind }, shortest) = (self, lengths.min());
+        wqe.require(shortest.is_some(), PostError::Invalid("there must be at least one frame"));
+        wqe.require(shortest >= Some(L2_BYTES), TOO_SHORT);
+        let header = wqe.ethernet(EthSeg::new(kind.checksums, 0, 0), &[]);
+        Request { wqe, kind: kind::Payload { header } }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 pub use flow::{Flow, FlowRule};
 pub(crate) use frames::kind;
-use mlx5_hwdefs::{ChecksumVerdict, Cqe};
+use mlx5_hwdefs::ChecksumVerdict;
 
 use crate::flags::flags;
 use crate::sys::verbs::*;
@@ -29,8 +29,8 @@ flags! {
 
 impl Checksums {
     #[inline(always)]
-    pub(crate) fn new(cqe: &Cqe) -> Self {
-        Self(cqe.checksum_verdict().bits() & Self::all().0)
+    pub(crate) fn new(verdict: u8) -> Self {
+        Self(verdict & Self::all().0)
     }
 }
 

@@ -10,9 +10,8 @@ use mlx5_hwdefs::DataSeg;
 use super::{Access, Memory, RegisterError, Registration, Sge};
 use crate::domain::DomainId;
 use crate::error::at_most;
-use crate::hint::cold;
 use crate::sync::lock;
-use crate::{Error, PostError, ProtectionDomain, Result};
+use crate::{Error, PostError, ProtectionDomain, Result, dma};
 
 /// The longest length that a data segment can state.
 pub(super) const MAX_CAPACITY: usize = i32::MAX as usize;
@@ -31,25 +30,32 @@ pub(super) const MAX_CAPACITY: usize = i32::MAX as usize;
 /// Buffers can be [linked](Self::link) into a gather or scatter list, which is posted as one.
 pub struct Buffer(ManuallyDrop<Box<Descriptor>>);
 
+#[repr(C)]
 struct Descriptor {
+    /// The first byte after the headroom.
     ptr: *mut u8,
     /// `ptr` as the device knows it.
     iova: u64,
-    /// `start + len <= size` and `headroom <= size`, all counted from `ptr`.
-    size: u32,
-    headroom: u32,
-    start: u32,
+    /// The contents, counted from `ptr`: `-headroom <= start` and `start + len <= capacity`.
+    start: i32,
     len: u32,
+    capacity: u32,
+    lkey: u32,
     /// The capacity as a receive entry, ready to store.
     room: DataSeg,
     domain: DomainId,
-    /// The address of the chunk's `pool`, which no other pool can have while the chunk lives.
+    /// The address of the chunk's `pool`, which no other pool can have while the chunk lives, or
+    /// [`LINKED`] if there is a `next`.
     pool: usize,
     next: Option<Buffer>,
+    headroom: u32,
     chunk: Arc<Chunk>,
 }
 
-// SAFETY: a buffer alone owns `size` bytes at `ptr`, like a `Box<[u8]>`.
+/// The address of no pool, so that one compare tells whether a pool can take a buffer as it is.
+const LINKED: usize = 0;
+
+// SAFETY: a buffer alone owns its headroom and its capacity, like a `Box<[u8]>`.
 unsafe impl Send for Buffer {}
 // SAFETY: as above.
 unsafe impl Sync for Buffer {}
@@ -94,18 +100,20 @@ impl Cut {
         );
         let pool_id = pool.as_ptr().addr();
         let chunk = Arc::new(Chunk { _registration: registration, pool });
-        let (size, headroom) = (size as u32, self.headroom as u32);
+        let (capacity, headroom) = (self.capacity as u32, self.headroom as u32);
         let buffer = |offset: usize| {
+            let offset = offset + self.headroom;
             let (ptr, iova, chunk) =
                 (base.wrapping_add(offset), iova + offset as u64, chunk.clone());
             Buffer::new(Descriptor {
                 ptr,
                 iova,
-                size,
-                headroom,
-                start: headroom,
+                start: 0,
                 len: 0,
-                room: DataSeg::new(iova + u64::from(headroom), size - headroom, lkey),
+                capacity,
+                lkey,
+                room: DataSeg::new(iova, capacity, lkey),
+                headroom,
                 domain,
                 pool: pool_id,
                 next: None,
@@ -114,7 +122,7 @@ impl Cut {
         };
         (self.offset..len)
             .step_by(self.stride)
-            .take_while(|offset| len - offset >= size as usize)
+            .take_while(|offset| len - offset >= size)
             .map(buffer)
             .collect()
     }
@@ -177,86 +185,98 @@ impl Buffer {
     /// The most bytes that a receive or READ can put in it.
     #[inline]
     pub fn capacity(&self) -> usize {
-        (self.0.size - self.0.headroom) as usize
+        self.0.capacity as usize
+    }
+
+    /// The bytes from the start of the contents to the end of the capacity.
+    #[inline(always)]
+    fn span(&self) -> u32 {
+        self.0.capacity.wrapping_sub(self.0.start.cast_unsigned())
+    }
+
+    /// The bytes before the contents.
+    #[inline(always)]
+    fn before(&self) -> u32 {
+        self.0.headroom.wrapping_add_signed(self.0.start)
+    }
+
+    #[inline(always)]
+    fn first(&self) -> *mut u8 {
+        self.0.ptr.wrapping_offset(self.0.start as isize)
     }
 
     /// Empties it, and puts the start of its contents back after the headroom.
     #[inline]
     pub fn clear(&mut self) {
-        (self.0.start, self.0.len) = (self.0.headroom, 0);
+        (self.0.start, self.0.len) = (0, 0);
     }
 
     /// Sets the length of the contents. Bytes that this uncovers hold what they last held.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<(), PostError> {
-        self.0.len = fit(len, self.0.size - self.0.start)?;
+        self.0.len = fit(len, self.span())?;
         Ok(())
     }
 
     /// Appends to the contents.
     #[inline]
     pub fn extend_from_slice(&mut self, bytes: &[u8]) -> Result<(), PostError> {
-        let end = self.0.start + self.0.len;
-        self.0.len += fit(bytes.len(), self.0.size - end)?;
-        // SAFETY: they fit between `end` and the size.
-        unsafe { self.copy_in(end, bytes) };
+        let end = self.0.len;
+        self.0.len += fit(bytes.len(), self.span() - end)?;
+        // SAFETY: they fit after the old contents. The buffer alone owns that, so `bytes` lies elsewhere.
+        unsafe {
+            self.first().add(end as usize).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        };
         Ok(())
     }
 
     /// Puts a header before the contents, in the headroom.
     #[inline]
     pub fn prepend(&mut self, header: &[u8]) -> Result<(), PostError> {
-        let len = fit(header.len(), self.0.start)?;
-        (self.0.start, self.0.len) = (self.0.start - len, self.0.len + len);
-        // SAFETY: it fits before the old start.
-        unsafe { self.copy_in(self.0.start, header) };
+        let len = fit(header.len(), self.before())?;
+        (self.0.start, self.0.len) = (self.0.start - len.cast_signed(), self.0.len + len);
+        self[..header.len()].copy_from_slice(header);
         Ok(())
-    }
-
-    /// # Safety
-    /// The bytes must fit between `offset` and the size.
-    #[inline(always)]
-    unsafe fn copy_in(&mut self, offset: u32, bytes: &[u8]) {
-        // SAFETY: the buffer alone owns the range, so `bytes` lies elsewhere.
-        unsafe {
-            self.0.ptr.add(offset as usize).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-        }
     }
 
     /// Drops the first `len` bytes from the contents, or all if there are fewer.
     #[inline]
     pub fn advance(&mut self, len: usize) {
         let len = len.min(self.len()) as u32;
-        (self.0.start, self.0.len) = (self.0.start + len, self.0.len - len);
+        (self.0.start, self.0.len) = (self.0.start + len.cast_signed(), self.0.len - len);
     }
 
     /// The bytes before the contents: the headroom, and after a UD receive the 40 bytes of GRH.
     #[inline]
     pub fn headroom(&self) -> &[u8] {
-        // SAFETY: the buffer owns `size >= start` initialised bytes.
-        unsafe { slice::from_raw_parts(self.0.ptr, self.0.start as usize) }
+        // SAFETY: the buffer owns these initialised bytes.
+        unsafe {
+            slice::from_raw_parts(self.0.ptr.sub(self.0.headroom as usize), self.before() as usize)
+        }
     }
 
     /// The contents as a raw list entry.
     #[inline]
     pub fn sge(&self) -> Sge {
-        Sge::new(self.0.iova + u64::from(self.0.start), self.0.len, self.0.room.lkey.get())
+        Sge::new(self.0.iova.wrapping_add_signed(self.0.start.into()), self.0.len, self.0.lkey)
     }
 
     /// Adds `next`, and whatever is linked to it, to the end of this buffer's list.
     #[inline]
     pub fn link(&mut self, next: Buffer) {
-        let mut end = &mut self.0.next;
-        while let Some(buffer) = end {
-            end = &mut buffer.0.next;
+        let mut last = &mut **self.0;
+        while let Some(ref mut buffer) = last.next {
+            last = &mut buffer.0;
         }
-        *end = Some(next);
+        (last.next, last.pool) = (Some(next), LINKED);
     }
 
     /// Takes the rest of the list off this buffer.
     #[inline]
     pub fn unlink(&mut self) -> Option<Buffer> {
-        self.0.next.take()
+        let rest = self.0.next.take()?;
+        self.0.pool = self.0.chunk.pool.as_ptr().addr();
+        Some(rest)
     }
 
     /// This buffer and those linked to it.
@@ -294,7 +314,7 @@ impl Buffer {
 
     #[inline(always)]
     pub(crate) fn is_linked(&self) -> bool {
-        self.0.next.is_some()
+        self.0.pool == LINKED
     }
 
     /// [`Buffer::room`] as a segment. Its length is never 0.
@@ -306,11 +326,7 @@ impl Buffer {
     /// All that follows the headroom, for the device to fill.
     #[inline(always)]
     pub(crate) fn room(&self) -> Sge {
-        Sge::new(
-            self.0.iova + u64::from(self.0.headroom),
-            self.0.size - self.0.headroom,
-            self.0.room.lkey.get(),
-        )
+        Sge::new(self.0.iova, self.0.capacity, self.0.lkey)
     }
 
     #[inline(always)]
@@ -322,47 +338,57 @@ impl Buffer {
         }
     }
 
-    /// Makes the list's contents the first `len` bytes of its room, less the first `skip`.
+    /// Makes the contents `len` bytes from `start` after the headroom.
+    ///
+    /// # Safety
+    /// They must end inside the capacity.
     #[inline(always)]
-    pub(crate) fn set_filled(&mut self, mut len: u32, mut skip: u32) {
-        if !self.is_linked() {
-            return self.set_filled_alone(len, skip);
-        }
-        cold();
+    pub(crate) unsafe fn set_contents(&mut self, start: u32, len: u32) {
+        (self.0.start, self.0.len) = (start.cast_signed(), len);
+    }
+
+    /// Makes the list's contents the first `len` bytes of its room, less the first `skip`. Gives
+    /// whether it has that much room.
+    #[inline(always)]
+    pub(crate) fn set_filled(&mut self, mut len: u32, mut skip: u32) -> bool {
         self.for_each(|buffer| {
-            buffer.set_filled_alone(len, skip);
-            let capacity = buffer.capacity() as u32;
-            (len, skip) = (len.saturating_sub(capacity), skip.saturating_sub(capacity));
+            let filled = len.min(buffer.0.capacity);
+            let skipped = skip.min(filled);
+            // SAFETY: `filled` is inside the capacity.
+            unsafe { buffer.set_contents(skipped, filled - skipped) };
+            (len, skip) = (len - filled, skip - skipped);
         });
+        len == 0
     }
 
-    /// As [`Buffer::set_filled`], for only the first buffer.
-    #[inline(always)]
-    pub(crate) fn set_filled_alone(&mut self, len: u32, skip: u32) {
-        let filled = len.min(self.capacity() as u32);
-        let skipped = skip.min(filled);
-        (self.0.start, self.0.len) = (self.0.headroom + skipped, filled - skipped);
-    }
-
-    /// Spreads `bytes` over the list's room, as the device would have.
-    pub(crate) fn scatter(&mut self, mut bytes: &[u8]) {
-        self.set_filled(bytes.len() as u32, 0);
+    /// Spreads `bytes` over the list's room, as the device would have. Gives whether they all fit.
+    #[inline]
+    pub(crate) fn scatter(&mut self, mut bytes: &[u8]) -> bool {
         self.for_each(|buffer| {
-            let (part, rest) = bytes.split_at(buffer.len());
-            buffer.copy_from_slice(part);
+            let (part, rest) = bytes.split_at(bytes.len().min(buffer.capacity()));
+            // SAFETY: the part fits in the capacity, which the buffer alone owns.
+            unsafe {
+                buffer.set_contents(0, part.len() as u32);
+                dma::copy_short(part, buffer.0.ptr);
+            }
             bytes = rest;
         });
+        bytes.is_empty()
     }
 
+    /// Whether it is not linked, and is of the pool whose strays are at the address `pool`.
     #[inline(always)]
-    pub(super) fn is_from(&self, pool: &Arc<Strays>) -> bool {
-        self.0.pool == Arc::as_ptr(pool).addr()
+    pub(super) fn is_lone_from(&self, pool: usize) -> bool {
+        self.0.pool == pool
     }
 
     /// The headroom and the capacity together.
     pub(super) fn whole(&mut self) -> &mut [u8] {
-        // SAFETY: the buffer alone owns `size` initialised bytes.
-        unsafe { slice::from_raw_parts_mut(self.0.ptr, self.0.size as usize) }
+        let Descriptor { ptr, headroom, capacity, .. } = **self.0;
+        // SAFETY: the buffer alone owns these initialised bytes.
+        unsafe {
+            slice::from_raw_parts_mut(ptr.sub(headroom as usize), (headroom + capacity) as usize)
+        }
     }
 }
 
@@ -391,8 +417,7 @@ impl Drop for Descriptor {
         self.next.take().into_iter().flat_map(Buffer::into_list).for_each(mem::drop);
         if let Some(strays) = self.chunk.pool.upgrade() {
             let heir = Descriptor {
-                start: self.headroom,
-                len: 0,
+                pool: Arc::as_ptr(&strays).addr(),
                 next: None,
                 chunk: self.chunk.clone(),
                 ..*self
@@ -407,8 +432,8 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the buffer owns `size >= start + len` initialised bytes, and is not posted.
-        unsafe { slice::from_raw_parts(self.0.ptr.add(self.0.start as usize), self.0.len as usize) }
+        // SAFETY: the contents are initialised bytes that the buffer owns, and the device only reads.
+        unsafe { slice::from_raw_parts(self.first(), self.0.len as usize) }
     }
 }
 
@@ -416,9 +441,7 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`, and no other buffer overlaps this one.
-        unsafe {
-            slice::from_raw_parts_mut(self.0.ptr.add(self.0.start as usize), self.0.len as usize)
-        }
+        unsafe { slice::from_raw_parts_mut(self.first(), self.0.len as usize) }
     }
 }
 
@@ -439,7 +462,7 @@ impl AsMut<[u8]> for Buffer {
 impl io::Write for Buffer {
     /// Appends as much as fits.
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let len = bytes.len().min((self.0.size - self.0.start - self.0.len) as usize);
+        let len = bytes.len().min((self.span() - self.0.len) as usize);
         self.extend_from_slice(&bytes[..len]).map(|()| len).map_err(io::Error::other)
     }
 

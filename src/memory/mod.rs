@@ -10,6 +10,7 @@ pub(crate) mod buffer;
 mod pool;
 mod region;
 mod registration;
+mod send_buffer;
 
 pub use backing::Memory;
 pub use buffer::Buffer;
@@ -17,6 +18,7 @@ pub use pool::{Pool, PoolBuilder, PoolStats};
 pub use region::{Frozen, Opaque, Region, Shared, Sink, Slice};
 pub(crate) use registration::Registration;
 pub use registration::{Access, RegisterError};
+pub use send_buffer::SendBuffer;
 
 use mlx5_hwdefs::DataSeg;
 

@@ -3,7 +3,7 @@
 #![deny(unsafe_code)]
 
 use std::sync::Arc;
-use std::{fmt, mem};
+use std::{fmt, iter};
 
 use super::buffer::{Cut, Strays, check_capacity};
 use super::{Access, Buffer, Memory, Registration};
@@ -98,9 +98,12 @@ impl PoolBuilder {
                 "a pool's chunk and quota must each be at least one buffer",
             ));
         }
+        let strays = Arc::<Strays>::default();
         let mut pool = Pool {
+            id: Arc::as_ptr(&strays).addr(),
+            domain: self.pd.id(),
             free: Vec::new(),
-            strays: Arc::default(),
+            strays,
             stats: PoolStats::default(),
             settings: self,
         };
@@ -145,6 +148,10 @@ pub struct PoolStats {
 pub struct Pool {
     // First, so that the free buffers do not come back here when the pool is dropped.
     strays: Arc<Strays>,
+    /// The address of `strays`, by which a buffer knows its pool.
+    id: usize,
+    domain: DomainId,
+    /// With the contents that they came back with.
     free: Vec<Buffer>,
     stats: PoolStats,
     settings: PoolBuilder,
@@ -154,70 +161,48 @@ impl Pool {
     /// Takes an empty buffer. If there is none, the pool registers another chunk, which is slow.
     #[inline(always)]
     pub fn get(&mut self) -> Result<Buffer> {
-        match self.free.pop() {
-            Some(buffer) => Ok(buffer),
-            None => self.replenish(),
-        }
+        let buffer = match self.free.pop() {
+            Some(buffer) => buffer,
+            None => self.replenish()?,
+        };
+        Ok(cleared(buffer))
     }
 
     /// Takes an empty buffer if one is free, and never grows.
     #[inline]
     pub fn try_get(&mut self) -> Option<Buffer> {
-        self.gather_strays_for(1);
-        self.free.pop()
+        self.take(1).next().map(cleared)
     }
 
     /// Gives back a buffer and all that are linked to it. One from elsewhere is dropped.
     #[inline(always)]
-    pub fn put(&mut self, mut buffer: Buffer) {
-        if buffer.is_linked() || !buffer.is_from(&self.strays) {
-            return self.put_list(buffer);
+    pub fn put(&mut self, buffer: Buffer) {
+        if buffer.is_lone_from(self.id) && self.free.len() < self.free.capacity() {
+            self.free.push(buffer);
+        } else {
+            self.put_list(buffer);
         }
-        buffer.clear();
-        self.free.push(buffer);
     }
 
     #[cold]
     #[inline(never)]
     fn put_list(&mut self, list: Buffer) {
-        for mut buffer in list.into_list().filter(|buffer| buffer.is_from(&self.strays)) {
-            buffer.clear();
-            self.free.push(buffer);
-        }
+        self.free.extend(list.into_list().filter(|buffer| buffer.is_lone_from(self.id)));
     }
 
     #[inline(always)]
     pub(crate) fn domain(&self) -> DomainId {
-        self.settings.pd.id()
+        self.domain
     }
 
-    /// That of each buffer.
+    /// Takes free buffers one by one, up to `count`. None is linked, and none is cleared.
     #[inline(always)]
-    pub(crate) fn capacity(&self) -> u32 {
-        self.settings.capacity as u32
-    }
-
-    /// Looks for dropped buffers, if fewer than `wanted` are free.
-    #[inline(always)]
-    fn gather_strays_for(&mut self, wanted: usize) {
-        if self.free.len() < wanted {
+    pub(crate) fn take(&mut self, count: usize) -> impl Iterator<Item = Buffer> {
+        if self.free.len() < count {
             self.gather_strays();
         }
-    }
-
-    /// Gives `take` up to `count` free buffers. None is linked.
-    #[inline(always)]
-    pub(crate) fn take(&mut self, count: usize, mut take: impl FnMut(Buffer)) {
-        self.gather_strays_for(count);
-        // A local, so that its length stays in a register.
-        let mut free = mem::take(&mut self.free);
-        let kept = free.len().saturating_sub(count);
-        while free.len() > kept
-            && let Some(buffer) = free.pop()
-        {
-            take(buffer);
-        }
-        mem::forget(mem::replace(&mut self.free, free));
+        let kept = self.free.len().saturating_sub(count);
+        iter::from_fn(move || if self.free.len() > kept { self.free.pop() } else { None })
     }
 
     /// What it holds now.
@@ -271,4 +256,10 @@ impl Pool {
         self.free.extend(buffers.into_iter().rev());
         Ok(())
     }
+}
+
+#[inline(always)]
+fn cleared(mut buffer: Buffer) -> Buffer {
+    buffer.clear();
+    buffer
 }

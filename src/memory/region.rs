@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::{Access, Memory, RegisterError, Registration, Sge};
-use crate::domain::{DomainId, Lent};
+use crate::domain::{DomainId, Lent, Receives};
 use crate::sys::Mr;
 use crate::{Error, Piece, PostError, ProtectionDomain, RemoteRegion, Result, mmio};
 
@@ -203,7 +203,7 @@ impl<K> Region<K> {
         let slice = self.slice(range)?;
         let offset = slice.sge.addr.wrapping_sub(self.addr) as usize;
         let host = if self.ptr.is_null() { 0 } else { self.ptr.expose_provenance() + offset };
-        Ok(Sink { slice, host })
+        Ok(Sink { slice, host, receives: self.registration.receives() })
     }
 }
 
@@ -238,7 +238,7 @@ impl Deref for Region<Frozen> {
 }
 
 impl Region<Opaque> {
-    /// A range for a READ to fill.
+    /// A range for a READ or a receive to fill.
     #[inline]
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
         self.writable(range)
@@ -246,7 +246,7 @@ impl Region<Opaque> {
 }
 
 impl Region<Shared> {
-    /// A range for a READ to fill.
+    /// A range for a READ or a receive to fill.
     #[inline]
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
         self.writable(range)
@@ -331,4 +331,13 @@ pub struct Sink<'a> {
     pub(crate) slice: Slice<'a>,
     /// Where the CPU finds it, or 0 if it cannot.
     pub(crate) host: usize,
+    pub(crate) receives: &'a Receives,
+}
+
+impl Sink<'_> {
+    /// The refusal of a sink that the CPU cannot write, by a queue whose data may arrive inside CQEs.
+    pub(crate) const UNREACHABLE: PostError = PostError::Unsupported(
+        "this queue may put data inside a CQE, from where it cannot be copied to opaque memory: \
+         create it without scatter-to-CQE, and say so when adopting it",
+    );
 }

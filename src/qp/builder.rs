@@ -7,8 +7,7 @@ use std::ptr::NonNull;
 use super::offloads::Offloads;
 use super::register::{BlueFlameRegister, OwnRegister, SharedRegister};
 use super::transport::{self, Dc, Ethernet, Rc, Reliable, Transport, Uc, Ud};
-use super::{QueuePair, create};
-use crate::recv::SrqCore;
+use super::{QueuePair, SrqCore, create};
 use crate::{Address, CqHandle, Error, ProtectionDomain, Result, Route, SharedReceiveQueue};
 
 #[derive(Clone, Debug)]
@@ -203,7 +202,8 @@ impl<T> QpBuilder<T> {
 
     /// Takes an application's `struct ibv_qp *`, which may be connected already, and never destroys
     /// it. Its CQs and SRQ must be the builder's. Its limits are the QP's own, but for a smaller
-    /// depth set here. Dropping the result resets the QP, so that buffers in flight are safe.
+    /// depth set here. Verbs rounds depths up, so one that is not set is lowered, by less than half, if
+    /// the CQ is too small for it. Dropping the result resets the QP, so that buffers in flight are safe.
     ///
     /// # Safety
     /// The QP must be in the builder's PD, and nothing may have been posted to it since it was made

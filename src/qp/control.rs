@@ -2,24 +2,19 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use mlx5_hwdefs::Transport;
 
 use super::QpLimits;
 use super::builder::Settings;
-use crate::failure::GENERAL;
-use crate::fallback::Rejected;
-use crate::health::Health;
-use crate::ledger::Direction;
-use crate::records::Marks;
-use crate::recv::RecvQueue;
+use crate::queue::verbs::Rejected;
+use crate::queue::{Direction, RecvQueue, Reservation, SendQueue, SharedState};
 use crate::route::Egress;
-use crate::send::SendQueue;
+use crate::sync::lock;
 use crate::sys::Qp;
 use crate::sys::verbs::*;
-use crate::window::Window;
 use crate::{Address, Error, ErrorKind, Failure, QpState, Result};
 
 const DEFAULT_READ_DEPTH: u8 = 16;
@@ -28,12 +23,14 @@ const RETRIES: i32 = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_
 
 /// A QP of any transport.
 ///
-/// The windows are dropped before `raw`, so the poller is told of this QP's end before its number
+/// The reservations are dropped before `raw`, so the poller is told of this QP's end before its number
 /// can be given to another.
 pub(super) struct Core {
     pub(super) sq: SendQueue,
     pub(super) rq: Option<RecvQueue>,
-    recv_window: Arc<Window>,
+    pub(super) receives: Arc<Reservation>,
+    /// Shared with the receive queue if that has been taken out: whether the QP has been stopped since.
+    pub(super) taken: Option<Arc<Mutex<bool>>>,
     pub(super) raw: Arc<Qp>,
     pub(super) limits: QpLimits,
     pub(super) egress: Egress,
@@ -50,7 +47,7 @@ impl Core {
     pub(super) fn new(
         sq: SendQueue,
         rq: Option<RecvQueue>,
-        recv_window: Arc<Window>,
+        receives: Arc<Reservation>,
         raw: Arc<Qp>,
         limits: QpLimits,
         egress: Egress,
@@ -60,7 +57,8 @@ impl Core {
         Self {
             sq,
             rq,
-            recv_window,
+            receives,
+            taken: None,
             raw,
             limits,
             egress,
@@ -72,8 +70,8 @@ impl Core {
         }
     }
 
-    pub(super) fn health(&self) -> &Health {
-        &self.recv_window.ledger.health
+    pub(super) fn state(&self) -> &SharedState {
+        &self.receives.queue.state
     }
 
     pub(super) fn set_psn(&mut self, psn: u32) {
@@ -93,7 +91,7 @@ impl Core {
         };
         if self.settings.transport == Transport::Rc {
             attr.qp_access_flags |= IBV_ACCESS_REMOTE_READ;
-            if self.sq.ring.limits.has_atomics() {
+            if self.sq.context().limits.has_atomics() {
                 attr.qp_access_flags |= IBV_ACCESS_REMOTE_ATOMIC;
             }
         }
@@ -160,7 +158,7 @@ impl Core {
     pub(super) fn resume_connected(&mut self, psn: u32) {
         self.set_psn(psn);
         self.receiving = true;
-        self.health().connected();
+        self.state().connected();
     }
 
     fn setup_error(&self, error: io::Error) -> Error {
@@ -168,7 +166,7 @@ impl Core {
     }
 
     pub(super) fn connect(&mut self, peer: &Address) -> Result<()> {
-        let state = self.health().state();
+        let state = self.state().get();
         if state != QpState::Unconnected {
             return Err(Error::new(ErrorKind::WrongState, state.refusal()));
         }
@@ -197,7 +195,7 @@ impl Core {
             self.abort(None)?;
             return Err(failed(error).note("reset the QP before trying again"));
         }
-        self.health().connected();
+        self.state().connected();
         Ok(())
     }
 
@@ -207,11 +205,11 @@ impl Core {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        if !self.health().is(QpState::Failed) {
+        if !self.state().is(QpState::Failed) {
             return Ok(());
         }
         let ends = self.ends(self.peer.as_ref());
-        Err(match (self.health().cause(), &self.rejection) {
+        Err(match (self.state().cause(), &self.rejection) {
             (Some(failure), Some(errno)) => {
                 Error::failed(failure, format!("{failure}; verbs refused it: {errno}; {ends}"))
             }
@@ -222,8 +220,8 @@ impl Core {
 
     /// Moves the QP to RESET, after which the device touches none of its memory and writes no CQE.
     fn halt(&mut self) -> io::Result<()> {
-        let (device, windows) =
-            (self.settings.pd.device(), [&self.sq.ring.window, &self.recv_window]);
+        let device = self.settings.pd.device();
+        self.taken.iter().for_each(|stopped| *lock(stopped) = true);
         // A reset loses the SRQ entry that the QP has taken, and on verbs the completions that have
         // not been collected. The error state keeps both, and lets no more messages in.
         let has_srq = self.settings.srq.is_some();
@@ -235,7 +233,8 @@ impl Core {
             let timeout = Duration::from_millis(if device.mlx5().is_some() { 1000 } else { 20 });
             device.events().await_last_wqe(self.address.qpn(), timeout);
         }
-        windows.iter().for_each(|window| window.cq.collect());
+        self.sq.context().reservation.cq.collect();
+        self.receives.cq.collect();
         match self.raw.set_state(IBV_QPS_RESET) {
             Err(error) if !device.is_removed(&error) => return Err(error),
             _ => {}
@@ -246,56 +245,64 @@ impl Core {
         Ok(())
     }
 
-    /// Halts the QP and has what is outstanding flushed. Gives the CQ indexes where its CQEs end.
-    fn stop(&mut self) -> Result<[u64; 2]> {
+    fn stop(&mut self) -> Result<()> {
         self.halt()
-            .map_err(|error| Error::os(format_args!("stop QP {:#x}", self.address.qpn()), error))?;
-        Ok([self.sq.ring.window.flush(), self.recv_window.flush()])
+            .map_err(|error| Error::os(format_args!("stop QP {:#x}", self.address.qpn()), error))
     }
 
     pub(super) fn abort(&mut self, cause: Option<Failure>) -> Result<()> {
-        self.health().fail(cause);
-        self.stop().map(drop)
+        self.state().fail(cause);
+        self.stop()?;
+        self.sq.context().reservation.flush();
+        self.receives.flush();
+        Ok(())
     }
 
     pub(super) fn reset(&mut self) -> Result<()> {
-        self.health().fail(None);
-        let floors = self.stop()?;
-        self.health().restart(floors);
+        if self.taken.as_ref().is_some_and(|stopped| Arc::strong_count(stopped) > 1) {
+            let message = "the QP's receive queue has been taken out: restore it before a reset";
+            return Err(Error::new(ErrorKind::WrongState, message));
+        }
+        self.state().fail(None);
+        self.stop()?;
+        let floors = [
+            self.sq.renew(),
+            self.rq.as_mut().map_or_else(|| self.receives.flush(), RecvQueue::renew),
+        ];
+        self.state().restart(floors);
         (self.peer, self.rejection) = (None, None);
-        self.initialise().inspect_err(|_| self.health().fail(None))
+        self.initialise().inspect_err(|_| self.state().fail(None))
     }
 
     /// Fails the QP, because verbs took only a part of what was rung.
     #[cold]
     #[inline(never)]
-    pub(super) fn reject(&mut self, direction: Direction, Rejected { position, errno }: Rejected) {
-        let window =
-            if direction == Direction::Send { &self.sq.ring.window } else { &self.recv_window };
-        let ledger = &window.ledger;
-        let (id, operation) = (ledger.id(position), ledger.tag(position).operation());
-        ledger.mark(position, Marks::REJECTED);
-        self.rejection = Some(io::Error::from_raw_os_error(errno.saturating_abs()));
+    pub(super) fn reject(&mut self, direction: Direction, rejected: Rejected) {
+        let failure = match &self.rq {
+            Some(rq) if direction == Direction::Recv => rq.note_rejected(rejected.seq),
+            _ => self.sq.note_rejected(rejected.seq),
+        };
+        self.rejection = Some(io::Error::from_raw_os_error(rejected.errno.saturating_abs()));
         // If even stopping fails, the requests stay outstanding until a reset or the drop.
-        let _ = self.abort(Some(Failure {
-            id,
-            qpn: self.address.qpn(),
-            operation,
-            syndrome: GENERAL,
-            vendor_syndrome: 0,
-        }));
+        let _ = self.abort(Some(failure));
     }
 }
 
 impl Drop for Core {
     fn drop(&mut self) {
-        if self.raw.is_inherited() || self.halt().is_err() {
+        let is_inherited = self.raw.is_inherited();
+        if self.taken.is_some() && !is_inherited {
+            self.state().fail(None);
+        }
+        if is_inherited || self.halt().is_err() {
             // The device may still use the buffers and the rings, and its CQEs carry the QP's
             // number, so none of them may be reused.
             std::mem::forget(self.raw.clone());
-            self.sq.ring.window.abandon();
-            self.recv_window.abandon();
-            self.settings.srq.iter().for_each(|srq| srq.window.abandon());
+            self.sq.context().reservation.abandon();
+            self.receives.abandon();
+            self.settings.srq.iter().for_each(|srq| srq.reservation.abandon());
+        } else if self.taken.is_some() {
+            self.receives.flush();
         }
     }
 }

@@ -15,16 +15,15 @@ use super::transport::qp_type;
 use crate::atomics::AtomicReplies;
 use crate::dma::{DoorbellRecord, Ring};
 use crate::error::at_most;
-use crate::fallback::{Reader, RecvTranslator, SendTranslator};
-use crate::health::Health;
-use crate::ledger::{Direction, Key, Ledger, Order};
 use crate::mmio::Register;
-use crate::recv::{Publisher, RecvLayout, RecvQueue};
+use crate::queue::verbs::{Reader, RecvTranslator, SendTranslator};
+use crate::queue::{
+    CqSpace, Doorbell, Publisher, RecvLayout, RecvQueue, Reservation, Ringer, Role, SendLimits,
+    SendQueue, SharedState, WorkQueue,
+};
 use crate::route::Egress;
-use crate::send::{Doorbell, SendLimits, SendQueue, SendRing};
 use crate::sys::verbs::*;
 use crate::sys::{Ah, Mlx5, Qp, QpSpec, ThreadDomain};
-use crate::window::Window;
 use crate::{CqHandle, Error, ErrorKind, Mtu, QpState, Result};
 
 pub(super) fn build(
@@ -86,6 +85,11 @@ impl Settings {
 
     fn recv_cq(&self) -> &CqHandle {
         self.srq.as_ref().map(|srq| &srq.cq).or(self.recv_cq.as_ref()).unwrap_or(&self.send_cq)
+    }
+
+    /// Those of the CQs for sends and for receives.
+    pub(super) fn spaces(&self) -> [&CqSpace; 2] {
+        [&self.send_cq.shared.space, &self.recv_cq().shared.space]
     }
 
     fn check(&self, thread_domain: Option<Arc<ThreadDomain>>) -> Result<QpSpec> {
@@ -164,8 +168,7 @@ struct Scatter {
 /// What differs between the back ends.
 struct Rings {
     send: Ring,
-    doorbell: Option<Doorbell>,
-    translator: Option<SendTranslator>,
+    ringer: Ringer,
     recv: Option<(RecvLayout, Publisher)>,
 }
 
@@ -183,45 +186,53 @@ fn assemble(
         None => translate(&settings, &raw, &shape, &send_limits, &egress)?,
     };
 
-    let health = Arc::new(Health::new(QpState::Unconnected));
-    let ledger = |direction, depth, scattered: bool, sges| {
-        let targets = if scattered && pd.device().direct().is_some() { sges } else { 0 };
-        Ledger::new(Key::new(raw.number(), direction), depth, targets, health.clone())
+    let [space, recv_space] = settings.spaces();
+    let both = (limits.send_depth + limits.recv_depth) as u64;
+    if std::ptr::eq(space, recv_space) && both > space.reservable() {
+        return Err(space.shortage(both));
+    }
+    let (state, is_direct) =
+        (Arc::new(SharedState::new(QpState::Unconnected)), pd.device().direct().is_some());
+    let mut sends =
+        WorkQueue::new(Role::Sq, raw.number(), rings.send.size() / WQEBB_BYTES, state.clone());
+    if scatter.replies && is_direct {
+        sends.expect_scatter(limits.send_depth, limits.send_sges, Some(pd.clone()));
+    }
+    let role = match &settings.srq {
+        Some(srq) => Role::SrqMember(srq.reservation.queue.clone()),
+        None if settings.transport == Transport::Ethernet && limits.recv_depth != 0 => {
+            Role::EthernetRq
+        }
+        None => Role::Rq,
     };
-    let mut sends = ledger(Direction::Send, limits.send_depth, scatter.replies, limits.send_sges);
-    sends.lender = sends.takes_scatter().then(|| pd.clone());
-    let mut receives =
-        ledger(Direction::Recv, limits.recv_depth, scatter.receives, limits.recv_sges);
+    let entries = rings.recv.as_ref().map_or(0, |(layout, _)| layout.entries());
+    let mut receives = WorkQueue::new(role, raw.number(), entries, state);
     if settings.transport == Transport::Ud {
         receives.grh_bytes = GRH_BYTES as u32;
     }
-    if let Some(srq) = &settings.srq {
-        receives.order = Order::Through(srq.window.ledger.clone());
+    if scatter.receives && is_direct {
+        receives.expect_scatter(limits.recv_depth, limits.recv_sges, Some(pd.clone()));
     }
-    let recv_mailbox = &settings.recv_cq().mailbox;
+    let recv_cq = &settings.recv_cq().shared;
     // In turn, since QPs that cross two CQs could deadlock with both held.
-    drop(settings.send_cq.mailbox.numbering());
-    let numbering = recv_mailbox.numbering();
-    if settings.transport == Transport::Ethernet && limits.recv_depth != 0 {
-        if recv_mailbox.has_frames() {
-            return Err(Error::invalid(
-                "the CQ takes the receives of an Ethernet QP already: give this one its own recv_cq",
-            ));
-        }
-        receives.take_frames();
+    drop(settings.send_cq.shared.numbering());
+    let numbering = recv_cq.numbering();
+    if matches!(receives.role, Role::EthernetRq) && recv_cq.has_ethernet_rq() {
+        return Err(Error::invalid(
+            "the CQ takes the receives of an Ethernet QP already: give this one its own recv_cq",
+        ));
     }
-    let send_window = Window::open(&settings.send_cq.mailbox, sends, limits.send_depth as u32)?;
-    let recv_window = Arc::new(Window::open(recv_mailbox, receives, limits.recv_depth as u32)?);
+    let sends = Reservation::open(&settings.send_cq.shared, sends, limits.send_depth as u32)?;
+    let receives = Arc::new(Reservation::open(recv_cq, receives, limits.recv_depth as u32)?);
     drop(numbering);
-    pd.add_borrower(&send_window.ledger);
+    pd.add_borrower(&sends.queue);
 
-    let send_ring =
-        SendRing::new(rings.send, send_window, send_limits, settings.transport, pd.id());
-    let sq = SendQueue::new(send_ring, rings.doorbell, rings.translator);
+    let sq =
+        SendQueue::new(rings.send, rings.ringer, sends, send_limits, settings.transport, pd.id());
     let rq = rings
         .recv
-        .map(|(layout, publisher)| RecvQueue::new(layout, recv_window.clone(), publisher, pd.id()));
-    Ok(Core::new(sq, rq, recv_window, raw, limits, egress, settings))
+        .map(|(layout, publisher)| RecvQueue::new(layout, receives.clone(), publisher, pd.id()));
+    Ok(Core::new(sq, rq, receives, raw, limits, egress, settings))
 }
 
 fn export(
@@ -244,16 +255,18 @@ fn export(
             NonNull::new(qp.bf_reg)?,
             if owns_register { qp.bf_size as usize } else { 0 },
         );
-        let doorbell =
-            Some(Doorbell { record: DoorbellRecord::new(qp.dbrec, DBREC_SEND)?, register });
+        let ringer = Ringer::Direct(Doorbell {
+            record: DoorbellRecord::new(qp.dbrec, DBREC_SEND)?,
+            register,
+        });
         if limits.recv_depth == 0 {
-            return Some(Rings { send, doorbell, translator: None, recv: None });
+            return Some(Rings { send, ringer, recv: None });
         }
         let stride = qp.rq_stride as usize;
         let ring = Ring::new(qp.rq_buf, qp.rq_wqe_cnt as usize * stride)?;
         let layout = RecvLayout { ring, stride, linked: false, sges: limits.recv_sges };
         let recv = Some((layout, Publisher::Direct(DoorbellRecord::new(qp.dbrec, DBREC_RECV)?)));
-        layout.holds(limits.recv_depth).then_some(Rings { send, doorbell, translator: None, recv })
+        layout.holds(limits.recv_depth).then_some(Rings { send, ringer, recv })
     };
     views().ok_or_else(|| {
         let message =
@@ -286,5 +299,5 @@ fn translate(
     let translator = SendTranslator::new(raw, reader, chain, limits.send_sges)?;
     let recv = (limits.recv_depth != 0)
         .then(|| RecvTranslator::for_qp(raw, limits.recv_depth, limits.recv_sges));
-    Ok(Rings { send, doorbell: None, translator: Some(translator), recv: recv.transpose()? })
+    Ok(Rings { send, ringer: Ringer::Verbs(Box::new(translator)), recv: recv.transpose()? })
 }

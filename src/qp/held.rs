@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use super::QueuePair;
-use crate::ledger::{Direction, Ledger};
-
+use crate::queue::{Direction, WorkQueue};
 use crate::{CompletionQueue, PostError, ProtectionDomain, Rc};
 
 impl QueuePair<Rc> {
@@ -24,55 +23,50 @@ impl QueuePair<Rc> {
         Arc::ptr_eq(&cq.as_ref().raw, &self.core.settings.send_cq.raw)
     }
 
-    fn ledger(&self, direction: Direction) -> Option<&Arc<Ledger>> {
+    fn queue(&self, direction: Direction) -> Option<&Arc<WorkQueue>> {
         match direction {
-            Direction::Send => Some(&self.core.sq.ring.window.ledger),
-            Direction::Recv => self.core.rq.as_ref().map(|rq| &rq.window.ledger),
+            Direction::Send => Some(self.core.sq.context().queue()),
+            Direction::Recv => self.core.rq.as_ref().map(|rq| &rq.reservation.queue),
         }
     }
 
     /// Whether data may arrive inside its CQEs.
     pub(crate) fn takes_scatter(&self) -> bool {
-        let ledgers = [Direction::Send, Direction::Recv].map(|direction| self.ledger(direction));
-        ledgers.into_iter().flatten().any(|ledger| ledger.takes_scatter())
+        let queues = [Direction::Send, Direction::Recv].map(|direction| self.queue(direction));
+        queues.into_iter().flatten().any(|queue| queue.takes_scatter())
     }
 
     /// Gives every send request a CQE, so that a wait can count them.
     pub(crate) fn signal_everything(&mut self) {
-        self.core.sq.ring.signal_each();
+        self.core.sq.signal_each();
     }
 
-    /// Lets receives keep dropped regions alive, as send requests do.
-    pub(crate) fn let_receives_borrow(&self) {
-        self.ledger(Direction::Recv).into_iter().for_each(|ledger| self.pd().add_borrower(ledger));
-    }
-
-    /// The position of the next request.
-    pub(crate) fn position(&self, direction: Direction) -> u64 {
+    /// The sequence number of the next request.
+    pub(crate) fn seq(&self, direction: Direction) -> u64 {
         match direction {
-            Direction::Send => self.core.sq.cursor.position,
-            Direction::Recv => self.core.rq.as_ref().map_or(0, |rq| rq.position),
+            Direction::Send => self.core.sq.seq(),
+            Direction::Recv => self.core.rq.as_ref().map_or(0, |rq| rq.seq()),
         }
     }
 
-    /// The position of the first request that the poller does not have.
+    /// The sequence number of the first request that the poller does not have.
     pub(crate) fn handed_over(&self, direction: Direction) -> u64 {
-        self.ledger(direction).map_or(0, |ledger| ledger.head())
+        self.queue(direction).map_or(0, |queue| queue.head())
     }
 
     /// What the doorbell record holds when it covers the requests before `end`.
     pub(crate) fn counter_at(&self, direction: Direction, end: u64) -> Result<u16, PostError> {
         match (direction, &self.core.rq) {
             (Direction::Send, _) => Ok(self.core.sq.counter_at(end)),
-            (Direction::Recv, Some(rq)) => Ok(end.wrapping_sub(rq.origin) as u16),
+            (Direction::Recv, Some(rq)) => Ok(rq.counter_at(end)),
             (Direction::Recv, None) => Err(super::NO_RECEIVE_QUEUE),
         }
     }
 
     /// Gives the poller the requests before `end`, which the device will release by itself.
     pub(crate) fn hand_over_until(&mut self, direction: Direction, end: u64) {
-        if let Some(ledger) = self.ledger(direction).filter(|ledger| ledger.head() < end) {
-            ledger.set_head(end);
+        if let Some(queue) = self.queue(direction).filter(|queue| queue.head() < end) {
+            queue.set_head(end);
         }
     }
 
@@ -82,13 +76,8 @@ impl QueuePair<Rc> {
             return;
         }
         let result = match (direction, &mut self.core.rq) {
-            (Direction::Recv, Some(rq)) => {
-                let position = std::mem::replace(&mut rq.position, end);
-                let result = rq.publish();
-                rq.position = position;
-                result
-            }
-            _ => self.core.sq.ring_until(&mut self.register.0, end),
+            (Direction::Recv, Some(rq)) => rq.publish_until(end),
+            _ => self.core.sq.ring_until(end, &mut self.register.0),
         };
         if let Err(rejected) = result {
             self.core.reject(direction, rejected);

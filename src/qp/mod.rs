@@ -1,14 +1,20 @@
 //! Queue pairs.
 
 mod builder;
+mod chain;
 mod control;
 mod create;
 mod held;
 #[cfg(feature = "rdmacm")]
 mod negotiated;
 mod offloads;
+mod receive_queue;
+mod receives;
 mod register;
+mod request;
+pub(crate) mod sends;
 mod shape;
+mod srq;
 mod transport;
 
 use std::ffi::c_void;
@@ -18,25 +24,32 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use builder::QpBuilder;
+pub use chain::Chain;
 use control::Core;
 pub(crate) use offloads::MAX_PIECES;
-pub use register::{BlueFlameRegister, DoorbellKind, OwnRegister, SharedRegister};
+pub use receive_queue::ReceiveQueue;
+pub use receives::PostRecv;
+use register::Exclusive;
+pub use register::{BlueFlameRegister, DoorbellKind, OwnRegister, SharedRegister, ThreadRegister};
+pub use request::{Request, kind};
+pub use sends::PostSend;
 pub use shape::QpLimits;
+pub(crate) use srq::SrqCore;
+pub use srq::{SharedReceiveQueue, SrqBuilder};
 pub use transport::{Connected, Dc, Ethernet, Rc, Reliable, Transport, Uc, Ud};
 
-use crate::ledger::Direction;
-use crate::mmio::Half;
-use crate::recv::RecvQueue;
-use crate::send::Poster;
+use crate::mmio::{Half, Threads};
+use crate::queue::{Direction, RecvQueue, Writer};
 use crate::sync::Deadline;
 use crate::sys::Qp;
 use crate::{
-    Address, Chain, Completion, CompletionQueue, Destination, Error, ErrorKind, PostError, QpState,
-    QueueCounters, Refused, Result, WqeTrace,
+    Address, Completion, CompletionQueue, Destination, Error, ErrorKind, PostError, QpState,
+    QueueCounters, Result, WqeTrace,
 };
 
-const NO_RECEIVE_QUEUE: PostError =
-    PostError::Unsupported("the QP has no receive queue: post to its SRQ, or set recv_depth");
+const NO_RECEIVE_QUEUE: PostError = PostError::Unsupported(
+    "the QP has no receive queue: post to its SRQ or to the queue that was taken out, or set recv_depth",
+);
 
 /// A send queue and a receive queue, of transport `T`. Whichever thread holds it posts to it, while
 /// another may poll its CQ.
@@ -51,25 +64,25 @@ pub struct QueuePair<T, R = OwnRegister> {
 
 impl Core {
     #[inline(always)]
-    fn ring(&mut self, half: &mut Half) {
-        if !self.sq.ring_by_shortcut(half) {
-            self.ring_otherwise(half);
+    fn ring(&mut self, half: &mut Half, threads: Threads) {
+        if !self.sq.ring(half, threads) {
+            self.ring_out_of_line(half);
         }
     }
 
     #[inline(never)]
-    fn ring_otherwise(&mut self, half: &mut Half) {
-        if let Err(rejected) = self.sq.ring_otherwise(half) {
+    fn ring_out_of_line(&mut self, half: &mut Half) {
+        if let Err(rejected) = self.sq.ring_until(self.sq.seq(), half) {
             self.reject(Direction::Send, rejected);
         }
     }
 
     fn signal_tail(&mut self, half: &mut Half) -> Result<(), PostError> {
-        let posted = match self.sq.has_unsignaled_tail() && self.health().is(QpState::Ready) {
+        let posted = match self.sq.has_unsignaled_tail() && self.state().is(QpState::Ready) {
             true => self.sq.post_hidden_nop(),
             false => Ok(()),
         };
-        self.ring(half);
+        self.ring(half, Threads::Any);
         posted
     }
 
@@ -105,16 +118,24 @@ impl Core {
 }
 
 impl<T> QueuePair<T> {
+    /// Makes it a QP that cannot be sent to another thread. On x86-64 that saves the barrier after each
+    /// BlueFlame copy, which on a card waits for the copy to leave the CPU.
+    pub fn pin_to_thread(self) -> QueuePair<T, ThreadRegister> {
+        QueuePair::new(self.core, ThreadRegister(self.register.0, PhantomData))
+    }
+}
+
+impl<T, R: Exclusive> QueuePair<T, R> {
     /// Hands the device every request posted since the last call, with one doorbell.
     #[inline(always)]
     pub fn ring(&mut self) {
-        self.core.ring(&mut self.register.0);
+        self.core.ring(self.register.half(), R::THREADS);
     }
 
     /// Rings, and if the newest request is unsignalled adds a hidden NOP, so that polling will
     /// retire them all. It is the part of [`drain`](Self::drain) for when another thread polls.
     pub fn signal_tail(&mut self) -> Result<(), PostError> {
-        self.core.signal_tail(&mut self.register.0)
+        self.core.signal_tail(self.register.half())
     }
 
     /// Rings, and polls `cq` until no send request is outstanding, signalled or not. Every
@@ -126,7 +147,7 @@ impl<T> QueuePair<T> {
         timeout: Duration,
         mut handle: impl FnMut(Completion),
     ) -> Result<()> {
-        self.core.drain(&mut self.register.0, cq, timeout, &mut handle)
+        self.core.drain(self.register.half(), cq, timeout, &mut handle)
     }
 }
 
@@ -143,7 +164,7 @@ impl<T> QueuePair<T, SharedRegister> {
     /// As [`ring`](QueuePair::ring), through the register that the QP was built to share.
     #[inline(always)]
     pub fn ring_on(&mut self, register: &mut BlueFlameRegister) -> Result<(), PostError> {
-        self.half(register).map(|half| self.core.ring(half))
+        self.half(register).map(|half| self.core.ring(half, Threads::Any))
     }
 
     /// As [`signal_tail`](QueuePair::signal_tail), through the shared register.
@@ -191,8 +212,8 @@ impl<T, R> QueuePair<T, R> {
     }
 
     #[inline(always)]
-    pub(crate) fn poster(&mut self) -> Poster<'_> {
-        self.core.sq.poster()
+    pub(crate) fn writer(&mut self) -> Writer<'_> {
+        self.core.sq.writer()
     }
 
     /// The verbs object, and the port that it is on.
@@ -213,19 +234,6 @@ impl<T, R> QueuePair<T, R> {
         }
     }
 
-    /// Posts all the requests that `build` makes, or if it gives an error, none. The error then
-    /// holds every buffer that they had taken. This is also the cheapest way to post a batch.
-    ///
-    /// A chain of up to half the queue's depth always fits in the end. A longer one may find the
-    /// rest held by unsignalled requests, and is refused with [`PostError::ChainTooLong`].
-    #[inline(always)]
-    pub fn chain<V>(
-        &mut self,
-        build: impl FnOnce(&mut Chain<'_, T>) -> Result<V, Refused>,
-    ) -> Result<V, Refused> {
-        self.core.sq.chain(build)
-    }
-
     /// What a peer needs to reach it. A reset changes the PSN, so exchange it again.
     pub fn address(&self) -> Address {
         self.core.address
@@ -238,7 +246,7 @@ impl<T, R> QueuePair<T, R> {
 
     /// Its state, as far as polling has shown.
     pub fn state(&self) -> QpState {
-        self.core.health().state()
+        self.core.state().get()
     }
 
     /// If it has failed, gives the first cause, apart from the flushes that followed, and both ends

@@ -6,8 +6,8 @@ use super::builder::Settings;
 use super::{Connected, Ethernet, QpBuilder, Rc, Reliable};
 use crate::atomics::{AtomicReplies, MaskedReplies};
 use crate::error::at_most;
+use crate::queue::{OffloadLimits, SendLimits};
 use crate::route::Egress;
-use crate::send::{OffloadLimits, SendLimits};
 use crate::sys::mlx5dv::*;
 use crate::{Error, Feature, LinkLayer, Result};
 

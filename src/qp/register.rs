@@ -4,9 +4,10 @@
 //! turns. So whoever rings needs `&mut` to the register's one [`Half`].
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
-use crate::mmio::Half;
+use crate::mmio::{Half, Threads};
 use crate::sys::ThreadDomain;
 use crate::{Backend, ProtectionDomain};
 
@@ -46,6 +47,35 @@ impl fmt::Display for DoorbellKind {
 /// Marks a QP that rings by itself.
 #[derive(Debug, Default)]
 pub struct OwnRegister(pub(super) Half);
+
+/// Marks a QP that rings by itself, and [stays on its thread](crate::QueuePair::pin_to_thread).
+#[derive(Debug)]
+pub struct ThreadRegister(pub(super) Half, pub(super) PhantomData<*const ()>);
+
+/// A register that a QP has to itself. No other crate can name this.
+pub trait Exclusive {
+    const THREADS: Threads;
+
+    fn half(&mut self) -> &mut Half;
+}
+
+impl Exclusive for OwnRegister {
+    const THREADS: Threads = Threads::Any;
+
+    #[inline(always)]
+    fn half(&mut self) -> &mut Half {
+        &mut self.0
+    }
+}
+
+impl Exclusive for ThreadRegister {
+    const THREADS: Threads = Threads::One;
+
+    #[inline(always)]
+    fn half(&mut self) -> &mut Half {
+        &mut self.0
+    }
+}
 
 /// Marks a QP that rings through a [`BlueFlameRegister`].
 #[derive(Debug)]

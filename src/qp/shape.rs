@@ -6,8 +6,7 @@ use mlx5_hwdefs::{DS_BYTES, InlineSeg, MAX_DS, Transport};
 
 use super::builder::Settings;
 use crate::error::at_most;
-use crate::recv::RecvLayout;
-use crate::send::SendLimits;
+use crate::queue::{CqSpace, RecvLayout, SendLimits};
 use crate::sys::verbs::ibv_qp_cap;
 use crate::sys::{Qp, QpSpec};
 use crate::{DeviceInfo, Error, ErrorKind, Feature, Result};
@@ -90,7 +89,7 @@ impl Shape {
             .max(settings.offload_ds());
         let depth =
             |asked: Option<usize>, granted: u32| asked.unwrap_or(usize::MAX).min(granted as usize);
-        let limits = QpLimits {
+        let mut limits = QpLimits {
             send_depth: depth(settings.send_depth, cap.max_send_wr)
                 .min(MAX_WQEBBS / mlx5_hwdefs::wqebbs(ds)),
             recv_depth: if !settings.has_receive_queue() {
@@ -107,10 +106,39 @@ impl Shape {
                 "the QP has no send queue: create it with at least one request and one SGE",
             ));
         }
+        let QpLimits { send_depth, recv_depth, .. } = &mut limits;
+        let sends = (send_depth, settings.send_depth.is_some());
+        let receives = (recv_depth, settings.recv_depth.is_some());
+        match settings.spaces() {
+            [both, other] if std::ptr::eq(both, other) => shrink_to_fit(both, [sends, receives]),
+            [send_space, recv_space] => {
+                shrink_to_fit(send_space, [sends, (&mut 0, true)]);
+                shrink_to_fit(recv_space, [(&mut 0, true), receives]);
+            }
+        }
         // On verbs a header takes an SGE, and this QP was made without a spare one.
         let sges_after_header = send_sges - usize::from(settings.pd.device().direct().is_none());
         let device_inline = if transport == Transport::Ethernet { 0 } else { cap.max_inline_data };
         Ok(Self { limits, sges_after_header, ds, device_inline })
+    }
+}
+
+/// Lowers the depths that a provider granted, in proportion, if that makes them fit a CQ. Each comes
+/// with whether the caller has set it. Rounding up less than doubles a depth, so none loses half.
+fn shrink_to_fit(
+    space: &CqSpace,
+    [(first, is_first_set), (second, is_second_set)]: [(&mut usize, bool); 2],
+) {
+    let least = |depth: usize, is_set| if is_set { depth } else { depth.min(depth / 2 + 1) };
+    let (least_first, least_second) = (least(*first, is_first_set), least(*second, is_second_set));
+    let room = space.reservable() as usize;
+    if (least_first + least_second..*first + *second).contains(&room) {
+        let share = *first * room / (*first + *second);
+        *first = share.clamp(
+            least_first.max(room.saturating_sub(*second)),
+            (*first).min(room - least_second),
+        );
+        *second = room - *first;
     }
 }
 

@@ -189,8 +189,8 @@ impl Matching {
         let is_whole = len as usize <= buffer.capacity() && entry.cqe.tm_event().is_some();
         let Some(peer) = peer.filter(|_| is_whole) else { return Err(buffer) };
         match entry.data() {
-            Some(data) => buffer.scatter(data),
-            None => buffer.set_filled(len, 0),
+            Some(data) => _ = buffer.scatter(data),
+            None => _ = buffer.set_filled(len, 0),
         }
         match (buffer.first().copied().map(TmhOp), Tmh::parse(&buffer)) {
             _ if is_counted => {

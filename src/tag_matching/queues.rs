@@ -222,7 +222,9 @@ impl Queues {
         let cqe = unsafe { ring.load(index) };
         let first_half = match cqe.op_own.format() {
             // SAFETY: as above.
-            CqeFormat::Scatter64 => unsafe { ring.load_first_half(index) },
+            format @ CqeFormat::Scatter64 => {
+                unsafe { ring.scattered(ring.entry(index), format) }.try_into().ok()
+            }
             _ => None,
         };
         self.polled += 1;

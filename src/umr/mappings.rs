@@ -7,8 +7,8 @@
 use std::sync::{Arc, Weak};
 
 use crate::PostError;
-use crate::ledger::Ledger;
 use crate::memory::Registration;
+use crate::queue::WorkQueue;
 use crate::sys::KeyHandle;
 
 pub(super) struct Mappings {
@@ -20,8 +20,8 @@ pub(super) struct Mappings {
 
 struct Mapping {
     _regions: Vec<Arc<Registration>>,
-    queue: Weak<Ledger>,
-    position: u64,
+    queue: Weak<WorkQueue>,
+    seq: u64,
     /// The queue's count of errors when it was posted.
     errors: (u64, u64),
 }
@@ -30,7 +30,7 @@ impl Mapping {
     fn has_succeeded(&self) -> bool {
         // An error is counted before its request is retired.
         let is_clean =
-            |queue: Arc<Ledger>| queue.tail() > self.position && queue.errors() == self.errors;
+            |queue: Arc<WorkQueue>| queue.tail() > self.seq && queue.errors() == self.errors;
         self.queue.upgrade().is_some_and(is_clean)
     }
 }
@@ -45,10 +45,10 @@ impl Mappings {
     }
 
     /// Requests on two queues may run in any order, so a key must be with one at a time.
-    pub(super) fn check_turn(&self, queue: &Arc<Ledger>) -> Result<(), PostError> {
-        let last = self.posted.last().and_then(|last| Some((last.queue.upgrade()?, last.position)));
+    pub(super) fn check_turn(&self, queue: &Arc<WorkQueue>) -> Result<(), PostError> {
+        let last = self.posted.last().and_then(|last| Some((last.queue.upgrade()?, last.seq)));
         match last {
-            Some((other, position)) if !Arc::ptr_eq(&other, queue) && other.tail() <= position => {
+            Some((other, seq)) if !Arc::ptr_eq(&other, queue) && other.tail() <= seq => {
                 Err(PostError::Invalid(
                     "a request on this key is outstanding on another QP: drain that first",
                 ))
@@ -57,16 +57,16 @@ impl Mappings {
         }
     }
 
-    /// Notes the request at `position`, which has not been rung yet.
+    /// Notes the request at `seq`, which has not been rung yet.
     pub(super) fn push(
         &mut self,
-        queue: &Arc<Ledger>,
-        position: u64,
+        queue: &Arc<WorkQueue>,
+        seq: u64,
         regions: Vec<Arc<Registration>>,
     ) {
         self.settle();
         let (queue, errors) = (Arc::downgrade(queue), queue.errors());
-        self.posted.push(Mapping { _regions: regions, queue, position, errors });
+        self.posted.push(Mapping { _regions: regions, queue, seq, errors });
     }
 
     pub(super) fn settle(&mut self) {

@@ -125,7 +125,10 @@ impl IndirectKey {
     /// A range for a READ to fill. No piece may be of a frozen region.
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
         let slice = self.slice(range)?;
-        self.key.is_writable.then_some(Sink { slice, host: 0 }).ok_or(layout::FROZEN)
+        self.key
+            .is_writable
+            .then_some(Sink { slice, host: 0, receives: self.key.mappings.receives() })
+            .ok_or(layout::FROZEN)
     }
 }
 

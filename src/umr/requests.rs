@@ -1,7 +1,7 @@
 //! The requests that change a key.
 //!
 //! They change the key's own record too, which a chain could not take back, so a chain has none.
-//! The request after one is fenced as it is rung.
+//! The send queue fences the request after one.
 
 #![allow(unsafe_code)]
 
@@ -12,10 +12,8 @@ use mlx5_hwdefs::{MkeyAccess, MkeyContextSeg, MkeyMask, Opcode, UmrCtrlSeg, UmrF
 use super::layout::FROZEN;
 use super::{IndirectKey, Key, Layout, MemoryKey, Piece, Window};
 use crate::dma::Segment;
-use crate::send::{Poster, Prefix, SendRing, Wqe};
-use crate::{
-    Access, Connected, Operation, PostError, QueuePair, Rc, RemoteRegion, Request, fallback, kind,
-};
+use crate::queue::{SendContext, Writer, verbs};
+use crate::{Access, Connected, Operation, PostError, QueuePair, Rc, RemoteRegion, Request, kind};
 
 /// The mapping, binding or invalidation of a key.
 pub struct Change<'q> {
@@ -37,7 +35,7 @@ impl fmt::Debug for Change<'_> {
     }
 }
 
-impl<'q> Poster<'q> {
+impl<'q> Writer<'q> {
     fn change(self, key: &'q mut Key, action: Action<'q>) -> Request<'q, Change<'q>> {
         let operation = match action {
             Action::Map(..) => Operation::Map,
@@ -45,7 +43,7 @@ impl<'q> Poster<'q> {
             Action::Invalidate => Operation::Invalidate,
         };
         Request {
-            wqe: Wqe::new(self, operation, Opcode::UMR, Prefix::None),
+            wqe: self.start(operation, Opcode::UMR, Self::ANY, &[]),
             kind: Change { key, action },
         }
     }
@@ -61,13 +59,13 @@ impl<T: Connected, R> QueuePair<T, R> {
         piece: Piece<'q>,
         access: Access,
     ) -> Request<'q, Change<'q>> {
-        self.poster().change(&mut window.key, Action::Bind(piece, access))
+        self.writer().change(&mut window.key, Action::Bind(piece, access))
     }
 
     /// Starts the invalidation of a window or an indirect key. Add a [fence](Request::fence) if an
     /// earlier READ may still be filling it.
     pub fn invalidate<'q>(&'q mut self, key: &'q mut impl MemoryKey) -> Request<'q, Change<'q>> {
-        self.poster().change(key.key().0, Action::Invalidate)
+        self.writer().change(key.key().0, Action::Invalidate)
     }
 }
 
@@ -83,15 +81,15 @@ impl<R> QueuePair<Rc, R> {
         layout: Layout<'q>,
         access: Access,
     ) -> Request<'q, Change<'q>> {
-        self.poster().change(&mut key.key, Action::Map(layout, access, key.pieces))
+        self.writer().change(&mut key.key, Action::Map(layout, access, key.pieces))
     }
 
     /// Starts a SEND that also invalidates a window of the peer's, which its completion shows as
     /// [`invalidated`](crate::Completion::invalidated).
     #[inline(always)]
     pub fn send_invalidating(&mut self, window: RemoteRegion) -> Request<'_, kind::Plain> {
-        let mut wqe = Wqe::new(self.poster(), Operation::Send, Opcode::SEND_INVAL, Prefix::None);
-        wqe.immediate = window.rkey();
+        let mut wqe = self.writer().start(Operation::Send, Opcode::SEND_INVAL, Writer::ANY, &[]);
+        wqe.set_immediate(window.rkey());
         Request { wqe, kind: kind::Plain }
     }
 }
@@ -108,32 +106,32 @@ impl<'q> Request<'q, Change<'q>> {
     /// Posts it. Unlike other requests it allocates, to remember the regions.
     pub fn post(self) -> Result<(), PostError> {
         let Self { mut wqe, kind: Change { key, action } } = self;
-        let (queue, ledger) = (wqe.queue(), &wqe.queue().window.ledger);
+        let (queue, seq) = (wqe.context(), wqe.seq());
         let layout = action.layout();
         wqe.check_domain(key.domain)?;
         layout.pieces().try_for_each(|piece| wqe.check_domain(piece.domain))?;
-        key.mappings.check_turn(ledger)?;
+        key.mappings.check_turn(queue.queue())?;
         let Plan { flags, mask, context, token } = action.plan(key, queue)?;
 
         let entries = layout.translation().count();
         let ctrl: [Segment; 3] = zerocopy::transmute!(UmrCtrlSeg::new(flags, entries, mask));
         let context: [Segment; 4] = zerocopy::transmute!(context);
         let objects = match action {
-            Action::Bind(piece, _) if queue.is_translated => {
-                Some(fallback::bind_objects(key.mappings.handle(), piece.registration))
+            Action::Bind(piece, _) if queue.is_verbs => {
+                Some(verbs::bind_objects(key.mappings.handle(), piece.registration))
             }
             _ => None,
         };
         let padded = layout.translation().chain(objects).chain(iter::repeat(Segment::default()));
         let list = padded.take(UmrCtrlSeg::list_ds(entries));
-        wqe.immediate = key.token.rkey();
+        wqe.set_immediate(key.token.rkey());
         key.mappings.note_borrow();
         // SAFETY: the key is kept until the request has been retired, and the regions for as long
         // as the device may have this mapping. It gives no right to write what is frozen.
-        let position = unsafe { wqe.post_segments(ctrl.into_iter().chain(context).chain(list)) }?;
+        unsafe { wqe.post_umr(ctrl.into_iter().chain(context).chain(list)) }?;
 
         let regions = layout.pieces().map(|piece| piece.registration.clone());
-        key.mappings.push(ledger, position, regions.collect());
+        key.mappings.push(queue.queue(), seq, regions.collect());
         (key.token, key.is_writable) = (token, is_writable(&layout));
         key.was_aliased |= layout.start().is_some();
         Ok(())
@@ -149,7 +147,7 @@ impl<'q> Action<'q> {
         }
     }
 
-    fn plan(self, key: &Key, queue: &SendRing) -> Result<Plan, PostError> {
+    fn plan(self, key: &Key, queue: &SendContext) -> Result<Plan, PostError> {
         let (built_for, layout, rkey) = (queue.limits.offloads, self.layout(), key.token.rkey());
         let (start, identity) = (layout.start().unwrap_or(0), MkeyMask::FREE | MkeyMask::KEY);
         let refuse = |why| Err(PostError::Unsupported(why));
@@ -193,7 +191,7 @@ impl<'q> Action<'q> {
                         | MkeyMask::ACCESS,
                     context: MkeyContextSeg::new(
                         rights(&layout, access)?,
-                        queue.ledger().qpn,
+                        queue.queue().qpn,
                         tag,
                         start,
                         len,

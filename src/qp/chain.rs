@@ -1,0 +1,65 @@
+//! Posting several requests, all or none.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use super::QueuePair;
+use crate::queue::{Cursor, Writer};
+use crate::{PostError, Refused};
+
+/// A QP inside [`chain`](QueuePair::chain), with the same operations.
+pub struct Chain<'q, T> {
+    cursor: &'q mut Cursor,
+    transport: PhantomData<T>,
+}
+
+impl<'q, T> Chain<'q, T> {
+    #[inline(always)]
+    pub(crate) fn new(cursor: &'q mut Cursor) -> Self {
+        Self { cursor, transport: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn writer(&mut self) -> Writer<'_> {
+        self.cursor.writer()
+    }
+}
+
+impl<T> fmt::Debug for Chain<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Chain").field("qpn", &self.cursor.qpn()).finish_non_exhaustive()
+    }
+}
+
+impl<T, R> QueuePair<T, R> {
+    /// Posts all the requests that `build` makes, or if it gives an error, none. The error then
+    /// holds every buffer that they had taken. This is also the cheapest way to post a batch.
+    ///
+    /// A chain of up to half the queue's depth always fits in the end. A longer one may find the
+    /// rest held by unsignalled requests, and is refused with [`PostError::ChainTooLong`].
+    #[inline(always)]
+    pub fn chain<V>(
+        &mut self,
+        build: impl FnOnce(&mut Chain<'_, T>) -> Result<V, Refused>,
+    ) -> Result<V, Refused> {
+        self.core.sq.chain(
+            #[inline(always)]
+            |cursor| build(&mut Chain::new(cursor)),
+            Refused::after,
+        )
+    }
+
+    /// As [`chain`](Self::chain), with an error type of the caller's. After an error the buffers that
+    /// the requests had taken are dropped, which returns those of a [pool](crate::Pool) to it.
+    #[inline(always)]
+    pub fn try_chain<V, E: From<PostError>>(
+        &mut self,
+        build: impl FnOnce(&mut Chain<'_, T>) -> Result<V, E>,
+    ) -> Result<V, E> {
+        self.core.sq.chain(
+            #[inline(always)]
+            |cursor| build(&mut Chain::new(cursor)),
+            |error, _buffers| error,
+        )
+    }
+}

@@ -1,0 +1,103 @@
+//! A QP's receive queue, on another thread than its send queue.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use super::QueuePair;
+use crate::queue::RecvQueue;
+use crate::sync::lock;
+use crate::sys::Qp;
+use crate::{PostError, ProtectionDomain, QueueCounters};
+
+/// The receive queue of a [`QueuePair`], [taken out](QueuePair::take_receive_queue) so that another
+/// thread can post to it. Neither half takes a lock on a card.
+///
+/// When the QP is aborted or dropped, this refuses further receives, and those that it holds are
+/// flushed. One that is posted at that very moment is flushed when this is restored, or when both
+/// halves have been dropped.
+pub struct ReceiveQueue {
+    /// Boxed, so that a refusal can give it back cheaply. Present until it is restored.
+    queue: Option<Box<RecvQueue>>,
+    stopped: Arc<Mutex<bool>>,
+    /// After the queue, which tells the poller of its end before the QP's number is free.
+    raw: Arc<Qp>,
+    /// Keeps dropped regions registered while receives may write them.
+    _pd: ProtectionDomain,
+}
+
+impl<T, R> QueuePair<T, R> {
+    /// Takes out the receive queue, which leaves the send half. Gives `None` if the QP has no receive
+    /// queue of its own, or if that has been taken.
+    ///
+    /// The QP cannot be [reset](Self::reset) until the queue is [restored](Self::restore_receive_queue)
+    /// or dropped. An [adopted](crate::QpBuilder::adopt) QP must stay alive until both halves are dropped.
+    pub fn take_receive_queue(&mut self) -> Option<ReceiveQueue> {
+        let (mut queue, stopped) = (Box::new(self.core.rq.take()?), Arc::<Mutex<bool>>::default());
+        queue.share_stop(Some(stopped.clone()));
+        self.core.taken = Some(stopped.clone());
+        let (raw, _pd) = (self.core.raw.clone(), self.core.settings.pd.clone());
+        Some(ReceiveQueue { queue: Some(queue), stopped, raw, _pd })
+    }
+
+    /// Puts back the receive queue that was taken out. That of another QP is given back.
+    pub fn restore_receive_queue(&mut self, mut half: ReceiveQueue) -> Result<(), ReceiveQueue> {
+        let is_ours = Arc::ptr_eq(&half.raw, &self.core.raw);
+        let Some(mut queue) = half.queue.take_if(|_| is_ours) else { return Err(half) };
+        queue.share_stop(None);
+        if *lock(&half.stopped) {
+            queue.rewind();
+            queue.reservation.flush();
+        }
+        (self.core.rq, self.core.taken) = (Some(*queue), None);
+        Ok(())
+    }
+}
+
+impl ReceiveQueue {
+    #[inline(always)]
+    pub(super) fn recv_queue(&mut self) -> Result<&mut RecvQueue, PostError> {
+        let queue = self.queue.as_deref_mut().ok_or(super::NO_RECEIVE_QUEUE)?;
+        queue.check_state().map(|()| queue)
+    }
+
+    #[inline(always)]
+    pub(super) fn publish_receives(&mut self) {
+        if let Some(queue) = &mut self.queue
+            && let Err(rejected) = queue.publish()
+        {
+            // Only the other half can stop the QP, and that flushes them.
+            queue.reservation.queue.state.fail(Some(queue.note_rejected(rejected.seq)));
+        }
+    }
+
+    /// The receives that it would take now.
+    pub fn free(&self) -> usize {
+        self.queue.as_deref().map_or(0, RecvQueue::free)
+    }
+
+    /// Its counters.
+    pub fn counters(&self) -> QueueCounters {
+        self.queue.as_deref().map(RecvQueue::counters).unwrap_or_default()
+    }
+}
+
+impl Drop for ReceiveQueue {
+    fn drop(&mut self) {
+        if let Some(queue) = &mut self.queue {
+            queue.rewind();
+            if self.raw.is_inherited() {
+                // A forked child may not even have the CQ's ring mapped.
+                queue.reservation.abandon();
+            }
+        }
+    }
+}
+
+impl fmt::Debug for ReceiveQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReceiveQueue")
+            .field("qpn", &format_args!("{:#x}", self.raw.number()))
+            .field("counters", &self.counters())
+            .finish()
+    }
+}

@@ -1,0 +1,235 @@
+//! Shared receive queues.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use mlx5_hwdefs::doorbell::DBREC_RECV;
+
+use crate::dma::{DoorbellRecord, Ring};
+use crate::error::at_most;
+use crate::queue::verbs::{RecvTranslator, Rejected};
+use crate::queue::{Publisher, RecvLayout, RecvQueue, Reservation, WorkQueue};
+use crate::sys::{Mlx5, Srq};
+use crate::{
+    CqHandle, Error, ErrorKind, PostError, ProtectionDomain, QueueCounters, QueueId, Result,
+};
+
+/// An entry's index has 16 bits, and one entry is always held back.
+const MAX_DEPTH: u32 = u16::MAX as u32;
+
+/// Settings for a [`SharedReceiveQueue`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SrqBuilder {
+    pd: ProtectionDomain,
+    cq: CqHandle,
+    depth: usize,
+    sges: usize,
+}
+
+impl ProtectionDomain {
+    /// Starts an SRQ. The receives of all its QPs complete in `cq`.
+    #[doc(alias("ibv_create_srq"))]
+    pub fn srq(&self, cq: impl AsRef<CqHandle>) -> SrqBuilder {
+        SrqBuilder { pd: self.clone(), cq: cq.as_ref().clone(), depth: 128, sges: 1 }
+    }
+}
+
+impl SrqBuilder {
+    /// The receives that it can hold. Default 128.
+    pub fn depth(self, depth: usize) -> Self {
+        Self { depth, ..self }
+    }
+
+    /// The longest scatter list. Default 1.
+    pub fn sges(self, sges: usize) -> Self {
+        Self { sges: sges.max(1), ..self }
+    }
+
+    /// Makes the SRQ.
+    pub fn build(self) -> Result<SharedReceiveQueue> {
+        let info = self.pd.device().info();
+        if info.max_srq_depth == 0 {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("{} has no SRQs: give each QP its own receives", info.name),
+            ));
+        }
+        if self.depth == 0 {
+            return Err(Error::invalid("an SRQ needs a depth of at least 1"));
+        }
+        let depth = at_most(
+            "the SRQ's depth",
+            self.depth,
+            info.max_srq_depth.min(MAX_DEPTH) as usize,
+            &info.name,
+        )?;
+        let sges =
+            at_most("the SRQ's SGE count", self.sges, info.max_srq_sges as usize, &info.name)?;
+        let raw = Srq::new(self.pd.raw().clone(), depth as u32, sges as u32).map_err(|error| {
+            let bytes = (2 * depth + 1).next_power_of_two() * RecvLayout::stride_for(sges, true);
+            Error::pinning(format_args!("make an SRQ of depth {depth}"), bytes, error)
+        })?;
+        self.assemble(raw)
+    }
+
+    /// Takes an application's `struct ibv_srq *`, and never destroys it. The depth and the SGE count
+    /// are the builder's, or the SRQ's own where those are smaller.
+    ///
+    /// # Safety
+    /// The SRQ must be fresh, and in the builder's PD. From now on only this crate may post to it,
+    /// and only QPs that this crate drives may use it. It must stay alive until the result and
+    /// those QPs have been dropped, and can then only be destroyed.
+    pub unsafe fn adopt(mut self, srq: NonNull<c_void>) -> Result<SharedReceiveQueue> {
+        // SAFETY: passed on to the caller.
+        let raw = unsafe { Srq::adopt(self.pd.raw().clone(), srq.cast()) };
+        let raw = raw.ok_or_else(|| {
+            Error::invalid("the SRQ belongs to another context: adopt that context first")
+        })?;
+        let granted = raw.query().map_err(|error| Error::os("query the SRQ", error))?;
+        let depth = match self.pd.device().mlx5() {
+            // The query also counts libmlx5's reserve for page faults, which takes no posts.
+            Some(mlx5) => raw.export(mlx5).map_err(|error| Error::os("export an SRQ", error))?.tail,
+            None => granted.max_wr,
+        };
+        self.depth = self.depth.clamp(1, depth.clamp(1, MAX_DEPTH) as usize);
+        self.sges = self.sges.min(granted.max_sge.max(1) as usize);
+        self.assemble(raw)
+    }
+
+    fn assemble(self, raw: Srq) -> Result<SharedReceiveQueue> {
+        let Self { pd, cq, depth, sges } = self;
+        if !cq.device.is(pd.device()) {
+            return Err(Error::invalid("the CQ belongs to another device than the SRQ"));
+        }
+        let raw = Arc::new(raw);
+        let (layout, publisher) = match pd.device().direct() {
+            Some(mlx5) => export(mlx5, &raw, sges)?,
+            None => RecvTranslator::for_srq(&raw, depth, sges)?,
+        };
+        let mut shared = WorkQueue::srq(depth);
+        if pd.device().direct().is_some() {
+            shared.expect_scatter(depth, sges, Some(pd.clone()));
+        }
+        let reservation = Arc::new(Reservation::open(&cq.shared, shared, depth as u32)?);
+        let queue = RecvQueue::new(layout, reservation.clone(), publisher, pd.id());
+        Ok(SharedReceiveQueue { queue, core: SrqCore { reservation, raw, cq, pd } })
+    }
+}
+
+fn export(mlx5: &Mlx5, raw: &Srq, sges: usize) -> Result<(RecvLayout, Publisher)> {
+    let srq = raw.export(mlx5).map_err(|error| Error::os("export an SRQ", error))?;
+    let (entries, stride) = (srq.tail as usize + 1, srq.stride as usize);
+    // SAFETY: libmlx5 keeps these alive with the SRQ, which outlives its queue.
+    let views = || unsafe {
+        let layout =
+            RecvLayout { ring: Ring::new(srq.buf, entries * stride)?, stride, linked: true, sges };
+        Some((layout, Publisher::Direct(DoorbellRecord::new(srq.dbrec, DBREC_RECV)?)))
+    };
+    let views = views().filter(|(layout, _)| srq.head == 0 && entries > 1 && layout.holds(entries));
+    views.ok_or_else(|| {
+        Error::invalid("the SRQ has been used, or its layout is unknown: adopt a fresh one")
+    })
+}
+
+/// What an SRQ's QPs share with it. The last to go flushes the receives that are left.
+#[derive(Clone)]
+pub(crate) struct SrqCore {
+    pub(crate) reservation: Arc<Reservation>,
+    pub(crate) raw: Arc<Srq>,
+    pub(crate) cq: CqHandle,
+    pub(crate) pd: ProtectionDomain,
+}
+
+impl fmt::Debug for SrqCore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.raw.as_ptr().fmt(f)
+    }
+}
+
+/// Receives that any of several QPs may consume. They complete in any order, all in one CQ.
+///
+/// A QP that fails or is dropped leaves them posted. They are flushed when the SRQ and all its QPs
+/// have been dropped.
+pub struct SharedReceiveQueue {
+    queue: RecvQueue,
+    pub(crate) core: SrqCore,
+}
+
+impl SharedReceiveQueue {
+    #[inline(always)]
+    pub(super) fn recv_queue(&mut self) -> Result<&mut RecvQueue, PostError> {
+        Ok(&mut self.queue)
+    }
+
+    #[inline(always)]
+    pub(super) fn publish_receives(&mut self) {
+        if let Err(rejected) = self.queue.publish() {
+            self.complete_rejected(rejected);
+        }
+    }
+
+    /// The device never saw these, so they can fail alone.
+    #[cold]
+    fn complete_rejected(&self, rejected: Rejected) {
+        self.core.reservation.reject(rejected.seq..self.queue.seq());
+    }
+
+    /// The receives that it can hold.
+    pub fn depth(&self) -> usize {
+        self.core.reservation.depth as usize
+    }
+
+    /// The receives that it would take now.
+    pub fn free(&self) -> usize {
+        self.queue.free()
+    }
+
+    /// Its counters.
+    pub fn counters(&self) -> QueueCounters {
+        self.queue.counters()
+    }
+
+    /// Asks for one [`Event::SrqLimitReached`](crate::Event::SrqLimitReached) when fewer than
+    /// `limit` receives are left.
+    pub fn set_limit(&self, limit: usize) -> Result<()> {
+        let limit = at_most("the SRQ's limit", limit, self.depth(), "its depth")?;
+        self.core
+            .raw
+            .set_limit(limit as u32)
+            .map_err(|error| Error::os("set the SRQ's limit", error))
+    }
+
+    /// What an [`Event`](crate::Event) calls it.
+    pub fn id(&self) -> QueueId {
+        QueueId(self.as_raw().addr())
+    }
+
+    /// The `struct ibv_srq *`. Never post to it through verbs.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.core.raw.as_ptr().cast()
+    }
+}
+
+impl Drop for SharedReceiveQueue {
+    fn drop(&mut self) {
+        self.queue.rewind();
+        if self.core.raw.is_inherited() {
+            // A forked child may not even have the CQ's ring mapped.
+            self.core.reservation.abandon();
+        }
+    }
+}
+
+impl fmt::Debug for SharedReceiveQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedReceiveQueue")
+            .field("depth", &self.depth())
+            .field("counters", &self.counters())
+            .finish()
+    }
+}

@@ -1,0 +1,178 @@
+//! The decision on a request that is not simply below its queue's limit.
+//!
+//! A post compares its sequence number with one limit. Whatever needs more thought lowers that limit:
+//! a full queue, a forced signal, CQ credits, or the fence after a UMR.
+
+#![allow(unsafe_code)]
+
+use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, Transport};
+
+use super::slot::Metadata;
+use super::wqe::{DEFERRED, inline_bytes};
+use super::{Cursor, SendContext};
+use crate::{Buffer, PostError, QpState, Refused};
+
+impl Cursor {
+    /// Posts the WQE at `start`, whose message is longer than its `room`, or refuses it.
+    ///
+    /// # Safety
+    /// The WQE must be whole, and lie in the staging area or at the producer counter.
+    #[cold]
+    #[inline(never)]
+    pub(super) unsafe fn commit_staged(
+        &mut self,
+        start: *mut u8,
+        room: i64,
+        metadata: Metadata,
+        buffer: Option<Buffer>,
+    ) -> Result<(), Refused> {
+        let (context, seq) = (self.context(), self.producer.seq);
+        if let Err(error) = context.admit(seq, self.chain_start, metadata.len, room) {
+            return Err(Refused::new(error, buffer));
+        }
+        // SAFETY: passed on to the caller.
+        let ctrl = unsafe { &mut *start.cast::<CtrlSeg>() };
+        if seq + 1 - self.producer.signaled_end >= context.signal_interval.get() {
+            ctrl.flags |= CtrlFlags::SIGNALED;
+        }
+        // A full fence holds the request back until the UMR is done too.
+        if context.after_umr.get() == Some(seq) && !ctrl.flags.contains(CtrlFlags::FENCE) {
+            ctrl.flags |= CtrlFlags::SMALL_FENCE;
+        }
+        let (flags, bytes, is_umr) =
+            (ctrl.flags, ctrl.ds() * DS_BYTES, ctrl.opcode() == Opcode::UMR);
+        // SAFETY: the queue has room for the request, and the staging area is apart from the ring.
+        unsafe {
+            if start == context.staging() {
+                self.ring.write(self.producer.offset, std::slice::from_raw_parts(start, bytes));
+            }
+            self.advance(bytes, flags, metadata, buffer);
+        }
+        let forced = self.producer.signaled_end + context.signal_interval.get() - 1;
+        self.producer.limit = if is_umr { 0 } else { forced.min(context.reservation.end()) };
+        if is_umr {
+            context.after_umr.set(Some(seq + 1));
+        }
+        Ok(())
+    }
+}
+
+impl SendContext {
+    /// Remembers the room of a request whose own is about to be [`DEFERRED`].
+    #[inline(always)]
+    pub(super) fn defer(&self, room: i64) {
+        self.deferred_room.set(room);
+        self.fault.set(None);
+    }
+
+    #[inline(always)]
+    pub(super) fn note_fault(&self, room: i64, fault: PostError) {
+        if room != DEFERRED {
+            self.defer(room);
+        }
+        if self.fault.get().is_none() {
+            self.fault.set(Some(fault));
+        }
+    }
+
+    /// The longest message that a request's target takes.
+    fn real(&self, room: i64) -> i64 {
+        if room == DEFERRED { self.deferred_room.get() } else { room }
+    }
+
+    /// The refusal of the request `seq`: `error`, unless an earlier fault is known.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn refusal(&self, seq: u64, room: i64, error: PostError) -> PostError {
+        self.give_back(seq);
+        self.fault.get().filter(|_| room == DEFERRED).unwrap_or(error)
+    }
+
+    /// Decides whether the queue takes the request `seq`. Asking again gives the same answer.
+    #[cold]
+    #[inline]
+    pub(super) fn admit(
+        &self,
+        seq: u64,
+        chain_start: u64,
+        len: u32,
+        room: i64,
+    ) -> Result<(), PostError> {
+        let (reservation, state) = (&self.reservation, &self.queue().state);
+        let error = if room == DEFERRED
+            && let Some(fault) = self.fault.get()
+        {
+            fault
+        } else if len != 0 && i64::from(len) > self.real(room) {
+            match self.transport {
+                Transport::Ud => self.too_long(len.into(), room),
+                _ => {
+                    PostError::OutOfBounds { len: len.into(), room: self.real(room).max(0) as u64 }
+                }
+            }
+        } else if !state.is(QpState::Ready) {
+            PostError::WrongState(state.get())
+        } else if let tail = self.queue().tail()
+            && seq >= tail + reservation.depth
+        {
+            // Only a CQE that is due can make room for a chain, so without one a retry would spin.
+            if tail < chain_start { PostError::Full } else { PostError::ChainTooLong }
+        } else if !reservation.takes_credits || self.credit_end.get() > seq {
+            return Ok(());
+        } else if reservation.take_credit().is_ok() {
+            self.credit_end.set(seq + 1);
+            return Ok(());
+        // With credits every request is signalled, so the difference is the chain's length.
+        } else if seq.saturating_sub(chain_start) < reservation.cq.space.capacity {
+            PostError::CqFull
+        } else {
+            PostError::ChainTooLong
+        };
+        Err(self.refusal(seq, room, error))
+    }
+
+    /// Gives back what the requests from `seq` on have taken, since they were not posted after all.
+    pub(super) fn give_back(&self, seq: u64) {
+        if self.credit_end.get() > seq {
+            self.reservation.cq.space.give_back(self.credit_end.replace(seq) - seq);
+        }
+        if self.queue().borrowed_until().is_some_and(|end| end > seq) {
+            self.queue().borrow_until(seq);
+        }
+    }
+
+    /// The error of a message that is longer than the port, or a datagram's path, carries.
+    #[cold]
+    pub(super) fn too_long(&self, len: u64, room: i64) -> PostError {
+        match self.transport {
+            Transport::Ud => {
+                PostError::AboveMtu { len, mtu: self.limits.message.min(self.real(room) as u32) }
+            }
+            _ => PostError::MessageTooLong { len, max: self.limits.message },
+        }
+    }
+
+    #[cold]
+    pub(super) fn too_long_inline(&self, len: usize, room: i64) -> PostError {
+        match self.limits.inline {
+            max if len > max => PostError::InlineTooLong { len, max },
+            _ => self.too_long(len as u64, room),
+        }
+    }
+
+    /// The error of `count` entries that do not fit after a header of `len` bytes, which ends at `end`.
+    #[cold]
+    pub(super) fn crowded(&self, end: usize, len: usize, count: usize) -> PostError {
+        if count > self.limits.sges_after_header {
+            return PostError::TooManySges { count, max: self.limits.sges_after_header };
+        }
+        let start = match self.transport {
+            Transport::Ethernet => DS_BYTES + EthSeg::HEADER_OFFSET,
+            _ => end - inline_bytes(len) + size_of::<InlineSeg>(),
+        };
+        PostError::InlineTooLong {
+            len,
+            max: (self.limits.ds.saturating_sub(count) * DS_BYTES).saturating_sub(start),
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! How other threads attach queues to a CQ, and stop them, while it is being polled.
+//!
+//! A stopped queue leaves CQEs behind, and its QP number may be back in use before they are polled.
+//! So a control message carries the CQ index where those CQEs end. The poller handles them as usual,
+//! at that index flushes what is left, and only then reads the next message, which may attach the
+//! number's new owner. No CQE is ever purged, and none can reach the wrong queue.
+//!
+//! A poll looks for messages only when it opens a batch. So stopping a queue also closes its *gate*, the
+//! pointer through which the poll loop finds the queue's slots, and a batch that is open by then leaves
+//! that queue's CQEs to the slow path.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::slot::Slots;
+use super::table::Table;
+use super::verbs::VerbsCq;
+use super::{CqSpace, Role, SharedState, WorkQueue};
+use crate::QpState;
+use crate::dma::CqRing;
+use crate::sync::lock;
+use crate::sys::os::Notifier;
+
+bitflags::bitflags! {
+    /// Reasons for a poll to do more than read the ring.
+    #[derive(Clone, Copy)]
+    pub(crate) struct SlowPath: u64 {
+        const MESSAGES = 1;
+        const TRACE = 2;
+        const TIMESTAMPS = 4;
+        const VERBS = 8;
+    }
+}
+
+/// Asks the poller to fail requests that the device will not complete.
+pub(super) struct Flush {
+    pub(super) queue: Arc<WorkQueue>,
+    pub(super) requests: Range<u64>,
+    /// Whether verbs refused them all.
+    pub(super) rejected: bool,
+    /// After a reset, the slots of the later requests.
+    pub(super) renewed: Option<Slots>,
+    /// If the queue is gone, the entries that are still reserved for it.
+    pub(super) detach: Option<u64>,
+}
+
+impl Flush {
+    pub(super) fn all(queue: &Arc<WorkQueue>) -> Self {
+        let (queue, requests) = (queue.clone(), 0..queue.head());
+        Self { queue, requests, rejected: false, renewed: None, detach: None }
+    }
+}
+
+pub(super) enum Message {
+    /// With a larger table if one is needed, so that the poller never allocates.
+    Attach(Arc<WorkQueue>, Option<Box<Table>>),
+    /// Due at this CQ index.
+    Flush(u64, Flush),
+}
+
+/// Where a CQ's completions come from.
+pub(crate) enum Source {
+    /// `_memory` keeps the ring alive.
+    Ring {
+        ring: CqRing,
+        is_compressed: bool,
+        _memory: Box<dyn Send + Sync>,
+    },
+    Verbs(VerbsCq),
+}
+
+/// The part of a CQ that its queues share with its poller.
+pub(crate) struct CqShared {
+    pub(crate) source: Source,
+    pub(crate) space: CqSpace,
+    slow_path: AtomicU64,
+    state: Mutex<State>,
+    numbering: Mutex<()>,
+    sleeper: Option<Arc<Notifier>>,
+    /// Has no request, ever. A closed gate leads here.
+    closed_queue: Arc<WorkQueue>,
+}
+
+#[derive(Default)]
+struct State {
+    messages: VecDeque<Message>,
+    attached: usize,
+    table_room: usize,
+    boundary: u64,
+    has_ethernet_rq: bool,
+    closed: bool,
+}
+
+impl CqShared {
+    pub(crate) fn new(source: Source, space: CqSpace, sleeper: Option<Arc<Notifier>>) -> Self {
+        let verbs = if matches!(source, Source::Verbs(_)) { SlowPath::VERBS.bits() } else { 0 };
+        let state = State { table_room: Table::FIRST_ROOM, ..State::default() }.into();
+        let closed_queue =
+            Arc::new(WorkQueue::new(Role::Rq, 0, 0, Arc::new(SharedState::new(QpState::Failed))));
+        closed_queue.set_gate(&closed_queue);
+        Self {
+            source,
+            space,
+            slow_path: verbs.into(),
+            state,
+            numbering: Mutex::default(),
+            sleeper,
+            closed_queue,
+        }
+    }
+
+    pub(super) fn closed_queue(&self) -> &Arc<WorkQueue> {
+        &self.closed_queue
+    }
+
+    /// Under the lock, so that either this comes before the next stop, or that stop's message is
+    /// already keeping the poller on the slow path.
+    pub(super) fn open_gate(&self, queue: &WorkQueue) {
+        let _state = lock(&self.state);
+        queue.set_gate(queue.owner_of_slots());
+    }
+
+    #[inline(always)]
+    pub(crate) fn verbs(&self) -> Option<&VerbsCq> {
+        if let Source::Verbs(cq) = &self.source { Some(cq) } else { None }
+    }
+
+    /// Whether the device may write compressed runs.
+    pub(crate) fn is_compressed(&self) -> bool {
+        matches!(self.source, Source::Ring { is_compressed: true, .. })
+    }
+
+    /// To be held while a queue is attached. A DC target can be stopped only by destroying it,
+    /// which frees its number, so it holds this from before then until its message is sent.
+    pub(crate) fn numbering(&self) -> MutexGuard<'_, ()> {
+        lock(&self.numbering)
+    }
+
+    pub(crate) fn has_ethernet_rq(&self) -> bool {
+        lock(&self.state).has_ethernet_rq
+    }
+
+    #[inline(always)]
+    pub(super) fn slow_path(&self) -> SlowPath {
+        SlowPath::from_bits_retain(self.slow_path.load(Ordering::Acquire))
+    }
+
+    pub(super) fn set_slow_path(&self, reason: SlowPath, on: bool) {
+        match on {
+            true => self.slow_path.fetch_or(reason.bits(), Ordering::AcqRel),
+            false => self.slow_path.fetch_and(!reason.bits(), Ordering::AcqRel),
+        };
+    }
+
+    fn send(&self, state: &mut State, message: Message) {
+        if !state.closed {
+            state.messages.push_back(message);
+            self.set_slow_path(SlowPath::MESSAGES, true);
+        }
+    }
+
+    pub(super) fn attach(&self, queue: Arc<WorkQueue>) {
+        let mut state = lock(&self.state);
+        state.attached += 1;
+        state.has_ethernet_rq |= matches!(queue.role, Role::EthernetRq);
+        let table = (state.attached > state.table_room)
+            .then(|| Table::with_room_for(state.attached, &self.closed_queue));
+        state.table_room = table.as_ref().map_or(state.table_room, Table::room);
+        self.send(&mut state, Message::Attach(queue, table.map(Box::new)));
+    }
+
+    /// The device must have stopped writing CQEs for the requests. Gives the index where those end.
+    pub(super) fn flush(&self, flush: Flush) -> u64 {
+        let collected = self.collect();
+        let has_completions = flush.queue.tail() < flush.requests.end;
+        let mut state = lock(&self.state);
+        flush.queue.set_gate(&self.closed_queue);
+        if flush.detach.is_some() && !flush.queue.is_srq() {
+            state.attached -= 1;
+            state.has_ethernet_rq &= !matches!(flush.queue.role, Role::EthernetRq);
+        }
+        state.boundary = state.boundary.max(collected).max(self.produced());
+        let boundary = state.boundary;
+        self.send(&mut state, Message::Flush(boundary, flush));
+        drop(state);
+        if let Some(sleeper) = self.sleeper.as_ref().filter(|_| has_completions) {
+            sleeper.wake();
+        }
+        boundary
+    }
+
+    /// On verbs, takes every work completion from the provider, so that a reset cannot discard it.
+    /// Gives the number that the provider has given so far.
+    pub(crate) fn collect(&self) -> u64 {
+        self.verbs().map_or(0, VerbsCq::collect)
+    }
+
+    /// Whether it has had `cqes` CQEs, polled or not. It must not be compressed.
+    pub(crate) fn has_produced(&self, cqes: u64) -> bool {
+        let consumed = self.space.consumed();
+        let ring = match self.source {
+            _ if cqes <= consumed => return true,
+            Source::Verbs(_) => return cqes <= self.collect(),
+            Source::Ring { ring, .. } => ring,
+        };
+        // An owner bit tells only two laps apart, and the poller may pass the entry meanwhile.
+        let is_near = cqes - consumed <= u64::from(ring.entries());
+        let is_there = is_near && ring.is_ready(cqes - 1) || cqes <= self.space.consumed();
+        crate::mmio::from_device_barrier();
+        is_there
+    }
+
+    /// An index after every CQE in the ring, and before every one that is written after this call.
+    fn produced(&self) -> u64 {
+        let Source::Ring { ring, is_compressed, .. } = self.source else { return 0 };
+        let start = self.space.consumed();
+        let mut index = start;
+        while index < start + u64::from(ring.entries()) {
+            let written =
+                if is_compressed { ring.written_at(index) } else { ring.is_ready(index).into() };
+            // The poller may have passed this entry, and the device have written it again.
+            match self.space.consumed() {
+                consumed if consumed > index => index = consumed,
+                _ if written == 0 => break,
+                _ => index += u64::from(written),
+            }
+        }
+        index
+    }
+
+    pub(super) fn next_message(&self) -> Option<Message> {
+        let mut state = lock(&self.state);
+        let message = state.messages.pop_front();
+        if message.is_none() {
+            self.set_slow_path(SlowPath::MESSAGES, false);
+        }
+        message
+    }
+
+    /// The poller is gone.
+    pub(super) fn close(&self) {
+        let mut state = lock(&self.state);
+        state.closed = true;
+        let unread = std::mem::take(&mut state.messages);
+        drop(state);
+        drop(unread);
+    }
+}

@@ -1,0 +1,42 @@
+//! The data path: writing WQEs, ringing doorbells and turning CQEs into completions.
+//!
+//! A post goes through [`send`], [`wqe`] and [`doorbell`], or through [`recv`]. It leaves a [`slot`]
+//! for the poller. A poll goes through [`poll`], which finds the queue in the [`table`] and has
+//! [`retire`] complete the request in that slot. Errors and control messages are left to [`resolve`].
+//! On other devices, [`verbs`] posts the same WQEs and retires the same slots.
+
+mod admit;
+mod clock;
+mod compression;
+mod control;
+mod doorbell;
+mod limits;
+mod poll;
+mod recv;
+mod reservation;
+mod resolve;
+mod retire;
+mod send;
+mod slot;
+mod space;
+mod state;
+mod table;
+pub(crate) mod verbs;
+mod work_queue;
+mod wqe;
+
+pub(crate) use clock::Clock;
+pub(crate) use control::{CqShared, Source};
+pub(crate) use doorbell::{Doorbell, Ringer};
+pub(crate) use limits::{OffloadLimits, SendLimits};
+pub(crate) use poll::Poller;
+pub(crate) use recv::{Publisher, RecvLayout, RecvQueue};
+pub use reservation::QueueCounters;
+pub(crate) use reservation::Reservation;
+pub(crate) use send::{Cursor, SendContext, SendQueue};
+pub(crate) use slot::SlotFlags;
+pub(crate) use space::{Accounting, CqSpace};
+pub use state::QpState;
+pub(crate) use state::SharedState;
+pub(crate) use work_queue::{Direction, Role, WorkQueue};
+pub(crate) use wqe::{Data, Part, Via, Wqe, Writer};

@@ -1,0 +1,533 @@
+//! Writing the entries of an RQ or an SRQ, and publishing them.
+
+#![allow(unsafe_code)]
+
+use std::iter;
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use mlx5_hwdefs::{Be32, DS_BYTES, DataSeg, SrqNextSeg};
+
+use super::slot::{Metadata, SLOT_BYTES, SlotsView};
+use super::verbs::{RecvTranslator, Rejected};
+use super::wqe::extent;
+use super::{Reservation, SharedState, SlotFlags, WorkQueue};
+use crate::dma::{DoorbellRecord, Ring, Segment};
+use crate::domain::DomainId;
+use crate::hint::{cold, refuse};
+use crate::{
+    Buffer, Failure, Operation, Pool, PostError, QpState, QueueCounters, Refused, Sge, Sink,
+};
+
+/// The shape of a ring's entries.
+#[derive(Clone, Copy)]
+pub(crate) struct RecvLayout {
+    pub(crate) ring: Ring,
+    pub(crate) stride: usize,
+    /// Whether this is an SRQ, whose entries start with a link to the next.
+    pub(crate) linked: bool,
+    pub(crate) sges: usize,
+}
+
+impl RecvLayout {
+    /// The stride that libmlx5 gives an entry.
+    pub(crate) fn stride_for(sges: usize, linked: bool) -> usize {
+        ((sges + usize::from(linked)) * DS_BYTES).next_power_of_two()
+    }
+
+    pub(crate) fn entries(&self) -> usize {
+        self.ring.size() / self.stride
+    }
+
+    pub(crate) fn holds(&self, entries: usize) -> bool {
+        self.stride.is_power_of_two()
+            && self.stride >= Self::stride_for(self.sges, self.linked)
+            && entries <= self.entries()
+    }
+}
+
+/// How the device learns of new entries.
+pub(crate) enum Publisher {
+    Direct(DoorbellRecord),
+    Verbs(Box<RecvTranslator>),
+}
+
+/// Where receives go. It is `Copy`, so that a refill keeps it in registers.
+#[derive(Clone, Copy)]
+pub(super) struct Entries {
+    /// The scatter list of entry 0.
+    first: *mut Segment,
+    stride: usize,
+    /// The segments that a scatter list has room for.
+    pub(super) segments: usize,
+    /// The number of entries, less one.
+    mask: usize,
+    /// The sequence number at which the device's counter was 0.
+    origin: u64,
+    /// An SRQ's, or else null.
+    free_list: *const AtomicU16,
+    slots: SlotsView,
+    takes_scatter: bool,
+}
+
+impl Entries {
+    /// The entry that the receive `seq` takes.
+    #[inline(always)]
+    pub(super) fn of(&self, seq: u64) -> usize {
+        match self.free_list.is_null() {
+            true => (seq - self.origin) as usize & self.mask,
+            // SAFETY: the queue keeps the list, which has a place for each entry and holds only entries.
+            false => unsafe { &*self.free_list.add(seq as usize & self.mask) }.load(Relaxed).into(),
+        }
+    }
+
+    /// The scatter list of an entry.
+    #[inline(always)]
+    pub(super) fn list(&self, entry: usize) -> *mut Segment {
+        self.first.wrapping_byte_add(entry * self.stride)
+    }
+
+    /// Writes the entry and the slot of the receive `seq`.
+    ///
+    /// # Safety
+    /// This must be the poster, the queue must have room for `seq`, and the list must fit an entry.
+    /// The device may write the list's memory until the receive is polled.
+    #[inline(always)]
+    unsafe fn write(
+        &self,
+        seq: u64,
+        list: impl Iterator<Item = DataSeg>,
+        metadata: Metadata,
+        buffer: impl FnOnce() -> Option<Buffer>,
+    ) -> usize {
+        let entry = self.of(seq);
+        let (to, mut count) = (self.list(entry), 0);
+        // SAFETY: the entry is inside the ring and free, and so is its slot.
+        unsafe {
+            if !self.free_list.is_null() {
+                // One entry is always held back, so the next is known before the device follows this.
+                to.sub(1).write(SrqNextSeg::new(self.of(seq + 1) as u16).to_bytes());
+            }
+            for segment in list {
+                to.add(count).write(segment.to_bytes());
+                count += 1;
+            }
+            if count < self.segments {
+                to.add(count).write(DataSeg::TERMINATOR.to_bytes());
+            }
+            self.slots.at_unmasked(entry * SLOT_BYTES).fill(seq, metadata, buffer());
+        }
+        entry
+    }
+
+    /// # Safety
+    /// As for [`Entries::write`]. The buffer must be of the queue's domain, and not linked.
+    #[inline(always)]
+    unsafe fn write_buffer(&self, seq: u64, id: u64, buffer: Buffer) {
+        let (list, metadata) =
+            (iter::once(buffer.room_segment()), receive(id, buffer.capacity() as u32));
+        // SAFETY: passed on to the caller.
+        unsafe { self.write(seq, list, metadata, || Some(buffer)) };
+    }
+
+    /// # Safety
+    /// As for [`Entries::write`]. The poller may write the list at the CPU's addresses that come with it.
+    #[inline(always)]
+    unsafe fn write_raw(
+        &self,
+        queue: &WorkQueue,
+        seq: u64,
+        list: impl Iterator<Item = (Sge, usize)> + Clone,
+        metadata: Metadata,
+    ) {
+        if self.takes_scatter {
+            let request = if self.free_list.is_null() { seq } else { self.of(seq) as u64 };
+            queue.set_targets(request, list.clone().map(|(sge, host)| (host, sge.len)));
+        }
+        // To the device a length of 0 means 2 GiB.
+        let segments = list.filter(|(sge, _)| sge.len != 0).map(|(sge, _)| sge.segment());
+        // SAFETY: passed on to the caller.
+        unsafe { self.write(seq, segments, metadata, || None) };
+    }
+}
+
+#[inline(always)]
+fn receive(id: u64, len: u32) -> Metadata {
+    Metadata { id, len, operation: Operation::Receive, flags: SlotFlags::empty(), quiet_from: 0 }
+}
+
+pub(crate) struct RecvQueue {
+    /// The sequence number of the next receive.
+    seq: u64,
+    /// The first sequence number that is not known to have room. With credits, those before it hold one.
+    limit: u64,
+    entries: Entries,
+    sges: usize,
+    publications: u64,
+    domain: DomainId,
+    publisher: Publisher,
+    /// The reservation has these too, but further away.
+    state: Arc<SharedState>,
+    queue: Arc<WorkQueue>,
+    pub(crate) reservation: Arc<Reservation>,
+}
+
+// SAFETY: the entries point to what the reservation keeps, and into a ring that only this queue writes.
+unsafe impl Send for RecvQueue {}
+
+impl RecvQueue {
+    /// The reservation's queue must have a slot for each entry of an RQ, and at most as many for an SRQ.
+    pub(crate) fn new(
+        layout: RecvLayout,
+        reservation: Arc<Reservation>,
+        publisher: Publisher,
+        domain: DomainId,
+    ) -> Self {
+        let ((slots, len), queue) = (reservation.slots(), reservation.queue.clone());
+        assert!(
+            layout.holds(len) && layout.linked == queue.is_srq(),
+            "each slot must have an entry"
+        );
+        assert!(
+            reservation.depth + u64::from(layout.linked) <= len as u64,
+            "a full queue must fit in its ring"
+        );
+        let (seq, link) = (queue.head(), usize::from(layout.linked));
+        let entries = Entries {
+            first: layout.ring.at(link * DS_BYTES).cast(),
+            stride: layout.stride,
+            segments: layout.stride / DS_BYTES - link,
+            mask: len - 1,
+            origin: seq,
+            free_list: if layout.linked { queue.free_list.as_ptr() } else { std::ptr::null() },
+            slots,
+            takes_scatter: queue.takes_scatter(),
+        };
+        let (sges, state) = (layout.sges, queue.state.clone());
+        Self {
+            seq,
+            limit: seq,
+            entries,
+            sges,
+            publications: 0,
+            domain,
+            publisher,
+            state,
+            queue,
+            reservation,
+        }
+    }
+
+    /// Starts the device's counter near its wrap.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn start_at(&mut self, counter: u16) {
+        self.entries.origin = self.seq - u64::from(counter);
+    }
+
+    /// The sequence number of the next receive.
+    pub(crate) fn seq(&self) -> u64 {
+        self.seq
+    }
+
+    /// What the doorbell record holds when it covers the receives before `end`.
+    #[inline(always)]
+    pub(crate) fn counter_at(&self, end: u64) -> u16 {
+        end.wrapping_sub(self.entries.origin) as u16
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_state(&self) -> Result<(), PostError> {
+        if self.state.is(QpState::Failed) {
+            refuse(PostError::WrongState(QpState::Failed))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Makes sure that the next receive has room.
+    #[inline(always)]
+    fn reserve(&mut self) -> Result<(), PostError> {
+        if self.seq == self.limit {
+            self.limit = extend(&self.reservation, self.seq)?;
+        }
+        Ok(())
+    }
+
+    /// Checks a list, takes room for it, and gives its capacity.
+    #[inline(always)]
+    fn admit(&mut self, list: impl Iterator<Item = Sge>) -> Result<u32, PostError> {
+        let (count, len) = extent(list);
+        if count > 1 && count > self.sges {
+            return refuse(PostError::TooManySges { count, max: self.sges });
+        }
+        let capacity = check_capacity(len)?;
+        self.reserve().map(|()| capacity)
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused> {
+        if buffer.is_linked() || buffer.domain() != self.domain {
+            return self.push_list(id, buffer);
+        }
+        if let Err(error) = self.reserve() {
+            return refuse(Refused::new(error, Some(buffer)));
+        }
+        // SAFETY: there is room, and the rest was just checked.
+        unsafe { self.entries.write_buffer(self.seq, id, buffer) };
+        self.seq += 1;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn push_list(&mut self, id: u64, mut buffer: Buffer) -> Result<(), Refused> {
+        let admitted = match buffer.list().all(|buffer| buffer.domain() == self.domain) {
+            true => self.admit(buffer.list().map(Buffer::room)),
+            false => Err(PostError::WrongDomain),
+        };
+        if let Err(error) = admitted {
+            return Err(Refused::new(error, Some(buffer)));
+        }
+        // A message of no bytes sets the contents of only the first.
+        buffer.set_filled(0, 0);
+        let buffer = std::mem::ManuallyDrop::new(buffer);
+        let list = buffer.list().map(Buffer::room_segment);
+        // SAFETY: the list was admitted. The buffer is moved out once, after its list has been read.
+        unsafe {
+            self.entries.write(self.seq, list, receive(id, 0), || Some(std::ptr::read(&*buffer)))
+        };
+        self.seq += 1;
+        Ok(())
+    }
+
+    /// # Safety
+    /// The device, and with scatter-to-CQE the poller, may write the entries until they are polled.
+    #[inline(always)]
+    pub(crate) unsafe fn push_raw(&mut self, id: u64, list: &[Sge]) -> Result<(), PostError> {
+        let metadata = receive(id, self.admit(list.iter().copied())?);
+        let list = list.iter().map(|&sge| (sge, sge.addr as usize));
+        // SAFETY: the list was admitted, and the rest is passed on to the caller.
+        unsafe { self.entries.write_raw(&self.queue, self.seq, list, metadata) };
+        self.seq += 1;
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn push_sink(&mut self, id: u64, sink: Sink<'_>) -> Result<(), PostError> {
+        if sink.slice.domain != self.domain {
+            return refuse(PostError::WrongDomain);
+        } else if self.entries.takes_scatter && sink.host == 0 {
+            return refuse(Sink::UNREACHABLE);
+        }
+        let capacity = self.admit(iter::once(sink.slice.sge))?;
+        let metadata = Metadata { flags: SlotFlags::REGION, ..receive(id, capacity) };
+        // SAFETY: a sink's memory is never lent to Rust code, and is kept until the receive is retired.
+        unsafe {
+            self.entries.write_raw(
+                &self.queue,
+                self.seq,
+                iter::once((sink.slice.sge, sink.host)),
+                metadata,
+            )
+        };
+        self.seq += 1;
+        sink.receives.note(&self.queue, self.seq);
+        Ok(())
+    }
+
+    /// Posts receives while there are both room and items, and gives their number. `write` may decline
+    /// an item, which `push` then gets.
+    ///
+    /// # Safety
+    /// `write` must write the receive with the sequence number that it is given, unless it declines.
+    #[inline(always)]
+    unsafe fn refill<I, E>(
+        &mut self,
+        mut items: impl Iterator<Item = I>,
+        write: impl Fn(&Entries, &WorkQueue, u64, I) -> Option<I>,
+        push: impl Fn(&mut Self, I) -> Result<(), E>,
+    ) -> Result<usize, E> {
+        /// Keeps the sequence number in a register, and puts it back even if the iterator panics.
+        struct Progress<'q>(&'q mut RecvQueue, u64);
+
+        impl Drop for Progress<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                self.0.seq = self.1;
+                self.0.give_back();
+            }
+        }
+
+        let (entries, first, mut limit) = (self.entries, self.seq, self.limit);
+        let mut progress = Progress(self, first);
+        let Progress(this, seq) = &mut progress;
+        loop {
+            // Room first, so that no item is taken that cannot be posted.
+            if *seq == limit {
+                let Ok(extended) = extend(&this.reservation, *seq) else { break };
+                (limit, this.limit) = (extended, extended);
+            }
+            let Some(item) = items.next() else { break };
+            if let Some(item) = write(&entries, &this.queue, *seq, item) {
+                cold();
+                this.seq = *seq;
+                push(this, item)?;
+            }
+            *seq += 1;
+        }
+        Ok((*seq - first) as usize)
+    }
+
+    #[inline(always)]
+    pub(crate) fn push_buffers(
+        &mut self,
+        buffers: impl Iterator<Item = (u64, Buffer)>,
+    ) -> Result<usize, Refused> {
+        let domain = self.domain;
+        // SAFETY: `refill` has found room, and the rest is checked here.
+        unsafe {
+            let write = |entries: &Entries, _: &WorkQueue, seq, (id, buffer): (u64, Buffer)| {
+                if buffer.is_linked() || buffer.domain() != domain {
+                    return Some((id, buffer));
+                }
+                entries.write_buffer(seq, id, buffer);
+                None
+            };
+            self.refill(buffers, write, |this, (id, buffer)| this.push_list(id, buffer))
+        }
+    }
+
+    /// Pushes up to `count` of a pool's free buffers, with id 0, and gives their number.
+    #[inline(always)]
+    pub(crate) fn push_pooled(&mut self, pool: &mut Pool, count: usize) -> Result<usize, Refused> {
+        if pool.domain() != self.domain {
+            cold();
+            return self.push_buffers(pool.take(count.min(1)).map(|buffer| (0, buffer)));
+        }
+        // SAFETY: `refill` has found room, and a pool's free buffers are of its domain and not linked.
+        unsafe {
+            let write = |entries: &Entries, _: &WorkQueue, seq, buffer| {
+                entries.write_buffer(seq, 0, buffer);
+                None
+            };
+            self.refill(pool.take(count), write, |_, _| Ok(()))
+        }
+    }
+
+    /// # Safety
+    /// As for [`RecvQueue::push_raw`].
+    #[inline(always)]
+    pub(crate) unsafe fn push_sges(
+        &mut self,
+        sges: impl Iterator<Item = (u64, Sge)>,
+    ) -> Result<usize, PostError> {
+        // SAFETY: `refill` has found room, and the rest is passed on to the caller.
+        unsafe {
+            let write = |entries: &Entries, queue: &WorkQueue, seq, (id, sge): (u64, Sge)| {
+                if sge.len.cast_signed() < 0 {
+                    return Some((id, sge));
+                }
+                entries.write_raw(
+                    queue,
+                    seq,
+                    iter::once((sge, sge.addr as usize)),
+                    receive(id, sge.len),
+                );
+                None
+            };
+            self.refill(sges, write, |_, (_, sge)| check_capacity(sge.len.into()).map(drop))
+        }
+    }
+
+    /// Gives back a credit that was taken in vain.
+    #[inline(always)]
+    fn give_back(&mut self) {
+        if self.reservation.takes_credits {
+            cold();
+            self.reservation
+                .cq
+                .space
+                .give_back(std::mem::replace(&mut self.limit, self.seq) - self.seq);
+        }
+    }
+
+    /// Hands the device every entry pushed since the last call.
+    #[inline(always)]
+    pub(crate) fn publish(&mut self) -> Result<(), Rejected> {
+        self.publish_until(self.seq)
+    }
+
+    #[inline(always)]
+    pub(crate) fn publish_until(&mut self, end: u64) -> Result<(), Rejected> {
+        let (start, counter) = (self.queue.head(), self.counter_at(end));
+        if start == end {
+            return Ok(());
+        }
+        self.queue.set_head(end);
+        self.publications += 1;
+        match &mut self.publisher {
+            Publisher::Direct(record) => {
+                record.publish(Be32::new(counter.into()));
+                Ok(())
+            }
+            Publisher::Verbs(translator) => translator.post(&self.entries, start..end),
+        }
+    }
+
+    /// Notes that verbs refused to post the receive `seq`, and gives the failure that it will be.
+    pub(crate) fn note_rejected(&self, seq: u64) -> Failure {
+        // SAFETY: this is the poster, and each entry has a slot.
+        self.queue.reject(seq, unsafe {
+            self.entries.slots.at(self.entries.of(seq) * SLOT_BYTES).metadata()
+        })
+    }
+
+    /// While another thread can stop the QP, `stopped` keeps that from meeting a call to verbs here.
+    pub(crate) fn share_stop(&mut self, stopped: Option<Arc<Mutex<bool>>>) {
+        if let Publisher::Verbs(translator) = &mut self.publisher {
+            translator.stopped = stopped;
+        }
+    }
+
+    /// Prepares for the QP's reset, which puts the device's counter back to 0.
+    pub(crate) fn rewind(&mut self) {
+        self.queue.set_head(self.seq);
+        self.give_back();
+        self.entries.origin = self.seq;
+    }
+
+    /// As [`SendQueue::renew`](super::SendQueue::renew).
+    pub(crate) fn renew(&mut self) -> u64 {
+        let floor = self.reservation.renew();
+        self.entries.slots = self.reservation.slots().0;
+        floor
+    }
+
+    pub(crate) fn outstanding(&self) -> usize {
+        self.reservation.outstanding(self.seq) as usize
+    }
+
+    pub(crate) fn free(&self) -> usize {
+        self.reservation.free(self.seq, self.limit - self.seq)
+    }
+
+    pub(crate) fn counters(&self) -> QueueCounters {
+        self.reservation.counters(self.seq, self.publications)
+    }
+}
+
+/// Makes room for the receive `seq`, and gives the first sequence number without room.
+#[inline(always)]
+fn extend(reservation: &Reservation, seq: u64) -> Result<u64, PostError> {
+    match reservation.end() {
+        end if seq >= end => refuse(PostError::Full),
+        _ if reservation.takes_credits => reservation.take_credit().map(|()| seq + 1),
+        end => Ok(end),
+    }
+}
+
+#[inline(always)]
+fn check_capacity(len: u64) -> Result<u32, PostError> {
+    let max = i32::MAX as u32;
+    if len > max.into() { refuse(PostError::MessageTooLong { len, max }) } else { Ok(len as u32) }
+}

@@ -1,0 +1,131 @@
+//! A queue's claim on its CQ: how many requests it may have outstanding.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::{Arc, Mutex};
+
+use super::control::Flush;
+use super::slot::{Slots, SlotsView};
+use super::{Accounting, CqShared, WorkQueue};
+use crate::sync::lock;
+use crate::{PostError, Result};
+
+/// The counters of a send queue, a receive queue or an SRQ. They run on across resets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueCounters {
+    /// The requests that were accepted.
+    pub posted: u64,
+    /// Those that polling has retired, with or without an error.
+    pub completed: u64,
+    /// Those that failed for a cause of their own.
+    pub failed: u64,
+    /// Those that were flushed.
+    pub flushed: u64,
+    /// The doorbells, or for receives the updates of the doorbell record.
+    pub doorbells: u64,
+}
+
+/// Every outstanding request may come to need a CQE, since a failed QP flushes them all. So a queue
+/// reserves an entry for each, or takes a credit at each post.
+///
+/// Dropping it gives the poller what is still outstanding, so the device must have stopped by then.
+pub(crate) struct Reservation {
+    pub(crate) queue: Arc<WorkQueue>,
+    pub(crate) depth: u64,
+    pub(crate) cq: Arc<CqShared>,
+    pub(crate) takes_credits: bool,
+    /// The entries that it took when it was made.
+    reserved: u64,
+    /// Those that the poster uses. After a reset the poller may still be at earlier ones.
+    slots: Mutex<Slots>,
+    abandoned: AtomicBool,
+}
+
+impl Reservation {
+    /// Attaches `queue` to its CQ.
+    pub(crate) fn open(cq: &Arc<CqShared>, mut queue: WorkQueue, depth: u32) -> Result<Self> {
+        // An SRQ's CQEs carry no credit, since one entry is as good as another.
+        let takes_credits = cq.space.has_credits() && !queue.is_srq();
+        let reserves = !takes_credits && cq.space.accounting != Accounting::Unchecked;
+        let (depth, reserved) = (depth.into(), if reserves { depth.into() } else { 0 });
+        cq.space.reserve(reserved)?;
+        let (slots, queue) = (queue.poller.slots.get_mut().clone().into(), Arc::new(queue));
+        if !queue.is_srq() {
+            cq.attach(queue.clone());
+        }
+        let (cq, abandoned) = (cq.clone(), false.into());
+        Ok(Self { queue, depth, cq, takes_credits, reserved, slots, abandoned })
+    }
+
+    /// The poster's slots, which last until [`Reservation::renew`].
+    pub(super) fn slots(&self) -> (SlotsView, usize) {
+        let slots = lock(&self.slots);
+        (slots.view(), slots.len())
+    }
+
+    /// The first sequence number that the queue itself has no room for.
+    #[inline(always)]
+    pub(crate) fn end(&self) -> u64 {
+        self.queue.tail() + self.depth
+    }
+
+    #[cold]
+    pub(crate) fn take_credit(&self) -> Result<(), PostError> {
+        self.cq.space.take(1).then_some(()).ok_or(PostError::CqFull)
+    }
+
+    /// The requests from `seq` on that would be accepted now, if `credits` are held for them.
+    pub(crate) fn free(&self, seq: u64, credits: u64) -> usize {
+        let credits =
+            if self.takes_credits { credits + self.cq.space.available() } else { u64::MAX };
+        (self.depth - self.outstanding(seq)).min(credits) as usize
+    }
+
+    pub(crate) fn outstanding(&self, seq: u64) -> u64 {
+        seq.saturating_sub(self.queue.tail())
+    }
+
+    pub(crate) fn counters(&self, posted: u64, doorbells: u64) -> QueueCounters {
+        let (failed, flushed) = self.queue.errors();
+        QueueCounters { posted, completed: self.queue.tail(), failed, flushed, doorbells }
+    }
+
+    /// Has the poller flush what the stopped device left outstanding, once it has consumed the CQEs
+    /// that are there now. Gives the CQ index where those end.
+    pub(crate) fn flush(&self) -> u64 {
+        self.cq.flush(Flush::all(&self.queue))
+    }
+
+    /// As [`Reservation::flush`], and takes new slots for the requests that follow a reset.
+    pub(super) fn renew(&self) -> u64 {
+        let mut slots = lock(&self.slots);
+        *slots = Slots::new(slots.len());
+        self.cq.flush(Flush { renewed: Some(slots.clone()), ..Flush::all(&self.queue) })
+    }
+
+    /// Has the poller fail the entries of an SRQ that verbs refused to post.
+    pub(crate) fn reject(&self, requests: Range<u64>) {
+        self.cq.flush(Flush { requests, rejected: true, ..Flush::all(&self.queue) });
+    }
+
+    /// Leaks what is outstanding, because the device could not be stopped.
+    pub(crate) fn abandon(&self) {
+        self.abandoned.store(true, Relaxed);
+        std::mem::forget((self.queue.clone(), lock(&self.slots).clone()));
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if *self.abandoned.get_mut() {
+            return;
+        }
+        self.queue.is_destroyed.store(true, Release);
+        // Entries that may hold a CQE stay reserved until the poller has passed them.
+        let held = self.outstanding(self.queue.head()).min(self.reserved);
+        self.cq.space.give_back(self.reserved - held);
+        self.cq.flush(Flush { detach: Some(held), ..Flush::all(&self.queue) });
+    }
+}

@@ -1,0 +1,246 @@
+//! What the poll loop leaves out: errors, control messages, tracing and timestamps.
+
+#![allow(unsafe_code)]
+
+use mlx5_hwdefs::{Cqe, CqeFormat, CqeOpcode, Syndrome};
+
+use super::control::{Flush, Message, SlowPath};
+use super::poll::{Found, Step};
+use super::retire::Retirer;
+use super::slot::SLOT_BYTES;
+use super::table::{Entry, Kind};
+use super::{Direction, Poller, verbs};
+use crate::failure::GENERAL;
+use crate::{Completion, CqeTrace};
+
+/// A syndrome, and the vendor's.
+pub(super) type Cause = (Syndrome, u8);
+
+const TOO_LONG: Cause = (Syndrome::LOCAL_LENGTH, 0);
+
+impl Poller {
+    /// Gives the next completion of any kind, or `None` if there is none. On verbs, it takes up to
+    /// `wanted` from the provider at a time.
+    #[inline(never)]
+    pub(super) fn resolve(&mut self, wanted: usize) -> Option<Completion> {
+        // Bounded, in case the device never stops writing CQEs that yield nothing.
+        for _ in 0..=2 * self.shared.space.capacity + u64::from(self.ring.entries()) {
+            // The CQE first: any control message that it depends on was sent before it was written.
+            let is_ready = self.has_next(wanted);
+            if self.read_messages() {
+                return self.flush_one();
+            } else if !is_ready {
+                return None;
+            }
+            let (step, stamp, cqe) = match self.shared.verbs() {
+                Some(_) => {
+                    let (wc, stamp) = self.fetched.get(self.copies);
+                    (self.retire_wc(wc), stamp, self.tracer.as_ref().map(|_| verbs::as_cqe(wc)))
+                }
+                None => {
+                    let cqe = self.next_cqe();
+                    (self.retire_cqe(&cqe), cqe.timestamp.get(), Some(cqe))
+                }
+            };
+            let mut completion = match step {
+                Step::Earlier(completion) => {
+                    self.release();
+                    return Some(completion);
+                }
+                Step::Consumed(completion) => Some(completion),
+                Step::Hidden => None,
+                Step::Unresolved => {
+                    self.unmatched += 1;
+                    self.add_credits(u64::MAX);
+                    None
+                }
+            };
+            match self.copies {
+                0 => self.index += 1,
+                _ => self.copies -= 1,
+            }
+            self.seek();
+            self.release();
+            if let Some((clock, completion)) = self.clock.as_mut().zip(completion.as_mut()) {
+                clock.stamp(completion, stamp);
+            }
+            if let Some((tracer, cqe)) = self.tracer.as_mut().zip(cqe) {
+                tracer(&CqeTrace(cqe));
+            }
+            if completion.is_some() {
+                return completion;
+            }
+        }
+        None
+    }
+
+    /// Whether a poll would find work.
+    pub(crate) fn is_ready(&mut self) -> bool {
+        self.has_next(1) || self.read_messages()
+    }
+
+    fn has_next(&mut self, wanted: usize) -> bool {
+        self.fetch(wanted);
+        self.copies != 0 || self.ring.is_ready(self.index)
+    }
+
+    /// The next CQE, which must be ready.
+    fn next_cqe(&mut self) -> Cqe {
+        match self.copies != 0 || self.shared.is_compressed() && self.open_run() {
+            true => self.run.expand(self.copies),
+            // SAFETY: the entry is ready, and not yet released.
+            false => unsafe { self.ring.load(self.index) },
+        }
+    }
+
+    fn retire_cqe(&self, cqe: &Cqe) -> Step {
+        let (counter, opcode, format) =
+            (cqe.wqe_counter.get(), cqe.op_own.opcode(), cqe.op_own.format());
+        let direction = match opcode {
+            CqeOpcode::REQ | CqeOpcode::REQ_ERR => Direction::Send,
+            _ if opcode.is_receive() || opcode.is_error() => Direction::Recv,
+            _ => return Step::Unresolved,
+        };
+        let Some(entry) = self.table.find(cqe.qpn(), direction) else { return Step::Unresolved };
+        if let Some(error) = cqe.error() {
+            return self.failed(entry, direction, counter, (error.syndrome, error.vendor_syndrome));
+        } else if format == CqeFormat::Compressed {
+            return Step::Unresolved;
+        }
+        // SAFETY: a run has only plain CQEs, so this one is in the ring. It is this QP's.
+        if format != CqeFormat::Plain
+            && !unsafe { self.scatter(entry, entry.queues(), self.ring.entry(self.index)) }
+        {
+            return self.fail(entry, direction, Some(counter), TOO_LONG);
+        }
+        self.succeeded(entry.found(Kind::any(direction), usize::from(counter) * SLOT_BYTES, cqe))
+    }
+
+    /// Retires for a success that comes from the device.
+    pub(super) fn succeeded(&self, found: Found<'_>) -> Step {
+        let (entry, is_receive, counter) =
+            (found.entry, found.kind != Kind::Sent, (found.offset / SLOT_BYTES) as u16);
+        if is_receive && !entry.holds(counter) {
+            return Step::Unresolved;
+        }
+        // SAFETY: it comes from the device.
+        match unsafe { self.retire(found, Entry::queue_for) } {
+            Step::Unresolved if is_receive => {
+                self.fail(entry, Direction::Recv, Some(counter), TOO_LONG)
+            }
+            step => step,
+        }
+    }
+
+    /// Retires for an error that comes from the device.
+    pub(super) fn failed(
+        &self,
+        entry: &Entry,
+        direction: Direction,
+        counter: u16,
+        cause: Cause,
+    ) -> Step {
+        // libmlx5 has never relied on the counter of a flushed receive.
+        let has_counter = direction == Direction::Send || entry.queues()[1].is_srq();
+        self.fail(entry, direction, has_counter.then_some(counter), cause)
+    }
+
+    /// Fails the request at a counter, or else the oldest, and with it the QP.
+    fn fail(
+        &self,
+        entry: &Entry,
+        direction: Direction,
+        counter: Option<u16>,
+        cause: Cause,
+    ) -> Step {
+        let ([sq, rq], offset) = (entry.queues(), |counter| usize::from(counter) * SLOT_BYTES);
+        let (queue, named) = match (direction, counter) {
+            (Direction::Send, Some(counter)) => (entry.sq.queue(), sq.send(offset(counter))),
+            (_, Some(counter)) => {
+                (entry.rq.queue(), rq.receive(offset(counter)).filter(|_| entry.holds(counter)))
+            }
+            (_, None) => (entry.rq.queue(), rq.next_among(0..entry.rq.queue().head())),
+        };
+        let Some(named) = named else { return Step::Unresolved };
+        if direction == Direction::Send {
+            let earlier = named.earlier();
+            self.add_credits(earlier.map_or(named.skipped(), |earlier| earlier.skipped() + 1));
+            if let Some(earlier) = earlier {
+                // SAFETY: the requests before the one that failed have succeeded.
+                return Step::Earlier(unsafe { earlier.sent(queue.qpn) });
+            }
+        } else if entry.lacks_credits {
+            self.add_credits(u64::MAX);
+        }
+        // SAFETY: the device is done with the request, and none before it gives a completion.
+        let completion = unsafe { named.failed(queue.qpn, cause) };
+        if let Err(failure) = completion.result() {
+            queue.state.observe(direction, self.consumed(), failure);
+        }
+        Step::Consumed(completion)
+    }
+
+    /// Acts on the control messages that are due, up to one that has a request to flush. Gives
+    /// whether it stopped at such a one.
+    fn read_messages(&mut self) -> bool {
+        while self.shared.slow_path().contains(SlowPath::MESSAGES) {
+            match &self.flush {
+                Some((due, _)) if *due > self.consumed() => break,
+                Some((_, flush))
+                    if retirer(flush)
+                        .outstanding()
+                        .next_among(flush.requests.clone())
+                        .is_some() =>
+                {
+                    return true;
+                }
+                Some(_) => self.finish_flush(),
+                None => match self.shared.next_message() {
+                    Some(Message::Attach(queue, larger)) => {
+                        larger.into_iter().for_each(|larger| self.table.grow(*larger));
+                        self.shared.open_gate(&queue);
+                        // SAFETY: the queue was attached to this poller's CQ.
+                        unsafe { self.table.attach(queue, self.shared.space.has_credits()) };
+                    }
+                    Some(Message::Flush(due, flush)) => self.flush = Some((due, flush)),
+                    None => break,
+                },
+            }
+        }
+        false
+    }
+
+    fn flush_one(&mut self) -> Option<Completion> {
+        let (_, flush) = self.flush.as_ref()?;
+        let retirer = retirer(flush);
+        let named = retirer.outstanding().next_among(flush.requests.clone())?;
+        let syndrome =
+            if flush.rejected || named.is_rejected() { GENERAL } else { Syndrome::FLUSHED };
+        // SAFETY: the message says that the device is done with the request, which is the oldest.
+        let completion = unsafe { named.failed(flush.queue.qpn, (syndrome, 0)) };
+        self.add_credits((!flush.queue.is_srq()).into());
+        self.release();
+        Some(completion)
+    }
+
+    fn finish_flush(&mut self) {
+        let Some((_, mut flush)) = self.flush.take() else { return };
+        if let Some(slots) = flush.renewed.take() {
+            // SAFETY: `&mut self` shows that no request is being retired.
+            unsafe { retirer(&flush).renew(slots) };
+        }
+        if let Some(reserved) = flush.detach {
+            if !flush.queue.is_srq() {
+                self.table.detach(&flush.queue);
+            }
+            self.shared.space.give_back(reserved);
+        } else {
+            self.shared.open_gate(&flush.queue);
+        }
+    }
+}
+
+fn retirer(flush: &Flush) -> Retirer {
+    // SAFETY: only the poller of the queue's CQ reads the message, and it keeps the result to itself.
+    unsafe { Retirer::new(flush.queue.clone()) }
+}

@@ -1,0 +1,328 @@
+//! Retiring the request that a CQE or a work completion names.
+//!
+//! No CQE is trusted. Its counter only selects a slot, and the slot's own sequence number tells
+//! whether a request is outstanding there.
+
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use mlx5_hwdefs::Syndrome;
+
+use super::resolve::Cause;
+use super::slot::{Metadata, SLOT_BYTES, Slot, Slots};
+use super::{SlotFlags, WorkQueue};
+use crate::hint::cold;
+use crate::{Buffer, Completion, dma, mmio};
+
+/// The poller's handle to a queue. Its methods touch what only the poller may.
+#[derive(Clone)]
+pub(super) struct Retirer(Arc<WorkQueue>, PhantomData<std::cell::Cell<()>>);
+
+/// The requests of a queue that has slots, as its poller sees them.
+#[derive(Clone, Copy)]
+pub(super) struct Outstanding<'q>(&'q WorkQueue);
+
+/// An outstanding request, whose slot the poller owns.
+#[derive(Clone, Copy)]
+pub(super) struct Named<'q> {
+    queue: &'q WorkQueue,
+    slot: &'q Slot,
+    seq: u64,
+    tail: u64,
+}
+
+impl Retirer {
+    /// # Safety
+    /// The result and its clones must stay with the poller of the queue's CQ.
+    pub(super) unsafe fn new(queue: Arc<WorkQueue>) -> Self {
+        Self(queue, PhantomData)
+    }
+
+    #[inline(always)]
+    pub(super) fn queue(&self) -> &WorkQueue {
+        &self.0
+    }
+
+    /// The queue's own, or those of its SRQ.
+    pub(super) fn outstanding(&self) -> Outstanding<'_> {
+        Outstanding(self.0.owner_of_slots())
+    }
+
+    /// As [`Retirer::outstanding`], or none if a control message must be read first.
+    ///
+    /// # Safety
+    /// The gate must have been set.
+    #[inline(always)]
+    pub(super) unsafe fn gated(&self) -> Outstanding<'_> {
+        // SAFETY: it leads to this queue, to the SRQ that it keeps, or to one that the poller keeps.
+        Outstanding(unsafe { &*self.0.poller.gate.load(Acquire) })
+    }
+
+    /// Moves on to the slots that the poster has used since a reset.
+    ///
+    /// # Safety
+    /// No [`Named`] of this queue may be alive.
+    pub(super) unsafe fn renew(&self, slots: Slots) {
+        let poller = &self.queue().poller;
+        poller.view.set(slots.view());
+        poller.last.set(slots.get(usize::MAX));
+        poller.slots.replace(slots);
+    }
+}
+
+impl<'q> Outstanding<'q> {
+    #[inline(always)]
+    fn queue(self) -> &'q WorkQueue {
+        self.0
+    }
+
+    pub(super) fn is_srq(self) -> bool {
+        self.0.is_srq()
+    }
+
+    /// `offset` is a counter times [`SLOT_BYTES`], plus anything below that.
+    #[inline(always)]
+    fn named(self, offset: usize) -> Named<'q> {
+        let queue = self.queue();
+        // SAFETY: the queue keeps its slots until `renew`, which no `Named` outlives. This thread is
+        // the only one that writes the tail.
+        let (slot, tail) =
+            unsafe { (queue.poller.view.get().at(offset), *queue.poller.tail.as_ptr()) };
+        Named { queue, slot, seq: slot.seq(), tail }
+    }
+
+    /// The outstanding send request whose WQE starts at a counter.
+    #[inline(always)]
+    pub(super) fn send(self, offset: usize) -> Option<Named<'q>> {
+        // The head first: a slot beyond it may still be taken back by a chain.
+        let (head, named) = (self.queue().head(), self.named(offset));
+        (named.seq < head && (named.is_oldest() || named.seq > named.tail)).then_some(named)
+    }
+
+    /// The outstanding receive at a counter. Only on an SRQ can it be another than the oldest.
+    #[inline(always)]
+    pub(super) fn receive(self, offset: usize) -> Option<Named<'q>> {
+        let named = self.named(offset);
+        (named.is_oldest() || self.queue().is_srq() && named.seq != Slot::FREE).then_some(named)
+    }
+
+    /// The oldest outstanding request if it is one of `requests`, or on an SRQ any of them.
+    pub(super) fn next_among(self, requests: Range<u64>) -> Option<Named<'q>> {
+        let (queue, poller) = (self.queue(), &self.queue().poller);
+        let tail = queue.tail();
+        let wanted = if queue.is_srq() { requests } else { tail..requests.end.min(tail + 1) };
+        let after_last = poller.view.get().offset_of(poller.last.get()) / SLOT_BYTES + 1;
+        let slots = Some(poller.slots.borrow()).filter(|_| !wanted.is_empty())?;
+        let (index, _) = slots.from(after_last).find(|(_, slot)| wanted.contains(&slot.seq()))?;
+        Some(self.named(index.wrapping_mul(SLOT_BYTES)))
+    }
+}
+
+impl Named<'_> {
+    #[inline(always)]
+    pub(super) fn is_oldest(self) -> bool {
+        self.seq == self.tail
+    }
+
+    /// The outstanding requests before this one.
+    #[inline(always)]
+    pub(super) fn skipped(self) -> u64 {
+        self.seq - self.tail
+    }
+
+    #[inline(always)]
+    pub(super) fn metadata(self) -> Metadata {
+        // SAFETY: the slot is the poller's.
+        unsafe { self.slot.metadata() }
+    }
+
+    pub(super) fn is_rejected(self) -> bool {
+        self.seq == self.queue.rejected.load(Relaxed)
+    }
+
+    /// The oldest send request before this one that must give a completion, if there is one.
+    #[inline(always)]
+    pub(super) fn earlier(self) -> Option<Self> {
+        let quiet = (self.seq as u16).wrapping_sub(self.metadata().quiet_from);
+        if self.seq - self.tail <= quiet.into() {
+            return None;
+        }
+        let view = self.queue.poller.view.get();
+        let (mut offset, mut seq) = (view.offset_of(self.queue.poller.last.get()), self.tail);
+        // The requests lie in order after the last that was retired.
+        while seq != self.seq {
+            offset += SLOT_BYTES;
+            // SAFETY: the queue keeps its slots.
+            let other = Self { slot: unsafe { view.at(offset) }, seq, ..self };
+            // The slots inside a WQE of several blocks hold sequence numbers from earlier laps.
+            if other.slot.seq() == seq {
+                if !other.metadata().flags.is_quiet() {
+                    return Some(other);
+                }
+                seq += 1;
+            }
+        }
+        None
+    }
+
+    /// Retires this send request, and all before it, as successes.
+    ///
+    /// # Safety
+    /// The device must have completed it, and [`Named::earlier`] must give `None`. No copy of `self`
+    /// may be used afterwards.
+    #[inline(always)]
+    pub(super) unsafe fn sent(self, qpn: u32) -> Completion {
+        let Metadata { id, len, operation, flags, .. } = self.metadata();
+        let mut completion = Completion::new(id, qpn, operation, len);
+        // SAFETY: passed on to the caller.
+        completion.buffer = unsafe { self.slot.buffer() }.take();
+        if flags.contains(SlotFlags::SWAP) {
+            cold();
+            completion.buffer.iter_mut().for_each(|reply| swap(reply));
+        }
+        self.free_send();
+        completion
+    }
+
+    /// As [`Named::sent`], but a quiet request gives no completion.
+    ///
+    /// # Safety
+    /// As for [`Named::sent`].
+    #[inline(always)]
+    pub(super) unsafe fn sent_unless_quiet(self, qpn: u32) -> Option<Completion> {
+        let Metadata { id, len, operation, flags, .. } = self.metadata();
+        if flags != SlotFlags::SIGNALED {
+            if !flags.is_quiet() {
+                // SAFETY: passed on to the caller.
+                return Some(unsafe { self.sent(qpn) });
+            }
+            self.free_send();
+            return None;
+        }
+        self.free_send();
+        Some(Completion::new(id, qpn, operation, len))
+    }
+
+    #[inline(always)]
+    fn free_send(self) {
+        self.queue.poller.last.set(self.slot);
+        self.queue.poller.tail.store(self.seq + 1, Release);
+    }
+
+    /// Retires this receive, into which the device put `bytes`, of which the first `grh_bytes` are
+    /// not contents. Gives its id and its buffer, or `None` if it cannot have taken that many.
+    ///
+    /// # Safety
+    /// The device must have completed it. After `Some`, no copy of `self` may be used.
+    #[inline(always)]
+    pub(super) unsafe fn received(
+        self,
+        bytes: u32,
+        grh_bytes: u32,
+    ) -> Option<(u64, Option<Buffer>)> {
+        let Metadata { id, len: capacity, .. } = self.metadata();
+        // SAFETY: passed on to the caller.
+        let held = unsafe { self.slot.buffer() };
+        let len = bytes.checked_sub(grh_bytes)?;
+        let buffer = if bytes <= capacity {
+            let mut buffer = held.take();
+            // SAFETY: the contents end inside the capacity that the slot has from this buffer.
+            buffer.iter_mut().for_each(|buffer| unsafe { buffer.set_contents(grh_bytes, len) });
+            buffer
+        } else {
+            cold();
+            Some(held.take_if(|list| list.set_filled(bytes, grh_bytes))?)
+        };
+        self.free_receive();
+        Some((id, buffer))
+    }
+
+    #[inline(always)]
+    fn free_receive(self) {
+        let queue = self.queue;
+        self.slot.clear();
+        // The oldest entry is at this place in the free list already, since the poster took it there.
+        if !self.is_oldest() {
+            let place = self.tail as usize & queue.free_list.len().wrapping_sub(1);
+            if let Some(place) = queue.free_list.get(place) {
+                place.store(self.index() as u16, Relaxed);
+            }
+        }
+        queue.poller.tail.store(self.tail + 1, Release);
+    }
+
+    #[inline(always)]
+    fn index(self) -> usize {
+        self.queue.poller.view.get().offset_of(self.slot) / SLOT_BYTES
+    }
+
+    /// Copies data from a CQE to where the device would have put it. Gives whether there is room.
+    ///
+    /// # Safety
+    /// The device must have completed the request, which must be one that it fills.
+    #[inline(always)]
+    pub(super) unsafe fn scatter(self, mut data: &[u8]) -> bool {
+        let Metadata { len, flags, .. } = self.metadata();
+        // SAFETY: passed on to the caller.
+        if let Some(buffer) = unsafe { self.slot.buffer() } {
+            return buffer.scatter(data);
+        }
+        if data.len() > len as usize || !self.queue.takes_scatter() {
+            return false;
+        }
+        let request = if self.queue.is_srq() { self.index() as u64 } else { self.seq };
+        for target in self.queue.targets(request) {
+            let (part, rest) = data.split_at(data.len().min(target.len.load(Relaxed) as usize));
+            let host = ptr::with_exposed_provenance_mut(target.host.load(Relaxed));
+            // SAFETY: the poster vouched that the targets stay writable until the request is retired.
+            unsafe {
+                match flags.contains(SlotFlags::REGION) {
+                    true => mmio::write_as_device(part, host),
+                    false => dma::copy_short(part, host),
+                }
+            }
+            data = rest;
+            if data.is_empty() {
+                break;
+            }
+        }
+        true
+    }
+
+    /// Retires this request as a failure, and any send requests before it as successes.
+    ///
+    /// # Safety
+    /// As for [`Named::sent`], but the device need only be done with the request.
+    pub(super) unsafe fn failed(self, qpn: u32, cause: Cause) -> Completion {
+        let Metadata { id, operation, .. } = self.metadata();
+        let mut completion = Completion::new(id, qpn, operation, 0);
+        completion.error = Some(cause);
+        // SAFETY: passed on to the caller.
+        completion.buffer = unsafe { self.slot.buffer() }.take();
+        if let Some(buffer) = completion.buffer.as_mut().filter(|_| operation.fills()) {
+            buffer.set_filled(0, 0);
+        }
+        self.queue.count_error(cause.0 == Syndrome::FLUSHED);
+        self.queue.poller.last.set(self.slot);
+        match operation.is_receive() {
+            true => self.free_receive(),
+            false => self.free_send(),
+        }
+        completion
+    }
+}
+
+/// Turns an atomic's reply of 4 or 8 bytes round.
+#[inline(always)]
+fn swap(reply: &mut [u8]) {
+    if let Some(wide) = reply.first_chunk_mut() {
+        *wide = u64::from_be_bytes(*wide).to_ne_bytes();
+    } else if let Some(narrow) = reply.first_chunk_mut() {
+        *narrow = u32::from_be_bytes(*narrow).to_ne_bytes();
+    }
+}

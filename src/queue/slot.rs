@@ -1,0 +1,185 @@
+//! The shadow ring: what the driver remembers of each request, at the index that its CQE will carry.
+
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use mlx5_hwdefs::CtrlFlags;
+
+use crate::{Buffer, Operation};
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct SlotFlags: u8 {
+        /// A buffer moved in with this send request.
+        const BUFFER = 1;
+        /// The buffer gets an atomic's reply in big-endian.
+        const SWAP = 1 << 1;
+        /// The memory is a region's, which other threads may be reading.
+        const REGION = 1 << 2;
+        /// The caller asked for a completion of this send request.
+        const SIGNALED = CtrlFlags::SIGNALED.bits();
+    }
+}
+
+impl SlotFlags {
+    #[inline(always)]
+    pub(crate) fn from_ctrl(flags: CtrlFlags) -> Self {
+        Self::from_bits_retain(flags.bits()) & Self::SIGNALED
+    }
+
+    /// Whether the success of this send request gives no completion.
+    #[inline(always)]
+    pub(crate) fn is_quiet(self) -> bool {
+        !self.intersects(Self::SIGNALED | Self::BUFFER)
+    }
+}
+
+/// What a completion needs of its request, and a CQE does not tell.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Metadata {
+    pub(crate) id: u64,
+    /// A send request's length, or a receive's capacity. A receive into linked buffers has 0 here,
+    /// so that the test for a message that is too long finds it too.
+    pub(crate) len: u32,
+    pub(crate) operation: Operation,
+    pub(crate) flags: SlotFlags,
+    /// The low bits of a sequence number. From there to this request, all are [quiet](SlotFlags::is_quiet).
+    pub(crate) quiet_from: u16,
+}
+
+/// The slot of one WQEBB or one receive entry.
+///
+/// The poster owns a slot until it publishes the request, and the poller from then until it retires
+/// the request. Only the sequence number may be read without owning the slot.
+#[repr(C, align(32))]
+pub(crate) struct Slot {
+    seq: AtomicU64,
+    metadata: UnsafeCell<Metadata>,
+    buffer: UnsafeCell<Option<Buffer>>,
+}
+
+// SAFETY: every access to a cell demands that the caller own the slot.
+unsafe impl Sync for Slot {}
+
+impl Slot {
+    /// Above every sequence number, so a free slot is never taken for an outstanding one.
+    pub(crate) const FREE: u64 = u64::MAX;
+
+    fn free() -> Self {
+        let (operation, flags) = (Operation::Nop, SlotFlags::empty());
+        let metadata = Metadata { id: 0, len: 0, operation, flags, quiet_from: 0 };
+        Self { seq: Self::FREE.into(), metadata: metadata.into(), buffer: None.into() }
+    }
+
+    /// The sequence number of the last request that was put here, or [`Slot::FREE`].
+    #[inline(always)]
+    pub(crate) fn seq(&self) -> u64 {
+        self.seq.load(Acquire)
+    }
+
+    /// # Safety
+    /// The caller must be the poster, and the slot's last request must have been retired.
+    #[inline(always)]
+    pub(crate) unsafe fn fill(&self, seq: u64, metadata: Metadata, buffer: Option<Buffer>) {
+        // SAFETY: the slot is the caller's. Retiring took its buffer, so there is none to drop.
+        unsafe {
+            self.metadata.get().write(metadata);
+            if buffer.is_some() {
+                self.buffer.get().write(buffer);
+            }
+        }
+        self.seq.store(seq, Release);
+    }
+
+    #[inline(always)]
+    pub(crate) fn clear(&self) {
+        self.seq.store(Self::FREE, Release);
+    }
+
+    /// # Safety
+    /// The caller must be the poster, or own the slot.
+    #[inline(always)]
+    pub(crate) unsafe fn metadata(&self) -> Metadata {
+        // SAFETY: only the poster writes it, and only in a slot that it owns.
+        unsafe { *self.metadata.get() }
+    }
+
+    /// # Safety
+    /// The caller must own the slot while the result is used. The device must be done with the
+    /// buffer, or never have heard of it.
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref)]
+    pub(crate) unsafe fn buffer(&self) -> &mut Option<Buffer> {
+        // SAFETY: passed on to the caller.
+        unsafe { &mut *self.buffer.get() }
+    }
+}
+
+/// The slots of one ring. A reset starts the device's counter at 0 again, so it takes new slots.
+#[derive(Clone)]
+pub(crate) struct Slots(Arc<[Slot]>);
+
+impl Slots {
+    pub(crate) fn new(len: usize) -> Self {
+        Self((0..len.next_power_of_two()).map(|_| Slot::free()).collect())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn get(&self, index: usize) -> &Slot {
+        &self.0[index & (self.len() - 1)]
+    }
+
+    /// Every slot once, from `start` round the ring, each with its index.
+    pub(crate) fn from(&self, start: usize) -> impl Iterator<Item = (usize, &Slot)> {
+        (0..self.len()).map(move |i| start.wrapping_add(i)).map(|index| (index, self.get(index)))
+    }
+
+    pub(crate) fn view(&self) -> SlotsView {
+        SlotsView { first: NonNull::from(&*self.0).cast(), mask: (self.len() - 1) * SLOT_BYTES }
+    }
+}
+
+pub(crate) const SLOT_BYTES: usize = size_of::<Slot>();
+
+/// [`Slots`] in the two words that the data path needs.
+#[derive(Clone, Copy)]
+pub(crate) struct SlotsView {
+    first: NonNull<Slot>,
+    /// The offset of the last slot, in bytes.
+    mask: usize,
+}
+
+impl SlotsView {
+    /// The slot that holds the byte at `offset`, modulo the array's size.
+    ///
+    /// # Safety
+    /// The [`Slots`] must outlive the result.
+    #[inline(always)]
+    pub(crate) unsafe fn at<'a>(self, offset: usize) -> &'a Slot {
+        // SAFETY: the mask leaves a multiple of a slot's size that is inside the array.
+        unsafe { self.at_unmasked(offset & self.mask) }
+    }
+
+    /// # Safety
+    /// As for [`SlotsView::at`], and a slot must start at `offset`.
+    #[inline(always)]
+    pub(crate) unsafe fn at_unmasked<'a>(self, offset: usize) -> &'a Slot {
+        // SAFETY: passed on to the caller.
+        unsafe { self.first.byte_add(offset).as_ref() }
+    }
+
+    /// The offset of one of its slots.
+    #[inline(always)]
+    pub(crate) fn offset_of(self, slot: *const Slot) -> usize {
+        slot.addr().wrapping_sub(self.first.addr().get())
+    }
+}

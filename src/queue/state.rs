@@ -1,0 +1,114 @@
+//! A QP's state and first failure, shared with the threads that poll for it.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::Direction;
+use crate::sync::lock;
+use crate::{Failure, Status};
+
+/// What a QP can do, as far as polling has shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpState {
+    /// It is connected, or needs no connection, and takes all requests.
+    Ready,
+    /// It takes receives, and waits to be connected.
+    Unconnected,
+    /// A completion reported an error, or it was aborted. It takes nothing until it is reset.
+    Failed,
+}
+
+impl QpState {
+    /// Above every sequence number, unless it is `Ready`.
+    #[inline(always)]
+    const fn code(self) -> u64 {
+        (self as u64).wrapping_neg()
+    }
+
+    pub(crate) fn refusal(self) -> &'static str {
+        match self {
+            Self::Ready => "the QP is connected already: reset it first",
+            Self::Unconnected => "the QP is not connected: call connect first",
+            Self::Failed => "the QP has failed: ask it for the cause, then reset or drop it",
+        }
+    }
+}
+
+pub(crate) struct SharedState {
+    state: AtomicU64,
+    history: Mutex<History>,
+}
+
+#[derive(Default)]
+struct History {
+    cause: Option<Failure>,
+    /// For each direction, the CQ index before which CQEs date from before the last reset.
+    floors: [u64; 2],
+}
+
+impl SharedState {
+    pub(crate) fn new(state: QpState) -> Self {
+        Self { state: AtomicU64::new(state.code()), history: Mutex::default() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is(&self, state: QpState) -> bool {
+        self.state.load(Ordering::Relaxed) == state.code()
+    }
+
+    /// In one compare: whether the QP is ready and `seq` is below `limit`.
+    #[inline(always)]
+    pub(crate) fn admits(&self, seq: u64, limit: u64) -> bool {
+        self.state.load(Ordering::Relaxed) | seq < limit
+    }
+
+    pub(crate) fn get(&self) -> QpState {
+        [QpState::Ready, QpState::Unconnected]
+            .into_iter()
+            .find(|&state| self.is(state))
+            .unwrap_or(QpState::Failed)
+    }
+
+    /// Moves on from `Unconnected`, unless the QP has failed meanwhile.
+    pub(crate) fn connected(&self) {
+        let (from, to) = (QpState::Unconnected.code(), QpState::Ready.code());
+        let _ = self.state.compare_exchange(from, to, Ordering::Relaxed, Ordering::Relaxed);
+    }
+
+    pub(crate) fn cause(&self) -> Option<Failure> {
+        lock(&self.history).cause
+    }
+
+    /// Notes the error CQE at `index`.
+    pub(crate) fn observe(&self, direction: Direction, index: u64, failure: Failure) {
+        let mut history = lock(&self.history);
+        if index >= history.floors[direction as usize] {
+            self.fail_locked(&mut history, Some(failure));
+        }
+    }
+
+    pub(crate) fn fail(&self, failure: Option<Failure>) {
+        self.fail_locked(&mut lock(&self.history), failure);
+    }
+
+    fn fail_locked(&self, history: &mut History, failure: Option<Failure>) {
+        let was_failed =
+            self.state.swap(QpState::Failed.code(), Ordering::Relaxed) == QpState::Failed.code();
+        // With two CQs, a flush from one can be polled before the cause from the other. After an
+        // abort, the flushes are no cause at all.
+        let is_cause = |failure: Option<Failure>| {
+            failure.is_some_and(|failure| failure.status() != Status::Flushed)
+        };
+        if !was_failed || is_cause(failure) && !is_cause(history.cause) {
+            history.cause = failure;
+        }
+    }
+
+    /// Starts over as `Unconnected`, and disregards the CQEs before `floors` from now on.
+    pub(crate) fn restart(&self, floors: [u64; 2]) {
+        let mut history = lock(&self.history);
+        *history = History { cause: None, floors };
+        self.state.store(QpState::Unconnected.code(), Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,277 @@
+//! Taking work completions from the provider, and retiring their requests.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+
+use mlx5_hwdefs::{
+    Be16, Be32, ChecksumVerdict, Cqe, CqeFormat, CqeOpcode, ErrCqe, OpOwn, QUEUE_NUMBER_MASK,
+    Syndrome,
+};
+
+use super::{CHAIN, WrId};
+use crate::completion::{Arrival, Carrier};
+use crate::failure::GENERAL;
+use crate::queue::poll::{Found, Step};
+use crate::queue::slot::SLOT_BYTES;
+use crate::queue::table::{Entry, Kind, Table};
+use crate::queue::{Direction, Poller};
+use crate::sync::lock;
+use crate::sys::Cq;
+use crate::sys::verbs::*;
+
+/// A provider's CQ. The poller takes from it, and so does a thread that stops a QP, since a reset
+/// would discard that QP's work completions.
+pub(crate) struct VerbsCq {
+    cq: Arc<Cq>,
+    /// Held around each call to the provider. It costs half of what a mutex does, and only a thread
+    /// that stops a QP ever contends for it.
+    is_busy: AtomicBool,
+    /// The work completions that the provider has given, and its calls that failed.
+    taken: AtomicU64,
+    errors: AtomicU64,
+    /// Those that another thread has taken for the poller, each with its timestamp.
+    collected: Mutex<VecDeque<(ibv_wc, u64)>>,
+    has_collected: AtomicBool,
+}
+
+impl VerbsCq {
+    pub(crate) fn new(cq: Arc<Cq>) -> Self {
+        let collected = VecDeque::with_capacity(cq.entries() as usize).into();
+        let (is_busy, taken, errors, has_collected) = Default::default();
+        Self { cq, is_busy, taken, errors, collected, has_collected }
+    }
+
+    pub(crate) fn errors(&self) -> u64 {
+        self.errors.load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn mark_busy(&self) {
+        while self.is_busy.swap(true, Acquire) {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Polls the provider, and gives the number of work completions. It must be marked busy.
+    #[inline(always)]
+    fn take(&self, wcs: &mut [ibv_wc], stamps: &mut [u64]) -> usize {
+        let polled = if self.cq.stamps.is_none() {
+            self.cq.poll(wcs)
+        } else {
+            self.cq.poll_stamped(wcs, stamps)
+        };
+        let add =
+            |counter: &AtomicU64, count| counter.store(counter.load(Relaxed) + count, Relaxed);
+        match polled.map(<[_]>::len) {
+            Some(0) => return 0,
+            Some(count) => add(&self.taken, count as u64),
+            None => add(&self.errors, 1),
+        }
+        polled.map_or(0, <[_]>::len)
+    }
+
+    /// Takes all that the provider has, and gives the number that it has given so far.
+    pub(crate) fn collect(&self) -> u64 {
+        // In a forked child, polling would take the parent's completions.
+        if self.cq.is_inherited() {
+            return self.taken.load(Relaxed);
+        }
+        self.mark_busy();
+        let (mut wcs, mut stamps) = ([ibv_wc::default(); CHAIN], [0; CHAIN]);
+        let mut collected = lock(&self.collected);
+        // Bounded, in case other queues never stop completing.
+        for _ in 0..=self.cq.entries() as usize / CHAIN {
+            let count = self.take(&mut wcs, &mut stamps);
+            collected.extend(wcs.into_iter().zip(stamps).take(count));
+            if count < CHAIN {
+                break;
+            }
+        }
+        self.has_collected.store(!collected.is_empty(), Relaxed);
+        let taken = self.taken.load(Relaxed);
+        drop(collected);
+        self.is_busy.store(false, Release);
+        taken
+    }
+
+    #[cold]
+    fn take_collected(&self, wcs: &mut [ibv_wc], stamps: &mut [u64]) -> usize {
+        let mut collected = lock(&self.collected);
+        let count = collected.len().min(wcs.len());
+        for (to, from) in wcs.iter_mut().zip(stamps).zip(collected.drain(..count)) {
+            (*to.0, *to.1) = from;
+        }
+        self.has_collected.store(!collected.is_empty(), Relaxed);
+        count
+    }
+}
+
+/// The work completions that the poller took last. One is named by how many are `left` from it to the end.
+#[derive(Default)]
+pub(crate) struct Fetched {
+    wcs: Box<[ibv_wc]>,
+    stamps: Box<[u64]>,
+    len: usize,
+}
+
+impl Fetched {
+    pub(crate) fn with_room() -> Self {
+        Self { wcs: [ibv_wc::default(); CHAIN].into(), stamps: [0; CHAIN].into(), len: 0 }
+    }
+
+    /// Takes up to `wanted` in place of the last, and gives their number.
+    #[inline(always)]
+    pub(crate) fn fill(&mut self, cq: &VerbsCq, wanted: usize) -> usize {
+        let room = wanted.min(self.wcs.len());
+        cq.mark_busy();
+        self.len = match cq.has_collected.load(Relaxed) {
+            true => cq.take_collected(&mut self.wcs[..room], &mut self.stamps),
+            false => cq.take(&mut self.wcs[..room], &mut self.stamps),
+        };
+        cq.is_busy.store(false, Release);
+        self.len
+    }
+
+    /// With its timestamp.
+    pub(crate) fn get(&self, left: usize) -> (&ibv_wc, u64) {
+        (&self.wcs[self.len - left], self.stamps[self.len - left])
+    }
+
+    /// Decodes a success of a QP that is at its first choice in the table.
+    ///
+    /// # Safety
+    /// `left` must be from 1 to the number that was taken.
+    #[inline(always)]
+    pub(in crate::queue) unsafe fn decode<'t>(
+        &self,
+        table: &'t Table,
+        left: usize,
+    ) -> Option<Found<'t>> {
+        // SAFETY: passed on to the caller.
+        let wc = unsafe { self.wcs.get_unchecked(self.len - left) };
+        let entry = table.first_choice_of(wc.qp_num);
+        (wc.status == IBV_WC_SUCCESS && entry.number() == wc.qp_num).then(
+            #[inline(always)]
+            || found(entry, wc),
+        )
+    }
+}
+
+impl Poller {
+    pub(in crate::queue) fn retire_wc(&self, wc: &ibv_wc) -> Step {
+        let id = WrId(wc.wr_id);
+        match self.table.find(wc.qp_num, id.direction()) {
+            Some(entry) if wc.status == IBV_WC_SUCCESS => self.succeeded(found(entry, wc)),
+            Some(entry) => self.failed(
+                entry,
+                id.direction(),
+                id.counter(),
+                (syndrome(wc.status), wc.vendor_err as u8),
+            ),
+            None => Step::Unresolved,
+        }
+    }
+}
+
+#[inline(always)]
+fn found<'t>(entry: &'t Entry, wc: &ibv_wc) -> Found<'t> {
+    let id = WrId(wc.wr_id);
+    let kind = match id.direction() {
+        Direction::Send => Kind::Sent,
+        Direction::Recv if wc.opcode == IBV_WC_RECV && !entry.lacks_credits => Kind::Received,
+        Direction::Recv => Kind::OtherReceive,
+    };
+    let offset = usize::from(id.counter()) * SLOT_BYTES;
+    Found { entry, kind, offset, bytes: wc.byte_len, arrival: arrival(wc, entry.carrier) }
+}
+
+#[inline(always)]
+fn arrival(wc: &ibv_wc, carrier: Carrier) -> Arrival {
+    // Soft-RoCE marks an invalidation with the kernel's flag, which to verbs is that of a frame's
+    // checksums. It also claims a GRH, which no frame has.
+    const MISNAMED: u32 = IBV_WC_GRH | IBV_WC_IP_CSUM_OK;
+    let flags = if wc.wc_flags == MISNAMED { IBV_WC_GRH | IBV_WC_WITH_INV } else { wc.wc_flags };
+    let has = |flag| flags & flag != 0;
+    let (opcode, immediate) = match wc.opcode {
+        IBV_WC_RECV_RDMA_WITH_IMM => (CqeOpcode::RESP_WRITE_IMM, Be32::from_raw(wc.imm_data)),
+        _ if has(IBV_WC_WITH_IMM) => (CqeOpcode::RESP_SEND_IMM, Be32::from_raw(wc.imm_data)),
+        // An immediate is in network order, and an invalidated key is not.
+        _ if has(IBV_WC_WITH_INV) => (CqeOpcode::RESP_SEND_INVAL, Be32::new(wc.imm_data)),
+        _ => (CqeOpcode::RESP_SEND, Be32::new(0)),
+    };
+    let both = ChecksumVerdict::L3_OK | ChecksumVerdict::L4_OK;
+    let source = u32::from(has(IBV_WC_GRH)) << 28
+        | u32::from(wc.sl & 0xf) << 24
+        | wc.src_qp & QUEUE_NUMBER_MASK;
+    Arrival {
+        immediate,
+        flags_rqpn: Be32::new(source),
+        slid: Be16::new(wc.slid),
+        ml_path: wc.dlid_path_bits,
+        op_own: OpOwn::new(opcode, CqeFormat::Plain, false, false),
+        carrier,
+        checksums: if has(IBV_WC_IP_CSUM_OK) { both.bits() } else { 0 },
+    }
+}
+
+/// What a tracer is shown of a work completion.
+#[cold]
+pub(crate) fn as_cqe(wc: &ibv_wc) -> Cqe {
+    let (id, op_own) =
+        (WrId(wc.wr_id), |opcode| OpOwn::new(opcode, CqeFormat::Plain, false, false));
+    let cqe = Cqe {
+        byte_cnt: Be32::new(wc.byte_len),
+        sop_drop_qpn: Be32::new(u32::from(id.opcode().0) << 24 | wc.qp_num & QUEUE_NUMBER_MASK),
+        wqe_counter: Be16::new(id.counter()),
+        op_own: op_own(CqeOpcode::REQ),
+        ..Cqe::default()
+    };
+    match id.direction() {
+        direction if wc.status != IBV_WC_SUCCESS => Cqe::from(ErrCqe {
+            syndrome: syndrome(wc.status),
+            vendor_syndrome: wc.vendor_err as u8,
+            op_own: op_own(if direction == Direction::Send {
+                CqeOpcode::REQ_ERR
+            } else {
+                CqeOpcode::RESP_ERR
+            }),
+            ..ErrCqe::from_bytes(cqe.to_bytes())
+        }),
+        Direction::Send => cqe,
+        Direction::Recv => {
+            let Arrival { immediate, flags_rqpn, slid, ml_path, op_own, checksums, .. } =
+                arrival(wc, Carrier::Frame);
+            Cqe {
+                imm_inval_pkey: immediate,
+                flags_rqpn,
+                slid,
+                ml_path,
+                op_own,
+                hds_ip_ext: checksums,
+                ..cqe
+            }
+        }
+    }
+}
+
+#[cold]
+fn syndrome(status: u32) -> Syndrome {
+    match status {
+        IBV_WC_LOC_LEN_ERR => Syndrome::LOCAL_LENGTH,
+        IBV_WC_LOC_QP_OP_ERR => Syndrome::LOCAL_QP_OPERATION,
+        IBV_WC_LOC_PROT_ERR => Syndrome::LOCAL_PROTECTION,
+        IBV_WC_WR_FLUSH_ERR => Syndrome::FLUSHED,
+        IBV_WC_MW_BIND_ERR => Syndrome::MW_BIND,
+        IBV_WC_BAD_RESP_ERR => Syndrome::BAD_RESPONSE,
+        IBV_WC_LOC_ACCESS_ERR => Syndrome::LOCAL_ACCESS,
+        IBV_WC_REM_INV_REQ_ERR => Syndrome::REMOTE_INVALID_REQUEST,
+        IBV_WC_REM_ACCESS_ERR => Syndrome::REMOTE_ACCESS,
+        IBV_WC_REM_OP_ERR => Syndrome::REMOTE_OPERATION,
+        IBV_WC_RETRY_EXC_ERR => Syndrome::RETRY_EXCEEDED,
+        IBV_WC_RNR_RETRY_EXC_ERR => Syndrome::RNR_RETRY_EXCEEDED,
+        IBV_WC_REM_ABORT_ERR => Syndrome::REMOTE_ABORTED,
+        _ => GENERAL,
+    }
+}

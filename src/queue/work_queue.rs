@@ -1,0 +1,244 @@
+//! What the thread that posts to a queue shares with the thread that polls for it.
+//!
+//! Each request has a sequence number, which never wraps, not even across a reset. The requests from
+//! `tail` to `head` are outstanding. Each side moves its own counter with a release store.
+
+#![allow(unsafe_code)]
+
+use std::cell::{Cell, RefCell};
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+
+use super::SharedState;
+use super::slot::{Metadata, Slot, Slots, SlotsView};
+use crate::failure::GENERAL;
+use crate::{Failure, ProtectionDomain, QpState};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Send,
+    Recv,
+}
+
+/// What a queue is to its CQ.
+pub(crate) enum Role {
+    Sq,
+    Rq,
+    /// The RQ of a raw Ethernet QP, whose CQEs carry a flow tag in place of the QP's number.
+    EthernetRq,
+    /// The receive side of a QP that takes its entries from this SRQ, and has no slots itself.
+    SrqMember(Arc<WorkQueue>),
+    Srq,
+}
+
+/// Where the CPU copies one SGE's share of the data that arrives inside a CQE.
+#[derive(Default)]
+pub(super) struct Target {
+    pub(super) host: AtomicUsize,
+    pub(super) len: AtomicU32,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+struct PosterSide {
+    head: AtomicU64,
+    /// The send requests before this may refer to regions or address handles.
+    borrowed_until: AtomicU64,
+}
+
+/// All that retiring needs but for the head, in one cache line.
+#[repr(align(64))]
+pub(super) struct PollerSide {
+    /// Where the poll loop finds the slots: see [`control`](super::control).
+    pub(super) gate: AtomicPtr<WorkQueue>,
+    pub(super) tail: AtomicU64,
+    pub(super) view: Cell<SlotsView>,
+    /// The slot of the last request that was retired. The search for the oldest starts after it.
+    pub(super) last: Cell<*const Slot>,
+    /// Keeps `view` alive.
+    pub(super) slots: RefCell<Slots>,
+}
+
+// SAFETY: the pointers are into `slots`.
+unsafe impl Send for PollerSide {}
+// SAFETY: only `Retirer` touches the cells, and all those of one queue belong to one poller.
+unsafe impl Sync for PollerSide {}
+
+pub(crate) struct WorkQueue {
+    pub(crate) role: Role,
+    /// 0 for an SRQ.
+    pub(crate) qpn: u32,
+    /// The bytes of GRH before each received message.
+    pub(crate) grh_bytes: u32,
+    pub(crate) state: Arc<SharedState>,
+    /// The request that verbs refused to post, or [`Slot::FREE`].
+    pub(super) rejected: AtomicU64,
+    /// Whether the queue is gone, so that the device reads none of its memory.
+    pub(crate) is_destroyed: AtomicBool,
+    failed: AtomicU64,
+    flushed: AtomicU64,
+    /// For an SRQ, the entry that each sequence number takes. The poller appends those that it frees.
+    pub(super) free_list: Box<[AtomicU16]>,
+    /// An SRQ is never reset, so any thread may look at its slots.
+    srq_slots: Option<Slots>,
+    targets: Box<[Target]>,
+    targets_each: usize,
+    target_mask: usize,
+    /// Keeps dropped regions alive for as long as the poller may copy data into one.
+    _pd: Option<ProtectionDomain>,
+    poster: PosterSide,
+    pub(super) poller: PollerSide,
+}
+
+impl WorkQueue {
+    /// `entries` is the number of WQEBBs or receive entries in the ring.
+    pub(crate) fn new(role: Role, qpn: u32, entries: usize, state: Arc<SharedState>) -> Self {
+        let (slots, is_srq) = (Slots::new(entries), matches!(role, Role::Srq));
+        // An SRQ's entries start out linked in order, as libmlx5 leaves them.
+        let free_list = (0..if is_srq { slots.len() } else { 0 }).map(|entry| entry as u16);
+        Self {
+            role,
+            qpn,
+            grh_bytes: 0,
+            state,
+            rejected: Slot::FREE.into(),
+            is_destroyed: false.into(),
+            failed: 0.into(),
+            flushed: 0.into(),
+            free_list: free_list.map(AtomicU16::new).collect(),
+            srq_slots: is_srq.then(|| slots.clone()),
+            targets: Box::default(),
+            targets_each: 0,
+            target_mask: 0,
+            _pd: None,
+            poster: PosterSide::default(),
+            poller: PollerSide {
+                gate: AtomicPtr::default(),
+                tail: 0.into(),
+                view: slots.view().into(),
+                last: ptr::from_ref(slots.get(usize::MAX)).into(),
+                slots: slots.into(),
+            },
+        }
+    }
+
+    /// One entry of an SRQ is always held back.
+    pub(crate) fn srq(depth: usize) -> Self {
+        Self::new(Role::Srq, 0, depth + 1, Arc::new(SharedState::new(QpState::Ready)))
+    }
+
+    /// Prepares for data inside CQEs, for `depth` requests with lists of up to `sges`.
+    pub(crate) fn expect_scatter(
+        &mut self,
+        depth: usize,
+        sges: usize,
+        pd: Option<ProtectionDomain>,
+    ) {
+        let requests = depth.next_power_of_two().max(self.free_list.len());
+        self.targets = (0..requests * sges).map(|_| Target::default()).collect();
+        (self.targets_each, self.target_mask, self._pd) = (sges, requests - 1, pd);
+    }
+
+    /// Starts a new queue's counters near their wrap.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn start_at(&mut self, seq: u64, counter: u16) {
+        (self.poller.tail, self.poster.head) = (seq.into(), seq.into());
+        self.poller.last.set(self.poller.slots.get_mut().get(usize::from(counter).wrapping_sub(1)));
+    }
+
+    pub(super) fn owner_of_slots(&self) -> &Self {
+        if let Role::SrqMember(srq) = &self.role { srq } else { self }
+    }
+
+    /// `queue` must live as long as the poller holds this one.
+    pub(super) fn set_gate(&self, queue: &Self) {
+        self.poller.gate.store(ptr::from_ref(queue).cast_mut(), Release);
+    }
+
+    pub(crate) fn direction(&self) -> Direction {
+        if matches!(self.role, Role::Sq) { Direction::Send } else { Direction::Recv }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_srq(&self) -> bool {
+        !self.free_list.is_empty()
+    }
+
+    /// The sequence number after the last request that the device may know of.
+    #[inline(always)]
+    pub(crate) fn head(&self) -> u64 {
+        self.poster.head.load(Acquire)
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_head(&self, head: u64) {
+        self.poster.head.store(head, Release);
+    }
+
+    /// The number of requests that have been retired.
+    #[inline(always)]
+    pub(crate) fn tail(&self) -> u64 {
+        self.poller.tail.load(Acquire)
+    }
+
+    /// Whether every request before `end` has been retired.
+    pub(crate) fn has_retired(&self, end: u64) -> bool {
+        match &self.srq_slots {
+            Some(slots) => slots.from(0).all(|(_, slot)| slot.seq() >= end),
+            None => self.tail() >= end,
+        }
+    }
+
+    /// Whether data may arrive inside this queue's CQEs.
+    #[inline(always)]
+    pub(crate) fn takes_scatter(&self) -> bool {
+        self.targets_each != 0
+    }
+
+    /// `request` is an SRQ's entry, or else a sequence number.
+    #[inline(always)]
+    pub(super) fn targets(&self, request: u64) -> &[Target] {
+        let first = (request as usize & self.target_mask) * self.targets_each;
+        // SAFETY: there are as many targets for each value that the mask leaves.
+        unsafe { self.targets.get_unchecked(first..first + self.targets_each) }
+    }
+
+    /// Notes the CPU's address and the length of each SGE of a request that has no buffer.
+    #[inline(always)]
+    pub(super) fn set_targets(&self, request: u64, list: impl Iterator<Item = (usize, u32)>) {
+        let targets = self.targets(request);
+        for ((host, len), target) in list.zip(targets) {
+            target.host.store(host, Relaxed);
+            target.len.store(len, Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn borrow_until(&self, end: u64) {
+        self.poster.borrowed_until.store(end, Relaxed);
+    }
+
+    /// The sequence number after the last request that borrows, unless that has been retired.
+    #[inline]
+    pub(crate) fn borrowed_until(&self) -> Option<u64> {
+        Some(self.poster.borrowed_until.load(Relaxed)).filter(|&end| self.tail() < end)
+    }
+
+    /// Notes that verbs refused to post the request `seq`, and gives the failure that it will be.
+    pub(super) fn reject(&self, seq: u64, Metadata { id, operation, .. }: Metadata) -> Failure {
+        self.rejected.store(seq, Relaxed);
+        Failure { id, qpn: self.qpn, operation, syndrome: GENERAL, vendor_syndrome: 0 }
+    }
+
+    pub(super) fn count_error(&self, flushed: bool) {
+        let counter = if flushed { &self.flushed } else { &self.failed };
+        counter.store(counter.load(Relaxed) + 1, Relaxed);
+    }
+
+    /// The requests that failed, and those that were flushed.
+    pub(crate) fn errors(&self) -> (u64, u64) {
+        (self.failed.load(Relaxed), self.flushed.load(Relaxed))
+    }
+}

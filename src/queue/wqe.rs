@@ -1,0 +1,591 @@
+//! Writing a request into the send ring.
+//!
+//! Starting a request writes the segments before its data, so little is left to carry until the data is
+//! named. A WQE lies beyond the producer counter and counts only once that moves past it, so a refusal
+//! leaves the queue as it was.
+//!
+//! The code here only ever writes straight on. A request that needs more thought, or that might cross
+//! the end of the ring, is written to the queue's staging area by the same code, and
+//! [`Cursor::commit_staged`] decides on it at the end.
+
+#![allow(unsafe_code)]
+
+use std::iter;
+
+use mlx5_hwdefs::{Be32, CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, WQEBB_BYTES};
+
+use super::slot::Metadata;
+use super::{Cursor, SendContext, SlotFlags};
+use crate::destination::Path;
+use crate::dma::{Segment, copy_short};
+use crate::domain::DomainId;
+use crate::hint::cold;
+use crate::{Buffer, Operation, PostError, Refused, Sge};
+
+const INLINE_HEADER: usize = size_of::<InlineSeg>();
+/// The room of a request that is staged or has a fault. No message fits it, so the test of a message's
+/// length finds those requests too.
+pub(super) const DEFERRED: i64 = i64::MIN;
+
+/// A send queue or a chain, about to take one request.
+pub(crate) struct Writer<'q> {
+    pub(super) cursor: &'q mut Cursor,
+    pub(super) is_below_limit: bool,
+    pub(super) via: Via<'q>,
+}
+
+/// Where a request goes.
+#[derive(Clone, Copy)]
+pub(crate) enum Via<'q> {
+    /// The QP knows.
+    Peer,
+    Datagram(&'q Path),
+    Dc(&'q Path),
+}
+
+impl<'q> Writer<'q> {
+    /// The room of a target that takes any message.
+    pub(crate) const ANY: i64 = i64::MAX;
+
+    #[inline(always)]
+    pub(crate) fn via(self, via: Via<'q>) -> Self {
+        Self { via, ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn context(&self) -> &'q SendContext {
+        self.cursor.context()
+    }
+
+    #[inline(always)]
+    pub(crate) fn nop(self) -> Wqe<'q> {
+        self.start(Operation::Nop, Opcode::NOP, Self::ANY, &[])
+    }
+
+    /// Writes the control segment, the address vector and then `segments`, which must be among those
+    /// that the queue's limits count. `room` is the longest message that the target takes.
+    #[inline(always)]
+    pub(crate) fn start(
+        self,
+        operation: Operation,
+        opcode: Opcode,
+        mut room: i64,
+        segments: &[Segment],
+    ) -> Wqe<'q> {
+        let Self { cursor, is_below_limit, via } = self;
+        let (context, offset) = (cursor.context(), cursor.producer.offset);
+        if let Via::Datagram(path) = via {
+            room = path.mtu.into();
+        }
+        let mut start = cursor.ring.block(offset);
+        if !is_below_limit || cursor.ring.block_offset(offset) > cursor.last_start {
+            cold();
+            context.defer(room);
+            (start, room) = (context.staging(), DEFERRED);
+        }
+        let flags = CtrlFlags::empty();
+        let mut wqe = Wqe { cursor, start, room, id: 0, bytes: 0, flags, operation };
+        let index = Be32::new((offset as u32) << (8 - WQEBB_BYTES.ilog2()) & 0xff_ff00);
+        let [first, _]: [u64; 2] = zerocopy::transmute!(CtrlSeg::new(opcode, 0, 0, 0, flags, 0));
+        wqe.push(zerocopy::transmute!([first | u64::from(index.raw()) | context.qpn_bits, 0]));
+        if let Via::Datagram(path) | Via::Dc(path) = via {
+            path.av.iter().for_each(|&segment| wqe.push(segment));
+            wqe.require(path.domain == context.domain, PostError::WrongDomain);
+        }
+        // Some providers look the address handle up only when the packet leaves.
+        if matches!(via, Via::Datagram(_)) && context.is_verbs {
+            context.queue().borrow_until(wqe.seq() + 1);
+        }
+        segments.iter().for_each(|&segment| wqe.push(segment));
+        wqe
+    }
+}
+
+/// A request whose segments are written up to its data.
+pub(crate) struct Wqe<'q> {
+    cursor: &'q mut Cursor,
+    /// There is room for the queue's largest WQE from here on. Each writer first checks the limits
+    /// that keep it inside.
+    start: *mut u8,
+    /// The longest message that can be posted with no more thought.
+    room: i64,
+    pub(crate) id: u64,
+    /// The bytes that have been written, in whole segments.
+    bytes: u32,
+    /// With [`CtrlFlags::SIGNALED`] only if the caller wants a completion.
+    pub(crate) flags: CtrlFlags,
+    pub(crate) operation: Operation,
+}
+
+/// What a request's last call adds to it.
+#[derive(Clone, Copy)]
+pub(crate) struct Data {
+    /// The inline bytes that are in the WQE already.
+    pub(crate) header: u32,
+    /// Whether the device writes the list.
+    pub(crate) fills: bool,
+    /// Whether it has a CQE even though it gives no completion.
+    pub(crate) is_hidden: bool,
+    pub(crate) flags: SlotFlags,
+}
+
+impl Data {
+    pub(crate) const GATHER: Self =
+        Self { header: 0, fills: false, is_hidden: false, flags: SlotFlags::empty() };
+    pub(crate) const SCATTER: Self = Self { fills: true, ..Self::GATHER };
+}
+
+/// The part of a buffer's list that a request names.
+#[derive(Clone, Copy)]
+pub(crate) enum Part {
+    /// The contents, less as many of the first buffer's first bytes as this, or all that it has.
+    ContentsFrom(u32),
+    /// This many bytes for the device to fill, which then are the contents.
+    Room(usize),
+}
+
+/// The entries of [`Part::ContentsFrom`].
+#[inline(always)]
+fn contents<'b>(
+    list: impl Iterator<Item = &'b Buffer>,
+    mut skip: u32,
+) -> impl Iterator<Item = Sge> {
+    list.map(Buffer::sge).map(move |sge| {
+        let skipped = std::mem::take(&mut skip).min(sge.len);
+        Sge::new(sge.addr + u64::from(skipped), sge.len - skipped, sge.lkey)
+    })
+}
+
+/// The entries in a list, and their bytes.
+#[inline(always)]
+pub(super) fn extent(list: impl Iterator<Item = Sge>) -> (usize, u64) {
+    list.fold((0, 0), |(count, bytes), sge| (count + 1, bytes.wrapping_add(sge.len.into())))
+}
+
+/// The bytes of WQE that an inline segment takes. An empty one is left out.
+#[inline(always)]
+pub(super) fn inline_bytes(len: usize) -> usize {
+    if len == 0 { 0 } else { (len + INLINE_HEADER + DS_BYTES - 1) & !(DS_BYTES - 1) }
+}
+
+impl<'q> Wqe<'q> {
+    #[inline(always)]
+    pub(crate) fn context(&self) -> &'q SendContext {
+        self.cursor.context()
+    }
+
+    /// Its sequence number.
+    #[inline(always)]
+    pub(crate) fn seq(&self) -> u64 {
+        self.cursor.producer.seq
+    }
+
+    #[inline(always)]
+    fn ctrl(&mut self) -> &mut CtrlSeg {
+        // SAFETY: the segment has been written, and is beyond the producer counter.
+        unsafe { &mut *self.start.cast() }
+    }
+
+    /// The first word of the control segment: the modifier, the index and the opcode.
+    #[inline(always)]
+    fn first_word(&mut self) -> &mut [u8; 4] {
+        zerocopy::transmute_mut!(&mut self.ctrl().opmod_idx_opcode)
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_opcode(&mut self, opcode: Opcode) {
+        self.first_word()[3] = opcode.0;
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_opmod(&mut self, opmod: u8) {
+        self.first_word()[0] = opmod;
+    }
+
+    /// Sets the control segment's last word: an immediate, or the key that the request is about.
+    #[inline(always)]
+    pub(crate) fn set_immediate(&mut self, immediate: u32) {
+        self.ctrl().imm = Be32::new(immediate);
+    }
+
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.bytes as usize
+    }
+
+    #[inline(always)]
+    fn grow(&mut self, bytes: usize) {
+        // SAFETY: a WQE has at most 1,024 bytes. Knowing that, the compiler counts in whole registers.
+        self.bytes = unsafe { self.bytes.unchecked_add(bytes as u32) };
+    }
+
+    #[inline(always)]
+    fn end(&self) -> *mut u8 {
+        self.start.wrapping_add(self.len())
+    }
+
+    #[inline(always)]
+    fn push(&mut self, segment: Segment) {
+        // SAFETY: the caller has checked that the largest WQE has room for it.
+        unsafe { self.end().cast::<Segment>().write(segment) };
+        self.grow(DS_BYTES);
+    }
+
+    #[inline(always)]
+    fn push_list(&mut self, list: impl Iterator<Item = Sge>) {
+        for sge in list {
+            // To the device a length of 0 means 2 GiB.
+            if sge.len != 0 {
+                self.push(sge.segment().to_bytes());
+            } else {
+                cold();
+            }
+        }
+    }
+
+    /// Adds an inline segment, unless there are no bytes. `len` is that of all the pieces.
+    #[inline(always)]
+    fn push_inline(&mut self, pieces: &[&[u8]], len: usize) {
+        let mut to = self.end().wrapping_add(INLINE_HEADER);
+        for piece in pieces {
+            // SAFETY: as in `push`. No reference points into a ring.
+            unsafe { copy_short(piece, to) };
+            to = to.wrapping_add(piece.len());
+        }
+        self.close_inline(len);
+    }
+
+    /// Puts the header before `len` inline bytes, unless there are none.
+    #[inline(always)]
+    fn close_inline(&mut self, len: usize) {
+        if len != 0 {
+            // SAFETY: as in `push`.
+            unsafe { self.end().cast::<InlineSeg>().write(InlineSeg::new(len as u32)) };
+            self.grow(inline_bytes(len));
+        }
+    }
+
+    /// Has the post refused with `fault`, unless the `condition` holds.
+    #[inline(always)]
+    pub(crate) fn require(&mut self, condition: bool, fault: PostError) {
+        if !condition {
+            cold();
+            self.context().note_fault(self.room, fault);
+            self.room = DEFERRED;
+        }
+    }
+
+    /// The refusal of a request that is being posted: `error`, unless an earlier fault is known.
+    #[inline(always)]
+    pub(crate) fn refuse<T>(&self, error: PostError) -> Result<T, PostError> {
+        Err(self.context().refusal(self.seq(), self.room, error))
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_domain(&self, domain: DomainId) -> Result<(), PostError> {
+        if domain == self.context().domain { Ok(()) } else { self.refuse(PostError::WrongDomain) }
+    }
+
+    /// Whether a header fits the queue. One that does not has the post refused.
+    #[inline(always)]
+    fn takes(&mut self, header: &[u8]) -> bool {
+        let (len, max) = (header.len(), self.context().limits.inline);
+        self.require(len <= max, PostError::InlineTooLong { len, max });
+        len <= max
+    }
+
+    /// Writes inline bytes that a list will follow, and gives their number.
+    #[inline(always)]
+    pub(crate) fn header(&mut self, header: &[u8]) -> u32 {
+        if !self.takes(header) {
+            return 0;
+        }
+        self.push_inline(&[header], header.len());
+        header.len() as u32
+    }
+
+    /// Writes an Ethernet segment with the first bytes of a frame, and gives their number.
+    #[inline(always)]
+    pub(crate) fn ethernet(&mut self, segment: EthSeg, header: &[u8]) -> u32 {
+        let to = self.end().wrapping_add(EthSeg::HEADER_OFFSET);
+        self.push(segment.to_bytes());
+        if !self.takes(header) {
+            return 0;
+        }
+        // SAFETY: the segment takes no more room than an inline segment after the queue's prefix would.
+        unsafe { copy_short(header, to) };
+        self.grow((EthSeg::ds(header.len()) - 1) * DS_BYTES);
+        header.len() as u32
+    }
+
+    /// Makes sure that a message of `len` bytes will be taken, before a step that cannot be undone.
+    #[inline(always)]
+    fn admit(&self, len: u32) -> Result<(), PostError> {
+        if i64::from(len) > self.room {
+            let Cursor { producer, chain_start, .. } = *self.cursor;
+            self.context().admit(producer.seq, chain_start, len, self.room)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the control segment, and posts the request or refuses it.
+    #[inline(always)]
+    fn commit(mut self, len: u32, data: Data, buffer: Option<Buffer>) -> Result<(), Refused> {
+        let mut slot_flags = data.flags | SlotFlags::from_ctrl(self.flags);
+        slot_flags.set(SlotFlags::BUFFER, buffer.is_some());
+        // A reply that arrives inside a CQE needs a CQE.
+        if data.is_hidden || data.fills && self.context().takes_scatter {
+            self.flags |= CtrlFlags::SIGNALED;
+        }
+        let Self { start, room, id, flags, operation, .. } = self;
+        let bytes = self.len();
+        self.ctrl().flags = flags;
+        let qpn_ds: &mut [u8; 4] = zerocopy::transmute_mut!(&mut self.ctrl().qpn_ds);
+        qpn_ds[3] = (bytes / DS_BYTES) as u8;
+        let metadata = || Metadata { id, len, operation, flags: slot_flags, quiet_from: 0 };
+        if i64::from(len) > room {
+            let mut cursor = *self.cursor;
+            // SAFETY: the WQE is whole.
+            let result = unsafe { cursor.commit_staged(start, room, metadata(), buffer) };
+            self.cursor.producer = cursor.producer;
+            return result;
+        }
+        // SAFETY: the request started below the limit, and its WQE is in the ring.
+        unsafe { self.cursor.advance(bytes, flags, metadata(), buffer) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn commit_alone(self, len: u32, data: Data) -> Result<(), PostError> {
+        self.commit(len, data, None).map_err(Refused::into_error)
+    }
+
+    /// Checks a message of `len` inline bytes, after `header` that are in the WQE already.
+    #[inline(always)]
+    fn check_inline(&self, header: u32, len: usize) -> Result<u32, PostError> {
+        let len = len.saturating_add(header as usize);
+        if len > self.context().longest_inline {
+            return self.refuse(self.context().too_long_inline(len, self.room));
+        }
+        Ok(len as u32)
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_inline(mut self, header: u32, pieces: &[&[u8]]) -> Result<(), PostError> {
+        let len = pieces.iter().fold(0usize, |len, piece| len.saturating_add(piece.len()));
+        let total = self.check_inline(header, len)?;
+        self.push_inline(pieces, len);
+        self.commit_alone(total, Data::GATHER)
+    }
+
+    /// Posts a request with no data that has a CQE, but gives no completion.
+    pub(super) fn post_hidden(self) -> Result<(), PostError> {
+        self.commit_alone(0, Data { is_hidden: true, ..Data::GATHER })
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_in_place(
+        mut self,
+        max: usize,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), PostError> {
+        self.admit(self.check_inline(0, max)?)?;
+        // SAFETY: the bytes are initialised and inside the largest WQE, unless there are none. The
+        // request borrows its queue exclusively, so this is the only way to them.
+        let len = fill(unsafe {
+            std::slice::from_raw_parts_mut(self.end().wrapping_add(INLINE_HEADER), max)
+        });
+        if len > max {
+            return self.refuse(PostError::InlineTooLong { len, max });
+        }
+        self.close_inline(len);
+        self.commit_alone(len as u32, Data::GATHER)
+    }
+
+    /// Posts each packet as an inline segment of its own.
+    #[inline(always)]
+    pub(crate) fn post_packets(mut self, packets: &[&[u8]]) -> Result<(), PostError> {
+        let padded =
+            packets.iter().map(|packet| inline_bytes(packet.len().min(InlineSeg::MAX_LEN))).sum();
+        let max = self.context().limits.ds * DS_BYTES - self.len();
+        if padded > max {
+            return self.refuse(PostError::InlineTooLong { len: padded, max });
+        }
+        packets.iter().for_each(|packet| self.push_inline(&[packet], packet.len()));
+        self.commit_alone(packets.iter().map(|packet| packet.len() as u32).sum(), Data::GATHER)
+    }
+
+    /// Posts a request that has no data, but these segments.
+    ///
+    /// # Safety
+    /// What the segments make the device do must be sound.
+    pub(crate) unsafe fn post_segments(
+        mut self,
+        segments: impl Iterator<Item = Segment>,
+    ) -> Result<(), PostError> {
+        for segment in segments {
+            if self.len() == self.context().limits.ds * DS_BYTES {
+                return self
+                    .refuse(PostError::Unsupported("the QP was not built for a WQE of this size"));
+            }
+            self.push(segment);
+        }
+        self.commit_alone(0, Data::GATHER)
+    }
+
+    /// As [`Wqe::post_segments`]. The next request is fenced, and the [lent](crate::domain::Lent) values
+    /// that the segments name are kept until this one has been retired.
+    ///
+    /// # Safety
+    /// As for [`Wqe::post_segments`].
+    pub(crate) unsafe fn post_umr(
+        mut self,
+        segments: impl Iterator<Item = Segment>,
+    ) -> Result<(), PostError> {
+        let context = self.context();
+        context.queue().borrow_until(self.seq() + 1);
+        // So that `commit_staged` sees it.
+        if self.room != DEFERRED {
+            context.defer(std::mem::replace(&mut self.room, DEFERRED));
+        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.post_segments(segments) }
+    }
+
+    /// Checks a list of `count` entries and `bytes`, and gives the message's length.
+    #[inline(always)]
+    fn check_list(&mut self, data: Data, (count, bytes): (usize, u64)) -> Result<u32, PostError> {
+        let limits = &self.context().limits;
+        let max = if data.fills { limits.read_sges } else { limits.sges };
+        // Every queue takes one, and saying so lets a list of one skip the test.
+        if count > 1 && count > max {
+            return self.refuse(PostError::TooManySges { count, max });
+        }
+        if data.header != 0 {
+            // Only an adopted QP can lack the room for a header and a list at their limits.
+            if count > limits.sges_after_header || self.len() / DS_BYTES + count > limits.ds {
+                return self.refuse(self.context().crowded(
+                    self.len(),
+                    data.header as usize,
+                    count,
+                ));
+            } else if self.first_word()[3] == Opcode::TSO.0
+                && bytes > limits.offloads.max_tso.into()
+            {
+                return self.refuse(PostError::MessageTooLong {
+                    len: bytes,
+                    max: limits.offloads.max_tso,
+                });
+            }
+        }
+        let len = u64::from(data.header) + bytes;
+        if len > limits.message.into() {
+            return self.refuse(self.context().too_long(len, self.room));
+        }
+        Ok(len as u32)
+    }
+
+    /// Posts a list that the request does not own. Each entry comes with the CPU's address of it.
+    /// If `borrows`, the regions behind it are kept until the request has been retired.
+    ///
+    /// # Safety
+    /// The device, and if it fills them the poller, may use the entries until then.
+    #[inline(always)]
+    pub(crate) unsafe fn post_list(
+        mut self,
+        mut data: Data,
+        list: impl Iterator<Item = (Sge, usize)> + Clone,
+        borrows: bool,
+    ) -> Result<(), PostError> {
+        let (sges, context) = (list.clone().map(|(sge, _)| sge), self.context());
+        let len = self.check_list(data, extent(sges.clone()))?;
+        self.push_list(sges);
+        if data.fills && context.takes_scatter {
+            self.admit(len)?;
+            context.queue().set_targets(self.seq(), list.map(|(sge, host)| (host, sge.len)));
+            data.flags.set(SlotFlags::REGION, borrows);
+        }
+        if borrows {
+            context.queue().borrow_until(self.seq() + 1);
+        }
+        self.commit_alone(len, data)
+    }
+
+    /// Posts a list that the device reduces to a message of `len` bytes. The regions behind it are
+    /// kept until the request has been retired.
+    ///
+    /// # Safety
+    /// The device may read the entries until then.
+    pub(crate) unsafe fn post_reduced(
+        mut self,
+        list: impl Iterator<Item = Sge> + Clone,
+        len: u32,
+    ) -> Result<(), PostError> {
+        self.check_list(Data::GATHER, (list.clone().count(), len.into()))?;
+        self.context().queue().borrow_until(self.seq() + 1);
+        self.push_list(list);
+        self.commit_alone(len, Data::GATHER)
+    }
+
+    /// Posts a buffer's list.
+    #[inline(always)]
+    pub(crate) fn post_buffer(self, data: Data, buffer: Buffer, part: Part) -> Result<(), Refused> {
+        // A lone buffer gets a copy of its own, in which the loops fold away.
+        if buffer.is_linked() {
+            cold();
+            return self.post_first(usize::MAX, data, buffer, part);
+        }
+        self.post_first(1, data, buffer, part)
+    }
+
+    /// Posts a list that has at most `count` buffers.
+    #[inline(always)]
+    fn post_first(
+        mut self,
+        count: usize,
+        data: Data,
+        mut buffer: Buffer,
+        part: Part,
+    ) -> Result<(), Refused> {
+        let len = match self.check_buffers(data, buffer.list().take(count), part) {
+            Ok(len) => len,
+            Err(error) => return Err(Refused::new(error, Some(buffer))),
+        };
+        match part {
+            Part::Room(_) if count == 1 => {
+                // SAFETY: the length was checked against the buffer's capacity.
+                unsafe { buffer.set_contents(0, len) };
+                self.push_list(iter::once(Sge { len, ..buffer.room() }));
+            }
+            Part::Room(_) => {
+                buffer.set_filled(len, 0);
+                self.push_list(buffer.list().map(Buffer::sge));
+            }
+            Part::ContentsFrom(skip) => self.push_list(contents(buffer.list().take(count), skip)),
+        }
+        self.commit(len, data, Some(buffer))
+    }
+
+    #[inline(always)]
+    fn check_buffers<'b>(
+        &mut self,
+        data: Data,
+        list: impl Iterator<Item = &'b Buffer> + Clone,
+        part: Part,
+    ) -> Result<u32, PostError> {
+        for buffer in list.clone() {
+            self.check_domain(buffer.domain())?;
+        }
+        let len = match part {
+            Part::ContentsFrom(skip) => return self.check_list(data, extent(contents(list, skip))),
+            Part::Room(len) => len as u64,
+        };
+        let (count, room) = extent(list.map(Buffer::room));
+        if len > room {
+            return self.refuse(PostError::OutOfBounds { len, room });
+        }
+        // A refusal must leave the contents as they are.
+        let len = self.check_list(data, (count, len))?;
+        self.admit(len).map(|()| len)
+    }
+}
