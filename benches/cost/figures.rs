@@ -1,4 +1,4 @@
-//! What a run gives, and how each case stands against its target.
+//! What a run gives, and what each case is set against.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,11 @@ pub(super) struct Figure {
     pub(super) version: u32,
     pub(super) case: String,
     pub(super) path: String,
+    /// In the fastest turn.
     pub(super) ns: f64,
+    /// Of all turns. JSON from before these keys lacks them.
+    pub(super) ns_median: Option<f64>,
+    pub(super) ns_p99: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) instructions: Option<f64>,
     /// Of the QP that `post_ring` uses.
@@ -24,9 +28,6 @@ pub(super) struct Figure {
     pub(super) cpu: String,
     pub(super) software: String,
 }
-
-/// A time within this factor of the floor meets any target of speed.
-const NEAR_THE_FLOOR: f64 = 1.25;
 
 /// The figures of one case.
 pub(super) struct Row<'a> {
@@ -63,41 +64,5 @@ impl<'a> Row<'a> {
 
     pub(super) fn speedup(&self) -> Option<f64> {
         Some(self.rival()?.ns / self.ours()?.ns)
-    }
-
-    /// The least speedup, and the most instructions.
-    pub(super) fn target(&self) -> (Option<f64>, Option<f64>) {
-        match self.case {
-            "post_ring" => (Some(4.0), Some(75.0)),
-            "post_batch16" => (Some(6.0), Some(40.0)),
-            "poll16" => (Some(6.0), Some(32.0)),
-            "am_rc" => (None, Some(90.0)),
-            "am_ud" => (None, Some(170.0)),
-            "poll_empty" | "poll_compressed" | "tag_send" => (None, None),
-            _ => (Some(2.0), None),
-        }
-    }
-
-    /// Gives `None` if the case has no target, or the run lacks a figure that would decide.
-    pub(super) fn meets_target(&self) -> Option<bool> {
-        let (ours, (speedup, instructions)) = (self.ours()?, self.target());
-        let near_floor =
-            self.path("floor").is_some_and(|floor| ours.ns <= NEAR_THE_FLOOR * floor.ns);
-        let mut verdicts = vec![
-            speedup.map(|least| Some(near_floor || self.speedup()? >= least)),
-            instructions.map(|most| Some(ours.instructions? <= most)),
-        ];
-        if self.case == "poll_qps1000" {
-            let one = self.of("poll_qps1").ours();
-            verdicts.push(Some(one.map(|one| ours.ns <= 2.0 * one.ns)));
-            // A small CQ wraps more often, which moves the count by a fraction.
-            verdicts
-                .push(Some(one.and_then(|one| Some(ours.instructions? < one.instructions? + 0.5))));
-        }
-        let verdicts: Vec<_> = verdicts.into_iter().flatten().collect();
-        match verdicts.contains(&Some(false)) {
-            true => Some(false),
-            false => (!verdicts.is_empty() && !verdicts.contains(&None)).then_some(true),
-        }
     }
 }

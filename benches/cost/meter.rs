@@ -63,19 +63,19 @@ fn timed(work: &mut dyn FnMut()) -> Duration {
     start.elapsed()
 }
 
-/// The nanoseconds for each message in each contender's fastest turn, less those of the clock.
+/// The nanoseconds for each message in every turn of each contender, less those of the clock.
 pub(super) fn time(
     contenders: &mut [(&str, Box<dyn Contender>)],
     duration: Duration,
-) -> Result<Vec<f64>> {
-    let (mut fastest, mut clock) = (vec![(Duration::MAX, 0); contenders.len()], Duration::MAX);
+) -> Result<Vec<Vec<f64>>> {
+    let (mut turns, mut clock) = (vec![Vec::new(); contenders.len()], Duration::MAX);
     let start = Instant::now();
     loop {
-        for ((path, contender), fastest) in contenders.iter_mut().zip(&mut fastest) {
+        for ((path, contender), turns) in contenders.iter_mut().zip(&mut turns) {
             let meter = Meter::Timing { total: Duration::ZERO, readings: 0 };
             let turn = meter.turn(&mut **contender).map_err(|error| format!("{path}: {error}"))?;
             if let Meter::Timing { total, readings } = turn {
-                *fastest = (total, readings).min(*fastest);
+                turns.push((total, readings));
             }
             clock = clock.min((0..ROUNDS_IN_TURN).map(|_| timed(&mut || ())).sum());
         }
@@ -83,9 +83,15 @@ pub(super) fn time(
             break;
         }
     }
-    let per_message = |(total, readings): (Duration, u32)| {
+    let per_message = |&(total, readings): &(Duration, u32)| {
         let work = total.saturating_sub(clock * readings / ROUNDS_IN_TURN);
         work.as_nanos() as f64 / f64::from(ROUNDS_IN_TURN) / ROUND as f64
     };
-    Ok(fastest.into_iter().map(per_message).collect())
+    Ok(turns.iter().map(|turns| turns.iter().map(per_message).collect()).collect())
+}
+
+/// The fastest of at least one turn, the median and the 99th percentile.
+pub(super) fn percentiles(mut turns: Vec<f64>) -> [f64; 3] {
+    turns.sort_by(f64::total_cmp);
+    [0, 50, 99].map(|percent| turns[(turns.len() * percent).div_ceil(100).saturating_sub(1)])
 }

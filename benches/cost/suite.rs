@@ -55,6 +55,13 @@ fn choose(filters: &[String]) -> Result<Vec<Case>> {
     Ok(Case::all().filter(|case| is_chosen(case.name())).collect())
 }
 
+/// The nanoseconds for one message in each turn of a path.
+struct Timed {
+    case: Case,
+    path: &'static str,
+    turns: Vec<f64>,
+}
+
 pub(super) struct Suite {
     device: Device,
     cases: Vec<Case>,
@@ -110,18 +117,40 @@ impl Suite {
     /// Gives each case `duration`, or if that is zero one turn.
     pub(super) fn time(&self, duration: Duration) -> Result<Vec<Figure>> {
         let passes = if duration < Duration::from_secs(1) { 1 } else { PASSES };
-        let mut figures = self.pass(duration / passes)?;
+        let mut timed = self.pass(duration / passes)?;
         for _ in 1..passes {
-            for (figure, again) in figures.iter_mut().zip(self.pass(duration / passes)?) {
-                figure.ns = figure.ns.min(again.ns);
+            for (all, again) in timed.iter_mut().zip(self.pass(duration / passes)?) {
+                all.turns.extend(again.turns);
             }
         }
-        Ok(figures)
+        let (cpu, software) = (machine::cpu(), machine::software(self.ucx.map(ucx::version)));
+        let figure = |Timed { case, path, turns }| {
+            let [ns, median, p99] = meter::percentiles(turns).map(|ns| (ns * 1e3).round() / 1e3);
+            let bookkeeping = match (case, case.name(), path) {
+                (Case::Driver(case), "post_ring", "direct" | "post_send") => {
+                    Some(bookkeeping::measure(self.baselines, case, path)?)
+                }
+                _ => None,
+            };
+            Ok(Figure {
+                version: VERSION,
+                case: case.name().into(),
+                path: path.into(),
+                ns,
+                ns_median: Some(median),
+                ns_p99: Some(p99),
+                instructions: None,
+                bookkeeping,
+                device: self.device,
+                cpu: cpu.clone(),
+                software: software.clone(),
+            })
+        };
+        timed.into_iter().map(figure).collect()
     }
 
-    fn pass(&self, duration: Duration) -> Result<Vec<Figure>> {
-        let mut figures = Vec::new();
-        let (cpu, software) = (machine::cpu(), machine::software(self.ucx.map(ucx::version)));
+    fn pass(&self, duration: Duration) -> Result<Vec<Timed>> {
+        let mut timed = Vec::new();
         for &case in &self.cases {
             let is_small = matches!(case, Case::Driver(case) if case.qps == 1);
             let rigs = if is_small && !duration.is_zero() { RIGS } else { 1 };
@@ -129,30 +158,13 @@ impl Suite {
             for path in self.paths(case).iter().flat_map(|&path| [path].repeat(rigs)) {
                 contenders.extend(self.contender(case, path)?.map(|contender| (path, contender)));
             }
-            let times = meter::time(&mut contenders, duration)
+            let turns = meter::time(&mut contenders, duration)
                 .map_err(|error| format!("{}: {error}", case.name()))?;
-            let paths: Vec<_> = contenders.into_iter().map(|(path, _)| path).collect();
-            for (&path, times) in paths.iter().step_by(rigs).zip(times.chunks(rigs)) {
-                let bookkeeping = match (case, case.name(), path) {
-                    (Case::Driver(case), "post_ring", "direct" | "post_send") => {
-                        Some(bookkeeping::measure(self.baselines, case, path)?)
-                    }
-                    _ => None,
-                };
-                figures.push(Figure {
-                    version: VERSION,
-                    case: case.name().into(),
-                    path: path.into(),
-                    ns: (times.iter().copied().fold(f64::INFINITY, f64::min) * 1e3).round() / 1e3,
-                    instructions: None,
-                    bookkeeping,
-                    device: self.device,
-                    cpu: cpu.clone(),
-                    software: software.clone(),
-                });
+            for (&(path, _), turns) in contenders.iter().step_by(rigs).zip(turns.chunks(rigs)) {
+                timed.push(Timed { case, path, turns: turns.concat() });
             }
         }
-        Ok(figures)
+        Ok(timed)
     }
 
     /// Runs under callgrind.

@@ -32,40 +32,25 @@ pub(super) fn markdown(lines: &[Vec<String>]) -> String {
     text.concat()
 }
 
-fn number(value: Option<f64>, decimals: usize) -> String {
-    value.map_or(String::new(), |value| format!("{value:.decimals$}"))
-}
-
-/// One column for each path, and then `more`.
+/// One column for each path, and one for what `speedup` gives. It is `None` if no path has a value.
 fn by_path(
     figures: &[Figure],
     unit: &str,
-    value: impl Fn(&Figure) -> String,
-    (heading, more): (&[&str], impl Fn(&Row) -> Vec<String>),
-) -> String {
+    value: impl Fn(&Figure) -> Option<String>,
+    speedup: impl Fn(&Row) -> Option<f64>,
+) -> Option<String> {
+    figures.iter().find_map(&value)?;
     let paths = [PATHS, &["ucx"]].concat();
-    let mut lines =
-        vec![[&[unit], &paths[..], heading].concat().into_iter().map(String::from).collect()];
+    let heading = [&[unit], &paths[..], &["speedup"]].concat();
+    let mut lines = vec![heading.into_iter().map(String::from).collect()];
     for row in rows(figures) {
-        let values = paths.iter().map(|path| row.path(path).map_or(String::new(), &value));
-        lines.push([vec![format!("`{}`", row.case)], values.collect(), more(&row)].concat());
+        let name = Some(format!("`{}`", row.case));
+        let values = paths.iter().map(|path| row.path(path).and_then(&value));
+        let speedup = speedup(&row).map(|speedup| format!("{speedup:.1}"));
+        let cells = [name].into_iter().chain(values).chain([speedup]);
+        lines.push(cells.map(Option::unwrap_or_default).collect());
     }
-    markdown(&lines)
-}
-
-fn times(figures: &[Figure]) -> String {
-    let against_target = |row: &Row| {
-        let verdict = row.meets_target().map_or("", |met| if met { "met" } else { "MISSED" });
-        vec![number(row.speedup(), 1), number(row.target().0, 0), verdict.into()]
-    };
-    let more = (&["speedup", "target", "verdict"][..], against_target);
-    by_path(figures, "Nanoseconds", |figure| number(Some(figure.ns), 2), more)
-}
-
-fn instructions(figures: &[Figure]) -> Option<String> {
-    let more = (&["target"][..], |row: &Row| vec![number(row.target().1, 0)]);
-    (figures.iter().any(|figure| figure.instructions.is_some()))
-        .then(|| by_path(figures, "Instructions", |figure| number(figure.instructions, 1), more))
+    Some(markdown(&lines))
 }
 
 fn bookkeeping(figures: &[Figure]) -> Option<String> {
@@ -87,6 +72,16 @@ fn bookkeeping(figures: &[Figure]) -> Option<String> {
 pub(super) fn tables(figures: &[Figure]) -> String {
     let Some(Figure { device, cpu, software, .. }) = figures.first() else { return String::new() };
     let heading = format!("CPU cost of one message on {cpu}, with {software}.\n{device}\n");
-    let parts = [Some(heading), Some(times(figures)), instructions(figures), bookkeeping(figures)];
+    let fastest = |figure: &Figure| Some(format!("{:.2}", figure.ns));
+    let spread =
+        |figure: &Figure| Some(format!("{:.1} / {:.1}", figure.ns_median?, figure.ns_p99?));
+    let instructions = |figure: &Figure| Some(format!("{:.1}", figure.instructions?));
+    let parts = [
+        Some(heading),
+        by_path(figures, "Fastest turn, ns", fastest, |row| row.speedup()),
+        by_path(figures, "Median / 99th, ns", spread, |_| None),
+        by_path(figures, "Instructions", instructions, |_| None),
+        bookkeeping(figures),
+    ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n")
 }

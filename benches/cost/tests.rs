@@ -5,9 +5,9 @@ use mlx5_emulator::{Emulator, LinkLayer};
 use super::callgrind::Count;
 use super::cases::{CASES, Case};
 use super::figures::{Figure, VERSION, rows};
-use super::meter::{Contender, Meter};
+use super::meter::{self, Contender, Meter};
 use super::rig::Rig;
-use super::{Device, ENVIRONMENT, Options, baselines, budgets, chart, publish, run, suite};
+use super::{Device, ENVIRONMENT, Options, baselines, budgets, chart, publish, run, suite, table};
 
 fn emulator() -> Emulator {
     let emulator = Emulator::new().link_layer(LinkLayer::Roce);
@@ -117,6 +117,8 @@ fn figures(case: &str, paths: &[(&str, f64, f64)]) -> Vec<Figure> {
         case: case.into(),
         path: path.into(),
         ns,
+        ns_median: Some(ns + 1.0),
+        ns_p99: Some(ns + 2.0),
         instructions: Some(instructions),
         bookkeeping: None,
         device: Device::Paused,
@@ -127,16 +129,10 @@ fn figures(case: &str, paths: &[(&str, f64, f64)]) -> Vec<Figure> {
 }
 
 #[test]
-fn a_target_is_met_by_the_ratio_or_by_the_floor_and_within_its_instructions() {
-    let meets = |ns, instructions, floor| {
-        let libmlx5 = [("post_send", 30.0, 300.0), ("wr", 20.0, 300.0)];
-        let paths = [("direct", ns, instructions), libmlx5[0], libmlx5[1], ("floor", floor, 9.0)];
-        rows(&figures("post_ring", &paths)).next().unwrap().meets_target()
-    };
-    assert_eq!(meets(5.0, 75.0, 1.0), Some(true));
-    assert_eq!(meets(5.1, 75.0, 1.0), Some(false));
-    assert_eq!(meets(5.1, 75.0, 4.1), Some(true));
-    assert_eq!(meets(5.0, 75.1, 4.1), Some(false));
+fn a_percentile_is_the_turn_of_its_rank() {
+    let turns: Vec<_> = (1..=200).rev().map(f64::from).collect();
+    assert_eq!(meter::percentiles(turns), [1.0, 100.0, 198.0]);
+    assert_eq!(meter::percentiles(vec![7.0]), [7.0; 3]);
 }
 
 #[test]
@@ -148,10 +144,21 @@ fn publishing_replaces_only_the_tables() {
     let page = publish::page(old, &figures).unwrap();
     assert!(page.starts_with("a\n") && page.contains("\nb\n") && page.ends_with("\nc\n"));
     assert!(!page.contains("old"), "{page}");
-    assert!([" 7.5 |", " 52 ns saved", " 2.6% |"].iter().all(|it| page.contains(it)), "{page}");
+    assert!(
+        [" 7.5 |", " 3.0 / 4.0 |", " 52 ns saved", " 2.6% |"].iter().all(|it| page.contains(it)),
+        "{page}"
+    );
     assert_eq!(publish::page(&page, &figures).unwrap(), page);
     assert!(publish::page("no marks", &figures).is_err());
     assert!(chart::draw(&figures).contains("R&amp;D &lt;1>"));
+}
+
+#[test]
+fn figures_without_percentiles_are_still_read() {
+    let json =
+        r#"{"version":1,"case":"a","path":"wr","ns":2,"device":"card","cpu":"","software":""}"#;
+    let tables = table::tables(&publish::parse(json).unwrap());
+    assert!(tables.contains(" 2.00 |") && !tables.contains("Median"), "{tables}");
 }
 
 #[test]
