@@ -13,7 +13,7 @@ use super::cases::{Case, Data, Measures, Post};
 use super::library::Library;
 use super::path::Path;
 use super::rings::Rings;
-use super::site::{Kit, Peer};
+use super::site::{BUFFER_BYTES, Kit, Peer};
 
 type Rig = *mut c_void;
 type PostRound = unsafe extern "C" fn(Rig, u64);
@@ -42,28 +42,53 @@ pub(super) unsafe fn rings(library: Library, qp: *mut c_void) -> Result<Rings> {
 }
 
 /// `struct plan` in c/rig.h.
+#[derive(Default)]
 #[repr(C)]
-struct Plan {
-    pd: *mut c_void,
-    model: *mut c_void,
-    payload: u64,
-    sink: u64,
-    remote: u64,
-    dc_key: u64,
-    payload_lkey: u32,
-    sink_lkey: u32,
-    rkey: u32,
-    peer_qpn: u32,
-    qkey: u32,
-    qp_type: u32,
-    qps: u32,
-    send_depth: u32,
-    recv_depth: u32,
-    opcode: u32,
-    bytes: u32,
-    sges: u32,
-    batch: u32,
-    signal_every: u32,
+pub(super) struct Plan {
+    pub(super) pd: *mut c_void,
+    pub(super) model: *mut c_void,
+    pub(super) payload: u64,
+    pub(super) sink: u64,
+    pub(super) remote: u64,
+    pub(super) dc_key: u64,
+    pub(super) payload_lkey: u32,
+    pub(super) sink_lkey: u32,
+    pub(super) rkey: u32,
+    pub(super) peer_qpn: u32,
+    pub(super) qkey: u32,
+    pub(super) qp_type: u32,
+    pub(super) qps: u32,
+    pub(super) send_depth: u32,
+    pub(super) recv_depth: u32,
+    pub(super) max_inline: u32,
+    pub(super) recv_bytes: u32,
+    pub(super) has_srq: u32,
+    pub(super) has_recv_cq: u32,
+    pub(super) opcode: u32,
+    pub(super) bytes: u32,
+    pub(super) sges: u32,
+    pub(super) batch: u32,
+    pub(super) signal_every: u32,
+}
+
+/// `enum ibv_qp_type`
+pub(super) fn qp_type(transport: Transport) -> u32 {
+    match transport {
+        Transport::Ud => 4,
+        Transport::Ethernet => 8,
+        Transport::Dc => 0xff,
+        _ => 2,
+    }
+}
+
+/// `enum ibv_wr_opcode`
+pub(super) fn wr_opcode(opcode: Opcode) -> u32 {
+    match opcode {
+        Opcode::SEND => 2,
+        Opcode::RDMA_READ => 4,
+        Opcode::ATOMIC_FA => 6,
+        _ => 0,
+    }
 }
 
 impl Plan {
@@ -80,23 +105,15 @@ impl Plan {
             rkey: kit.remote.rkey(),
             peer_qpn: peer.address().qpn(),
             qkey: peer.address().qkey(),
-            // `enum ibv_qp_type`
-            qp_type: match case.transport() {
-                Transport::Ud => 4,
-                Transport::Ethernet => 8,
-                Transport::Dc => 0xff,
-                _ => 2,
-            },
+            qp_type: qp_type(case.transport()),
             qps: case.qps as u32,
             send_depth: case.depth as u32,
             recv_depth: case.recv_depth() as u32,
-            // `enum ibv_wr_opcode`
-            opcode: match case.opcode {
-                Opcode::SEND => 2,
-                Opcode::RDMA_READ => 4,
-                Opcode::ATOMIC_FA => 6,
-                _ => 0,
-            },
+            max_inline: if case.data == Data::Inline { case.bytes as u32 } else { 0 },
+            recv_bytes: BUFFER_BYTES as u32,
+            has_srq: 0,
+            has_recv_cq: 0,
+            opcode: wr_opcode(case.opcode),
             bytes: case.bytes as u32,
             sges: case.sges() as u32,
             batch: case.batch as u32,
@@ -128,34 +145,29 @@ impl Functions {
     }
 }
 
-/// It must be dropped before the protection domain and the kit that it was made with.
-pub(super) struct Baseline {
+/// A C path's `struct rig`.
+pub(super) struct Queues {
     library: Library,
-    functions: Functions,
-    rig: Rig,
-    qps: Vec<*mut c_void>,
+    pub(super) rig: Rig,
+    pub(super) qps: Vec<*mut c_void>,
 }
 
-impl Baseline {
+impl Queues {
     /// Makes the queues, and leaves them in the reset state.
-    pub(super) fn new(
-        (library, functions): (Library, Functions),
-        pd: &ProtectionDomain,
-        case: &Case,
-        kit: &Kit,
-        peer: &Peer,
-    ) -> Result<Self> {
+    ///
+    /// # Safety
+    /// All that the plan names must outlive the result.
+    pub(super) unsafe fn new(library: Library, plan: &Plan) -> Result<Self> {
         type New = unsafe extern "C" fn(&Plan) -> Rig;
         type Qp = unsafe extern "C" fn(Rig, u32) -> *mut c_void;
-        // SAFETY: the types are those in c/rig.c, and all that the plan names is live.
+        // SAFETY: the types are those in c/rig.c, and the rest is passed on to the caller.
         unsafe {
-            let rig = library.get::<New>("rig_new")(&Plan::new(pd, case, kit, peer));
+            let rig = library.get::<New>("rig_new")(plan);
             if rig.is_null() {
                 return Err(format!("cannot make queues: {}", io::Error::last_os_error()).into());
             }
             let qp = library.get::<Qp>("rig_qp");
-            let qps = (0..case.qps as u32).map(|nth| qp(rig, nth)).collect();
-            Ok(Self { library, functions, rig, qps })
+            Ok(Self { library, rig, qps: (0..plan.qps).map(|nth| qp(rig, nth)).collect() })
         }
     }
 
@@ -171,27 +183,47 @@ impl Baseline {
     }
 }
 
+impl Drop for Queues {
+    fn drop(&mut self) {
+        // SAFETY: the type is that in c/rig.c, and this is the rig's last use.
+        unsafe { self.library.get::<unsafe extern "C" fn(Rig)>("rig_free")(self.rig) }
+    }
+}
+
+/// It must be dropped before the protection domain and the kit that it was made with.
+pub(super) struct Baseline {
+    functions: Functions,
+    pub(super) queues: Queues,
+}
+
+impl Baseline {
+    pub(super) fn new(
+        (library, functions): (Library, Functions),
+        pd: &ProtectionDomain,
+        case: &Case,
+        kit: &Kit,
+        peer: &Peer,
+    ) -> Result<Self> {
+        // SAFETY: the callers keep the PD, the kit and the peer for longer.
+        let queues = unsafe { Queues::new(library, &Plan::new(pd, case, kit, peer)) }?;
+        Ok(Self { functions, queues })
+    }
+}
+
 impl Path for Baseline {
     fn post(&mut self, _: &mut Kit, first_id: u64) {
         if let Some(post) = self.functions.0 {
             // SAFETY: the rig is live, and its last round has been polled.
-            unsafe { post(self.rig, first_id) }
+            unsafe { post(self.queues.rig, first_id) }
         }
     }
 
     fn poll(&mut self, _: &mut Kit) -> u64 {
         // SAFETY: the rig is live.
-        unsafe { (self.functions.1)(self.rig) }
+        unsafe { (self.functions.1)(self.queues.rig) }
     }
 
     fn qps(&self) -> &[*mut c_void] {
-        &self.qps
-    }
-}
-
-impl Drop for Baseline {
-    fn drop(&mut self) {
-        // SAFETY: the type is that in c/rig.c, and this is the rig's last use.
-        unsafe { self.library.get::<unsafe extern "C" fn(Rig)>("rig_free")(self.rig) }
+        &self.queues.qps
     }
 }

@@ -5,6 +5,8 @@ use super::figures::{Figure, Row, rows};
 
 const INK: &str = "#767f8a";
 const OURS: &str = "#2f81f7";
+const RAW: &str = "#2da44e";
+const C: &str = "#a371f7";
 const RIVAL: &str = "#9aa3ad";
 const FLOOR: &str = "#e3831c";
 
@@ -13,11 +15,17 @@ const WIDTH: f64 = 860.0;
 const LEFT: f64 = 240.0;
 const RIGHT: f64 = WIDTH - 110.0;
 const TOP: f64 = 88.0;
-const ROW: f64 = 26.0;
 const BAR: f64 = 9.0;
+/// From one bar of a case to the next, and between two cases.
+const PITCH: f64 = BAR + 2.0;
+const GAP: f64 = 6.0;
 
 /// The cases that are drawn. The tables have all.
-const LABELS: [(&str, &str); 19] = [
+const LABELS: [(&str, &str); 23] = [
+    ("rpc_ud16", "Whole RPC, UD, 16 at a time"),
+    ("rpc_ud1", "Whole RPC, UD, one at a time"),
+    ("rpc_srq16", "Whole RPC, SRQ, 16 at a time"),
+    ("rpc_srq1", "Whole RPC, SRQ, one at a time"),
     ("post_ring", "Write 8 bytes inline, and ring"),
     ("post_batch16", "Write 8 bytes, 16 to a doorbell"),
     ("poll16", "Poll, 16 at a time"),
@@ -49,11 +57,20 @@ fn rectangle(x: f64, y: f64, width: f64, height: f64, fill: &str) -> String {
         + "\n"
 }
 
+/// A case's bars, with their colours. One that has raw Rust shows all three of our interfaces.
+fn times(row: &Row) -> Vec<(f64, &'static str)> {
+    let (raw, c) = (row.path("raw"), row.path("raw").and(row.path("c")));
+    let bars = [(row.ours(), OURS), (raw, RAW), (c, C), (row.rival(), RIVAL)];
+    bars.into_iter().filter_map(|(figure, fill)| Some((figure?.ns, fill))).collect()
+}
+
 /// Gives `None` if the case lacks a side.
 fn bars(row: &Row, label: &str, y: f64, scale: f64) -> Option<String> {
-    let (ours, rival) = (row.ours()?.ns, row.rival()?.ns);
-    let mut svg = text(LEFT - 10.0, y + BAR + 5.0, r#"text-anchor="end""#, label);
-    for (y, ns, fill, ink) in [(y, ours, OURS, OURS), (y + BAR + 1.0, rival, RIVAL, INK)] {
+    let (speedup, times) = (row.speedup()?, times(row));
+    let middle = y + times.len() as f64 * PITCH / 2.0 + 3.0;
+    let mut svg = text(LEFT - 10.0, middle, r#"text-anchor="end""#, label);
+    for (nth, (ns, fill)) in times.into_iter().enumerate() {
+        let (y, ink) = (y + nth as f64 * PITCH, if fill == RIVAL { INK } else { fill });
         let style = format!(r#"font-size="11" fill="{ink}""#);
         svg += &rectangle(LEFT, y, ns * scale, BAR, fill);
         svg += &text(LEFT + ns * scale + 5.0, y + BAR - 0.5, &style, &format!("{ns:.1}"));
@@ -62,15 +79,15 @@ fn bars(row: &Row, label: &str, y: f64, scale: f64) -> Option<String> {
         svg += &rectangle(LEFT + floor.ns * scale - 1.0, y - 2.0, 2.0, BAR + 2.0, FLOOR);
     }
     let style = format!(r#"text-anchor="end" font-weight="bold" fill="{OURS}""#);
-    Some(svg + &text(WIDTH - 10.0, y + BAR + 5.0, &style, &format!("{:.1}×", rival / ours)))
+    Some(svg + &text(WIDTH - 10.0, middle, &style, &format!("{speedup:.1}×")))
 }
 
 pub(super) fn draw(figures: &[Figure]) -> String {
     let shown: Vec<_> = (LABELS.iter())
         .filter_map(|&(case, label)| Some((rows(figures).find(|row| row.case == case)?, label)))
         .collect();
-    let times = shown.iter().flat_map(|(row, _)| [row.ours(), row.rival()]).flatten();
-    let scale = (RIGHT - LEFT) / times.map(|figure| figure.ns).fold(1.0, f64::max);
+    let all = shown.iter().flat_map(|(row, _)| times(row)).map(|(ns, _)| ns);
+    let scale = (RIGHT - LEFT) / all.fold(1.0, f64::max);
 
     let title = "CPU time for one message, in nanoseconds. Shorter is better.";
     let place = match figures[0].device {
@@ -80,9 +97,11 @@ pub(super) fn draw(figures: &[Figure]) -> String {
     let mut svg = text(10.0, 22.0, r#"font-size="16" font-weight="bold""#, title);
     svg += &text(10.0, 42.0, "", &format!("{place}. Not wire latency. {}.", figures[0].cpu));
     for (x, width, fill, name) in [
-        (LEFT, 14.0, OURS, "mlx5-direct"),
-        (LEFT + 110.0, 14.0, RIVAL, "libmlx5 at its best, or UCX"),
-        (LEFT + 320.0, 2.0, FLOOR, "unchecked C"),
+        (10.0, 14.0, OURS, "mlx5-direct: safe Rust"),
+        (180.0, 14.0, RAW, "raw Rust"),
+        (275.0, 14.0, C, "C interface"),
+        (380.0, 14.0, RIVAL, "libmlx5 at its best, or UCX"),
+        (585.0, 2.0, FLOOR, "unchecked C"),
     ] {
         svg += &(rectangle(x, 62.0, width, BAR, fill) + &text(x + width + 6.0, 71.0, "", name));
     }
@@ -91,7 +110,7 @@ pub(super) fn draw(figures: &[Figure]) -> String {
     for (row, label) in &shown {
         if let Some(bars) = bars(row, label, y, scale) {
             svg += &bars;
-            y += ROW;
+            y += times(row).len() as f64 * PITCH + GAP;
         }
     }
     format!(

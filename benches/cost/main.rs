@@ -1,6 +1,7 @@
 //! The CPU cost of posting and polling: the driver beside libmlx5, and beside an unchecked floor.
 //!
-//! The method is in docs/performance.md, and the driver's side of each case in `ours.rs`.
+//! The method is in docs/performance.md, and the driver's side of each case in `ours.rs` and
+//! `engine/rust.rs`.
 
 mod baselines;
 mod bookkeeping;
@@ -11,6 +12,7 @@ mod chart;
 mod check;
 mod device;
 mod driver;
+mod engine;
 mod figures;
 mod library;
 mod machine;

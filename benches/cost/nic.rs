@@ -103,7 +103,7 @@ impl Nic {
     }
 }
 
-fn cqe(opcode: CqeOpcode, rings: &Rings, counter: u16) -> Cqe {
+pub(super) fn cqe(opcode: CqeOpcode, rings: &Rings, counter: u16) -> Cqe {
     Cqe {
         sop_drop_qpn: Be32::new(rings.qpn),
         wqe_counter: Be16::new(counter),

@@ -4,10 +4,10 @@ use std::ffi::c_void;
 
 use super::site::Kit;
 
-/// In the order of the tables' columns. [`Rig::new`](super::rig::Rig::new) makes each.
-pub(super) const PATHS: &[&str] = &["direct", "c", "post_send", "wr", "floor", "fallback"];
+/// In the order of the tables' columns. Only the engines' cases have `raw`, and they lack `floor`.
+pub(super) const PATHS: &[&str] = &["direct", "raw", "c", "post_send", "wr", "floor", "fallback"];
 /// Those whose instructions are held to budgets.
-pub(super) const BUDGETED: &[&str] = &["direct", "c"];
+pub(super) const BUDGETED: &[&str] = &["direct", "raw", "c"];
 
 pub(super) trait Path {
     fn post(&mut self, kit: &mut Kit, first_id: u64);

@@ -54,9 +54,12 @@ impl Rig {
         case: &Case,
         name: &str,
     ) -> Result<Option<Self>> {
-        let (pd, is_ours) = (open(name)?, matches!(name, "direct" | "fallback"));
         let functions = Functions::find(library, name, case);
-        if require(&pd, case).is_err() || !is_ours && functions.is_none() {
+        if functions.is_none() && !matches!(name, "direct" | "fallback") {
+            return Ok(None);
+        }
+        let pd = open(name)?;
+        if require(&pd, case).is_err() {
             return Ok(None);
         }
         let mut peer = Peer::new(case)?;
@@ -68,7 +71,7 @@ impl Rig {
                 for nth in 0..case.qps {
                     // SAFETY: the QP is live, and the CQEs' size is set in `main`.
                     let qpn = unsafe { baselines::rings(library, baseline.qps()[nth]) }?.qpn;
-                    baseline.connect(nth, peer.accept(qpn)?.qpn())?;
+                    baseline.queues.connect(nth, peer.accept(qpn)?.qpn())?;
                 }
                 Box::new(baseline)
             }

@@ -6,11 +6,11 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::{Ordering, fence};
 
-use mlx5_hwdefs::{CQE_BYTES, Cqe, CtrlSeg, DS_BYTES, DataSeg, WQEBB_BYTES};
+use mlx5_hwdefs::{CQE_BYTES, Cqe, CtrlSeg, DS_BYTES, DataSeg, SrqNextSeg, WQEBB_BYTES};
 
 use super::Result;
 
-/// `export_rings` in c/rings.c.
+/// `export_rings` and `export_receive_rings` in c/rings.c.
 pub(super) type Export = unsafe extern "C" fn(*mut c_void, *mut Rings) -> c_int;
 
 /// `struct rings` in c/rig.h. It is used only while its QP lives.
@@ -69,14 +69,29 @@ impl Rings {
         blocks.take(self.ctrl(counter).ds() * DS_BYTES).collect()
     }
 
-    /// The first segment of a receive.
-    pub(super) fn receive(&self, counter: u16) -> DataSeg {
+    /// The first `N` segments of a receive entry.
+    fn entry<const N: usize>(&self, counter: u16) -> [[u8; DS_BYTES]; N] {
+        assert!(N * DS_BYTES <= self.rq_stride as usize);
         let offset = u32::from(counter) % self.rq_entries * self.rq_stride;
         // SAFETY: the entry is in the ring, which only this thread writes.
-        DataSeg::from_bytes(unsafe { self.rq.add(offset as usize).cast::<[u8; DS_BYTES]>().read() })
+        unsafe { self.rq.add(offset as usize).cast::<[_; N]>().read() }
     }
 
-    fn slot(&self, index: u32) -> *mut Cqe {
+    /// The first segment of a receive.
+    pub(super) fn receive(&self, counter: u16) -> DataSeg {
+        DataSeg::from_bytes(self.entry::<1>(counter)[0])
+    }
+
+    /// The first data segment of an SRQ's entry, and the index of the entry that follows it.
+    pub(super) fn srq_entry(&self, index: u16) -> Result<(DataSeg, u16)> {
+        if u32::from(index) >= self.rq_entries {
+            return Err(format!("the SRQ links to entry {index}, which it lacks").into());
+        }
+        let [link, segment] = self.entry(index);
+        Ok((DataSeg::from_bytes(segment), SrqNextSeg::from_bytes(link).next_wqe_index.get()))
+    }
+
+    pub(super) fn slot(&self, index: u32) -> *mut Cqe {
         self.cq.wrapping_add((index & (self.cq_entries - 1)) as usize)
     }
 

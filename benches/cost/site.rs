@@ -50,7 +50,6 @@ pub(super) struct Peer {
     cq: CompletionQueue,
     region: Region<Shared>,
     pool: Pool,
-    /// Connected to itself, for the C paths to copy its route.
     pub(super) model: QueuePair<Rc>,
     connected: Vec<QueuePair<Rc>>,
     datagrams: QueuePair<Ud>,
@@ -63,8 +62,6 @@ impl Peer {
         let (pd, cq) = (device.protection_domain()?, device.completion_queue(4096)?);
         let mut access = Access::REMOTE_READ | Access::REMOTE_WRITE;
         access.set(Access::REMOTE_ATOMIC, case.opcode == Opcode::ATOMIC_FA);
-        let mut model = pd.rc(&cq).send_depth(1).recv_depth(0).blueflame(false).build()?;
-        model.connect(&model.address())?;
         let target = match case.transport() {
             Transport::Dc => Some(pd.dc_target(&pd.srq(&cq).depth(1).build()?).build()?),
             _ => None,
@@ -74,7 +71,7 @@ impl Peer {
             pool: pd.pool(2 * BUFFER_BYTES).chunk(ROUND).build()?,
             datagrams: pd.ud(&cq).send_depth(1).recv_depth(ROUND).blueflame(false).build()?,
             connected: Vec::new(),
-            model,
+            model: model(&pd)?,
             target,
             cq,
             pd,
@@ -92,8 +89,7 @@ impl Peer {
         let builder = self.pd.rc(&self.cq).send_depth(depth).recv_depth(depth);
         let mut qp = builder.psn(0).blueflame(false).build()?;
         let here = qp.address();
-        let there = Address::new(qpn, 0).with_lid(here.lid()).with_mtu(here.mtu());
-        qp.connect(&here.gid().map_or(there, |gid| there.with_gid(gid)))?;
+        qp.connect(&beside(here, qpn))?;
         self.connected.push(qp);
         Ok(here)
     }
@@ -130,6 +126,20 @@ impl Peer {
         }
         Ok(())
     }
+}
+
+/// A QP that is connected to itself, for the C paths to copy its route.
+pub(super) fn model(pd: &ProtectionDomain) -> Result<QueuePair<Rc>> {
+    let cq = pd.device().completion_queue(1)?;
+    let mut qp = pd.rc(&cq).send_depth(1).recv_depth(0).blueflame(false).build()?;
+    qp.connect(&qp.address())?;
+    Ok(qp)
+}
+
+/// The address of the QP `qpn`, which starts at PSN 0 and has the port and the Q_Key of `here`.
+pub(super) fn beside(here: Address, qpn: u32) -> Address {
+    let there = Address::new(qpn, 0).with_lid(here.lid()).with_mtu(here.mtu());
+    here.gid().map_or(there, |gid| there.with_gid(gid)).with_qkey(here.qkey())
 }
 
 pub(super) fn until(what: &str, most: Duration, mut done: impl FnMut() -> bool) -> Result<()> {

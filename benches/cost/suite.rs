@@ -9,7 +9,7 @@ use super::path::{BUDGETED, PATHS};
 use super::rig::{self, Rig};
 use super::transport::{self, Ours, Pair};
 use super::ucx::{self, Ucx};
-use super::{Device, Result, baselines, bookkeeping, callgrind, cases, machine};
+use super::{Device, Result, baselines, bookkeeping, callgrind, cases, engine, machine};
 
 /// Each path gets this many sets of queues, since where a set lands in memory can cost it a tenth.
 const RIGS: usize = 3;
@@ -18,17 +18,21 @@ const PASSES: u32 = 5;
 
 #[derive(Clone, Copy)]
 enum Case {
+    Engine(&'static engine::cases::Case),
     Driver(&'static cases::Case),
     Transport(&'static transport::Case),
 }
 
 impl Case {
     fn all() -> impl Iterator<Item = Self> {
-        cases::CASES.iter().map(Self::Driver).chain(transport::CASES.iter().map(Self::Transport))
+        let engines = engine::cases::CASES.iter().map(Self::Engine);
+        let transports = transport::CASES.iter().map(Self::Transport);
+        engines.chain(cases::CASES.iter().map(Self::Driver)).chain(transports)
     }
 
     fn name(self) -> &'static str {
         match self {
+            Self::Engine(case) => case.name,
             Self::Driver(case) => case.name,
             Self::Transport(case) => case.name,
         }
@@ -79,7 +83,7 @@ impl Suite {
             Case::Driver(case) => {
                 rig::require(&pd, case).inspect_err(|why| leave_out(case.name, why)).is_ok()
             }
-            Case::Transport(_) => true,
+            Case::Engine(_) | Case::Transport(_) => true,
         });
         let wants_ucx = !only_ours && cases.iter().any(|case| matches!(case, Case::Transport(_)));
         let ucx = wants_ucx.then(ucx::library);
@@ -90,18 +94,22 @@ impl Suite {
 
     fn paths(&self, case: Case) -> &'static [&'static str] {
         match case {
-            Case::Driver(_) if self.only_ours => BUDGETED,
-            Case::Driver(_) => PATHS,
             Case::Transport(_) => &["direct", "ucx"],
+            _ if self.only_ours => BUDGETED,
+            _ => PATHS,
         }
     }
 
     /// Gives `None` if the path cannot do the case.
     fn contender(&self, case: Case, path: &str) -> Result<Option<Box<dyn Contender>>> {
+        let library = if path == "c" { self.interface } else { self.baselines };
         let make = || -> Result<Option<Box<dyn Contender>>> {
             let pair: Box<dyn Pair> = match (case, path, self.ucx) {
+                (Case::Engine(case), ..) => {
+                    let rig = engine::rig::Rig::new(library, self.device, case, path)?;
+                    return Ok(rig.map(|rig| Box::new(rig) as _));
+                }
                 (Case::Driver(case), ..) => {
-                    let library = if path == "c" { self.interface } else { self.baselines };
                     let rig = Rig::new(library, self.device, case, path)?;
                     return Ok(rig.map(|rig| Box::new(rig) as _));
                 }
@@ -152,7 +160,8 @@ impl Suite {
     fn pass(&self, duration: Duration) -> Result<Vec<Timed>> {
         let mut timed = Vec::new();
         for &case in &self.cases {
-            let is_small = matches!(case, Case::Driver(case) if case.qps == 1);
+            let is_small =
+                matches!(case, Case::Engine(_) | Case::Driver(cases::Case { qps: 1, .. }));
             let rigs = if is_small && !duration.is_zero() { RIGS } else { 1 };
             let mut contenders = Vec::new();
             for path in self.paths(case).iter().flat_map(|&path| [path].repeat(rigs)) {

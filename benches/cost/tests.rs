@@ -7,7 +7,9 @@ use super::cases::{CASES, Case};
 use super::figures::{Figure, VERSION, rows};
 use super::meter::{self, Contender, Meter};
 use super::rig::Rig;
-use super::{Device, ENVIRONMENT, Options, baselines, budgets, chart, publish, run, suite, table};
+use super::{
+    Device, ENVIRONMENT, Options, baselines, budgets, chart, engine, publish, run, suite, table,
+};
 
 fn emulator() -> Emulator {
     let emulator = Emulator::new().link_layer(LinkLayer::Roce);
@@ -30,7 +32,12 @@ fn run_cases(device: Device) -> usize {
     assert_eq!(rows(&figures).map(|row| row.case).collect::<Vec<_>>(), names);
     assert!(rows(&figures).all(|row| row.ours().is_some() && row.rival().is_some()));
     assert!(figures.iter().all(|figure| figure.device == device && figure.version == 1));
-    assert!(rows(&figures).take(3).all(|row| row.path("c").is_some()));
+    let engines = engine::cases::CASES.len();
+    assert!(rows(&figures).take(engines + 3).all(|row| row.path("c").is_some()));
+    for path in ["raw", "post_send", "wr", "fallback"] {
+        assert!(rows(&figures).take(engines).all(|row| row.path(path).is_some()), "{path}");
+    }
+    assert!(figures.iter().all(|it| Some(it.ns) <= it.ns_median && it.ns_median <= it.ns_p99));
     let ucx = figures.iter().filter(|figure| figure.path == "ucx");
     assert_eq!(ucx.map(|figure| &figure.case).collect::<Vec<_>>(), ["am_rc", "am_ud", "tag_send"]);
     figures.len()
@@ -70,10 +77,31 @@ fn a_path_that_does_other_work_than_its_case_fails() {
 }
 
 #[test]
+fn an_engine_that_does_other_work_than_its_case_fails() {
+    emulator().paused(true).strict(false).test(|_| {
+        let library = baselines::library().unwrap();
+        for path in ["direct", "raw", "post_send", "wr"] {
+            let fails = |name, words: &str, stray: fn(&mut engine::rig::Rig)| {
+                let case = engine::cases::CASES.iter().find(|case| case.name == name).unwrap();
+                let rig = engine::rig::Rig::new(library, Device::Paused, case, path);
+                let mut rig = rig.unwrap().unwrap();
+                stray(&mut rig);
+                let error = rig.round(&mut Meter::Checking).unwrap_err().to_string();
+                assert!(error.starts_with(words), "{path}: {error}");
+            };
+            fails("rpc_srq16", "message 31 is wrong", |rig| rig.case.signal_every = 32);
+            fails("rpc_ud1", "message 0 is wrong", |rig| {
+                rig.engine.send(engine::Header { id: 0, len: 8 }).unwrap();
+            });
+        }
+    });
+}
+
+#[test]
 fn bad_arguments_are_named() {
     emulator().paused(true).test(|_| {
         for (argument, cure) in
-            [("nonesuch", "there are post_ring, "), ("--fast", "usage:"), ("--seconds", "a number")]
+            [("nonesuch", "there are rpc_ud16, "), ("--fast", "usage:"), ("--seconds", "a number")]
         {
             let error = output(&[argument]).unwrap_err().to_string();
             assert!(error.contains(cure), "{error}");

@@ -8,7 +8,8 @@
 
 struct rig {
 	struct mlx5d_qp *qp;
-	struct mlx5d_cq *cq;
+	struct mlx5d_cq *cq, *recv_cq;
+	struct mlx5d_srq *srq;
 	struct mlx5d_destination *destination;
 	struct plan plan;
 	uint32_t free;
@@ -18,6 +19,8 @@ struct rig {
 	struct mlx5d_send sends[ROUND];
 	struct mlx5d_recv receives[BATCH];
 	struct mlx5d_sge sges[4 * ROUND];
+
+	struct engine engine;
 };
 
 /* Only a signalled request needs its id. */
@@ -109,7 +112,7 @@ static void fill_requests(struct rig *r)
 		r->pool[r->free++] = p->sink + i * BUFFER_BYTES;
 	}
 	for (int i = 0; i < BATCH; i++)
-		r->receives[i].data = (struct mlx5d_sge){ 0, BUFFER_BYTES, p->sink_lkey };
+		r->receives[i].data = (struct mlx5d_sge){ 0, p->recv_bytes, p->sink_lkey };
 }
 
 /* The rig's callers know only errno. */
@@ -138,6 +141,8 @@ void rig_free(struct rig *r)
 {
 	mlx5d_destination_destroy(r->destination);
 	mlx5d_qp_destroy(r->qp);
+	mlx5d_srq_destroy(r->srq);
+	mlx5d_cq_destroy(r->recv_cq);
 	mlx5d_cq_destroy(r->cq);
 	free(r);
 }
@@ -148,16 +153,22 @@ struct rig *rig_new(const struct plan *p)
 	struct mlx5d_device *device = NULL;
 	struct mlx5d_pd *pd = NULL;
 	struct mlx5d_qp_options options;
+	struct mlx5d_srq_options srq;
+	size_t entries = p->send_depth + p->recv_depth;
 	if (!r)
 		return NULL;
 	r->plan = *p;
 	mlx5d_options_init(&options, sizeof(options));
 	options.send_depth = p->send_depth, options.recv_depth = p->recv_depth;
-	options.send_sges = p->sges, options.max_inline = p->sges ? 0 : p->bytes, options.psn = 0;
+	options.send_sges = p->sges, options.max_inline = p->max_inline, options.psn = 0;
+	mlx5d_options_init(&srq, sizeof(srq));
+	srq.depth = p->recv_depth;
 	int result = mlx5d_device_adopt(p->pd->context, MLX5D_BACKEND_DIRECT, &device) ?:
 		     mlx5d_pd_adopt(p->pd, device, &pd) ?:
-		     mlx5d_cq_create(device, p->send_depth + p->recv_depth, NULL, NULL, &r->cq) ?:
-		     mlx5d_qp_create(pd, p->qp_type, r->cq, NULL, NULL, &options, &r->qp);
+		     mlx5d_cq_create(device, entries, NULL, NULL, &r->cq) ?:
+		     (p->has_recv_cq ? mlx5d_cq_create(device, entries, NULL, NULL, &r->recv_cq) : 0) ?:
+		     (p->has_srq ? mlx5d_srq_create(pd, r->recv_cq ?: r->cq, &srq, &r->srq) : 0) ?:
+		     mlx5d_qp_create(pd, p->qp_type, r->cq, r->recv_cq, r->srq, &options, &r->qp);
 	mlx5d_pd_destroy(pd);
 	mlx5d_device_close(device);
 	if (result == 0)
@@ -171,3 +182,42 @@ struct ibv_qp *rig_qp(struct rig *r, __attribute__((unused)) uint32_t nth)
 {
 	return mlx5d_qp_raw(r->qp);
 }
+
+#define ENGINE c_engine
+typedef const struct mlx5d_wc cqe;
+
+INLINE void stage(struct rig *r, uint32_t nth, char *bytes, uint32_t len, uint64_t id, int flags)
+{
+	struct mlx5d_send *send = &r->sends[nth];
+	send->data.addr = (uintptr_t)bytes, send->data.length = len;
+	send->wr_id = id, send->flags = flags | (len <= MAX_INLINE ? MLX5D_SEND_INLINE : 0);
+}
+
+INLINE int ring(struct rig *r, uint32_t count)
+{
+	return mlx5d_qp_post_ring(r->qp, r->sends, count);
+}
+
+INLINE int post_receives(struct rig *r, const uint64_t *buffers, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		r->receives[i].data.addr = r->receives[i].wr_id = buffers[i];
+	return (r->srq ? mlx5d_srq_refill(r->srq, r->receives, count) :
+			 mlx5d_qp_refill(r->qp, r->receives, count)) != (int)count;
+}
+
+INLINE int poll_each(struct rig *r, struct mlx5d_cq *cq, int max, int (*handle)(struct rig *, cqe *))
+{
+	struct mlx5d_wc wcs[ROUND];
+	int count = mlx5d_cq_poll(cq, wcs, max);
+	for (int i = 0; i < count; i++)
+		if (wcs[i].status || handle(r, &wcs[i]))
+			return -1;
+	return count;
+}
+
+INLINE uint64_t wr_id(cqe *c) { return c->wr_id; }
+INLINE uint32_t byte_len(cqe *c) { return c->byte_len; }
+INLINE int is_receive(cqe *c) { return c->opcode & MLX5D_WC_RECV; }
+
+#include "engine.h"

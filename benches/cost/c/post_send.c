@@ -51,7 +51,7 @@ POST(post_send_refill)
 	uint32_t free = r->free;
 	for (int i = 0; i < ROUND; i += BATCH) {
 		for (int j = 0; j < BATCH; j++)
-			r->sges[j].addr = r->receives[j].wr_id = (uintptr_t)r->pool[--free];
+			r->scatter[j].addr = r->receives[j].wr_id = (uintptr_t)r->pool[--free];
 		if (ibv_post_recv(r->qp, r->receives, &bad))
 			abort();
 	}
@@ -96,3 +96,38 @@ POLL(post_send_poll_empty)
 		found += ibv_poll_cq(r->cq, BATCH, wcs);
 	return found;
 }
+
+#define ENGINE post_send_engine
+typedef const struct ibv_wc cqe;
+
+INLINE void stage(struct rig *r, uint32_t nth, char *bytes, uint32_t len, uint64_t id, int flags)
+{
+	r->sges[nth].addr = (uintptr_t)bytes, r->sges[nth].length = len;
+	r->sends[nth].wr_id = id, r->sends[nth].send_flags = flags | (len <= MAX_INLINE ? IBV_SEND_INLINE : 0);
+}
+
+INLINE int ring(struct rig *r, uint32_t count)
+{
+	struct ibv_send_wr *bad, *last = &r->sends[count - 1];
+	last->next = NULL;
+	int error = ibv_post_send(r->qp, r->sends, &bad);
+	last->next = last + 1;
+	return error;
+}
+
+INLINE int poll_each(struct rig *r, struct ibv_cq *cq, int max, int (*handle)(struct rig *, cqe *))
+{
+	struct ibv_wc wcs[ROUND];
+	int count = ibv_poll_cq(cq, max, wcs);
+	for (int i = 0; i < count; i++)
+		if (wcs[i].status || handle(r, &wcs[i]))
+			return -1;
+	return count;
+}
+
+INLINE uint64_t wr_id(cqe *c) { return c->wr_id; }
+INLINE uint32_t byte_len(cqe *c) { return c->byte_len; }
+INLINE int is_receive(cqe *c) { return c->opcode & IBV_WC_RECV; }
+
+#include "receives.h"
+#include "engine.h"

@@ -26,18 +26,20 @@ static void fill_requests(struct rig *r)
 		r->pool[r->free++] = p->sink + i * BUFFER_BYTES;
 	}
 	for (int i = 0; i < BATCH && p->recv_depth; i++) {
-		r->sges[i] = (struct ibv_sge){ 0, BUFFER_BYTES, p->sink_lkey };
-		r->receives[i] = (struct ibv_recv_wr){ 0, i + 1 < BATCH ? &r->receives[i + 1] : NULL, &r->sges[i], 1 };
+		r->scatter[i] = (struct ibv_sge){ 0, p->recv_bytes, p->sink_lkey };
+		r->receives[i] = (struct ibv_recv_wr){ 0, i + 1 < BATCH ? &r->receives[i + 1] : NULL, &r->scatter[i], 1 };
 	}
 }
 
 static struct ibv_qp *make_qp(struct rig *r)
 {
 	const struct plan *p = &r->plan;
+	uint32_t recv_depth = r->srq ? 0 : p->recv_depth;
 	struct ibv_qp_init_attr_ex attr = {
 		.send_cq = r->cq,
-		.recv_cq = r->cq,
-		.cap = { p->send_depth, p->recv_depth, p->sges ?: 1, !!p->recv_depth, p->sges ? 0 : p->bytes },
+		.recv_cq = r->recv_cq,
+		.srq = r->srq,
+		.cap = { p->send_depth, recv_depth, p->sges ?: 1, !!recv_depth, p->max_inline },
 		.qp_type = p->qp_type,
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
 		.pd = r->parent,
@@ -87,6 +89,10 @@ void rig_free(struct rig *r)
 		ibv_destroy_qp(r->qps[i]);
 	if (r->ah)
 		ibv_destroy_ah(r->ah);
+	if (r->srq)
+		ibv_destroy_srq(r->srq);
+	if (r->recv_cq && r->recv_cq != r->cq)
+		ibv_destroy_cq(r->recv_cq);
 	if (r->cq)
 		ibv_destroy_cq(r->cq);
 	if (r->parent)
@@ -110,9 +116,12 @@ static int set_up(struct rig *r)
 	r->td = ibv_alloc_td(context, &(struct ibv_td_init_attr){ 0 });
 	r->parent = ibv_alloc_parent_domain(context, &(struct ibv_parent_domain_init_attr){ .pd = p->pd, .td = r->td });
 	r->cq = ibv_cq_ex_to_cq(ibv_create_cq_ex(context, &cq));
+	r->recv_cq = p->has_recv_cq ? ibv_cq_ex_to_cq(ibv_create_cq_ex(context, &cq)) : r->cq;
 	r->qps = calloc(p->qps, sizeof(*r->qps));
 	r->qps_ex = calloc(p->qps, sizeof(*r->qps_ex));
-	if (!r->parent || !r->cq || !r->qps || !r->qps_ex)
+	if (!r->parent || !r->cq || !r->recv_cq || !r->qps || !r->qps_ex)
+		return -1;
+	if (p->has_srq && !(r->srq = ibv_create_srq(r->parent, &(struct ibv_srq_init_attr){ .attr = { p->recv_depth, 1 } })))
 		return -1;
 	for (uint32_t i = 0; i < p->qps; i++) {
 		if (!(r->qps[i] = make_qp(r)))

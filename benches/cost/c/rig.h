@@ -5,6 +5,10 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define BUFFER_BYTES 64
+/* As in engine/mod.rs. */
+#define DEPTH (4 * ROUND)
+#define SLOTS (2 * ROUND)
+#define MAX_INLINE 60
 
 /* `Plan` in baselines.rs. */
 struct plan {
@@ -15,7 +19,9 @@ struct plan {
 	char *sink;
 	uint64_t remote, dc_key;
 	uint32_t payload_lkey, sink_lkey, rkey, peer_qpn, qkey;
-	uint32_t qp_type, qps, send_depth, recv_depth;
+	uint32_t qp_type, qps, send_depth, recv_depth, max_inline, recv_bytes;
+	/* Whether the receives are in an SRQ, and whether they have a CQ of their own. */
+	uint32_t has_srq, has_recv_cq;
 	/* One message. It is inline if it has no SGE. */
 	uint32_t opcode, bytes, sges;
 	/* The messages to a doorbell, and to a CQE. */
@@ -31,10 +37,18 @@ struct rings {
 
 int export_rings(struct ibv_qp *qp, struct rings *rings);
 
+/* The state of engine.h. The sink holds SLOTS send buffers, and then DEPTH receive buffers. */
+struct engine {
+	uint64_t sent, retired, sum, signal_mask;
+	uint32_t staged, free, grh_bytes;
+	uint64_t buffers[DEPTH];
+};
+
 struct rig {
 	struct ibv_qp *qp, **qps;
 	struct ibv_qp_ex *qp_ex, **qps_ex;
-	struct ibv_cq *cq;
+	struct ibv_cq *cq, *recv_cq;
+	struct ibv_srq *srq;
 	struct ibv_ah *ah;
 	struct plan plan;
 	uint32_t next_qp;
@@ -51,7 +65,9 @@ struct rig {
 	/* Filled once, as perftest does, so that a post sets only what changes. */
 	struct ibv_send_wr sends[ROUND];
 	struct ibv_recv_wr receives[BATCH];
-	struct ibv_sge sges[4 * ROUND];
+	struct ibv_sge sges[4 * ROUND], scatter[BATCH];
+
+	struct engine engine;
 
 	struct ibv_td *td;
 	struct ibv_pd *parent;

@@ -112,3 +112,46 @@ POLL(wr_poll_empty)
 		found += ibv_start_poll((void *)r->cq, &attr) != ENOENT;
 	return found;
 }
+
+#define ENGINE wr_engine
+typedef struct ibv_cq_ex cqe;
+
+INLINE void stage(struct rig *r, uint32_t nth, char *bytes, uint32_t len, uint64_t id, int flags)
+{
+	struct ibv_qp_ex *qp = r->qp_ex;
+	if (nth == 0)
+		ibv_wr_start(qp);
+	qp->wr_id = id, qp->wr_flags = flags;
+	ibv_wr_send(qp);
+	if (r->ah)
+		ibv_wr_set_ud_addr(qp, r->ah, r->plan.peer_qpn, r->plan.qkey);
+	if (len <= MAX_INLINE)
+		ibv_wr_set_inline_data(qp, bytes, len);
+	else
+		ibv_wr_set_sge(qp, r->plan.sink_lkey, (uintptr_t)bytes, len);
+}
+
+INLINE int ring(struct rig *r, __attribute__((unused)) uint32_t count)
+{
+	return ibv_wr_complete(r->qp_ex);
+}
+
+INLINE int poll_each(struct rig *r, struct ibv_cq *queue, int max, int (*handle)(struct rig *, cqe *))
+{
+	struct ibv_cq_ex *cq = (void *)queue;
+	int count = 0, error = ibv_start_poll(cq, &(struct ibv_poll_cq_attr){ 0 });
+	if (error)
+		return error == ENOENT ? 0 : -1;
+	do
+		error = cq->status || handle(r, cq) ? EIO : ++count < max ? ibv_next_poll(cq) : ENOENT;
+	while (!error);
+	ibv_end_poll(cq);
+	return error == ENOENT ? count : -1;
+}
+
+INLINE uint64_t wr_id(cqe *c) { return c->wr_id; }
+INLINE uint32_t byte_len(cqe *c) { return ibv_wc_read_byte_len(c); }
+INLINE int is_receive(cqe *c) { return ibv_wc_read_opcode(c) & IBV_WC_RECV; }
+
+#include "receives.h"
+#include "engine.h"
