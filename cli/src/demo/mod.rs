@@ -3,6 +3,7 @@
 mod bare;
 mod cost;
 mod peer;
+mod rpc;
 mod tour;
 
 use anyhow::{Context, Result};

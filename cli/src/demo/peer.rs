@@ -13,7 +13,7 @@ use crate::wait::Patience;
 pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 pub(super) const REGION_BYTES: usize = 16 << 10;
 const SEND_DEPTH: usize = 128;
-const RECV_DEPTH: usize = 16;
+const RECV_DEPTH: usize = 64;
 
 pub(super) struct Peer {
     pub(super) pd: ProtectionDomain,

@@ -17,7 +17,7 @@ fn it_starts_the_emulator_only_if_there_is_no_device() {
 }
 
 #[test]
-fn it_shows_a_wqe_with_its_cqe_and_three_costs() {
+fn it_shows_a_wqe_with_its_cqe_and_four_costs() {
     Emulator::new().test(|nic| {
         let phrases = ["atomics  ok", "rung by BlueFlame", "inline len=5 68656c6c 6f"];
         let stdout = run("mlx5-direct demo").says(&phrases).stdout;
@@ -25,7 +25,8 @@ fn it_shows_a_wqe_with_its_cqe_and_three_costs() {
         let field = |name| stdout.split_once(name).unwrap().1.split(' ').next();
         assert_eq!(field(" index="), field(" wqe_counter="), "{stdout}");
         let costs = stdout.lines().filter(|line| line.matches(" ns").count() == 2);
-        assert_eq!(costs.count(), 3, "{stdout}");
+        let costs: Vec<_> = costs.collect();
+        assert!(costs.len() == 4 && costs[0].contains("whole RPC"), "{stdout}");
         assert_eq!(nic.stats().objects, Objects::default());
     });
 }

@@ -1,9 +1,11 @@
-//! The baseline: `ibv_post_send` and `ibv_poll_cq`, with nothing of the driver in between.
+//! The baseline: `ibv_post_send`, `ibv_post_recv` and `ibv_poll_cq`, with nothing of the driver.
 //!
-//! Both are inline functions of `<infiniband/verbs.h>` that call through the context, so the
+//! They are inline functions of `<infiniband/verbs.h>` that call through the context, so the
 //! layouts here are ABI.
 
 #![allow(unsafe_code)]
+
+mod rpc;
 
 use std::ffi::{c_int, c_void};
 use std::mem::{MaybeUninit, offset_of};
@@ -16,6 +18,8 @@ use mlx5_direct::{Backend, RemoteRegion};
 use super::cost::{BATCH, Path};
 use super::peer::Peer;
 
+pub(super) use rpc::BareServer;
+
 const IBV_SEND_SIGNALED: u32 = 1 << 1;
 const IBV_SEND_INLINE: u32 = 1 << 3;
 const IBV_WR_RDMA_WRITE: u32 = 0;
@@ -23,6 +27,7 @@ const IBV_WC_SUCCESS: u32 = 0;
 
 type PollCq = unsafe extern "C" fn(*mut c_void, c_int, *mut WorkCompletion) -> c_int;
 type PostSend = unsafe extern "C" fn(*mut c_void, *mut WorkRequest, *mut *mut WorkRequest) -> c_int;
+type PostRecv = unsafe extern "C" fn(*mut c_void, *mut Receive, *mut *mut Receive) -> c_int;
 
 /// The start of `struct ibv_context`.
 #[repr(C)]
@@ -31,6 +36,7 @@ struct Operations {
     poll_cq: PollCq,
     _between: [*const c_void; 13],
     post_send: PostSend,
+    post_recv: PostRecv,
 }
 
 /// `struct ibv_sge`.
@@ -42,7 +48,7 @@ struct Sge {
     lkey: u32,
 }
 
-/// `struct ibv_send_wr`, as an RDMA WRITE uses it.
+/// `struct ibv_send_wr`, as a SEND or an RDMA WRITE uses it.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct WorkRequest {
@@ -58,16 +64,35 @@ struct WorkRequest {
     _rest: [u32; 19],
 }
 
+/// `struct ibv_recv_wr`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Receive {
+    wr_id: u64,
+    next: *mut Receive,
+    sg_list: *mut Sge,
+    num_sge: c_int,
+}
+
 /// `struct ibv_wc`.
 #[repr(C)]
 struct WorkCompletion {
     wr_id: u64,
     status: u32,
-    _rest: [MaybeUninit<u32>; 9],
+    opcode: MaybeUninit<u32>,
+    _vendor_err: MaybeUninit<u32>,
+    byte_len: MaybeUninit<u32>,
+    _rest: [MaybeUninit<u32>; 6],
 }
 
 const _: () = assert!(size_of::<WorkRequest>() == 128 && offset_of!(WorkRequest, rkey) == 48);
-const _: () = assert!(size_of::<WorkCompletion>() == 48);
+const _: () = assert!(size_of::<WorkCompletion>() == 48 && size_of::<Receive>() == 32);
+
+#[inline]
+fn posted(what: &str, errno: c_int) -> Result<()> {
+    ensure!(errno == 0, "ibv_post_{what} failed: {}", io::Error::from_raw_os_error(errno));
+    Ok(())
+}
 
 /// Gives libmlx5 its best setting. Call it before any thread starts, and use verbs from one only.
 pub(super) fn drop_locks() {
@@ -79,9 +104,10 @@ pub(super) fn drop_locks() {
 pub(super) struct Bare {
     qp: *mut c_void,
     cq: *mut c_void,
-    _owner: Peer,
+    owner: Peer,
     poll_cq: PollCq,
     post_send: PostSend,
+    post_recv: PostRecv,
     /// Linked and filled once, as perftest does. A post changes only ids and payloads.
     chain: *mut Chain,
 }
@@ -98,7 +124,7 @@ impl Bare {
         let device = peer.pd.device();
         assert_eq!(device.backend(), Backend::Verbs, "the provider must still own the rings");
         // SAFETY: the context is open, and starts with these members.
-        let &Operations { poll_cq, post_send, .. } = unsafe { &*device.as_raw().cast() };
+        let &Operations { poll_cq, post_send, post_recv, .. } = unsafe { &*device.as_raw().cast() };
         let chain = Box::into_raw(Box::<Chain>::default());
         for i in 0..BATCH {
             // SAFETY: `chain` is live, and is only ever reached through this pointer.
@@ -121,7 +147,21 @@ impl Bare {
                 };
             }
         }
-        Self { qp: peer.qp.as_raw(), cq: peer.cq.as_raw(), _owner: peer, poll_cq, post_send, chain }
+        let (qp, cq) = (peer.qp.as_raw(), peer.cq.as_raw());
+        Self { qp, cq, owner: peer, poll_cq, post_send, post_recv, chain }
+    }
+
+    #[inline]
+    fn poll_into<'a>(
+        &mut self,
+        room: &'a mut MaybeUninit<[WorkCompletion; BATCH]>,
+    ) -> Result<&'a [WorkCompletion]> {
+        let completions = room.as_mut_ptr().cast();
+        // SAFETY: the CQ is live, nobody else polls it, and there is room for `BATCH` entries.
+        let count = unsafe { (self.poll_cq)(self.cq, BATCH as c_int, completions) };
+        let count = usize::try_from(count).ok().context("ibv_poll_cq failed")?;
+        // SAFETY: the provider has written the id and the status of this many.
+        Ok(unsafe { slice::from_raw_parts(completions, count) })
     }
 }
 
@@ -138,22 +178,17 @@ impl Path for Bare {
             let list = &raw mut (*chain).requests[start];
             (self.post_send)(self.qp, list, &mut null_mut())
         };
-        ensure!(errno == 0, "ibv_post_send failed: {}", io::Error::from_raw_os_error(errno));
-        Ok(())
+        posted("send", errno)
     }
 
     #[inline]
     fn poll(&mut self, sum: &mut u64) -> Result<usize> {
-        let mut completions = MaybeUninit::<[WorkCompletion; BATCH]>::uninit();
-        let completions = completions.as_mut_ptr().cast();
-        // SAFETY: the CQ is live, nobody else polls it, and there is room for `BATCH` entries.
-        let count = unsafe { (self.poll_cq)(self.cq, BATCH as c_int, completions) };
-        let count = usize::try_from(count).ok().context("ibv_poll_cq failed")?;
-        // SAFETY: the provider has written the id and the status of this many.
-        for completion in unsafe { slice::from_raw_parts(completions, count) } {
+        let mut room = MaybeUninit::uninit();
+        let completions = self.poll_into(&mut room)?;
+        for completion in completions {
             *sum += if completion.status == IBV_WC_SUCCESS { completion.wr_id } else { 0 };
         }
-        Ok(count)
+        Ok(completions.len())
     }
 }
 
