@@ -9,7 +9,7 @@ use super::path::{BUDGETED, PATHS};
 use super::rig::{self, Rig};
 use super::transport::{self, Ours, Pair};
 use super::ucx::{self, Ucx};
-use super::{Device, Result, baselines, bookkeeping, callgrind, cases, machine};
+use super::{Device, Result, baselines, bookkeeping, callgrind, cases, engine, machine};
 
 /// Each path gets this many sets of queues, since where a set lands in memory can cost it a tenth.
 const RIGS: usize = 3;
@@ -18,17 +18,21 @@ const PASSES: u32 = 5;
 
 #[derive(Clone, Copy)]
 enum Case {
+    Engine(&'static engine::cases::Case),
     Driver(&'static cases::Case),
     Transport(&'static transport::Case),
 }
 
 impl Case {
     fn all() -> impl Iterator<Item = Self> {
-        cases::CASES.iter().map(Self::Driver).chain(transport::CASES.iter().map(Self::Transport))
+        let engines = engine::cases::CASES.iter().map(Self::Engine);
+        let transports = transport::CASES.iter().map(Self::Transport);
+        engines.chain(cases::CASES.iter().map(Self::Driver)).chain(transports)
     }
 
     fn name(self) -> &'static str {
         match self {
+            Self::Engine(case) => case.name,
             Self::Driver(case) => case.name,
             Self::Transport(case) => case.name,
         }
@@ -55,6 +59,13 @@ fn choose(filters: &[String]) -> Result<Vec<Case>> {
     Ok(Case::all().filter(|case| is_chosen(case.name())).collect())
 }
 
+/// The nanoseconds for one message in each turn of a path.
+struct Timed {
+    case: Case,
+    path: &'static str,
+    turns: Vec<f64>,
+}
+
 pub(super) struct Suite {
     device: Device,
     cases: Vec<Case>,
@@ -72,7 +83,7 @@ impl Suite {
             Case::Driver(case) => {
                 rig::require(&pd, case).inspect_err(|why| leave_out(case.name, why)).is_ok()
             }
-            Case::Transport(_) => true,
+            Case::Engine(_) | Case::Transport(_) => true,
         });
         let wants_ucx = !only_ours && cases.iter().any(|case| matches!(case, Case::Transport(_)));
         let ucx = wants_ucx.then(ucx::library);
@@ -83,18 +94,22 @@ impl Suite {
 
     fn paths(&self, case: Case) -> &'static [&'static str] {
         match case {
-            Case::Driver(_) if self.only_ours => BUDGETED,
-            Case::Driver(_) => PATHS,
             Case::Transport(_) => &["direct", "ucx"],
+            _ if self.only_ours => BUDGETED,
+            _ => PATHS,
         }
     }
 
     /// Gives `None` if the path cannot do the case.
     fn contender(&self, case: Case, path: &str) -> Result<Option<Box<dyn Contender>>> {
+        let library = if path == "c" { self.interface } else { self.baselines };
         let make = || -> Result<Option<Box<dyn Contender>>> {
             let pair: Box<dyn Pair> = match (case, path, self.ucx) {
+                (Case::Engine(case), ..) => {
+                    let rig = engine::rig::Rig::new(library, self.device, case, path)?;
+                    return Ok(rig.map(|rig| Box::new(rig) as _));
+                }
                 (Case::Driver(case), ..) => {
-                    let library = if path == "c" { self.interface } else { self.baselines };
                     let rig = Rig::new(library, self.device, case, path)?;
                     return Ok(rig.map(|rig| Box::new(rig) as _));
                 }
@@ -110,49 +125,55 @@ impl Suite {
     /// Gives each case `duration`, or if that is zero one turn.
     pub(super) fn time(&self, duration: Duration) -> Result<Vec<Figure>> {
         let passes = if duration < Duration::from_secs(1) { 1 } else { PASSES };
-        let mut figures = self.pass(duration / passes)?;
+        let mut timed = self.pass(duration / passes)?;
         for _ in 1..passes {
-            for (figure, again) in figures.iter_mut().zip(self.pass(duration / passes)?) {
-                figure.ns = figure.ns.min(again.ns);
+            for (all, again) in timed.iter_mut().zip(self.pass(duration / passes)?) {
+                all.turns.extend(again.turns);
             }
         }
-        Ok(figures)
+        let (cpu, software) = (machine::cpu(), machine::software(self.ucx.map(ucx::version)));
+        let figure = |Timed { case, path, turns }| {
+            let [ns, median, p99] = meter::percentiles(turns).map(|ns| (ns * 1e3).round() / 1e3);
+            let bookkeeping = match (case, case.name(), path) {
+                (Case::Driver(case), "post_ring", "direct" | "post_send") => {
+                    Some(bookkeeping::measure(self.baselines, case, path)?)
+                }
+                _ => None,
+            };
+            Ok(Figure {
+                version: VERSION,
+                case: case.name().into(),
+                path: path.into(),
+                ns,
+                ns_median: Some(median),
+                ns_p99: Some(p99),
+                instructions: None,
+                bookkeeping,
+                device: self.device,
+                cpu: cpu.clone(),
+                software: software.clone(),
+            })
+        };
+        timed.into_iter().map(figure).collect()
     }
 
-    fn pass(&self, duration: Duration) -> Result<Vec<Figure>> {
-        let mut figures = Vec::new();
-        let (cpu, software) = (machine::cpu(), machine::software(self.ucx.map(ucx::version)));
+    fn pass(&self, duration: Duration) -> Result<Vec<Timed>> {
+        let mut timed = Vec::new();
         for &case in &self.cases {
-            let is_small = matches!(case, Case::Driver(case) if case.qps == 1);
+            let is_small =
+                matches!(case, Case::Engine(_) | Case::Driver(cases::Case { qps: 1, .. }));
             let rigs = if is_small && !duration.is_zero() { RIGS } else { 1 };
             let mut contenders = Vec::new();
             for path in self.paths(case).iter().flat_map(|&path| [path].repeat(rigs)) {
                 contenders.extend(self.contender(case, path)?.map(|contender| (path, contender)));
             }
-            let times = meter::time(&mut contenders, duration)
+            let turns = meter::time(&mut contenders, duration)
                 .map_err(|error| format!("{}: {error}", case.name()))?;
-            let paths: Vec<_> = contenders.into_iter().map(|(path, _)| path).collect();
-            for (&path, times) in paths.iter().step_by(rigs).zip(times.chunks(rigs)) {
-                let bookkeeping = match (case, case.name(), path) {
-                    (Case::Driver(case), "post_ring", "direct" | "post_send") => {
-                        Some(bookkeeping::measure(self.baselines, case, path)?)
-                    }
-                    _ => None,
-                };
-                figures.push(Figure {
-                    version: VERSION,
-                    case: case.name().into(),
-                    path: path.into(),
-                    ns: (times.iter().copied().fold(f64::INFINITY, f64::min) * 1e3).round() / 1e3,
-                    instructions: None,
-                    bookkeeping,
-                    device: self.device,
-                    cpu: cpu.clone(),
-                    software: software.clone(),
-                });
+            for (&(path, _), turns) in contenders.iter().step_by(rigs).zip(turns.chunks(rigs)) {
+                timed.push(Timed { case, path, turns: turns.concat() });
             }
         }
-        Ok(figures)
+        Ok(timed)
     }
 
     /// Runs under callgrind.
