@@ -179,10 +179,16 @@ impl fmt::Debug for Completion {
 
 impl Completion {
     #[inline(always)]
-    pub(crate) fn new(id: u64, qpn: u32, operation: Operation, len: u32) -> Self {
+    pub(crate) fn new(
+        id: u64,
+        qpn: u32,
+        operation: Operation,
+        len: u32,
+        buffer: Option<Buffer>,
+    ) -> Self {
         Self {
             id,
-            buffer: None,
+            buffer,
             timestamp: None,
             qpn,
             len,

@@ -158,7 +158,7 @@ impl CqRing {
 }
 
 /// An entry of a [`CqRing`] that is in use, whoever owns the entry.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct CqeRef(NonNull<u8>);
 
 impl CqeRef {

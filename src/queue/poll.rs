@@ -35,8 +35,8 @@ pub(crate) struct Poller {
     /// The entry at that index, and the owner bit that it has once it is written.
     next: CqeRef,
     phase: usize,
-    /// The index up to which CQEs may be read before the device hears of it.
-    batch_end: u64,
+    /// The loop reads the ring up to this entry, which is `next` if it must not read it at all.
+    end: CqeRef,
     /// A power of two that divides the ring, so that no batch crosses the ring's end.
     batch: u64,
     /// On verbs, a ring that stays empty.
@@ -49,6 +49,8 @@ pub(crate) struct Poller {
     pub(crate) shared: Arc<CqShared>,
     /// The mini CQEs or work completions that have been copied out and not yet consumed.
     pub(super) copies: usize,
+    /// The loop takes those while there are more than this: 0, or else it must take none.
+    floor: usize,
     pub(super) run: Run,
     pub(super) fetched: Fetched,
     /// The control message in hand, and the CQ index at which it is due.
@@ -114,13 +116,14 @@ impl Poller {
             index: 0,
             next: ring.entry(0),
             phase: 0,
-            batch_end: 0,
+            end: ring.entry(0),
             batch: 1 << batch.clamp(1, ring.entries()).ilog2(),
             ring,
             table: Table::with_room_for(Table::FIRST_ROOM, shared.closed_queue()),
             credit_bias: 0.into(),
             record,
             copies: 0,
+            floor: usize::MAX,
             run: if shared.is_compressed() { Run::for_ring(ring) } else { Run::default() },
             shared,
             fetched,
@@ -134,6 +137,7 @@ impl Poller {
     }
 
     /// The CQEs that have been consumed, mini CQEs and work completions included.
+    #[inline(always)]
     pub(crate) fn consumed(&self) -> u64 {
         self.index - self.copies as u64
     }
@@ -144,23 +148,18 @@ impl Poller {
 
     pub(crate) fn set_tracer(&mut self, tracer: Option<Tracer<CqeTrace>>) {
         self.shared.set_slow_path(SlowPath::TRACE, tracer.is_some());
+        self.hold();
         self.tracer = tracer;
-    }
-
-    #[inline(always)]
-    fn reads_only_the_ring(&self) -> bool {
-        self.shared.slow_path().bits() | self.copies as u64 == 0
-    }
-
-    #[inline(always)]
-    fn is_next_unwritten(&self) -> bool {
-        (usize::from(self.next.op_own().0) ^ self.phase) & 1 != 0
     }
 
     /// Whether a poll would certainly find nothing.
     #[inline(always)]
     pub(crate) fn is_idle(&self) -> bool {
-        self.is_next_unwritten() && self.reads_only_the_ring()
+        let is_written = match self.next != self.end {
+            true => (usize::from(self.next.op_own().0) ^ self.phase) & 1 == 0,
+            false => self.copies != 0 || self.ring.is_ready(self.index),
+        };
+        !is_written && self.shared.slow_path().is_empty()
     }
 
     /// Passes up to `max` completions to `handle`, or until that fails, and gives their number.
@@ -170,56 +169,167 @@ impl Poller {
         max: usize,
         mut handle: impl FnMut(Completion) -> Result<(), E>,
     ) -> Result<usize, E> {
-        /// Closes the batch if the handler panics. It is small enough to stay in registers.
-        struct Unread<'p>(&'p mut Poller, usize, usize);
+        /// Releases what was consumed if the handler panics.
+        struct Handling<'p>(&'p Poller);
 
-        impl Drop for Unread<'_> {
+        impl Drop for Handling<'_> {
             #[inline(always)]
             fn drop(&mut self) {
-                self.0.close_in_panic(self.1, self.2);
+                self.0.release();
             }
         }
 
         let max = max.min(CqSpace::BATCH as usize);
-        let mut batch =
-            Batch { state: State::Closed, cqe: self.next, cqes: 0, copies: 0, wanted: max };
-        while let Some(completion) = batch.next(self) {
-            let unread = Unread(self, batch.cqes, batch.copies);
+        let mut wanted = max;
+        while let Some(completion) = self.next(wanted, max) {
+            wanted -= 1;
+            let handling = Handling(self);
             let result = handle(completion);
-            mem::forget(unread);
+            mem::forget(handling);
             if let Err(error) = result {
-                batch.close(self);
+                self.release();
                 return Err(error);
             }
         }
-        Ok(max - batch.wanted)
+        if wanted != max {
+            self.release();
+        }
+        Ok(max - wanted)
     }
 
-    #[cold]
+    /// Gives the next of the `wanted` completions that are left of a poll for `max`.
+    #[inline(always)]
+    fn next(&mut self, wanted: usize, max: usize) -> Option<Completion> {
+        if wanted == 0 {
+            return None;
+        }
+        loop {
+            if self.next != self.end {
+                match self.retire_next() {
+                    Some(Step::Consumed(completion)) => {
+                        self.advance();
+                        return Some(completion);
+                    }
+                    Some(Step::Earlier(completion)) => return Some(completion),
+                    Some(Step::Hidden) => {
+                        cold();
+                        self.advance();
+                        self.release();
+                    }
+                    Some(Step::Unresolved) if self.enter_run() => {}
+                    None if self.shared.slow_path().is_empty() => return None,
+                    _ => break,
+                }
+            } else if self.copies > self.floor {
+                match self.retire_copy() {
+                    Step::Consumed(completion) => {
+                        self.copies -= 1;
+                        return Some(completion);
+                    }
+                    Step::Earlier(completion) => return Some(completion),
+                    Step::Hidden => {
+                        cold();
+                        self.copies -= 1;
+                        self.release();
+                    }
+                    Step::Unresolved => break,
+                }
+            } else if !self.turn(wanted, wanted != max)? {
+                break;
+            }
+        }
+        cold();
+        self.resolve(wanted)
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        // SAFETY: it is read only if it is before the end of the batch, which ends with the ring.
+        self.next = unsafe { self.ring.step(self.next, 1) };
+        self.index += 1;
+    }
+
+    /// Gives the loop its next batch of CQEs or copies. Gives whether it may take them, or `None` if the
+    /// poll is over. `has_some` tells whether the poll has given a completion.
     #[inline(never)]
-    fn close_in_panic(&mut self, cqes: usize, copies: usize) {
-        self.index -= cqes as u64;
-        self.copies += copies;
+    fn turn(&mut self, wanted: usize, has_some: bool) -> Option<bool> {
+        if self.record.is_none() {
+            // The provider had no more a moment ago.
+            if has_some && self.copies == 0 && self.fetched.fell_short() {
+                return None;
+            }
+            self.fetch(wanted);
+            // After that: a control message that a completion depends on was sent before it.
+            if self.shared.slow_path().bits() != SlowPath::VERBS.bits() {
+                return Some(false);
+            }
+            self.floor = 0;
+            return (self.copies != 0).then_some(true);
+        }
+        if self.index != self.shared.space.consumed() {
+            self.release();
+        }
         self.seek();
-        self.release();
+        Some(self.next != self.end || self.aim())
+    }
+
+    /// On verbs, takes up to `wanted` work completions from the provider if none is left.
+    #[inline(always)]
+    pub(super) fn fetch(&mut self, wanted: usize) {
+        if let Some(cq) = self.shared.verbs().filter(|_| self.copies == 0) {
+            self.copies = self.fetched.fill(cq, wanted);
+            self.index += self.copies as u64;
+        }
+    }
+
+    /// Opens the run that the next entry, which is ready, is the title of. Gives whether it is one.
+    #[inline(never)]
+    fn enter_run(&mut self) -> bool {
+        let is_run = self.open_run();
+        self.aim();
+        is_run
+    }
+
+    /// Takes the next compressed run out of the ring, if the next entry, which is ready, opens one.
+    /// Gives whether it did.
+    #[inline(always)]
+    pub(super) fn open_run(&mut self) -> bool {
+        // SAFETY: the entry is ready.
+        self.copies = unsafe { self.run.open(self.ring, self.index) };
+        self.index += self.copies as u64;
+        self.hold();
+        self.copies != 0
+    }
+
+    /// Lets the loop take what is left of the open run, if it can. Gives whether it may.
+    #[inline(always)]
+    fn aim(&mut self) -> bool {
+        let may =
+            self.copies != 0 && self.shared.slow_path().is_empty() && self.run.aim(&self.table);
+        self.floor = if may { 0 } else { usize::MAX };
+        may
+    }
+
+    /// Keeps the loop from the ring and the copies until its next [`Poller::turn`].
+    #[inline(always)]
+    pub(super) fn hold(&mut self) {
+        (self.end, self.floor) = (self.next, usize::MAX);
     }
 
     /// Finds the entry at the consumer index, and the end of its batch.
     #[inline(always)]
-    pub(super) fn seek(&mut self) {
+    fn seek(&mut self) {
         (self.next, self.phase) = (self.ring.entry(self.index), self.ring.phase(self.index).into());
-        self.batch_end = (self.index | (self.batch - 1)) + 1;
+        let is_next = self.copies == 0 && self.shared.slow_path().is_empty();
+        let cqes = if is_next { self.batch - (self.index & (self.batch - 1)) } else { 0 };
+        // SAFETY: a batch ends with the ring or before it.
+        self.end = unsafe { self.ring.step(self.next, cqes as isize) };
     }
 
     /// Tells the device and the other threads of the entries and the credits that are free again.
     #[inline(always)]
     pub(super) fn release(&self) {
-        self.release_with(self.copies as u64);
-    }
-
-    #[inline(always)]
-    fn release_with(&self, copies: u64) {
-        let returned = (self.index - copies).wrapping_add(self.credit_bias.get());
+        let returned = self.consumed().wrapping_add(self.credit_bias.get());
         // Before the device can reuse an entry, so that `CqShared::produced` can tell when it has.
         self.shared.space.publish(self.index, returned);
         if let Some(record) = self.record {
@@ -233,35 +343,68 @@ impl Poller {
         self.credit_bias.set(self.credit_bias.get().wrapping_add(credits));
     }
 
-    /// Decodes an entry of the ring if it is a success. Otherwise gives whether it is written.
+    /// Retires for the next entry of the ring, or gives `None` if it is not written.
     #[inline(always)]
-    fn decode(&self, cqe: CqeRef) -> Result<Found<'_>, bool> {
+    fn retire_next(&self) -> Option<Step> {
+        let cqe = self.next;
         let bits = tail::bits(cqe.tail());
         let mut entry = self.table.first_choice(bits);
         // What is left of a match is the counter, and for a receive the opcode.
         // SAFETY: the phase is 0 or 1.
         let mut diff = bits ^ unsafe { entry.expected.get_unchecked(self.phase) };
         mmio::from_device_barrier();
-        // SAFETY, for each use of the CQE below: the entry is ready.
-        let kind = match entry.plain_kind(diff) {
-            Some(Kind::Sent) => return Ok(unsafe { entry.found_at(Kind::Sent, diff, cqe) }),
-            Some(_) => return Ok(unsafe { entry.found_at(Kind::Received, diff, cqe) }),
-            None if diff & tail::OWNER != 0 => return Err(false),
-            None => match entry.kind(diff) {
-                Some(kind) => kind,
-                None if OpOwn(diff as u8).opcode() == CqeOpcode::INVALID => return Err(false),
-                None => {
-                    // SAFETY: the entry is ready.
-                    (entry, diff) = unsafe { self.make_plain(cqe) }.ok_or(true)?;
-                    entry.kind(diff).ok_or(true)?
+        loop {
+            // Each kind has a call of its own, so that the compiler joins no paths before the handler.
+            // SAFETY: the owner bit and the opcode show that the device has written the entry.
+            unsafe {
+                if entry.is_sent(diff) {
+                    return Some(self.retire_plain(cqe, entry, Kind::Sent, diff));
+                } else if entry.is_received(diff) {
+                    return Some(self.retire_plain(cqe, entry, Kind::Received, diff));
+                } else if diff & tail::OWNER != 0 {
+                    return None;
+                } else if entry.is_other_receive(diff) {
+                    return Some(self.retire_plain(cqe, entry, Kind::OtherReceive, diff));
+                } else if OpOwn(diff as u8).opcode() == CqeOpcode::INVALID {
+                    return None;
+                } else if diff & tail::FORMAT != tail::FORMAT
+                    && let Some(plain) = self.make_plain(cqe)
+                {
+                    (entry, diff) = plain;
+                } else {
+                    return Some(Step::Unresolved);
                 }
-            },
-        };
-        Ok(unsafe { entry.found_at(kind, diff, cqe) })
+            }
+        }
+    }
+
+    /// # Safety
+    /// The CQE must be ready, and differ by `diff` from what `entry` expects.
+    #[inline(always)]
+    unsafe fn retire_plain(&self, cqe: CqeRef, entry: &Entry, kind: Kind, diff: u64) -> Step {
+        let offset = (diff >> (tail::COUNTER_SHIFT - SLOT_BYTES.ilog2())) as usize;
+        // SAFETY: passed on to the caller.
+        unsafe { self.retire(entry.found(kind, offset, &cqe.load()), Entry::gated_for) }
+    }
+
+    /// Retires for the next mini CQE or work completion.
+    #[inline(always)]
+    fn retire_copy(&self) -> Step {
+        // SAFETY: there is a copy, and it comes from the device. The loop is held if the table changes.
+        unsafe {
+            if self.record.is_some() {
+                return self.retire(self.run.decode(&self.table, self.copies), Entry::gated_for);
+            }
+            match self.fetched.decode(&self.table, self.copies) {
+                Some(found) => self.retire(found, Entry::gated_for),
+                None => Step::Unresolved,
+            }
+        }
     }
 
     /// Finds the QP of a CQE that is not at its first choice in the table, and copies out the data that
-    /// is inside the CQE. Gives the QP's entry, and how a plain CQE would differ from what that expects.
+    /// is inside the CQE. Gives the QP's entry and how a plain CQE would differ from what that expects,
+    /// if it is a success.
     ///
     /// # Safety
     /// The CQE must be ready and unreleased.
@@ -270,14 +413,17 @@ impl Poller {
         let tail = cqe.tail();
         mmio::from_device_barrier();
         let entry = self.table.get(tail.qpn())?;
-        let diff = tail::bits(tail) ^ entry.expected[self.phase & 1];
-        match tail.op_own.format() {
-            CqeFormat::Plain => Some((entry, diff)),
-            CqeFormat::Compressed => None,
-            // SAFETY: passed on to the caller.
-            _ => unsafe { self.scatter(entry, entry.gated(), cqe) }
-                .then_some((entry, diff & !tail::FORMAT)),
-        }
+        let diff = (tail::bits(tail) ^ entry.expected[self.phase & 1]) & !tail::FORMAT;
+        let is_success =
+            entry.is_sent(diff) || entry.is_received(diff) || entry.is_other_receive(diff);
+        let is_placed = is_success
+            && match tail.op_own.format() {
+                CqeFormat::Plain => true,
+                CqeFormat::Compressed => false,
+                // SAFETY: passed on to the caller.
+                _ => unsafe { self.scatter(entry, entry.gated(), cqe) },
+            };
+        is_placed.then_some((entry, diff))
     }
 
     /// Copies the data inside a CQE to the memory of its request. Gives whether it did.
@@ -340,14 +486,12 @@ impl Poller {
                 let Some(named) = queue(entry, kind).send(offset) else { return Step::Unresolved };
                 if !named.is_oldest() {
                     // Those before it succeeded, or the device would have written a CQE for them.
-                    let earlier = named.earlier();
-                    self.add_credits(
-                        earlier.map_or(named.skipped(), |earlier| earlier.skipped() + 1),
-                    );
-                    if let Some(earlier) = earlier {
+                    if let Some(earlier) = named.earlier() {
+                        self.add_credits(earlier.skipped() + 1);
                         // SAFETY: a send queue runs in order, and nothing before this gives a completion.
                         return Step::Earlier(unsafe { earlier.sent(entry.number()) });
                     }
+                    self.add_credits(named.skipped());
                 }
                 // SAFETY: as above.
                 unsafe { named.sent_unless_quiet(entry.number()) }
@@ -360,179 +504,5 @@ impl Poller {
 impl Drop for Poller {
     fn drop(&mut self) {
         self.shared.close();
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Closed,
-    Ring,
-    Copies,
-}
-
-/// The state of one poll. It takes several CQEs at a time and counts them as consumed, and gives back
-/// those that it did not read when it closes. No call may get its address, or it would leave the registers.
-struct Batch {
-    state: State,
-    /// The next of `cqes` entries of the ring.
-    cqe: CqeRef,
-    cqes: usize,
-    /// Or else the mini CQEs or work completions that are left of the batch.
-    copies: usize,
-    /// The completions that the caller wants beyond those.
-    wanted: usize,
-}
-
-impl Batch {
-    /// The batch is closed once this gives `None`.
-    #[inline(always)]
-    fn next(&mut self, poller: &mut Poller) -> Option<Completion> {
-        loop {
-            let found = if self.cqes != 0 {
-                let cqe = self.cqe;
-                // SAFETY: it is read only if the batch, which ends with the ring, has more.
-                (self.cqe, self.cqes) = (unsafe { poller.ring.step(cqe, 1) }, self.cqes - 1);
-                match poller.decode(cqe) {
-                    Ok(found) => found,
-                    Err(is_written) => {
-                        (self.cqe, self.cqes) = (cqe, self.cqes + 1);
-                        self.close_ring(poller);
-                        match is_written {
-                            false if poller.reads_only_the_ring() => return None,
-                            true if poller.reads_only_the_ring() && poller.open_run() => continue,
-                            _ => break,
-                        }
-                    }
-                }
-            } else if self.copies != 0 {
-                let left = poller.copies + self.copies;
-                // SAFETY: `take_copies` took them, and the table changes only while no batch is open.
-                let found = unsafe {
-                    match poller.record {
-                        Some(_) => Some(poller.run.decode(&poller.table, left)),
-                        None => poller.fetched.decode(&poller.table, left),
-                    }
-                };
-                let Some(found) = found else { break };
-                self.copies -= 1;
-                found
-            } else {
-                self.close(poller);
-                if self.wanted == 0 {
-                    return None;
-                } else if poller.reads_only_the_ring() {
-                    if poller.is_next_unwritten() {
-                        return None;
-                    }
-                    let cqes = self.wanted.min((poller.batch_end - poller.index) as usize);
-                    (self.state, self.cqe, self.cqes) = (State::Ring, poller.next, cqes);
-                    poller.index += cqes as u64;
-                    self.wanted -= cqes;
-                } else {
-                    let Some(copies) = poller.take_copies(self.wanted) else { break };
-                    if copies == 0 {
-                        return None;
-                    }
-                    (self.state, self.copies) = (State::Copies, copies);
-                    self.wanted -= copies;
-                }
-                continue;
-            };
-            // SAFETY: it comes from the device.
-            match unsafe { poller.retire(found, Entry::gated_for) } {
-                Step::Consumed(completion) => return Some(completion),
-                Step::Hidden => self.wanted += 1,
-                Step::Earlier(completion) => {
-                    self.put_back(poller);
-                    return Some(completion);
-                }
-                Step::Unresolved => {
-                    cold();
-                    self.put_back(poller);
-                    self.wanted += 1;
-                    break;
-                }
-            }
-        }
-        self.close(poller);
-        let completion = poller.resolve(self.wanted)?;
-        self.wanted -= 1;
-        Some(completion)
-    }
-
-    /// Makes the CQE that was just decoded the next again, and the batch one shorter for it.
-    #[inline(always)]
-    fn put_back(&mut self, poller: &mut Poller) {
-        if self.state == State::Ring {
-            // SAFETY: that entry is in the ring.
-            self.cqe = unsafe { poller.ring.step(self.cqe, -1) };
-            poller.index -= 1;
-        } else {
-            poller.copies += 1;
-        }
-    }
-
-    #[inline(always)]
-    fn close(&mut self, poller: &mut Poller) {
-        match self.state {
-            State::Closed => {}
-            State::Ring => self.close_ring(poller),
-            State::Copies => {
-                self.wanted += self.copies;
-                poller.copies += mem::take(&mut self.copies);
-                self.state = State::Closed;
-                poller.release();
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn close_ring(&mut self, poller: &mut Poller) {
-        self.wanted += self.cqes;
-        poller.index -= mem::take(&mut self.cqes) as u64;
-        (self.state, poller.next) = (State::Closed, self.cqe);
-        if poller.index == poller.batch_end {
-            poller.seek();
-        }
-        poller.release_with(0);
-    }
-}
-
-impl Poller {
-    /// Takes up to `wanted` mini CQEs or work completions for a batch, and gives their number. Gives
-    /// `None` if the loop cannot handle what is next.
-    #[inline(never)]
-    fn take_copies(&mut self, wanted: usize) -> Option<usize> {
-        self.fetch(wanted);
-        // After that: a control message that a completion depends on was sent before it.
-        let is_usual = match self.record {
-            Some(_) => {
-                self.shared.slow_path().is_empty() && self.copies != 0 && self.run.aim(&self.table)
-            }
-            None => self.shared.slow_path().bits() == SlowPath::VERBS.bits(),
-        };
-        let count = Some(wanted.min(self.copies)).filter(|_| is_usual)?;
-        self.copies -= count;
-        Some(count)
-    }
-
-    /// On verbs, takes up to `wanted` work completions from the provider if none is left.
-    #[inline(always)]
-    pub(super) fn fetch(&mut self, wanted: usize) {
-        if let Some(cq) = self.shared.verbs().filter(|_| self.copies == 0) {
-            self.copies = self.fetched.fill(cq, wanted);
-            self.index += self.copies as u64;
-        }
-    }
-
-    /// Takes the next compressed run out of the ring, if the next entry, which is ready, opens one.
-    /// Gives whether it did.
-    #[inline(never)]
-    pub(super) fn open_run(&mut self) -> bool {
-        // SAFETY: the entry is ready.
-        self.copies = unsafe { self.run.open(self.ring, self.index) };
-        self.index += self.copies as u64;
-        self.seek();
-        self.copies != 0
     }
 }

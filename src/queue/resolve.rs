@@ -59,7 +59,7 @@ impl Poller {
                 0 => self.index += 1,
                 _ => self.copies -= 1,
             }
-            self.seek();
+            self.hold();
             self.release();
             if let Some((clock, completion)) = self.clock.as_mut().zip(completion.as_mut()) {
                 clock.stamp(completion, stamp);
@@ -184,6 +184,7 @@ impl Poller {
     /// whether it stopped at such a one.
     fn read_messages(&mut self) -> bool {
         while self.shared.slow_path().contains(SlowPath::MESSAGES) {
+            self.hold();
             match &self.flush {
                 Some((due, _)) if *due > self.consumed() => break,
                 Some((_, flush))

@@ -178,13 +178,13 @@ impl Named<'_> {
     #[inline(always)]
     pub(super) unsafe fn sent(self, qpn: u32) -> Completion {
         let Metadata { id, len, operation, flags, .. } = self.metadata();
-        let mut completion = Completion::new(id, qpn, operation, len);
         // SAFETY: passed on to the caller.
-        completion.buffer = unsafe { self.slot.buffer() }.take();
+        let held = unsafe { self.slot.buffer() };
         if flags.contains(SlotFlags::SWAP) {
             cold();
-            completion.buffer.iter_mut().for_each(|reply| swap(reply));
+            held.iter_mut().for_each(|reply| swap(reply));
         }
+        let completion = Completion::new(id, qpn, operation, len, held.take());
         self.free_send();
         completion
     }
@@ -205,7 +205,7 @@ impl Named<'_> {
             return None;
         }
         self.free_send();
-        Some(Completion::new(id, qpn, operation, len))
+        Some(Completion::new(id, qpn, operation, len, None))
     }
 
     #[inline(always)]
@@ -300,10 +300,10 @@ impl Named<'_> {
     /// As for [`Named::sent`], but the device need only be done with the request.
     pub(super) unsafe fn failed(self, qpn: u32, cause: Cause) -> Completion {
         let Metadata { id, operation, .. } = self.metadata();
-        let mut completion = Completion::new(id, qpn, operation, 0);
-        completion.error = Some(cause);
         // SAFETY: passed on to the caller.
-        completion.buffer = unsafe { self.slot.buffer() }.take();
+        let buffer = unsafe { self.slot.buffer() }.take();
+        let mut completion = Completion::new(id, qpn, operation, 0, buffer);
+        completion.error = Some(cause);
         if let Some(buffer) = completion.buffer.as_mut().filter(|_| operation.fills()) {
             buffer.set_filled(0, 0);
         }

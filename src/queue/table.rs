@@ -81,23 +81,23 @@ impl Kind {
 }
 
 impl Entry {
-    /// What a CQE is that differs from the expected one by `diff`, if it is a success of this QP whose
-    /// data is where it belongs.
+    /// Whether a CQE that differs from the expected one by `diff` is a send request's success, and of this
+    /// QP, with its data where it belongs.
     #[inline(always)]
-    pub(super) fn kind(&self, diff: u64) -> Option<Kind> {
-        const OPCODES: u64 = tail::opcode(CqeOpcode::RESP_SEND_IMM);
-        self.plain_kind(diff)
-            .or((diff & self.recv_bits & !OPCODES == 0).then_some(Kind::OtherReceive))
+    pub(super) fn is_sent(&self, diff: u64) -> bool {
+        diff & self.send_bits == 0
     }
 
-    /// As [`Entry::kind`], for only the two commonest.
+    /// As [`Entry::is_sent`], for [`Kind::Received`].
     #[inline(always)]
-    pub(super) fn plain_kind(&self, diff: u64) -> Option<Kind> {
-        if diff & self.send_bits == 0 {
-            Some(Kind::Sent)
-        } else {
-            (diff & self.recv_bits == tail::opcode(CqeOpcode::RESP_SEND)).then_some(Kind::Received)
-        }
+    pub(super) fn is_received(&self, diff: u64) -> bool {
+        diff & self.recv_bits == tail::opcode(CqeOpcode::RESP_SEND)
+    }
+
+    /// Whether a CQE that is neither of those is a [`Kind::OtherReceive`].
+    #[inline(always)]
+    pub(super) fn is_other_receive(&self, diff: u64) -> bool {
+        diff & self.recv_bits & !tail::opcode(CqeOpcode::RESP_SEND_IMM) == 0
     }
 
     #[inline(always)]
@@ -109,20 +109,6 @@ impl Entry {
             bytes: cqe.byte_cnt.get(),
             arrival: Arrival::new(cqe, self.carrier),
         }
-    }
-
-    /// # Safety
-    /// The CQE must be ready and unreleased.
-    #[inline(always)]
-    pub(super) unsafe fn found_at(
-        &self,
-        kind: Kind,
-        diff: u64,
-        cqe: crate::dma::CqeRef,
-    ) -> Found<'_> {
-        let offset = (diff >> (tail::COUNTER_SHIFT - super::slot::SLOT_BYTES.ilog2())) as usize;
-        // SAFETY: passed on to the caller.
-        self.found(kind, offset, &unsafe { cqe.load() })
     }
 
     /// The send requests and the receives.

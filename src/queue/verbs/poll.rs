@@ -114,17 +114,20 @@ pub(crate) struct Fetched {
     wcs: Box<[ibv_wc]>,
     stamps: Box<[u64]>,
     len: usize,
+    /// The number that was asked for.
+    room: usize,
 }
 
 impl Fetched {
     pub(crate) fn with_room() -> Self {
-        Self { wcs: [ibv_wc::default(); CHAIN].into(), stamps: [0; CHAIN].into(), len: 0 }
+        Self { wcs: [ibv_wc::default(); CHAIN].into(), stamps: [0; CHAIN].into(), len: 0, room: 0 }
     }
 
     /// Takes up to `wanted` in place of the last, and gives their number.
     #[inline(always)]
     pub(crate) fn fill(&mut self, cq: &VerbsCq, wanted: usize) -> usize {
         let room = wanted.min(self.wcs.len());
+        self.room = room;
         cq.mark_busy();
         self.len = match cq.has_collected.load(Relaxed) {
             true => cq.take_collected(&mut self.wcs[..room], &mut self.stamps),
@@ -132,6 +135,11 @@ impl Fetched {
         };
         cq.is_busy.store(false, Release);
         self.len
+    }
+
+    #[inline(always)]
+    pub(crate) fn fell_short(&self) -> bool {
+        self.len < self.room
     }
 
     /// With its timestamp.
