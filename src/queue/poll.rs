@@ -55,6 +55,9 @@ pub(crate) struct Poller {
     pub(super) fetched: Fetched,
     /// The control message in hand, and the CQ index at which it is due.
     pub(super) flush: Option<(u64, Flush)>,
+    /// Where [`Poller::resolve`] leaves its result. If it returned that, every completion would be built
+    /// on the stack, and not in registers.
+    pub(super) resolved: Option<Completion>,
     pub(crate) unmatched: u64,
     pub(super) clock: Option<Clock>,
     pub(super) tracer: Option<Tracer<CqeTrace>>,
@@ -128,6 +131,7 @@ impl Poller {
             shared,
             fetched,
             flush: None,
+            resolved: None,
             unmatched: 0,
             clock,
             tracer: None,
@@ -239,7 +243,8 @@ impl Poller {
             }
         }
         cold();
-        self.resolve(wanted)
+        self.resolve(wanted);
+        self.resolved.take()
     }
 
     #[inline(always)]

@@ -245,11 +245,15 @@ impl RecvQueue {
         }
     }
 
-    /// Makes sure that the next receive has room.
+    /// Makes sure that there is room for the receive `seq`, which is the next.
     #[inline(always)]
-    fn reserve(&mut self) -> Result<(), PostError> {
-        if self.seq == self.limit {
-            self.limit = extend(&self.reservation, self.seq)?;
+    fn reserve(&mut self, seq: u64) -> Result<(), PostError> {
+        if seq == self.limit {
+            self.limit = match self.reservation.end() {
+                end if seq >= end => return refuse(PostError::Full),
+                _ if self.reservation.takes_credits => self.reservation.take_credit().map(|()| seq + 1)?,
+                end => end,
+            };
         }
         Ok(())
     }
@@ -262,7 +266,7 @@ impl RecvQueue {
             return refuse(PostError::TooManySges { count, max: self.sges });
         }
         let capacity = check_capacity(len)?;
-        self.reserve().map(|()| capacity)
+        self.reserve(self.seq).map(|()| capacity)
     }
 
     #[inline(always)]
@@ -270,7 +274,7 @@ impl RecvQueue {
         if buffer.is_linked() || buffer.domain() != self.domain {
             return self.push_list(id, buffer);
         }
-        if let Err(error) = self.reserve() {
+        if let Err(error) = self.reserve(self.seq) {
             return refuse(Refused::new(error, Some(buffer)));
         }
         // SAFETY: there is room, and the rest was just checked.
@@ -358,21 +362,26 @@ impl RecvQueue {
             }
         }
 
-        let (entries, first, mut limit) = (self.entries, self.seq, self.limit);
+        let (entries, first) = (self.entries, self.seq);
         let mut progress = Progress(self, first);
         let Progress(this, seq) = &mut progress;
-        loop {
-            // Room first, so that no item is taken that cannot be posted.
-            if *seq == limit {
-                let Ok(extended) = extend(&this.reservation, *seq) else { break };
-                (limit, this.limit) = (extended, extended);
-            }
-            let Some(item) = items.next() else { break };
-            if let Some(item) = write(&entries, &this.queue, *seq, item) {
-                cold();
-                this.seq = *seq;
-                push(this, item)?;
-            }
+        // Room first, so that no item is taken that cannot be posted.
+        'refill: while this.reserve(*seq).is_ok() {
+            let limit = this.limit;
+            // This loop has no call, so the compiler makes a copy of it for each kind of ring.
+            let declined = loop {
+                let Some(item) = items.next() else { break 'refill };
+                if let Some(item) = write(&entries, &this.queue, *seq, item) {
+                    break item;
+                }
+                *seq += 1;
+                if *seq == limit {
+                    continue 'refill;
+                }
+            };
+            cold();
+            this.seq = *seq;
+            push(this, declined)?;
             *seq += 1;
         }
         Ok((*seq - first) as usize)
@@ -513,16 +522,6 @@ impl RecvQueue {
 
     pub(crate) fn counters(&self) -> QueueCounters {
         self.reservation.counters(self.seq, self.publications)
-    }
-}
-
-/// Makes room for the receive `seq`, and gives the first sequence number without room.
-#[inline(always)]
-fn extend(reservation: &Reservation, seq: u64) -> Result<u64, PostError> {
-    match reservation.end() {
-        end if seq >= end => refuse(PostError::Full),
-        _ if reservation.takes_credits => reservation.take_credit().map(|()| seq + 1),
-        end => Ok(end),
     }
 }
 

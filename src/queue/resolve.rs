@@ -19,10 +19,13 @@ pub(super) type Cause = (Syndrome, u8);
 const TOO_LONG: Cause = (Syndrome::LOCAL_LENGTH, 0);
 
 impl Poller {
-    /// Gives the next completion of any kind, or `None` if there is none. On verbs, it takes up to
-    /// `wanted` from the provider at a time.
     #[inline(never)]
-    pub(super) fn resolve(&mut self, wanted: usize) -> Option<Completion> {
+    pub(super) fn resolve(&mut self, wanted: usize) {
+        self.resolved = self.next_of_any_kind(wanted);
+    }
+
+    /// On verbs, it takes up to `wanted` work completions from the provider at a time.
+    fn next_of_any_kind(&mut self, wanted: usize) -> Option<Completion> {
         // Bounded, in case the device never stops writing CQEs that yield nothing.
         for _ in 0..=2 * self.shared.space.capacity + u64::from(self.ring.entries()) {
             // The CQE first: any control message that it depends on was sent before it was written.
