@@ -630,8 +630,8 @@ int mlx5d_cq_create(const struct mlx5d_device *device,
                     const struct mlx5d_cq_options *options,
                     struct mlx5d_cq **out);
 
-// Adopts a CQ that was never polled, armed or written, and is not compressed. An
-// eighth of its entries, up to 64, is kept back. To sleep on it, adopt its channel and pass that.
+// Adopts a CQ that was never polled, armed or written, and is not compressed. One in 64 of its
+// entries, and at most 64, is kept back. To sleep on it, adopt its channel and pass that.
 //
 // From now on only this library may poll or arm it, and post to the queues that complete in it.
 // Afterwards it can only be destroyed.
