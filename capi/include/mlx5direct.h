@@ -13,12 +13,13 @@
  * Lifetimes. A handle keeps alive what it was made from, so handles can be destroyed in any order,
  *            each once. Destroying a null handle does nothing, and its `_raw` call gives null. What
  *            a `_raw` or `_fd` call gives is the handle's, and lasts as long as the handle does.
- * Threads.   Any threads may use a device, PD, MR or destination at once. A QP, SRQ, CQ, channel or
- *            DC target may be in one call at a time, from any thread; the library takes no lock
- *            for that. So one thread may post while another polls. As an exception, a QP or an SRQ
- *            may be made on a CQ that is being polled. No call is safe in a signal handler, and
- *            none may be left by longjmp or pthread_cancel. A thread that is to be cancelled must
- *            sleep in poll(2) on an `_fd`, and have cancellation disabled in our calls.
+ * Threads.   Any threads may use a device, PD, MR or destination at once. An SRQ, CQ, channel, DC
+ *            target or half of a QP (see struct mlx5d_qp) may be in one call at a time, from any
+ *            thread; the library takes no lock for that. So one thread may post sends, a second
+ *            post receives, and a third poll. As an exception, a QP or an SRQ may be made on a CQ
+ *            that is being polled. No call is safe in a signal handler, and none may be left by
+ *            longjmp or pthread_cancel. A thread that is to be cancelled must sleep in poll(2) on
+ *            an `_fd`, and have cancellation disabled in our calls.
  * Adoption.  An `_adopt` call takes a libibverbs object and never destroys it. The object must
  *            outlive the handle and all that is made from it.
  * Time-outs. They are in milliseconds. A negative one never ends.
@@ -33,7 +34,7 @@
 #include <stdint.h>
 
 // The revision of this interface. It rises with each addition; nothing is changed or removed.
-#define MLX5D_API_VERSION 1
+#define MLX5D_API_VERSION 2
 
 // Room for any address as bytes.
 #define MLX5D_ADDRESS_BYTES 128
@@ -318,7 +319,10 @@ struct mlx5d_mr;
 // A protection domain: the scope of keys and destinations.
 struct mlx5d_pd;
 
-// A send queue and a receive queue.
+// A send queue and a receive queue, which two threads may use at once.
+//
+// mlx5d_qp_receive and mlx5d_qp_refill use its receive half. mlx5d_qp_query,
+// mlx5d_qp_reset and mlx5d_qp_destroy use both halves. Every other call uses its send half.
 struct mlx5d_qp;
 
 // Receives that any of several QPs may consume. They complete in any order, all in one CQ.
@@ -826,7 +830,8 @@ int mlx5d_qp_connect(struct mlx5d_qp *qp, const struct mlx5d_address *peer);
 // the flushes that followed, and both ends of the path.
 int mlx5d_qp_check(const struct mlx5d_qp *qp);
 
-// Stops it at once, and leaves it failed. All that is outstanding completes at the next polls.
+// Stops it at once, and leaves it failed. All that is outstanding completes at the next polls. A
+// receive that another thread posts at that very moment may wait for the reset or the destruction.
 int mlx5d_qp_abort(struct mlx5d_qp *qp);
 
 // Aborts it, and makes it as new. The old requests keep their slots until they have been polled.

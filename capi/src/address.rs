@@ -111,14 +111,16 @@ pub unsafe extern "C" fn mlx5d_address_from_bytes(
 
 /// Makes a destination for `peer`, on the route of a UD QP or a DC initiator.
 #[unsafe(no_mangle)]
-pub extern "C" fn mlx5d_destination_create(
-    qp: Option<&mlx5d_qp>,
+pub unsafe extern "C" fn mlx5d_destination_create(
+    qp: *const mlx5d_qp,
     peer: Option<&mlx5d_address>,
     out: Option<&mut MaybeUninit<*mut mlx5d_destination>>,
 ) -> c_int {
+    // SAFETY: this thread has the send half.
+    let qp = unsafe { mlx5d_qp::send_half_ref(qp) };
     create(out, || {
         let (qp, peer) = (required(qp, "qp")?, required(peer, "peer")?.parse()?);
-        match &qp.qp {
+        match qp {
             Qp::Ud(qp) => Ok(mlx5d_destination::Ud(qp.destination(&peer)?)),
             Qp::Dc(qp) => Ok(mlx5d_destination::Dc(qp.destination(&peer)?)),
             _ => Err(Code::invalid("an RC or UC QP has no destinations: connect it")),

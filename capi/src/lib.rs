@@ -38,11 +38,12 @@ assert_impl_all!(memory::mlx5d_mr: Send, Sync);
 assert_impl_all!(address::mlx5d_destination: Send, Sync);
 assert_impl_all!(qp_setup::mlx5d_dct: Send);
 assert_impl_all!(qp::Qp: Send);
+assert_impl_all!(mlx5_direct::ReceiveQueue: Send);
 assert_impl_all!(recv::mlx5d_srq: Send);
 assert_impl_all!(cq::mlx5d_channel: Send);
 
 /// The revision of this interface. It rises with each addition; nothing is changed or removed.
-pub const MLX5D_API_VERSION: u32 = 1;
+pub const MLX5D_API_VERSION: u32 = 2;
 
 /// The MLX5D_API_VERSION of the library that is running.
 #[unsafe(no_mangle)]

@@ -20,7 +20,7 @@ use crate::send::mlx5d_send;
 /// until that request, or a later one of the QP, has completed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_post(
-    qp: Option<&mut mlx5d_qp>,
+    qp: *mut mlx5d_qp,
     sends: *const mlx5d_send,
     count: usize,
 ) -> c_int {
@@ -30,9 +30,11 @@ pub unsafe extern "C" fn mlx5d_qp_post(
 
 /// Hands the device every request posted since the last ring, with one doorbell.
 #[unsafe(no_mangle)]
-pub extern "C" fn mlx5d_qp_ring(qp: Option<&mut mlx5d_qp>) -> c_int {
+pub unsafe extern "C" fn mlx5d_qp_ring(qp: *mut mlx5d_qp) -> c_int {
+    // SAFETY: this thread has the send half.
+    let qp = unsafe { mlx5d_qp::send_half(qp) };
     status(|| {
-        any!(&mut required(qp, "qp")?.qp, qp => qp.ring());
+        any!(required(qp, "qp")?, qp => qp.ring());
         Ok(())
     })
 }
@@ -40,7 +42,7 @@ pub extern "C" fn mlx5d_qp_ring(qp: Option<&mut mlx5d_qp>) -> c_int {
 /// Posts, and if that succeeds rings, in one call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_post_ring(
-    qp: Option<&mut mlx5d_qp>,
+    qp: *mut mlx5d_qp,
     sends: *const mlx5d_send,
     count: usize,
 ) -> c_int {
@@ -50,23 +52,20 @@ pub unsafe extern "C" fn mlx5d_qp_post_ring(
 
 /// Gives the number of send requests that the QP has room for now.
 #[unsafe(no_mangle)]
-pub extern "C" fn mlx5d_qp_send_free(qp: Option<&mlx5d_qp>) -> c_int {
-    counting(|| Ok(any!(&required(qp, "qp")?.qp, qp => qp.send_free())))
+pub unsafe extern "C" fn mlx5d_qp_send_free(qp: *const mlx5d_qp) -> c_int {
+    // SAFETY: this thread has the send half.
+    let qp = unsafe { mlx5d_qp::send_half_ref(qp) };
+    counting(|| Ok(any!(required(qp, "qp")?, qp => qp.send_free())))
 }
 
 #[inline(always)]
-unsafe fn enter(
-    qp: Option<&mut mlx5d_qp>,
-    sends: *const mlx5d_send,
-    count: usize,
-    ring: bool,
-) -> c_int {
+unsafe fn enter(qp: *mut mlx5d_qp, sends: *const mlx5d_send, count: usize, ring: bool) -> c_int {
     // SAFETY: passed on to the caller.
     unsafe {
-        match (qp, sends.as_ref().filter(|_| count == 1)) {
+        match (mlx5d_qp::send_half(qp), sends.as_ref().filter(|_| count == 1)) {
             // One request is all or none without a chain.
-            (Some(qp), Some(send)) => any!(&mut qp.qp, qp => post_one(qp, send, ring)),
-            (Some(qp), None) => any!(&mut qp.qp, qp => post_chain(qp, sends, count, ring)),
+            (Some(qp), Some(send)) => any!(qp, qp => post_one(qp, send, ring)),
+            (Some(qp), None) => any!(qp, qp => post_chain(qp, sends, count, ring)),
             (None, _) => refuse_null(),
         }
     }

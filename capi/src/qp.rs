@@ -4,13 +4,13 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::time::Instant;
 
-use mlx5_direct::{Dc, DoorbellKind, QpState, QueuePair, Rc, Uc, Ud};
+use mlx5_direct::{Dc, DoorbellKind, PostError, QpState, QueuePair, Rc, ReceiveQueue, Uc, Ud};
 
 use crate::address::mlx5d_address;
 use crate::arguments::{destroy, raw, required, room, timeout};
 use crate::completion::mlx5d_wc;
 use crate::cq::{self, mlx5d_cq};
-use crate::error::{Code, MLX5D_ERR_TIMED_OUT, counting, status};
+use crate::error::{Code, MLX5D_ERR_TIMED_OUT, Result, counting, status};
 use crate::revision::query;
 use crate::verbs::ibv_qp;
 
@@ -21,12 +21,21 @@ pub const MLX5D_QP_READY: u32 = 2;
 /// A completion reported an error, or the QP was aborted. It takes nothing until it is reset.
 pub const MLX5D_QP_FAILED: u32 = 3;
 
-/// A send queue and a receive queue.
+/// A send queue and a receive queue, which two threads may use at once.
+///
+/// mlx5d_qp_receive and mlx5d_qp_refill use its receive half. mlx5d_qp_query,
+/// mlx5d_qp_reset and mlx5d_qp_destroy use both halves. Every other call uses its send half.
 pub struct mlx5d_qp {
-    pub(crate) qp: Qp,
+    send: Qp,
     /// Only compared.
-    pub(crate) send_cq: *mut c_void,
+    send_cq: *mut c_void,
+    /// Dropped after the send half, which stops the QP.
+    recv: OwnLine<Option<ReceiveQueue>>,
 }
+
+/// Keeps what one thread reads out of the cache lines that the other writes.
+#[repr(align(64))]
+struct OwnLine<T>(T);
 
 pub(crate) enum Qp {
     Rc(QueuePair<Rc>),
@@ -48,6 +57,42 @@ macro_rules! any {
 }
 
 pub(crate) use any;
+
+/// A call borrows only the half that it uses, since another thread may have the other.
+impl mlx5d_qp {
+    pub(crate) fn new(mut send: Qp, send_cq: *mut c_void) -> Self {
+        let recv = OwnLine(any!(&mut send, qp => qp.take_receive_queue()));
+        Self { send, send_cq, recv }
+    }
+
+    /// # Safety
+    /// `qp` must be null or live, and nothing else may use this half meanwhile.
+    #[inline(always)]
+    pub(crate) unsafe fn send_half<'a>(qp: *mut Self) -> Option<&'a mut Qp> {
+        // SAFETY: passed on to the caller.
+        (!qp.is_null()).then(|| unsafe { &mut (*qp).send })
+    }
+
+    /// # Safety
+    /// `qp` must be null or live, and nothing may change this half meanwhile.
+    #[inline(always)]
+    pub(crate) unsafe fn send_half_ref<'a>(qp: *const Self) -> Option<&'a Qp> {
+        // SAFETY: passed on to the caller.
+        (!qp.is_null()).then(|| unsafe { &(*qp).send })
+    }
+
+    /// # Safety
+    /// As for [`Self::send_half`].
+    #[inline(always)]
+    pub(crate) unsafe fn recv_half<'a>(qp: *mut Self) -> Result<&'a mut ReceiveQueue> {
+        // SAFETY: passed on to the caller.
+        let half = required((!qp.is_null()).then(|| unsafe { &mut (*qp).recv.0 }), "qp")?;
+        Ok(half.as_mut().ok_or(NO_RECEIVE_QUEUE)?)
+    }
+}
+
+const NO_RECEIVE_QUEUE: PostError =
+    PostError::Unsupported("the QP has no receive queue: post to its SRQ, or set recv_depth");
 
 /// A QP's state and limits.
 #[repr(C)]
@@ -84,8 +129,9 @@ pub extern "C" fn mlx5d_qp_destroy(qp: Option<Box<mlx5d_qp>>) {
 /// Its verbs object, for settings such as ECE or the LAG port. Never post to it or change its
 /// state through verbs.
 #[unsafe(no_mangle)]
-pub extern "C" fn mlx5d_qp_raw(qp: Option<&mlx5d_qp>) -> *mut ibv_qp {
-    raw(qp, |qp| any!(&qp.qp, qp => qp.as_raw()))
+pub unsafe extern "C" fn mlx5d_qp_raw(qp: *const mlx5d_qp) -> *mut ibv_qp {
+    // SAFETY: this thread has the send half.
+    raw(unsafe { mlx5d_qp::send_half_ref(qp) }, |qp| any!(qp, qp => qp.as_raw()))
 }
 
 /// Fills `info`, whose `sizeof` is `size`.
@@ -95,12 +141,16 @@ pub unsafe extern "C" fn mlx5d_qp_query(
     info: *mut mlx5d_qp_info,
     size: usize,
 ) -> c_int {
+    let get = || {
+        let mlx5d_qp { send, recv, .. } = required(qp, "qp")?;
+        Ok(any!(send, qp => describe(qp, recv.0.as_ref())))
+    };
     // SAFETY: the caller has `size` bytes there.
-    unsafe { query(info, size, || Ok(any!(&required(qp, "qp")?.qp, qp => describe(qp)))) }
+    unsafe { query(info, size, get) }
 }
 
-fn describe<T>(qp: &QueuePair<T>) -> mlx5d_qp_info {
-    let limits = qp.limits();
+fn describe<T>(qp: &QueuePair<T>, recv: Option<&ReceiveQueue>) -> mlx5d_qp_info {
+    let (limits, receives) = (qp.limits(), recv.map(ReceiveQueue::counters).unwrap_or_default());
     mlx5d_qp_info {
         qpn: qp.qpn(),
         state: match qp.state() {
@@ -115,18 +165,20 @@ fn describe<T>(qp: &QueuePair<T>) -> mlx5d_qp_info {
         max_inline: limits.max_inline as u32,
         blueflame: (qp.doorbell() == DoorbellKind::BlueFlame).into(),
         send_outstanding: qp.send_outstanding() as u32,
-        recv_outstanding: qp.recv_outstanding() as u32,
+        recv_outstanding: (receives.posted - receives.completed) as u32,
     }
 }
 
 /// Writes what a peer needs to reach it. A reset changes the PSN, so exchange it again.
 #[unsafe(no_mangle)]
-pub extern "C" fn mlx5d_qp_address(
-    qp: Option<&mlx5d_qp>,
+pub unsafe extern "C" fn mlx5d_qp_address(
+    qp: *const mlx5d_qp,
     address: Option<&mut MaybeUninit<mlx5d_address>>,
 ) -> c_int {
+    // SAFETY: this thread has the send half.
+    let qp = unsafe { mlx5d_qp::send_half_ref(qp) };
     status(|| {
-        let ours = any!(&required(qp, "qp")?.qp, qp => qp.address());
+        let ours = any!(required(qp, "qp")?, qp => qp.address());
         required(address, "address")?.write(mlx5d_address::new(ours));
         Ok(())
     })
@@ -134,13 +186,15 @@ pub extern "C" fn mlx5d_qp_address(
 
 /// Connects an RC or UC QP to `peer`, which must connect back before it can receive.
 #[unsafe(no_mangle)]
-pub extern "C" fn mlx5d_qp_connect(
-    qp: Option<&mut mlx5d_qp>,
+pub unsafe extern "C" fn mlx5d_qp_connect(
+    qp: *mut mlx5d_qp,
     peer: Option<&mlx5d_address>,
 ) -> c_int {
+    // SAFETY: this thread has the send half.
+    let qp = unsafe { mlx5d_qp::send_half(qp) };
     status(|| {
         let (qp, peer) = (required(qp, "qp")?, required(peer, "peer")?.parse()?);
-        match &mut qp.qp {
+        match qp {
             Qp::Rc(qp) => Ok(qp.connect(&peer)?),
             Qp::Uc(qp) => Ok(qp.connect(&peer)?),
             _ => Err(Code::invalid("a UD or DC QP is not connected: make a destination")),
@@ -151,27 +205,46 @@ pub extern "C" fn mlx5d_qp_connect(
 /// Gives MLX5D_ERR_FAILED if it has failed. Then mlx5d_last_error has the first cause, apart from
 /// the flushes that followed, and both ends of the path.
 #[unsafe(no_mangle)]
-pub extern "C" fn mlx5d_qp_check(qp: Option<&mlx5d_qp>) -> c_int {
-    status(|| Ok(any!(&required(qp, "qp")?.qp, qp => qp.check())?))
+pub unsafe extern "C" fn mlx5d_qp_check(qp: *const mlx5d_qp) -> c_int {
+    // SAFETY: this thread has the send half.
+    let qp = unsafe { mlx5d_qp::send_half_ref(qp) };
+    status(|| Ok(any!(required(qp, "qp")?, qp => qp.check())?))
 }
 
-/// Stops it at once, and leaves it failed. All that is outstanding completes at the next polls.
+/// Stops it at once, and leaves it failed. All that is outstanding completes at the next polls. A
+/// receive that another thread posts at that very moment may wait for the reset or the destruction.
 #[unsafe(no_mangle)]
-pub extern "C" fn mlx5d_qp_abort(qp: Option<&mut mlx5d_qp>) -> c_int {
-    status(|| Ok(any!(&mut required(qp, "qp")?.qp, qp => qp.abort())?))
+pub unsafe extern "C" fn mlx5d_qp_abort(qp: *mut mlx5d_qp) -> c_int {
+    // SAFETY: this thread has the send half.
+    let qp = unsafe { mlx5d_qp::send_half(qp) };
+    status(|| Ok(any!(required(qp, "qp")?, qp => qp.abort())?))
 }
 
 /// Aborts it, and makes it as new. The old requests keep their slots until they have been polled.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_qp_reset(qp: Option<&mut mlx5d_qp>) -> c_int {
-    status(|| Ok(any!(&mut required(qp, "qp")?.qp, qp => qp.reset())?))
+    status(|| {
+        let mlx5d_qp { send, recv, .. } = required(qp, "qp")?;
+        Ok(any!(send, qp => reset(qp, &mut recv.0))?)
+    })
+}
+
+fn reset<T>(qp: &mut QueuePair<T>, recv: &mut Option<ReceiveQueue>) -> mlx5_direct::Result<()> {
+    if let Some(half) = recv.take() {
+        qp.restore_receive_queue(half).expect("the half is this QP's");
+    }
+    let result = qp.reset();
+    *recv = qp.take_receive_queue();
+    result
 }
 
 /// Rings, and if the newest request is unsignalled adds a hidden one, so that polling will retire
 /// them all. It is the part of mlx5d_qp_drain for when another thread polls.
 #[unsafe(no_mangle)]
-pub extern "C" fn mlx5d_qp_signal_tail(qp: Option<&mut mlx5d_qp>) -> c_int {
-    status(|| Ok(any!(&mut required(qp, "qp")?.qp, qp => qp.signal_tail())?))
+pub unsafe extern "C" fn mlx5d_qp_signal_tail(qp: *mut mlx5d_qp) -> c_int {
+    // SAFETY: this thread has the send half.
+    let qp = unsafe { mlx5d_qp::send_half(qp) };
+    status(|| Ok(any!(required(qp, "qp")?, qp => qp.signal_tail())?))
 }
 
 /// Rings, and polls the QP's send CQ until no send request is outstanding, signalled or not.
@@ -181,17 +254,18 @@ pub extern "C" fn mlx5d_qp_signal_tail(qp: Option<&mut mlx5d_qp>) -> c_int {
 /// neither in its time, it gives MLX5D_ERR_TIMED_OUT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_drain(
-    qp: Option<&mut mlx5d_qp>,
+    qp: *mut mlx5d_qp,
     cq: *mut mlx5d_cq,
     wc: *mut mlx5d_wc,
     max: usize,
     timeout_ms: c_int,
 ) -> c_int {
     counting(|| {
-        let mlx5d_qp { qp, send_cq } = required(qp, "qp")?;
+        // SAFETY: this thread has the send half, and `send_cq` is never written.
+        let (qp, send_cq) = unsafe { (required(mlx5d_qp::send_half(qp), "qp")?, (*qp).send_cq) };
         // SAFETY: this thread has the CQ, and room for `max`.
         let (cq, room) = unsafe { (mlx5d_cq::queue(cq)?, room(wc, max, "wc")?) };
-        if cq.as_raw() != *send_cq {
+        if cq.as_raw() != send_cq {
             return Err(Code::invalid("drain needs the CQ that the QP's sends complete in"));
         }
         if room.is_empty() {

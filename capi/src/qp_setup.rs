@@ -147,7 +147,7 @@ unsafe fn make(
                 return Err(Code::invalid(message));
             }
         };
-        Ok(mlx5d_qp { qp, send_cq: *raw })
+        Ok(mlx5d_qp::new(qp, *raw))
     }
 }
 

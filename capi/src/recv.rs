@@ -11,7 +11,7 @@ use crate::cq::mlx5d_cq;
 use crate::error::{Result, counting, status};
 use crate::memory::{mlx5d_pd, mlx5d_sge};
 use crate::options::apply;
-use crate::qp::{any, mlx5d_qp};
+use crate::qp::mlx5d_qp;
 use crate::revision;
 use crate::verbs::ibv_srq;
 
@@ -62,15 +62,15 @@ unsafe fn entries(
 /// byte 40, after room for its GRH.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_receive(
-    qp: Option<&mut mlx5d_qp>,
+    qp: *mut mlx5d_qp,
     wr_id: u64,
     sg_list: *const mlx5d_sge,
     num_sge: usize,
 ) -> c_int {
-    // SAFETY: the caller has the list there, and gives up its memory.
+    // SAFETY: this thread has the receive half and the list, and gives up the list's memory.
     status(|| unsafe {
         let list = mlx5d_sge::list(array(sg_list, num_sge, "sg_list")?);
-        Ok(any!(&mut required(qp, "qp")?.qp, qp => qp.receive_raw(wr_id, list))?)
+        Ok(mlx5d_qp::recv_half(qp)?.receive_raw(wr_id, list)?)
     })
 }
 
@@ -78,14 +78,14 @@ pub unsafe extern "C" fn mlx5d_qp_receive(
 /// gives their number. On an error it has posted none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_refill(
-    qp: Option<&mut mlx5d_qp>,
+    qp: *mut mlx5d_qp,
     recvs: *const mlx5d_recv,
     count: usize,
 ) -> c_int {
-    // SAFETY: the caller has the receives there, and gives up their memory.
+    // SAFETY: this thread has the receive half and the receives, and gives up their memory.
     counting(|| unsafe {
         let entries = entries(recvs, count)?;
-        Ok(any!(&mut required(qp, "qp")?.qp, qp => qp.refill_raw(entries))?)
+        Ok(mlx5d_qp::recv_half(qp)?.refill_raw(entries)?)
     })
 }
 

@@ -10,7 +10,8 @@ use mlx5_emulator::{Atomics, Emulator, LinkLayer};
 
 use crate::installed::{CRATE, PREFIX, dynamic_section, output, pkg_config};
 
-const SOURCES: [&str; 5] = ["suite.c", "arguments.c", "queues.c", "traffic.c", "with_verbs.c"];
+const SOURCES: [&str; 6] =
+    ["suite.c", "arguments.c", "queues.c", "threads.c", "traffic.c", "with_verbs.c"];
 const BACKENDS: [&str; 2] = ["direct", "verbs"];
 const DYNAMIC: &str = "--libs";
 const STATIC: &str = "--variable=static_libs";
