@@ -7,6 +7,7 @@ use super::QueuePair;
 use crate::queue::RecvQueue;
 use crate::sync::lock;
 use crate::sys::Qp;
+use crate::sys::verbs::IBV_QPS_ERR;
 use crate::{PostError, ProtectionDomain, QueueCounters};
 
 /// The receive queue of a [`QueuePair`], [taken out](QueuePair::take_receive_queue) so that another
@@ -15,6 +16,9 @@ use crate::{PostError, ProtectionDomain, QueueCounters};
 /// When the QP is aborted or dropped, this refuses further receives, and those that it holds are
 /// flushed. One that is posted at that very moment is flushed when this is restored, or when both
 /// halves have been dropped.
+///
+/// On verbs, a receive that the provider refuses fails the QP. If earlier receives are outstanding,
+/// they are flushed, and the refused one completes only once the QP is aborted or dropped.
 pub struct ReceiveQueue {
     /// Boxed, so that a refusal can give it back cheaply. Present until it is restored.
     queue: Option<Box<RecvQueue>>,
@@ -62,11 +66,26 @@ impl ReceiveQueue {
 
     #[inline(always)]
     pub(super) fn publish_receives(&mut self) {
-        if let Some(queue) = &mut self.queue
-            && let Err(rejected) = queue.publish()
-        {
-            // Only the other half can stop the QP, and that flushes them.
-            queue.reservation.queue.state.fail(Some(queue.note_rejected(rejected.seq)));
+        if let Some(Err(rejected)) = self.queue.as_deref_mut().map(RecvQueue::publish) {
+            self.reject(rejected.seq);
+        }
+    }
+
+    /// Fails the QP, because verbs took only the receives before `seq`. Only the other half can stop
+    /// it, but a thread that just polls must come to see the failure.
+    #[cold]
+    #[inline(never)]
+    fn reject(&self, seq: u64) {
+        let Some(queue) = &self.queue else { return };
+        let (reservation, stopped) = (&queue.reservation, lock(&self.stopped));
+        reservation.queue.state.fail(Some(queue.note_rejected(seq)));
+        if !*stopped {
+            // The provider then flushes what it has. If this fails too, an abort still will.
+            let _ = self.raw.set_state(IBV_QPS_ERR);
+        }
+        // Receives complete in order, and those that the provider has may still be written.
+        if reservation.outstanding(seq) == 0 {
+            reservation.flush();
         }
     }
 

@@ -2,6 +2,7 @@
 #include "suite.h"
 
 #include <endian.h>
+#include <errno.h>
 #include <infiniband/verbs.h>
 
 CASE(it_describes_things_as_verbs_does)
@@ -81,6 +82,56 @@ CASE(the_back_end_can_be_named)
         EQUAL(info.backend, backend);
         mlx5d_device_close(device);
     }
+}
+
+static int (*provider_s_post_recv)(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **);
+
+static int refuse_empty_receives(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+    if (wr->num_sge > 0)
+        return provider_s_post_recv(qp, wr, bad);
+    *bad = wr;
+    return ENOMEM;
+}
+
+CASE(a_receive_that_the_provider_refuses_fails_the_qp_where_a_poller_sees_it)
+{
+    struct mlx5d_device *device;
+    struct mlx5d_pd *pd;
+    struct mlx5d_mr *mr;
+    struct mlx5d_cq *cq;
+    OK(mlx5d_device_open(NULL, MLX5D_BACKEND_VERBS, &device));
+    OK(mlx5d_pd_create(device, &pd));
+    OK(mlx5d_mr_register(pd, r->memory, 8, (uintptr_t)r->memory, ALL_ACCESS, &mr));
+    OK(mlx5d_cq_create(device, 256, NULL, NULL, &cq));
+    struct ibv_context *context = mlx5d_device_raw(device);
+    provider_s_post_recv = context->ops.post_recv;
+    context->ops.post_recv = refuse_empty_receives;
+
+    for (int has_earlier = 0; has_earlier < 2; has_earlier++) {
+        struct mlx5d_qp *qp;
+        struct mlx5d_sge room = { (uintptr_t)r->memory, 8, mlx5d_mr_lkey(mr) };
+        OK(mlx5d_qp_create(pd, MLX5D_RC, cq, NULL, NULL, NULL, &qp));
+        connect_to(qp, qp);
+        if (has_earlier)
+            OK(mlx5d_qp_receive(qp, 1, &room, 1));
+        OK(mlx5d_qp_receive(qp, 2, NULL, 0));
+        REFUSED(mlx5d_qp_receive(qp, 3, &room, 1), WRONG_STATE, "failed");
+        EQUAL(mlx5d_qp_check(qp), MLX5D_ERR_FAILED);
+        if (has_earlier) {
+            struct mlx5d_wc wc = next(cq);
+            CHECK(wc.wr_id == 1 && wc.status == MLX5D_WC_WR_FLUSH_ERR);
+            OK(mlx5d_qp_abort(qp));
+        }
+        struct mlx5d_wc wc = next(cq);
+        CHECK(wc.wr_id == 2 && wc.status == MLX5D_WC_GENERAL_ERR);
+        mlx5d_qp_destroy(qp);
+        OK(mlx5d_cq_poll(cq, &wc, 1));
+    }
+    mlx5d_cq_destroy(cq);
+    mlx5d_mr_deregister(mr);
+    mlx5d_pd_destroy(pd);
+    mlx5d_device_close(device);
 }
 
 CASE(an_application_s_objects_are_adopted_and_left_alive)
