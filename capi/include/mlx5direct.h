@@ -23,8 +23,9 @@
  * Adoption.  An `_adopt` call takes a libibverbs object and never destroys it. The object must
  *            outlive the handle and all that is made from it.
  * Time-outs. They are in milliseconds. A negative one never ends.
- * Growth.    A program runs on every later libmlx5direct.so.1. Options and infos grow at their ends,
- *            which is why their size is passed. Other structs keep their size. Expect new codes.
+ * Growth.    A program runs on every later libmlx5direct.so.1. Options, infos and counters grow at
+ *            their ends, which is why their size is passed. Other structs keep their size. Expect
+ *            new codes.
  */
 
 #ifndef MLX5DIRECT_H
@@ -301,7 +302,7 @@ struct ibv_srq;
 // What one thread sleeps on, for any number of CQs.
 struct mlx5d_channel;
 
-// Where the requests of any number of queues complete. It cannot overrun.
+// Where the requests of any number of queues complete. It cannot overrun, unless it is `unchecked`.
 struct mlx5d_cq;
 
 // The receiving end of DC.
@@ -321,7 +322,7 @@ struct mlx5d_pd;
 
 // A send queue and a receive queue, which two threads may use at once.
 //
-// mlx5d_qp_receive and mlx5d_qp_refill use its receive half. mlx5d_qp_query,
+// mlx5d_qp_receive, mlx5d_qp_refill and mlx5d_qp_recv_counters use its receive half. mlx5d_qp_query,
 // mlx5d_qp_reset and mlx5d_qp_destroy use both halves. Every other call uses its send half.
 struct mlx5d_qp;
 
@@ -349,6 +350,33 @@ struct mlx5d_address {
     uint64_t reserved[3];
 };
 
+// The counters of a send queue, a receive queue or an SRQ. They run on across resets, and take in
+// the hidden requests of mlx5d_qp_drain and mlx5d_qp_signal_tail.
+struct mlx5d_queue_counters {
+    // The requests that were accepted.
+    uint64_t posted;
+    // Those that polling has retired, with or without an error.
+    uint64_t completed;
+    // Those that failed for a cause of their own.
+    uint64_t failed;
+    // Those that were flushed.
+    uint64_t flushed;
+    // The doorbells, or for receives the updates of the doorbell record.
+    uint64_t doorbells;
+};
+
+// The counters of a CQ.
+struct mlx5d_poll_counters {
+    // The CQEs that were consumed.
+    uint64_t cqes;
+    // Those that named no outstanding request, and were dropped. A sound device writes none.
+    uint64_t strays;
+    // The completion events that its channel has taken for it.
+    uint64_t events;
+    // On verbs, the calls to `ibv_poll_cq` that failed.
+    uint64_t poll_errors;
+};
+
 // The settings of a CQ.
 struct mlx5d_cq_options {
     // Set by mlx5d_options_init.
@@ -359,6 +387,12 @@ struct mlx5d_cq_options {
     uint32_t credits;
     // 64 or 128 bytes. By default MLX5_CQE_SIZE in the environment decides.
     uint32_t cqe_size;
+    // 1 lets queues of any total depth share the CQ at no cost, and leaves the accounting to you,
+    // as verbs does. The CQEs that are not yet polled must never be more than its entries, or the
+    // behaviour is undefined. Each receive and each signalled request writes one, and so does each
+    // outstanding request of a QP that fails. Count two more for each send queue, for the requests
+    // that the library signals by itself. It rules out `credits`. Default 0. Since revision 2.
+    uint32_t unchecked;
 };
 
 // A request that has ended, laid out as `struct ibv_wc`. There is one for each receive, and for
@@ -626,6 +660,24 @@ void mlx5d_destination_destroy(struct mlx5d_destination *destination);
 
 // Its verbs object.
 struct ibv_ah *mlx5d_destination_raw(const struct mlx5d_destination *destination);
+
+// Fills `counters`, whose `sizeof` is `size`, from the send queue.
+int mlx5d_qp_send_counters(const struct mlx5d_qp *qp,
+                           struct mlx5d_queue_counters *counters,
+                           size_t size);
+
+// As mlx5d_qp_send_counters, from the receive queue. A QP that has none gives zeros.
+int mlx5d_qp_recv_counters(const struct mlx5d_qp *qp,
+                           struct mlx5d_queue_counters *counters,
+                           size_t size);
+
+// As mlx5d_qp_send_counters, from an SRQ.
+int mlx5d_srq_counters(const struct mlx5d_srq *srq,
+                       struct mlx5d_queue_counters *counters,
+                       size_t size);
+
+// Fills `counters`, whose `sizeof` is `size`. It may not run beside a poll of this CQ.
+int mlx5d_cq_counters(const struct mlx5d_cq *cq, struct mlx5d_poll_counters *counters, size_t size);
 
 // Makes a CQ for queues whose depths add up to at most `entries`. `channel` may be null.
 int mlx5d_cq_create(const struct mlx5d_device *device,

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 
 use mlx5_direct::{
-    CompletionChannel, CompletionQueue, CqBuilder, CqHandle, Operation, Wait, WakeOn,
+    CompletionChannel, CompletionQueue, CqBuilder, CqCounters, CqHandle, Operation, Wait, WakeOn,
 };
 
 use crate::arguments::{array, create, destroy, raw, required, room, timeout};
@@ -22,7 +22,7 @@ pub const MLX5D_WAKE_ANY: u32 = 0;
 /// Only a failure, or the receive of a message with MLX5D_SEND_SOLICITED, wakes a sleeper.
 pub const MLX5D_WAKE_SOLICITED: u32 = 1;
 
-/// Where the requests of any number of queues complete. It cannot overrun.
+/// Where the requests of any number of queues complete. It cannot overrun, unless it is `unchecked`.
 pub struct mlx5d_cq {
     queue: CompletionQueue,
     shared: SharedCq,
@@ -37,6 +37,10 @@ pub(crate) struct SharedCq {
 impl mlx5d_cq {
     fn new(queue: CompletionQueue) -> Self {
         Self { shared: SharedCq { handle: queue.handle(), raw: queue.as_raw() }, queue }
+    }
+
+    pub(crate) fn counters(&self) -> CqCounters {
+        self.queue.counters()
     }
 
     /// # Safety
@@ -69,10 +73,16 @@ pub struct mlx5d_cq_options {
     pub credits: u32,
     /// 64 or 128 bytes. By default MLX5_CQE_SIZE in the environment decides.
     pub cqe_size: u32,
+    /// 1 lets queues of any total depth share the CQ at no cost, and leaves the accounting to you,
+    /// as verbs does. The CQEs that are not yet polled must never be more than its entries, or the
+    /// behaviour is undefined. Each receive and each signalled request writes one, and so does each
+    /// outstanding request of a QP that fails. Count two more for each send queue, for the requests
+    /// that the library signals by itself. It rules out `credits`. Default 0. Since revision 2.
+    pub unchecked: u32,
 }
 
 /// # Safety
-/// As for [`revision::read`].
+/// As for [`revision::read`], and the caller must keep the rule of `unchecked` if that is set.
 unsafe fn builder(
     device: Option<&mlx5d_device>,
     channel: Option<&mlx5d_channel>,
@@ -81,8 +91,13 @@ unsafe fn builder(
     // SAFETY: passed on to the caller.
     let options = unsafe { revision::read(options) }?;
     let mut builder = apply!(required(device, "device")?.0.cq_builder(), options; cqe_size);
-    if setting(options.credits, "credits")? == Some(true) {
-        builder = builder.credits();
+    let is_set = |value, name| setting(value, name).map(|value| value == Some(true));
+    match (is_set(options.credits, "credits")?, is_set(options.unchecked, "unchecked")?) {
+        (true, true) => return Err(Code::invalid("set only one of `credits` and `unchecked`")),
+        (true, false) => builder = builder.credits(),
+        // SAFETY: passed on to the caller.
+        (false, true) => builder = unsafe { builder.unchecked() },
+        (false, false) => {}
     }
     Ok(channel.into_iter().fold(builder, |builder, channel| builder.channel(&channel.0)))
 }
@@ -96,7 +111,7 @@ pub unsafe extern "C" fn mlx5d_cq_create(
     options: *const mlx5d_cq_options,
     out: Option<&mut MaybeUninit<*mut mlx5d_cq>>,
 ) -> c_int {
-    // SAFETY: the options are as large as they say.
+    // SAFETY: the options are as large as they say, and the caller keeps their rules.
     create(out, || Ok(mlx5d_cq::new(unsafe { builder(device, channel, options) }?.build(entries)?)))
 }
 

@@ -4,14 +4,15 @@
 //! a reader of C. The rules that hold for every call, which are also the safety contract of each
 //! `unsafe` one, open the header and are kept in `cbindgen.toml`.
 //!
-//! Released numbers and layouts never change. Options and infos grow at their ends, and the other
-//! structs into their reserved fields.
+//! Released numbers and layouts never change. Options, infos and counters grow at their ends, and
+//! the other structs into their reserved fields.
 
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
 pub mod address;
 mod arguments;
 pub mod completion;
+pub mod counters;
 pub mod cq;
 pub mod device;
 pub mod error;

@@ -4,7 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::time::Instant;
 
-use mlx5_direct::{Dc, DoorbellKind, PostError, QpState, QueuePair, Rc, ReceiveQueue, Uc, Ud};
+use mlx5_direct::{
+    Dc, DoorbellKind, PostError, QpState, QueueCounters, QueuePair, Rc, ReceiveQueue, Uc, Ud,
+};
 
 use crate::address::mlx5d_address;
 use crate::arguments::{destroy, raw, required, room, timeout};
@@ -23,7 +25,7 @@ pub const MLX5D_QP_FAILED: u32 = 3;
 
 /// A send queue and a receive queue, which two threads may use at once.
 ///
-/// mlx5d_qp_receive and mlx5d_qp_refill use its receive half. mlx5d_qp_query,
+/// mlx5d_qp_receive, mlx5d_qp_refill and mlx5d_qp_recv_counters use its receive half. mlx5d_qp_query,
 /// mlx5d_qp_reset and mlx5d_qp_destroy use both halves. Every other call uses its send half.
 pub struct mlx5d_qp {
     send: Qp,
@@ -88,6 +90,14 @@ impl mlx5d_qp {
         // SAFETY: passed on to the caller.
         let half = required((!qp.is_null()).then(|| unsafe { &mut (*qp).recv.0 }), "qp")?;
         Ok(half.as_mut().ok_or(NO_RECEIVE_QUEUE)?)
+    }
+
+    /// # Safety
+    /// `qp` must be null or live, and nothing may change its receive half meanwhile.
+    pub(crate) unsafe fn recv_counters(qp: *const Self) -> Result<QueueCounters> {
+        // SAFETY: passed on to the caller.
+        let half = required((!qp.is_null()).then(|| unsafe { &(*qp).recv.0 }), "qp")?;
+        Ok(half.as_ref().map(ReceiveQueue::counters).unwrap_or_default())
     }
 }
 

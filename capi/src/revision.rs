@@ -1,10 +1,12 @@
 //! Structs that grow at their ends, so that a program and the library may differ in age.
 
 use std::ffi::c_int;
+use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::ptr;
 
 use crate::arguments::{array, room};
+use crate::counters::{mlx5d_poll_counters, mlx5d_queue_counters};
 use crate::cq::mlx5d_cq_options;
 use crate::device::{mlx5d_device_info, mlx5d_port_info};
 use crate::error::{Code, MLX5D_ERR_UNSUPPORTED, Result, status};
@@ -22,27 +24,32 @@ const LARGEST: usize = 4096;
 pub(crate) unsafe trait Growing {
     /// Its size when it was first released. Less is a mistake, such as the `sizeof` of a pointer.
     const FIRST_SIZE: usize;
+    /// What the header calls the argument.
+    const NAME: &str;
 }
 
 macro_rules! growing {
-    ($($type:ty: $size:literal,)+) => {$(
+    ($($name:ident: $type:ty = $size:literal,)+) => {$(
         // SAFETY: tests/c/abi.c has the compiler check for padding.
         unsafe impl Growing for $type {
             const FIRST_SIZE: usize = $size;
+            const NAME: &str = stringify!($name);
         }
     )+};
 }
 
 growing! {
-    mlx5d_cq_options: 12,
-    mlx5d_qp_options: 104,
-    mlx5d_srq_options: 12,
-    mlx5d_device_info: 432,
-    mlx5d_port_info: 40,
-    mlx5d_qp_info: 40,
+    options: mlx5d_cq_options = 12,
+    options: mlx5d_qp_options = 104,
+    options: mlx5d_srq_options = 12,
+    info: mlx5d_device_info = 432,
+    info: mlx5d_port_info = 40,
+    info: mlx5d_qp_info = 40,
+    counters: mlx5d_queue_counters = 40,
+    counters: mlx5d_poll_counters = 32,
 }
 
-pub(crate) fn check_size(size: usize, least: usize, cure: &str) -> Result<usize> {
+pub(crate) fn check_size(size: usize, least: usize, cure: impl Display) -> Result<usize> {
     match (least..=LARGEST).contains(&size) && size.is_multiple_of(4) {
         true => Ok(size),
         false => Err(Code::invalid(format!("{size} is not the size of the struct: {cure}"))),
@@ -60,7 +67,7 @@ pub(crate) unsafe fn read<T: Growing>(options: *const T) -> Result<T> {
         let size = unsafe { options.cast::<u32>().read() } as usize;
         check_size(size, T::FIRST_SIZE, "call mlx5d_options_init with its sizeof")?;
         // SAFETY: passed on to the caller.
-        let given = unsafe { array(options.cast::<u8>(), size, "options") }?;
+        let given = unsafe { array(options.cast::<u8>(), size, T::NAME) }?;
         let (known, newer) = given.split_at(size.min(bytes.len()));
         if newer.iter().any(|&byte| byte != UNSET) {
             let message = "an option is set that this release lacks: upgrade libmlx5direct";
@@ -82,9 +89,9 @@ pub(crate) unsafe fn query<T: Growing>(
     get: impl FnOnce() -> Result<T>,
 ) -> c_int {
     status(|| {
-        check_size(size, T::FIRST_SIZE, "pass sizeof(*info)")?;
+        check_size(size, T::FIRST_SIZE, format_args!("pass sizeof(*{})", T::NAME))?;
         // SAFETY: passed on to the caller.
-        let bytes = unsafe { room(info.cast::<u8>(), size, "info") }?;
+        let bytes = unsafe { room(info.cast::<u8>(), size, T::NAME) }?;
         let value = get()?;
         bytes.fill(MaybeUninit::new(0));
         let (from, known) = (ptr::from_ref(&value).cast(), size.min(size_of::<T>()));
@@ -103,7 +110,7 @@ mod tests {
     #[repr(C)]
     struct Grown([u32; 4]);
 
-    growing!(Grown: 12,);
+    growing!(grown: Grown = 12,);
 
     #[test]
     fn an_older_program_gets_the_default_of_a_new_option() {

@@ -18,6 +18,7 @@ ASSERT(SIZE(send) == 96 && SIZE(recv) == 24 && SIZE(address) == 64 && SIZE(event
 ASSERT(SIZE(device_name) == 64);
 ASSERT(SIZE(cq_options) >= 12 && SIZE(srq_options) >= 12 && SIZE(qp_options) >= 104);
 ASSERT(SIZE(device_info) >= 432 && SIZE(port_info) >= 40 && SIZE(qp_info) >= 40);
+ASSERT(SIZE(queue_counters) >= 40 && SIZE(poll_counters) >= 32);
 
 ASSERT(SIZE(sge) == sizeof(struct ibv_sge) && SIZE(wc) == sizeof(struct ibv_wc));
 FIELD(sge, addr);

@@ -47,6 +47,8 @@ CASE(null_is_refused_in_using_handles)
     struct mlx5d_device_info device;
     struct mlx5d_port_info port;
     struct mlx5d_qp_info qp;
+    struct mlx5d_queue_counters queue;
+    struct mlx5d_poll_counters polls;
     struct mlx5d_event event;
     struct mlx5d_address address;
     struct mlx5d_wc wc;
@@ -100,6 +102,12 @@ CASE(null_is_refused_in_using_handles)
     NO(mlx5d_srq_receive(NULL, 0, NULL, 0), "srq");
     NO(mlx5d_srq_refill(NULL, NULL, 0), "srq");
     NO(mlx5d_dct_address(NULL, &address), "dct");
+    NO(mlx5d_qp_send_counters(NULL, &queue, sizeof(queue)), "qp");
+    NO(mlx5d_qp_send_counters(r->qp, NULL, sizeof(queue)), "counters");
+    NO(mlx5d_qp_recv_counters(NULL, &queue, sizeof(queue)), "qp");
+    NO(mlx5d_srq_counters(NULL, &queue, sizeof(queue)), "srq");
+    NO(mlx5d_cq_counters(NULL, &polls, sizeof(polls)), "cq");
+    NO(mlx5d_cq_counters(r->cq, NULL, sizeof(polls)), "counters");
 }
 
 CASE(null_is_harmless_where_the_header_says_so)
@@ -165,6 +173,10 @@ CASE(bad_settings_are_refused)
     OPTIONS(cq, cq);
     cq.cqe_size = 96;
     REFUSED(mlx5d_cq_create(r->device, 1, NULL, &cq, &out.cq), INVALID, "64 or 128");
+    cq.cqe_size = 64, cq.unchecked = 2;
+    REFUSED(mlx5d_cq_create(r->device, 1, NULL, &cq, &out.cq), INVALID, "`unchecked` is 2");
+    cq.unchecked = cq.credits = 1;
+    REFUSED(mlx5d_cq_create(r->device, 1, NULL, &cq, &out.cq), INVALID, "only one of");
     OPTIONS(srq, deep);
     deep.depth = 1u << 31;
     REFUSED(mlx5d_srq_create(r->pd, r->cq, &deep, &srq), LIMIT, "at most");
@@ -224,6 +236,18 @@ CASE(a_program_may_be_newer_than_the_library)
             "upgrade");
 }
 
+CASE(a_program_of_the_first_revision_gets_a_checked_cq)
+{
+    struct mlx5d_cq *cq;
+    struct mlx5d_qp *qp;
+    /* What follows its shorter struct must not be taken for an option. */
+    struct mlx5d_cq_options options = { .unchecked = 1 };
+    OK(mlx5d_options_init(&options, offsetof(struct mlx5d_cq_options, unchecked)));
+    OK(mlx5d_cq_create(r->device, 1, NULL, &options, &cq));
+    REFUSED(mlx5d_qp_create(r->pd, MLX5D_RC, cq, NULL, NULL, NULL, &qp), LIMIT, "CQ");
+    mlx5d_cq_destroy(cq);
+}
+
 CASE(a_wrong_size_is_refused)
 {
     struct mlx5d_qp_options options = { .send_depth = 5 };
@@ -235,7 +259,9 @@ CASE(a_wrong_size_is_refused)
     REFUSED(mlx5d_qp_create(r->pd, MLX5D_RC, r->cq, NULL, NULL, &options, &qp), INVALID, "sizeof");
     REFUSED(mlx5d_options_init(&options, sizeof(void *)), INVALID, "sizeof");
     REFUSED(mlx5d_options_init(&options, -1), INVALID, "sizeof");
-    REFUSED(mlx5d_qp_query(r->qp, &info, sizeof(void *)), INVALID, "sizeof");
+    REFUSED(mlx5d_qp_query(r->qp, &info, sizeof(void *)), INVALID, "sizeof(*info)");
+    struct mlx5d_poll_counters polls;
+    REFUSED(mlx5d_cq_counters(r->cq, &polls, sizeof(void *)), INVALID, "sizeof(*counters)");
 }
 
 CASE(addresses_cross_as_bytes_and_bad_ones_are_refused)

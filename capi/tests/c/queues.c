@@ -111,6 +111,90 @@ CASE(a_cq_with_credits_takes_deeper_queues)
     mlx5d_cq_destroy(cq);
 }
 
+CASE(an_unchecked_cq_leaves_the_accounting_to_the_caller)
+{
+    enum { SIGNALLED = 2, INTERVAL = 16 };
+    struct mlx5d_cq *cq;
+    struct mlx5d_qp *qp;
+    OPTIONS(cq, options);
+    options.unchecked = 1;
+    OK(mlx5d_cq_create(r->device, SIGNALLED + 2, NULL, &options, &cq));
+    OK(mlx5d_qp_create(r->pd, MLX5D_RC, cq, NULL, NULL, NULL, &qp));
+    connect_to(qp, qp);
+
+    /* More requests than entries are outstanding, which credits would refuse. */
+    struct mlx5d_send send = request(r, MLX5D_WR_RDMA_WRITE, range(r, 0, 8), 64);
+    for (send.wr_id = 1; send.wr_id <= SIGNALLED * INTERVAL; send.wr_id++) {
+        send.flags = send.wr_id % INTERVAL ? 0 : MLX5D_SEND_SIGNALED;
+        OK(mlx5d_qp_post_ring(qp, &send, 1));
+    }
+    for (int i = 1; i <= SIGNALLED; i++)
+        EQUAL(success(cq, MLX5D_WC_RDMA_WRITE).wr_id, i * INTERVAL);
+    EQUAL(describe(qp).send_outstanding, 0);
+    mlx5d_qp_destroy(qp);
+    mlx5d_cq_destroy(cq);
+}
+
+/* The call must give these counters, and zeros for the rest. */
+#define COUNTS(call, handle, kind, ...)                                  \
+    do {                                                                 \
+        struct mlx5d_##kind##_counters seen, expected = { __VA_ARGS__ }; \
+        OK(call(handle, &seen, sizeof(seen)));                           \
+        OK(memcmp(&seen, &expected, sizeof(seen)));                      \
+    } while (0)
+
+CASE(queues_and_cqs_count_across_a_reset)
+{
+    struct mlx5d_send good = request(r, MLX5D_WR_SEND, range(r, 0, 0), 0);
+    struct mlx5d_send bad = request(r, MLX5D_WR_RDMA_WRITE, range(r, 0, 8), MEMORY_BYTES);
+    EQUAL(mlx5d_qp_refill(r->qp, (struct mlx5d_recv[3]){ 0 }, 3), 3);
+    OK(mlx5d_qp_receive(r->qp, 0, NULL, 0));
+    EQUAL(mlx5d_cq_arm(r->cq, MLX5D_WAKE_ANY), 1);
+    OK(mlx5d_qp_post_ring(r->qp, (struct mlx5d_send[]){ good, good, good }, 3));
+    COUNTS(mlx5d_qp_send_counters, r->qp, queue, .posted = 3, .doorbells = 1);
+    CHECK(is_readable(mlx5d_channel_fd(r->channel), PATIENCE_MS));
+    OK(mlx5d_channel_acknowledge(r->channel));
+    for (int i = 0; i < 6; i++)
+        EQUAL(next(r->cq).status, MLX5D_WC_SUCCESS);
+    COUNTS(mlx5d_qp_recv_counters, r->qp, queue, .posted = 4, .completed = 3, .doorbells = 2);
+    COUNTS(mlx5d_cq_counters, r->cq, poll, .cqes = 6, .events = 1);
+
+    OK(mlx5d_qp_reset(r->qp));
+    EQUAL(next(r->cq).status, MLX5D_WC_WR_FLUSH_ERR);
+    COUNTS(mlx5d_qp_recv_counters, r->qp, queue, .posted = 4, .completed = 4, .flushed = 1,
+           .doorbells = 2);
+
+    /* Another QP responds, so that this one fails only as a requester. */
+    struct mlx5d_qp *peer;
+    OK(mlx5d_qp_create(r->pd, MLX5D_RC, r->cq, NULL, NULL, NULL, &peer));
+    connect_to(r->qp, peer);
+    connect_to(peer, r->qp);
+    OK(mlx5d_qp_post_ring(r->qp, (struct mlx5d_send[]){ bad, good, good, good }, 4));
+    for (int i = 0; i < 4; i++)
+        EQUAL(next(r->cq).status, i ? MLX5D_WC_WR_FLUSH_ERR : MLX5D_WC_REM_ACCESS_ERR);
+    COUNTS(mlx5d_qp_send_counters, r->qp, queue, .posted = 7, .completed = 7, .failed = 1,
+           .flushed = 3, .doorbells = 2);
+    mlx5d_qp_destroy(peer);
+}
+
+CASE(an_srq_counts_the_receives_of_its_qps)
+{
+    struct mlx5d_srq *srq;
+    struct mlx5d_qp *qp;
+    struct mlx5d_send send = { .opcode = MLX5D_WR_SEND };
+    OK(mlx5d_srq_create(r->pd, r->cq, NULL, &srq));
+    OK(mlx5d_qp_create(r->pd, MLX5D_RC, r->cq, NULL, srq, NULL, &qp));
+    connect_to(qp, qp);
+    EQUAL(mlx5d_srq_refill(srq, (struct mlx5d_recv[2]){ 0 }, 2), 2);
+    OK(mlx5d_srq_receive(srq, 0, NULL, 0));
+    OK(mlx5d_qp_post_ring(qp, &send, 1));
+    success(r->cq, MLX5D_WC_RECV);
+    COUNTS(mlx5d_srq_counters, srq, queue, .posted = 3, .completed = 1, .doorbells = 2);
+    COUNTS(mlx5d_qp_recv_counters, qp, queue, 0);
+    mlx5d_qp_destroy(qp);
+    mlx5d_srq_destroy(srq);
+}
+
 CASE(a_drain_times_out_and_an_abort_ends_the_wait)
 {
     struct mlx5d_wc wc;

@@ -38,7 +38,9 @@ static bool post_receive(struct receiver *it)
     if (result == MLX5D_ERR_WRONG_STATE)
         return false;
     EQUAL(result, is_refill);
-    it->posted++;
+    struct mlx5d_queue_counters counters;
+    OK(mlx5d_qp_recv_counters(it->qp, &counters, sizeof(counters)));
+    EQUAL(counters.posted, ++it->posted);
     return true;
 }
 
