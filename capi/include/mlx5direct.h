@@ -13,17 +13,19 @@
  * Lifetimes. A handle keeps alive what it was made from, so handles can be destroyed in any order,
  *            each once. Destroying a null handle does nothing, and its `_raw` call gives null. What
  *            a `_raw` or `_fd` call gives is the handle's, and lasts as long as the handle does.
- * Threads.   Any threads may use a device, PD, MR or destination at once. A QP, SRQ, CQ, channel or
- *            DC target may be in one call at a time, from any thread; the library takes no lock
- *            for that. So one thread may post while another polls. As an exception, a QP or an SRQ
- *            may be made on a CQ that is being polled. No call is safe in a signal handler, and
- *            none may be left by longjmp or pthread_cancel. A thread that is to be cancelled must
- *            sleep in poll(2) on an `_fd`, and have cancellation disabled in our calls.
+ * Threads.   Any threads may use a device, PD, MR or destination at once. An SRQ, CQ, channel, DC
+ *            target or half of a QP (see struct mlx5d_qp) may be in one call at a time, from any
+ *            thread; the library takes no lock for that. So one thread may post sends, a second
+ *            post receives, and a third poll. As an exception, a QP or an SRQ may be made on a CQ
+ *            that is being polled. No call is safe in a signal handler, and none may be left by
+ *            longjmp or pthread_cancel. A thread that is to be cancelled must sleep in poll(2) on
+ *            an `_fd`, and have cancellation disabled in our calls.
  * Adoption.  An `_adopt` call takes a libibverbs object and never destroys it. The object must
  *            outlive the handle and all that is made from it.
  * Time-outs. They are in milliseconds. A negative one never ends.
- * Growth.    A program runs on every later libmlx5direct.so.1. Options and infos grow at their ends,
- *            which is why their size is passed. Other structs keep their size. Expect new codes.
+ * Growth.    A program runs on every later libmlx5direct.so.1. Options, infos and counters grow at
+ *            their ends, which is why their size is passed. Other structs keep their size. Expect
+ *            new codes.
  */
 
 #ifndef MLX5DIRECT_H
@@ -33,7 +35,7 @@
 #include <stdint.h>
 
 // The revision of this interface. It rises with each addition; nothing is changed or removed.
-#define MLX5D_API_VERSION 1
+#define MLX5D_API_VERSION 2
 
 // Room for any address as bytes.
 #define MLX5D_ADDRESS_BYTES 128
@@ -300,7 +302,7 @@ struct ibv_srq;
 // What one thread sleeps on, for any number of CQs.
 struct mlx5d_channel;
 
-// Where the requests of any number of queues complete. It cannot overrun.
+// Where the requests of any number of queues complete. It cannot overrun, unless it is `unchecked`.
 struct mlx5d_cq;
 
 // The receiving end of DC.
@@ -318,7 +320,10 @@ struct mlx5d_mr;
 // A protection domain: the scope of keys and destinations.
 struct mlx5d_pd;
 
-// A send queue and a receive queue.
+// A send queue and a receive queue, which two threads may use at once.
+//
+// mlx5d_qp_receive, mlx5d_qp_refill and mlx5d_qp_recv_counters use its receive half. mlx5d_qp_query,
+// mlx5d_qp_reset and mlx5d_qp_destroy use both halves. Every other call uses its send half.
 struct mlx5d_qp;
 
 // Receives that any of several QPs may consume. They complete in any order, all in one CQ.
@@ -345,6 +350,33 @@ struct mlx5d_address {
     uint64_t reserved[3];
 };
 
+// The counters of a send queue, a receive queue or an SRQ. They run on across resets, and take in
+// the hidden requests of mlx5d_qp_drain and mlx5d_qp_signal_tail.
+struct mlx5d_queue_counters {
+    // The requests that were accepted.
+    uint64_t posted;
+    // Those that polling has retired, with or without an error.
+    uint64_t completed;
+    // Those that failed for a cause of their own.
+    uint64_t failed;
+    // Those that were flushed.
+    uint64_t flushed;
+    // The doorbells, or for receives the updates of the doorbell record.
+    uint64_t doorbells;
+};
+
+// The counters of a CQ.
+struct mlx5d_poll_counters {
+    // The CQEs that were consumed.
+    uint64_t cqes;
+    // Those that named no outstanding request, and were dropped. A sound device writes none.
+    uint64_t strays;
+    // The completion events that its channel has taken for it.
+    uint64_t events;
+    // On verbs, the calls to `ibv_poll_cq` that failed.
+    uint64_t poll_errors;
+};
+
 // The settings of a CQ.
 struct mlx5d_cq_options {
     // Set by mlx5d_options_init.
@@ -355,6 +387,12 @@ struct mlx5d_cq_options {
     uint32_t credits;
     // 64 or 128 bytes. By default MLX5_CQE_SIZE in the environment decides.
     uint32_t cqe_size;
+    // 1 lets queues of any total depth share the CQ at no cost, and leaves the accounting to you,
+    // as verbs does. The CQEs that are not yet polled must never be more than its entries, or the
+    // behaviour is undefined. Each receive and each signalled request writes one, and so does each
+    // outstanding request of a QP that fails. Count two more for each send queue, for the requests
+    // that the library signals by itself. It rules out `credits`. Default 0. Since revision 2.
+    uint32_t unchecked;
 };
 
 // A request that has ended, laid out as `struct ibv_wc`. There is one for each receive, and for
@@ -623,6 +661,24 @@ void mlx5d_destination_destroy(struct mlx5d_destination *destination);
 // Its verbs object.
 struct ibv_ah *mlx5d_destination_raw(const struct mlx5d_destination *destination);
 
+// Fills `counters`, whose `sizeof` is `size`, from the send queue.
+int mlx5d_qp_send_counters(const struct mlx5d_qp *qp,
+                           struct mlx5d_queue_counters *counters,
+                           size_t size);
+
+// As mlx5d_qp_send_counters, from the receive queue. A QP that has none gives zeros.
+int mlx5d_qp_recv_counters(const struct mlx5d_qp *qp,
+                           struct mlx5d_queue_counters *counters,
+                           size_t size);
+
+// As mlx5d_qp_send_counters, from an SRQ.
+int mlx5d_srq_counters(const struct mlx5d_srq *srq,
+                       struct mlx5d_queue_counters *counters,
+                       size_t size);
+
+// Fills `counters`, whose `sizeof` is `size`. It may not run beside a poll of this CQ.
+int mlx5d_cq_counters(const struct mlx5d_cq *cq, struct mlx5d_poll_counters *counters, size_t size);
+
 // Makes a CQ for queues whose depths add up to at most `entries`. `channel` may be null.
 int mlx5d_cq_create(const struct mlx5d_device *device,
                     size_t entries,
@@ -630,8 +686,8 @@ int mlx5d_cq_create(const struct mlx5d_device *device,
                     const struct mlx5d_cq_options *options,
                     struct mlx5d_cq **out);
 
-// Adopts a CQ that was never polled, armed or written, and is not compressed. An
-// eighth of its entries, up to 64, is kept back. To sleep on it, adopt its channel and pass that.
+// Adopts a CQ that was never polled, armed or written, and is not compressed. One in 64 of its
+// entries, and at most 64, is kept back. To sleep on it, adopt its channel and pass that.
 //
 // From now on only this library may poll or arm it, and post to the queues that complete in it.
 // Afterwards it can only be destroyed.
@@ -826,7 +882,8 @@ int mlx5d_qp_connect(struct mlx5d_qp *qp, const struct mlx5d_address *peer);
 // the flushes that followed, and both ends of the path.
 int mlx5d_qp_check(const struct mlx5d_qp *qp);
 
-// Stops it at once, and leaves it failed. All that is outstanding completes at the next polls.
+// Stops it at once, and leaves it failed. All that is outstanding completes at the next polls. A
+// receive that another thread posts at that very moment may wait for the reset or the destruction.
 int mlx5d_qp_abort(struct mlx5d_qp *qp);
 
 // Aborts it, and makes it as new. The old requests keep their slots until they have been polled.

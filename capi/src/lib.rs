@@ -4,14 +4,15 @@
 //! a reader of C. The rules that hold for every call, which are also the safety contract of each
 //! `unsafe` one, open the header and are kept in `cbindgen.toml`.
 //!
-//! Released numbers and layouts never change. Options and infos grow at their ends, and the other
-//! structs into their reserved fields.
+//! Released numbers and layouts never change. Options, infos and counters grow at their ends, and
+//! the other structs into their reserved fields.
 
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
 pub mod address;
 mod arguments;
 pub mod completion;
+pub mod counters;
 pub mod cq;
 pub mod device;
 pub mod error;
@@ -38,11 +39,12 @@ assert_impl_all!(memory::mlx5d_mr: Send, Sync);
 assert_impl_all!(address::mlx5d_destination: Send, Sync);
 assert_impl_all!(qp_setup::mlx5d_dct: Send);
 assert_impl_all!(qp::Qp: Send);
+assert_impl_all!(mlx5_direct::ReceiveQueue: Send);
 assert_impl_all!(recv::mlx5d_srq: Send);
 assert_impl_all!(cq::mlx5d_channel: Send);
 
 /// The revision of this interface. It rises with each addition; nothing is changed or removed.
-pub const MLX5D_API_VERSION: u32 = 1;
+pub const MLX5D_API_VERSION: u32 = 2;
 
 /// The MLX5D_API_VERSION of the library that is running.
 #[unsafe(no_mangle)]
