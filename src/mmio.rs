@@ -183,13 +183,12 @@ impl Register {
         len: usize,
         threads: Threads,
     ) {
-        let (to, mut done) = (self.base.as_ptr().wrapping_add(half.take_turn()), 0);
+        let to = self.base.as_ptr().wrapping_add(half.take_turn());
         write_combining_barrier();
-        loop {
+        for done in (0..HALF_BYTES).step_by(WQEBB_BYTES) {
             // SAFETY: `to` starts a half, and the copy ends with it at the latest.
             unsafe { copy_block(ring.block(offset + done), to.add(done)) };
-            done += WQEBB_BYTES;
-            if done == len {
+            if done + WQEBB_BYTES == len {
                 break;
             }
         }

@@ -79,9 +79,12 @@ macro_rules! frames {
             headers: &'q [u8],
             mss: u16,
         ) -> Request<'q, kind::Payload> {
-            let mut wqe = Wqe::frame(self.writer(), Opcode::TSO);
+            let writer = self.writer();
+            let max_tso = writer.context().limits.offloads.max_tso;
+            let room = i64::from(max_tso).saturating_add(headers.len() as i64);
+            let mut wqe = writer.start(Operation::Send, Opcode::TSO, room, &[]);
             let none = PostError::Unsupported("the QP has no TSO: build it with tso()");
-            wqe.require(wqe.context().limits.offloads.max_tso != 0, none);
+            wqe.require(max_tso != 0, none);
             wqe.require(mss != 0, PostError::Invalid("the MSS must be at least 1"));
             wqe.with_header(CHECKSUMS, mss, headers)
         }

@@ -7,10 +7,10 @@
 
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, Transport};
 
-use super::slot::Metadata;
+use super::slot::{Held, Metadata};
 use super::wqe::{DEFERRED, inline_bytes};
 use super::{Cursor, SendContext};
-use crate::{Buffer, PostError, QpState, Refused};
+use crate::{PostError, QpState, Refused};
 
 impl Cursor {
     /// Posts the WQE at `start`, whose message is longer than its `room`, or refuses it.
@@ -24,11 +24,11 @@ impl Cursor {
         start: *mut u8,
         room: i64,
         metadata: Metadata,
-        buffer: Option<Buffer>,
+        held: Held,
     ) -> Result<(), Refused> {
         let (context, seq) = (self.context(), self.producer.seq);
         if let Err(error) = context.admit(seq, self.chain_start, metadata.len, room) {
-            return Err(Refused::new(error, buffer));
+            return Err(Refused::new(error, held.into_buffer()));
         }
         // SAFETY: passed on to the caller.
         let ctrl = unsafe { &mut *start.cast::<CtrlSeg>() };
@@ -46,7 +46,7 @@ impl Cursor {
             if start == context.staging() {
                 self.ring.write(self.producer.offset, std::slice::from_raw_parts(start, bytes));
             }
-            self.advance(bytes, flags, metadata, buffer);
+            self.advance(bytes, flags, metadata, held);
         }
         let forced = self.producer.signaled_end + context.signal_interval.get() - 1;
         self.producer.limit = if is_umr { 0 } else { forced.min(context.reservation.end()) };
@@ -106,6 +106,11 @@ impl SendContext {
         } else if len != 0 && i64::from(len) > self.real(room) {
             match self.transport {
                 Transport::Ud => self.too_long(len.into(), room),
+                Transport::Ethernet => {
+                    let max = self.limits.offloads.max_tso;
+                    let header = self.real(room) - i64::from(max);
+                    PostError::MessageTooLong { len: (i64::from(len) - header) as u64, max }
+                }
                 _ => {
                     PostError::OutOfBounds { len: len.into(), room: self.real(room).max(0) as u64 }
                 }
@@ -168,7 +173,7 @@ impl SendContext {
         }
         let start = match self.transport {
             Transport::Ethernet => DS_BYTES + EthSeg::HEADER_OFFSET,
-            _ => end - inline_bytes(len) + size_of::<InlineSeg>(),
+            _ => end.saturating_sub(inline_bytes(len)) + size_of::<InlineSeg>(),
         };
         PostError::InlineTooLong {
             len,

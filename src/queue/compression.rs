@@ -67,7 +67,7 @@ impl Run {
         let Some(entry) = table.get(self.title.qpn()) else { return false };
         self.entry = table.offset_of(entry);
         let bits = tail::bits(CqeTail { sop_drop_qpn, wqe_counter, signature, op_own });
-        entry.is_received(bits ^ entry.expected[0])
+        entry.is_received(bits ^ entry.expected)
     }
 
     /// # Safety

@@ -34,7 +34,7 @@ pub(crate) struct Poller {
     pub(super) index: u64,
     /// The entry at that index, and the owner bit that it has once it is written.
     next: CqeRef,
-    phase: usize,
+    phase: u64,
     /// The loop reads the ring up to this entry, which is `next` if it must not read it at all.
     end: CqeRef,
     /// A power of two that divides the ring, so that no batch crosses the ring's end.
@@ -160,7 +160,7 @@ impl Poller {
     #[inline(always)]
     pub(crate) fn is_idle(&self) -> bool {
         let is_written = match self.next != self.end {
-            true => (usize::from(self.next.op_own().0) ^ self.phase) & 1 == 0,
+            true => (u64::from(self.next.op_own().0) ^ self.phase) & tail::OWNER == 0,
             false => self.copies != 0 || self.ring.is_ready(self.index),
         };
         !is_written && self.shared.slow_path().is_empty()
@@ -179,7 +179,7 @@ impl Poller {
         impl Drop for Handling<'_> {
             #[inline(always)]
             fn drop(&mut self) {
-                self.0.release();
+                self.0.release_early();
             }
         }
 
@@ -191,7 +191,7 @@ impl Poller {
             let result = handle(completion);
             mem::forget(handling);
             if let Err(error) = result {
-                self.release();
+                self.release_early();
                 return Err(error);
             }
         }
@@ -218,7 +218,7 @@ impl Poller {
                     Some(Step::Hidden) => {
                         cold();
                         self.advance();
-                        self.release();
+                        self.release_early();
                     }
                     Some(Step::Unresolved) if self.enter_run() => {}
                     None if self.shared.slow_path().is_empty() => return None,
@@ -234,7 +234,7 @@ impl Poller {
                     Step::Hidden => {
                         cold();
                         self.copies -= 1;
-                        self.release();
+                        self.release_early();
                     }
                     Step::Unresolved => break,
                 }
@@ -334,13 +334,21 @@ impl Poller {
     /// Tells the device and the other threads of the entries and the credits that are free again.
     #[inline(always)]
     pub(super) fn release(&self) {
+        let Self { index, record, .. } = *self;
         let returned = self.consumed().wrapping_add(self.credit_bias.get());
         // Before the device can reuse an entry, so that `CqShared::produced` can tell when it has.
-        self.shared.space.publish(self.index, returned);
-        if let Some(record) = self.record {
+        self.shared.space.publish(index, returned);
+        if let Some(record) = record {
             mmio::to_device_barrier();
-            record.release(Be32::new(self.index as u32 & CQ_INDEX_MASK));
+            record.release(Be32::new(index as u32 & CQ_INDEX_MASK));
         }
+    }
+
+    /// As [`Poller::release`], where a poll seldom does.
+    #[cold]
+    #[inline(never)]
+    fn release_early(&self) {
+        self.release();
     }
 
     #[inline(always)]
@@ -352,12 +360,14 @@ impl Poller {
     #[inline(always)]
     fn retire_next(&self) -> Option<Step> {
         let cqe = self.next;
-        let bits = tail::bits(cqe.tail());
+        let bits = tail::bits(cqe.tail()) ^ self.phase;
+        if bits & tail::OWNER != 0 {
+            return None;
+        }
+        mmio::from_device_barrier();
         let mut entry = self.table.first_choice(bits);
         // What is left of a match is the counter, and for a receive the opcode.
-        // SAFETY: the phase is 0 or 1.
-        let mut diff = bits ^ unsafe { entry.expected.get_unchecked(self.phase) };
-        mmio::from_device_barrier();
+        let mut diff = bits ^ entry.expected;
         loop {
             // Each kind has a call of its own, so that the compiler joins no paths before the handler.
             // SAFETY: the owner bit and the opcode show that the device has written the entry.
@@ -366,8 +376,6 @@ impl Poller {
                     return Some(self.retire_plain(cqe, entry, Kind::Sent, diff));
                 } else if entry.is_received(diff) {
                     return Some(self.retire_plain(cqe, entry, Kind::Received, diff));
-                } else if diff & tail::OWNER != 0 {
-                    return None;
                 } else if entry.is_other_receive(diff) {
                     return Some(self.retire_plain(cqe, entry, Kind::OtherReceive, diff));
                 } else if OpOwn(diff as u8).opcode() == CqeOpcode::INVALID {
@@ -418,7 +426,7 @@ impl Poller {
         let tail = cqe.tail();
         mmio::from_device_barrier();
         let entry = self.table.get(tail.qpn())?;
-        let diff = (tail::bits(tail) ^ entry.expected[self.phase & 1]) & !tail::FORMAT;
+        let diff = (tail::bits(tail) ^ self.phase ^ entry.expected) & !tail::FORMAT;
         let is_success =
             entry.is_sent(diff) || entry.is_received(diff) || entry.is_other_receive(diff);
         let is_placed = is_success

@@ -7,9 +7,9 @@ use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use mlx5_hwdefs::{Be32, DS_BYTES, DataSeg, SrqNextSeg};
+use mlx5_hwdefs::{Be16, Be32, DS_BYTES, DataSeg, SrqNextSeg};
 
-use super::slot::{Metadata, SLOT_BYTES, SlotsView};
+use super::slot::{Held, Metadata, SLOT_BYTES, SlotsView};
 use super::verbs::{RecvTranslator, Rejected};
 use super::wqe::extent;
 use super::{Reservation, SharedState, SlotFlags, WorkQueue};
@@ -68,7 +68,6 @@ pub(super) struct Entries {
     /// An SRQ's, or else null.
     free_list: *const AtomicU16,
     slots: SlotsView,
-    takes_scatter: bool,
 }
 
 impl Entries {
@@ -99,15 +98,15 @@ impl Entries {
         seq: u64,
         list: impl Iterator<Item = DataSeg>,
         metadata: Metadata,
-        buffer: impl FnOnce() -> Option<Buffer>,
-    ) -> usize {
+        held: impl FnOnce() -> Held,
+    ) {
         let entry = self.of(seq);
         let (to, mut count) = (self.list(entry), 0);
         // SAFETY: the entry is inside the ring and free, and so is its slot.
         unsafe {
             if !self.free_list.is_null() {
                 // One entry is always held back, so the next is known before the device follows this.
-                to.sub(1).write(SrqNextSeg::new(self.of(seq + 1) as u16).to_bytes());
+                (*to.sub(1).cast::<SrqNextSeg>()).next_wqe_index = Be16::new(self.of(seq + 1) as u16);
             }
             for segment in list {
                 to.add(count).write(segment.to_bytes());
@@ -116,9 +115,8 @@ impl Entries {
             if count < self.segments {
                 to.add(count).write(DataSeg::TERMINATOR.to_bytes());
             }
-            self.slots.at_unmasked(entry * SLOT_BYTES).fill(seq, metadata, buffer());
+            self.slots.at_unmasked(entry * SLOT_BYTES).fill(seq, metadata, held());
         }
-        entry
     }
 
     /// # Safety
@@ -128,7 +126,7 @@ impl Entries {
         let (list, metadata) =
             (iter::once(buffer.room_segment()), receive(id, buffer.capacity() as u32));
         // SAFETY: passed on to the caller.
-        unsafe { self.write(seq, list, metadata, || Some(buffer)) };
+        unsafe { self.write(seq, list, metadata, || Held::Buffer(buffer)) };
     }
 
     /// # Safety
@@ -138,17 +136,15 @@ impl Entries {
         &self,
         queue: &WorkQueue,
         seq: u64,
-        list: impl Iterator<Item = (Sge, usize)> + Clone,
-        metadata: Metadata,
+        list: impl ExactSizeIterator<Item = (Sge, usize)> + Clone,
+        mut metadata: Metadata,
     ) {
-        if self.takes_scatter {
-            let request = if self.free_list.is_null() { seq } else { self.of(seq) as u64 };
-            queue.set_targets(request, list.clone().map(|(sge, host)| (host, sge.len)));
-        }
+        let request = || if self.free_list.is_null() { seq } else { self.of(seq) as u64 };
+        let held = queue.set_targets(request, list.clone(), &mut metadata.flags);
         // To the device a length of 0 means 2 GiB.
         let segments = list.filter(|(sge, _)| sge.len != 0).map(|(sge, _)| sge.segment());
         // SAFETY: passed on to the caller.
-        unsafe { self.write(seq, segments, metadata, || None) };
+        unsafe { self.write(seq, segments, metadata, || held) };
     }
 }
 
@@ -202,7 +198,6 @@ impl RecvQueue {
             origin: seq,
             free_list: if layout.linked { queue.free_list.as_ptr() } else { std::ptr::null() },
             slots,
-            takes_scatter: queue.takes_scatter(),
         };
         let (sges, state) = (layout.sges, queue.state.clone());
         Self {
@@ -298,7 +293,7 @@ impl RecvQueue {
         let list = buffer.list().map(Buffer::room_segment);
         // SAFETY: the list was admitted. The buffer is moved out once, after its list has been read.
         unsafe {
-            self.entries.write(self.seq, list, receive(id, 0), || Some(std::ptr::read(&*buffer)))
+            self.entries.write(self.seq, list, receive(id, 0), || Held::Buffer(std::ptr::read(&*buffer)))
         };
         self.seq += 1;
         Ok(())
@@ -320,7 +315,7 @@ impl RecvQueue {
     pub(crate) fn push_sink(&mut self, id: u64, sink: Sink<'_>) -> Result<(), PostError> {
         if sink.slice.domain != self.domain {
             return refuse(PostError::WrongDomain);
-        } else if self.entries.takes_scatter && sink.host == 0 {
+        } else if self.queue.takes_scatter() && sink.host == 0 {
             return refuse(Sink::UNREACHABLE);
         }
         let capacity = self.admit(iter::once(sink.slice.sge))?;

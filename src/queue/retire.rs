@@ -179,14 +179,13 @@ impl Named<'_> {
     pub(super) unsafe fn sent(self, qpn: u32) -> Completion {
         let Metadata { id, len, operation, flags, .. } = self.metadata();
         // SAFETY: passed on to the caller.
-        let held = unsafe { self.slot.buffer() };
+        let mut buffer = unsafe { self.slot.take_buffer() };
         if flags.contains(SlotFlags::SWAP) {
             cold();
-            held.iter_mut().for_each(|reply| swap(reply));
+            buffer.iter_mut().for_each(|reply| swap(reply));
         }
-        let completion = Completion::new(id, qpn, operation, len, held.take());
         self.free_send();
-        completion
+        Completion::new(id, qpn, operation, len, buffer)
     }
 
     /// As [`Named::sent`], but a quiet request gives no completion.
@@ -226,17 +225,19 @@ impl Named<'_> {
         grh_bytes: u32,
     ) -> Option<(u64, Option<Buffer>)> {
         let Metadata { id, len: capacity, .. } = self.metadata();
-        // SAFETY: passed on to the caller.
-        let held = unsafe { self.slot.buffer() };
         let len = bytes.checked_sub(grh_bytes)?;
-        let buffer = if bytes <= capacity {
-            let mut buffer = held.take();
-            // SAFETY: the contents end inside the capacity that the slot has from this buffer.
-            buffer.iter_mut().for_each(|buffer| unsafe { buffer.set_contents(grh_bytes, len) });
-            buffer
-        } else {
-            cold();
-            Some(held.take_if(|list| list.set_filled(bytes, grh_bytes))?)
+        // SAFETY: passed on to the caller. Contents that end inside the capacity that the slot has from a
+        // buffer are inside that buffer.
+        let buffer = unsafe {
+            if bytes <= capacity {
+                let mut buffer = self.slot.take_buffer();
+                buffer.iter_mut().for_each(|buffer| buffer.set_contents(grh_bytes, len));
+                buffer
+            } else {
+                cold();
+                self.slot.buffer()?.set_filled(bytes, grh_bytes).then_some(())?;
+                self.slot.take_buffer()
+            }
         };
         self.free_receive();
         Some((id, buffer))
@@ -266,7 +267,7 @@ impl Named<'_> {
     /// # Safety
     /// The device must have completed the request, which must be one that it fills.
     #[inline(always)]
-    pub(super) unsafe fn scatter(self, mut data: &[u8]) -> bool {
+    pub(super) unsafe fn scatter(self, data: &[u8]) -> bool {
         let Metadata { len, flags, .. } = self.metadata();
         // SAFETY: passed on to the caller.
         if let Some(buffer) = unsafe { self.slot.buffer() } {
@@ -275,22 +276,27 @@ impl Named<'_> {
         if data.len() > len as usize || !self.queue.takes_scatter() {
             return false;
         }
-        let request = if self.queue.is_srq() { self.index() as u64 } else { self.seq };
-        for target in self.queue.targets(request) {
-            let (part, rest) = data.split_at(data.len().min(target.len.load(Relaxed) as usize));
-            let host = ptr::with_exposed_provenance_mut(target.host.load(Relaxed));
-            // SAFETY: the poster vouched that the targets stay writable until the request is retired.
-            unsafe {
-                match flags.contains(SlotFlags::REGION) {
-                    true => mmio::write_as_device(part, host),
-                    false => dma::copy_short(part, host),
-                }
+        // SAFETY: the poster vouched that the targets stay writable until the request is retired.
+        let copy = |part: &[u8], target: usize| unsafe {
+            let target = ptr::with_exposed_provenance_mut(target);
+            match flags.contains(SlotFlags::REGION) {
+                true => mmio::write_as_device(part, target),
+                false => dma::copy_short(part, target),
             }
-            data = rest;
-            if data.is_empty() {
-                break;
-            }
+        };
+        if !flags.contains(SlotFlags::LIST) {
+            // SAFETY: a request that the device fills has a buffer, a list or a target.
+            copy(data, unsafe { self.slot.target() });
+            return true;
         }
+        let request = if self.queue.is_srq() { self.index() as u64 } else { self.seq };
+        self.queue.targets(request).iter().fold(data, |data, target| {
+            let (part, rest) = data.split_at(data.len().min(target.len.load(Relaxed) as usize));
+            if !part.is_empty() {
+                copy(part, target.host.load(Relaxed));
+            }
+            rest
+        });
         true
     }
 
@@ -301,7 +307,7 @@ impl Named<'_> {
     pub(super) unsafe fn failed(self, qpn: u32, cause: Cause) -> Completion {
         let Metadata { id, operation, .. } = self.metadata();
         // SAFETY: passed on to the caller.
-        let buffer = unsafe { self.slot.buffer() }.take();
+        let buffer = unsafe { self.slot.take_buffer() };
         let mut completion = Completion::new(id, qpn, operation, 0, buffer);
         completion.error = Some(cause);
         if let Some(buffer) = completion.buffer.as_mut().filter(|_| operation.fills()) {

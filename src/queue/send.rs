@@ -9,7 +9,7 @@ use std::sync::Arc;
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, Opcode, Transport, WQEBB_BYTES, wqebbs};
 
 use super::doorbell::Ringing;
-use super::slot::{Metadata, SLOT_BYTES, Slot, SlotsView};
+use super::slot::{Held, Metadata, SLOT_BYTES, Slot, SlotsView};
 use super::{Reservation, Ringer, SendLimits, SharedState, Via, WorkQueue, Writer};
 use crate::destination::Path;
 use crate::dma::Ring;
@@ -98,22 +98,23 @@ impl Cursor {
         bytes: usize,
         flags: CtrlFlags,
         metadata: Metadata,
-        buffer: Option<Buffer>,
+        held: Held,
     ) {
         let Producer { seq, offset, quiet_from, .. } = self.producer;
+        let is_quiet = metadata.flags.is_quiet() && !matches!(held, Held::Buffer(_));
         // SAFETY: this is the poster, and the slot is free since there is room.
         unsafe {
             self.slot(offset).fill(
                 seq,
                 Metadata { quiet_from: quiet_from as u16, ..metadata },
-                buffer,
+                held,
             )
         };
         let producer = &mut self.producer;
         if flags.contains(CtrlFlags::SIGNALED) {
             producer.signaled_end = seq + 1;
         }
-        if !metadata.flags.is_quiet() {
+        if !is_quiet {
             producer.quiet_from = seq + 1;
         }
         (producer.seq, producer.last) = (seq + 1, offset);
@@ -148,7 +149,11 @@ pub(crate) struct SendContext {
     pub(super) qpn_bits: u64,
     /// The limit on inline bytes, or that on a message if it is lower.
     pub(super) longest_inline: usize,
+    /// The size of the largest WQE.
+    pub(super) wqe_bytes: usize,
     pub(crate) domain: DomainId,
+    /// The domain, or on verbs none that exists. A destination of this one needs no more thought.
+    pub(super) direct_domain: DomainId,
     /// On verbs, requests refer to the provider's objects.
     pub(crate) is_verbs: bool,
     pub(crate) takes_scatter: bool,
@@ -227,9 +232,11 @@ impl SendQueue {
         let context = Arc::new(SendContext {
             qpn_bits,
             longest_inline: limits.inline.min(limits.message as usize),
+            wqe_bytes: limits.ds * DS_BYTES,
             takes_scatter: queue.takes_scatter(),
             limits,
             domain,
+            direct_domain: if is_verbs { DomainId::unique() } else { domain },
             is_verbs,
             signal_interval: (if signals_all { 1 } else { reservation.depth.div_ceil(2) }).into(),
             reservation,
@@ -323,7 +330,7 @@ impl SendQueue {
             }
             slot.clear();
             // SAFETY: the slot is the poster's, and what is in it was never rung.
-            buffers.extend(unsafe { slot.buffer() }.take());
+            buffers.extend(unsafe { slot.take_buffer() });
             offset = cursor.after(offset);
         }
         buffers.into_iter().rev().fold(None, |later, buffer| Buffer::join(Some(buffer), later))

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -15,7 +16,7 @@ use crate::{Buffer, Operation};
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) struct SlotFlags: u8 {
-        /// A buffer moved in with this send request.
+        /// A buffer moved in with this request.
         const BUFFER = 1;
         /// The buffer gets an atomic's reply in big-endian.
         const SWAP = 1 << 1;
@@ -23,6 +24,8 @@ bitflags::bitflags! {
         const REGION = 1 << 2;
         /// The caller asked for a completion of this send request.
         const SIGNALED = CtrlFlags::SIGNALED.bits();
+        /// The device fills several SGEs, which are among the queue's targets.
+        const LIST = 1 << 4;
     }
 }
 
@@ -53,6 +56,27 @@ pub(crate) struct Metadata {
     pub(crate) quiet_from: u16,
 }
 
+/// What a request leaves of its memory, beside [`Metadata`].
+pub(crate) enum Held {
+    Nothing,
+    Buffer(Buffer),
+    /// Where the CPU copies data that arrives inside the CQE, for a request of one SGE.
+    Target(usize),
+}
+
+impl Held {
+    #[inline(always)]
+    pub(super) fn into_buffer(self) -> Option<Buffer> {
+        if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
+    }
+}
+
+/// [`Held`] in one word. [`SlotFlags::BUFFER`] tells which it is.
+union HeldWord {
+    buffer: ManuallyDrop<Option<Buffer>>,
+    target: usize,
+}
+
 /// The slot of one WQEBB or one receive entry.
 ///
 /// The poster owns a slot until it publishes the request, and the poller from then until it retires
@@ -61,7 +85,7 @@ pub(crate) struct Metadata {
 pub(crate) struct Slot {
     seq: AtomicU64,
     metadata: UnsafeCell<Metadata>,
-    buffer: UnsafeCell<Option<Buffer>>,
+    held: UnsafeCell<HeldWord>,
 }
 
 // SAFETY: every access to a cell demands that the caller own the slot.
@@ -74,7 +98,7 @@ impl Slot {
     fn free() -> Self {
         let (operation, flags) = (Operation::Nop, SlotFlags::empty());
         let metadata = Metadata { id: 0, len: 0, operation, flags, quiet_from: 0 };
-        Self { seq: Self::FREE.into(), metadata: metadata.into(), buffer: None.into() }
+        Self { seq: Self::FREE.into(), metadata: metadata.into(), held: HeldWord { target: 0 }.into() }
     }
 
     /// The sequence number of the last request that was put here, or [`Slot::FREE`].
@@ -86,12 +110,15 @@ impl Slot {
     /// # Safety
     /// The caller must be the poster, and the slot's last request must have been retired.
     #[inline(always)]
-    pub(crate) unsafe fn fill(&self, seq: u64, metadata: Metadata, buffer: Option<Buffer>) {
+    pub(crate) unsafe fn fill(&self, seq: u64, mut metadata: Metadata, held: Held) {
+        metadata.flags.set(SlotFlags::BUFFER, matches!(held, Held::Buffer(_)));
         // SAFETY: the slot is the caller's. Retiring took its buffer, so there is none to drop.
         unsafe {
             self.metadata.get().write(metadata);
-            if buffer.is_some() {
-                self.buffer.get().write(buffer);
+            match held {
+                Held::Nothing => {}
+                Held::Buffer(buffer) => (*self.held.get()).buffer = ManuallyDrop::new(Some(buffer)),
+                Held::Target(target) => (*self.held.get()).target = target,
             }
         }
         self.seq.store(seq, Release);
@@ -111,13 +138,44 @@ impl Slot {
     }
 
     /// # Safety
-    /// The caller must own the slot while the result is used. The device must be done with the
-    /// buffer, or never have heard of it.
+    /// The caller must own the slot while the result is used, and its buffer must not have been taken.
+    /// The device must be done with the buffer, or never have heard of it.
     #[inline(always)]
     #[allow(clippy::mut_from_ref)]
-    pub(crate) unsafe fn buffer(&self) -> &mut Option<Buffer> {
+    pub(crate) unsafe fn buffer(&self) -> Option<&mut Buffer> {
+        // SAFETY: passed on to the caller, and the flag tells the field.
+        unsafe {
+            let has_buffer = self.metadata().flags.contains(SlotFlags::BUFFER);
+            has_buffer.then(|| (*(*self.held.get()).buffer).as_mut().unwrap_unchecked())
+        }
+    }
+
+    /// # Safety
+    /// As for [`Slot::buffer`].
+    #[inline(always)]
+    pub(crate) unsafe fn take_buffer(&self) -> Option<Buffer> {
+        // SAFETY: as in `buffer`.
+        unsafe {
+            self.buffer()?;
+            Some((*(*self.held.get()).buffer).take().unwrap_unchecked())
+        }
+    }
+
+    /// # Safety
+    /// The caller must own the slot, which must have been filled with [`Held::Target`].
+    #[inline(always)]
+    pub(crate) unsafe fn target(&self) -> usize {
         // SAFETY: passed on to the caller.
-        unsafe { &mut *self.buffer.get() }
+        unsafe { (*self.held.get()).target }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if self.metadata.get_mut().flags.contains(SlotFlags::BUFFER) {
+            // SAFETY: the flag tells the field.
+            unsafe { ManuallyDrop::drop(&mut self.held.get_mut().buffer) };
+        }
     }
 }
 

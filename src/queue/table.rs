@@ -42,8 +42,9 @@ pub(super) mod tail {
 #[derive(Clone)]
 #[repr(C, align(64))]
 pub(super) struct Entry {
-    /// The [`tail`] of a send CQE of this QP on even and on odd laps of the CQ, with a counter of 0.
-    pub(super) expected: [u64; 2],
+    /// The [`tail`] of a send CQE of this QP, with a counter of 0. A tail is compared with its owner bit
+    /// cleared, and here that is set, so no CQE matches in a set of bits that has it.
+    pub(super) expected: u64,
     /// The bits of a tail in which a plain send CQE is as expected.
     send_bits: u64,
     /// The bits in which a plain receive CQE differs by only its opcode.
@@ -62,7 +63,7 @@ const _: () = assert!(size_of::<Entry>() == 64);
 
 /// SEND and SEND with immediate differ in this bit alone, and take the same path.
 const IMMEDIATE: u64 = tail::opcode(CqeOpcode::RESP_SEND) ^ tail::opcode(CqeOpcode::RESP_SEND_IMM);
-const PLAIN: u64 = tail::QPN | tail::OPCODE | tail::FORMAT | tail::OWNER;
+const PLAIN: u64 = tail::QPN | tail::OPCODE | tail::FORMAT;
 
 /// The CQEs that the poll loop retires for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,13 +92,13 @@ impl Entry {
     /// As [`Entry::is_sent`], for [`Kind::Received`].
     #[inline(always)]
     pub(super) fn is_received(&self, diff: u64) -> bool {
-        diff & self.recv_bits == tail::opcode(CqeOpcode::RESP_SEND)
+        (diff ^ tail::opcode(CqeOpcode::RESP_SEND)) & self.recv_bits == 0
     }
 
     /// Whether a CQE that is neither of those is a [`Kind::OtherReceive`].
     #[inline(always)]
     pub(super) fn is_other_receive(&self, diff: u64) -> bool {
-        diff & self.recv_bits & !tail::opcode(CqeOpcode::RESP_SEND_IMM) == 0
+        diff & self.recv_bits & !(tail::opcode(CqeOpcode::RESP_SEND_IMM) | tail::OWNER) == 0
     }
 
     #[inline(always)]
@@ -140,11 +141,11 @@ impl Entry {
 
     #[inline(always)]
     pub(super) fn number(&self) -> u32 {
-        (self.expected[0] >> tail::QPN_SHIFT) as u32
+        (self.expected >> tail::QPN_SHIFT) as u32
     }
 
     fn set_number(&mut self, number: u32) {
-        self.expected = [0, tail::OWNER].map(|owner| u64::from(number) << tail::QPN_SHIFT | owner);
+        self.expected = u64::from(number) << tail::QPN_SHIFT | tail::OWNER;
     }
 }
 
@@ -169,7 +170,7 @@ impl Table {
         // SAFETY: the table goes to that CQ's poller, and nothing is ever retired from the queue.
         let none = unsafe { Retirer::new(closed.clone()) };
         let mut vacant = Entry {
-            expected: [0; 2],
+            expected: 0,
             send_bits: PLAIN,
             recv_bits: PLAIN & !IMMEDIATE,
             sq: none.clone(),
@@ -273,7 +274,7 @@ impl Table {
                 entry.lacks_credits = has_credits;
                 if has_credits {
                     // No CQE is plain then, so the poller counts each.
-                    entry.recv_bits &= !tail::opcode(CqeOpcode::RESP_SEND);
+                    entry.recv_bits |= tail::OWNER;
                 }
             }
             _ => {}

@@ -12,9 +12,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 use super::SharedState;
-use super::slot::{Metadata, Slot, Slots, SlotsView};
+use super::slot::{Held, Metadata, Slot, SlotFlags, Slots, SlotsView};
 use crate::failure::GENERAL;
-use crate::{Failure, ProtectionDomain, QpState};
+use crate::{Failure, ProtectionDomain, QpState, Sge};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -205,14 +205,24 @@ impl WorkQueue {
         unsafe { self.targets.get_unchecked(first..first + self.targets_each) }
     }
 
-    /// Notes the CPU's address and the length of each SGE of a request that has no buffer.
+    /// Notes the CPU's address and the length of each SGE of a request that has no buffer. The slot takes
+    /// the address of a lone one.
     #[inline(always)]
-    pub(super) fn set_targets(&self, request: u64, list: impl Iterator<Item = (usize, u32)>) {
-        let targets = self.targets(request);
-        for ((host, len), target) in list.zip(targets) {
-            target.host.store(host, Relaxed);
-            target.len.store(len, Relaxed);
+    pub(super) fn set_targets(
+        &self,
+        request: impl FnOnce() -> u64,
+        mut list: impl ExactSizeIterator<Item = (Sge, usize)>,
+        flags: &mut SlotFlags,
+    ) -> Held {
+        if list.len() <= 1 {
+            return Held::Target(list.next().map_or(0, |(_, host)| host));
         }
+        for ((sge, host), target) in list.zip(self.targets(request())) {
+            target.host.store(host, Relaxed);
+            target.len.store(sge.len, Relaxed);
+        }
+        *flags |= SlotFlags::LIST;
+        Held::Nothing
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use std::iter;
 
 use mlx5_hwdefs::{Be32, CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, WQEBB_BYTES};
 
-use super::slot::Metadata;
+use super::slot::{Held, Metadata};
 use super::{Cursor, SendContext, SlotFlags};
 use crate::destination::Path;
 use crate::dma::{Segment, copy_short};
@@ -90,11 +90,12 @@ impl<'q> Writer<'q> {
         wqe.push(zerocopy::transmute!([first | u64::from(index.raw()) | context.qpn_bits, 0]));
         if let Via::Datagram(path) | Via::Dc(path) = via {
             path.av.iter().for_each(|&segment| wqe.push(segment));
-            wqe.require(path.domain == context.domain, PostError::WrongDomain);
-        }
-        // Some providers look the address handle up only when the packet leaves.
-        if matches!(via, Via::Datagram(_)) && context.is_verbs {
-            context.queue().borrow_until(wqe.seq() + 1);
+            if path.domain != context.direct_domain {
+                cold();
+                wqe.require(path.domain == context.domain, PostError::WrongDomain);
+                // Some providers look the address handle up only when the packet leaves.
+                context.queue().borrow_until(wqe.seq() + 1);
+            }
         }
         segments.iter().for_each(|&segment| wqe.push(segment));
         wqe
@@ -297,10 +298,9 @@ impl<'q> Wqe<'q> {
     /// Writes inline bytes that a list will follow, and gives their number.
     #[inline(always)]
     pub(crate) fn header(&mut self, header: &[u8]) -> u32 {
-        if !self.takes(header) {
-            return 0;
+        if self.takes(header) {
+            self.push_inline(&[header], header.len());
         }
-        self.push_inline(&[header], header.len());
         header.len() as u32
     }
 
@@ -330,9 +330,8 @@ impl<'q> Wqe<'q> {
 
     /// Ends the control segment, and posts the request or refuses it.
     #[inline(always)]
-    fn commit(mut self, len: u32, data: Data, buffer: Option<Buffer>) -> Result<(), Refused> {
-        let mut slot_flags = data.flags | SlotFlags::from_ctrl(self.flags);
-        slot_flags.set(SlotFlags::BUFFER, buffer.is_some());
+    fn commit(mut self, len: u32, data: Data, held: Held) -> Result<(), Refused> {
+        let slot_flags = data.flags | SlotFlags::from_ctrl(self.flags);
         // A reply that arrives inside a CQE needs a CQE.
         if data.is_hidden || data.fills && self.context().takes_scatter {
             self.flags |= CtrlFlags::SIGNALED;
@@ -346,18 +345,18 @@ impl<'q> Wqe<'q> {
         if i64::from(len) > room {
             let mut cursor = *self.cursor;
             // SAFETY: the WQE is whole.
-            let result = unsafe { cursor.commit_staged(start, room, metadata(), buffer) };
+            let result = unsafe { cursor.commit_staged(start, room, metadata(), held) };
             self.cursor.producer = cursor.producer;
             return result;
         }
         // SAFETY: the request started below the limit, and its WQE is in the ring.
-        unsafe { self.cursor.advance(bytes, flags, metadata(), buffer) };
+        unsafe { self.cursor.advance(bytes, flags, metadata(), held) };
         Ok(())
     }
 
     #[inline(always)]
     fn commit_alone(self, len: u32, data: Data) -> Result<(), PostError> {
-        self.commit(len, data, None).map_err(Refused::into_error)
+        self.commit(len, data, Held::Nothing).map_err(Refused::into_error)
     }
 
     /// Checks a message of `len` inline bytes, after `header` that are in the WQE already.
@@ -407,7 +406,7 @@ impl<'q> Wqe<'q> {
     pub(crate) fn post_packets(mut self, packets: &[&[u8]]) -> Result<(), PostError> {
         let padded =
             packets.iter().map(|packet| inline_bytes(packet.len().min(InlineSeg::MAX_LEN))).sum();
-        let max = self.context().limits.ds * DS_BYTES - self.len();
+        let max = self.context().wqe_bytes - self.len();
         if padded > max {
             return self.refuse(PostError::InlineTooLong { len: padded, max });
         }
@@ -424,7 +423,7 @@ impl<'q> Wqe<'q> {
         segments: impl Iterator<Item = Segment>,
     ) -> Result<(), PostError> {
         for segment in segments {
-            if self.len() == self.context().limits.ds * DS_BYTES {
+            if self.len() == self.context().wqe_bytes {
                 return self
                     .refuse(PostError::Unsupported("the QP was not built for a WQE of this size"));
             }
@@ -454,29 +453,18 @@ impl<'q> Wqe<'q> {
 
     /// Checks a list of `count` entries and `bytes`, and gives the message's length.
     #[inline(always)]
-    fn check_list(&mut self, data: Data, (count, bytes): (usize, u64)) -> Result<u32, PostError> {
-        let limits = &self.context().limits;
+    fn check_list(&self, data: Data, (count, bytes): (usize, u64)) -> Result<u32, PostError> {
+        let (context, limits) = (self.context(), &self.context().limits);
         let max = if data.fills { limits.read_sges } else { limits.sges };
         // Every queue takes one, and saying so lets a list of one skip the test.
         if count > 1 && count > max {
             return self.refuse(PostError::TooManySges { count, max });
         }
-        if data.header != 0 {
-            // Only an adopted QP can lack the room for a header and a list at their limits.
-            if count > limits.sges_after_header || self.len() / DS_BYTES + count > limits.ds {
-                return self.refuse(self.context().crowded(
-                    self.len(),
-                    data.header as usize,
-                    count,
-                ));
-            } else if self.first_word()[3] == Opcode::TSO.0
-                && bytes > limits.offloads.max_tso.into()
-            {
-                return self.refuse(PostError::MessageTooLong {
-                    len: bytes,
-                    max: limits.offloads.max_tso,
-                });
-            }
+        // Only an adopted QP can lack the room for a header and a list at their limits.
+        if data.header != 0
+            && (count > limits.sges_after_header || self.len() + count * DS_BYTES > context.wqe_bytes)
+        {
+            return self.refuse(context.crowded(self.len(), data.header as usize, count));
         }
         let len = u64::from(data.header) + bytes;
         if len > limits.message.into() {
@@ -494,21 +482,25 @@ impl<'q> Wqe<'q> {
     pub(crate) unsafe fn post_list(
         mut self,
         mut data: Data,
-        list: impl Iterator<Item = (Sge, usize)> + Clone,
+        list: impl ExactSizeIterator<Item = (Sge, usize)> + Clone,
         borrows: bool,
     ) -> Result<(), PostError> {
         let (sges, context) = (list.clone().map(|(sge, _)| sge), self.context());
         let len = self.check_list(data, extent(sges.clone()))?;
         self.push_list(sges);
-        if data.fills && context.takes_scatter {
-            self.admit(len)?;
-            context.queue().set_targets(self.seq(), list.map(|(sge, host)| (host, sge.len)));
-            data.flags.set(SlotFlags::REGION, borrows);
-        }
         if borrows {
             context.queue().borrow_until(self.seq() + 1);
         }
-        self.commit_alone(len, data)
+        if !data.fills {
+            return self.commit_alone(len, data);
+        }
+        // The targets are another request's until this one is known to have room.
+        if list.len() > 1 {
+            self.admit(len)?;
+        }
+        data.flags.set(SlotFlags::REGION, borrows);
+        let held = context.queue().set_targets(|| self.seq(), list, &mut data.flags);
+        self.commit(len, data, held).map_err(Refused::into_error)
     }
 
     /// Posts a list that the device reduces to a message of `len` bytes. The regions behind it are
@@ -563,12 +555,12 @@ impl<'q> Wqe<'q> {
             }
             Part::ContentsFrom(skip) => self.push_list(contents(buffer.list().take(count), skip)),
         }
-        self.commit(len, data, Some(buffer))
+        self.commit(len, data, Held::Buffer(buffer))
     }
 
     #[inline(always)]
     fn check_buffers<'b>(
-        &mut self,
+        &self,
         data: Data,
         list: impl Iterator<Item = &'b Buffer> + Clone,
         part: Part,
