@@ -57,17 +57,20 @@ pub(crate) unsafe fn copy_in(mut bytes: &[u8], mut to: *mut u8) {
 /// `to` must be writable for `bytes.len()` bytes, and no Rust reference may point there.
 #[inline(always)]
 pub(crate) unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
-    const STEP: usize = 32;
+    const STEP: usize = 64;
     let (from, len) = (bytes.as_ptr(), bytes.len());
     // SAFETY: each branch copies parts of `0..len` that together cover it.
     unsafe {
         let copy = |offset: usize, count: usize| {
             to.add(offset).copy_from_nonoverlapping(from.add(offset), count)
         };
-        let copy_ends = |count: usize| (copy(0, count), copy(len - count, count));
-        if len > STEP {
-            if len > 256 {
-                return copy(0, len);
+        let copy_ends = |count: usize| {
+copy(0, count);
+copy(len - count, count);
+};
+        if len > 32 {
+            if len <= STEP {
+                return copy_ends(32);
             }
             let mut offset = 0;
             while offset < len - STEP {

@@ -70,6 +70,13 @@ pub(super) struct Entries {
     slots: SlotsView,
 }
 
+/// A receive's sequence number, and the entry that it takes.
+#[derive(Clone, Copy)]
+struct Place {
+    seq: u64,
+    entry: usize,
+}
+
 impl Entries {
     /// The entry that the receive `seq` takes.
     #[inline(always)]
@@ -81,33 +88,33 @@ impl Entries {
         }
     }
 
+    #[inline(always)]
+    fn place(&self, seq: u64) -> Place {
+        Place { seq, entry: self.of(seq) }
+    }
+
     /// The scatter list of an entry.
     #[inline(always)]
     pub(super) fn list(&self, entry: usize) -> *mut Segment {
         self.first.wrapping_byte_add(entry * self.stride)
     }
 
-    /// Writes the entry and the slot of the receive `seq`.
+    /// Writes the entry and the slot of a receive, and gives the place of the next.
     ///
     /// # Safety
-    /// This must be the poster, the queue must have room for `seq`, and the list must fit an entry.
+    /// This must be the poster, the queue must have room at the place, and the list must fit an entry.
     /// The device may write the list's memory until the receive is polled.
     #[inline(always)]
     unsafe fn write(
         &self,
-        seq: u64,
+        Place { seq, entry }: Place,
         list: impl Iterator<Item = DataSeg>,
         metadata: Metadata,
         held: impl FnOnce() -> Held,
-    ) {
-        let entry = self.of(seq);
+    ) -> Place {
         let (to, mut count) = (self.list(entry), 0);
         // SAFETY: the entry is inside the ring and free, and so is its slot.
         unsafe {
-            if !self.free_list.is_null() {
-                // One entry is always held back, so the next is known before the device follows this.
-                (*to.sub(1).cast::<SrqNextSeg>()).next_wqe_index = Be16::new(self.of(seq + 1) as u16);
-            }
             for segment in list {
                 to.add(count).write(segment.to_bytes());
                 count += 1;
@@ -116,17 +123,24 @@ impl Entries {
                 to.add(count).write(DataSeg::TERMINATOR.to_bytes());
             }
             self.slots.at_unmasked(entry * SLOT_BYTES).fill(seq, metadata, held());
+            if self.free_list.is_null() {
+                return Place { seq: seq + 1, entry: (entry + 1) & self.mask };
+            }
+            // One entry is always held back, so the next is known before the device follows this.
+            let next = self.place(seq + 1);
+            (*to.sub(1).cast::<SrqNextSeg>()).next_wqe_index = Be16::new(next.entry as u16);
+            next
         }
     }
 
     /// # Safety
     /// As for [`Entries::write`]. The buffer must be of the queue's domain, and not linked.
     #[inline(always)]
-    unsafe fn write_buffer(&self, seq: u64, id: u64, buffer: Buffer) {
+    unsafe fn write_buffer(&self, place: Place, id: u64, buffer: Buffer) -> Place {
         let (list, metadata) =
             (iter::once(buffer.room_segment()), receive(id, buffer.capacity() as u32));
         // SAFETY: passed on to the caller.
-        unsafe { self.write(seq, list, metadata, || Held::Buffer(buffer)) };
+        unsafe { self.write(place, list, metadata, || Held::Buffer(buffer)) }
     }
 
     /// # Safety
@@ -135,16 +149,16 @@ impl Entries {
     unsafe fn write_raw(
         &self,
         queue: &WorkQueue,
-        seq: u64,
+        place: Place,
         list: impl ExactSizeIterator<Item = (Sge, usize)> + Clone,
         mut metadata: Metadata,
-    ) {
-        let request = || if self.free_list.is_null() { seq } else { self.of(seq) as u64 };
+    ) -> Place {
+        let request = || if self.free_list.is_null() { place.seq } else { place.entry as u64 };
         let held = queue.set_targets(request, list.clone(), &mut metadata.flags);
         // To the device a length of 0 means 2 GiB.
         let segments = list.filter(|(sge, _)| sge.len != 0).map(|(sge, _)| sge.segment());
         // SAFETY: passed on to the caller.
-        unsafe { self.write(seq, segments, metadata, || held) };
+        unsafe { self.write(place, segments, metadata, || held) }
     }
 }
 
@@ -225,6 +239,11 @@ impl RecvQueue {
         self.seq
     }
 
+    #[inline(always)]
+    fn next(&self) -> Place {
+        self.entries.place(self.seq)
+    }
+
     /// What the doorbell record holds when it covers the receives before `end`.
     #[inline(always)]
     pub(crate) fn counter_at(&self, end: u64) -> u16 {
@@ -273,7 +292,7 @@ impl RecvQueue {
             return refuse(Refused::new(error, Some(buffer)));
         }
         // SAFETY: there is room, and the rest was just checked.
-        unsafe { self.entries.write_buffer(self.seq, id, buffer) };
+        unsafe { self.entries.write_buffer(self.next(), id, buffer) };
         self.seq += 1;
         Ok(())
     }
@@ -293,7 +312,7 @@ impl RecvQueue {
         let list = buffer.list().map(Buffer::room_segment);
         // SAFETY: the list was admitted. The buffer is moved out once, after its list has been read.
         unsafe {
-            self.entries.write(self.seq, list, receive(id, 0), || Held::Buffer(std::ptr::read(&*buffer)))
+            self.entries.write(self.next(), list, receive(id, 0), || Held::Buffer(std::ptr::read(&*buffer)))
         };
         self.seq += 1;
         Ok(())
@@ -306,7 +325,7 @@ impl RecvQueue {
         let metadata = receive(id, self.admit(list.iter().copied())?);
         let list = list.iter().map(|&sge| (sge, sge.addr as usize));
         // SAFETY: the list was admitted, and the rest is passed on to the caller.
-        unsafe { self.entries.write_raw(&self.queue, self.seq, list, metadata) };
+        unsafe { self.entries.write_raw(&self.queue, self.next(), list, metadata) };
         self.seq += 1;
         Ok(())
     }
@@ -324,7 +343,7 @@ impl RecvQueue {
         unsafe {
             self.entries.write_raw(
                 &self.queue,
-                self.seq,
+                self.next(),
                 iter::once((sink.slice.sge, sink.host)),
                 metadata,
             )
@@ -338,12 +357,12 @@ impl RecvQueue {
     /// an item, which `push` then gets.
     ///
     /// # Safety
-    /// `write` must write the receive with the sequence number that it is given, unless it declines.
+    /// `write` must write a receive at the place that it is given and give the next, unless it declines.
     #[inline(always)]
     unsafe fn refill<I, E>(
         &mut self,
         mut items: impl Iterator<Item = I>,
-        write: impl Fn(&Entries, &WorkQueue, u64, I) -> Option<I>,
+        write: impl Fn(&Entries, &WorkQueue, Place, I) -> Result<Place, I>,
         push: impl Fn(&mut Self, I) -> Result<(), E>,
     ) -> Result<usize, E> {
         /// Keeps the sequence number in a register, and puts it back even if the iterator panics.
@@ -362,14 +381,14 @@ impl RecvQueue {
         let Progress(this, seq) = &mut progress;
         // Room first, so that no item is taken that cannot be posted.
         'refill: while this.reserve(*seq).is_ok() {
-            let limit = this.limit;
+            let (limit, mut place) = (this.limit, entries.place(*seq));
             // This loop has no call, so the compiler makes a copy of it for each kind of ring.
             let declined = loop {
                 let Some(item) = items.next() else { break 'refill };
-                if let Some(item) = write(&entries, &this.queue, *seq, item) {
-                    break item;
+                match write(&entries, &this.queue, place, item) {
+                    Ok(next) => (place, *seq) = (next, next.seq),
+                    Err(item) => break item,
                 }
-                *seq += 1;
                 if *seq == limit {
                     continue 'refill;
                 }
@@ -390,12 +409,11 @@ impl RecvQueue {
         let domain = self.domain;
         // SAFETY: `refill` has found room, and the rest is checked here.
         unsafe {
-            let write = |entries: &Entries, _: &WorkQueue, seq, (id, buffer): (u64, Buffer)| {
+            let write = |entries: &Entries, _: &WorkQueue, place, (id, buffer): (u64, Buffer)| {
                 if buffer.is_linked() || buffer.domain() != domain {
-                    return Some((id, buffer));
+                    return Err((id, buffer));
                 }
-                entries.write_buffer(seq, id, buffer);
-                None
+                Ok(entries.write_buffer(place, id, buffer))
             };
             self.refill(buffers, write, |this, (id, buffer)| this.push_list(id, buffer))
         }
@@ -410,9 +428,8 @@ impl RecvQueue {
         }
         // SAFETY: `refill` has found room, and a pool's free buffers are of its domain and not linked.
         unsafe {
-            let write = |entries: &Entries, _: &WorkQueue, seq, buffer| {
-                entries.write_buffer(seq, 0, buffer);
-                None
+            let write = |entries: &Entries, _: &WorkQueue, place, buffer| {
+                Ok(entries.write_buffer(place, 0, buffer))
             };
             self.refill(pool.take(count), write, |_, _| Ok(()))
         }
@@ -427,17 +444,12 @@ impl RecvQueue {
     ) -> Result<usize, PostError> {
         // SAFETY: `refill` has found room, and the rest is passed on to the caller.
         unsafe {
-            let write = |entries: &Entries, queue: &WorkQueue, seq, (id, sge): (u64, Sge)| {
+            let write = |entries: &Entries, queue: &WorkQueue, place, (id, sge): (u64, Sge)| {
                 if sge.len.cast_signed() < 0 {
-                    return Some((id, sge));
+                    return Err((id, sge));
                 }
-                entries.write_raw(
-                    queue,
-                    seq,
-                    iter::once((sge, sge.addr as usize)),
-                    receive(id, sge.len),
-                );
-                None
+                let list = iter::once((sge, sge.addr as usize));
+                Ok(entries.write_raw(queue, place, list, receive(id, sge.len)))
             };
             self.refill(sges, write, |_, (_, sge)| check_capacity(sge.len.into()).map(drop))
         }
