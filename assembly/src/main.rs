@@ -16,6 +16,7 @@ mod nic;
 mod ours;
 #[path = "../../benches/cost/path.rs"]
 mod path;
+mod pinned;
 #[path = "../../benches/cost/rings.rs"]
 mod rings;
 #[path = "../../benches/cost/site.rs"]
@@ -28,10 +29,11 @@ use std::time::Duration;
 use cases::{CASES, Case, Data, Measures};
 use check::Check;
 use driver::Driver;
-use mlx5_direct::{Backend, Device};
+use mlx5_direct::{Backend, Device, ProtectionDomain};
 use mlx5_hwdefs::{CQE_BYTES, Transport, WQEBB_BYTES};
 use nic::Nic;
 use path::Path;
+use pinned::Pinned;
 use rings::{Export, Rings};
 use site::{Kit, Peer};
 
@@ -79,11 +81,14 @@ fn describe(rings: &Rings) {
     }
 }
 
-fn run(case: &Case) -> Result<()> {
+fn run<P: Path>(
+    case: &Case,
+    make: fn(&ProtectionDomain, &Case, &mut Peer) -> Result<P>,
+) -> Result<()> {
     let pd = Device::options().backend(Backend::Direct).open()?.protection_domain()?;
     let mut peer = Peer::new(case)?;
     let mut kit = Kit::new(&pd, case, &peer)?;
-    let mut driver = Driver::new(&pd, case, &mut peer)?;
+    let mut driver = make(&pd, case, &mut peer)?;
     let rings = driver.qps().iter().map(|&qp| export(qp)).collect::<Result<Vec<_>>>()?;
     eprintln!("case {}", case.name);
     rings.iter().for_each(describe);
@@ -112,12 +117,18 @@ fn run(case: &Case) -> Result<()> {
 }
 
 fn main() -> Result<()> {
+    let named = |name| CASES.iter().find(|case| case.name == name).ok_or("a case is missing");
     // Its WQEs take three blocks, so one straddles the end of so small a ring.
-    let long = CASES.iter().find(|case| case.name == "inline128").ok_or("no case is inline128")?;
-    let wrapping = Case { name: "wrapping", depth: ROUND, ..*long };
+    let wrapping = Case { name: "wrapping", depth: ROUND, ..*named("inline128")? };
     for case in CASES.iter().filter(|case| case.qps < 1000).chain([&wrapping]) {
-        run(&Case { qps: case.qps.min(2), ..*case })
+        run(&Case { qps: case.qps.min(2), ..*case }, Driver::new)
             .map_err(|error| format!("{}: {error}", case.name))?;
+    }
+    for (name, like) in
+        [("pinned", "post_ring"), ("pinned_long", "inline128"), ("pinned_batch", "post_batch16")]
+    {
+        run(&Case { name, ..*named(like)? }, Pinned::new)
+            .map_err(|error| format!("{name}: {error}"))?;
     }
     Ok(())
 }

@@ -15,6 +15,8 @@ pub(crate) enum Effect {
     /// The strongest that the device can see. x86-64 keeps the first two orders with no instruction.
     Barrier(Orders),
     Call,
+    /// The call that commits a staged WQE, and all the calls beneath it.
+    StagedCommit,
     /// A lock prefix, or any other atomic read-modify-write.
     Locked,
 }
@@ -33,10 +35,17 @@ pub(crate) struct Orders {
 pub(crate) type Registers<'a> = &'a dyn Fn(&str) -> u64;
 
 pub(crate) fn decode(arch: Arch, instruction: &str, registers: Registers) -> Vec<Effect> {
-    match arch {
-        Arch::X86_64 => x86_64(instruction, registers),
-        Arch::Aarch64 => aarch64(instruction, registers),
+    let (mut effects, arguments) = match arch {
+        Arch::X86_64 => (x86_64(instruction, registers), ["rdi", "rsi", "rdx"]),
+        Arch::Aarch64 => (aarch64(instruction, registers), ["x0", "x1", "x2"]),
+    };
+    // The C library is not traced, and a staged WQE reaches the ring through it.
+    if effects == [Effect::Call] && instruction.contains("<memcpy@") {
+        let [to, from, bytes] = arguments.map(registers);
+        effects
+            .extend([Effect::Load { address: from, bytes }, Effect::Store { address: to, bytes }]);
     }
+    effects
 }
 
 fn starts_with_any(text: &str, prefixes: &[&str]) -> bool {
@@ -186,6 +195,7 @@ fn addresses_and_widths_follow_the_manuals() {
     check(Arch::Aarch64, "st1 {v0.16b-v3.16b}, [x0]", &[store(0x1000, 64)]);
     check(Arch::Aarch64, "ld1 {v2.s}[1], [x0]", &[load(0x1000, 4)]);
     check(Arch::Aarch64, "mov v0.d[1], x0", &[]);
+    check(Arch::Aarch64, "bl 400 <memcpy@plt>", &[Effect::Call, load(3, 3), store(0x1000, 3)]);
     let nothing = Orders { stores: false, loads: false, flushes: false };
     check(Arch::Aarch64, "dmb ish", &[Effect::Barrier(nothing)]);
 }

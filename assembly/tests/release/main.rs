@@ -13,19 +13,20 @@ use std::sync::LazyLock;
 
 use program::Program;
 use rules::Verdict;
-use trace::Run;
+use trace::{Event, Run};
 
 static PROGRAM: LazyLock<Program> = LazyLock::new(|| {
     Program::read(std::env::var_os("PROBE").unwrap_or(env!("CARGO_BIN_EXE_probe").into()).into())
 });
 static RUNS: LazyLock<Vec<Run>> = LazyLock::new(|| trace::trace(&PROGRAM));
 
-/// The cases that may take a general path, out of line, and whether in their post or their poll.
+/// The cases that may make more calls, and whether in their post or their poll.
 const CALLERS: &[(&str, bool)] = &[
-    // Its queue is so short that each round must ask for room again.
+    // Its queue is so short that many of its WQEs are staged.
     ("wrapping", true),
-    // A CQE that retires several requests.
+    // Its first round polls one CQE, which leaves the first batch for this one to open.
     ("signal64", false),
+    // A call opens each run.
     ("poll_compressed", false),
 ];
 
@@ -69,6 +70,15 @@ release_tests! {
         hold(rules::blueflame_stores, |_| true);
     }
 
+    fn only_a_pinned_qp_on_x86_64_has_no_barrier_after_a_copy() {
+        hold(rules::flush_after_copy, |run| run.copies > 0 && run.is_pinned());
+        hold(rules::flush_after_copy, |run| run.copies > 0 && !run.is_pinned());
+    }
+
+    fn on_aarch64_nothing_comes_between_the_stores_of_a_block() {
+        hold(rules::contiguous_stores, |run| run.copies > 0);
+    }
+
     fn the_doorbell_page_is_never_read() {
         hold(rules::doorbell_page_unread, |_| true);
     }
@@ -81,6 +91,11 @@ release_tests! {
         hold(rules::no_call, |run| run.is_hot && !CALLERS.contains(&(&run.case, run.is_post)));
     }
 
+    fn the_rules_see_a_staged_wqe() {
+        let is_staged = |run: &Run| run.events.iter().any(|(_, it)| *it == Event::StagedCommit);
+        assert!(RUNS.iter().any(|run| run.case == "wrapping" && is_staged(run)));
+    }
+
     fn the_hot_path_takes_no_lock() {
         hold(rules::no_lock, |run| run.is_warm);
     }
@@ -91,8 +106,8 @@ release_tests! {
             let callee = PROGRAM.instructions.get(address).and_then(|text| PROGRAM.callee(text));
             callee.is_some_and(|callee| is_panic(&callee.name))
         });
-        let (cases_own, drivers): (Vec<_>, Vec<_>) =
-            panics.map(place).partition(|place| place.contains("benches/cost/"));
+        let is_own = |place: &String| place.contains("benches/cost/") || place.contains("assembly/src/");
+        let (cases_own, drivers): (Vec<_>, Vec<_>) = panics.map(place).partition(is_own);
         assert!(!cases_own.is_empty(), "not even the cases' own `expect`s were found");
         assert!(drivers.is_empty(), "the driver may panic{}", drivers.join("\nand"));
     }

@@ -3,7 +3,7 @@
 use crate::decode::Orders;
 use crate::program::Arch;
 use crate::rules::{self, Verdict};
-use crate::trace::Event::{self, Barrier, Call, Load, Locked, Store};
+use crate::trace::Event::{self, Barrier, Call, Load, Locked, StagedCommit, Store};
 use crate::trace::Memory::{CqRecord, Cqes, DoorbellPage, SendRecord, Wqes};
 use crate::trace::Run;
 use crate::{RUNS, release_tests};
@@ -25,6 +25,7 @@ fn catches(
 }
 
 const POST: (&str, bool) = ("post_ring", true);
+const PINNED: (&str, bool) = ("pinned", true);
 const POLL: (&str, bool) = ("poll_receive", false);
 
 macro_rules! first {
@@ -107,11 +108,53 @@ release_tests! {
         });
     }
 
+    fn a_wrong_barrier_after_a_copy_is_caught() {
+        let unflush = |events: &mut Events| {
+            let doorbell = first!(events, Store(DoorbellPage, ..));
+            weaken(&mut events[doorbell..], |orders| orders.flushes = false);
+        };
+        catches(rules::flush_after_copy, POST, "no flush after a copy", unflush);
+        // Pinning spares no 8-byte doorbell its flush.
+        catches(rules::doorbell_order, ("pinned_batch", true), "no flush after the doorbell", unflush);
+        catches(rules::doorbell_order, PINNED, "no flush before the doorbell", |events| {
+            weaken(events, |orders| orders.flushes = false);
+        });
+        if RUNS[0].arch == Arch::Aarch64 {
+            return catches(rules::flush_after_copy, PINNED, "no flush after a copy", unflush);
+        }
+        catches(rules::flush_after_copy, PINNED, "a pinned QP has a barrier after its copy", |events| {
+            let flush = first!(events, Barrier(_));
+            let last = first!(events, Store(DoorbellPage, to, bytes) if (to + bytes) % 64 == 0);
+            events.insert(last + 1, events[flush]);
+        });
+    }
+
+    fn a_broken_run_of_stores_is_caught_on_aarch64() {
+        if RUNS[0].arch == Arch::X86_64 {
+            return;
+        }
+        let complaint = "an instruction comes between the stores of a block";
+        catches(rules::contiguous_stores, POST, complaint, |events| {
+            let second = first!(events, Store(DoorbellPage, to, _) if to % 64 != 0);
+            // A load takes the store's place, and moves it on.
+            events.insert(second, (events[second].0, Load(Wqes, 0, 32)));
+            events[second + 1].0 += 4;
+        });
+        catches(rules::contiguous_stores, POST, "the stores of a block do not ascend", |events| {
+            let second = first!(events, Store(DoorbellPage, to, _) if to % 64 != 0);
+            (events[second - 1].1, events[second].1) = (events[second].1, events[second - 1].1);
+        });
+    }
+
     fn a_read_of_the_page_a_call_and_a_lock_are_caught() {
         let add = |event| move |events: &mut Events| events.push((0, event));
         let read = Load(DoorbellPage, 0, 8);
         catches(rules::doorbell_page_unread, POST, "the doorbell page is read", add(read));
         catches(rules::no_call, POST, "the hot path makes a call", add(Call));
+        catches(rules::no_call, POST, "WQEs are staged too often", |events| {
+            let records = events.iter_mut().filter(|(_, it)| matches!(it, Store(SendRecord, ..)));
+            records.step_by(8).for_each(|(_, event)| *event = StagedCommit);
+        });
         catches(rules::no_lock, POST, "the hot path has an atomic read-modify-write", add(Locked));
     }
 }

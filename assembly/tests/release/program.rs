@@ -52,7 +52,7 @@ pub(crate) struct Function {
 impl Function {
     /// Whether it is the benchmark's side of a case, with the driver's hot path inlined.
     pub(crate) fn is_case(&self) -> bool {
-        self.name.starts_with("probe::ours::")
+        self.name.starts_with("probe::ours::") || self.name == "probe::pinned::post"
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::decode::Orders;
 use crate::program::Arch;
-use crate::trace::Event::{self, Barrier, Call, Load, Locked, Store};
+use crate::trace::Event::{self, Barrier, Call, Load, Locked, StagedCommit, Store};
 use crate::trace::Memory::{CqRecord, Cqes, DoorbellPage, RecvRecord, SendRecord, Wqes};
 use crate::trace::Run;
 
@@ -15,7 +15,18 @@ fn require(holds: bool, otherwise: &'static str, address: u64) -> Verdict {
     if holds { Ok(()) } else { Err((otherwise, address)) }
 }
 
-/// WQEs, a barrier, the doorbell record, a flush, the register, a flush.
+/// Whether a copy needs no flush after it. UCX too drops that only on x86-64, and only for
+/// `UCS_THREAD_MODE_SINGLE`. A QP that is `Send` is like its `SERIALIZED` mode, which keeps it.
+fn copies_drain_alone(run: &Run) -> bool {
+    run.is_pinned() && run.arch == Arch::X86_64
+}
+
+/// Whether it is the last store of a block of the register.
+fn ends_block(event: Event) -> bool {
+    matches!(event, Store(DoorbellPage, to, bytes) if (to + bytes) % 64 == 0)
+}
+
+/// WQEs, a barrier, the doorbell record, a flush, the register, and a flush if that needs one.
 pub(crate) fn doorbell_order(run: &Run) -> Verdict {
     #[derive(Clone, Copy, PartialEq)]
     enum Last {
@@ -25,11 +36,16 @@ pub(crate) fn doorbell_order(run: &Run) -> Verdict {
         Record,
         RecordAndFlush,
         Register,
+        /// Whole blocks of a copy that needs no flush.
+        Drained,
     }
     let wqe = if run.arch == Arch::X86_64 { Last::WqeAndBarrier } else { Last::Wqe };
     let (mut last, mut doorbells, mut records) = (Last::Nothing, 0, 0);
     for &(address, event) in &run.events {
         let fault = |what| Err((what, address));
+        if last == Last::Drained && !matches!(event, Load(..) | Store(DoorbellPage, ..)) {
+            (last, doorbells) = (Last::Nothing, doorbells + 1);
+        }
         last = match (last, event) {
             (Last::Wqe, Barrier(Orders { stores: true, .. })) => Last::WqeAndBarrier,
             (Last::Record, Barrier(Orders { flushes: true, .. })) => Last::RecordAndFlush,
@@ -37,7 +53,13 @@ pub(crate) fn doorbell_order(run: &Run) -> Verdict {
                 doorbells += 1;
                 Last::Nothing
             }
-            (Last::RecordAndFlush | Last::Register, Store(DoorbellPage, ..)) => Last::Register,
+            (Last::RecordAndFlush | Last::Register | Last::Drained, Store(DoorbellPage, ..)) => {
+                if copies_drain_alone(run) && ends_block(event) {
+                    Last::Drained
+                } else {
+                    Last::Register
+                }
+            }
             (Last::Record, Store(DoorbellPage, ..)) => {
                 return fault("no flush before the doorbell");
             }
@@ -59,6 +81,9 @@ pub(crate) fn doorbell_order(run: &Run) -> Verdict {
             }
             _ => last,
         };
+    }
+    if last == Last::Drained {
+        (last, doorbells) = (Last::Nothing, doorbells + 1);
     }
     let end = run.events.last().map_or(0, |&(address, _)| address);
     require(last != Last::Register, "no flush after the doorbell", end)?;
@@ -91,6 +116,45 @@ pub(crate) fn blueflame_stores(run: &Run) -> Verdict {
         previous = Some(start);
     }
     require(copies >= run.copies, "a lone WQE was not copied", 0)
+}
+
+/// A flush follows each copy, unless it needs none. Then no barrier may, since on a card that waits.
+pub(crate) fn flush_after_copy(run: &Run) -> Verdict {
+    let mut copies = 0;
+    // What lies between one doorbell record and the next.
+    for doorbell in run.events.split(|(_, event)| matches!(event, Store(SendRecord, ..))) {
+        let Some(last) = doorbell.iter().rposition(|&(_, event)| ends_block(event)) else {
+            continue;
+        };
+        let mut barriers = doorbell[last..].iter().filter(|(_, event)| matches!(event, Barrier(_)));
+        if !copies_drain_alone(run) {
+            let is_flushed =
+                barriers.any(|(_, it)| matches!(it, Barrier(Orders { flushes: true, .. })));
+            require(is_flushed, "no flush after a copy", doorbell[last].0)?;
+        } else if let Some(&(address, _)) = barriers.next() {
+            return Err(("a pinned QP has a barrier after its copy", address));
+        }
+        copies += 1;
+    }
+    require(copies >= run.copies, "a lone WQE was not copied", 0)
+}
+
+/// On aarch64 the stores of a block are neighbouring instructions, or they may not combine into one
+/// write. Each takes up where the one before it ended.
+pub(crate) fn contiguous_stores(run: &Run) -> Verdict {
+    const INSTRUCTION_BYTES: u64 = 4;
+    let mut previous = None;
+    for &(address, event) in run.events.iter().filter(|_| run.arch == Arch::Aarch64) {
+        let Store(DoorbellPage, to, bytes) = event else { continue };
+        if to % 64 != 0 {
+            let (before, end) = previous.unwrap_or_default();
+            require(to == end, "the stores of a block do not ascend", address)?;
+            let is_next = address == before + INSTRUCTION_BYTES;
+            require(is_next, "an instruction comes between the stores of a block", address)?;
+        }
+        previous = Some((address, to + bytes));
+    }
+    Ok(())
 }
 
 pub(crate) fn doorbell_page_unread(run: &Run) -> Verdict {
@@ -135,8 +199,13 @@ pub(crate) fn completion_order(run: &Run) -> Verdict {
     require(is_released == is_due, "the CQEs were not seen to be read and released", 0)
 }
 
+/// A post may call to commit a staged WQE, as at the ring's end or for a forced signal, but rarely.
 pub(crate) fn no_call(run: &Run) -> Verdict {
-    none(run, Call, "the hot path makes a call")
+    const POSTS_PER_COMMIT: usize = 16;
+    none(run, Call, "the hot path makes a call")?;
+    let mut commits = run.events.iter().filter(|&&(_, event)| event == StagedCommit);
+    let excess = commits.nth(run.messages / POSTS_PER_COMMIT);
+    excess.map_or(Ok(()), |&(address, _)| Err(("WQEs are staged too often", address)))
 }
 
 pub(crate) fn no_lock(run: &Run) -> Verdict {

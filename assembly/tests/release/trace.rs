@@ -29,6 +29,8 @@ pub(crate) enum Event {
     Barrier(Orders),
     /// Or a jump out of the case's function.
     Call,
+    /// The one call that a post may make, now and then.
+    StagedCommit,
     Locked,
 }
 
@@ -48,6 +50,13 @@ pub(crate) struct Run {
     pub(crate) copies: usize,
     /// Each with the address of its instruction.
     pub(crate) events: Vec<(u64, Event)>,
+}
+
+impl Run {
+    /// Whether its QP stays on its thread.
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.case.starts_with("pinned")
+    }
 }
 
 impl fmt::Display for Run {
@@ -88,7 +97,7 @@ fn build_libraries(arch: Arch, folder: &Path) {
 
 /// What a case may call. A doorbell that is rung anywhere else is missed, which fails the count.
 fn is_traced(function: &Function) -> bool {
-    let modules = ["send", "recv", "cq", "dma", "mmio", "qp::Core", "qp::QueuePair", "qp::control"];
+    let modules = ["queue", "cq", "dma", "mmio", "qp::Core", "qp::QueuePair", "qp::control"];
     function.is_case()
         || function.name == "probe::mark"
         || modules.iter().any(|module| function.name.contains(&format!("mlx5_direct::{module}")))
@@ -110,6 +119,7 @@ fn follow(program: &Program, log: impl BufRead) -> Vec<Vec<(u64, Effect)>> {
         Arch::Aarch64 => ("PC", "PSTATE="),
     };
     let (mut runs, mut is_inside, mut dump) = (Vec::<Vec<_>>::new(), false, String::new());
+    let mut is_committing = false;
     for line in log.lines().map(Result::unwrap) {
         if !line.trim_start().starts_with(['R', 'X', 'P']) {
             continue;
@@ -136,9 +146,17 @@ fn follow(program: &Program, log: impl BufRead) -> Vec<Vec<(u64, Effect)>> {
             let effects = decode(program.arch, &program.instructions[&address], &registers);
             let entry = (address == function.addresses.start && !function.is_case())
                 .then_some(Effect::Call);
-            runs.last_mut()
-                .unwrap()
-                .extend(entry.into_iter().chain(effects).map(|it| (address, it)));
+            let run = runs.last_mut().unwrap();
+            if function.is_case() {
+                is_committing = false;
+            } else if !is_committing && function.name.ends_with("::commit_staged") {
+                is_committing = true;
+                let site = run.pop_if(|(_, effect)| *effect == Effect::Call);
+                run.push((site.map_or(address, |(site, _)| site), Effect::StagedCommit));
+            }
+            let effects = entry.into_iter().chain(effects);
+            let effects = effects.filter(|&effect| !is_committing || effect != Effect::Call);
+            run.extend(effects.map(|effect| (address, effect)));
         }
     }
     runs
@@ -154,6 +172,7 @@ fn event(effect: Effect, memory: &[(Memory, Range<u64>)]) -> Option<Event> {
         Effect::Store { address, bytes } => Event::Store(find(address, bytes)?, address, bytes),
         Effect::Barrier(orders) => Event::Barrier(orders),
         Effect::Call => Event::Call,
+        Effect::StagedCommit => Event::StagedCommit,
         Effect::Locked => Event::Locked,
     })
 }
