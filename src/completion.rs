@@ -279,7 +279,10 @@ impl Completion {
     pub fn sender(&self) -> Option<Sender> {
         let Arrival { flags_rqpn, slid, ml_path, carrier, .. } = self.arrival;
         let cqe = Cqe { flags_rqpn, ..Cqe::default() };
-        (carrier == Carrier::Datagram).then(|| Sender {
+        if carrier != Carrier::Datagram {
+            return None;
+        }
+        Some(Sender {
             qpn: cqe.source_qpn(),
             lid: slid.get(),
             service_level: cqe.sl(),

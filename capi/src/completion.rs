@@ -1,5 +1,7 @@
 //! Completions, in the shape and the codes of `struct ibv_wc`.
 
+use std::mem::MaybeUninit;
+
 use mlx5_direct::{Completion, Operation, Status};
 
 /// The request succeeded. The statuses are IBV_WC_*'s.
@@ -56,6 +58,7 @@ const GRH_BYTES: u32 = 40;
 
 /// A request that has ended, laid out as `struct ibv_wc`. There is one for each receive, and for
 /// each send request that was signalled or failed.
+#[derive(Default)]
 #[repr(C)]
 pub struct mlx5d_wc {
     /// The request's.
@@ -90,26 +93,28 @@ pub struct mlx5d_wc {
 
 impl mlx5d_wc {
     #[inline(always)]
-    pub(crate) fn new(completion: &Completion) -> Self {
-        let (result, immediate, sender) =
-            (completion.result(), completion.immediate(), completion.sender());
-        let flag = |is_set, flag| if is_set { flag } else { 0 };
-        Self {
+    pub(crate) fn write(place: &mut MaybeUninit<Self>, completion: &Completion) {
+        let wc = place.write(Self {
             wr_id: completion.id(),
-            status: result.map_or_else(|failure| status(failure.status()), |_| MLX5D_WC_SUCCESS),
             opcode: opcode(completion.operation()),
-            vendor_err: result.err().map_or(0, |failure| failure.vendor_syndrome().into()),
-            byte_len: result.map_or(0, |len| len as u32 + sender.map_or(0, |_| GRH_BYTES)),
-            imm_data: immediate.unwrap_or(0).to_be(),
             qp_num: completion.qpn(),
-            src_qp: sender.map_or(0, |sender| sender.qpn),
-            wc_flags: flag(immediate.is_some(), MLX5D_WC_WITH_IMM)
-                | flag(sender.is_some_and(|sender| sender.has_grh), MLX5D_WC_GRH),
-            pkey_index: 0,
-            slid: sender.map_or(0, |sender| sender.lid),
-            sl: sender.map_or(0, |sender| sender.service_level),
-            dlid_path_bits: sender.map_or(0, |sender| sender.path_bits),
-            reserved: 0,
+            ..Self::default()
+        });
+        match completion.result() {
+            Ok(len) => wc.byte_len = len as u32,
+            Err(failure) => {
+                (wc.status, wc.vendor_err) = (status(failure.status()), failure.vendor_syndrome().into());
+            }
+        }
+        if let Some(sender) = completion.sender() {
+            wc.byte_len += GRH_BYTES;
+            wc.wc_flags = if sender.has_grh { MLX5D_WC_GRH } else { 0 };
+            (wc.src_qp, wc.slid) = (sender.qpn, sender.lid);
+            (wc.sl, wc.dlid_path_bits) = (sender.service_level, sender.path_bits);
+        }
+        if let Some(immediate) = completion.immediate() {
+            wc.imm_data = immediate.to_be();
+            wc.wc_flags |= MLX5D_WC_WITH_IMM;
         }
     }
 }

@@ -5,8 +5,7 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
 
-use mlx5_direct::{
-    CompletionChannel, CompletionQueue, CqBuilder, CqCounters, CqHandle, Operation, Wait, WakeOn,
+use mlx5_direct::{Completion, CompletionChannel, CompletionQueue, CqBuilder, CqCounters, CqHandle, Operation, Wait, WakeOn,
 };
 
 use crate::arguments::{array, create, destroy, raw, required, room, timeout};
@@ -150,26 +149,32 @@ pub unsafe extern "C" fn mlx5d_cq_raw(cq: *const mlx5d_cq) -> *mut ibv_cq {
 
 #[inline(always)]
 pub(crate) fn poll(cq: &mut CompletionQueue, room: &mut [MaybeUninit<mlx5d_wc>]) -> usize {
-    let (first, mut next) = (room.as_mut_ptr(), room.as_mut_ptr());
-    cq.poll_at_most(
-        room.len(),
-        #[inline(always)]
-        |completion| {
-            // C posts no `Buffer`, so there is nothing to drop.
-            let completion = ManuallyDrop::new(completion);
+    let first = room.as_mut_ptr();
+    let mut filling = Filling(first);
+    cq.poll_into(&mut filling, room.len());
+    // SAFETY: it went up from `first`, inside `room`.
+    unsafe { filling.0.offset_from_unsigned(first) }
+}
+
+/// The next place in a caller's array, which has room for all that a poll gives.
+struct Filling(*mut MaybeUninit<mlx5d_wc>);
+
+impl Extend<Completion> for Filling {
+    #[inline(always)]
+    fn extend<I: IntoIterator<Item = Completion>>(&mut self, completions: I) {
+        // C posts no `Buffer`, so there is nothing to drop.
+        let mut completions = ManuallyDrop::new(completions.into_iter());
+        while let Some(completion) = completions.next().map(ManuallyDrop::new) {
             // The NOP that signals a tail shows if it fails, but it is not the caller's request.
-            if completion.result().is_err() && completion.operation() == Operation::Nop {
-                return;
+            if completion.result().is_ok() || completion.operation() != Operation::Nop {
+                // SAFETY: there is room.
+                unsafe {
+                    mlx5d_wc::write(&mut *self.0, &completion);
+                    self.0 = self.0.add(1);
+                }
             }
-            // SAFETY: the driver gives no more completions than there is room for.
-            unsafe {
-                (*next).write(mlx5d_wc::new(&completion));
-                next = next.add(1);
-            }
-        },
-    );
-    // SAFETY: `next` went up from `first`, inside `room`.
-    unsafe { next.offset_from_unsigned(first) }
+        }
+    }
 }
 
 /// Writes up to `max` completions, and gives their number. It never waits, and gives at most 64 at a

@@ -152,14 +152,14 @@ impl From<Error> for Code {
 impl From<PostError> for Code {
     #[inline(always)]
     fn from(error: PostError) -> Self {
-        Self::refusal(error, None)
+        Self::refusal(error)
     }
 }
 
 impl Code {
     #[cold]
     #[inline(never)]
-    pub(crate) fn refusal(error: PostError, index: Option<usize>) -> Self {
+    fn refusal(error: PostError) -> Self {
         let code = match error {
             PostError::Full | PostError::CqFull => MLX5D_ERR_FULL,
             PostError::ChainTooLong => MLX5D_ERR_BATCH_TOO_LONG,
@@ -172,7 +172,19 @@ impl Code {
             PostError::Unsupported(_) => MLX5D_ERR_UNSUPPORTED,
             _ => MLX5D_ERR_INVALID,
         };
-        Self::note(code, Cause::Refusal(error, index))
+        Self::note(code, Cause::Refusal(error, None))
+    }
+
+    /// Names the request of a batch that was just refused.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn at(self, index: usize) -> Self {
+        let _ = LAST.try_with(|last| {
+            if let Some(Cause::Refusal(_, at)) = &mut last.borrow_mut().cause {
+                *at = Some(index);
+            }
+        });
+        self
     }
 }
 

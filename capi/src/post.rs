@@ -4,6 +4,7 @@
 //! jump. Each has the safety contract of `mlx5d_qp_post`.
 
 use std::ffi::c_int;
+use std::{hint, ptr};
 
 use mlx5_direct::QueuePair;
 
@@ -102,18 +103,22 @@ unsafe extern "C" fn post_chain<T: Opcodes>(
 ) -> c_int {
     status(|| {
         // SAFETY: passed on to the caller.
-        let mut rest = unsafe { array(first, count, "sends") }?.iter();
-        let posted = qp.try_chain(
+        let sends = unsafe { array(first, count, "sends") }?;
+        qp.try_chain(
             #[inline(always)]
             |chain| {
-                for send in &mut rest {
-                    // SAFETY: passed on to the caller.
-                    unsafe { request::post(chain, send) }?;
+                // A request of any kind needs all the registers, so the chain is better kept in memory.
+                let chain = hint::black_box(chain);
+                for send in sends {
+                    // SAFETY: passed on to the caller. The request is one of those from `first`.
+                    unsafe {
+                        request::post(chain, send)
+                            .map_err(|code| code.at(ptr::from_ref(send).offset_from_unsigned(first)))?;
+                    }
                 }
-                Ok(())
+                Ok::<_, Code>(())
             },
-        );
-        posted.map_err(|error| Code::refusal(error, (count - rest.len()).checked_sub(1)))?;
+        )?;
         if ring {
             qp.ring();
         }

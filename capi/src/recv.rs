@@ -49,12 +49,11 @@ unsafe fn entries(
 ) -> Result<impl Iterator<Item = (u64, Sge)>> {
     // SAFETY: passed on to the caller.
     let recvs = unsafe { array(recvs, count, "recvs") }?;
-    match (recvs.iter().map(|recv| recv.data.length).max(), i32::MAX as u32) {
-        (Some(len), max) if len > max => {
-            Err(PostError::MessageTooLong { len: len.into(), max }.into())
-        }
-        _ => Ok(recvs.iter().map(|recv| (recv.wr_id, recv.data.sge()))),
+    let (lengths, max) = (recvs.iter().map(|recv| recv.data.length), i32::MAX as u32);
+    if lengths.clone().fold(0, |bits, len| bits | len) > max {
+        return Err(PostError::MessageTooLong { len: lengths.max().unwrap_or(0).into(), max }.into());
     }
+    Ok(recvs.iter().map(|recv| (recv.wr_id, recv.data.sge())))
 }
 
 /// Posts one receive into a list of `num_sge` ranges, which may be 0. It takes effect at once, and

@@ -11,12 +11,11 @@ use crate::address::mlx5d_destination;
 use crate::memory::mlx5d_sge;
 use crate::send::*;
 
-type Posted<T = ()> = Result<T, PostError>;
+/// Each refusal becomes a code where it arises, so that no path carries the fields of an error.
+type Posted<T = ()> = crate::error::Result<T>;
 
 /// The most ranges of an inline request.
 const PIECES: usize = 32;
-/// No WQE has more segments.
-const LONGEST_LIST: usize = 63;
 const FLAGS: u16 =
     MLX5D_SEND_FENCE | MLX5D_SEND_SIGNALED | MLX5D_SEND_SOLICITED | MLX5D_SEND_INLINE;
 const LACKING: PostError =
@@ -34,15 +33,15 @@ pub(crate) trait Opcodes: Sized {
     ) -> Posted<Request<'q, kind::Message>>;
 
     fn write<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Posted<Request<'q, kind::Message>> {
-        Err(LACKING)
+        refuse(LACKING)
     }
 
     fn read<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Posted<Request<'q, kind::Read>> {
-        Err(LACKING)
+        refuse(LACKING)
     }
 
     fn atomic<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Posted<Request<'q, kind::Atomic>> {
-        Err(LACKING)
+        refuse(LACKING)
     }
 }
 
@@ -67,7 +66,7 @@ impl<'q> To<'q> {
     fn ud(self) -> Posted<&'q Destination> {
         match self.destination() {
             Some(mlx5d_destination::Ud(destination)) => Ok(destination),
-            _ => Err(PostError::Invalid("`destination` must be one that a UD QP has made")),
+            _ => refuse(PostError::Invalid("`destination` must be one that a UD QP has made")),
         }
     }
 
@@ -75,7 +74,7 @@ impl<'q> To<'q> {
     fn dc(self) -> Posted<&'q Destination<Dc>> {
         match self.destination() {
             Some(mlx5d_destination::Dc(destination)) => Ok(destination),
-            _ => Err(PostError::Invalid("`destination` must be one that a DC QP has made")),
+            _ => refuse(PostError::Invalid("`destination` must be one that a DC QP has made")),
         }
     }
 }
@@ -126,9 +125,6 @@ opcodes!(Dc: |queue, to|
 /// The request's pointers must be null or valid, and its memory must stay as `mlx5d_qp_post` says.
 #[inline(always)]
 pub(crate) unsafe fn post<T: Opcodes>(queue: &mut impl PostSend<T>, send: &mlx5d_send) -> Posted {
-    if send.flags & !FLAGS != 0 {
-        return refuse(PostError::Invalid("`flags` has bits that are no MLX5D_SEND_*"));
-    }
     let (to, is_inline) = (To(send), send.flags & MLX5D_SEND_INLINE != 0);
     // SAFETY: passed on to the caller.
     unsafe {
@@ -141,9 +137,9 @@ pub(crate) unsafe fn post<T: Opcodes>(queue: &mut impl PostSend<T>, send: &mlx5d
                 refuse(PostError::Invalid("`opcode` is not an MLX5D_WR_*"))
             }
             _ if is_inline => refuse(PostError::Invalid("a READ or an atomic cannot be inline")),
-            MLX5D_WR_RDMA_READ => match (flag(T::read(queue, to)?, send), send.num_sge) {
-                (request, 0) => request.scatter_raw(&[send.data.sge()]),
-                (request, _) => request.scatter_raw(mlx5d_sge::list(sg_list(send)?)),
+            MLX5D_WR_RDMA_READ => match (flag(T::read(queue, to)?, send)?, send.num_sge) {
+                (request, 0) => Ok(request.scatter_raw(&[send.data.sge()])?),
+                (request, _) => Ok(request.scatter_raw(mlx5d_sge::list(sg_list(send)?))?),
             },
             _ => {
                 let list =
@@ -153,56 +149,52 @@ pub(crate) unsafe fn post<T: Opcodes>(queue: &mut impl PostSend<T>, send: &mlx5d
                         "an atomic needs one range of 8 bytes for the old value",
                     ));
                 };
-                flag(T::atomic(queue, to)?, send).into_raw(addr, lkey).map_err(
-                    |error| match error {
-                        PostError::Unsupported(_) => NO_ATOMICS,
-                        error => error,
-                    },
-                )
+                match flag(T::atomic(queue, to)?, send)?.into_raw(addr, lkey) {
+                    Ok(()) => Ok(()),
+                    Err(PostError::Unsupported(_)) => refuse(NO_ATOMICS),
+                    Err(error) => refuse(error),
+                }
             }
         }
     }
 }
 
-/// An `Err` on a rare path, which the compiler then lays out of line.
-#[cold]
 #[inline(always)]
 fn refuse<T>(error: PostError) -> Posted<T> {
-    Err(error)
+    Err(error.into())
 }
 
 /// # Safety
 /// As for [`post`].
 #[inline(always)]
 unsafe fn sg_list(send: &mlx5d_send) -> Posted<&[mlx5d_sge]> {
-    match send.num_sge as usize {
-        _ if send.sg_list.is_null() => refuse(PostError::Invalid("`sg_list` is null")),
-        // The driver adds a list up before it counts it.
-        count if count > LONGEST_LIST => {
-            refuse(PostError::TooManySges { count, max: LONGEST_LIST })
-        }
-        // SAFETY: passed on to the caller.
-        count => Ok(unsafe { slice::from_raw_parts(send.sg_list, count) }),
+    if send.sg_list.is_null() {
+        return refuse(PostError::Invalid("`sg_list` is null"));
     }
+    // SAFETY: passed on to the caller.
+    Ok(unsafe { slice::from_raw_parts(send.sg_list, send.num_sge as usize) })
 }
 
 /// # Safety
 /// As for [`post`].
 #[inline(always)]
 unsafe fn post_message(request: Request<'_, kind::Message>, send: &mlx5d_send) -> Posted {
-    let mut request = flag(request, send);
+    let mut request = signal(request, send);
+    if send.flags & !(MLX5D_SEND_SIGNALED | MLX5D_SEND_INLINE) != 0 {
+        request = fence(request, send)?;
+        if send.flags & MLX5D_SEND_SOLICITED != 0 {
+            request = request.solicited();
+        }
+    }
     if matches!(send.opcode, MLX5D_WR_RDMA_WRITE_WITH_IMM | MLX5D_WR_SEND_WITH_IMM) {
         request = request.immediate(u32::from_be(send.imm_data));
-    }
-    if send.flags & MLX5D_SEND_SOLICITED != 0 {
-        request = request.solicited();
     }
     // SAFETY: passed on to the caller.
     unsafe {
         match (send.flags & MLX5D_SEND_INLINE != 0, send.num_sge) {
-            (false, 0) => request.gather_raw(&[send.data.sge()]),
-            (false, _) => request.gather_raw(mlx5d_sge::list(sg_list(send)?)),
-            (true, 0) => request.inline(bytes(send.data)?),
+            (false, 0) => request.gather_raw(&[send.data.sge()])?,
+            (false, _) => request.gather_raw(mlx5d_sge::list(sg_list(send)?))?,
+            (true, 0) => request.inline(bytes(send.data)?)?,
             (true, _) => {
                 let (list, mut pieces) = (sg_list(send)?, [MaybeUninit::uninit(); PIECES]);
                 if list.len() > PIECES {
@@ -211,15 +203,31 @@ unsafe fn post_message(request: Request<'_, kind::Message>, send: &mlx5d_send) -
                 for (piece, &range) in pieces.iter_mut().zip(list) {
                     piece.write(bytes(range)?);
                 }
-                request.inline_pieces(slice::from_raw_parts(pieces.as_ptr().cast(), list.len()))
+                request.inline_pieces(slice::from_raw_parts(pieces.as_ptr().cast(), list.len()))?;
             }
         }
     }
+    Ok(())
 }
 
 #[inline(always)]
-fn flag<'q, K>(request: Request<'q, K>, send: &mlx5d_send) -> Request<'q, K> {
-    let request = if send.flags & MLX5D_SEND_FENCE == 0 { request } else { request.fence() };
+fn flag<'q, K>(request: Request<'q, K>, send: &mlx5d_send) -> Posted<Request<'q, K>> {
+    let request = signal(request, send);
+    if send.flags & !MLX5D_SEND_SIGNALED == 0 { Ok(request) } else { fence(request, send) }
+}
+
+/// Few requests get here, so the flags are checked here too.
+#[cold]
+#[inline(always)]
+fn fence<'q, K>(request: Request<'q, K>, send: &mlx5d_send) -> Posted<Request<'q, K>> {
+    if send.flags & !FLAGS != 0 {
+        return refuse(PostError::Invalid("`flags` has bits that are no MLX5D_SEND_*"));
+    }
+    Ok(if send.flags & MLX5D_SEND_FENCE == 0 { request } else { request.fence() })
+}
+
+#[inline(always)]
+fn signal<'q, K>(request: Request<'q, K>, send: &mlx5d_send) -> Request<'q, K> {
     match send.flags & MLX5D_SEND_SIGNALED {
         0 => request.id(send.wr_id),
         _ => request.signaled(send.wr_id),

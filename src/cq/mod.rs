@@ -3,7 +3,7 @@
 mod builder;
 mod channel;
 
-use std::convert::Infallible;
+use std::convert::{Infallible, identity};
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
@@ -54,8 +54,9 @@ impl CompletionQueue {
     /// As [`poll`](Self::poll), but gives no more than `max`.
     #[inline(always)]
     pub fn poll_at_most(&mut self, max: usize, mut handle: impl FnMut(Completion)) -> usize {
-        let Ok(count) = self.poller.poll::<Infallible>(
+        let Ok(count) = self.poller.poll::<_, Infallible>(
             max,
+ identity,
             #[inline(always)]
             |completion| {
                 handle(completion);
@@ -73,20 +74,26 @@ impl CompletionQueue {
         max: usize,
         handle: impl FnMut(Completion) -> Result<(), E>,
     ) -> Result<usize, E> {
-        self.poller.poll(max, handle)
+        self.poller.poll(max, identity, handle)
     }
 
     /// Takes one completion, if one is ready. The CQ is not borrowed while the caller handles it.
     #[inline(always)]
     pub fn poll_one(&mut self) -> Option<Completion> {
-        self.poller.poll(1, Err).err()
+        self.poller.poll_one()
     }
 
     /// Appends up to `max` completions, and no more than 64, to a `Vec` or any other collection. Gives
     /// their number.
     #[inline(always)]
     pub fn poll_into(&mut self, completions: &mut impl Extend<Completion>, max: usize) -> usize {
-        self.poll_at_most(max, |completion| completions.extend([completion]))
+        let Ok(count) = self.poller.poll::<_, Infallible>(
+            max,
+            #[inline(always)]
+            |completion| completions.extend([completion]),
+            Ok,
+        );
+        count
     }
 
     /// Whether a poll would certainly find nothing. It only looks, so it takes no registers from its

@@ -50,8 +50,7 @@ pub(crate) unsafe fn copy_in(mut bytes: &[u8], mut to: *mut u8) {
     }
 }
 
-/// Copies a message's bytes. Up to a BlueFlame copy's length it makes no call, which would cost more
-/// than the copy.
+/// Copies a message's bytes. It makes no call, around which its caller would keep much on the stack.
 ///
 /// # Safety
 /// `to` must be writable for `bytes.len()` bytes, and no Rust reference may point there.

@@ -22,12 +22,13 @@ impl Cursor {
     pub(super) unsafe fn commit_staged(
         &mut self,
         start: *mut u8,
+        len: u64,
         room: i64,
         metadata: Metadata,
         held: Held,
     ) -> Result<(), Refused> {
         let (context, seq) = (self.context(), self.producer.seq);
-        if let Err(error) = context.admit(seq, self.chain_start, metadata.len, room) {
+        if let Err(error) = context.admit(seq, self.chain_start, len, room) {
             return Err(Refused::new(error, held.into_buffer()));
         }
         // SAFETY: passed on to the caller.
@@ -95,7 +96,7 @@ impl SendContext {
         &self,
         seq: u64,
         chain_start: u64,
-        len: u32,
+        len: u64,
         room: i64,
     ) -> Result<(), PostError> {
         let (reservation, state) = (&self.reservation, &self.queue().state);
@@ -103,18 +104,8 @@ impl SendContext {
             && let Some(fault) = self.fault.get()
         {
             fault
-        } else if len != 0 && i64::from(len) > self.real(room) {
-            match self.transport {
-                Transport::Ud => self.too_long(len.into(), room),
-                Transport::Ethernet => {
-                    let max = self.limits.offloads.max_tso;
-                    let header = self.real(room) - i64::from(max);
-                    PostError::MessageTooLong { len: (i64::from(len) - header) as u64, max }
-                }
-                _ => {
-                    PostError::OutOfBounds { len: len.into(), room: self.real(room).max(0) as u64 }
-                }
-            }
+        } else if len != 0 && len.cast_signed() > self.real(room) {
+            self.too_long(len, self.real(room).max(0) as u32)
         } else if !state.is(QpState::Ready) {
             PostError::WrongState(state.get())
         } else if let tail = self.queue().tail()
@@ -146,22 +137,15 @@ impl SendContext {
         }
     }
 
-    /// The error of a message that is longer than the port, or a datagram's path, carries.
-    #[cold]
-    pub(super) fn too_long(&self, len: u64, room: i64) -> PostError {
+    /// The error of a message that is longer than its `room`: what the port carries and the target takes.
+    fn too_long(&self, len: u64, room: u32) -> PostError {
+        let (max, max_tso) = (self.limits.message, self.limits.offloads.max_tso);
         match self.transport {
-            Transport::Ud => {
-                PostError::AboveMtu { len, mtu: self.limits.message.min(self.real(room) as u32) }
-            }
-            _ => PostError::MessageTooLong { len, max: self.limits.message },
-        }
-    }
-
-    #[cold]
-    pub(super) fn too_long_inline(&self, len: usize, room: i64) -> PostError {
-        match self.limits.inline {
-            max if len > max => PostError::InlineTooLong { len, max },
-            _ => self.too_long(len as u64, room),
+            Transport::Ud => PostError::AboveMtu { len, mtu: room },
+            _ if len > max.into() => PostError::MessageTooLong { len, max },
+            // The room of a TSO request is its header and the most payload.
+            Transport::Ethernet => PostError::MessageTooLong { len: len - u64::from(room - max_tso), max: max_tso },
+            _ => PostError::OutOfBounds { len, room: room.into() },
         }
     }
 

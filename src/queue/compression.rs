@@ -10,7 +10,8 @@ use mlx5_hwdefs::{Cqe, CqeFormat, CqeTail, MiniCqe};
 
 use super::poll::Found;
 use super::slot::SLOT_BYTES;
-use super::table::{Kind, Table, tail};
+use super::table::{Entry, Kind, Table, tail};
+use crate::completion::Arrival;
 use crate::dma::CqRing;
 
 const PER_ARRAY: usize = MiniCqe::PER_ARRAY as usize;
@@ -78,11 +79,15 @@ impl Run {
         // SAFETY: passed on to the caller.
         let (entry, mini) =
             unsafe { (table.at(self.entry), self.arrays.as_flattened().get_unchecked(nth)) };
-        entry.found(
-            Kind::Received,
-            (self.counter + nth) * SLOT_BYTES,
-            &Cqe { byte_cnt: mini.byte_cnt, ..self.title },
-        )
+        let offset = (self.counter + nth) * SLOT_BYTES;
+        Found { entry, kind: Kind::Received, offset, bytes: mini.byte_cnt.get() }
+    }
+
+    /// What the receives of a run have in common.
+    #[inline(always)]
+    pub(super) fn arrival(&self, entry: &Entry) -> Arrival {
+        let op_own = Kind::Received.op_own(self.title.op_own);
+        Arrival::new(&Cqe { op_own, ..self.title }, entry.carrier)
     }
 
     /// The plain CQE that stands for a mini CQE.

@@ -10,18 +10,19 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::convert::identity;
 use std::mem;
 use std::sync::Arc;
 
 use mlx5_hwdefs::doorbell::CQ_INDEX_MASK;
-use mlx5_hwdefs::{Be32, CqeFormat, CqeOpcode, OpOwn};
+use mlx5_hwdefs::{Be32, Cqe, CqeFormat, CqeOpcode, OpOwn};
 
 use super::compression::Run;
 use super::control::{Flush, SlowPath};
 use super::retire::Outstanding;
 use super::slot::SLOT_BYTES;
 use super::table::{Entry, Kind, Table, tail};
-use super::verbs::Fetched;
+use super::verbs::{self, Fetched};
 use super::{Clock, CqShared, CqSpace, Source};
 use crate::completion::Arrival;
 use crate::dma::{CqRing, CqeRef, DoorbellRecord};
@@ -67,37 +68,42 @@ pub(crate) struct Poller {
 unsafe impl Send for Poller {}
 
 /// A success, and the QP that it is of.
+#[derive(Clone, Copy)]
 pub(super) struct Found<'p> {
     pub(super) entry: &'p Entry,
     pub(super) kind: Kind,
     /// The WQE counter times [`SLOT_BYTES`], plus anything below that or far above.
     pub(super) offset: usize,
-    /// These two mean something only for a receive.
+    /// It means something only for a receive.
     pub(super) bytes: u32,
-    pub(super) arrival: Arrival,
 }
 
 impl Found<'_> {
     /// # Safety
     /// The success must come from the device.
     #[inline(always)]
-    unsafe fn received(self, queue: Outstanding<'_>, is_write: bool) -> Option<Completion> {
-        let Self { entry, offset, bytes, arrival, .. } = self;
+    unsafe fn received(
+        self,
+        queue: Outstanding<'_>,
+        is_write: bool,
+        arrival: impl Fn() -> Arrival,
+    ) -> Option<Completion> {
+        let Self { entry, offset, bytes, .. } = self;
         let len = bytes.checked_sub(entry.grh_bytes)?;
         let (placed, grh_bytes) = if is_write { (0, 0) } else { (bytes, entry.grh_bytes) };
         // SAFETY: passed on to the caller.
         let (id, buffer) = unsafe { queue.receive(offset)?.received(placed, grh_bytes) }?;
-        Some(Completion::received(id, entry.qpn, len, is_write, arrival, buffer))
+        Some(Completion::received(id, entry.qpn, len, is_write, arrival(), buffer))
     }
 }
 
 /// What retiring for a CQE came to.
-pub(super) enum Step {
-    Consumed(Completion),
+pub(super) enum Step<V = Completion> {
+    Consumed(V),
     /// It is consumed, and only freed slots.
     Hidden,
     /// It retired a request before its own, and must be looked at again.
-    Earlier(Completion),
+    Earlier(V),
     /// Nothing has changed.
     Unresolved,
 }
@@ -166,76 +172,67 @@ impl Poller {
         !is_written && self.shared.slow_path().is_empty()
     }
 
-    /// Passes up to `max` completions to `handle`, or until that fails, and gives their number.
+    /// Passes up to `max` completions through `convert` to `handle`, or until that fails, and gives their
+    /// number. Each kind of CQE has a call of `convert` of its own, where what that kind fixes folds away.
     #[inline(always)]
-    pub(crate) fn poll<E>(
+    pub(crate) fn poll<V, E>(
         &mut self,
         max: usize,
-        mut handle: impl FnMut(Completion) -> Result<(), E>,
+        mut convert: impl FnMut(Completion) -> V,
+        mut handle: impl FnMut(V) -> Result<(), E>,
     ) -> Result<usize, E> {
-        /// Releases what was consumed if the handler panics.
-        struct Handling<'p>(&'p Poller);
+        /// Releases what was consumed if the handler fails or panics.
+        struct Polling<'p>(&'p mut Poller);
 
-        impl Drop for Handling<'_> {
+        impl Drop for Polling<'_> {
             #[inline(always)]
             fn drop(&mut self) {
                 self.0.release_early();
             }
         }
 
-        let max = max.min(CqSpace::BATCH as usize);
+        let (polling, max) = (Polling(self), max.min(CqSpace::BATCH as usize));
         let mut wanted = max;
-        while let Some(completion) = self.next(wanted, max) {
+        while wanted != 0 {
+            let Some(completion) = polling.0.next(wanted, max, &mut convert) else { break };
             wanted -= 1;
-            let handling = Handling(self);
-            let result = handle(completion);
-            mem::forget(handling);
-            if let Err(error) = result {
-                self.release_early();
-                return Err(error);
-            }
+            handle(completion)?;
         }
+        mem::forget(polling);
         if wanted != max {
             self.release();
         }
         Ok(max - wanted)
     }
 
+    #[inline(always)]
+    pub(crate) fn poll_one(&mut self) -> Option<Completion> {
+        let completion = self.next(1, 1, &mut identity)?;
+        self.release();
+        Some(completion)
+    }
+
     /// Gives the next of the `wanted` completions that are left of a poll for `max`.
     #[inline(always)]
-    fn next(&mut self, wanted: usize, max: usize) -> Option<Completion> {
-        if wanted == 0 {
-            return None;
-        }
+    fn next<V>(
+        &mut self,
+        wanted: usize,
+        max: usize,
+        convert: &mut impl FnMut(Completion) -> V,
+    ) -> Option<V> {
         loop {
             if self.next != self.end {
-                match self.retire_next() {
-                    Some(Step::Consumed(completion)) => {
-                        self.advance();
-                        return Some(completion);
-                    }
-                    Some(Step::Earlier(completion)) => return Some(completion),
-                    Some(Step::Hidden) => {
-                        cold();
-                        self.advance();
-                        self.release_early();
-                    }
+                match self.retire_next(convert) {
+                    Some(Step::Consumed(completion) | Step::Earlier(completion)) => return Some(completion),
+                    Some(Step::Hidden) => {}
                     Some(Step::Unresolved) if self.enter_run() => {}
                     None if self.shared.slow_path().is_empty() => return None,
                     _ => break,
                 }
             } else if self.copies > self.floor {
-                match self.retire_copy() {
-                    Step::Consumed(completion) => {
-                        self.copies -= 1;
-                        return Some(completion);
-                    }
-                    Step::Earlier(completion) => return Some(completion),
-                    Step::Hidden => {
-                        cold();
-                        self.copies -= 1;
-                        self.release_early();
-                    }
+                match self.retire_copy(convert) {
+                    Step::Consumed(completion) | Step::Earlier(completion) => return Some(completion),
+                    Step::Hidden => {}
                     Step::Unresolved => break,
                 }
             } else if !self.turn(wanted, wanted != max)? {
@@ -244,7 +241,31 @@ impl Poller {
         }
         cold();
         self.resolve(wanted);
-        self.resolved.take()
+        self.resolved.take().map(convert)
+    }
+
+    /// Has `consume` move past the CQE if the step consumed it, and only then converts the completion,
+    /// which may panic.
+    #[inline(always)]
+    fn finish<V>(
+        &mut self,
+        step: Step,
+        consume: fn(&mut Self),
+        convert: &mut impl FnMut(Completion) -> V,
+    ) -> Step<V> {
+        match step {
+            Step::Consumed(completion) => {
+                consume(self);
+                Step::Consumed(convert(completion))
+            }
+            Step::Earlier(completion) => Step::Earlier(convert(completion)),
+            Step::Hidden => {
+                consume(self);
+                self.release_early();
+                Step::Hidden
+            }
+            Step::Unresolved => Step::Unresolved,
+        }
     }
 
     #[inline(always)]
@@ -358,7 +379,7 @@ impl Poller {
 
     /// Retires for the next entry of the ring, or gives `None` if it is not written.
     #[inline(always)]
-    fn retire_next(&self) -> Option<Step> {
+    fn retire_next<V>(&mut self, convert: &mut impl FnMut(Completion) -> V) -> Option<Step<V>> {
         let cqe = self.next;
         let bits = tail::bits(cqe.tail()) ^ self.phase;
         if bits & tail::OWNER != 0 {
@@ -373,16 +394,20 @@ impl Poller {
             // SAFETY: the owner bit and the opcode show that the device has written the entry.
             unsafe {
                 if entry.is_sent(diff) {
-                    return Some(self.retire_plain(cqe, entry, Kind::Sent, diff));
+                    let step = self.retire_plain(cqe, entry, Kind::Sent, diff);
+return Some(self.finish(step, Self::advance, convert));
                 } else if entry.is_received(diff) {
-                    return Some(self.retire_plain(cqe, entry, Kind::Received, diff));
+                    let step = self.retire_plain(cqe, entry, Kind::Received, diff);
+return Some(self.finish(step, Self::advance, convert));
                 } else if entry.is_other_receive(diff) {
-                    return Some(self.retire_plain(cqe, entry, Kind::OtherReceive, diff));
+                    let step = self.retire_plain(cqe, entry, Kind::OtherReceive, diff);
+return Some(self.finish(step, Self::advance, convert));
                 } else if OpOwn(diff as u8).opcode() == CqeOpcode::INVALID {
                     return None;
                 } else if diff & tail::FORMAT != tail::FORMAT
                     && let Some(plain) = self.make_plain(cqe)
                 {
+                    cold();
                     (entry, diff) = plain;
                 } else {
                     return Some(Step::Unresolved);
@@ -397,21 +422,28 @@ impl Poller {
     unsafe fn retire_plain(&self, cqe: CqeRef, entry: &Entry, kind: Kind, diff: u64) -> Step {
         let offset = (diff >> (tail::COUNTER_SHIFT - SLOT_BYTES.ilog2())) as usize;
         // SAFETY: passed on to the caller.
-        unsafe { self.retire(entry.found(kind, offset, &cqe.load()), Entry::gated_for) }
+        unsafe {
+            let arrival = || Cqe { op_own: kind.op_own(OpOwn(diff as u8)), ..cqe.load() };
+            let found = Found { entry, kind, offset, bytes: cqe.load().byte_cnt.get() };
+            self.retire(found, || Arrival::new(&arrival(), entry.carrier), Entry::gated_for)
+        }
     }
 
     /// Retires for the next mini CQE or work completion.
     #[inline(always)]
-    fn retire_copy(&self) -> Step {
+    fn retire_copy<V>(&mut self, convert: &mut impl FnMut(Completion) -> V) -> Step<V> {
+        let consume = |this: &mut Self| this.copies -= 1;
         // SAFETY: there is a copy, and it comes from the device. The loop is held if the table changes.
         unsafe {
             if self.record.is_some() {
-                return self.retire(self.run.decode(&self.table, self.copies), Entry::gated_for);
+                let found = self.run.decode(&self.table, self.copies);
+let step = self.retire(found, || self.run.arrival(found.entry), Entry::gated_for);
+                return self.finish(step, consume, convert);
             }
-            match self.fetched.decode(&self.table, self.copies) {
-                Some(found) => self.retire(found, Entry::gated_for),
-                None => Step::Unresolved,
-            }
+            let wc = self.fetched.wc(self.copies);
+let Some(found) = verbs::decode(&self.table, wc) else { return Step::Unresolved };
+            let step = self.retire(found, #[inline(always)] || verbs::arrival(wc, found.entry.carrier), Entry::gated_for);
+            self.finish(step, consume, convert)
         }
     }
 
@@ -473,7 +505,7 @@ impl Poller {
     }
 
     /// Retires the request that a success names, or first an earlier one that must give a completion.
-    /// `queue` chooses the QP's queue for a kind of CQE.
+    /// `arrival` is called late, so that few values are live. `queue` chooses the QP's queue for a kind.
     ///
     /// # Safety
     /// The success must come from the device.
@@ -481,17 +513,17 @@ impl Poller {
     pub(super) unsafe fn retire<'p>(
         &self,
         found: Found<'p>,
+        arrival: impl Fn() -> Arrival,
         queue: impl Fn(&'p Entry, Kind) -> Outstanding<'p>,
     ) -> Step {
-        let Found { entry, kind, offset, arrival, .. } = found;
+        let Found { entry, kind, offset, .. } = found;
         match kind {
             // SAFETY: passed on to the caller.
-            Kind::Received => unsafe { found.received(queue(entry, kind), false) }
-                .map_or(Step::Unresolved, Step::Consumed),
+            Kind::Received => unsafe { found.received(queue(entry, kind), false, arrival) }.map_or(Step::Unresolved, Step::Consumed),
             Kind::OtherReceive => {
                 // SAFETY: passed on to the caller.
-                let received = unsafe { found.received(queue(entry, kind), arrival.is_write()) };
-                let Some(completion) = received else { return Step::Unresolved };
+let received = unsafe { found.received(queue(entry, kind), arrival().is_write(), arrival) };
+let Some(completion) = received else { return Step::Unresolved };
                 self.add_credits(u64::from(entry.lacks_credits).wrapping_neg());
                 Step::Consumed(completion)
             }

@@ -445,11 +445,16 @@ impl RecvQueue {
         // SAFETY: `refill` has found room, and the rest is passed on to the caller.
         unsafe {
             let write = |entries: &Entries, queue: &WorkQueue, place, (id, sge): (u64, Sge)| {
-                if sge.len.cast_signed() < 0 {
-                    return Err((id, sge));
+                let (list, metadata) = (iter::once((sge, sge.addr as usize)), receive(id, sge.len));
+                // One test finds both the lengths that are too long and 0, which takes no segment.
+                if sge.len.cast_signed() > 0 {
+                    return Ok(entries.write_raw(queue, place, list, metadata));
                 }
-                let list = iter::once((sge, sge.addr as usize));
-                Ok(entries.write_raw(queue, place, list, receive(id, sge.len)))
+                cold();
+                match sge.len {
+                    0 => Ok(entries.write_raw(queue, place, list.take(0), metadata)),
+                    _ => Err((id, sge)),
+                }
             };
             self.refill(sges, write, |_, (_, sge)| check_capacity(sge.len.into()).map(drop))
         }

@@ -10,6 +10,7 @@ use super::retire::Retirer;
 use super::slot::SLOT_BYTES;
 use super::table::{Entry, Kind};
 use super::{Direction, Poller, verbs};
+use crate::completion::Arrival;
 use crate::failure::GENERAL;
 use crate::{Completion, CqeTrace};
 
@@ -116,18 +117,20 @@ impl Poller {
         {
             return self.fail(entry, direction, Some(counter), TOO_LONG);
         }
-        self.succeeded(entry.found(Kind::any(direction), usize::from(counter) * SLOT_BYTES, cqe))
+        let (kind, offset) = (Kind::any(direction), usize::from(counter) * SLOT_BYTES);
+        let found = Found { entry, kind, offset, bytes: cqe.byte_cnt.get() };
+        self.succeeded(found, Arrival::new(cqe, entry.carrier))
     }
 
     /// Retires for a success that comes from the device.
-    pub(super) fn succeeded(&self, found: Found<'_>) -> Step {
+    pub(super) fn succeeded(&self, found: Found<'_>, arrival: Arrival) -> Step {
         let (entry, is_receive, counter) =
             (found.entry, found.kind != Kind::Sent, (found.offset / SLOT_BYTES) as u16);
         if is_receive && !entry.holds(counter) {
             return Step::Unresolved;
         }
         // SAFETY: it comes from the device.
-        match unsafe { self.retire(found, Entry::queue_for) } {
+        match unsafe { self.retire(found, || arrival, Entry::queue_for) } {
             Step::Unresolved if is_receive => {
                 self.fail(entry, Direction::Recv, Some(counter), TOO_LONG)
             }

@@ -195,15 +195,15 @@ impl Named<'_> {
     #[inline(always)]
     pub(super) unsafe fn sent_unless_quiet(self, qpn: u32) -> Option<Completion> {
         let Metadata { id, len, operation, flags, .. } = self.metadata();
-        if flags != SlotFlags::SIGNALED {
-            if !flags.is_quiet() {
-                // SAFETY: passed on to the caller.
-                return Some(unsafe { self.sent(qpn) });
-            }
-            self.free_send();
-            return None;
+        if flags.contains(SlotFlags::BUFFER) {
+            // SAFETY: passed on to the caller.
+            return Some(unsafe { self.sent(qpn) });
         }
         self.free_send();
+        if flags.is_quiet() {
+            cold();
+            return None;
+        }
         Some(Completion::new(id, qpn, operation, len, None))
     }
 

@@ -147,8 +147,6 @@ struct Block(UnsafeCell<[u8; WQEBB_BYTES]>);
 pub(crate) struct SendContext {
     /// The QP's number, as it lies in the first word of a control segment.
     pub(super) qpn_bits: u64,
-    /// The limit on inline bytes, or that on a message if it is lower.
-    pub(super) longest_inline: usize,
     /// The size of the largest WQE.
     pub(super) wqe_bytes: usize,
     pub(crate) domain: DomainId,
@@ -231,7 +229,6 @@ impl SendQueue {
         #[allow(clippy::arc_with_non_send_sync)]
         let context = Arc::new(SendContext {
             qpn_bits,
-            longest_inline: limits.inline.min(limits.message as usize),
             wqe_bytes: limits.ds * DS_BYTES,
             takes_scatter: queue.takes_scatter(),
             limits,

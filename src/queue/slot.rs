@@ -19,20 +19,23 @@ bitflags::bitflags! {
         /// A buffer moved in with this request.
         const BUFFER = 1;
         /// The buffer gets an atomic's reply in big-endian.
-        const SWAP = 1 << 1;
+        const SWAP = 1 << 2;
         /// The memory is a region's, which other threads may be reading.
-        const REGION = 1 << 2;
+        const REGION = 1 << 4;
         /// The caller asked for a completion of this send request.
         const SIGNALED = CtrlFlags::SIGNALED.bits();
         /// The device fills several SGEs, which are among the queue's targets.
-        const LIST = 1 << 4;
+        const LIST = 1 << 6;
     }
 }
 
 impl SlotFlags {
+    /// The other flags that a caller can set come along, and mean nothing here.
     #[inline(always)]
     pub(crate) fn from_ctrl(flags: CtrlFlags) -> Self {
-        Self::from_bits_retain(flags.bits()) & Self::SIGNALED
+        const SETTABLE: CtrlFlags = CtrlFlags::SIGNALED.union(CtrlFlags::SOLICITED).union(CtrlFlags::FENCE);
+        const { assert!(Self::all().bits() & SETTABLE.bits() == Self::SIGNALED.bits()) };
+        Self::from_bits_retain(flags.bits())
     }
 
     /// Whether the success of this send request gives no completion.

@@ -4,12 +4,11 @@
 
 use std::sync::Arc;
 
-use mlx5_hwdefs::{Cqe, CqeFormat, CqeOpcode, CqeTail, OpOwn, QUEUE_NUMBER_MASK};
+use mlx5_hwdefs::{CqeFormat, CqeOpcode, CqeTail, OpOwn, QUEUE_NUMBER_MASK};
 
-use super::poll::Found;
 use super::retire::{Outstanding, Retirer};
 use super::{Direction, Role, WorkQueue};
-use crate::completion::{Arrival, Carrier};
+use crate::completion::Carrier;
 
 /// The last 8 bytes of a CQE as one big-endian number. From the low bits they are `op_own`, the
 /// signature, the WQE counter, the QP number and the WQE's opcode.
@@ -79,6 +78,15 @@ impl Kind {
     pub(super) fn any(direction: Direction) -> Self {
         if direction == Direction::Send { Self::Sent } else { Self::OtherReceive }
     }
+
+    /// The last byte of a CQE of this kind, in a form that shows the compiler which opcodes it can have.
+    #[inline(always)]
+    pub(super) fn op_own(self, op_own: OpOwn) -> OpOwn {
+        match self {
+            Self::Received => OpOwn(op_own.0 & IMMEDIATE as u8 | tail::opcode(CqeOpcode::RESP_SEND) as u8),
+            _ => op_own,
+        }
+    }
 }
 
 impl Entry {
@@ -99,17 +107,6 @@ impl Entry {
     #[inline(always)]
     pub(super) fn is_other_receive(&self, diff: u64) -> bool {
         diff & self.recv_bits & !(tail::opcode(CqeOpcode::RESP_SEND_IMM) | tail::OWNER) == 0
-    }
-
-    #[inline(always)]
-    pub(super) fn found(&self, kind: Kind, offset: usize, cqe: &Cqe) -> Found<'_> {
-        Found {
-            entry: self,
-            kind,
-            offset,
-            bytes: cqe.byte_cnt.get(),
-            arrival: Arrival::new(cqe, self.carrier),
-        }
     }
 
     /// The send requests and the receives.

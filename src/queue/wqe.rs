@@ -77,6 +77,7 @@ impl<'q> Writer<'q> {
         if let Via::Datagram(path) = via {
             room = path.mtu.into();
         }
+        room = room.min(context.limits.message.into());
         let mut start = cursor.ring.block(offset);
         if !is_below_limit || cursor.ring.block_offset(offset) > cursor.last_start {
             cold();
@@ -108,7 +109,7 @@ pub(crate) struct Wqe<'q> {
     /// There is room for the queue's largest WQE from here on. Each writer first checks the limits
     /// that keep it inside.
     start: *mut u8,
-    /// The longest message that can be posted with no more thought.
+    /// The longest message that can be posted with no more thought. It is below 2^31.
     room: i64,
     pub(crate) id: u64,
     /// The bytes that have been written, in whole segments.
@@ -232,16 +233,23 @@ impl<'q> Wqe<'q> {
         self.grow(DS_BYTES);
     }
 
+    /// Adds a data segment for each entry, and gives their bytes.
     #[inline(always)]
-    fn push_list(&mut self, list: impl Iterator<Item = Sge>) {
+    fn push_list(&mut self, list: impl Iterator<Item = Sge>) -> u64 {
+        let (mut len, mut bytes) = (self.len(), 0);
         for sge in list {
+            bytes += u64::from(sge.len);
             // To the device a length of 0 means 2 GiB.
             if sge.len != 0 {
-                self.push(sge.segment().to_bytes());
+                // SAFETY: as in `push`.
+                unsafe { self.start.add(len).cast::<Segment>().write(sge.segment().to_bytes()) };
+                len += DS_BYTES;
             } else {
                 cold();
             }
         }
+        self.grow(len - self.len());
+        bytes
     }
 
     /// Adds an inline segment, unless there are no bytes. `len` is that of all the pieces.
@@ -320,8 +328,8 @@ impl<'q> Wqe<'q> {
 
     /// Makes sure that a message of `len` bytes will be taken, before a step that cannot be undone.
     #[inline(always)]
-    fn admit(&self, len: u32) -> Result<(), PostError> {
-        if i64::from(len) > self.room {
+    fn admit(&self, len: u64) -> Result<(), PostError> {
+        if len.cast_signed() > self.room {
             let Cursor { producer, chain_start, .. } = *self.cursor;
             self.context().admit(producer.seq, chain_start, len, self.room)?;
         }
@@ -330,7 +338,7 @@ impl<'q> Wqe<'q> {
 
     /// Ends the control segment, and posts the request or refuses it.
     #[inline(always)]
-    fn commit(mut self, len: u32, data: Data, held: Held) -> Result<(), Refused> {
+    fn commit(mut self, len: u64, data: Data, held: Held) -> Result<(), Refused> {
         let slot_flags = data.flags | SlotFlags::from_ctrl(self.flags);
         // A reply that arrives inside a CQE needs a CQE.
         if data.is_hidden || data.fills && self.context().takes_scatter {
@@ -341,11 +349,11 @@ impl<'q> Wqe<'q> {
         self.ctrl().flags = flags;
         let qpn_ds: &mut [u8; 4] = zerocopy::transmute_mut!(&mut self.ctrl().qpn_ds);
         qpn_ds[3] = (bytes / DS_BYTES) as u8;
-        let metadata = || Metadata { id, len, operation, flags: slot_flags, quiet_from: 0 };
-        if i64::from(len) > room {
+        let metadata = || Metadata { id, len: len as u32, operation, flags: slot_flags, quiet_from: 0 };
+        if len.cast_signed() > room {
             let mut cursor = *self.cursor;
             // SAFETY: the WQE is whole.
-            let result = unsafe { cursor.commit_staged(start, room, metadata(), held) };
+            let result = unsafe { cursor.commit_staged(start, len, room, metadata(), held) };
             self.cursor.producer = cursor.producer;
             return result;
         }
@@ -355,18 +363,18 @@ impl<'q> Wqe<'q> {
     }
 
     #[inline(always)]
-    fn commit_alone(self, len: u32, data: Data) -> Result<(), PostError> {
+    fn commit_alone(self, len: u64, data: Data) -> Result<(), PostError> {
         self.commit(len, data, Held::Nothing).map_err(Refused::into_error)
     }
 
     /// Checks a message of `len` inline bytes, after `header` that are in the WQE already.
     #[inline(always)]
-    fn check_inline(&self, header: u32, len: usize) -> Result<u32, PostError> {
-        let len = len.saturating_add(header as usize);
-        if len > self.context().longest_inline {
-            return self.refuse(self.context().too_long_inline(len, self.room));
+    fn check_inline(&self, header: u32, len: usize) -> Result<u64, PostError> {
+        let (len, max) = (len.saturating_add(header as usize), self.context().limits.inline);
+        if len > max {
+            return self.refuse(PostError::InlineTooLong { len, max });
         }
-        Ok(len as u32)
+        Ok(len as u64)
     }
 
     #[inline(always)]
@@ -398,7 +406,7 @@ impl<'q> Wqe<'q> {
             return self.refuse(PostError::InlineTooLong { len, max });
         }
         self.close_inline(len);
-        self.commit_alone(len as u32, Data::GATHER)
+        self.commit_alone(len as u64, Data::GATHER)
     }
 
     /// Posts each packet as an inline segment of its own.
@@ -411,7 +419,7 @@ impl<'q> Wqe<'q> {
             return self.refuse(PostError::InlineTooLong { len: padded, max });
         }
         packets.iter().for_each(|packet| self.push_inline(&[packet], packet.len()));
-        self.commit_alone(packets.iter().map(|packet| packet.len() as u32).sum(), Data::GATHER)
+        self.commit_alone(packets.iter().map(|packet| packet.len() as u64).sum(), Data::GATHER)
     }
 
     /// Posts a request that has no data, but these segments.
@@ -451,13 +459,13 @@ impl<'q> Wqe<'q> {
         unsafe { self.post_segments(segments) }
     }
 
-    /// Checks a list of `count` entries and `bytes`, and gives the message's length.
+    /// Checks that the WQE has room for a list of `count` entries.
     #[inline(always)]
-    fn check_list(&self, data: Data, (count, bytes): (usize, u64)) -> Result<u32, PostError> {
+    fn check_count(&self, data: Data, count: usize) -> Result<(), PostError> {
         let (context, limits) = (self.context(), &self.context().limits);
         let max = if data.fills { limits.read_sges } else { limits.sges };
         // Every queue takes one, and saying so lets a list of one skip the test.
-        if count > 1 && count > max {
+        if count > max && count > 1 {
             return self.refuse(PostError::TooManySges { count, max });
         }
         // Only an adopted QP can lack the room for a header and a list at their limits.
@@ -466,11 +474,7 @@ impl<'q> Wqe<'q> {
         {
             return self.refuse(context.crowded(self.len(), data.header as usize, count));
         }
-        let len = u64::from(data.header) + bytes;
-        if len > limits.message.into() {
-            return self.refuse(self.context().too_long(len, self.room));
-        }
-        Ok(len as u32)
+        Ok(())
     }
 
     /// Posts a list that the request does not own. Each entry comes with the CPU's address of it.
@@ -485,9 +489,9 @@ impl<'q> Wqe<'q> {
         list: impl ExactSizeIterator<Item = (Sge, usize)> + Clone,
         borrows: bool,
     ) -> Result<(), PostError> {
-        let (sges, context) = (list.clone().map(|(sge, _)| sge), self.context());
-        let len = self.check_list(data, extent(sges.clone()))?;
-        self.push_list(sges);
+        let context = self.context();
+        self.check_count(data, list.len())?;
+        let len = u64::from(data.header) + self.push_list(list.clone().map(|(sge, _)| sge));
         if borrows {
             context.queue().borrow_until(self.seq() + 1);
         }
@@ -513,10 +517,10 @@ impl<'q> Wqe<'q> {
         list: impl Iterator<Item = Sge> + Clone,
         len: u32,
     ) -> Result<(), PostError> {
-        self.check_list(Data::GATHER, (list.clone().count(), len.into()))?;
+        self.check_count(Data::GATHER, list.clone().count())?;
         self.context().queue().borrow_until(self.seq() + 1);
         self.push_list(list);
-        self.commit_alone(len, Data::GATHER)
+        self.commit_alone(len.into(), Data::GATHER)
     }
 
     /// Posts a buffer's list.
@@ -539,23 +543,22 @@ impl<'q> Wqe<'q> {
         mut buffer: Buffer,
         part: Part,
     ) -> Result<(), Refused> {
-        let len = match self.check_buffers(data, buffer.list().take(count), part) {
-            Ok(len) => len,
-            Err(error) => return Err(Refused::new(error, Some(buffer))),
-        };
-        match part {
-            Part::Room(_) if count == 1 => {
+        if let Err(error) = self.check_buffers(data, buffer.list().take(count), part) {
+            return Err(Refused::new(error, Some(buffer)));
+        }
+        let bytes = match part {
+            Part::Room(len) if count == 1 => {
                 // SAFETY: the length was checked against the buffer's capacity.
-                unsafe { buffer.set_contents(0, len) };
-                self.push_list(iter::once(Sge { len, ..buffer.room() }));
+                unsafe { buffer.set_contents(0, len as u32) };
+                self.push_list(iter::once(Sge { len: len as u32, ..buffer.room() }))
             }
-            Part::Room(_) => {
-                buffer.set_filled(len, 0);
-                self.push_list(buffer.list().map(Buffer::sge));
+            Part::Room(len) => {
+                buffer.set_filled(len as u32, 0);
+                self.push_list(buffer.list().map(Buffer::sge))
             }
             Part::ContentsFrom(skip) => self.push_list(contents(buffer.list().take(count), skip)),
-        }
-        self.commit(len, data, Held::Buffer(buffer))
+        };
+        self.commit(u64::from(data.header) + bytes, data, Held::Buffer(buffer))
     }
 
     #[inline(always)]
@@ -564,20 +567,17 @@ impl<'q> Wqe<'q> {
         data: Data,
         list: impl Iterator<Item = &'b Buffer> + Clone,
         part: Part,
-    ) -> Result<u32, PostError> {
+    ) -> Result<(), PostError> {
         for buffer in list.clone() {
             self.check_domain(buffer.domain())?;
         }
-        let len = match part {
-            Part::ContentsFrom(skip) => return self.check_list(data, extent(contents(list, skip))),
-            Part::Room(len) => len as u64,
-        };
         let (count, room) = extent(list.map(Buffer::room));
-        if len > room {
-            return self.refuse(PostError::OutOfBounds { len, room });
+        let Part::Room(len) = part else { return self.check_count(data, count) };
+        if len as u64 > room {
+            return self.refuse(PostError::OutOfBounds { len: len as u64, room });
         }
         // A refusal must leave the contents as they are.
-        let len = self.check_list(data, (count, len))?;
-        self.admit(len).map(|()| len)
+        self.check_count(data, count)?;
+        self.admit(len as u64)
     }
 }

@@ -22,7 +22,7 @@ use crate::sys::verbs::ibv_sge;
 
 pub(crate) use offloads::bind_objects;
 pub(crate) use poll::VerbsCq;
-pub(super) use poll::{Fetched, as_cqe};
+pub(super) use poll::{Fetched, arrival, as_cqe, decode};
 pub(crate) use reader::{Reader, address_vector};
 pub(crate) use recv::RecvTranslator;
 pub(crate) use send::SendTranslator;

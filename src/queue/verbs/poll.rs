@@ -147,31 +147,30 @@ impl Fetched {
         (&self.wcs[self.len - left], self.stamps[self.len - left])
     }
 
-    /// Decodes a success of a QP that is at its first choice in the table.
-    ///
     /// # Safety
     /// `left` must be from 1 to the number that was taken.
     #[inline(always)]
-    pub(in crate::queue) unsafe fn decode<'t>(
-        &self,
-        table: &'t Table,
-        left: usize,
-    ) -> Option<Found<'t>> {
+    pub(crate) unsafe fn wc(&self, left: usize) -> &ibv_wc {
         // SAFETY: passed on to the caller.
-        let wc = unsafe { self.wcs.get_unchecked(self.len - left) };
-        let entry = table.first_choice_of(wc.qp_num);
-        (wc.status == IBV_WC_SUCCESS && entry.number() == wc.qp_num).then(
-            #[inline(always)]
-            || found(entry, wc),
-        )
+        unsafe { self.wcs.get_unchecked(self.len - left) }
     }
+}
+
+/// Decodes a success of a QP that is at its first choice in the table.
+#[inline(always)]
+pub(in crate::queue) fn decode<'t>(table: &'t Table, wc: &ibv_wc) -> Option<Found<'t>> {
+    let entry = table.first_choice_of(wc.qp_num);
+    if wc.status != IBV_WC_SUCCESS || entry.number() != wc.qp_num {
+        return None;
+    }
+    Some(found(entry, wc))
 }
 
 impl Poller {
     pub(in crate::queue) fn retire_wc(&self, wc: &ibv_wc) -> Step {
         let id = WrId(wc.wr_id);
         match self.table.find(wc.qp_num, id.direction()) {
-            Some(entry) if wc.status == IBV_WC_SUCCESS => self.succeeded(found(entry, wc)),
+            Some(entry) if wc.status == IBV_WC_SUCCESS => self.succeeded(found(entry, wc), arrival(wc, entry.carrier)),
             Some(entry) => self.failed(
                 entry,
                 id.direction(),
@@ -192,11 +191,11 @@ fn found<'t>(entry: &'t Entry, wc: &ibv_wc) -> Found<'t> {
         Direction::Recv => Kind::OtherReceive,
     };
     let offset = usize::from(id.counter()) * SLOT_BYTES;
-    Found { entry, kind, offset, bytes: wc.byte_len, arrival: arrival(wc, entry.carrier) }
+    Found { entry, kind, offset, bytes: wc.byte_len }
 }
 
 #[inline(always)]
-fn arrival(wc: &ibv_wc, carrier: Carrier) -> Arrival {
+pub(crate) fn arrival(wc: &ibv_wc, carrier: Carrier) -> Arrival {
     // Soft-RoCE marks an invalidation with the kernel's flag, which to verbs is that of a frame's
     // checksums. It also claims a GRH, which no frame has.
     const MISNAMED: u32 = IBV_WC_GRH | IBV_WC_IP_CSUM_OK;
