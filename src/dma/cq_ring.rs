@@ -131,11 +131,10 @@ impl CqRing {
         let cqe = self.entry(index);
         let count =
             cqe.word(memoffset::offset_of!(Cqe, byte_cnt)).load(Ordering::Acquire).to_be() as u32;
-        if cqe.tail().op_own.format() == CqeFormat::Compressed && self.is_run(count) {
-            count
-        } else {
-            1
-        }
+        // An error's format bits are undefined.
+        let op_own = cqe.tail().op_own;
+        let is_title = op_own.format() == CqeFormat::Compressed && !op_own.opcode().is_error();
+        if is_title && self.is_run(count) { count } else { 1 }
     }
 
     /// Makes `count` entries from `index` on look unwritten on every lap, and on an even lap by their
