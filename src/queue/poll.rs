@@ -291,6 +291,10 @@ impl Poller {
     #[inline(never)]
     fn enter_run(&mut self) -> bool {
         let is_run = self.open_run();
+        // The run's slots may be in use again before the poll ends, and a small ring has no room for both.
+        if self.batch < CqSpace::BATCH.into() {
+            self.release();
+        }
         self.aim();
         is_run
     }
