@@ -4,8 +4,13 @@ use std::collections::VecDeque;
 
 use mlx5_hwdefs::Syndrome;
 
+use super::cq::{Cq, CqShape};
 use super::plain;
+use crate::queue::Accounting;
 use crate::{Buffer, Completion, Operation, PostError, QpState, QueueCounters};
+
+/// A syndrome, and the vendor's.
+pub(super) type Cause = (Syndrome, u8);
 
 /// All that a completion shows.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,8 +79,9 @@ impl Posted {
     }
 }
 
-pub(super) enum Due {
-    Retire(Posted),
+/// What the poller owes for a queue that was stopped.
+pub(super) enum Stop {
+    Flush(Posted),
     /// The entries that a dropped queue kept for its last CQEs.
     Release(u64),
 }
@@ -83,6 +89,7 @@ pub(super) enum Due {
 pub(super) struct Queue {
     pub(super) depth: u64,
     pub(super) takes_credits: bool,
+    reserves: bool,
     pub(super) counters: QueueCounters,
 }
 
@@ -99,17 +106,35 @@ pub(super) struct Life {
 }
 
 /// Queues and QPs stay in the books after their drop, since polling still owes for them.
-#[derive(Default)]
 pub(super) struct Books {
     pub(super) capacity: u64,
-    pub(super) reserved: u64,
+    accounting: Accounting,
+    batch: u64,
+    reserved: u64,
     pub(super) queues: Vec<Queue>,
     pub(super) lives: Vec<Life>,
-    pub(super) due: VecDeque<Due>,
-    pub(super) last_id: u64,
+    /// What the device has completed, each with the index of the CQE that shows it.
+    pub(super) due: VecDeque<(u64, Posted)>,
+    /// Each with the index at which its queue's CQEs end.
+    pub(super) stops: VecDeque<(u64, Stop)>,
+    last_id: u64,
 }
 
 impl Books {
+    pub(super) fn new(shape: &CqShape) -> Self {
+        Self {
+            capacity: shape.capacity().into(),
+            accounting: shape.accounting,
+            batch: shape.whole_batch().into(),
+            reserved: 0,
+            queues: Vec::new(),
+            lives: Vec::new(),
+            due: VecDeque::new(),
+            stops: VecDeque::new(),
+            last_id: 0,
+        }
+    }
+
     pub(super) fn next_id(&mut self) -> u64 {
         self.last_id += 1;
         self.last_id.wrapping_mul(0x0101_0101_0101_0101)
@@ -122,22 +147,24 @@ impl Books {
     }
 
     /// Enters a queue whose counters start at `start`, if the CQ has room for it.
-    pub(super) fn open(&mut self, depth: u64, takes_credits: bool, start: u64) -> Option<usize> {
-        let needed = if takes_credits { 0 } else { depth };
+    pub(super) fn open(&mut self, depth: u64, is_srq: bool, start: u64) -> Option<usize> {
+        let takes_credits = self.accounting == Accounting::Credits && !is_srq;
+        let reserves = !takes_credits && self.accounting != Accounting::Unchecked;
+        let needed = if reserves { depth } else { 0 };
         (needed <= self.available()).then(|| {
             self.reserved += needed;
             let counters = QueueCounters { posted: start, completed: start, ..Default::default() };
-            self.queues.push(Queue { depth, takes_credits, counters });
+            self.queues.push(Queue { depth, takes_credits, reserves, counters });
             self.queues.len() - 1
         })
     }
 
-    /// Its requests must all be due already.
-    pub(super) fn close(&mut self, queue: usize) {
+    /// Its requests must all be owed already.
+    pub(super) fn close(&mut self, cq: &Cq, queue: usize) {
         let queue = &self.queues[queue];
-        if !queue.takes_credits {
+        if queue.reserves {
             self.reserved -= queue.depth - queue.outstanding();
-            self.due.push_back(Due::Release(queue.outstanding()));
+            self.stops.push_back((cq.produced, Stop::Release(queue.outstanding())));
         }
     }
 
@@ -156,32 +183,88 @@ impl Books {
         self.queues[queue].counters.posted += 1;
     }
 
-    pub(super) fn owe(&mut self, request: Posted) {
-        self.due.push_back(Due::Retire(request));
+    /// Owes a request that the CQE at `index` shows.
+    pub(super) fn owe(&mut self, index: u64, request: Posted) {
+        self.due.push_back((index, request));
     }
 
-    /// Owes a request for which the device has written an error CQE.
-    pub(super) fn owe_error(&mut self, request: Posted, life: usize, cause: (Syndrome, u8)) {
+    /// Owes a request for which the device has just written an error CQE.
+    pub(super) fn owe_error(&mut self, cq: &Cq, request: Posted, life: usize, cause: Cause) {
         let fails = Some((life, self.lives[life].number));
-        self.owe(Posted { fails, ..request.failed(cause.0, cause.1) });
+        self.owe(cq.produced - 1, Posted { fails, ..request.failed(cause.0, cause.1) });
     }
 
     /// Owes the requests of a queue that was stopped.
-    pub(super) fn flush(&mut self, requests: impl Iterator<Item = Posted>) {
-        requests.for_each(|request| self.owe(request.failed(Syndrome::FLUSHED, 0)));
+    pub(super) fn flush(&mut self, cq: &Cq, requests: impl Iterator<Item = Posted>) {
+        let flush = |request: Posted| Stop::Flush(request.failed(Syndrome::FLUSHED, 0));
+        self.stops.extend(requests.map(|request| (cq.produced, flush(request))));
     }
 
-    /// Settles what is due up to the next completion, and gives that.
-    pub(super) fn next_outcome(&mut self) -> Option<Outcome> {
-        loop {
-            match self.due.pop_front()? {
-                Due::Release(entries) => self.reserved -= entries,
-                Due::Retire(request) => match self.retire(request) {
-                    None => {}
-                    outcome => return outcome,
-                },
+    /// The index of the first CQE that is still owed for.
+    pub(super) fn consumed(&self, cq: &Cq) -> u64 {
+        self.due.front().map_or(cq.produced, |&(index, _)| index)
+    }
+
+    /// Settles what is owed up to the completion `seen`, which must be the next.
+    ///
+    /// CQEs come in order, and so do stops, each after the CQEs that were written before it. A later
+    /// CQE may pass a stop only if it is of another queue, and within one batch.
+    pub(super) fn settle(&mut self, cq: &Cq, seen: &Outcome) {
+        let flush = self.stops.iter().enumerate().find_map(|(place, (end, stop))| match stop {
+            Stop::Flush(request) => Some((place, *end, request.outcome == *seen)),
+            Stop::Release(_) => None,
+        });
+        let outcome = match flush {
+            Some((place, end, true)) => {
+                (0..place).for_each(|_| _ = self.next_stop());
+                self.settle_quiet(cq, cq.released());
+                assert!(end <= self.consumed(cq), "{seen:?} was flushed before an earlier CQE");
+                self.next_stop()
             }
+            _ => {
+                self.settle_quiet(cq, u64::MAX);
+                self.next_due(cq)
+            }
+        };
+        assert_eq!(Some(seen), outcome.as_ref());
+        self.settle_releases(cq);
+    }
+
+    /// Settles the requests before the CQE at `end`, up to one that gives a completion.
+    pub(super) fn settle_quiet(&mut self, cq: &Cq, end: u64) {
+        while self.due.front().is_some_and(|(index, request)| *index < end && !request.reported) {
+            self.next_due(cq);
         }
+    }
+
+    /// No completion shows a release, so the CQ's count tells whether one that is due has come.
+    pub(super) fn settle_releases(&mut self, cq: &Cq) {
+        while let Some(&(end, Stop::Release(entries))) = self.stops.front()
+            && end <= self.consumed(cq)
+            && (entries == 0 || self.available() < cq.shared.space.available())
+        {
+            self.next_stop();
+        }
+    }
+
+    fn next_stop(&mut self) -> Option<Outcome> {
+        match self.stops.pop_front()?.1 {
+            Stop::Flush(request) => return self.retire(request),
+            Stop::Release(entries) => self.reserved -= entries,
+        }
+        None
+    }
+
+    fn next_due(&mut self, cq: &Cq) -> Option<Outcome> {
+        self.settle_releases(cq);
+        let (index, request) = self.due.pop_front()?;
+        let queue =
+            |request: &Posted| (request.outcome.qpn, request.outcome.operation.is_receive());
+        for (end, stop) in self.stops.iter().take_while(|(end, _)| *end <= index) {
+            let is_own = matches!(stop, Stop::Flush(flushed) if queue(flushed) == queue(&request));
+            assert!(!is_own && index < end + self.batch, "{:?} passed a stop", request.outcome);
+        }
+        self.retire(request)
     }
 
     fn retire(&mut self, mut request: Posted) -> Option<Outcome> {

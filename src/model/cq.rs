@@ -1,22 +1,26 @@
 //! A real poller, and the device's side of its ring.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use mlx5_hwdefs::doorbell::{CQ_INDEX_MASK, DBREC_CQ_CONSUMER};
-use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, ErrCqe, OpOwn, Syndrome};
+use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, ErrCqe, MiniCqe, OpOwn};
+use zerocopy::IntoBytes;
 
 use super::Dice;
+use super::books::Cause;
 use super::plain::{self, Plain};
 use crate::Sge;
-use crate::cq::{Account, Mailbox, Poller};
 use crate::dma::CqRing;
+use crate::queue::{Accounting, CqShared, CqSpace, Poller, Source};
 use crate::sys::os::Notifier;
 
 pub(super) struct CqShape {
     pub(super) entries: u32,
     pub(super) entry_bytes: u32,
-    pub(super) batch: usize,
-    pub(super) credits: bool,
+    pub(super) compressed: bool,
+    pub(super) batch: u32,
+    pub(super) accounting: Accounting,
     /// The first consumer index.
     pub(super) start: u64,
     pub(super) sleeper: Option<Arc<Notifier>>,
@@ -24,46 +28,61 @@ pub(super) struct CqShape {
 
 impl CqShape {
     pub(super) fn roll(dice: &mut Dice) -> Self {
+        use Accounting::{Credits, Reserved, Unchecked};
+        let (entry_bytes, compressed) = dice.pick(&[(64, false), (128, false), (64, true)]);
         Self {
-            credits: dice.one_in(3),
+            accounting: dice.pick(&[Reserved, Credits, Reserved, Credits, Reserved, Unchecked]),
             entries: dice.pick(&[32, 16, 16, 64]),
-            entry_bytes: dice.pick(&[64, 128]),
-            batch: dice.pick(&[4, 1, 7]),
+            entry_bytes,
+            compressed,
+            batch: dice.pick(&[4, 1, 7, 2, 8]),
             start: dice.before_wrap(&[0, 16, 24, 32]),
             sleeper: None,
         }
     }
 
+    /// The poller rounds its batch down to a power of two.
+    pub(super) fn whole_batch(&self) -> u32 {
+        1 << self.batch.ilog2()
+    }
+
     /// All that the ring allows, so that a slip of one overruns it.
     pub(super) fn capacity(&self) -> u32 {
-        self.entries - 1 - self.batch as u32
+        self.entries - 1 - self.whole_batch()
     }
 }
 
 pub(super) struct Cq {
-    pub(super) mailbox: Arc<Mailbox>,
+    pub(super) shared: Arc<CqShared>,
     pub(super) shape: CqShape,
     /// The ring, and the doorbell record.
     memory: Arc<[Plain; 2]>,
     pub(super) produced: u64,
+    /// The entries that each compressed run took.
+    runs: Vec<Range<u64>>,
 }
 
 impl Cq {
     pub(super) fn new(shape: CqShape) -> (Self, Poller) {
         let bytes = (shape.entries * shape.entry_bytes) as usize;
-        let memory = Arc::new([Plain::new(bytes, OpOwn::FRESH.0), Plain::new(8, 0)]);
-        // SAFETY: the mailbox keeps the memory, and the poller the mailbox.
+        let memory = Arc::new([Plain::new(bytes, 0), Plain::new(8, 0)]);
+        // SAFETY: the shared part keeps the memory, and the poller the shared part.
         let (ring, record) = unsafe {
             let ring = CqRing::new(memory[0].ptr().as_ptr(), shape.entries, shape.entry_bytes);
+            ring.unwrap().invalidate(0, shape.entries as usize);
             (ring.unwrap(), memory[1].record(DBREC_CQ_CONSUMER))
         };
-        let account = Account::new(shape.capacity(), shape.credits);
-        let (sleeper, keeper) = (shape.sleeper.clone(), Box::new(memory.clone()));
-        let mailbox = Arc::new(Mailbox::new(ring, account, None, sleeper, keeper));
-        let poller = Poller::new(mailbox.clone(), Some(record), shape.batch);
-        poller.advance(shape.start);
-        assert!(!shape.credits || mailbox.account.take(shape.start));
-        (Self { mailbox, produced: shape.start, shape, memory }, poller)
+        let source = Source::Ring {
+            ring,
+            is_compressed: shape.compressed,
+            _memory: Box::new(memory.clone()),
+        };
+        let space = CqSpace::new(shape.capacity(), shape.accounting);
+        let shared = Arc::new(CqShared::new(source, space, shape.sleeper.clone()));
+        let mut poller = Poller::new(shared.clone(), Some(record), shape.batch, None);
+        poller.start_at(shape.start);
+        assert!(!shared.space.has_credits() || shared.space.take(shape.start));
+        (Self { shared, produced: shape.start, shape, memory, runs: Vec::new() }, poller)
     }
 
     /// The entries that the doorbell record has not released.
@@ -73,23 +92,67 @@ impl Cq {
         (self.produced as u32).wrapping_sub(consumed) & CQ_INDEX_MASK
     }
 
+    pub(super) fn released(&self) -> u64 {
+        self.produced - u64::from(self.unreleased())
+    }
+
+    /// Checks what the poller shows between two polls, when it has `consumed` CQEs.
+    pub(super) fn audit(&self, poller: &Poller, consumed: u64) {
+        assert_eq!(poller.consumed(), consumed);
+        // A run leaves the ring whole.
+        let run = self.runs.iter().rfind(|run| run.contains(&consumed));
+        let released = self.released();
+        match run {
+            Some(run) => assert!(released == run.end || [released, consumed] == [run.start; 2]),
+            None => assert_eq!(released, consumed),
+        }
+        if !self.shape.compressed {
+            let had = [0, 1, self.shape.entries.into()].map(|more: u64| self.produced + more);
+            assert_eq!(had.map(|cqes| self.shared.has_produced(cqes)), [true, false, false]);
+        }
+    }
+
+    fn owner(&self) -> bool {
+        self.produced / u64::from(self.shape.entries) % 2 == 1
+    }
+
+    fn offset(&self, index: u64) -> usize {
+        (index % u64::from(self.shape.entries)) as usize * self.shape.entry_bytes as usize
+    }
+
     /// Writes the next entry, with `half` before the CQE proper if there is room for it.
     pub(super) fn write(&mut self, mut cqe: Cqe, half: [u8; CQE_BYTES]) {
         let CqShape { entries, entry_bytes, .. } = self.shape;
         assert!(self.unreleased() < entries - 1, "the CQ is overrun");
-        cqe.op_own = cqe.op_own.with_owner(self.produced / u64::from(entries) % 2 == 1);
+        cqe.op_own = cqe.op_own.with_owner(self.owner());
         let entry = [half, cqe.to_bytes()].concat();
-        let offset = (self.produced % u64::from(entries)) as usize * entry_bytes as usize;
-        self.memory[0].write(offset, &entry[entry.len() - entry_bytes as usize..]);
+        self.memory[0]
+            .write(self.offset(self.produced), &entry[entry.len() - entry_bytes as usize..]);
         self.produced += 1;
     }
 
-    pub(super) fn write_error(&mut self, cqe: Cqe, (syndrome, vendor_syndrome): (Syndrome, u8)) {
+    /// Writes a compressed run of messages with these lengths. `filler` pads its last array.
+    pub(super) fn write_run(&mut self, title: Cqe, lens: &[u32], filler: u32) {
+        let (start, len) = (self.produced, lens.len() as u32);
+        assert!(self.unreleased() + len < self.shape.entries, "the CQ is overrun");
+        for (first, lens) in (0..).step_by(8).zip(lens.chunks(8)) {
+            let mini = |nth| MiniCqe::new(filler, lens.get(nth).copied().unwrap_or(filler));
+            let array: [_; 8] = std::array::from_fn(mini);
+            self.memory[0].write(self.offset(start + first.max(1)), array.as_bytes());
+        }
+        let op_own = title.op_own.with_format(CqeFormat::Compressed);
+        self.write(Cqe { op_own, byte_cnt: Be32::new(len), ..title }, [0; CQE_BYTES]);
+        self.produced = start + u64::from(len);
+        self.runs.push(start..self.produced);
+    }
+
+    pub(super) fn write_error(&mut self, cqe: Cqe, (syndrome, vendor_syndrome): Cause) {
         let is_send = cqe.op_own.opcode() == CqeOpcode::REQ;
         let opcode = if is_send { CqeOpcode::REQ_ERR } else { CqeOpcode::RESP_ERR };
-        // The format bits of an error CQE are undefined.
+        // The format bits and the byte count of an error CQE are undefined, so it may look like a title.
         let op_own = OpOwn(opcode.0 << 4 | cqe.signature & 0xe);
-        let error = ErrCqe::from_bytes(cqe.to_bytes());
+        let byte_cnt = Be32::new(cqe.byte_cnt.get() % 8);
+        let error = ErrCqe::from_bytes(Cqe { byte_cnt, ..cqe }.to_bytes());
         self.write(ErrCqe { syndrome, vendor_syndrome, op_own, ..error }.into(), [0; CQE_BYTES]);
     }
 

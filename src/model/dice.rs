@@ -27,7 +27,7 @@ impl Dice {
 
     pub(super) fn bytes(&mut self, len: usize) -> Vec<u8> {
         static PATTERN: LazyLock<Vec<u8>> =
-            LazyLock::new(|| (1..=251).cycle().take(1024).collect());
+            LazyLock::new(|| (1..=251).cycle().take(2048).collect());
         PATTERN[self.noise() as usize % 251..][..len].to_vec()
     }
 

@@ -5,13 +5,14 @@
 //! rung. Once the queues are dropped, all that were to be reported have come back.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 
 use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeOpcode, OpOwn};
 
-use super::books::{Due, Outcome};
+use super::books::{Outcome, Stop};
 use super::world::{Receives, World};
 use crate::Operation;
-use crate::cq::Poller;
+use crate::queue::Poller;
 
 /// Random bytes would seldom name a request, so the bits of one unused byte ask for help with that.
 fn aim(world: &World, mut cqe: Cqe) -> Cqe {
@@ -32,7 +33,7 @@ fn aim(world: &World, mut cqe: Cqe) -> Cqe {
         cqe.wqe_counter = Be16::new(counters[choice / 8 % counters.len()]);
     }
     if help & 0x60 != 0 {
-        cqe.byte_cnt = Be32::new(cqe.byte_cnt.get() % 128);
+        cqe.byte_cnt = Be32::new(cqe.byte_cnt.get() % if help & 0x80 != 0 { 8 } else { 128 });
     }
     cqe
 }
@@ -41,20 +42,38 @@ pub(super) fn run(mut world: World, poller: &mut Poller, cqes: &[u8]) {
     world.poll_all(poller);
     let unrung: Vec<u64> = world.qps.values().flat_map(|qp| qp.sender.exposure().1).collect();
     let rooms = world.rooms();
-    let mut seen = HashMap::new();
+    let (mut seen, mut nops) = (HashMap::new(), 0);
     let mut poll_all = |poller: &mut Poller, forbidden: &[u64]| {
         let mut note = |outcome: Outcome| {
+            // Hidden NOPs share this id, and show only if they fail.
+            if outcome.id == 0 {
+                nops += 1;
+                return assert!(outcome.operation == Operation::Nop && outcome.result.is_err());
+            }
             assert!(!forbidden.contains(&outcome.id), "{outcome:?} was never rung");
             assert_eq!(seen.insert(outcome.id, outcome), None, "it came back twice");
         };
-        while poller.poll(usize::MAX, |completion| note(Outcome::from(&completion))) > 0 {}
+        let mut handle = |completion| {
+            note(Outcome::from(&completion));
+            Ok::<_, Infallible>(())
+        };
+        while poller.poll(usize::MAX, &mut handle) != Ok(0) {}
     };
     for burst in cqes.as_chunks::<CQE_BYTES>().0.chunks(3) {
         for &bytes in burst {
             let cqe = aim(&world, Cqe::from_bytes(bytes));
-            // With this opcode it is no CQE yet, and would hide those after it.
-            if cqe.op_own.opcode() != CqeOpcode::INVALID {
-                world.cq.write(cqe, bytes);
+            let run = cqe.run_len().filter(|len| (2..world.cq.shape.entries).contains(len));
+            match run.filter(|_| world.cq.shape.compressed) {
+                // With this opcode it is no CQE yet, and would hide those after it.
+                _ if cqe.op_own.opcode() == CqeOpcode::INVALID => {}
+                // A title claims the entries after it, so the device must have had room for them.
+                Some(len) => {
+                    poll_all(poller, &unrung);
+                    let lens = bytes[..len as usize].iter().map(|&byte| byte.into());
+                    world.cq.write_run(cqe, &lens.collect::<Vec<_>>(), cqe.imm_inval_pkey.get());
+                    poll_all(poller, &unrung);
+                }
+                None => world.cq.write(cqe, bytes),
             }
         }
         poll_all(poller, &unrung);
@@ -63,8 +82,9 @@ pub(super) fn run(mut world: World, poller: &mut Poller, cqes: &[u8]) {
     world.destroy_all();
     poll_all(poller, &[]);
 
-    for due in &world.books.due {
-        let Due::Retire(request) = due else { continue };
+    for (_, stop) in &world.books.stops {
+        let Stop::Flush(request) = stop else { continue };
+        nops -= i32::from(request.outcome.id == 0);
         let (room, reported) = rooms[&request.outcome.id];
         let Some(outcome) = seen.remove(&request.outcome.id) else {
             assert!(!reported, "{:?} was lost", request.outcome);
@@ -75,8 +95,9 @@ pub(super) fn run(mut world: World, poller: &mut Poller, cqes: &[u8]) {
         assert!(is_write || outcome.result.unwrap_or(0) <= room, "{outcome:?} has room for {room}");
         assert!(outcome.contents.len() <= room);
     }
+    assert!(nops <= 0, "a hidden NOP came back twice");
     assert_eq!(seen, HashMap::new(), "these were not outstanding");
-    assert_eq!(world.cq.mailbox.account.available(), world.books.capacity);
+    assert_eq!(world.cq.shared.space.available(), world.books.capacity);
 }
 
 impl World {

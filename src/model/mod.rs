@@ -1,7 +1,7 @@
 //! The real queues and poller on plain memory, against a scripted device and a simple model.
 //!
 //! A script is any bytes. Each [`STEP_BYTES`] of them roll one step: post, ring, let the device
-//! work or fail, poll, or make, reset or drop a QP. The device knows only what it reads from the
+//! work or fail, poll, trace, or make, reset or drop a QP. The device knows only what it reads from the
 //! rings and doorbell records. The model is a list of what polling owes, in order. A run panics at
 //! the first difference between the driver and either of them.
 
@@ -25,7 +25,7 @@ use world::World;
 /// The bytes of script that roll one step. The first step rolls the CQ and the SRQ.
 pub const STEP_BYTES: usize = 16;
 
-fn play(script: &[u8]) -> (World, crate::cq::Poller) {
+fn play(script: &[u8]) -> (World, crate::queue::Poller) {
     let mut steps = script.as_chunks().0.iter().map(|&bytes| Dice::new(bytes));
     let (mut world, mut poller) = World::roll(&mut steps.next().unwrap_or_default());
     steps.for_each(|mut dice| world.step(&mut poller, &mut dice));

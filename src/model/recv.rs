@@ -5,15 +5,12 @@ use std::sync::Arc;
 use mlx5_hwdefs::doorbell::DBREC_RECV;
 use mlx5_hwdefs::{Be32, CqeOpcode, DS_BYTES, DataSeg, GRH_BYTES, SrqNextSeg, Syndrome};
 
-use super::books::{Books, Outcome, Posted, check_refusal};
+use super::books::{Books, Cause, Outcome, Posted, check_refusal};
 use super::cq::{Cq, noisy_cqe};
 use super::plain::{self, Plain};
 use super::{Dice, world::Owner};
 use crate::domain::DomainId;
-use crate::ledger::{Direction, Key, Ledger};
-use crate::recv::srq::srq_ledger;
-use crate::recv::{Publisher, RecvLayout, RecvQueue};
-use crate::window::Window;
+use crate::queue::{Publisher, RecvLayout, RecvQueue, Reservation, Role, WorkQueue};
 use crate::{Buffer, Operation, PostError, Refused, Sge};
 
 #[derive(Clone, Copy)]
@@ -27,7 +24,7 @@ pub(super) struct RecvShape {
 
 impl RecvShape {
     pub(super) fn roll(dice: &mut Dice) -> Self {
-        let (depth, sges) = (dice.pick(&[3, 1, 2, 4, 7]), dice.within(1..=4));
+        let (depth, sges) = (dice.pick(&[3, 1, 2, 4, 7, 3, 7, 18]), dice.within(1..=4));
         let position = dice.before_wrap(&[0, 16, 32]);
         let start = (position, dice.before_wrap(&[0, 16, 16]).min(position) as u16);
         Self { depth, sges, scatters: dice.one_in(2), start }
@@ -43,10 +40,20 @@ struct InFlight {
     wqe: Vec<u8>,
 }
 
+/// A receive that is about to be posted.
+struct Offer {
+    request: InFlight,
+    /// With its empty entries.
+    list: Vec<Sge>,
+    /// Every reason to refuse it, but for the queue's room.
+    faults: Vec<PostError>,
+}
+
 pub(super) struct Receiver {
     pub(super) driver: RecvQueue,
     queue: usize,
     shape: RecvShape,
+    layout: RecvLayout,
     domain: DomainId,
     /// Those that the device has not consumed, of which it knows the first `published`.
     requests: Vec<InFlight>,
@@ -54,6 +61,8 @@ pub(super) struct Receiver {
     /// The device's count of posts, and the entry that it reads next.
     counter: u16,
     next: u16,
+    /// The entry after the last that failed, where the flush of an SRQ starts.
+    flush_from: u16,
     ring: Plain,
     record: Plain,
 }
@@ -68,62 +77,65 @@ impl Receiver {
     ) -> Option<Self> {
         let (RecvShape { depth, sges, start: (position, counter), .. }, linked) =
             (shape, owner.is_none());
-        let targets = if shape.scatters { sges } else { 0 };
-        let ledger = match owner {
-            Some(owner) => owner.recv_ledger(depth as usize, targets),
-            None => srq_ledger(depth as usize, targets),
-        };
-        ledger.set_tail(position);
-        ledger.set_head(position);
-        let (entries, stride) = (ledger.slots(), RecvLayout::stride_for(sges, linked));
-        let window = Window::open(&cq.mailbox, ledger, depth).ok().map(Arc::new);
-        let queue = books.open(depth.into(), cq.shape.credits && !linked, position);
-        assert_eq!(window.is_some(), queue.is_some());
-
-        let (ring, record) = (Plain::new(entries as usize * stride, 0xa5), Plain::new(8, 0));
+        let stride = RecvLayout::stride_for(sges, linked);
+        let entries = (depth as usize + usize::from(linked)).next_power_of_two();
+        let (ring, record) = (Plain::new(entries * stride, 0xa5), Plain::new(8, 0));
         // SAFETY: the memory is kept beside the queue, and dropped after it.
         let (view, publisher) =
             unsafe { (ring.ring(), Publisher::Direct(record.record(DBREC_RECV))) };
         let (layout, domain) =
             (RecvLayout { ring: view, stride, linked, sges }, DomainId::unique());
-        assert!(layout.holds(entries as usize));
-        let mut driver = RecvQueue::new(layout, window?, publisher, domain);
-        (driver.position, driver.limit) = (position, position);
-        driver.origin = position - u64::from(counter);
-        let next = if linked { (position % entries) as u16 } else { counter };
-        let (queue, requests) = (queue?, Vec::new());
+
+        let mut shared = match owner {
+            Some(owner) => owner.receives(Role::Rq, layout.entries()),
+            None => WorkQueue::srq(depth as usize),
+        };
+        if shape.scatters {
+            shared.expect_scatter(depth as usize, sges, None);
+        }
+        let next = if linked { (position % entries as u64) as u16 } else { counter };
+        shared.start_at(position, next);
+        let reservation = Reservation::open(&cq.shared, shared, depth).ok().map(Arc::new);
+        let queue = books.open(depth.into(), linked, position);
+        assert_eq!(reservation.is_some(), queue.is_some());
+        let mut driver = RecvQueue::new(layout, reservation?, publisher, domain);
+        driver.start_at(counter);
         Some(Self {
             driver,
-            queue,
+            queue: queue?,
             shape,
+            layout,
             domain,
-            requests,
+            requests: Vec::new(),
             published: 0,
             counter,
             next,
+            flush_from: next,
             ring,
             record,
         })
     }
 
-    /// Posts a batch. `qpn` is 0 for an SRQ.
+    /// Posts a batch, one by one or as a refill. `qpn` is 0 for an SRQ.
     pub(super) fn post(&mut self, books: &mut Books, dice: &mut Dice, qpn: u32) {
-        for _ in 0..dice.pick(&[1, 2, 1, 5, 0]) {
-            self.push(books, dice, qpn);
-        }
-        // A refill takes its room before it knows whether it has another buffer.
-        if dice.one_in(6) {
-            let refusal = books.refusal(self.queue);
-            assert_eq!(self.driver.reserve().err(), refusal);
-            self.driver.release();
+        let count = dice.pick(&[1, 2, 1, 5, 0, self.shape.depth]);
+        match dice.one_in(2) {
+            true => self.refill(books, dice, qpn, count),
+            false => (0..count).for_each(|_| self.push(books, dice, qpn)),
         }
         self.publish(books);
     }
 
-    fn push(&mut self, books: &mut Books, dice: &mut Dice, qpn: u32) {
-        let (id, max, is_raw) = (books.next_id(), self.shape.sges, dice.one_in(3));
-        let (count, is_foreign) =
-            (dice.size(max).max((!is_raw).into()), !is_raw && dice.one_in(40));
+    /// Rolls a receive into `count` buffers, and gives those unless it is raw.
+    fn offer(
+        &self,
+        books: &mut Books,
+        dice: &mut Dice,
+        qpn: u32,
+        is_raw: bool,
+        count: usize,
+    ) -> (Offer, Option<Buffer>) {
+        let (id, max, is_foreign) = (books.next_id(), self.shape.sges, !is_raw && dice.one_in(40));
         let mut buffer =
             plain::buffers(dice, count, if is_foreign { DomainId::unique() } else { self.domain });
         let mut list: Vec<Sge> = plain::list(buffer.as_ref()).map(Buffer::room).collect();
@@ -132,39 +144,95 @@ impl Receiver {
             list.insert(dice.within(0..=count), Sge::new(dice.noise(), len, 7));
         }
         let (count, len, longest) = (list.len(), plain::total(&list), i32::MAX as u32);
-        let reasons = [
+        let faults = [
             (count > max).then_some(PostError::TooManySges { count, max }),
             (len > longest.into()).then_some(PostError::MessageTooLong { len, max: longest }),
             is_foreign.then_some(PostError::WrongDomain),
-            books.refusal(self.queue),
         ];
 
         let lent = buffer.take_if(|_| is_raw);
         let keys = plain::keys(buffer.as_ref());
-        let result = match buffer {
-            Some(buffer) => self.driver.push(id, buffer),
-            // SAFETY: the books keep the memory until the receive is retired.
-            None => unsafe { self.driver.push_raw(id, &list) }.map_err(Refused::from),
-        };
-        let reasons: Vec<_> = reasons.into_iter().flatten().collect();
-        check_refusal(result.as_ref().err().map(Refused::error), &reasons);
-        if let Err(refused) = result {
-            return assert_eq!(plain::keys(refused.into_buffer().as_ref()), keys);
-        }
-        books.accept(self.queue);
         let (operation, result, contents) = (Operation::Receive, Ok(len as usize), Vec::new());
         let outcome =
             Outcome { id, qpn, operation, result, immediate: None, sender: None, keys, contents };
-        list.retain(|sge| sge.len != 0);
-        let entry = Posted::new(self.queue, outcome, lent);
-        self.requests.push(InFlight { entry, list, index: 0, wqe: Vec::new() });
+        let request = InFlight {
+            entry: Posted::new(self.queue, outcome, lent),
+            list: list.iter().copied().filter(|sge| sge.len != 0).collect(),
+            index: 0,
+            wqe: Vec::new(),
+        };
+        (Offer { request, list, faults: faults.into_iter().flatten().collect() }, buffer)
+    }
+
+    fn push(&mut self, books: &mut Books, dice: &mut Dice, qpn: u32) {
+        let is_raw = dice.one_in(3);
+        let count = dice.size(self.shape.sges).max((!is_raw).into());
+        let (offer, buffer) = self.offer(books, dice, qpn, is_raw, count);
+        let id = offer.request.entry.outcome.id;
+        let result = match buffer {
+            Some(buffer) => self.driver.push(id, buffer),
+            // SAFETY: the books keep the memory until the receive is retired.
+            None => unsafe { self.driver.push_raw(id, &offer.list) }.map_err(Refused::from),
+        };
+        self.enter(books, offer, result.err());
+    }
+
+    /// A refill stops when the queue has no room, and at the first refusal. It takes no more items.
+    fn refill(&mut self, books: &mut Books, dice: &mut Dice, qpn: u32, count: u32) {
+        let (is_raw, mut offers) = (dice.one_in(2), Vec::new());
+        let items = (0..count).map(|_| {
+            loop {
+                let most = if is_raw { 1 } else { self.shape.sges };
+                let count = dice.size(most).max((!is_raw).into());
+                let (offer, buffer) = self.offer(books, dice, qpn, is_raw, count);
+                if !is_raw || offer.list.len() == 1 {
+                    let item = (offer.request.entry.outcome.id, offer.list[0], buffer);
+                    offers.push(offer);
+                    break item;
+                }
+            }
+        });
+        let mut items = items.collect::<Vec<_>>().into_iter();
+        let result = match is_raw {
+            // SAFETY: the books keep the memory until the receives are retired.
+            true => unsafe {
+                let sges = items.by_ref().map(|(id, sge, _)| (id, sge));
+                self.driver.push_sges(sges).map_err(Refused::from)
+            },
+            false => self.driver.push_buffers(items.by_ref().map(|item| (item.0, item.2.unwrap()))),
+        };
+        offers.truncate(offers.len() - items.len());
+        let refused = match result {
+            Ok(posted) => {
+                assert_eq!(posted, offers.len());
+                assert_eq!(posted as u64, books.free(self.queue).min(count.into()));
+                None
+            }
+            Err(refused) => Some((offers.pop().unwrap(), refused)),
+        };
+        offers.into_iter().for_each(|offer| self.enter(books, offer, None));
+        if let Some((offer, refused)) = refused {
+            assert_eq!(books.refusal(self.queue), None, "it took an item that had no room");
+            self.enter(books, offer, Some(refused));
+        }
+    }
+
+    fn enter(&mut self, books: &mut Books, mut offer: Offer, refused: Option<Refused>) {
+        offer.faults.extend(books.refusal(self.queue));
+        check_refusal(refused.as_ref().map(Refused::error), &offer.faults);
+        if let Some(refused) = refused {
+            let keys = plain::keys(refused.into_buffer().as_ref());
+            return assert_eq!(keys, offer.request.entry.outcome.keys);
+        }
+        books.accept(self.queue);
+        self.requests.push(offer.request);
     }
 
     /// Publishes, and checks the doorbell record and each new entry. An SRQ's are found by links.
     fn publish(&mut self, books: &mut Books) {
         assert!(self.driver.publish().is_ok());
         let (RecvLayout { stride, linked, .. }, new) =
-            (self.driver.layout, &mut self.requests[self.published..]);
+            (self.layout, &mut self.requests[self.published..]);
         if new.is_empty() {
             return;
         }
@@ -187,69 +255,96 @@ impl Receiver {
         assert!(self.requests.iter().all(|request| request.index != self.next));
     }
 
-    /// Has a message for `owner` consume an entry, or fail on it. Gives whether there was one.
+    /// Has up to `most` messages for `owner` consume entries, or one fail. Gives whether there was an
+    /// entry. Only a compressed run takes more than one.
     pub(super) fn consume(
         &mut self,
         books: &mut Books,
         cq: &mut Cq,
         dice: &mut Dice,
         owner: &Owner,
-        mut error: Option<(Syndrome, u8)>,
+        error: Option<Cause>,
+        most: usize,
     ) -> bool {
-        let Some(last) = self.published.checked_sub(1) else { return false };
-        let RecvLayout { stride, linked, .. } = self.driver.layout;
-        let InFlight { mut entry, list, index, wqe } =
-            self.requests.remove(if linked { dice.within(0..=last) } else { 0 });
-        self.published = last;
-        assert_eq!(
-            self.ring.read(usize::from(index) * stride, stride),
-            wqe,
-            "a live entry changed"
-        );
-
         use CqeOpcode as Op;
-        let (grh, room) = (usize::from(owner.datagrams) * GRH_BYTES, plain::total(&list) as usize);
+        let Some(last) = self.published.checked_sub(1) else { return false };
+        // QPs that share an SRQ finish their messages in any order.
+        let first = if self.layout.linked && dice.one_in(2) { dice.within(0..=last) } else { 0 };
+        let (index, grh) = (self.requests[first].index, owner.grh_bytes());
         let opcodes = [Op::RESP_SEND, Op::RESP_SEND_IMM, Op::RESP_SEND_INVAL, Op::RESP_WRITE_IMM];
         let opcode = dice.pick(&opcodes[..if owner.datagrams { 2 } else { 4 }]);
         let (mut cqe, is_write) = (noisy_cqe(dice, opcode, owner.qpn, index), opcode == opcodes[3]);
-        entry.outcome.qpn = owner.qpn;
-        error = error.or((room < grh).then_some((Syndrome::LOCAL_LENGTH, 0x68)));
-        if let Some(error) = error {
+
+        // A run's entries have consecutive counters.
+        let most = if cq.shape.compressed { dice.pick(&[most, 1, 2, 3, 9]).min(most) } else { 1 };
+        let count = (self.requests[first..self.published].iter().zip(0..most as u16))
+            .take_while(|(request, nth)| request.index == index.wrapping_add(*nth))
+            .take_while(|(request, _)| plain::total(&request.list) as usize >= grh)
+            .count();
+        if let Some(error) = error.or((count == 0).then_some((Syndrome::LOCAL_LENGTH, 0x68))) {
+            let (entry, _) = self.take(first, owner);
+            self.flush_from = index.wrapping_add(1);
             cq.write_error(cqe, error);
-            books.owe_error(entry, owner.life, error);
+            books.owe_error(cq, entry, owner.life, error);
             return true;
         }
-        let len =
-            if is_write { dice.noise() as usize >> 33 } else { dice.size(room).clamp(grh, room) };
-        let data = dice.bytes(if is_write { 0 } else { len });
-        cqe.byte_cnt = Be32::new(len as u32);
-        entry.fill(&data, grh);
-        entry.outcome.result = Ok(len - grh);
-        entry.outcome.operation =
-            if is_write { Operation::ReceiveWrite } else { Operation::Receive };
-        entry.outcome.immediate =
-            (is_write || opcode == opcodes[1]).then(|| cqe.imm_inval_pkey.get());
-        entry.outcome.sender = owner.datagrams.then(|| cqe.flags_rqpn.get() & 0xff_ffff);
-        let scatters = self.shape.scatters && !owner.datagrams && !dice.one_in(4);
-        // SAFETY: the list is that of the entry, which is outstanding.
-        unsafe { cq.deliver(cqe, &list, &data, scatters) };
-        books.owe(entry);
+        let (start, mut lens) = (cq.produced, Vec::new());
+        for index in (start..).take(count) {
+            let (mut entry, list) = self.take(first, owner);
+            let room = plain::total(&list) as usize;
+            let len = if is_write {
+                dice.noise() as usize >> 33
+            } else {
+                dice.size(room).clamp(grh, room)
+            };
+            let data = dice.bytes(if is_write { 0 } else { len });
+            entry.fill(&data, grh);
+            entry.outcome.result = Ok(len - grh);
+            entry.outcome.operation =
+                if is_write { Operation::ReceiveWrite } else { Operation::Receive };
+            entry.outcome.immediate =
+                (is_write || opcode == opcodes[1]).then(|| cqe.imm_inval_pkey.get());
+            entry.outcome.sender = owner.datagrams.then(|| cqe.flags_rqpn.get() & 0xff_ffff);
+            cqe.byte_cnt = Be32::new(len as u32);
+            lens.push(len as u32);
+            // SAFETY: the list is that of the entry, which is outstanding.
+            unsafe {
+                match count {
+                    1 => cq.deliver(cqe, &list, &data, self.shape.scatters && !dice.one_in(4)),
+                    _ => plain::scatter(&list, &data),
+                }
+            }
+            books.owe(index, entry);
+        }
+        if count > 1 {
+            cq.write_run(cqe, &lens, dice.noise() as u32);
+        }
         true
     }
 
+    /// Has the device read an entry again, for a message of `owner`.
+    fn take(&mut self, place: usize, owner: &Owner) -> (Posted, Vec<Sge>) {
+        let InFlight { mut entry, list, index, wqe } = self.requests.remove(place);
+        let now = self.ring.read(usize::from(index) * self.layout.stride, self.layout.stride);
+        assert_eq!(now, wqe, "a live entry changed");
+        self.published -= 1;
+        entry.outcome.qpn = owner.qpn;
+        (entry, list)
+    }
+
     /// Stops the device, and starts the counters again.
-    pub(super) fn halt(&mut self, books: &mut Books) {
+    pub(super) fn halt(&mut self, books: &mut Books, cq: &Cq) {
         self.driver.rewind();
-        if self.driver.layout.linked {
-            self.requests.sort_by_key(|request| request.index);
+        if self.layout.linked {
+            self.requests.sort_by_key(|request| request.index.wrapping_sub(self.flush_from));
         }
-        books.flush(self.requests.drain(..).map(|request| request.entry));
+        books.flush(cq, self.requests.drain(..).map(|request| request.entry));
         (self.published, self.counter, self.next) = (0, 0, 0);
     }
 
-    pub(super) fn close(mut self, books: &mut Books) {
-        self.halt(books);
-        books.close(self.queue);
+    pub(super) fn close(mut self, books: &mut Books, cq: &Cq) {
+        self.halt(books, cq);
+        books.close(cq, self.queue);
     }
 
     /// The WQE counters that a CQE could name.
@@ -270,10 +365,14 @@ impl Receiver {
 }
 
 impl Owner {
-    pub(super) fn recv_ledger(&self, depth: usize, targets_each: usize) -> Ledger {
-        let key = Key::new(self.qpn, Direction::Recv);
-        let mut ledger = Ledger::new(key, depth, targets_each, self.health.clone());
-        ledger.grh_bytes = u32::from(self.datagrams) * GRH_BYTES as u32;
-        ledger
+    fn grh_bytes(&self) -> usize {
+        usize::from(self.datagrams) * GRH_BYTES
+    }
+
+    /// Its receive side.
+    pub(super) fn receives(&self, role: Role, entries: usize) -> WorkQueue {
+        let mut queue = WorkQueue::new(role, self.qpn, entries, self.state.clone());
+        queue.grh_bytes = self.grh_bytes() as u32;
+        queue
     }
 }

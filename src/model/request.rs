@@ -6,8 +6,7 @@ use super::books::{Outcome, Posted, UNSUPPORTED};
 use super::{Dice, plain};
 use crate::atomics::AtomicReplies;
 use crate::domain::DomainId;
-
-use crate::send::{Poster, SendLimits};
+use crate::queue::{SendLimits, Writer};
 use crate::{Buffer, Operation, PostError, Refused, RemoteRegion, Request, Sge, kind};
 
 /// How a request names its data.
@@ -56,6 +55,12 @@ impl Spec {
             len: 0,
             is_foreign: false,
         }
+    }
+
+    #[cfg(test)]
+    pub(super) fn inline(id: u64, operation: Operation, inline: Vec<u8>, form: Form) -> Self {
+        let (len, remote) = (inline.len() as u64, RemoteRegion::new(8, u64::MAX >> 8, 1));
+        Self { form, inline, len, remote, ..Self::empty(id, operation) }
     }
 
     /// Gives the buffers behind its list too.
@@ -212,39 +217,41 @@ impl Spec {
     /// The memory behind a raw scatter list must be kept until the request is retired.
     pub(super) unsafe fn post(
         &self,
-        poster: Poster<'_>,
+        writer: Writer<'_>,
         buffer: Option<Buffer>,
     ) -> Result<(), Refused> {
         match (self.operation, buffer) {
-            (Operation::Nop, _) => Ok(self.start(Request::nop(poster)).post()?),
-            (Operation::Send | Operation::Write, buffer) => self.post_message(poster, buffer),
-            (Operation::Read, Some(buffer)) => {
-                self.start(poster.read(self.remote)).into_buffer(buffer, self.len as usize)
+            (Operation::Nop, _) => {
+                Ok(self.start(Request { wqe: writer.nop(), kind: kind::Nop }).post()?)
             }
-            (_, Some(buffer)) => self.start(self.atomic(poster)).into_buffer(buffer),
+            (Operation::Send | Operation::Write, buffer) => self.post_message(writer, buffer),
+            (Operation::Read, Some(buffer)) => {
+                self.start(writer.read(self.remote)).into_buffer(buffer, self.len as usize)
+            }
+            (_, Some(buffer)) => self.start(self.atomic(writer)).into_buffer(buffer),
             // SAFETY: passed on to the caller.
             (Operation::Read, None) => unsafe {
-                Ok(self.start(poster.read(self.remote)).scatter_raw(&self.list)?)
+                Ok(self.start(writer.read(self.remote)).scatter_raw(&self.list)?)
             },
             // SAFETY: passed on to the caller.
             (_, None) => unsafe {
                 let Sge { addr, lkey, .. } = self.list[0];
-                Ok(self.start(self.atomic(poster)).into_raw(addr, lkey)?)
+                Ok(self.start(self.atomic(writer)).into_raw(addr, lkey)?)
             },
         }
     }
 
-    fn atomic<'q>(&self, poster: Poster<'q>) -> Request<'q, kind::Atomic> {
+    fn atomic<'q>(&self, writer: Writer<'q>) -> Request<'q, kind::Atomic> {
         let (swap_add, compare) = (self.operands.swap_add.get(), self.operands.compare.get());
         match self.operation {
-            Operation::FetchAdd => poster.fetch_add(self.remote, swap_add),
-            _ => poster.compare_swap(self.remote, compare, swap_add),
+            Operation::FetchAdd => writer.fetch_add(self.remote, swap_add),
+            _ => writer.compare_swap(self.remote, compare, swap_add),
         }
     }
 
-    fn post_message(&self, poster: Poster<'_>, buffer: Option<Buffer>) -> Result<(), Refused> {
+    fn post_message(&self, writer: Writer<'_>, buffer: Option<Buffer>) -> Result<(), Refused> {
         let is_send = self.operation == Operation::Send;
-        let request = if is_send { poster.send() } else { poster.write(self.remote) };
+        let request = if is_send { writer.send() } else { writer.write(self.remote) };
         let (mut request, inline) = (self.start(request), &self.inline[..]);
         if let Some(immediate) = self.immediate {
             request = request.immediate(immediate);

@@ -4,23 +4,23 @@ use std::collections::VecDeque;
 use std::sync::mpsc::{self, Receiver};
 
 use mlx5_hwdefs::doorbell::DBREC_SEND;
-use mlx5_hwdefs::{CQE_BYTES, CqeOpcode, CtrlSeg, DS_BYTES, Syndrome, Transport, WQEBB_BYTES, Wqe};
+use mlx5_hwdefs::{CQE_BYTES, CqeOpcode, CtrlSeg, DS_BYTES, Transport, WQEBB_BYTES, Wqe};
 
-use super::books::{Books, Posted, check_refusal};
+use super::books::{Books, Cause, Posted, check_refusal};
 use super::cq::{Cq, noisy_cqe};
 use super::plain::{self, Plain};
 use super::request::Spec;
 use super::{Dice, world::Owner};
 use crate::atomics::AtomicReplies;
 use crate::domain::DomainId;
-use crate::ledger::{Direction, Key, Ledger};
-use crate::mmio::{Half, Register};
-use crate::send::{Cursor, Doorbell, Poster, SendLimits, SendQueue, SendRing};
-use crate::window::Window;
-use crate::{Buffer, Operation, PostError, QpState, Rc, Refused, WqeTrace};
+use crate::mmio::{Half, Register, Threads};
+use crate::queue::{
+    Cursor, Doorbell, Reservation, Ringer, Role, SendLimits, SendQueue, WorkQueue, Writer,
+};
+use crate::{Buffer, Operation, PostError, QpState, Refused, WqeTrace};
 
 const HALF_BYTES: usize = 256;
-const UNWRITTEN: u8 = 0xa5;
+pub(super) const UNWRITTEN: u8 = 0xa5;
 
 pub(super) struct SendShape {
     pub(super) depth: u32,
@@ -81,6 +81,8 @@ struct Model {
     executed: usize,
     /// The position after the last request that has a CQE.
     signaled_end: u64,
+    /// One request in this many has a CQE, asked for or not.
+    interval: u64,
 }
 
 impl Model {
@@ -88,7 +90,7 @@ impl Model {
     fn post(
         &mut self,
         books: &mut Books,
-        poster: Poster<'_>,
+        writer: Writer<'_>,
         (spec, mut buffer): (Spec, Option<Buffer>),
         chain: Option<(u64, u64)>,
     ) -> Result<(), Refused> {
@@ -105,11 +107,10 @@ impl Model {
             }
             _ => refusal,
         }));
-        let interval = if queue.takes_credits { 1 } else { queue.depth.div_ceil(2) };
 
         let entry = spec.entry(self.queue, self.owner.qpn, &mut buffer);
         // SAFETY: the entry keeps the memory, and the books keep that until it is retired.
-        let result = unsafe { spec.post(poster, buffer) };
+        let result = unsafe { spec.post(writer, buffer) };
         check_refusal(result.as_ref().err().map(Refused::error), &reasons);
         if let Err(refused) = result {
             let (error, buffer) = (refused.error(), refused.into_buffer());
@@ -119,7 +120,7 @@ impl Model {
         }
         books.accept(self.queue);
         let has_cqe = spec.signaled
-            || position + 1 - self.signaled_end >= interval
+            || position + 1 - self.signaled_end >= self.interval
             || spec.has_reply() && self.shape.scatters;
         if has_cqe {
             self.signaled_end = position + 1;
@@ -141,7 +142,7 @@ pub(super) struct Sender {
     /// The device's WQE counter, and the doorbells that it has had.
     counter: u16,
     doorbells: usize,
-    ring: Plain,
+    pub(super) ring: Plain,
     record: Plain,
     register: Plain,
 }
@@ -150,51 +151,82 @@ impl Sender {
     /// Gives `None` if the CQ has no room for it.
     pub(super) fn open(books: &mut Books, cq: &Cq, owner: Owner, shape: SendShape) -> Option<Self> {
         let SendShape { depth, limits, start: (position, counter), .. } = shape;
-        let (key, targets) = (Key::new(owner.qpn, Direction::Send), usize::from(shape.scatters));
-        let ledger = Ledger::new(key, depth as usize, targets * limits.sges, owner.health.clone());
-        ledger.set_tail(position);
-        ledger.set_head(position);
-        let (window, queue) = (
-            Window::open(&cq.mailbox, ledger, depth).ok(),
-            books.open(depth.into(), cq.shape.credits, position),
-        );
-        assert_eq!(window.is_some(), queue.is_some());
-
         let ring = Plain::new(limits.ring_bytes(depth).next_power_of_two(), UNWRITTEN);
+        let mut shared =
+            WorkQueue::new(Role::Sq, owner.qpn, ring.len() / WQEBB_BYTES, owner.state.clone());
+        if shape.scatters {
+            shared.expect_scatter(depth as usize, limits.sges, None);
+        }
+        shared.start_at(position, counter);
+        let reservation = Reservation::open(&cq.shared, shared, depth).ok();
+        let queue = books.open(depth.into(), false, position);
+        assert_eq!(reservation.is_some(), queue.is_some());
+
         let (record, register) = (Plain::new(8, 0), Plain::new(2 * HALF_BYTES, UNWRITTEN));
         // SAFETY: the memory is kept beside the queue, and dropped after it.
         let (view, doorbell) = unsafe {
             let register = Register::new(register.ptr(), usize::from(shape.blueflame) * HALF_BYTES);
             (ring.ring(), Doorbell { record: record.record(DBREC_SEND), register })
         };
-        let domain = DomainId::unique();
-        let send_ring = SendRing::new(view, window?, limits, Transport::Rc, domain);
-        let mut driver = SendQueue::new(send_ring, Some(doorbell), None);
-        driver.ring.limit.set(position);
-        let offset = usize::from(counter) * WQEBB_BYTES;
-        driver.restart_at(Cursor { position, signaled_end: position, offset });
+        let (domain, ringer) = (DomainId::unique(), Ringer::Direct(doorbell));
+        let mut driver = SendQueue::new(view, ringer, reservation?, limits, Transport::Rc, domain);
+        driver.restart_at(usize::from(counter) * WQEBB_BYTES);
         assert_eq!(driver.has_blueflame(), shape.blueflame);
         let (sink, traces) = mpsc::channel();
         if shape.traced {
             driver.set_tracer(Some(Box::new(move |wqe| sink.send(wqe.clone()).unwrap())));
         }
         let (queue, requests, signaled_end) = (queue?, VecDeque::new(), position);
-        let model =
-            Model { owner, queue, shape, domain, requests, rung: 0, executed: 0, signaled_end };
+        let interval = if books.queues[queue].takes_credits { 1 } else { depth.div_ceil(2).into() };
+        let model = Model {
+            owner,
+            queue,
+            shape,
+            domain,
+            requests,
+            rung: 0,
+            executed: 0,
+            signaled_end,
+            interval,
+        };
         let half = Half::default();
         Some(Self { driver, half, model, traces, counter, doorbells: 0, ring, record, register })
     }
 
     pub(super) fn post(&mut self, books: &mut Books, dice: &mut Dice) {
         let request = self.model.roll(books, dice);
-        _ = self.model.post(books, self.driver.poster(), request, None);
+        _ = self.model.post(books, self.driver.writer(), request, None);
     }
 
-    /// Posts a signalled request of no bytes, and gives its id if it was accepted.
-    pub(super) fn post_empty(&mut self, books: &mut Books, operation: Operation) -> Option<u64> {
-        let id = books.next_id();
-        let request = (Spec::empty(id, operation), None);
-        self.model.post(books, self.driver.poster(), request, None).ok().map(|()| id)
+    /// Posts a request that has no buffer, and gives whether it was accepted.
+    #[cfg(test)]
+    pub(super) fn post_spec(&mut self, books: &mut Books, spec: Spec) -> bool {
+        self.model.post(books, self.driver.writer(), (spec, None), None).is_ok()
+    }
+
+    /// Posts the hidden NOP that a drain ends with, if it needs one and the QP takes it.
+    pub(super) fn signal_tail(&mut self, books: &mut Books) {
+        let model = &mut self.model;
+        if !self.driver.has_unsignaled_tail()
+            || books.lives[model.owner.life].state != QpState::Ready
+        {
+            return;
+        }
+        let refusal = self.driver.post_hidden_nop().err();
+        assert_eq!(refusal, books.refusal(model.queue));
+        if refusal.is_none() {
+            books.accept(model.queue);
+            let spec = Spec::empty(0, Operation::Nop);
+            let entry =
+                Posted { reported: false, ..spec.entry(model.queue, model.owner.qpn, &mut None) };
+            model.signaled_end = books.queues[model.queue].counters.posted;
+            model.requests.push_back(InFlight { spec, entry, has_cqe: true, wqe: Vec::new() });
+        }
+    }
+
+    pub(super) fn signal_each(&mut self) {
+        self.driver.signal_each();
+        self.model.interval = 1;
     }
 
     /// Posts a chain, which may give up at a refusal, go on after one, or be called off.
@@ -203,11 +235,11 @@ impl Sender {
         let (before, signaled_end) = (model.requests.len(), model.signaled_end);
         let start = books.queues[model.queue].counters.posted;
         let (len, stubborn, called_off) = (dice.within(0..=9), dice.one_in(2), dice.one_in(4));
-        let result = driver.chain::<Rc, _>(|chain| {
+        let build = |chain: &mut Cursor| {
             ran = true;
             for _ in 0..len {
                 let request = model.roll(books, dice);
-                match model.post(books, chain.poster(), request, Some((start, signaled_end))) {
+                match model.post(books, chain.writer(), request, Some((start, signaled_end))) {
                     Err(refused) if !stubborn => {
                         let (error, buffer) = (refused.error(), refused.into_buffer());
                         refused_keys = plain::keys(buffer.as_ref());
@@ -217,7 +249,8 @@ impl Sender {
                 }
             }
             if called_off { Err(PostError::Misaligned.into()) } else { Ok(()) }
-        });
+        };
+        let result = driver.chain(build, Refused::after);
         assert_eq!(ran, books.lives[model.owner.life].state == QpState::Ready);
         if let Some(refused) = result.err().filter(|_| ran) {
             let undone = model.requests.drain(before..).flat_map(|sent| sent.entry.outcome.keys);
@@ -232,10 +265,16 @@ impl Sender {
         self.ring.read(offset, CtrlSeg::from_bytes(self.ring.array(offset)).ds() * DS_BYTES)
     }
 
-    /// Rings, and checks each new WQE, the doorbell record and all of the register.
-    pub(super) fn ring(&mut self, books: &mut Books) {
-        assert!(self.driver.ring(&mut self.half).is_ok());
-        let (new, mut last) = (self.model.rung..self.model.requests.len(), self.counter);
+    /// Rings for all but the last `held` requests, and checks each new WQE, the doorbell record and
+    /// all of the register.
+    pub(super) fn ring(&mut self, books: &mut Books, held: usize) {
+        let held = held.min(self.model.requests.len() - self.model.rung);
+        let (end, threads) = (self.driver.seq() - held as u64, [Threads::Any, Threads::One]);
+        if held != 0 || !self.driver.ring(&mut self.half, threads[self.doorbells / 2 % 2]) {
+            assert!(held != 0 || self.model.shape.traced, "a plain doorbell took a call");
+            assert!(self.driver.ring_until(end, &mut self.half).is_ok());
+        }
+        let (new, mut last) = (self.model.rung..self.model.requests.len() - held, self.counter);
         for index in new.clone() {
             let (bytes, model) = (self.wqe_at(self.counter), &mut self.model);
             let (wqe, sent) =
@@ -250,6 +289,8 @@ impl Sender {
             sent.wqe = bytes;
         }
         self.model.rung = new.end;
+        assert_eq!(self.driver.counter_at(end), self.counter);
+        assert!(self.traces.try_recv().is_err(), "a WQE was traced that was not rung");
 
         let mut register = vec![UNWRITTEN; 2 * HALF_BYTES];
         if !new.is_empty() {
@@ -273,7 +314,7 @@ impl Sender {
         books: &mut Books,
         cq: &mut Cq,
         dice: &mut Dice,
-        error: Option<(Syndrome, u8)>,
+        error: Option<Cause>,
     ) -> bool {
         let Some(sent) = self.model.requests.range(self.model.executed..self.model.rung).next()
         else {
@@ -307,28 +348,31 @@ impl Sender {
         if ends_run || error.is_some() {
             let count = std::mem::take(&mut model.executed);
             model.rung -= count;
-            model.requests.drain(..count - 1).for_each(|sent| books.owe(sent.entry));
+            model
+                .requests
+                .drain(..count - 1)
+                .for_each(|sent| books.owe(cq.produced - 1, sent.entry));
             let entry = model.requests.pop_front().unwrap().entry;
             match error {
-                Some(error) => books.owe_error(entry, model.owner.life, error),
-                None => books.owe(entry),
+                Some(error) => books.owe_error(cq, entry, model.owner.life, error),
+                None => books.owe(cq.produced - 1, entry),
             }
         }
         true
     }
 
     /// Stops the device, and starts the counters again.
-    pub(super) fn halt(&mut self, books: &mut Books) {
+    pub(super) fn halt(&mut self, books: &mut Books, cq: &Cq) {
         self.driver.rewind();
         let model = &mut self.model;
-        books.flush(model.requests.drain(..).map(|sent| sent.entry));
+        books.flush(cq, model.requests.drain(..).map(|sent| sent.entry));
         model.signaled_end = books.queues[model.queue].counters.posted;
         (model.rung, model.executed, self.counter) = (0, 0, 0);
     }
 
-    pub(super) fn close(mut self, books: &mut Books) {
-        self.halt(books);
-        books.close(self.model.queue);
+    pub(super) fn close(mut self, books: &mut Books, cq: &Cq) {
+        self.halt(books, cq);
+        books.close(cq, self.model.queue);
     }
 
     /// The WQE counters that a CQE could name, and the ids of the requests that none may retire.

@@ -77,6 +77,19 @@ impl Poller {
         None
     }
 
+    /// Starts a new poller's index near its wrap.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn start_at(&mut self, index: u64) {
+        self.index = index;
+        self.hold();
+        self.release();
+    }
+
+    #[cfg(test)]
+    pub(crate) fn table_room(&self) -> usize {
+        self.table.room()
+    }
+
     /// Whether a poll would find work.
     pub(crate) fn is_ready(&mut self) -> bool {
         self.has_next(1) || self.read_messages()

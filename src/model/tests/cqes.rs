@@ -5,10 +5,8 @@ use std::sync::mpsc;
 use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, OpOwn};
 
 use super::*;
-use crate::ledger::{Direction, Key, Ledger, Order};
 use crate::model::plain;
 use crate::model::recv::Receiver;
-use crate::window::Window;
 use crate::{QpState, Sge};
 
 fn cqe(opcode: CqeOpcode, format: CqeFormat, qpn: u32, counter: u16, bytes: u32) -> Cqe {
@@ -42,8 +40,8 @@ fn error_cqes_from_real_cards_fail_the_request_that_they_name() {
         let failure = completion.result().unwrap_err();
         assert_eq!((failure.id(), failure.qpn(), failure.operation()), (id, qpn, operation));
         assert_eq!((failure.status(), failure.vendor_syndrome()), (expected, vendor_syndrome));
-        let health = &world.qps[&qpn].owner.health;
-        assert_eq!((health.state(), health.cause()), (QpState::Failed, Some(failure)));
+        let state = &world.qps[&qpn].owner.state;
+        assert_eq!((state.get(), state.cause()), (QpState::Failed, Some(failure)));
     }
 }
 
@@ -52,9 +50,7 @@ fn a_cqe_that_names_no_request_is_counted_and_completes_nothing() {
     use CqeFormat::{Compressed, Plain};
     let (mut world, mut poller) = world(cq_shape());
     let id = world.send(QPN, Operation::Send);
-    // SAFETY: there is no memory.
-    unsafe { world.receiver().push_raw(7, &[]) }.unwrap();
-    assert!(world.receiver().publish().is_ok());
+    world.receive(7);
     let [sent, received] =
         [CqeOpcode::REQ, CqeOpcode::RESP_SEND].map(|op| cqe(op, Plain, QPN, 0, 0));
     let strays = [
@@ -69,12 +65,12 @@ fn a_cqe_that_names_no_request_is_counted_and_completes_nothing() {
     ];
     strays.iter().for_each(|&stray| world.cq.write(stray, [0; CQE_BYTES]));
     assert!(poller.is_ready());
-    assert_eq!((statuses(&mut poller), poller.slow.strays), (vec![], 8));
+    assert_eq!((statuses(&mut poller), poller.unmatched), (vec![], 8));
 
     [sent, sent, received, received]
         .into_iter()
         .for_each(|cqe| world.cq.write(cqe, [0; CQE_BYTES]));
-    assert_eq!((statuses(&mut poller), poller.slow.strays), (vec![(id, None), (7, None)], 10));
+    assert_eq!((statuses(&mut poller), poller.unmatched), (vec![(id, None), (7, None)], 10));
 }
 
 #[test]
@@ -107,8 +103,7 @@ fn data_that_cannot_be_delivered_is_a_length_error() {
 #[test]
 fn a_tracer_sees_each_cqe_once() {
     let ((mut world, mut poller), (sink, traces)) = (world(cq_shape()), mpsc::channel());
-    poller.slow.tracer = Some(Box::new(move |cqe| sink.send(cqe.0.wqe_counter.get()).unwrap()));
-    poller.mailbox.set_attention(bitflags::Flags::from_name("TRACE").unwrap(), true);
+    poller.set_tracer(Some(Box::new(move |cqe| sink.send(cqe.0.wqe_counter.get()).unwrap())));
     let ids = [world.complete(QPN), world.complete(QPN)];
     assert_eq!(statuses(&mut poller), ids.map(|id| (id, None)));
     assert_eq!(traces.try_iter().collect::<Vec<_>>(), [0, 1]);
@@ -120,35 +115,54 @@ fn plain_cqes_take_the_fast_path() {
     let (mut world, mut poller) = world(cq_shape());
     (0..2).for_each(|_| _ = world.complete(QPN));
     for counter in 0..2 {
-        // SAFETY: there is no memory.
-        unsafe { world.receiver().push_raw(7, &[]) }.unwrap();
-        assert!(world.receiver().publish().is_ok());
+        world.receive(7);
         world
             .cq
             .write(cqe(CqeOpcode::RESP_SEND, CqeFormat::Plain, QPN, counter, 0), [0; CQE_BYTES]);
     }
     let mut unreleased = Vec::new();
-    poller.poll(usize::MAX, |_| unreleased.push(world.cq.unreleased()));
-    assert_eq!(unreleased, [4, 4, 2, 2]);
+    poll(&mut poller, usize::MAX, |_| unreleased.push(world.cq.unreleased()));
+    assert_eq!(unreleased, [4; 4]);
 }
 
 #[test]
 fn a_counter_past_an_srq_s_end_is_not_taken_for_its_first_entry() {
     let (mut world, mut poller) = World::new(cq_shape());
     let shape = RecvShape::roll(&mut Dice::default());
-    let srq = &mut Receiver::open(&mut world.books, &world.cq, None, shape).unwrap().driver;
-    let entries = srq.window.ledger.clone();
-    let mut member = Ledger::new(Key::new(QPN, Direction::Recv), 0, 0, entries.health.clone());
-    member.order = Order::Through(entries.clone());
-    let _member = Window::open(&poller.mailbox, member, 0).unwrap();
+    world.srq = Receiver::open(&mut world.books, &world.cq, None, shape);
+    world.create_as(QPN, false, SendShape::roll(&mut Dice::default()), None);
+    let srq = &mut world.srq.as_mut().unwrap().driver;
     // SAFETY: there is no memory.
     unsafe { srq.push_raw(7, &[]) }.unwrap();
     assert!(srq.publish().is_ok());
 
-    for (counter, expected) in [(entries.slots() as u16, vec![]), (0, vec![(7, None)])] {
+    for (counter, expected) in [(shape.depth as u16 + 1, vec![]), (0, vec![(7, None)])] {
         world
             .cq
             .write(cqe(CqeOpcode::RESP_SEND, CqeFormat::Plain, QPN, counter, 0), [0; CQE_BYTES]);
-        assert_eq!((statuses(&mut poller), poller.slow.strays), (expected, 1));
+        assert_eq!((statuses(&mut poller), poller.unmatched), (expected, 1));
     }
+}
+
+/// An adopted ring may have only one entry beyond its capacity, and a run frees many slots.
+#[test]
+fn receives_that_are_reposted_during_a_run_find_room_in_the_cq() {
+    const DEPTH: u16 = 10;
+    let shape = CqShape { entries: 16, batch: 1, compressed: true, ..cq_shape() };
+    let (mut world, mut poller) = World::new(shape);
+    let receives = RecvShape { depth: DEPTH.into(), ..RecvShape::roll(&mut Dice::default()) };
+    world.create_as(QPN, false, SendShape::roll(&mut Dice::default()), Some(receives));
+    world.poll_all(&mut poller);
+    let received = |counter| cqe(CqeOpcode::RESP_SEND, CqeFormat::Plain, QPN, counter, 0);
+    (0..DEPTH).for_each(|id| world.receive(id.into()));
+    world.cq.write_run(received(0), &[0; DEPTH as usize], 0);
+
+    let mut ids = Vec::new();
+    poll(&mut poller, 2 * usize::from(DEPTH), |completion| {
+        ids.push(completion.id() as u16);
+        let next = completion.id() as u16 + DEPTH;
+        world.receive(next.into());
+        world.cq.write(received(next), [0; CQE_BYTES]);
+    });
+    assert_eq!(ids, Vec::from_iter(0..2 * DEPTH));
 }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use super::*;
 use crate::model::recv::Receiver;
-use crate::records::Marks;
 use crate::sys::os::Notifier;
 use crate::{Chain, PostError, Rc};
 
@@ -20,7 +19,7 @@ fn a_qp_number_that_is_reused_in_the_middle_of_a_poll_finds_its_new_owner() {
     let (old, other) = (world.send(QPN, Operation::Send), world.complete(QPN + 1));
 
     let (mut seen, mut new) = (Vec::new(), None);
-    poller.poll(usize::MAX, |completion| {
+    poll(&mut poller, usize::MAX, |completion| {
         seen.push(status(&completion));
         new.get_or_insert_with(|| {
             world.add(QPN, 0);
@@ -35,17 +34,17 @@ fn a_qp_number_that_is_reused_in_the_middle_of_a_poll_finds_its_new_owner() {
 fn a_handler_that_panics_loses_and_repeats_nothing() {
     let (mut world, mut poller) = world(cq_shape());
     let ids = [world.complete(QPN), world.complete(QPN)];
-    let poll = || poller.poll(usize::MAX, |_| panic::resume_unwind(Box::new(())));
-    assert!(panic::catch_unwind(AssertUnwindSafe(poll)).is_err());
+    let panics = || poll(&mut poller, usize::MAX, |_| panic::resume_unwind(Box::new(())));
+    assert!(panic::catch_unwind(AssertUnwindSafe(panics)).is_err());
     assert_eq!(world.cq.unreleased(), 1);
     assert_eq!(statuses(&mut poller), [(ids[1], None)]);
 }
 
 #[test]
 fn a_chain_that_panics_gives_its_credits_back() {
-    let (mut world, poller) = world(CqShape { credits: true, ..cq_shape() });
+    let (mut world, poller) = world(CqShape { accounting: Accounting::Credits, ..cq_shape() });
     let chain = || {
-        world.sender().chain::<Rc, ()>(|chain| {
+        world.chain(|chain| {
             chain.send().empty()?;
             panic::resume_unwind(Box::new(()))
         })
@@ -58,27 +57,27 @@ fn a_chain_that_panics_gives_its_credits_back() {
 #[test]
 fn a_loan_ends_with_the_last_request_that_borrows() {
     let (mut world, mut poller) = world(cq_shape());
-    let ledger = world.sender().ring.window.ledger.clone();
+    let queue = world.sender().context().queue().clone();
     let borrow = |world: &mut World, result: Result<(), PostError>| {
-        let chain = world.sender().chain::<Rc, ()>(|chain| {
+        let chain = world.chain(|chain| {
             chain.send().gather(&[])?;
             Ok(result?)
         });
         assert_eq!(chain.is_ok(), result.is_ok());
-        ledger.borrowing_until()
+        queue.borrowed_until()
     };
     assert_eq!(borrow(&mut world, Err(PostError::Misaligned)), None);
     assert_eq!(borrow(&mut world, Ok(())), Some(1));
     assert_eq!(borrow(&mut world, Err(PostError::Misaligned)), Some(1));
-    world.sender().chain::<Rc, ()>(|chain| Ok(chain.send().empty()?)).unwrap();
-    assert!(world.sender().chain::<Rc, ()>(|_| Err(PostError::Misaligned.into())).is_err());
-    assert_eq!(ledger.borrowing_until(), Some(1));
+    world.chain(|chain| Ok(chain.send().empty()?)).unwrap();
+    assert!(world.chain(|_| Err(PostError::Misaligned.into())).is_err());
+    assert_eq!(queue.borrowed_until(), Some(1));
 
     world.sender().rewind();
-    world.sender().ring.window.flush();
+    world.sender().context().reservation.flush();
     assert!(poller.is_ready());
-    assert_eq!(poller.poll(1, drop), 1);
-    assert_eq!(ledger.borrowing_until(), None);
+    assert_eq!(poll(&mut poller, 1, drop), 1);
+    assert_eq!(queue.borrowed_until(), None);
 }
 
 #[test]
@@ -102,22 +101,22 @@ fn a_flush_wakes_a_sleeper_only_if_it_has_completions() {
 fn what_a_running_device_may_still_use_is_never_returned() {
     let (mut world, mut poller) = world(cq_shape());
     world.send(QPN, Operation::Send);
-    let ledger = Arc::downgrade(&world.sender().ring.window.ledger);
-    world.sender().ring.window.abandon();
+    let queue = Arc::downgrade(world.sender().context().queue());
+    world.sender().context().reservation.abandon();
     world.qps.clear();
     assert_eq!(statuses(&mut poller), []);
     drop((world, poller));
-    assert_eq!(ledger.strong_count(), 1);
+    assert_eq!(queue.strong_count(), 1);
 }
 
 #[test]
-fn queues_that_outlive_their_poller_leave_nothing_in_its_mailbox() {
+fn queues_that_outlive_their_poller_leave_nothing_behind() {
     let (mut world, poller) = world(cq_shape());
-    let ledger = Arc::downgrade(&world.sender().ring.window.ledger);
+    let queue = Arc::downgrade(world.sender().context().queue());
     world.reset(QPN);
     drop(poller);
     world.qps.clear();
-    assert_eq!(ledger.strong_count(), 0);
+    assert_eq!(queue.strong_count(), 0);
 }
 
 #[test]
@@ -128,17 +127,17 @@ fn srq_entries_that_verbs_refused_fail_alone() {
     // SAFETY: there is no memory.
     (1..=3).for_each(|id| unsafe { srq.push_raw(id, &[]) }.unwrap());
     assert!(srq.publish().is_ok());
-    srq.window.ledger.mark(1, Marks::REJECTED);
-    srq.window.flush();
+    srq.reservation.reject(1..2);
     assert_eq!((statuses(&mut poller), srq.free()), (vec![(2, Some(Status::General))], 1));
 }
 
 #[test]
 fn a_chain_that_needs_more_credits_than_there_are_is_not_told_to_retry() {
-    let (mut world, _poller) = world(CqShape { entries: 8, batch: 4, credits: true, ..cq_shape() });
+    let (mut world, _poller) =
+        world(CqShape { entries: 8, batch: 4, accounting: Accounting::Credits, ..cq_shape() });
     let mut chain = |len| {
         let build = |chain: &mut Chain<'_, Rc>| (0..len).try_for_each(|_| chain.send().empty());
-        world.sender().chain(|chain| Ok(build(chain)?)).map_err(|refused| refused.error())
+        world.chain(|chain| Ok(build(chain)?)).map_err(|refused| refused.error())
     };
     assert_eq!(
         [4, 2, 2].map(&mut chain),
@@ -153,7 +152,7 @@ fn qps_that_come_and_go_do_not_grow_the_table() {
         world.add(qpn, 0);
         world.destroy(qpn);
         world.poll_all(&mut poller);
-        poller.table.room()
+        poller.table_room()
     };
     let room = room_after_a_visit(QPN + 1);
     assert!((QPN + 2..QPN + 50).all(|qpn| room_after_a_visit(qpn) == room));

@@ -3,23 +3,31 @@
 mod any_script;
 mod cqes;
 mod lifecycle;
+mod posts;
 mod views;
 
 use super::Dice;
 use super::cq::CqShape;
 use super::recv::RecvShape;
+use super::request::Spec;
 use super::send::SendShape;
 use super::world::{Receives, World};
-use crate::cq::Poller;
-use crate::recv::RecvQueue;
-use crate::send::SendQueue;
-use crate::{Completion, Operation, Status};
+use crate::queue::{Accounting, Poller, RecvQueue, SendQueue};
+use crate::{Chain, Completion, Operation, Rc, Refused, Status};
 
 const QPN: u32 = 0x40;
 const ENTRIES: u32 = 64;
 
 fn cq_shape() -> CqShape {
-    CqShape { entries: ENTRIES, entry_bytes: 64, batch: 8, credits: false, start: 0, sleeper: None }
+    CqShape {
+        entries: ENTRIES,
+        entry_bytes: 64,
+        compressed: false,
+        batch: 8,
+        accounting: Accounting::Reserved,
+        start: 0,
+        sleeper: None,
+    }
 }
 
 /// With one QP, which the poller has heard of.
@@ -40,6 +48,13 @@ impl World {
         &mut self.qps.get_mut(&QPN).unwrap().sender.driver
     }
 
+    fn chain(
+        &mut self,
+        build: impl FnOnce(&mut Chain<'_, Rc>) -> Result<(), Refused>,
+    ) -> Result<(), Refused> {
+        self.sender().chain(|cursor| build(&mut Chain::new(cursor)), Refused::after)
+    }
+
     fn receiver(&mut self) -> &mut RecvQueue {
         let Receives::Own(rq) = &mut self.qps.get_mut(&QPN).unwrap().receives else {
             unreachable!()
@@ -47,10 +62,18 @@ impl World {
         &mut rq.driver
     }
 
+    /// Posts a receive of no bytes, which the books do not hear of.
+    fn receive(&mut self, id: u64) {
+        // SAFETY: there is no memory.
+        unsafe { self.receiver().push_raw(id, &[]) }.unwrap();
+        assert!(self.receiver().publish().is_ok());
+    }
+
     fn send(&mut self, qpn: u32, operation: Operation) -> u64 {
         let sender = &mut self.qps.get_mut(&qpn).unwrap().sender;
-        let id = sender.post_empty(&mut self.books, operation).unwrap();
-        sender.ring(&mut self.books);
+        let id = self.books.next_id();
+        assert!(sender.post_spec(&mut self.books, Spec::empty(id, operation)));
+        sender.ring(&mut self.books, 0);
         id
     }
 
@@ -61,9 +84,17 @@ impl World {
     }
 }
 
+fn poll(poller: &mut Poller, max: usize, mut handle: impl FnMut(Completion)) -> usize {
+    let handle = |completion| {
+        handle(completion);
+        Ok::<_, ()>(())
+    };
+    poller.poll(max, handle).unwrap()
+}
+
 fn polled(poller: &mut Poller) -> Vec<Completion> {
     let mut completions = Vec::new();
-    while poller.poll(usize::MAX, |completion| completions.push(completion)) > 0 {}
+    while poll(poller, usize::MAX, |completion| completions.push(completion)) > 0 {}
     completions
 }
 

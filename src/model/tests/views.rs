@@ -1,12 +1,10 @@
 //! The views of device memory: what they refuse, and that they touch no other byte.
 
 use mlx5_hwdefs::Transport::{Rc, Ud};
-use mlx5_hwdefs::{Be16, Cqe, CqeOpcode, OpOwn};
 
 use crate::dma::{self, CqRing, Ring};
 use crate::model::plain::Plain;
-use crate::recv::RecvLayout;
-use crate::send::SendLimits;
+use crate::queue::{RecvLayout, SendLimits};
 
 #[test]
 fn a_ring_of_an_unknown_shape_is_refused() {
@@ -52,32 +50,4 @@ fn copies_take_any_alignment_and_length() {
         expected[offset..offset + len].copy_from_slice(&bytes[..len]);
         assert_eq!((memory.read(0, 64), &back[..]), (expected, &bytes[..len]));
     }
-}
-
-#[test]
-fn a_cqe_that_we_produce_is_ready_on_its_own_lap() {
-    let memory = Plain::new(4 * 64, OpOwn::FRESH.0);
-    // SAFETY: the ring is dropped first.
-    let ring = unsafe { CqRing::new(memory.ptr().as_ptr(), 4, 64) }.unwrap();
-    for index in 0..12 {
-        let op_own = OpOwn(CqeOpcode::RESP_SEND.0 << 4);
-        let cqe = Cqe { op_own, slid: Be16::new(index as u16), ..Cqe::from_bytes([7; 64]) };
-        assert!(!ring.is_ready(index));
-        // SAFETY: this thread is both ends.
-        let read = unsafe {
-            ring.produce(index, cqe);
-            ring.load(index)
-        };
-        assert!(ring.is_ready(index));
-        assert_eq!(read, Cqe { op_own: op_own.with_owner(index / 4 == 1), ..cqe });
-    }
-}
-
-#[test]
-fn a_run_of_entries_stops_at_the_end_of_the_ring() {
-    let memory = Plain::new(4 * 64, OpOwn::FRESH.0);
-    // SAFETY: the ring is dropped first.
-    let ring = unsafe { CqRing::new(memory.ptr().as_ptr(), 4, 64) }.unwrap();
-    let runs = [(0, 9), (0, 2), (3, 9), (5, 9)];
-    assert_eq!(runs.map(|(index, max)| ring.stretch(index, max).left()), [4, 2, 1, 3]);
 }
