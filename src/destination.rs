@@ -18,8 +18,27 @@ use crate::{Address, Dc, Error, Mtu, ProtectionDomain, Result, Route, Ud};
 #[derive(Clone, Copy)]
 pub(crate) struct Path {
     pub(crate) av: [Segment; 3],
-    pub(crate) domain: DomainId,
+    pub(crate) origin: Origin,
     pub(crate) mtu: u32,
+}
+
+/// The protection domain of the QP that made a destination, and that QP's MTU. They share a word, so that
+/// one comparison shows that a QP can take the destination as it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Origin(u64);
+
+impl Origin {
+    /// It stands for the MTU on DC, where that does not limit a message.
+    pub(crate) const DC: u32 = 1;
+
+    pub(crate) fn new(domain: DomainId, mtu: u32) -> Self {
+        Self(domain.0 << u16::BITS | u64::from(mtu as u16))
+    }
+
+    #[inline(always)]
+    pub(crate) fn domain(self) -> DomainId {
+        DomainId(self.0 >> u16::BITS)
+    }
 }
 
 /// An address handle, with the QP and the key behind it. Any QP of its transport, protection domain
@@ -56,7 +75,7 @@ impl Destination {
         }
         let path = Path {
             av: zerocopy::transmute!(av.with_destination(peer.qpn(), peer.qkey())),
-            domain: pd.id(),
+            origin: Origin::new(pd.id(), egress.mtu.bytes()),
             mtu: egress.mtu.min(peer.mtu()).bytes(),
         };
         let (own_mtu, ah) = (egress.mtu, Some(Arc::new(ah)));
@@ -85,7 +104,7 @@ impl<T> Destination<T> {
         }
         let av: AddressVector = zerocopy::transmute!(self.path.av);
         let av = zerocopy::transmute!(av.with_dc_target(target.qpn(), target.dc_key()));
-        let path = Path { av, ..self.path };
+        let path = Path { av, origin: Origin::new(self.path.origin.domain(), Origin::DC), ..self.path };
         let (own_mtu, ah, is_direct) = (self.own_mtu, self.ah.clone(), self.is_direct);
         Ok(Destination { path, peer: *target, own_mtu, ah, is_direct, transport: PhantomData })
     }

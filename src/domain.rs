@@ -14,7 +14,7 @@ use crate::{Device, Error, Result};
 
 /// Tells protection domains apart, so that a key is never used outside its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct DomainId(u64);
+pub(crate) struct DomainId(pub(crate) u64);
 
 impl DomainId {
     pub(crate) fn unique() -> Self {

@@ -180,14 +180,18 @@ unsafe fn sg_list(send: &mlx5d_send) -> Posted<&[mlx5d_sge]> {
 #[inline(always)]
 unsafe fn post_message(request: Request<'_, kind::Message>, send: &mlx5d_send) -> Posted {
     let mut request = signal(request, send);
-    if send.flags & !(MLX5D_SEND_SIGNALED | MLX5D_SEND_INLINE) != 0 {
-        request = fence(request, send)?;
+    // One test for all that most requests lack. The opcodes with an immediate are the odd ones.
+    let pair = |opcode: u16, flags: u16| u32::from(opcode) | u32::from(flags) << u16::BITS;
+    if pair(send.opcode, send.flags) & pair(1, !(MLX5D_SEND_SIGNALED | MLX5D_SEND_INLINE)) != 0 {
+        if send.flags & !(MLX5D_SEND_SIGNALED | MLX5D_SEND_INLINE) != 0 {
+            request = fence(request, send)?;
+        }
         if send.flags & MLX5D_SEND_SOLICITED != 0 {
             request = request.solicited();
         }
-    }
-    if matches!(send.opcode, MLX5D_WR_RDMA_WRITE_WITH_IMM | MLX5D_WR_SEND_WITH_IMM) {
-        request = request.immediate(u32::from_be(send.imm_data));
+        if send.opcode & 1 != 0 {
+            request = request.immediate(u32::from_be(send.imm_data));
+        }
     }
     // SAFETY: passed on to the caller.
     unsafe {

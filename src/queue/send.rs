@@ -3,15 +3,16 @@
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, UnsafeCell};
+use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, Opcode, Transport, WQEBB_BYTES, wqebbs};
 
 use super::doorbell::Ringing;
-use super::slot::{Held, Metadata, SLOT_BYTES, Slot, SlotsView};
+use super::slot::{Held, Metadata, SLOT_BYTES, Slot, SlotFlags, SlotsView};
 use super::{Reservation, Ringer, SendLimits, SharedState, Via, WorkQueue, Writer};
-use crate::destination::Path;
+use crate::destination::{Origin, Path};
 use crate::dma::Ring;
 use crate::domain::DomainId;
 use crate::hint::refuse;
@@ -101,7 +102,7 @@ impl Cursor {
         held: Held,
     ) {
         let Producer { seq, offset, quiet_from, .. } = self.producer;
-        let is_quiet = metadata.flags.is_quiet() && !matches!(held, Held::Buffer(_));
+        let is_quiet = !metadata.flags.contains(SlotFlags::SIGNALED) && !matches!(held, Held::Buffer(_));
         // SAFETY: this is the poster, and the slot is free since there is room.
         unsafe {
             self.slot(offset).fill(
@@ -150,8 +151,11 @@ pub(crate) struct SendContext {
     /// The size of the largest WQE.
     pub(super) wqe_bytes: usize,
     pub(crate) domain: DomainId,
-    /// The domain, or on verbs none that exists. A destination of this one needs no more thought.
-    pub(super) direct_domain: DomainId,
+    /// That of the destinations that need no more thought. On verbs, none has it.
+    pub(super) direct_origin: Origin,
+    /// Every queue takes one SGE, and these types let a list of one skip the test.
+    pub(super) sges: NonZeroUsize,
+    pub(super) read_sges: NonZeroUsize,
     /// On verbs, requests refer to the provider's objects.
     pub(crate) is_verbs: bool,
     pub(crate) takes_scatter: bool,
@@ -226,6 +230,7 @@ impl SendQueue {
         let is_verbs = matches!(ringer, Ringer::Verbs(_));
         // On verbs, nothing can stand in for the NOP that signals a raw QP's tail.
         let signals_all = reservation.takes_credits || transport == Transport::Ethernet && is_verbs;
+        let mtu = if transport == Transport::Ud { limits.message } else { Origin::DC };
         #[allow(clippy::arc_with_non_send_sync)]
         let context = Arc::new(SendContext {
             qpn_bits,
@@ -233,7 +238,9 @@ impl SendQueue {
             takes_scatter: queue.takes_scatter(),
             limits,
             domain,
-            direct_domain: if is_verbs { DomainId::unique() } else { domain },
+            direct_origin: Origin::new(domain, if is_verbs { 0 } else { mtu }),
+sges: NonZeroUsize::new(limits.sges).unwrap_or(NonZeroUsize::MIN),
+read_sges: NonZeroUsize::new(limits.read_sges).unwrap_or(NonZeroUsize::MIN),
             is_verbs,
             signal_interval: (if signals_all { 1 } else { reservation.depth.div_ceil(2) }).into(),
             reservation,
@@ -348,7 +355,7 @@ impl SendQueue {
     pub(crate) fn post_hidden_nop(&mut self) -> Result<(), PostError> {
         let Cursor { ring, producer, .. } = self.cursor;
         let av = [1, 2, 3].map(|ds| ring.load(producer.last.wrapping_add(ds * DS_BYTES)));
-        let path = Path { av, domain: self.context.domain, mtu: 0 };
+        let path = Path { av, origin: self.context.direct_origin, mtu: 0 };
         let via = if self.context.transport == Transport::Dc { Via::Dc(&path) } else { Via::Peer };
         self.writer().via(via).nop().post_hidden()
     }

@@ -111,10 +111,13 @@ impl Slot {
     }
 
     /// # Safety
-    /// The caller must be the poster, and the slot's last request must have been retired.
+    /// The caller must be the poster, and the slot's last request must have been retired. The flags must
+    /// lack [`SlotFlags::BUFFER`].
     #[inline(always)]
     pub(crate) unsafe fn fill(&self, seq: u64, mut metadata: Metadata, held: Held) {
-        metadata.flags.set(SlotFlags::BUFFER, matches!(held, Held::Buffer(_)));
+        if matches!(held, Held::Buffer(_)) {
+metadata.flags |= SlotFlags::BUFFER;
+}
         // SAFETY: the slot is the caller's. Retiring took its buffer, so there is none to drop.
         unsafe {
             self.metadata.get().write(metadata);

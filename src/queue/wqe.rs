@@ -74,10 +74,10 @@ impl<'q> Writer<'q> {
     ) -> Wqe<'q> {
         let Self { cursor, is_below_limit, via } = self;
         let (context, offset) = (cursor.context(), cursor.producer.offset);
-        if let Via::Datagram(path) = via {
-            room = path.mtu.into();
-        }
-        room = room.min(context.limits.message.into());
+        room = match via {
+            Via::Datagram(path) => path.mtu.into(),
+            _ => room.min(context.limits.message.into()),
+        };
         let mut start = cursor.ring.block(offset);
         if !is_below_limit || cursor.ring.block_offset(offset) > cursor.last_start {
             cold();
@@ -85,15 +85,16 @@ impl<'q> Writer<'q> {
             (start, room) = (context.staging(), DEFERRED);
         }
         let flags = CtrlFlags::empty();
-        let mut wqe = Wqe { cursor, start, room, id: 0, bytes: 0, flags, operation };
+        let mut wqe = Wqe { cursor, start, room, id: 0, len: 0, flags, operation };
         let index = Be32::new((offset as u32) << (8 - WQEBB_BYTES.ilog2()) & 0xff_ff00);
         let [first, _]: [u64; 2] = zerocopy::transmute!(CtrlSeg::new(opcode, 0, 0, 0, flags, 0));
         wqe.push(zerocopy::transmute!([first | u64::from(index.raw()) | context.qpn_bits, 0]));
         if let Via::Datagram(path) | Via::Dc(path) = via {
             path.av.iter().for_each(|&segment| wqe.push(segment));
-            if path.domain != context.direct_domain {
+            if path.origin != context.direct_origin {
                 cold();
-                wqe.require(path.domain == context.domain, PostError::WrongDomain);
+                wqe.require(path.origin.domain() == context.domain, PostError::WrongDomain);
+                wqe.limit_room();
                 // Some providers look the address handle up only when the packet leaves.
                 context.queue().borrow_until(wqe.seq() + 1);
             }
@@ -113,7 +114,7 @@ pub(crate) struct Wqe<'q> {
     room: i64,
     pub(crate) id: u64,
     /// The bytes that have been written, in whole segments.
-    bytes: u32,
+    len: usize,
     /// With [`CtrlFlags::SIGNALED`] only if the caller wants a completion.
     pub(crate) flags: CtrlFlags,
     pub(crate) operation: Operation,
@@ -211,44 +212,30 @@ impl<'q> Wqe<'q> {
     }
 
     #[inline(always)]
-    fn len(&self) -> usize {
-        self.bytes as usize
-    }
-
-    #[inline(always)]
-    fn grow(&mut self, bytes: usize) {
-        // SAFETY: a WQE has at most 1,024 bytes. Knowing that, the compiler counts in whole registers.
-        self.bytes = unsafe { self.bytes.unchecked_add(bytes as u32) };
-    }
-
-    #[inline(always)]
     fn end(&self) -> *mut u8 {
-        self.start.wrapping_add(self.len())
+        self.start.wrapping_add(self.len)
     }
 
     #[inline(always)]
     fn push(&mut self, segment: Segment) {
         // SAFETY: the caller has checked that the largest WQE has room for it.
         unsafe { self.end().cast::<Segment>().write(segment) };
-        self.grow(DS_BYTES);
+        self.len += DS_BYTES;
     }
 
     /// Adds a data segment for each entry, and gives their bytes.
     #[inline(always)]
     fn push_list(&mut self, list: impl Iterator<Item = Sge>) -> u64 {
-        let (mut len, mut bytes) = (self.len(), 0);
+        let mut bytes = 0;
         for sge in list {
             bytes += u64::from(sge.len);
             // To the device a length of 0 means 2 GiB.
             if sge.len != 0 {
-                // SAFETY: as in `push`.
-                unsafe { self.start.add(len).cast::<Segment>().write(sge.segment().to_bytes()) };
-                len += DS_BYTES;
+                self.push(sge.segment().to_bytes());
             } else {
                 cold();
             }
         }
-        self.grow(len - self.len());
         bytes
     }
 
@@ -270,7 +257,7 @@ impl<'q> Wqe<'q> {
         if len != 0 {
             // SAFETY: as in `push`.
             unsafe { self.end().cast::<InlineSeg>().write(InlineSeg::new(len as u32)) };
-            self.grow(inline_bytes(len));
+            self.len += inline_bytes(len);
         }
     }
 
@@ -282,6 +269,14 @@ impl<'q> Wqe<'q> {
             self.context().note_fault(self.room, fault);
             self.room = DEFERRED;
         }
+    }
+
+    /// Cuts its room down to what the port carries.
+    #[inline(always)]
+    fn limit_room(&mut self) {
+        let (context, message) = (self.context(), self.context().limits.message.into());
+        self.room = self.room.min(message);
+        context.deferred_room.set(context.deferred_room.get().min(message));
     }
 
     /// The refusal of a request that is being posted: `error`, unless an earlier fault is known.
@@ -322,7 +317,7 @@ impl<'q> Wqe<'q> {
         }
         // SAFETY: the segment takes no more room than an inline segment after the queue's prefix would.
         unsafe { copy_short(header, to) };
-        self.grow((EthSeg::ds(header.len()) - 1) * DS_BYTES);
+        self.len += (EthSeg::ds(header.len()) - 1) * DS_BYTES;
         header.len() as u32
     }
 
@@ -345,7 +340,7 @@ impl<'q> Wqe<'q> {
             self.flags |= CtrlFlags::SIGNALED;
         }
         let Self { start, room, id, flags, operation, .. } = self;
-        let bytes = self.len();
+        let bytes = self.len;
         self.ctrl().flags = flags;
         let qpn_ds: &mut [u8; 4] = zerocopy::transmute_mut!(&mut self.ctrl().qpn_ds);
         qpn_ds[3] = (bytes / DS_BYTES) as u8;
@@ -414,7 +409,7 @@ impl<'q> Wqe<'q> {
     pub(crate) fn post_packets(mut self, packets: &[&[u8]]) -> Result<(), PostError> {
         let padded =
             packets.iter().map(|packet| inline_bytes(packet.len().min(InlineSeg::MAX_LEN))).sum();
-        let max = self.context().wqe_bytes - self.len();
+        let max = self.context().wqe_bytes - self.len;
         if padded > max {
             return self.refuse(PostError::InlineTooLong { len: padded, max });
         }
@@ -431,7 +426,7 @@ impl<'q> Wqe<'q> {
         segments: impl Iterator<Item = Segment>,
     ) -> Result<(), PostError> {
         for segment in segments {
-            if self.len() == self.context().wqe_bytes {
+            if self.len == self.context().wqe_bytes {
                 return self
                     .refuse(PostError::Unsupported("the QP was not built for a WQE of this size"));
             }
@@ -463,16 +458,15 @@ impl<'q> Wqe<'q> {
     #[inline(always)]
     fn check_count(&self, data: Data, count: usize) -> Result<(), PostError> {
         let (context, limits) = (self.context(), &self.context().limits);
-        let max = if data.fills { limits.read_sges } else { limits.sges };
-        // Every queue takes one, and saying so lets a list of one skip the test.
-        if count > max && count > 1 {
+        let max = if data.fills { context.read_sges } else { context.sges }.get();
+        if count > max {
             return self.refuse(PostError::TooManySges { count, max });
         }
         // Only an adopted QP can lack the room for a header and a list at their limits.
         if data.header != 0
-            && (count > limits.sges_after_header || self.len() + count * DS_BYTES > context.wqe_bytes)
+            && (count > limits.sges_after_header || self.len + count * DS_BYTES > context.wqe_bytes)
         {
-            return self.refuse(context.crowded(self.len(), data.header as usize, count));
+            return self.refuse(context.crowded(self.len, data.header as usize, count));
         }
         Ok(())
     }
