@@ -233,8 +233,8 @@ unsafe fn bytes<'a>(range: mlx5d_sge) -> Posted<&'a [u8]> {
     match (range.addr as usize, range.length as usize) {
         (0, 0) => Ok(&[]),
         (0, _) => refuse(PostError::Invalid("the address of inline data is null")),
-        // SAFETY: passed on to the caller.
         (addr, len) => {
+            // SAFETY: passed on to the caller.
             Ok(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(addr), len) })
         }
     }
