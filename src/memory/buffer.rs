@@ -297,6 +297,19 @@ impl Buffer {
         })
     }
 
+    /// Links lists end to end, in linear time.
+    pub(crate) fn join_all(mut lists: impl Iterator<Item = Self>) -> Option<Self> {
+        let mut first = lists.next()?;
+        let mut last = &mut first;
+        for list in lists {
+            last.link(list);
+            while last.is_linked() {
+                last = last.0.next.as_mut().expect("it is linked");
+            }
+        }
+        Some(first)
+    }
+
     pub(crate) fn join(first: Option<Self>, second: Option<Self>) -> Option<Self> {
         match (first, second) {
             (Some(mut first), Some(second)) => {

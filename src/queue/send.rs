@@ -315,18 +315,14 @@ impl SendQueue {
         let (cursor, Producer { seq: first, mut offset, .. }) = (self.cursor, self.cursor.producer);
         self.context.give_back(first);
         self.cursor.producer.limit = 0;
-        let mut buffers = Vec::new();
-        for seq in first.. {
-            let slot = cursor.slot(offset);
-            if slot.seq() != seq {
-                break;
-            }
+        let taken = (first..).map_while(|seq| {
+            let slot = Some(cursor.slot(offset)).filter(|slot| slot.seq() == seq)?;
             slot.clear();
-            // SAFETY: the slot is the poster's, and what is in it was never rung.
-            buffers.extend(unsafe { slot.buffer() }.take());
             offset = cursor.after(offset);
-        }
-        buffers.into_iter().rev().fold(None, |later, buffer| Buffer::join(Some(buffer), later))
+            // SAFETY: the slot is the poster's, and what is in it was never rung.
+            Some(unsafe { slot.buffer() }.take())
+        });
+        Buffer::join_all(taken.flatten())
     }
 
     /// From now on, every request is signalled.
