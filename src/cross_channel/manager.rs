@@ -172,6 +172,13 @@ fn engine_of(qp: &QueuePair<Rc>) -> Engine {
 
 fn check_idle(qp: &QueuePair<Rc>) -> Result<()> {
     qp.check()?;
+    // Receives that were posted to the other half would not be held.
+    if qp.is_receive_queue_taken() {
+        return Err(Error::invalid(format!(
+            "the receive queue of QP {:#x} has been taken out: restore it first",
+            qp.qpn()
+        )));
+    }
     match qp.send_outstanding() + qp.recv_outstanding() {
         0 => Ok(()),
         count => Err(Error::invalid(format!(

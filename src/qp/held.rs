@@ -19,6 +19,10 @@ impl QueuePair<Rc> {
         self.core.raw.is_inherited()
     }
 
+    pub(crate) fn is_receive_queue_taken(&self) -> bool {
+        self.core.taken.is_some()
+    }
+
     pub(crate) fn completes_in(&self, cq: &CompletionQueue) -> bool {
         Arc::ptr_eq(&cq.as_ref().raw, &self.core.settings.send_cq.raw)
     }

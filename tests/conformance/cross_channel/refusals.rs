@@ -80,6 +80,10 @@ fn an_unfit_qp_is_refused(rig: &Rig) {
     };
     assert_error(Manager::new(busy()), ErrorKind::InvalidInput, &["1 request(s) outstanding"]);
     assert_error(bench.manager.manage(busy()), ErrorKind::InvalidInput, &["outstanding"]);
+    let mut halved = rig.pd.rc(&cq).build().unwrap();
+    let receives = halved.take_receive_queue();
+    assert_error(bench.manager.manage(halved), ErrorKind::InvalidInput, &["restore it"]);
+    drop(receives);
     let mut failed = rig.pd.rc(&cq).build().unwrap();
     failed.abort().unwrap();
     assert_error(bench.manager.manage(failed), ErrorKind::Failed, &["reset it"]);
