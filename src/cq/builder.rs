@@ -72,10 +72,15 @@ impl CqBuilder {
     ///
     /// # Safety
     /// The CQEs that have been written and not yet polled must never be more than the CQ's
-    /// [capacity](CompletionQueue::capacity). Each receive and each signalled request writes one, and
-    /// so does each outstanding request of a QP that fails. Count two more for each send queue, for
-    /// the requests that the driver [signals by itself](crate::Request::signaled). After an overrun,
-    /// an old CQE can pass for a new one and return a buffer that the device still uses.
+    /// [capacity](CompletionQueue::capacity). After an overrun, an old CQE can pass for a new one and
+    /// return a buffer that the device still uses. Count one CQE for:
+    ///
+    /// - each receive, each signalled request, and each outstanding request of a QP that fails;
+    /// - each half of a send queue's depth, since the driver [signals by itself](crate::Request::signaled);
+    /// - each [`signal_tail`](crate::QueuePair::signal_tail) or `drain`;
+    /// - each READ and atomic of an adopted QP with scatter-to-CQE;
+    /// - each request of a QP that signals all: one that was created so, a
+    ///   [managed](crate::cross_channel) one, or a raw Ethernet QP on verbs.
     pub unsafe fn unchecked(self) -> Self {
         Self { accounting: Accounting::Unchecked, ..self }
     }
