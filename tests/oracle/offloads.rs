@@ -1,13 +1,13 @@
 //! DC, Ethernet frames and changes to keys, through both drivers.
 
-use std::ops::Range;
-
 use mlx5_direct::Operation::{CompareSwap, FetchAdd, Read, Send as Message, Write};
 use mlx5_direct::{Access, Buffer, Dc, Ethernet, Layout, LinkLayer, Memory, Rc, RemoteRegion, Sge};
+use mlx5_hwdefs::{DS_BYTES, EthSeg};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use crate::script::{Form, Send, Shape, noise, send, shape};
+use crate::sends::inline_padding;
 use crate::stock::SHIM;
 use crate::twin::{BIND, CHECKSUMS, INLINE, MOST_REQUESTS, Request, Twin};
 use crate::{paused, runner};
@@ -31,12 +31,6 @@ fn scripts<S: Strategy>(step: S, run: impl Fn(Shape, Vec<S::Value>)) {
 
 fn sge_of(bytes: &[u8]) -> Sge {
     Sge::new(bytes.as_ptr().expose_provenance() as u64, bytes.len() as u32, 0)
-}
-
-/// The padding after up to 256 inline bytes, which we store with the last of them as one segment.
-fn padding(inline: Option<usize>, end: usize) -> Vec<Range<usize>> {
-    let padding = |len: usize| end - (len + 4).wrapping_neg() % 16..end;
-    inline.filter(|len| (1..=256).contains(len)).map(padding).into_iter().collect()
 }
 
 #[test]
@@ -90,9 +84,8 @@ fn dc(mut shape: Shape, steps: Vec<(Send, u32, u64)>) {
         }
         // The compare operand of a fetch-and-add follows the address vector and the remote address.
         let compare = (operation == FetchAdd).then_some(88..96);
-        let cleared =
-            |end| padding(inline.as_ref().map(Vec::len), end).into_iter().chain(compare).collect();
-        twin.compare((fence, signaled), cleared, |qp, options| {
+        let padding = |end| inline_padding(inline.as_ref().map_or(0, Vec::len), end);
+        twin.compare((fence, signaled), compare, padding, |qp, options| {
             let (start, at) = (qp.to(&to), RemoteRegion::new(remote.0, u64::MAX, remote.1));
             // SAFETY: the paused device never follows the list.
             let opcode = unsafe {
@@ -197,39 +190,42 @@ fn frames(steps: Vec<Step>) {
         if let Frame::AfterHeader(_) = frame {
             list.insert(0, sge_of(&bytes[..18]));
         }
-        let inline = if let Frame::Inline(len) = frame { Some(len - 18) } else { None };
-        twin.compare(
-            options,
-            |end| padding(inline, end),
-            |qp, options| {
-                if let Frame::Tso { header, mss, .. } = frame {
-                    options
-                        .on(qp.send_segmented(&bytes[..header], mss))
-                        .buffer(payload.unwrap())
-                        .unwrap();
-                    let (header, header_len, mss) = (bytes.as_ptr(), header as u32, mss.into());
-                    return Request {
-                        header,
-                        header_len,
-                        mss,
-                        flags: CHECKSUMS,
-                        ..Request::new(TSO, &list)
-                    };
+        let padding = |end| match frame {
+            Frame::Inline(len) => inline_padding(len - 18, end),
+            Frame::Tso { header, .. } => {
+                let start = DS_BYTES + EthSeg::HEADER_OFFSET + header;
+                start..start.next_multiple_of(DS_BYTES)
+            }
+            _ => 0..0,
+        };
+        twin.compare(options, None, padding, |qp, options| {
+            if let Frame::Tso { header, mss, .. } = frame {
+                options
+                    .on(qp.send_segmented(&bytes[..header], mss))
+                    .buffer(payload.unwrap())
+                    .unwrap();
+                let (header, header_len, mss) = (bytes.as_ptr(), header as u32, mss.into());
+                return Request {
+                    header,
+                    header_len,
+                    mss,
+                    flags: CHECKSUMS,
+                    ..Request::new(TSO, &list)
+                };
+            }
+            let request = options.on(qp.send_frame());
+            let (request, mut flags) =
+                if checksums { (request.checksums(), CHECKSUMS) } else { (request, 0) };
+            match frame {
+                Frame::Inline(len) => {
+                    flags |= INLINE;
+                    request.inline(&bytes[..len]).unwrap();
                 }
-                let request = options.on(qp.send_frame());
-                let (request, mut flags) =
-                    if checksums { (request.checksums(), CHECKSUMS) } else { (request, 0) };
-                match frame {
-                    Frame::Inline(len) => {
-                        flags |= INLINE;
-                        request.inline(&bytes[..len]).unwrap();
-                    }
-                    Frame::Buffers(_) => request.buffer(payload.unwrap()).unwrap(),
-                    _ => request.header(&bytes[..18]).buffer(payload.unwrap()).unwrap(),
-                }
-                Request { flags, ..Request::new(SEND, &list) }
-            },
-        );
+                Frame::Buffers(_) => request.buffer(payload.unwrap()).unwrap(),
+                _ => request.header(&bytes[..18]).buffer(payload.unwrap()).unwrap(),
+            }
+            Request { flags, ..Request::new(SEND, &list) }
+        });
     }
 }
 
@@ -293,18 +289,19 @@ fn changes(steps: Vec<(Change, Access, (bool, bool))>) {
             list.push(sge_of(message.insert(noise(0, len))));
         }
         // The key's context starts at byte 64. libmlx5 writes only the fields that the mask names.
-        let cleared = |end| match change {
+        let cleared = match change {
             Change::Bind(_) => vec![65..66, 67..68, 72..80, 96..128],
             Change::InvalidateWindow | Change::InvalidateKey => vec![65..68, 72..128],
-            _ => padding(message.as_ref().map(Vec::len), end),
+            _ => vec![],
         };
+        let padding = |end| inline_padding(message.as_ref().map_or(0, Vec::len), end);
         let (window_key, indirect_key) = (window.remote().rkey(), key.remote().rkey());
         let lay_out = Request {
             key: indirect_key,
             access: access.bits() | LOCAL_WRITE,
             ..Request::new(LAY_OUT, &list)
         };
-        twin.compare(options, cleared, |qp, options| match &change {
+        twin.compare(options, cleared, padding, |qp, options| match &change {
             Change::Bind(part) => {
                 options.on(qp.bind(&mut window, piece(part), access)).post().unwrap();
                 Request {

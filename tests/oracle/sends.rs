@@ -1,5 +1,6 @@
 //! The same requests through both drivers, and the bytes that they leave.
 
+use std::ops::Range;
 use std::ptr;
 
 use mlx5_direct::Operation::{self, CompareSwap, FetchAdd, Read, Write};
@@ -211,21 +212,20 @@ impl<T: Subject> Rig<T> {
             // Which half was rung, if the WQE may have been copied there.
             let half = (is_alone && register.len() > WQEBB_BYTES && end <= register.len() / 2)
                 .then(|| self.doorbells % 2 * register.len() / 2);
-            let is_padded = send.form == Form::Inline
-                && (if chained { 13 } else { 1 }..=256).contains(&inline.len());
-            let padding = (inline.len() + 4).wrapping_neg() % DS_BYTES;
+            let padding = inline_padding(inline.len(), end);
             let is_fetch_add = send.operation == FetchAdd;
-            // Difference 1: bytes that mean nothing, which we clear and libmlx5 leaves as they are.
+            // Difference 1: bytes that mean nothing, and that libmlx5 leaves as they are. We clear
+            // them, but the padding of a staged WQE has leftovers of another.
             let unused = [
-                is_padded.then(|| end - padding..end),
+                Some(padding.clone()),
                 is_fetch_add.then_some(40..48),
                 (through_wr && send.immediate.is_none()).then_some(12..16),
             ];
             for byte in unused.into_iter().flatten().flatten() {
                 let offset = (start + byte) % ring.len();
                 assert_eq!(ring[offset], old_ring[offset], "libmlx5 wrote it");
-                ring[offset] = 0;
-                half.filter(|_| ctrl.ds() > 1).inspect(|half| register[half + byte] = 0);
+                ring[offset] = if padding.contains(&byte) { ours[0][offset] } else { 0 };
+                half.filter(|_| ctrl.ds() > 1).inspect(|half| register[half + byte] = ring[offset]);
             }
             if let Some(half) = half.filter(|_| ctrl.ds() == 1) {
                 // Difference 2: a lone control segment goes by BlueFlame.
@@ -260,4 +260,9 @@ impl<T: Subject> Rig<T> {
         let data = scatters.then(|| (&send.list[..], send.len()));
         self.poll_both(report, [cqe; 2], data, id, send.signaled);
     }
+}
+
+/// The padding after `len` inline bytes, in a WQE that ends with them at `end`.
+pub(crate) fn inline_padding(len: usize, end: usize) -> Range<usize> {
+    if len == 0 { 0..0 } else { end - (len + 4).wrapping_neg() % DS_BYTES..end }
 }

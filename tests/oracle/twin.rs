@@ -106,11 +106,12 @@ impl<T: Transport> Twin<T> {
     }
 
     /// Has `ours` post a request and describe it, has libmlx5 post the same, and compares the two.
-    /// `cleared` gives, for a WQE's length, the bytes that libmlx5 must leave and we may clear.
+    /// libmlx5 must leave the bytes that we have `cleared`, and the `padding` for a WQE's length.
     pub(crate) fn compare(
         &mut self,
         (fence, signaled): (bool, bool),
-        cleared: impl FnOnce(usize) -> Vec<Range<usize>>,
+        cleared: impl IntoIterator<Item = Range<usize>>,
+        padding: impl FnOnce(usize) -> Range<usize>,
         ours: impl FnOnce(&mut QueuePair<T>, Options) -> Request,
     ) {
         // Every other request is signalled, so the driver never has to signal one by itself.
@@ -137,9 +138,10 @@ impl<T: Transport> Twin<T> {
         let has_word = ctrl.opcode().has_immediate()
             || matches!(ctrl.opcode(), Opcode::SEND_INVAL | Opcode::UMR);
         let immediate = (!has_word).then_some(12..16);
-        for byte in cleared(stock.len()).into_iter().chain(immediate).flatten() {
+        let padding = padding(stock.len());
+        for byte in cleared.into_iter().chain(immediate).flatten().chain(padding.clone()) {
             assert_eq!(stock[byte], STALE, "libmlx5 wrote byte {byte} of {ctrl}");
-            stock[byte] = 0;
+            stock[byte] = if padding.contains(&byte) { ours[byte] } else { 0 };
         }
         assert_same(&ctrl.to_string(), &ours, &stock);
         assert_same(
