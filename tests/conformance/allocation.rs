@@ -12,6 +12,7 @@ cases!([direct, verbs, softroce]:
     no_request_on_a_connection_allocates,
     datagrams_and_srqs_do_not_allocate,
     refusals_and_failures_do_not_allocate,
+    a_send_buffer_and_a_region_allocate_only_when_they_first_meet_a_queue,
 );
 
 #[track_caller]
@@ -148,4 +149,19 @@ fn refusals_and_failures_do_not_allocate(rig: &Rig) {
         a.ring();
         assert_eq!(retire(&mut a.cq, &mut pool, 6), 6);
     });
+}
+
+fn a_send_buffer_and_a_region_allocate_only_when_they_first_meet_a_queue(rig: &Rig) {
+    let (mut cq, inbox) = (rig.cq(256), rig.target(8));
+    let (mut qp, mut message) = (looped(rig.pd.rc(&cq)), rig.pd.send_buffer(rig.filled(b"x")));
+    let mut receives = qp.take_receive_queue().unwrap();
+    let mut round = || {
+        message.get_mut().unwrap()[0] += 1;
+        receives.receive_into(0, inbox.sink(..).unwrap()).unwrap();
+        qp.send().signaled(0).range(&mut message, ..).unwrap();
+        qp.ring();
+        (0..2).for_each(|_| assert_eq!(eventually(|| cq.poll_one()).result(), Ok(1)));
+    };
+    round();
+    assert_no_allocation(|| (0..5).for_each(|_| round()));
 }

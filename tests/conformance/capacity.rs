@@ -31,9 +31,9 @@ fn a_qp_that_the_cq_has_no_room_for_is_refused(rig: &Rig) {
     let mut cq = rig.cq(100);
     let qp = |sends, receives| rig.pd.rc(&cq).send_depth(sends).recv_depth(receives).build();
     let _first = qp(60, 30).unwrap();
-    let parts = ["depth 11", "only 10 of 100", "credits"];
+    let parts = ["depth 11", "only 10 of 100", "a CQ of 101", "credits"];
     assert_error(qp(11, 0), ErrorKind::Limit, &parts);
-    assert_error(qp(5, 6), ErrorKind::Limit, &["depth 6"]);
+    assert_error(qp(5, 6), ErrorKind::Limit, &parts);
     assert_error(rig.pd.srq(&cq).depth(11).build(), ErrorKind::Limit, &parts);
     let _last = qp(5, 5).unwrap();
     assert_eq!(cq.available(), 0);

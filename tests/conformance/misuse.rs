@@ -16,10 +16,11 @@ const PRELUDE: &str = "
         pub register: BlueFlameRegister, pub other_register: BlueFlameRegister,
         pub buffer: Buffer, pub frozen: Region<Frozen>, pub shared: Region<Shared>,
         pub opaque: Region<Opaque>, pub remote: RemoteRegion, pub to: Destination,
+        pub message: SendBuffer, pub device: Device,
     }
     pub fn misuse(Given {
         mut rc, mut uc, mut ud, mut first, mut second, mut register, mut other_register,
-        mut buffer, mut frozen, mut shared, opaque, remote, to,
+        mut buffer, mut frozen, mut shared, opaque, remote, to, mut message, device,
     }: Given)";
 
 /// The driver as cargo last built it, which is beside this program.
@@ -85,6 +86,12 @@ fn a_view_of_a_buffer_cannot_outlive_the_post() {
 }
 
 #[test]
+fn a_send_buffer_cannot_be_written_through_a_view_from_before_its_post() {
+    let body = "let view = @; rc.send().range(&mut message, ..); view[0] = 1";
+    assert_refused("E0499", body, "message.get_mut().unwrap()", "&mut buffer");
+}
+
+#[test]
 fn a_view_of_the_ring_cannot_outlive_the_post() {
     let body = "let mut kept = None; rc.send().inline_with(8, |room| { kept = Some(@); 8 })";
     assert_refused("E0521", body, "room", "room.len()");
@@ -109,6 +116,12 @@ fn one_qp_cannot_be_rung_from_two_threads() {
 }
 
 #[test]
+fn a_pinned_qp_cannot_leave_its_thread() {
+    let body = "let mut qp = rc@; std::thread::spawn(move || qp.ring())";
+    assert_refused("E0277", body, ".pin_to_thread()", "");
+}
+
+#[test]
 fn an_operation_that_the_transport_lacks_does_not_exist() {
     for (operation, lacking, having) in [
         ("read(remote)", "uc", "rc"),
@@ -117,12 +130,13 @@ fn an_operation_that_the_transport_lacks_does_not_exist() {
         ("write(remote)", "ud", "uc"),
         ("send()", "ud", "uc"),
         ("send_to(&to)", "rc", "ud"),
-        ("connect(&to.address())", "ud", "uc"),
     ] {
-        assert_refused("E0599", &format!("@.{operation}"), lacking, having);
+        // `PostSend` is in scope, so the method is found, and its bound refuses the transport.
+        assert_refused("E0277", &format!("@.{operation}"), lacking, having);
     }
+    assert_refused("E0599", "@.connect(&to.address())", "ud", "uc");
     assert_refused(
-        "E0599",
+        "E0277",
         "@.chain(|chain| chain.read(remote).into_buffer(buffer, 8))",
         "uc",
         "rc",
@@ -144,7 +158,8 @@ fn memory_that_is_lent_as_a_slice_is_never_written() {
 }
 
 #[test]
-fn raw_addresses_need_unsafe() {
+fn raw_addresses_and_unchecked_cqs_need_unsafe() {
+    assert_refused("E0133", "@ { device.cq_builder().unchecked() }", "", "unsafe");
     assert_refused("E0133", "@ { rc.send().gather_raw(&[]) }", "", "unsafe");
     assert_refused("E0133", "@ { rc.receive_raw(0, &[]) }", "", "unsafe");
 }

@@ -71,7 +71,7 @@ impl<'r> Maker<'r> {
         receives: &CompletionQueue,
         tune: impl Fn(QpBuilder<Rc>) -> QpBuilder<Rc>,
     ) -> QueuePair<Rc> {
-        let bare = BareQp::new(self.rig, sends, receives, self.depth as u32, SGES as u32);
+        let bare = BareQp::new(self.rig, sends, receives, [self.depth as u32; 2], SGES as u32);
         // SAFETY: the QP is fresh, and is kept in `made`.
         let qp = unsafe { tune(self.builder(sends, receives)).adopt(bare.qp) }.unwrap();
         self.made.push(bare);

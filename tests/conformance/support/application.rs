@@ -134,6 +134,23 @@ impl Intruder {
     }
 }
 
+/// A CQ that C made on the driver's context, and destroys when this is dropped.
+pub(crate) struct BareCq(pub(crate) NonNull<c_void>);
+
+impl BareCq {
+    pub(crate) fn new(rig: &Rig, entries: usize) -> Self {
+        let (context, entries) = (rig.device.as_raw(), entries as i32);
+        let cq = call!(c"cq_open"(context => *mut c_void, entries => i32) -> *mut c_void);
+        Self(NonNull::new(cq).unwrap())
+    }
+}
+
+impl Drop for BareCq {
+    fn drop(&mut self) {
+        assert!(call!(c"cq_close"(self.0 => NonNull<c_void>) -> bool));
+    }
+}
+
 /// An RC QP that C made on the driver's PD and CQs, and destroys when this is dropped.
 pub(crate) struct BareQp {
     pub(crate) qp: NonNull<c_void>,
@@ -145,12 +162,13 @@ impl BareQp {
         rig: &Rig,
         sends: &CompletionQueue,
         receives: &CompletionQueue,
-        depth: u32,
+        depths: [u32; 2],
         sges: u32,
     ) -> Self {
         let (pd, cqs) = (rig.pd.as_raw(), [sends, receives].map(CompletionQueue::as_raw));
         let qp = call!(c"bare_qp_open"(
-            pd => *mut c_void, cqs[0] => *mut c_void, cqs[1] => *mut c_void, depth => u32, sges => u32
+            pd => *mut c_void, cqs[0] => *mut c_void, cqs[1] => *mut c_void,
+            depths[0] => u32, depths[1] => u32, sges => u32
         ) -> *mut c_void);
         Self { qp: NonNull::new(qp).unwrap(), _cqs: [sends.handle(), receives.handle()] }
     }
