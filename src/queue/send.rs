@@ -9,7 +9,7 @@ use std::sync::Arc;
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, Opcode, Transport, WQEBB_BYTES, wqebbs};
 
 use super::doorbell::Ringing;
-use super::slot::{Metadata, SLOT_BYTES, Slot, SlotsView};
+use super::slot::{Held, Metadata, SLOT_BYTES, Slot, SlotsView};
 use super::{Reservation, Ringer, SendLimits, SharedState, Via, WorkQueue, Writer};
 use crate::destination::Path;
 use crate::dma::Ring;
@@ -98,22 +98,23 @@ impl Cursor {
         bytes: usize,
         flags: CtrlFlags,
         metadata: Metadata,
-        buffer: Option<Buffer>,
+        held: Held,
     ) {
         let Producer { seq, offset, quiet_from, .. } = self.producer;
+        let is_quiet = metadata.flags.is_quiet() && !matches!(held, Held::Buffer(_));
         // SAFETY: this is the poster, and the slot is free since there is room.
         unsafe {
             self.slot(offset).fill(
                 seq,
                 Metadata { quiet_from: quiet_from as u16, ..metadata },
-                buffer,
+                held,
             )
         };
         let producer = &mut self.producer;
         if flags.contains(CtrlFlags::SIGNALED) {
             producer.signaled_end = seq + 1;
         }
-        if !metadata.flags.is_quiet() {
+        if !is_quiet {
             producer.quiet_from = seq + 1;
         }
         (producer.seq, producer.last) = (seq + 1, offset);
@@ -146,9 +147,11 @@ struct Block(UnsafeCell<[u8; WQEBB_BYTES]>);
 pub(crate) struct SendContext {
     /// The QP's number, as it lies in the first word of a control segment.
     pub(super) qpn_bits: u64,
-    /// The limit on inline bytes, or that on a message if it is lower.
-    pub(super) longest_inline: usize,
+    /// The size of the largest WQE.
+    pub(super) wqe_bytes: usize,
     pub(crate) domain: DomainId,
+    /// The domain, or on verbs none that exists. A destination of this one needs no more thought.
+    pub(super) direct_domain: DomainId,
     /// On verbs, requests refer to the provider's objects.
     pub(crate) is_verbs: bool,
     pub(crate) takes_scatter: bool,
@@ -226,10 +229,11 @@ impl SendQueue {
         #[allow(clippy::arc_with_non_send_sync)]
         let context = Arc::new(SendContext {
             qpn_bits,
-            longest_inline: limits.inline.min(limits.message as usize),
+            wqe_bytes: limits.ds * DS_BYTES,
             takes_scatter: queue.takes_scatter(),
             limits,
             domain,
+            direct_domain: if is_verbs { DomainId::unique() } else { domain },
             is_verbs,
             signal_interval: (if signals_all { 1 } else { reservation.depth.div_ceil(2) }).into(),
             reservation,
@@ -320,7 +324,7 @@ impl SendQueue {
             slot.clear();
             offset = cursor.after(offset);
             // SAFETY: the slot is the poster's, and what is in it was never rung.
-            Some(unsafe { slot.buffer() }.take())
+            Some(unsafe { slot.take_buffer() })
         });
         Buffer::join_all(taken.flatten())
     }

@@ -4,12 +4,11 @@
 
 use std::sync::Arc;
 
-use mlx5_hwdefs::{Cqe, CqeFormat, CqeOpcode, CqeTail, OpOwn, QUEUE_NUMBER_MASK};
+use mlx5_hwdefs::{CqeFormat, CqeOpcode, CqeTail, OpOwn, QUEUE_NUMBER_MASK};
 
-use super::poll::Found;
 use super::retire::{Outstanding, Retirer};
 use super::{Direction, Role, WorkQueue};
-use crate::completion::{Arrival, Carrier};
+use crate::completion::Carrier;
 
 /// The last 8 bytes of a CQE as one big-endian number. From the low bits they are `op_own`, the
 /// signature, the WQE counter, the QP number and the WQE's opcode.
@@ -42,8 +41,9 @@ pub(super) mod tail {
 #[derive(Clone)]
 #[repr(C, align(64))]
 pub(super) struct Entry {
-    /// The [`tail`] of a send CQE of this QP on even and on odd laps of the CQ, with a counter of 0.
-    pub(super) expected: [u64; 2],
+    /// The [`tail`] of a send CQE of this QP, with a counter of 0. A tail is compared with its owner bit
+    /// cleared, and here that is set, so no CQE matches in a set of bits that has it.
+    pub(super) expected: u64,
     /// The bits of a tail in which a plain send CQE is as expected.
     send_bits: u64,
     /// The bits in which a plain receive CQE differs by only its opcode.
@@ -62,7 +62,7 @@ const _: () = assert!(size_of::<Entry>() == 64);
 
 /// SEND and SEND with immediate differ in this bit alone, and take the same path.
 const IMMEDIATE: u64 = tail::opcode(CqeOpcode::RESP_SEND) ^ tail::opcode(CqeOpcode::RESP_SEND_IMM);
-const PLAIN: u64 = tail::QPN | tail::OPCODE | tail::FORMAT | tail::OWNER;
+const PLAIN: u64 = tail::QPN | tail::OPCODE | tail::FORMAT;
 
 /// The CQEs that the poll loop retires for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -78,6 +78,15 @@ impl Kind {
     pub(super) fn any(direction: Direction) -> Self {
         if direction == Direction::Send { Self::Sent } else { Self::OtherReceive }
     }
+
+    /// The last byte of a CQE of this kind, in a form that shows the compiler which opcodes it can have.
+    #[inline(always)]
+    pub(super) fn op_own(self, op_own: OpOwn) -> OpOwn {
+        match self {
+            Self::Received => OpOwn(op_own.0 & IMMEDIATE as u8 | tail::opcode(CqeOpcode::RESP_SEND) as u8),
+            _ => op_own,
+        }
+    }
 }
 
 impl Entry {
@@ -91,24 +100,13 @@ impl Entry {
     /// As [`Entry::is_sent`], for [`Kind::Received`].
     #[inline(always)]
     pub(super) fn is_received(&self, diff: u64) -> bool {
-        diff & self.recv_bits == tail::opcode(CqeOpcode::RESP_SEND)
+        (diff ^ tail::opcode(CqeOpcode::RESP_SEND)) & self.recv_bits == 0
     }
 
     /// Whether a CQE that is neither of those is a [`Kind::OtherReceive`].
     #[inline(always)]
     pub(super) fn is_other_receive(&self, diff: u64) -> bool {
-        diff & self.recv_bits & !tail::opcode(CqeOpcode::RESP_SEND_IMM) == 0
-    }
-
-    #[inline(always)]
-    pub(super) fn found(&self, kind: Kind, offset: usize, cqe: &Cqe) -> Found<'_> {
-        Found {
-            entry: self,
-            kind,
-            offset,
-            bytes: cqe.byte_cnt.get(),
-            arrival: Arrival::new(cqe, self.carrier),
-        }
+        diff & self.recv_bits & !(tail::opcode(CqeOpcode::RESP_SEND_IMM) | tail::OWNER) == 0
     }
 
     /// The send requests and the receives.
@@ -140,11 +138,11 @@ impl Entry {
 
     #[inline(always)]
     pub(super) fn number(&self) -> u32 {
-        (self.expected[0] >> tail::QPN_SHIFT) as u32
+        (self.expected >> tail::QPN_SHIFT) as u32
     }
 
     fn set_number(&mut self, number: u32) {
-        self.expected = [0, tail::OWNER].map(|owner| u64::from(number) << tail::QPN_SHIFT | owner);
+        self.expected = u64::from(number) << tail::QPN_SHIFT | tail::OWNER;
     }
 }
 
@@ -169,7 +167,7 @@ impl Table {
         // SAFETY: the table goes to that CQ's poller, and nothing is ever retired from the queue.
         let none = unsafe { Retirer::new(closed.clone()) };
         let mut vacant = Entry {
-            expected: [0; 2],
+            expected: 0,
             send_bits: PLAIN,
             recv_bits: PLAIN & !IMMEDIATE,
             sq: none.clone(),
@@ -273,7 +271,7 @@ impl Table {
                 entry.lacks_credits = has_credits;
                 if has_credits {
                     // No CQE is plain then, so the poller counts each.
-                    entry.recv_bits &= !tail::opcode(CqeOpcode::RESP_SEND);
+                    entry.recv_bits |= tail::OWNER;
                 }
             }
             _ => {}
