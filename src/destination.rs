@@ -104,7 +104,8 @@ impl<T> Destination<T> {
         }
         let av: AddressVector = zerocopy::transmute!(self.path.av);
         let av = zerocopy::transmute!(av.with_dc_target(target.qpn(), target.dc_key()));
-        let path = Path { av, origin: Origin::new(self.path.origin.domain(), Origin::DC), ..self.path };
+        let path =
+            Path { av, origin: Origin::new(self.path.origin.domain(), Origin::DC), ..self.path };
         let (own_mtu, ah, is_direct) = (self.own_mtu, self.ah.clone(), self.is_direct);
         Ok(Destination { path, peer: *target, own_mtu, ah, is_direct, transport: PhantomData })
     }

@@ -138,7 +138,8 @@ pub enum Threads {
 pub(crate) struct Register {
     base: NonNull<u8>,
     /// If not, only 8-byte doorbells to the first half may be used.
-    has_blueflame: bool,
+    /// [`HALF_BYTES`], or 0 if it has no BlueFlame.
+    half_bytes: usize,
 }
 
 // SAFETY: a doorbell ends with a barrier unless one thread keeps the register, so none lingers when
@@ -150,20 +151,19 @@ impl Register {
     /// `base` must be 64-byte aligned and writable for `2 * half_bytes`, and at least 8, while the
     /// result is used. If `half_bytes` is not 0, only the holder of one [`Half`] may write there.
     pub(crate) unsafe fn new(base: NonNull<u8>, half_bytes: usize) -> Self {
-        Self { base, has_blueflame: half_bytes == HALF_BYTES }
+        Self { base, half_bytes: if half_bytes == HALF_BYTES { HALF_BYTES } else { 0 } }
     }
 
     /// The longest WQE that it takes whole, or 0.
     pub(crate) fn copy_limit(self) -> usize {
-        if self.has_blueflame { HALF_BYTES } else { 0 }
+        self.half_bytes
     }
 
     /// Announces the WQE at `offset` in `ring`, and all before it. The doorbell record must cover
     /// it already.
     #[inline(always)]
     pub(crate) fn ring(self, half: &mut Half, ring: Ring, offset: usize) {
-        let to =
-            self.base.as_ptr().wrapping_add(if self.has_blueflame { half.take_turn() } else { 0 });
+        let to = self.base.as_ptr().wrapping_add(half.take_turn() & self.half_bytes);
         write_combining_barrier();
         // SAFETY: `to` starts a half, and the block is inside the ring.
         unsafe { to.cast::<u64>().write_volatile(ring.block(offset).cast::<u64>().read()) };

@@ -103,7 +103,8 @@ impl mlx5d_wc {
         match completion.result() {
             Ok(len) => wc.byte_len = len as u32,
             Err(failure) => {
-                (wc.status, wc.vendor_err) = (status(failure.status()), failure.vendor_syndrome().into());
+                (wc.status, wc.vendor_err) =
+                    (status(failure.status()), failure.vendor_syndrome().into());
             }
         }
         if let Some(sender) = completion.sender() {

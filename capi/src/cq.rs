@@ -4,8 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::AsRawFd;
 use std::ptr::NonNull;
+use std::slice;
 
-use mlx5_direct::{Completion, CompletionChannel, CompletionQueue, CqBuilder, CqCounters, CqHandle, Operation, Wait, WakeOn,
+use mlx5_direct::{
+    Completion, CompletionChannel, CompletionQueue, CqBuilder, CqCounters, CqHandle, Operation,
+    Wait, WakeOn,
 };
 
 use crate::arguments::{array, create, destroy, raw, required, room, timeout};
@@ -183,21 +186,31 @@ impl Extend<Completion> for Filling {
 pub unsafe extern "C" fn mlx5d_cq_poll(cq: *mut mlx5d_cq, wc: *mut mlx5d_wc, max: usize) -> c_int {
     // SAFETY: this thread has the CQ, and room for `max`.
     unsafe {
-        // Most polls find nothing, and they need not pay for the registers that the others save.
-        let has_room = !wc.is_null() && max <= c_int::MAX as usize;
-        if has_room && !cq.is_null() && (*cq).queue.is_idle() {
-            0
-        } else {
-            poll_checked(cq, wc, max)
+        if cq.is_null() || wc.is_null() || max > c_int::MAX as usize {
+            return refuse_poll(cq, wc, max);
         }
+        // Most polls find nothing, and they need not pay for the registers that the others save.
+        let queue = &mut (*cq).queue;
+        if queue.is_idle() { 0 } else { poll_ready(queue, wc, max) }
     }
 }
 
-/// It is `extern "C"` so that it cannot unwind, and is reached by a jump.
+/// This and the next are `extern "C"` so that they cannot unwind, and are reached by a jump.
+#[cold]
 #[inline(never)]
-unsafe extern "C" fn poll_checked(cq: *mut mlx5d_cq, wc: *mut mlx5d_wc, max: usize) -> c_int {
-    // SAFETY: passed on to the caller.
-    counting(|| unsafe { Ok(poll(mlx5d_cq::queue(cq)?, room(wc, max, "wc")?)) })
+unsafe extern "C" fn refuse_poll(cq: *mut mlx5d_cq, wc: *mut mlx5d_wc, max: usize) -> c_int {
+    // SAFETY: passed on to the caller. Only room for none passes the checks.
+    status(|| unsafe { mlx5d_cq::queue(cq).and_then(|_| room(wc, max, "wc")).map(drop) })
+}
+
+#[inline(never)]
+unsafe extern "C" fn poll_ready(
+    queue: &mut CompletionQueue,
+    wc: *mut mlx5d_wc,
+    max: usize,
+) -> c_int {
+    // SAFETY: the caller has room for `max` there.
+    counting(|| Ok(poll(queue, unsafe { slice::from_raw_parts_mut(wc.cast(), max) })))
 }
 
 fn wake_on(wake: u32) -> Result<WakeOn> {

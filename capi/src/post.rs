@@ -63,12 +63,12 @@ pub unsafe extern "C" fn mlx5d_qp_send_free(qp: *const mlx5d_qp) -> c_int {
 unsafe fn enter(qp: *mut mlx5d_qp, sends: *const mlx5d_send, count: usize, ring: bool) -> c_int {
     // SAFETY: passed on to the caller.
     unsafe {
-        match (mlx5d_qp::send_half(qp), sends.as_ref().filter(|_| count == 1)) {
-            // One request is all or none without a chain.
-            (Some(qp), Some(send)) => any!(qp, qp => post_one(qp, send, ring)),
-            (Some(qp), None) => any!(qp, qp => post_chain(qp, sends, count, ring)),
-            (None, _) => refuse_null(),
+        let Some(qp) = mlx5d_qp::send_half(qp) else { return refuse_null() };
+        if count != 1 {
+            return any!(qp, qp => post_chain(qp, sends, count, ring));
         }
+        // One request is all or none without a chain.
+        any!(qp, qp => post_one(qp, sends, ring))
     }
 }
 
@@ -81,12 +81,12 @@ extern "C" fn refuse_null() -> c_int {
 #[inline(never)]
 unsafe extern "C" fn post_one<T: Opcodes>(
     qp: &mut QueuePair<T>,
-    send: &mlx5d_send,
+    send: *const mlx5d_send,
     ring: bool,
 ) -> c_int {
     status(|| {
         // SAFETY: passed on to the caller.
-        unsafe { request::post(qp, send) }?;
+        unsafe { request::post(qp, required(send.as_ref(), "sends")?) }?;
         if ring {
             qp.ring();
         }
@@ -112,8 +112,9 @@ unsafe extern "C" fn post_chain<T: Opcodes>(
                 for send in sends {
                     // SAFETY: passed on to the caller. The request is one of those from `first`.
                     unsafe {
-                        request::post(chain, send)
-                            .map_err(|code| code.at(ptr::from_ref(send).offset_from_unsigned(first)))?;
+                        request::post(chain, send).map_err(|code| {
+                            code.at(ptr::from_ref(send).offset_from_unsigned(first))
+                        })?;
                     }
                 }
                 Ok::<_, Code>(())

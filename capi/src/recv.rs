@@ -51,7 +51,9 @@ unsafe fn entries(
     let recvs = unsafe { array(recvs, count, "recvs") }?;
     let (lengths, max) = (recvs.iter().map(|recv| recv.data.length), i32::MAX as u32);
     if lengths.clone().fold(0, |bits, len| bits | len) > max {
-        return Err(PostError::MessageTooLong { len: lengths.max().unwrap_or(0).into(), max }.into());
+        return Err(
+            PostError::MessageTooLong { len: lengths.max().unwrap_or(0).into(), max }.into()
+        );
     }
     Ok(recvs.iter().map(|recv| (recv.wr_id, recv.data.sge())))
 }

@@ -56,7 +56,7 @@ impl CompletionQueue {
     pub fn poll_at_most(&mut self, max: usize, mut handle: impl FnMut(Completion)) -> usize {
         let Ok(count) = self.poller.poll::<_, Infallible>(
             max,
- identity,
+            identity,
             #[inline(always)]
             |completion| {
                 handle(completion);

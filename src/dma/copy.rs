@@ -64,9 +64,9 @@ pub(crate) unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
             to.add(offset).copy_from_nonoverlapping(from.add(offset), count)
         };
         let copy_ends = |count: usize| {
-copy(0, count);
-copy(len - count, count);
-};
+            copy(0, count);
+            copy(len - count, count);
+        };
         if len > 32 {
             if len <= STEP {
                 return copy_ends(32);

@@ -3,18 +3,27 @@
 #![allow(unsafe_code)]
 
 use super::{ReceiveQueue, SharedReceiveQueue};
+use crate::queue::RecvQueue;
 use crate::{Buffer, Pool, PostError, QueuePair, Refused, Sge, Sink};
 
 /// The queue must have `recv_queue`, which also checks its state, and `publish_receives`.
 macro_rules! receives {
-    ($queue:ident $(<$($parameter:ident),+>)?) => {
+    ($queue:ident $(<$($parameter:ident),+>)?, is_srq: $is_srq:literal) => {
         impl$(<$($parameter),+>)? $queue$(<$($parameter),+>)? {
+            #[inline(always)]
+            fn receives(&mut self) -> Result<&mut RecvQueue, PostError> {
+                let queue = self.recv_queue()?;
+                // SAFETY: each type has only one kind of queue. Knowing it, the compiler drops the other's code.
+                unsafe { std::hint::assert_unchecked(queue.is_srq() == $is_srq) };
+                Ok(queue)
+            }
+
             /// Posts a receive into a buffer, and on into those linked to it. It takes effect at
             /// once, with no doorbell. A datagram needs 40 bytes for its GRH before the payload.
             #[doc(alias("recv", "post_recv", "ibv_post_recv"))]
             #[inline]
             pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused> {
-                match self.recv_queue() {
+                match self.receives() {
                     Ok(queue) => queue.push(id, buffer)?,
                     Err(error) => return Err(Refused::new(error, Some(buffer))),
                 }
@@ -26,7 +35,7 @@ macro_rules! receives {
             /// receive has been polled.
             #[inline]
             pub fn receive_into(&mut self, id: u64, sink: Sink<'_>) -> Result<(), PostError> {
-                self.recv_queue()?.push_sink(id, sink)?;
+                self.receives()?.push_sink(id, sink)?;
                 self.publish_receives();
                 Ok(())
             }
@@ -48,7 +57,7 @@ macro_rules! receives {
             #[inline]
             pub unsafe fn receive_raw(&mut self, id: u64, list: &[Sge]) -> Result<(), PostError> {
                 // SAFETY: passed on to the caller.
-                unsafe { self.recv_queue()?.push_raw(id, list) }?;
+                unsafe { self.receives()?.push_raw(id, list) }?;
                 self.publish_receives();
                 Ok(())
             }
@@ -58,7 +67,7 @@ macro_rules! receives {
             /// If the iterator panics they do too, and take effect with the next receive.
             #[inline]
             pub fn refill(&mut self, buffers: impl IntoIterator<Item = (u64, Buffer)>) -> Result<usize, Refused> {
-                let result = self.recv_queue()?.push_buffers(buffers.into_iter());
+                let result = self.receives()?.push_buffers(buffers.into_iter());
                 self.publish_receives();
                 result
             }
@@ -66,7 +75,7 @@ macro_rules! receives {
             /// As [`refill`](Self::refill), with up to `count` of a pool's free buffers and id 0.
             #[inline]
             pub fn refill_from(&mut self, pool: &mut Pool, count: usize) -> Result<usize, Refused> {
-                let result = self.recv_queue()?.push_pooled(pool, count);
+                let result = self.receives()?.push_pooled(pool, count);
                 self.publish_receives();
                 result
             }
@@ -78,7 +87,7 @@ macro_rules! receives {
             #[inline]
             pub unsafe fn refill_raw(&mut self, entries: impl IntoIterator<Item = (u64, Sge)>) -> Result<usize, PostError> {
                 // SAFETY: passed on to the caller.
-                let result = unsafe { self.recv_queue()?.push_sges(entries.into_iter()) };
+                let result = unsafe { self.receives()?.push_sges(entries.into_iter()) };
                 self.publish_receives();
                 result
             }
@@ -122,9 +131,9 @@ macro_rules! receives {
     };
 }
 
-receives!(QueuePair<T, R>);
-receives!(ReceiveQueue);
-receives!(SharedReceiveQueue);
+receives!(QueuePair<T, R>, is_srq: false);
+receives!(ReceiveQueue, is_srq: false);
+receives!(SharedReceiveQueue, is_srq: true);
 
 mod sealed {
     pub trait Sealed {}

@@ -144,7 +144,9 @@ impl SendContext {
             Transport::Ud => PostError::AboveMtu { len, mtu: room },
             _ if len > max.into() => PostError::MessageTooLong { len, max },
             // The room of a TSO request is its header and the most payload.
-            Transport::Ethernet => PostError::MessageTooLong { len: len - u64::from(room - max_tso), max: max_tso },
+            Transport::Ethernet => {
+                PostError::MessageTooLong { len: len - u64::from(room - max_tso), max: max_tso }
+            }
             _ => PostError::OutOfBounds { len, room: room.into() },
         }
     }

@@ -9,7 +9,6 @@ use super::send::{Producer, counter};
 use super::verbs::{Rejected, SendTranslator};
 use crate::WqeTrace;
 use crate::dma::DoorbellRecord;
-use crate::hint::cold;
 use crate::mmio::{Half, Register, Threads};
 use crate::trace::Tracer;
 
@@ -77,7 +76,6 @@ impl SendQueue {
                 };
                 return true;
             }
-            cold();
         } else if offset == self.ringing.rung {
             return true;
         }

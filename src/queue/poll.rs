@@ -223,7 +223,9 @@ impl Poller {
         loop {
             if self.next != self.end {
                 match self.retire_next(convert) {
-                    Some(Step::Consumed(completion) | Step::Earlier(completion)) => return Some(completion),
+                    Some(Step::Consumed(completion) | Step::Earlier(completion)) => {
+                        return Some(completion);
+                    }
                     Some(Step::Hidden) => {}
                     Some(Step::Unresolved) if self.enter_run() => {}
                     None if self.shared.slow_path().is_empty() => return None,
@@ -231,7 +233,9 @@ impl Poller {
                 }
             } else if self.copies > self.floor {
                 match self.retire_copy(convert) {
-                    Step::Consumed(completion) | Step::Earlier(completion) => return Some(completion),
+                    Step::Consumed(completion) | Step::Earlier(completion) => {
+                        return Some(completion);
+                    }
                     Step::Hidden => {}
                     Step::Unresolved => break,
                 }
@@ -399,13 +403,13 @@ impl Poller {
             unsafe {
                 if entry.is_sent(diff) {
                     let step = self.retire_plain(cqe, entry, Kind::Sent, diff);
-return Some(self.finish(step, Self::advance, convert));
+                    return Some(self.finish(step, Self::advance, convert));
                 } else if entry.is_received(diff) {
                     let step = self.retire_plain(cqe, entry, Kind::Received, diff);
-return Some(self.finish(step, Self::advance, convert));
+                    return Some(self.finish(step, Self::advance, convert));
                 } else if entry.is_other_receive(diff) {
                     let step = self.retire_plain(cqe, entry, Kind::OtherReceive, diff);
-return Some(self.finish(step, Self::advance, convert));
+                    return Some(self.finish(step, Self::advance, convert));
                 } else if OpOwn(diff as u8).opcode() == CqeOpcode::INVALID {
                     return None;
                 } else if diff & tail::FORMAT != tail::FORMAT
@@ -441,12 +445,17 @@ return Some(self.finish(step, Self::advance, convert));
         unsafe {
             if self.record.is_some() {
                 let found = self.run.decode(&self.table, self.copies);
-let step = self.retire(found, || self.run.arrival(found.entry), Entry::gated_for);
+                let step = self.retire(found, || self.run.arrival(found.entry), Entry::gated_for);
                 return self.finish(step, consume, convert);
             }
             let wc = self.fetched.wc(self.copies);
-let Some(found) = verbs::decode(&self.table, wc) else { return Step::Unresolved };
-            let step = self.retire(found, #[inline(always)] || verbs::arrival(wc, found.entry.carrier), Entry::gated_for);
+            let Some(found) = verbs::decode(&self.table, wc) else { return Step::Unresolved };
+            let step = self.retire(
+                found,
+                #[inline(always)]
+                || verbs::arrival(wc, found.entry.carrier),
+                Entry::gated_for,
+            );
             self.finish(step, consume, convert)
         }
     }
@@ -523,11 +532,13 @@ let Some(found) = verbs::decode(&self.table, wc) else { return Step::Unresolved 
         let Found { entry, kind, offset, .. } = found;
         match kind {
             // SAFETY: passed on to the caller.
-            Kind::Received => unsafe { found.received(queue(entry, kind), false, arrival) }.map_or(Step::Unresolved, Step::Consumed),
+            Kind::Received => unsafe { found.received(queue(entry, kind), false, arrival) }
+                .map_or(Step::Unresolved, Step::Consumed),
             Kind::OtherReceive => {
                 // SAFETY: passed on to the caller.
-let received = unsafe { found.received(queue(entry, kind), arrival().is_write(), arrival) };
-let Some(completion) = received else { return Step::Unresolved };
+                let received =
+                    unsafe { found.received(queue(entry, kind), arrival().is_write(), arrival) };
+                let Some(completion) = received else { return Step::Unresolved };
                 self.add_credits(u64::from(entry.lacks_credits).wrapping_neg());
                 Step::Consumed(completion)
             }

@@ -99,21 +99,27 @@ impl Entries {
         self.first.wrapping_byte_add(entry * self.stride)
     }
 
-    /// Writes the entry and the slot of a receive, and gives the place of the next.
+    /// # Safety
+    /// This must be the poster, and the queue must have room at the place.
+    #[inline(always)]
+    unsafe fn fill_slot(&self, Place { seq, entry }: Place, metadata: Metadata, held: Held) {
+        // SAFETY: the entry is inside the ring and free, and so is its slot.
+        unsafe { self.slots.at_unmasked(entry * SLOT_BYTES).fill(seq, metadata, held) };
+    }
+
+    /// Writes the entry of a receive, and gives the place of the next.
     ///
     /// # Safety
-    /// This must be the poster, the queue must have room at the place, and the list must fit an entry.
-    /// The device may write the list's memory until the receive is polled.
+    /// As for [`Entries::fill_slot`], and the list must fit an entry. The device may write the list's
+    /// memory until the receive is polled.
     #[inline(always)]
     unsafe fn write(
         &self,
         Place { seq, entry }: Place,
         list: impl Iterator<Item = DataSeg>,
-        metadata: Metadata,
-        held: impl FnOnce() -> Held,
     ) -> Place {
         let (to, mut count) = (self.list(entry), 0);
-        // SAFETY: the entry is inside the ring and free, and so is its slot.
+        // SAFETY: the entry is inside the ring and free.
         unsafe {
             for segment in list {
                 to.add(count).write(segment.to_bytes());
@@ -122,7 +128,6 @@ impl Entries {
             if count < self.segments {
                 to.add(count).write(DataSeg::TERMINATOR.to_bytes());
             }
-            self.slots.at_unmasked(entry * SLOT_BYTES).fill(seq, metadata, held());
             if self.free_list.is_null() {
                 return Place { seq: seq + 1, entry: (entry + 1) & self.mask };
             }
@@ -140,7 +145,10 @@ impl Entries {
         let (list, metadata) =
             (iter::once(buffer.room_segment()), receive(id, buffer.capacity() as u32));
         // SAFETY: passed on to the caller.
-        unsafe { self.write(place, list, metadata, || Held::Buffer(buffer)) }
+        unsafe {
+            self.fill_slot(place, metadata, Held::Buffer(buffer));
+            self.write(place, list)
+        }
     }
 
     /// # Safety
@@ -158,7 +166,10 @@ impl Entries {
         // To the device a length of 0 means 2 GiB.
         let segments = list.filter(|(sge, _)| sge.len != 0).map(|(sge, _)| sge.segment());
         // SAFETY: passed on to the caller.
-        unsafe { self.write(place, segments, metadata, || held) }
+        unsafe {
+            self.fill_slot(place, metadata, held);
+            self.write(place, segments)
+        }
     }
 }
 
@@ -240,6 +251,11 @@ impl RecvQueue {
     }
 
     #[inline(always)]
+    pub(crate) fn is_srq(&self) -> bool {
+        !self.entries.free_list.is_null()
+    }
+
+    #[inline(always)]
     fn next(&self) -> Place {
         self.entries.place(self.seq)
     }
@@ -265,7 +281,9 @@ impl RecvQueue {
         if seq == self.limit {
             self.limit = match self.reservation.end() {
                 end if seq >= end => return refuse(PostError::Full),
-                _ if self.reservation.takes_credits => self.reservation.take_credit().map(|()| seq + 1)?,
+                _ if self.reservation.takes_credits => {
+                    self.reservation.take_credit().map(|()| seq + 1)?
+                }
                 end => end,
             };
         }
@@ -308,12 +326,11 @@ impl RecvQueue {
         }
         // A message of no bytes sets the contents of only the first.
         buffer.set_filled(0, 0);
-        let buffer = std::mem::ManuallyDrop::new(buffer);
-        let list = buffer.list().map(Buffer::room_segment);
-        // SAFETY: the list was admitted. The buffer is moved out once, after its list has been read.
+        // SAFETY: the list was admitted.
         unsafe {
-            self.entries.write(self.next(), list, receive(id, 0), || Held::Buffer(std::ptr::read(&*buffer)))
-        };
+            self.entries.write(self.next(), buffer.list().map(Buffer::room_segment));
+            self.entries.fill_slot(self.next(), receive(id, 0), Held::Buffer(buffer));
+        }
         self.seq += 1;
         Ok(())
     }
@@ -382,7 +399,7 @@ impl RecvQueue {
         // Room first, so that no item is taken that cannot be posted.
         'refill: while this.reserve(*seq).is_ok() {
             let (limit, mut place) = (this.limit, entries.place(*seq));
-            // This loop has no call, so the compiler makes a copy of it for each kind of ring.
+            // This loop has no call, so the compiler keeps its values in registers.
             let declined = loop {
                 let Some(item) = items.next() else { break 'refill };
                 match write(&entries, &this.queue, place, item) {

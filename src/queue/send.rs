@@ -102,7 +102,8 @@ impl Cursor {
         held: Held,
     ) {
         let Producer { seq, offset, quiet_from, .. } = self.producer;
-        let is_quiet = !metadata.flags.contains(SlotFlags::SIGNALED) && !matches!(held, Held::Buffer(_));
+        let is_quiet =
+            !metadata.flags.contains(SlotFlags::SIGNALED) && !matches!(held, Held::Buffer(_));
         // SAFETY: this is the poster, and the slot is free since there is room.
         unsafe {
             self.slot(offset).fill(
@@ -239,8 +240,8 @@ impl SendQueue {
             limits,
             domain,
             direct_origin: Origin::new(domain, if is_verbs { 0 } else { mtu }),
-sges: NonZeroUsize::new(limits.sges).unwrap_or(NonZeroUsize::MIN),
-read_sges: NonZeroUsize::new(limits.read_sges).unwrap_or(NonZeroUsize::MIN),
+            sges: NonZeroUsize::new(limits.sges).unwrap_or(NonZeroUsize::MIN),
+            read_sges: NonZeroUsize::new(limits.read_sges).unwrap_or(NonZeroUsize::MIN),
             is_verbs,
             signal_interval: (if signals_all { 1 } else { reservation.depth.div_ceil(2) }).into(),
             reservation,

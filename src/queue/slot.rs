@@ -33,7 +33,8 @@ impl SlotFlags {
     /// The other flags that a caller can set come along, and mean nothing here.
     #[inline(always)]
     pub(crate) fn from_ctrl(flags: CtrlFlags) -> Self {
-        const SETTABLE: CtrlFlags = CtrlFlags::SIGNALED.union(CtrlFlags::SOLICITED).union(CtrlFlags::FENCE);
+        const SETTABLE: CtrlFlags =
+            CtrlFlags::SIGNALED.union(CtrlFlags::SOLICITED).union(CtrlFlags::FENCE);
         const { assert!(Self::all().bits() & SETTABLE.bits() == Self::SIGNALED.bits()) };
         Self::from_bits_retain(flags.bits())
     }
@@ -101,7 +102,11 @@ impl Slot {
     fn free() -> Self {
         let (operation, flags) = (Operation::Nop, SlotFlags::empty());
         let metadata = Metadata { id: 0, len: 0, operation, flags, quiet_from: 0 };
-        Self { seq: Self::FREE.into(), metadata: metadata.into(), held: HeldWord { target: 0 }.into() }
+        Self {
+            seq: Self::FREE.into(),
+            metadata: metadata.into(),
+            held: HeldWord { target: 0 }.into(),
+        }
     }
 
     /// The sequence number of the last request that was put here, or [`Slot::FREE`].
@@ -116,8 +121,8 @@ impl Slot {
     #[inline(always)]
     pub(crate) unsafe fn fill(&self, seq: u64, mut metadata: Metadata, held: Held) {
         if matches!(held, Held::Buffer(_)) {
-metadata.flags |= SlotFlags::BUFFER;
-}
+            metadata.flags |= SlotFlags::BUFFER;
+        }
         // SAFETY: the slot is the caller's. Retiring took its buffer, so there is none to drop.
         unsafe {
             self.metadata.get().write(metadata);

@@ -83,7 +83,9 @@ impl Kind {
     #[inline(always)]
     pub(super) fn op_own(self, op_own: OpOwn) -> OpOwn {
         match self {
-            Self::Received => OpOwn(op_own.0 & IMMEDIATE as u8 | tail::opcode(CqeOpcode::RESP_SEND) as u8),
+            Self::Received => {
+                OpOwn(op_own.0 & IMMEDIATE as u8 | tail::opcode(CqeOpcode::RESP_SEND) as u8)
+            }
             _ => op_own,
         }
     }

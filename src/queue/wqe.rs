@@ -344,7 +344,8 @@ impl<'q> Wqe<'q> {
         self.ctrl().flags = flags;
         let qpn_ds: &mut [u8; 4] = zerocopy::transmute_mut!(&mut self.ctrl().qpn_ds);
         qpn_ds[3] = (bytes / DS_BYTES) as u8;
-        let metadata = || Metadata { id, len: len as u32, operation, flags: slot_flags, quiet_from: 0 };
+        let metadata =
+            || Metadata { id, len: len as u32, operation, flags: slot_flags, quiet_from: 0 };
         if len.cast_signed() > room {
             let mut cursor = *self.cursor;
             // SAFETY: the WQE is whole.

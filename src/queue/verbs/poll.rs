@@ -170,7 +170,9 @@ impl Poller {
     pub(in crate::queue) fn retire_wc(&self, wc: &ibv_wc) -> Step {
         let id = WrId(wc.wr_id);
         match self.table.find(wc.qp_num, id.direction()) {
-            Some(entry) if wc.status == IBV_WC_SUCCESS => self.succeeded(found(entry, wc), arrival(wc, entry.carrier)),
+            Some(entry) if wc.status == IBV_WC_SUCCESS => {
+                self.succeeded(found(entry, wc), arrival(wc, entry.carrier))
+            }
             Some(entry) => self.failed(
                 entry,
                 id.direction(),
