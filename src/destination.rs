@@ -65,7 +65,7 @@ impl Destination {
         let ah = Ah::new(pd.raw(), egress.towards(peer)?).map_err(failed)?;
         let av: AddressVector = match pd.device().direct() {
             Some(mlx5) => ah.export(mlx5).map_err(failed)?,
-            None => verbs::address_vector(&ah),
+            None => verbs::address_vector(&ah, peer),
         };
         let ah = pd.lend(ah);
         // The direct path copies the vector into the WQE, and needs the handle no more.

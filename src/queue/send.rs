@@ -154,6 +154,8 @@ pub(crate) struct SendContext {
     pub(crate) domain: DomainId,
     /// That of the destinations that need no more thought. On verbs, none has it.
     pub(super) direct_origin: Origin,
+    /// That of the destinations that this QP makes.
+    pub(super) origin: Origin,
     /// Every queue takes one SGE, and these types let a list of one skip the test.
     pub(super) sges: NonZeroUsize,
     pub(super) read_sges: NonZeroUsize,
@@ -239,6 +241,7 @@ impl SendQueue {
             takes_scatter: queue.takes_scatter(),
             limits,
             domain,
+            origin: Origin::new(domain, mtu),
             direct_origin: Origin::new(domain, if is_verbs { 0 } else { mtu }),
             sges: NonZeroUsize::new(limits.sges).unwrap_or(NonZeroUsize::MIN),
             read_sges: NonZeroUsize::new(limits.read_sges).unwrap_or(NonZeroUsize::MIN),
@@ -352,7 +355,7 @@ impl SendQueue {
     pub(crate) fn post_hidden_nop(&mut self) -> Result<(), PostError> {
         let Cursor { ring, producer, .. } = self.cursor;
         let av = [1, 2, 3].map(|ds| ring.load(producer.last.wrapping_add(ds * DS_BYTES)));
-        let path = Path { av, origin: self.context.direct_origin, mtu: 0 };
+        let path = Path { av, origin: self.context.origin, mtu: 0 };
         let via = if self.context.transport == Transport::Dc { Via::Dc(&path) } else { Via::Peer };
         self.writer().via(via).nop().post_hidden()
     }

@@ -93,8 +93,11 @@ impl<'q> Writer<'q> {
             path.av.iter().for_each(|&segment| wqe.push(segment));
             if path.origin != context.direct_origin {
                 cold();
-                wqe.require(path.origin.domain() == context.domain, PostError::WrongDomain);
-                wqe.limit_room();
+                if path.origin != context.origin {
+                    cold();
+                    wqe.require(path.origin.domain() == context.domain, PostError::WrongDomain);
+                    wqe.limit_room();
+                }
                 // Some providers look the address handle up only when the packet leaves.
                 context.queue().borrow_until(wqe.seq() + 1);
             }

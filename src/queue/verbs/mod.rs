@@ -13,11 +13,12 @@ mod send;
 
 use std::ffi::c_int;
 use std::ops::Range;
-use std::ptr;
+use std::{ptr, slice};
 
-use mlx5_hwdefs::Opcode;
+use mlx5_hwdefs::{CtrlSeg, Opcode};
 
 use super::Direction;
+use super::slot::SLOT_BYTES;
 use crate::sys::verbs::ibv_sge;
 
 pub(crate) use offloads::bind_objects;
@@ -47,37 +48,42 @@ impl Rejected {
     }
 }
 
-/// A failed work completion keeps only its `wr_id`, so that has the counter and the direction. A
-/// send's opcode is there for a tracer.
+/// A failed work completion keeps only its `wr_id`, so that has the counter and the direction. It is laid
+/// out as the first word of a control segment, whose opcode a tracer is shown.
 #[derive(Clone, Copy)]
 struct WrId(u64);
 
 impl WrId {
-    const RECEIVE: u64 = 1 << 16;
-    const OPCODE_SHIFT: u32 = 24;
+    const COUNTER_SHIFT: u32 = 8;
+    const RECEIVE: u64 = 1 << 32;
 
     #[inline(always)]
-    fn send(counter: u16, opcode: Opcode) -> Self {
-        Self(u64::from(counter) | u64::from(opcode.0) << Self::OPCODE_SHIFT)
+    fn send(ctrl: CtrlSeg) -> Self {
+        Self(ctrl.opmod_idx_opcode.get().into())
     }
 
     #[inline(always)]
     fn receive(entry: usize) -> Self {
-        Self(entry as u64 | Self::RECEIVE)
+        Self(((entry as u64) << Self::COUNTER_SHIFT) + Self::RECEIVE)
     }
 
     #[inline(always)]
     fn direction(self) -> Direction {
-        if self.0 & Self::RECEIVE == 0 { Direction::Send } else { Direction::Recv }
+        if self.0 < Self::RECEIVE { Direction::Send } else { Direction::Recv }
     }
 
+    /// As [`Found::offset`](super::poll::Found::offset).
     #[inline(always)]
+    fn offset(self) -> usize {
+        (self.0 >> (Self::COUNTER_SHIFT - SLOT_BYTES.ilog2())) as usize
+    }
+
     fn counter(self) -> u16 {
-        self.0 as u16
+        (self.0 >> Self::COUNTER_SHIFT) as u16
     }
 
     fn opcode(self) -> Opcode {
-        Opcode((self.0 >> Self::OPCODE_SHIFT) as u8)
+        Opcode(self.0 as u8)
     }
 }
 
@@ -120,9 +126,10 @@ impl<W> Chain<W> {
             let (len, mut bad) = (self.requests.len(), ptr::null_mut());
             let count = len.min((new.end - new.start) as usize);
             let first = self.requests.as_mut_ptr().wrapping_add(len - count);
-            for index in 0..count {
-                // SAFETY: it is one of the last `count` requests.
-                fill(new.start + index as u64, unsafe { &mut *first.add(index) });
+            // SAFETY: they are the last `count` requests.
+            let requests = unsafe { slice::from_raw_parts_mut(first, count) };
+            for (seq, request) in (new.start..).zip(requests) {
+                fill(seq, request);
             }
             match post(first, &mut bad) {
                 0 => new.start += count as u64,

@@ -2,9 +2,7 @@
 
 use std::{array, ptr};
 
-use mlx5_hwdefs::{
-    ChecksumFlags, CtrlSeg, DS_BYTES, EthSeg, KlmSeg, MkeyAccess, MkeyContextSeg, Umr,
-};
+use mlx5_hwdefs::{ChecksumFlags, CtrlSeg, EthSeg, KlmSeg, MkeyAccess, MkeyContextSeg, Umr};
 
 use super::Reader;
 use crate::dma::Segment;
@@ -25,16 +23,16 @@ impl Reader {
     ///
     /// # Safety
     /// The builder must have written the WQE, and the request must be posted before another is read.
-    pub(super) unsafe fn umr(&self, wqe: usize, ctrl: CtrlSeg, request: &mut ibv_send_wr) -> u32 {
-        let segment = |ds: usize| self.ring.load(wqe + ds * DS_BYTES);
-        let context: [Segment; 4] = array::from_fn(|ds| segment(Umr::FIXED_DS - 4 + ds));
+    pub(super) unsafe fn umr(&self, wqe: &[Segment], request: &mut ibv_send_wr) -> u32 {
+        let ctrl = CtrlSeg::from_bytes(wqe[0]);
+        let context: [Segment; 4] = array::from_fn(|ds| wqe[Umr::FIXED_DS - 4 + ds]);
         let (context, key): (MkeyContextSeg, _) = (zerocopy::transmute!(context), ctrl.imm.get());
         if context.is_free() {
             request.imm_data = key;
             return IBV_WR_LOCAL_INV;
         }
-        let klm = KlmSeg::from_bytes(segment(Umr::FIXED_DS));
-        let [window, region]: [usize; 2] = zerocopy::transmute!(segment(Umr::FIXED_DS + 1));
+        let klm = KlmSeg::from_bytes(wqe[Umr::FIXED_DS]);
+        let [window, region]: [usize; 2] = zerocopy::transmute!(wqe[Umr::FIXED_DS + 1]);
         let mw = ptr::with_exposed_provenance_mut::<ibv_mw>(window);
         // Providers take the current key from the window, and leave it to us to keep that right.
         // SAFETY: the window is kept until the request has been retired, and is with one QP at a time.
@@ -61,10 +59,10 @@ impl Reader {
     ///
     /// # Safety
     /// The builder must have written the WQE, and the request's list must have room for it.
-    pub(super) unsafe fn frame(&self, wqe: usize, request: &mut ibv_send_wr) -> usize {
-        let segment = EthSeg::from_bytes(self.ring.load(wqe + DS_BYTES));
+    pub(super) unsafe fn frame(&self, wqe: &[Segment], request: &mut ibv_send_wr) -> usize {
+        let segment = EthSeg::from_bytes(wqe[1]);
         let len = segment.inline_hdr_sz.get();
-        let header = self.contiguous(wqe + DS_BYTES + EthSeg::HEADER_OFFSET, len.into());
+        let header = wqe[1..].as_flattened()[EthSeg::HEADER_OFFSET..].as_ptr();
         if segment.cs_flags != ChecksumFlags::empty() {
             request.send_flags |= IBV_SEND_IP_CSUM;
         }

@@ -14,7 +14,6 @@ use super::{CHAIN, WrId};
 use crate::completion::{Arrival, Carrier};
 use crate::failure::GENERAL;
 use crate::queue::poll::{Found, Step};
-use crate::queue::slot::SLOT_BYTES;
 use crate::queue::table::{Entry, Kind, Table};
 use crate::queue::{Direction, Poller};
 use crate::sync::lock;
@@ -160,19 +159,23 @@ impl Fetched {
 #[inline(always)]
 pub(in crate::queue) fn decode<'t>(table: &'t Table, wc: &ibv_wc) -> Option<Found<'t>> {
     let entry = table.first_choice_of(wc.qp_num);
-    if wc.status != IBV_WC_SUCCESS || entry.number() != wc.qp_num {
+    if entry.number() != wc.qp_num {
         return None;
     }
-    Some(found(entry, wc))
+    let kind = match (wc.status, wc.opcode) {
+        (IBV_WC_SUCCESS, IBV_WC_RECV) if !entry.lacks_credits => Kind::Received,
+        (IBV_WC_SUCCESS, _) => Kind::any(WrId(wc.wr_id).direction()),
+        _ => return None,
+    };
+    Some(found(entry, kind, wc))
 }
 
 impl Poller {
     pub(in crate::queue) fn retire_wc(&self, wc: &ibv_wc) -> Step {
         let id = WrId(wc.wr_id);
         match self.table.find(wc.qp_num, id.direction()) {
-            Some(entry) if wc.status == IBV_WC_SUCCESS => {
-                self.succeeded(found(entry, wc), arrival(wc, entry.carrier))
-            }
+            Some(entry) if wc.status == IBV_WC_SUCCESS => self
+                .succeeded(found(entry, Kind::any(id.direction()), wc), arrival(wc, entry.carrier)),
             Some(entry) => self.failed(
                 entry,
                 id.direction(),
@@ -185,15 +188,8 @@ impl Poller {
 }
 
 #[inline(always)]
-fn found<'t>(entry: &'t Entry, wc: &ibv_wc) -> Found<'t> {
-    let id = WrId(wc.wr_id);
-    let kind = match id.direction() {
-        Direction::Send => Kind::Sent,
-        Direction::Recv if wc.opcode == IBV_WC_RECV && !entry.lacks_credits => Kind::Received,
-        Direction::Recv => Kind::OtherReceive,
-    };
-    let offset = usize::from(id.counter()) * SLOT_BYTES;
-    Found { entry, kind, offset, bytes: wc.byte_len }
+fn found<'t>(entry: &'t Entry, kind: Kind, wc: &ibv_wc) -> Found<'t> {
+    Found { entry, kind, offset: WrId(wc.wr_id).offset(), bytes: wc.byte_len }
 }
 
 #[inline(always)]

@@ -3,11 +3,11 @@
 //! The ring is registered, and a WQE stays in it until it is retired. So inline data that the
 //! device cannot take inline, or that stands beside a pointer, is simply sent from where it lies.
 
-use std::ptr;
+use std::{ptr, slice};
 
 use mlx5_hwdefs::{
     AddressVector, AtomicSeg, CtrlFlags, CtrlSeg, DS_BYTES, DataSeg, InlineSeg, MAX_DS, Opcode,
-    RaddrSeg, Transport, WQEBB_BYTES, wqebbs,
+    RaddrSeg, Transport, WQEBB_BYTES,
 };
 
 use super::WrId;
@@ -16,17 +16,17 @@ use crate::hint::cold;
 use crate::memory::Registration;
 use crate::sys::Ah;
 use crate::sys::verbs::*;
-use crate::{Access, Memory, ProtectionDomain, Result};
+use crate::{Access, Address, Memory, ProtectionDomain, Result};
 
 /// The smallest MTU. Some providers refuse inline data that does not fit in one packet.
 const MAX_INLINE: usize = 256;
 
-/// The stand-in for a vector that libmlx5 would build: the handle's address, where a GID would be.
-pub(crate) fn address_vector(ah: &Ah) -> AddressVector {
-    AddressVector {
-        rgid: (ah.as_ptr().expose_provenance() as u128).to_ne_bytes(),
-        ..AddressVector::default()
-    }
+/// The stand-in for a vector that libmlx5 would build. A work request's target is where a GID would be.
+pub(crate) fn address_vector(ah: &Ah, peer: &Address) -> AddressVector {
+    let target = (ah.as_ptr().expose_provenance() as u128)
+        | u128::from(peer.qpn()) << 64
+        | u128::from(peer.qkey()) << 96;
+    AddressVector { rgid: target.to_ne_bytes(), ..AddressVector::default() }
 }
 
 pub(crate) struct Reader {
@@ -35,6 +35,9 @@ pub(crate) struct Reader {
     pub(super) memory: Registration,
     /// What the provider takes inline.
     device_inline: usize,
+    /// For each opcode of a SEND, WRITE or READ, that of verbs and the ds at which the data starts. For the
+    /// others, a ds of 0.
+    forms: [(u8, u8); 256],
     is_ethernet: bool,
     /// On UD: a handle for the datagrams that stand in for NOPs.
     nowhere: Option<Ah>,
@@ -71,77 +74,103 @@ impl Reader {
         let ring = unsafe { Ring::new(memory.ptr(), size) }.expect("fresh pages are aligned");
         let (device_inline, is_ethernet) =
             (MAX_INLINE.min(device_inline as usize), transport == Transport::Ethernet);
-        Ok(Self { ring, memory, device_inline, is_ethernet, nowhere })
+        let (mut forms, send_ds) =
+            ([(0, 0); 256], if nowhere.is_some() { 4 } else { u8::from(!is_ethernet) });
+        for (ours, theirs, ds) in [
+            (Opcode::SEND, IBV_WR_SEND, send_ds),
+            (Opcode::SEND_IMM, IBV_WR_SEND_WITH_IMM, send_ds),
+            (Opcode::RDMA_WRITE, IBV_WR_RDMA_WRITE, 2),
+            (Opcode::RDMA_WRITE_IMM, IBV_WR_RDMA_WRITE_WITH_IMM, 2),
+            (Opcode::RDMA_READ, IBV_WR_RDMA_READ, 2),
+        ] {
+            forms[usize::from(ours.0)] = (theirs as u8, ds);
+        }
+        Ok(Self { ring, memory, device_inline, forms, is_ethernet, nowhere })
     }
 
-    /// Reads the WQE at `wqe`, and gives the bytes of ring that it takes.
+    /// Reads the WQE at `offset`, and gives the bytes of ring that it takes.
     ///
     /// # Safety
     /// The builder must have written the WQE, and the request's list must have room for it.
     #[inline(always)]
-    pub(super) unsafe fn read(&self, wqe: usize, request: &mut ibv_send_wr) -> usize {
+    pub(super) unsafe fn read(&self, offset: usize, request: &mut ibv_send_wr) -> usize {
+        let (start, room) =
+            (self.ring.block(offset), self.ring.size() - self.ring.block_offset(offset));
         // SAFETY: a block of the ring is four initialised segments, which nothing writes now.
-        let first = unsafe { &*self.ring.block(wqe).cast::<[Segment; 4]>() };
-        let (ctrl, mut sges) = (CtrlSeg::from_bytes(first[0]), request.sg_list);
-        (request.wr_id, request.imm_data) =
-            (WrId::send((wqe / WQEBB_BYTES) as u16, ctrl.opcode()).0, ctrl.imm.raw());
+        let first = unsafe { &*start.cast::<[Segment; 4]>() };
+        let ctrl = CtrlSeg::from_bytes(first[0]);
+        let len = ctrl.ds() * DS_BYTES;
+        if len > room {
+            self.unwrap(len - room);
+        }
+        (request.wr_id, request.imm_data) = (WrId::send(ctrl).0, ctrl.imm.raw());
         request.send_flags = SEND_FLAGS[usize::from(ctrl.flags.bits())].into();
-        let (opcode, ds) = match ctrl.opcode() {
-            // SAFETY: passed on to the caller.
-            _ if self.is_ethernet => unsafe {
+        let (opcode, ds) = self.forms[usize::from(ctrl.opcode().0)];
+        let (mut ds, mut sges) = (usize::from(ds), request.sg_list);
+        request.opcode = opcode.into();
+        // SAFETY: the WQE now lies in one piece, and the caller vouches for the rest.
+        unsafe {
+            match ds {
+                4 => {
+                    let target = u128::from_ne_bytes(first[3]);
+                    let ah = ptr::with_exposed_provenance_mut(target as usize);
+                    request.wr.ud = UdTarget {
+                        ah,
+                        remote_qpn: (target >> 64) as u32,
+                        remote_qkey: (target >> 96) as u32,
+                    };
+                }
+                0 => {
+                    cold();
+                    ds = self.read_other(slice::from_raw_parts(start.cast(), ctrl.ds()), request);
+                    sges = sges.add(self.is_ethernet.into());
+                }
+                2 => request.wr.rdma = remote(first[1]),
+                _ => {}
+            }
+            let (mut next, end) = (start.add(ds * DS_BYTES), start.add(len));
+            while next < end {
+                let data = DataSeg::from_bytes(next.cast::<Segment>().read());
+                if let Some(len) = (InlineSeg { byte_count: data.byte_count }).bytes() {
+                    let addr = next.add(size_of::<InlineSeg>()).expose_provenance() as u64;
+                    sges.write(ibv_sge { addr, length: len as u32, lkey: self.memory.lkey });
+                    next = next.add(InlineSeg::ds(len) * DS_BYTES);
+                    if next == end && len <= self.device_inline {
+                        request.send_flags |= IBV_SEND_INLINE;
+                    }
+                } else {
+                    sges.write(sge(data));
+                    next = next.add(DS_BYTES);
+                }
                 sges = sges.add(1);
-                (IBV_WR_SEND, self.frame(wqe, request))
-            },
-            Opcode::SEND => (IBV_WR_SEND, self.destination(first, request)),
-            Opcode::SEND_IMM => (IBV_WR_SEND_WITH_IMM, self.destination(first, request)),
-            Opcode::RDMA_WRITE => (IBV_WR_RDMA_WRITE, remote(first, request)),
-            Opcode::RDMA_WRITE_IMM => (IBV_WR_RDMA_WRITE_WITH_IMM, remote(first, request)),
-            Opcode::RDMA_READ => (IBV_WR_RDMA_READ, remote(first, request)),
-            Opcode::ATOMIC_CS => (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(first, request, true)),
-            Opcode::ATOMIC_FA => (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(first, request, false)),
+            }
+            request.num_sge = sges.offset_from_unsigned(request.sg_list) as i32;
+        }
+        len.next_multiple_of(WQEBB_BYTES)
+    }
+
+    /// Fills in a request that is no SEND, WRITE or READ, and gives the ds at which its data starts.
+    ///
+    /// # Safety
+    /// As for [`Reader::read`].
+    #[inline(never)]
+    unsafe fn read_other(&self, wqe: &[Segment], request: &mut ibv_send_wr) -> usize {
+        let ds;
+        let ctrl = CtrlSeg::from_bytes(wqe[0]);
+        (request.opcode, ds) = match ctrl.opcode() {
+            // SAFETY: passed on to the caller.
+            _ if self.is_ethernet => (IBV_WR_SEND, unsafe { self.frame(wqe, request) }),
+            Opcode::ATOMIC_CS => (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(wqe, request, true)),
+            Opcode::ATOMIC_FA => (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(wqe, request, false)),
             Opcode::SEND_INVAL => {
                 request.imm_data = ctrl.imm.get();
                 (IBV_WR_SEND_WITH_INV, 1)
             }
             // SAFETY: passed on to the caller.
-            Opcode::UMR => (unsafe { self.umr(wqe, ctrl, request) }, ctrl.ds()),
+            Opcode::UMR => (unsafe { self.umr(wqe, request) }, wqe.len()),
             _ => (self.nop(request), 1),
         };
-        request.opcode = opcode;
-        let (mut offset, end) = (wqe + ds * DS_BYTES, wqe + ctrl.ds() * DS_BYTES);
-        while offset < end {
-            let data = DataSeg::from_bytes(self.ring.load(offset));
-            let (mut entry, bytes) = (sge(data), offset + size_of::<InlineSeg>());
-            offset += DS_BYTES;
-            if let Some(len) = (InlineSeg { byte_count: data.byte_count }).bytes() {
-                let addr = self.contiguous(bytes, len).expose_provenance() as u64;
-                entry = ibv_sge { addr, length: len as u32, lkey: self.memory.lkey };
-                offset = (bytes + len).next_multiple_of(DS_BYTES);
-                if offset == end && len <= self.device_inline {
-                    request.send_flags |= IBV_SEND_INLINE;
-                }
-            }
-            // SAFETY: the caller vouches for the room.
-            unsafe {
-                sges.write(entry);
-                sges = sges.add(1);
-            }
-        }
-        // SAFETY: `sges` went up from the list's start.
-        request.num_sge = unsafe { sges.offset_from_unsigned(request.sg_list) } as i32;
-        wqebbs(ctrl.ds()) * WQEBB_BYTES
-    }
-
-    /// Fills in a datagram's destination, and gives the ds at which a SEND's data starts.
-    #[inline(always)]
-    fn destination(&self, first: &[Segment; 4], request: &mut ibv_send_wr) -> usize {
-        if self.nowhere.is_none() {
-            return 1;
-        }
-        let av: AddressVector = zerocopy::transmute!([first[1], first[2], first[3]]);
-        let ah = ptr::with_exposed_provenance_mut(u128::from_ne_bytes(av.rgid) as usize);
-        request.wr.ud = UdTarget { ah, remote_qpn: av.qpn(), remote_qkey: av.qkey.get() };
-        4
+        ds
     }
 
     /// Verbs has no NOP. An empty write has its key ignored, and QP 0 takes no datagram. Gives the opcode.
@@ -154,37 +183,30 @@ impl Reader {
         IBV_WR_SEND
     }
 
-    /// Finds `len` bytes at `offset` in the ring. If they wrap, it repeats the wrapped part after
-    /// the ring's end; two live WQEs cannot both do so.
-    #[inline(always)]
-    pub(super) fn contiguous(&self, offset: usize, len: usize) -> *const u8 {
-        if len > self.ring.until_wrap(offset) {
-            cold();
-            let (base, size) = (self.memory.ptr(), self.ring.size());
-            let wrapped = ((offset + len) & (size - 1)).min(MAX_DS * DS_BYTES);
-            // SAFETY: the memory has that much room after the ring, and only this thread writes it.
-            unsafe { ptr::copy_nonoverlapping(base, base.add(size), wrapped) };
-        }
-        self.ring.at(offset)
+    /// Repeats the ring's first `len` bytes after its end. Only one live WQE can wrap.
+    #[cold]
+    fn unwrap(&self, len: usize) {
+        let (base, size) = (self.memory.ptr(), self.ring.size());
+        // SAFETY: the memory has that much room after the ring, and only this thread writes it.
+        unsafe {
+            ptr::copy_nonoverlapping(base, base.add(size), len.min(MAX_DS * DS_BYTES).min(size))
+        };
     }
 }
 
-/// Fills in the remote address, and gives the ds at which the data starts.
 #[inline(always)]
-fn remote(first: &[Segment; 4], request: &mut ibv_send_wr) -> usize {
-    let remote = RaddrSeg::from_bytes(first[1]);
-    request.wr.rdma = RdmaTarget { remote_addr: remote.addr.get(), rkey: remote.rkey.get() };
-    2
+fn remote(segment: Segment) -> RdmaTarget {
+    let remote = RaddrSeg::from_bytes(segment);
+    RdmaTarget { remote_addr: remote.addr.get(), rkey: remote.rkey.get() }
 }
 
-/// As [`remote`], with the operands.
-#[inline(always)]
-fn atomic(first: &[Segment; 4], request: &mut ibv_send_wr, is_swap: bool) -> usize {
-    let (remote, operands) = (RaddrSeg::from_bytes(first[1]), AtomicSeg::from_bytes(first[2]));
+/// Fills in the remote address and the operands, and gives the ds at which the data starts.
+fn atomic(wqe: &[Segment], request: &mut ibv_send_wr, is_swap: bool) -> usize {
+    let (RdmaTarget { remote_addr, rkey }, operands) =
+        (remote(wqe[1]), AtomicSeg::from_bytes(wqe[2]));
     let (swap_add, compare) = (operands.swap_add.get(), operands.compare.get());
     let (compare_add, swap) = if is_swap { (compare, swap_add) } else { (swap_add, 0) };
-    request.wr.atomic =
-        AtomicTarget { remote_addr: remote.addr.get(), compare_add, swap, rkey: remote.rkey.get() };
+    request.wr.atomic = AtomicTarget { remote_addr, compare_add, swap, rkey };
     3
 }
 

@@ -92,18 +92,19 @@ impl RecvTranslator {
         // pushed the entries vouched for their memory.
         unsafe {
             let fill = |seq, request: &mut ibv_recv_wr| {
-                let (entry, mut count) = (entries.of(seq), 0);
-                while let data = DataSeg::from_bytes(entries.list(entry).add(count).read())
-                    // By its length, since on another device the terminator's key may be a real one.
-                    && data.byte_count.get() != 0
-                {
-                    request.sg_list.add(count).write(sge(data));
-                    count += 1;
-                    if count == sges {
-                        break;
+                let entry = entries.of(seq);
+                let segment = |nth| sge(DataSeg::from_bytes(entries.list(entry).add(nth).read()));
+                // A list ends at a length of 0, since on another device the terminator's key may be real.
+                let first = segment(0);
+                request.sg_list.write(first);
+                (request.wr_id, request.num_sge) =
+                    (WrId::receive(entry).0, (first.length != 0).into());
+                if sges > 1 && first.length != 0 {
+                    for sge in (1..sges).map(segment).take_while(|sge| sge.length != 0) {
+                        request.sg_list.add(request.num_sge as usize).write(sge);
+                        request.num_sge += 1;
                     }
                 }
-                (request.wr_id, request.num_sge) = (WrId::receive(entry).0, count as i32);
             };
             chain.post(new, fill, |first, bad| match &*target {
                 Target::Qp(qp, post) => post(qp.as_ptr(), first, bad),
