@@ -12,7 +12,7 @@ use super::books::Cause;
 use super::plain::{self, Plain};
 use crate::Sge;
 use crate::dma::CqRing;
-use crate::queue::{Accounting, CqShared, CqSpace, Poller, Source};
+use crate::queue::{Accounting, Clock, CqShared, CqSpace, Poller, Source};
 use crate::sys::os::Notifier;
 
 pub(super) struct CqShape {
@@ -23,6 +23,7 @@ pub(super) struct CqShape {
     pub(super) accounting: Accounting,
     /// The first consumer index.
     pub(super) start: u64,
+    pub(super) clock: Option<Clock>,
     pub(super) sleeper: Option<Arc<Notifier>>,
 }
 
@@ -37,6 +38,7 @@ impl CqShape {
             compressed,
             batch: dice.pick(&[4, 1, 7, 2, 8]),
             start: dice.before_wrap(&[0, 16, 24, 32]),
+            clock: None,
             sleeper: None,
         }
     }
@@ -63,7 +65,7 @@ pub(super) struct Cq {
 }
 
 impl Cq {
-    pub(super) fn new(shape: CqShape) -> (Self, Poller) {
+    pub(super) fn new(mut shape: CqShape) -> (Self, Poller) {
         let bytes = (shape.entries * shape.entry_bytes) as usize;
         let memory = Arc::new([Plain::new(bytes, 0), Plain::new(8, 0)]);
         // SAFETY: the shared part keeps the memory, and the poller the shared part.
@@ -79,7 +81,7 @@ impl Cq {
         };
         let space = CqSpace::new(shape.capacity(), shape.accounting);
         let shared = Arc::new(CqShared::new(source, space, shape.sleeper.clone()));
-        let mut poller = Poller::new(shared.clone(), Some(record), shape.batch, None);
+        let mut poller = Poller::new(shared.clone(), Some(record), shape.batch, shape.clock.take());
         poller.start_at(shape.start);
         assert!(!shared.space.has_credits() || shared.space.take(shape.start));
         (Self { shared, produced: shape.start, shape, memory, runs: Vec::new() }, poller)
@@ -98,7 +100,10 @@ impl Cq {
 
     /// Checks what the poller shows between two polls, when it has `consumed` CQEs.
     pub(super) fn audit(&self, poller: &Poller, consumed: u64) {
-        assert_eq!(poller.consumed(), consumed);
+        assert_eq!(
+            (poller.consumed(), poller.entry_bytes() as u32),
+            (consumed, self.shape.entry_bytes)
+        );
         // A run leaves the ring whole.
         let run = self.runs.iter().rfind(|run| run.contains(&consumed));
         let released = self.released();

@@ -5,14 +5,14 @@
 //! rung. Once the queues are dropped, all that were to be reported have come back.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
+use std::convert::{Infallible, identity};
 
 use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeOpcode, OpOwn};
 
 use super::books::{Outcome, Stop};
 use super::world::{Receives, World};
-use crate::Operation;
 use crate::queue::Poller;
+use crate::{Completion, Operation};
 
 /// Random bytes would seldom name a request, so the bits of one unused byte ask for help with that.
 fn aim(world: &World, mut cqe: Cqe) -> Cqe {
@@ -53,11 +53,11 @@ pub(super) fn run(mut world: World, poller: &mut Poller, cqes: &[u8]) {
             assert!(!forbidden.contains(&outcome.id), "{outcome:?} was never rung");
             assert_eq!(seen.insert(outcome.id, outcome), None, "it came back twice");
         };
-        let mut handle = |completion| {
+        let mut handle = |completion: Completion| {
             note(Outcome::from(&completion));
             Ok::<_, Infallible>(())
         };
-        while poller.poll(usize::MAX, &mut handle) != Ok(0) {}
+        while poller.poll(usize::MAX, identity, &mut handle) != Ok(0) {}
     };
     for burst in cqes.as_chunks::<CQE_BYTES>().0.chunks(3) {
         for &bytes in burst {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use mlx5_hwdefs::doorbell::DBREC_RECV;
-use mlx5_hwdefs::{Be32, CqeOpcode, DS_BYTES, DataSeg, GRH_BYTES, SrqNextSeg, Syndrome};
+use mlx5_hwdefs::{Be16, Be32, CqeOpcode, DS_BYTES, DataSeg, GRH_BYTES, SrqNextSeg, Syndrome};
 
 use super::books::{Books, Cause, Outcome, Posted, check_refusal};
 use super::cq::{Cq, noisy_cqe};
@@ -54,7 +54,7 @@ pub(super) struct Receiver {
     queue: usize,
     shape: RecvShape,
     layout: RecvLayout,
-    domain: DomainId,
+    pub(super) domain: DomainId,
     /// Those that the device has not consumed, of which it knows the first `published`.
     requests: Vec<InFlight>,
     published: usize,
@@ -72,7 +72,7 @@ impl Receiver {
     pub(super) fn open(
         books: &mut Books,
         cq: &Cq,
-        owner: Option<&Owner>,
+        owner: Option<(&Owner, Role)>,
         shape: RecvShape,
     ) -> Option<Self> {
         let (RecvShape { depth, sges, start: (position, counter), .. }, linked) =
@@ -87,7 +87,7 @@ impl Receiver {
             (RecvLayout { ring: view, stride, linked, sges }, DomainId::unique());
 
         let mut shared = match owner {
-            Some(owner) => owner.receives(Role::Rq, layout.entries()),
+            Some((owner, role)) => owner.receives(role, layout.entries()),
             None => WorkQueue::srq(depth as usize),
         };
         if shape.scatters {
@@ -284,6 +284,10 @@ impl Receiver {
         if let Some(error) = error.or((count == 0).then_some((Syndrome::LOCAL_LENGTH, 0x68))) {
             let (entry, _) = self.take(first, owner);
             self.flush_from = index.wrapping_add(1);
+            // An RQ's errors come in order, whatever their counters.
+            if !self.layout.linked && dice.one_in(2) {
+                cqe.wqe_counter = Be16::new(dice.noise() as u16);
+            }
             cq.write_error(cqe, error);
             books.owe_error(cq, entry, owner.life, error);
             return true;

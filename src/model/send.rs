@@ -24,6 +24,8 @@ pub(super) const UNWRITTEN: u8 = 0xa5;
 
 pub(super) struct SendShape {
     pub(super) depth: u32,
+    /// The scripted device knows only RC.
+    pub(super) transport: Transport,
     pub(super) limits: SendLimits,
     pub(super) scatters: bool,
     pub(super) blueflame: bool,
@@ -51,6 +53,7 @@ impl SendShape {
         };
         Self {
             depth,
+            transport: Transport::Rc,
             limits,
             scatters: dice.one_in(2),
             blueflame: !dice.one_in(3),
@@ -169,7 +172,8 @@ impl Sender {
             (ring.ring(), Doorbell { record: record.record(DBREC_SEND), register })
         };
         let (domain, ringer) = (DomainId::unique(), Ringer::Direct(doorbell));
-        let mut driver = SendQueue::new(view, ringer, reservation?, limits, Transport::Rc, domain);
+        let mut driver =
+            SendQueue::new(view, ringer, reservation?, limits, shape.transport, domain);
         driver.restart_at(usize::from(counter) * WQEBB_BYTES);
         assert_eq!(driver.has_blueflame(), shape.blueflame);
         let (sink, traces) = mpsc::channel();

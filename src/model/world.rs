@@ -11,8 +11,8 @@ use super::books::{Books, Cause, Life, Outcome, Stop};
 use super::cq::{Cq, CqShape};
 use super::recv::{Receiver, RecvShape};
 use super::send::{SendShape, Sender};
-use crate::QpState;
 use crate::queue::{Accounting, CqSpace, Poller, Reservation, Role, SharedState};
+use crate::{Completion, QpState};
 
 /// Most of these share a slot of the poller's table, or a neighbour's, or its last.
 pub(super) const QP_NUMBERS: [u32; 7] = [0x40, 0x1040, 0x41, 0xff_f040, 0xff_ffff, 0x7ff, 0];
@@ -48,6 +48,8 @@ pub(super) enum Ending {
     Returns,
     Fails,
     Panics,
+    /// It never gets it, since converting it panics.
+    ConversionPanics,
 }
 
 pub(super) struct World {
@@ -74,12 +76,21 @@ impl World {
     }
 
     pub(super) fn step(&mut self, poller: &mut Poller, dice: &mut Dice) {
-        use Ending::{Fails, Panics, Returns};
+        use Ending::{ConversionPanics, Fails, Panics, Returns};
         match dice.within(0..=63) {
             0..=44 => self.work(dice),
             45..=56 => {
-                let max = dice.pick(&[64, 1, 2, 3, 64, 0]);
-                let ending = dice.pick(&[Returns, Fails, Returns, Fails, Returns, Panics]);
+                let max = dice.pick(&[64, 1, 2, 3, 64, 0, 1]);
+                let ending = dice.pick(&[
+                    Returns,
+                    Fails,
+                    Returns,
+                    Fails,
+                    Returns,
+                    Panics,
+                    Returns,
+                    ConversionPanics,
+                ]);
                 // A credit comes back only when its batch ends, which the books do not follow.
                 let posts = dice.one_in(2) && self.cq.shape.accounting != Accounting::Credits;
                 let mut reactions = 0..24;
@@ -172,24 +183,33 @@ impl World {
         ending: Ending,
         mut react: impl FnMut(&mut Self),
     ) -> usize {
-        // Only the handler is to stop such a poll. One that fails at once in a poll for 1 is `poll_one`.
-        let max = if ending == Ending::Returns || last <= 1 { last } else { usize::MAX };
+        // Only the handler is to stop a poll that does not run to its end.
+        let max = if ending == Ending::Returns || last == 0 { last } else { usize::MAX };
         let (last, mut seen) = (last.min(CqSpace::BATCH as usize), 0);
-        let handle = |completion| {
+        let mut convert = |completion: Completion| {
             self.books.settle(&self.cq, &Outcome::from(&completion));
             seen += 1;
             react(self);
-            match ending {
-                Ending::Fails if seen == last => Err(ending),
-                Ending::Panics if seen == last => panic::resume_unwind(Box::new(ending)),
-                _ => Ok(()),
+            if seen == last && ending == Ending::ConversionPanics {
+                panic::resume_unwind(Box::new(ending));
             }
+            seen == last
         };
-        let result = panic::catch_unwind(AssertUnwindSafe(|| poller.poll(max, handle)))
-            .unwrap_or_else(|payload| match payload.downcast() {
+        let handle = |is_last| match ending {
+            Ending::Fails if is_last => Err(ending),
+            Ending::Panics if is_last => panic::resume_unwind(Box::new(ending)),
+            _ => Ok(()),
+        };
+        let poll = || match max {
+            1 => Ok(poller.poll_one().map(&mut convert).iter().len()),
+            _ => poller.poll(max, convert, handle),
+        };
+        let result = panic::catch_unwind(AssertUnwindSafe(poll)).unwrap_or_else(|payload| {
+            match payload.downcast() {
                 Ok(ending) => Err(*ending),
                 Err(payload) => panic::resume_unwind(payload),
-            });
+            }
+        });
         let is_cut = ending != Ending::Returns && seen == last && last != 0;
         assert_eq!(result, if is_cut { Err(ending) } else { Ok(seen) });
         assert!(seen <= last);
@@ -229,7 +249,7 @@ impl World {
         books.lives.push(Life { state: QpState::Ready, number: 0 });
         let Some(sender) = Sender::open(books, cq, owner.clone(), sends) else { return };
         let receives = match receives {
-            Some(shape) => match Receiver::open(books, cq, Some(&owner), shape) {
+            Some(shape) => match Receiver::open(books, cq, Some((&owner, Role::Rq)), shape) {
                 Some(rq) => Receives::Own(Box::new(rq)),
                 None => return sender.close(books, cq),
             },

@@ -2,22 +2,12 @@
 
 use std::sync::mpsc;
 
-use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, OpOwn};
+use mlx5_hwdefs::{Be64, Syndrome};
 
 use super::*;
 use crate::model::plain;
-use crate::model::recv::Receiver;
-use crate::{QpState, Sge};
-
-fn cqe(opcode: CqeOpcode, format: CqeFormat, qpn: u32, counter: u16, bytes: u32) -> Cqe {
-    Cqe {
-        op_own: OpOwn::new(opcode, format, false, false),
-        sop_drop_qpn: Be32::new(qpn),
-        wqe_counter: Be16::new(counter),
-        byte_cnt: Be32::new(bytes),
-        ..Cqe::default()
-    }
-}
+use crate::queue::{Clock, Direction, SharedState};
+use crate::{Failure, QpState, Sge};
 
 #[test]
 fn error_cqes_from_real_cards_fail_the_request_that_they_name() {
@@ -34,7 +24,7 @@ fn error_cqes_from_real_cards_fail_the_request_that_they_name() {
         let (mut world, mut poller) = world(CqShape { start, ..cq_shape() });
         world.add(qpn, counter);
         let id = world.send(qpn, operation);
-        world.cq.write(cqe, [0; CQE_BYTES]);
+        world.write(cqe);
 
         let [completion] = &polled(&mut poller)[..] else { panic!("not one completion") };
         let failure = completion.result().unwrap_err();
@@ -50,7 +40,7 @@ fn a_cqe_that_names_no_request_is_counted_and_completes_nothing() {
     use CqeFormat::{Compressed, Plain};
     let (mut world, mut poller) = world(cq_shape());
     let id = world.send(QPN, Operation::Send);
-    world.receive(7);
+    receive(world.receiver(), 7);
     let [sent, received] =
         [CqeOpcode::REQ, CqeOpcode::RESP_SEND].map(|op| cqe(op, Plain, QPN, 0, 0));
     let strays = [
@@ -63,13 +53,11 @@ fn a_cqe_that_names_no_request_is_counted_and_completes_nothing() {
         cqe(CqeOpcode::RESIZE_CQ, Plain, QPN, 0, 0),
         cqe(CqeOpcode::SIG_ERR, Plain, QPN, 0, 0),
     ];
-    strays.iter().for_each(|&stray| world.cq.write(stray, [0; CQE_BYTES]));
+    strays.iter().for_each(|&stray| world.write(stray));
     assert!(poller.is_ready());
     assert_eq!((statuses(&mut poller), poller.unmatched), (vec![], 8));
 
-    [sent, sent, received, received]
-        .into_iter()
-        .for_each(|cqe| world.cq.write(cqe, [0; CQE_BYTES]));
+    [sent, sent, received, received].into_iter().for_each(|cqe| world.write(cqe));
     assert_eq!((statuses(&mut poller), poller.unmatched), (vec![(id, None), (7, None)], 10));
 }
 
@@ -86,15 +74,14 @@ fn data_that_cannot_be_delivered_is_a_length_error() {
         (Scatter64, 1, true, false),
     ] {
         let (mut world, mut poller) = World::new(cq_shape());
-        let receives =
-            RecvShape { scatters: expects_data, ..RecvShape::roll(&mut Dice::default()) };
-        world.create_as(QPN, false, SendShape::roll(&mut Dice::default()), Some(receives));
+        let receives = RecvShape { scatters: expects_data, ..receives() };
+        world.create_as(QPN, false, sends(), Some(receives));
         let memory = plain::Plain::new(64, 0);
         let list = [Sge::new(memory.ptr().as_ptr().expose_provenance() as u64, 40, 1)];
         // SAFETY: the memory outlives the poll.
         unsafe { world.receiver().push_raw(7, &list) }.unwrap();
         assert!(world.receiver().publish().is_ok());
-        world.cq.write(cqe(CqeOpcode::RESP_SEND, format, QPN, 0, bytes), [0; CQE_BYTES]);
+        world.write(cqe(CqeOpcode::RESP_SEND, format, QPN, 0, bytes));
         let expected = [(7, (!fits).then_some(Status::LocalLength))];
         assert_eq!(statuses(&mut poller), expected, "{bytes} bytes as {format:?}");
     }
@@ -109,39 +96,22 @@ fn a_tracer_sees_each_cqe_once() {
     assert_eq!(traces.try_iter().collect::<Vec<_>>(), [0, 1]);
 }
 
-/// The slow path would give the same completions, but release each entry by itself.
-#[test]
-fn plain_cqes_take_the_fast_path() {
-    let (mut world, mut poller) = world(cq_shape());
-    (0..2).for_each(|_| _ = world.complete(QPN));
-    for counter in 0..2 {
-        world.receive(7);
-        world
-            .cq
-            .write(cqe(CqeOpcode::RESP_SEND, CqeFormat::Plain, QPN, counter, 0), [0; CQE_BYTES]);
-    }
-    let mut unreleased = Vec::new();
-    poll(&mut poller, usize::MAX, |_| unreleased.push(world.cq.unreleased()));
-    assert_eq!(unreleased, [4; 4]);
-}
-
 #[test]
 fn a_counter_past_an_srq_s_end_is_not_taken_for_its_first_entry() {
     let (mut world, mut poller) = World::new(cq_shape());
-    let shape = RecvShape::roll(&mut Dice::default());
-    world.srq = Receiver::open(&mut world.books, &world.cq, None, shape);
-    world.create_as(QPN, false, SendShape::roll(&mut Dice::default()), None);
-    let srq = &mut world.srq.as_mut().unwrap().driver;
-    // SAFETY: there is no memory.
-    unsafe { srq.push_raw(7, &[]) }.unwrap();
+    let (memory, shape) = (plain::Plain::new(64, 0xff), RecvShape { scatters: true, ..receives() });
+    let srq = world.add_srq(QPN, shape);
+    let list = [Sge::new(memory.ptr().as_ptr().expose_provenance() as u64, 1, 1)];
+    // SAFETY: the memory outlives the polls.
+    unsafe { srq.push_raw(7, &list) }.unwrap();
     assert!(srq.publish().is_ok());
 
-    for (counter, expected) in [(shape.depth as u16 + 1, vec![]), (0, vec![(7, None)])] {
-        world
-            .cq
-            .write(cqe(CqeOpcode::RESP_SEND, CqeFormat::Plain, QPN, counter, 0), [0; CQE_BYTES]);
-        assert_eq!((statuses(&mut poller), poller.unmatched), (expected, 1));
+    for format in [CqeFormat::Plain, CqeFormat::Scatter32] {
+        world.write(cqe(CqeOpcode::RESP_SEND, format, QPN, shape.depth as u16 + 1, 1));
     }
+    assert_eq!((statuses(&mut poller), poller.unmatched, memory.array(0)), (vec![], 2, [0xff]));
+    world.write(cqe(CqeOpcode::RESP_SEND, CqeFormat::Scatter32, QPN, 0, 1));
+    assert_eq!((statuses(&mut poller), memory.array(0)), (vec![(7, None)], [0]));
 }
 
 /// An adopted ring may have only one entry beyond its capacity, and a run frees many slots.
@@ -150,19 +120,71 @@ fn receives_that_are_reposted_during_a_run_find_room_in_the_cq() {
     const DEPTH: u16 = 10;
     let shape = CqShape { entries: 16, batch: 1, compressed: true, ..cq_shape() };
     let (mut world, mut poller) = World::new(shape);
-    let receives = RecvShape { depth: DEPTH.into(), ..RecvShape::roll(&mut Dice::default()) };
-    world.create_as(QPN, false, SendShape::roll(&mut Dice::default()), Some(receives));
+    let receives = RecvShape { depth: DEPTH.into(), ..receives() };
+    world.create_as(QPN, false, sends(), Some(receives));
     world.poll_all(&mut poller);
     let received = |counter| cqe(CqeOpcode::RESP_SEND, CqeFormat::Plain, QPN, counter, 0);
-    (0..DEPTH).for_each(|id| world.receive(id.into()));
+    (0..DEPTH).for_each(|id| receive(world.receiver(), id.into()));
     world.cq.write_run(received(0), &[0; DEPTH as usize], 0);
 
     let mut ids = Vec::new();
     poll(&mut poller, 2 * usize::from(DEPTH), |completion| {
         ids.push(completion.id() as u16);
         let next = completion.id() as u16 + DEPTH;
-        world.receive(next.into());
-        world.cq.write(received(next), [0; CQE_BYTES]);
+        receive(world.receiver(), next.into());
+        world.write(received(next));
     });
     assert_eq!(ids, Vec::from_iter(0..2 * DEPTH));
+}
+
+#[test]
+fn a_poller_is_idle_only_between_cqes() {
+    let (mut world, mut poller) = world(cq_shape());
+    for _ in 0..3 * ENTRIES {
+        assert!(poller.is_idle());
+        world.complete(QPN);
+        assert!(!poller.is_idle());
+        world.poll_all(&mut poller);
+    }
+}
+
+#[test]
+fn a_timestamp_is_given_in_nanoseconds_and_only_for_a_success() {
+    let clock = Some(Clock::Cycles(250_000.try_into().unwrap()));
+    let (mut world, mut poller) = world(CqShape { clock, ..cq_shape() });
+    for (counter, opcode) in [(0, CqeOpcode::REQ), (1, CqeOpcode::REQ_ERR)] {
+        world.send(QPN, Operation::Send);
+        world.write(Cqe {
+            timestamp: Be64::new(7),
+            ..cqe(opcode, CqeFormat::Plain, QPN, counter, 0)
+        });
+    }
+    let stamps: Vec<_> = polled(&mut poller).iter().map(Completion::timestamp).collect();
+    assert_eq!(stamps, [Some(28), None]);
+}
+
+/// With two CQs, a flush can be polled before the error that caused it.
+#[test]
+fn the_cause_of_a_failure_is_the_first_error_that_is_no_flush() {
+    let failure = |id, syndrome| Failure {
+        id,
+        qpn: QPN,
+        operation: Operation::Send,
+        syndrome,
+        vendor_syndrome: 0,
+    };
+    let [flush, later_flush] = [1, 2].map(|id| failure(id, Syndrome::FLUSHED));
+    let [error, later_error] = [3, 4].map(|id| failure(id, Syndrome::LOCAL_LENGTH));
+    let state = SharedState::new(QpState::Ready);
+    let causes = [flush, later_flush, error, later_error, flush].map(|failure| {
+        state.observe(Direction::Send, 0, failure);
+        state.cause().unwrap()
+    });
+    assert_eq!(causes, [flush, flush, error, error, error]);
+
+    let aborted = SharedState::new(QpState::Ready);
+    aborted.fail(None);
+    assert_eq!(aborted.get(), QpState::Failed);
+    aborted.observe(Direction::Recv, 0, flush);
+    assert_eq!(aborted.cause(), None);
 }

@@ -3,12 +3,17 @@
 mod any_script;
 mod cqes;
 mod lifecycle;
+mod one_path;
 mod posts;
 mod views;
 
+use std::convert::identity;
+
+use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, OpOwn};
+
 use super::Dice;
 use super::cq::CqShape;
-use super::recv::RecvShape;
+use super::recv::{Receiver, RecvShape};
 use super::request::Spec;
 use super::send::SendShape;
 use super::world::{Receives, World};
@@ -26,6 +31,7 @@ fn cq_shape() -> CqShape {
         batch: 8,
         accounting: Accounting::Reserved,
         start: 0,
+        clock: None,
         sleeper: None,
     }
 }
@@ -38,10 +44,47 @@ fn world(shape: CqShape) -> (World, Poller) {
     (world, poller)
 }
 
+fn sends() -> SendShape {
+    SendShape::roll(&mut Dice::default())
+}
+
+fn receives() -> RecvShape {
+    RecvShape::roll(&mut Dice::default())
+}
+
+fn cqe(opcode: CqeOpcode, format: CqeFormat, qpn: u32, counter: u16, bytes: u32) -> Cqe {
+    Cqe {
+        op_own: OpOwn::new(opcode, format, false, false),
+        sop_drop_qpn: Be32::new(qpn),
+        wqe_counter: Be16::new(counter),
+        byte_cnt: Be32::new(bytes),
+        ..Cqe::default()
+    }
+}
+
+/// Posts a receive of no bytes, which the books do not hear of.
+fn receive(queue: &mut RecvQueue, id: u64) {
+    // SAFETY: there is no memory.
+    unsafe { queue.push_raw(id, &[]) }.unwrap();
+    assert!(queue.publish().is_ok());
+}
+
 impl World {
+    /// Adds an SRQ, and a QP that uses it.
+    fn add_srq(&mut self, qpn: u32, shape: RecvShape) -> &mut RecvQueue {
+        self.srq = Receiver::open(&mut self.books, &self.cq, None, shape);
+        self.create_as(qpn, false, sends(), None);
+        &mut self.srq.as_mut().unwrap().driver
+    }
+
+    /// Has the device write a CQE that the books do not hear of.
+    fn write(&mut self, cqe: Cqe) {
+        self.cq.write(cqe, [0; CQE_BYTES]);
+    }
+
     fn add(&mut self, qpn: u32, counter: u16) {
-        let sends = SendShape { start: (0, counter), ..SendShape::roll(&mut Dice::default()) };
-        self.create_as(qpn, false, sends, Some(RecvShape::roll(&mut Dice::default())));
+        let sends = SendShape { start: (0, counter), ..sends() };
+        self.create_as(qpn, false, sends, Some(receives()));
     }
 
     fn sender(&mut self) -> &mut SendQueue {
@@ -60,13 +103,6 @@ impl World {
             unreachable!()
         };
         &mut rq.driver
-    }
-
-    /// Posts a receive of no bytes, which the books do not hear of.
-    fn receive(&mut self, id: u64) {
-        // SAFETY: there is no memory.
-        unsafe { self.receiver().push_raw(id, &[]) }.unwrap();
-        assert!(self.receiver().publish().is_ok());
     }
 
     fn send(&mut self, qpn: u32, operation: Operation) -> u64 {
@@ -89,7 +125,7 @@ fn poll(poller: &mut Poller, max: usize, mut handle: impl FnMut(Completion)) -> 
         handle(completion);
         Ok::<_, ()>(())
     };
-    poller.poll(max, handle).unwrap()
+    poller.poll(max, identity, handle).unwrap()
 }
 
 fn polled(poller: &mut Poller) -> Vec<Completion> {

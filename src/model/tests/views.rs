@@ -1,6 +1,6 @@
 //! The views of device memory: what they refuse, and that they touch no other byte.
 
-use mlx5_hwdefs::Transport::{Rc, Ud};
+use mlx5_hwdefs::Transport::{Dc, Ethernet, Rc, Uc, Ud};
 
 use crate::dma::{self, CqRing, Ring};
 use crate::model::plain::Plain;
@@ -32,9 +32,18 @@ fn a_ring_of_an_unknown_shape_is_refused() {
 
 #[test]
 fn the_largest_wqe_has_room_for_its_data_or_an_atomic() {
-    let sizes = [(Rc, 0, 1), (Rc, 12, 2), (Rc, 13, 2), (Ud, 0, 1), (Ud, 64, 3)];
+    let sizes = [
+        (Rc, 0, 1),
+        (Rc, 12, 2),
+        (Rc, 13, 2),
+        (Ud, 0, 1),
+        (Ud, 64, 3),
+        (Uc, 0, 1),
+        (Dc, 0, 1),
+        (Ethernet, 0, 2),
+    ];
     let ds = sizes.map(|(transport, inline, sges)| SendLimits::largest_ds(transport, inline, sges));
-    assert_eq!(ds, [4, 5, 6, 5, 12]);
+    assert_eq!(ds, [4, 5, 6, 5, 12, 4, 7, 5]);
 }
 
 #[test]
