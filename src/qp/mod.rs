@@ -72,7 +72,7 @@ impl Core {
 
     #[inline(never)]
     fn ring_out_of_line(&mut self, half: &mut Half) {
-        if let Err(rejected) = self.sq.ring_until(self.sq.seq(), half) {
+        if let Err(rejected) = self.sq.ring_all(half) {
             self.reject(Direction::Send, rejected);
         }
     }

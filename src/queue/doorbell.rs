@@ -59,7 +59,7 @@ impl Ringing {
 
 impl SendQueue {
     /// Hands the device every request posted since the last call, unless that takes a call to
-    /// [`SendQueue::ring_until`]. Gives whether it is done.
+    /// [`SendQueue::ring_all`]. Gives whether it is done.
     #[inline(always)]
     pub(crate) fn ring(&mut self, half: &mut Half, threads: Threads) -> bool {
         let Producer { offset, last, .. } = self.cursor.producer;
@@ -121,33 +121,43 @@ impl SendQueue {
         record.publish(Be32::new(counter(end.offset).into()));
     }
 
-    /// Hands the device the requests before `seq` that it lacks, on any back end.
+    /// As [`SendQueue::ring`], where that takes a call.
     #[inline(always)]
-    pub(crate) fn ring_until(&mut self, seq: u64, half: &mut Half) -> Result<(), Rejected> {
-        let (first, offset, mut end) = (self.queue.head(), self.ringing.rung, self.cursor.producer);
-        if seq != end.seq || self.ringing.tracer.is_some() {
-            end = self.walk(first, seq);
+    pub(crate) fn ring_all(&mut self, half: &mut Half) -> Result<(), Rejected> {
+        match self.ringing.tracer {
+            None => self.hand_over(self.cursor.producer, half),
+            Some(_) => self.ring_until(self.seq(), half),
         }
-        match self.ringing.doorbell() {
-            _ if first == seq => {}
-            Some(doorbell)
-                if end.last == offset && end.offset - offset <= doorbell.register.copy_limit() =>
-            {
-                // SAFETY: that was just checked.
-                unsafe { self.copy(doorbell, end, half, Threads::Any) }
+    }
+
+    /// Hands the device the requests before `seq` that it lacks.
+    pub(crate) fn ring_until(&mut self, seq: u64, half: &mut Half) -> Result<(), Rejected> {
+        let end = self.walk(self.queue.head(), seq);
+        self.hand_over(end, half)
+    }
+
+    #[inline(always)]
+    fn hand_over(&mut self, end: Producer, half: &mut Half) -> Result<(), Rejected> {
+        let (first, offset) = (self.queue.head(), self.ringing.rung);
+        match &mut self.ringing.ringer {
+            _ if first == end.seq => {}
+            Ringer::Verbs(_) => self.advance(end),
+            &mut Ringer::Direct(doorbell) => {
+                match end.last == offset && end.offset - offset <= doorbell.register.copy_limit() {
+                    // SAFETY: that was just checked.
+                    true => unsafe { self.copy(doorbell, end, half, Threads::Any) },
+                    false => self.announce(doorbell, end, half),
+                }
             }
-            Some(doorbell) => self.announce(doorbell, end, half),
-            None => self.advance(end),
         }
         match &mut self.ringing.ringer {
-            Ringer::Verbs(translator) => translator.post(offset, first..seq),
+            Ringer::Verbs(translator) => translator.post(offset, first..end.seq),
             Ringer::Direct(_) => Ok(()),
         }
     }
 
     /// Finds where the requests from `first` to `seq` end, and shows them to the tracer. That may
     /// panic, and then all this is done again.
-    #[inline(never)]
     fn walk(&mut self, first: u64, seq: u64) -> Producer {
         let offset = self.ringing.rung;
         let mut end = Producer { seq, offset, ..self.cursor.producer };

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use mlx5_hwdefs::{Be16, Be32, DS_BYTES, DataSeg, SrqNextSeg};
 
 use super::slot::{Held, Metadata, SLOT_BYTES, SlotsView};
-use super::verbs::{RecvTranslator, Rejected};
+use super::verbs::{self, RecvTranslator, Rejected};
 use super::wqe::extent;
 use super::{Reservation, SharedState, SlotFlags, WorkQueue};
 use crate::dma::{DoorbellRecord, Ring, Segment};
@@ -59,8 +59,8 @@ pub(super) struct Entries {
     /// The scatter list of entry 0.
     first: *mut Segment,
     stride: usize,
-    /// The segments that a scatter list has room for.
-    pub(super) segments: usize,
+    /// The segments that a scatter list has room for, or 0 on verbs, where an entry is a work request.
+    segments: usize,
     /// The number of entries, less one.
     mask: usize,
     /// The sequence number at which the device's counter was 0.
@@ -68,6 +68,36 @@ pub(super) struct Entries {
     /// An SRQ's, or else null.
     free_list: *const AtomicU16,
     slots: SlotsView,
+}
+
+/// One part of a scatter list, in the forms of both back ends.
+trait Scatter {
+    fn sge(self) -> Sge;
+    fn segment(self) -> DataSeg;
+}
+
+impl Scatter for Sge {
+    #[inline(always)]
+    fn sge(self) -> Sge {
+        self
+    }
+
+    #[inline(always)]
+    fn segment(self) -> DataSeg {
+        Sge::segment(self)
+    }
+}
+
+impl Scatter for &Buffer {
+    #[inline(always)]
+    fn sge(self) -> Sge {
+        self.room()
+    }
+
+    #[inline(always)]
+    fn segment(self) -> DataSeg {
+        self.room_segment()
+    }
 }
 
 /// A receive's sequence number, and the entry that it takes.
@@ -116,24 +146,42 @@ impl Entries {
     unsafe fn write(
         &self,
         Place { seq, entry }: Place,
-        list: impl Iterator<Item = DataSeg>,
+        mut list: impl Iterator<Item: Scatter>,
     ) -> Place {
-        let (to, mut count) = (self.list(entry), 0);
+        let (to, is_srq) = (self.list(entry), !self.free_list.is_null());
+        // An SRQ always holds one entry back, so the next is known before the device follows this.
+        let next = || match is_srq {
+            true => self.place(seq + 1),
+            false => Place { seq: seq + 1, entry: (entry + 1) & self.mask },
+        };
         // SAFETY: the entry is inside the ring and free.
         unsafe {
-            for segment in list {
-                to.add(count).write(segment.to_bytes());
-                count += 1;
+            match self.segments {
+                1 => to.write(list.next().map_or(DataSeg::TERMINATOR, Scatter::segment).to_bytes()),
+                0 => {
+                    let next = next();
+                    verbs::write_receive(
+                        to,
+                        list.map(Scatter::sge),
+                        is_srq.then(|| self.list(next.entry)),
+                    );
+                    return next;
+                }
+                room => {
+                    let mut count = 0;
+                    for part in list {
+                        to.add(count).write(part.segment().to_bytes());
+                        count += 1;
+                    }
+                    if count < room {
+                        to.add(count).write(DataSeg::TERMINATOR.to_bytes());
+                    }
+                }
             }
-            if count < self.segments {
-                to.add(count).write(DataSeg::TERMINATOR.to_bytes());
+            let next = next();
+            if is_srq {
+                (*to.sub(1).cast::<SrqNextSeg>()).next_wqe_index = Be16::new(next.entry as u16);
             }
-            if self.free_list.is_null() {
-                return Place { seq: seq + 1, entry: (entry + 1) & self.mask };
-            }
-            // One entry is always held back, so the next is known before the device follows this.
-            let next = self.place(seq + 1);
-            (*to.sub(1).cast::<SrqNextSeg>()).next_wqe_index = Be16::new(next.entry as u16);
             next
         }
     }
@@ -142,12 +190,12 @@ impl Entries {
     /// As for [`Entries::write`]. The buffer must be of the queue's domain, and not linked.
     #[inline(always)]
     unsafe fn write_buffer(&self, place: Place, id: u64, buffer: Buffer) -> Place {
-        let (list, metadata) =
-            (iter::once(buffer.room_segment()), receive(id, buffer.capacity() as u32));
+        let metadata = receive(id, buffer.capacity() as u32);
         // SAFETY: passed on to the caller.
         unsafe {
+            let next = self.write(place, iter::once(&buffer));
             self.fill_slot(place, metadata, Held::Buffer(buffer));
-            self.write(place, list)
+            next
         }
     }
 
@@ -164,11 +212,11 @@ impl Entries {
         let request = || if self.free_list.is_null() { place.seq } else { place.entry as u64 };
         let held = queue.set_targets(request, list.clone(), &mut metadata.flags);
         // To the device a length of 0 means 2 GiB.
-        let segments = list.filter(|(sge, _)| sge.len != 0).map(|(sge, _)| sge.segment());
+        let sges = list.map(|(sge, _)| sge).filter(|sge| sge.len != 0);
         // SAFETY: passed on to the caller.
         unsafe {
             self.fill_slot(place, metadata, held);
-            self.write(place, segments)
+            self.write(place, sges)
         }
     }
 }
@@ -215,10 +263,14 @@ impl RecvQueue {
             "a full queue must fit in its ring"
         );
         let (seq, link) = (queue.head(), usize::from(layout.linked));
+        let (list_offset, segments) = match publisher {
+            Publisher::Direct(_) => (link * DS_BYTES, layout.stride / DS_BYTES - link),
+            Publisher::Verbs(_) => (RecvTranslator::LIST_OFFSET, 0),
+        };
         let entries = Entries {
-            first: layout.ring.at(link * DS_BYTES).cast(),
+            first: layout.ring.at(list_offset).cast(),
             stride: layout.stride,
-            segments: layout.stride / DS_BYTES - link,
+            segments,
             mask: len - 1,
             origin: seq,
             free_list: if layout.linked { queue.free_list.as_ptr() } else { std::ptr::null() },
@@ -328,7 +380,7 @@ impl RecvQueue {
         buffer.set_filled(0, 0);
         // SAFETY: the list was admitted.
         unsafe {
-            self.entries.write(self.next(), buffer.list().map(Buffer::room_segment));
+            self.entries.write(self.next(), buffer.list());
             self.entries.fill_slot(self.next(), receive(id, 0), Held::Buffer(buffer));
         }
         self.seq += 1;

@@ -33,6 +33,7 @@ pub(crate) struct Reader {
     pub(crate) ring: Ring,
     /// The ring, and after it room for the wrapped part of one WQE.
     pub(super) memory: Registration,
+    ring_end: usize,
     /// What the provider takes inline.
     device_inline: usize,
     /// For each opcode of a SEND, WRITE or READ, that of verbs and the ds at which the data starts. For the
@@ -85,23 +86,45 @@ impl Reader {
         ] {
             forms[usize::from(ours.0)] = (theirs as u8, ds);
         }
-        Ok(Self { ring, memory, device_inline, forms, is_ethernet, nowhere })
+        Ok(Self {
+            ring,
+            ring_end: memory.ptr().addr() + size,
+            memory,
+            device_inline,
+            forms,
+            is_ethernet,
+            nowhere,
+        })
     }
 
-    /// Reads the WQE at `offset`, and gives the bytes of ring that it takes.
+    /// Reads a WQE from `offset` on into each request of a chain, and gives the offset after the last.
     ///
     /// # Safety
-    /// The builder must have written the WQE, and the request's list must have room for it.
+    /// The builder must have written the WQEs, and the requests' lists must have room for them.
+    #[inline(never)]
+    pub(super) unsafe fn read_chain(&self, mut offset: usize, mut next: *mut ibv_send_wr) -> usize {
+        // SAFETY: passed on to the caller.
+        while let Some(request) = unsafe { next.as_mut() } {
+            // SAFETY: as above.
+            offset += unsafe { self.read(self.ring.block(offset), request) } + WQEBB_BYTES - 1;
+            (offset, next) = (offset & !(WQEBB_BYTES - 1), request.next);
+        }
+        offset
+    }
+
+    /// Reads the WQE at `start` in the ring, and gives its bytes.
+    ///
+    /// # Safety
+    /// As for [`Reader::read_chain`].
     #[inline(always)]
-    pub(super) unsafe fn read(&self, offset: usize, request: &mut ibv_send_wr) -> usize {
-        let (start, room) =
-            (self.ring.block(offset), self.ring.size() - self.ring.block_offset(offset));
+    unsafe fn read(&self, start: *const u8, request: &mut ibv_send_wr) -> usize {
         // SAFETY: a block of the ring is four initialised segments, which nothing writes now.
         let first = unsafe { &*start.cast::<[Segment; 4]>() };
         let ctrl = CtrlSeg::from_bytes(first[0]);
         let len = ctrl.ds() * DS_BYTES;
-        if len > room {
-            self.unwrap(len - room);
+        let end = start.wrapping_add(len);
+        if end.addr() > self.ring_end {
+            self.unwrap(end.addr() - self.ring_end);
         }
         (request.wr_id, request.imm_data) = (WrId::send(ctrl).0, ctrl.imm.raw());
         request.send_flags = SEND_FLAGS[usize::from(ctrl.flags.bits())].into();
@@ -128,7 +151,7 @@ impl Reader {
                 2 => request.wr.rdma = remote(first[1]),
                 _ => {}
             }
-            let (mut next, end) = (start.add(ds * DS_BYTES), start.add(len));
+            let mut next = start.add(ds * DS_BYTES);
             while next < end {
                 let data = DataSeg::from_bytes(next.cast::<Segment>().read());
                 if let Some(len) = (InlineSeg { byte_count: data.byte_count }).bytes() {
@@ -146,7 +169,7 @@ impl Reader {
             }
             request.num_sge = sges.offset_from_unsigned(request.sg_list) as i32;
         }
-        len.next_multiple_of(WQEBB_BYTES)
+        len
     }
 
     /// Fills in a request that is no SEND, WRITE or READ, and gives the ds at which its data starts.
@@ -211,6 +234,6 @@ fn atomic(wqe: &[Segment], request: &mut ibv_send_wr, is_swap: bool) -> usize {
 }
 
 #[inline(always)]
-pub(super) fn sge(data: DataSeg) -> ibv_sge {
+fn sge(data: DataSeg) -> ibv_sge {
     ibv_sge { addr: data.addr.get(), length: data.byte_count.get(), lkey: data.lkey.get() }
 }

@@ -1,19 +1,17 @@
-//! Turning receive entries into work requests.
+//! Receives on verbs, where each entry of the ring is a work request and its list.
 
 use std::ops::Range;
+use std::ptr;
 use std::sync::{Arc, Mutex};
 
-use mlx5_hwdefs::{DataSeg, WQEBB_BYTES};
-
-use super::reader::sge;
-use super::{Chain, Rejected, WrId, unsupported};
-use crate::dma::Ring;
+use super::{CHAIN, Rejected, WrId, unsupported};
+use crate::dma::{Ring, Segment};
 use crate::queue::recv::Entries;
 use crate::queue::{Publisher, RecvLayout};
 use crate::sync::lock;
 use crate::sys::verbs::*;
 use crate::sys::{Qp, Srq};
-use crate::{Memory, Result};
+use crate::{Memory, Result, Sge};
 
 enum Target {
     Qp(Arc<Qp>, PostRecv<ibv_qp>),
@@ -22,14 +20,15 @@ enum Target {
 
 pub(crate) struct RecvTranslator {
     target: Target,
-    chain: Chain<ibv_recv_wr>,
-    sges: usize,
     /// While another thread can reset the QP: whether it has. No provider takes both calls at once.
     pub(crate) stopped: Option<Arc<Mutex<bool>>>,
     _ring: Memory,
 }
 
 impl RecvTranslator {
+    /// Where an entry's list starts.
+    pub(in crate::queue) const LIST_OFFSET: usize = size_of::<ibv_recv_wr>();
+
     pub(crate) fn for_qp(
         qp: &Arc<Qp>,
         depth: usize,
@@ -61,17 +60,25 @@ impl RecvTranslator {
 
     fn with_ring(target: Target, entries: usize, sges: usize) -> Result<(RecvLayout, Publisher)> {
         let linked = matches!(target, Target::Srq(..));
-        let stride = RecvLayout::stride_for(sges, linked);
-        let memory = Memory::zeroed((entries.next_power_of_two() * stride).max(WQEBB_BYTES))?;
+        let (entries, stride) = (
+            entries.next_power_of_two(),
+            (Self::LIST_OFFSET + sges * size_of::<ibv_sge>()).next_power_of_two(),
+        );
+        let memory = Memory::zeroed(entries * stride)?;
         // SAFETY: the translator keeps the memory, and its queue keeps the translator.
         let ring = unsafe { Ring::new(memory.ptr().as_ptr(), memory.len()) }
             .expect("fresh pages are aligned");
-        let chain = Chain::new(entries, sges, |next, sg_list| ibv_recv_wr {
-            next,
-            sg_list,
-            ..Default::default()
-        });
-        let translator = Self { target, chain, sges, stopped: None, _ring: memory };
+        for entry in 0..entries {
+            let request = ibv_recv_wr {
+                wr_id: WrId::receive(entry).0,
+                next: ring.at((entry + 1) * stride).cast(),
+                sg_list: ring.at(entry * stride + Self::LIST_OFFSET).cast(),
+                num_sge: 0,
+            };
+            // SAFETY: the entry is inside the ring, and aligned.
+            unsafe { ring.at(entry * stride).cast::<ibv_recv_wr>().write(request) };
+        }
+        let translator = Self { target, stopped: None, _ring: memory };
         Ok((RecvLayout { ring, stride, linked, sges }, Publisher::Verbs(Box::new(translator))))
     }
 
@@ -80,36 +87,60 @@ impl RecvTranslator {
     pub(in crate::queue) fn post(
         &mut self,
         entries: &Entries,
-        new: Range<u64>,
+        mut new: Range<u64>,
     ) -> Result<(), Rejected> {
-        let (Self { target, chain, sges, stopped, .. }, entries) = (self, *entries);
-        let stopped = stopped.as_deref().map(lock);
-        if stopped.as_deref() == Some(&true) {
-            return Ok(());
-        }
-        let sges = *sges;
-        // SAFETY: an entry and a request both have room for `sges`. The queue is live, and whoever
-        // pushed the entries vouched for their memory.
-        unsafe {
-            let fill = |seq, request: &mut ibv_recv_wr| {
-                let entry = entries.of(seq);
-                let segment = |nth| sge(DataSeg::from_bytes(entries.list(entry).add(nth).read()));
-                // A list ends at a length of 0, since on another device the terminator's key may be real.
-                let first = segment(0);
-                request.sg_list.write(first);
-                (request.wr_id, request.num_sge) =
-                    (WrId::receive(entry).0, (first.length != 0).into());
-                if sges > 1 && first.length != 0 {
-                    for sge in (1..sges).map(segment).take_while(|sge| sge.length != 0) {
-                        request.sg_list.add(request.num_sge as usize).write(sge);
-                        request.num_sge += 1;
-                    }
-                }
+        let stopped = self.stopped.as_deref().map(lock);
+        let at = |seq| request(entries.list(entries.of(seq)));
+        while !new.is_empty() && stopped.as_deref() != Some(&true) {
+            let chain = new.start..new.end.min(new.start + CHAIN as u64);
+            let (first, last, mut bad) = (at(chain.start), at(chain.end - 1), ptr::null_mut());
+            // SAFETY: the requests are linked in order, the queue is live, and whoever pushed the entries
+            // vouched for their memory.
+            let errno = unsafe {
+                let next = (&raw mut (*last).next).replace(ptr::null_mut());
+                let errno = match &self.target {
+                    Target::Qp(qp, post) => post(qp.as_ptr(), first, &mut bad),
+                    Target::Srq(srq, post) => post(srq.as_ptr(), first, &mut bad),
+                };
+                (*last).next = next;
+                errno
             };
-            chain.post(new, fill, |first, bad| match &*target {
-                Target::Qp(qp, post) => post(qp.as_ptr(), first, bad),
-                Target::Srq(srq, post) => post(srq.as_ptr(), first, bad),
-            })
+            if errno != 0 {
+                let seq = chain.clone().find(|&seq| at(seq) == bad).unwrap_or(chain.start);
+                return Err(Rejected { seq, errno });
+            }
+            new.start = chain.end;
+        }
+        Ok(())
+    }
+}
+
+/// The work request before an entry's list.
+#[inline(always)]
+fn request(list: *mut Segment) -> *mut ibv_recv_wr {
+    list.wrapping_byte_sub(RecvTranslator::LIST_OFFSET).cast()
+}
+
+/// Fills the entry whose list is at `to`. On an SRQ, `next` is the list of the entry that follows it.
+///
+/// # Safety
+/// The entry must be free, and have room for the list.
+#[inline(always)]
+pub(in crate::queue) unsafe fn write_receive(
+    to: *mut Segment,
+    list: impl Iterator<Item = Sge>,
+    next: Option<*mut Segment>,
+) {
+    let mut count = 0;
+    // SAFETY: passed on to the caller.
+    unsafe {
+        for Sge { addr, len, lkey } in list {
+            to.cast::<ibv_sge>().add(count).write(ibv_sge { addr, length: len, lkey });
+            count += 1;
+        }
+        (*request(to)).num_sge = count as i32;
+        if let Some(next) = next {
+            (*request(to)).next = request(next);
         }
     }
 }

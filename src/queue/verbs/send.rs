@@ -1,19 +1,25 @@
 //! Posting new send WQEs as chains of work requests.
 
 use std::ops::Range;
+use std::ptr;
 use std::sync::Arc;
 
-use super::{Chain, Reader, Rejected, unsupported};
+use super::{CHAIN, Reader, Rejected, unsupported};
 use crate::Result;
 use crate::sys::Qp;
 use crate::sys::verbs::*;
 
 pub(crate) struct SendTranslator {
     reader: Reader,
-    chain: Chain<ibv_send_wr>,
+    /// They are linked in order once and for all, so that the last few are a chain as they stand.
+    requests: Vec<ibv_send_wr>,
+    _lists: Vec<ibv_sge>,
     post: PostSend,
     qp: Arc<Qp>,
 }
+
+// SAFETY: the requests point into the translator's own vectors, and only `&mut self` follows them.
+unsafe impl Send for SendTranslator {}
 
 impl SendTranslator {
     /// `depth` is the most requests in one call, and `sges` the longest list in a WQE, not counting
@@ -21,27 +27,37 @@ impl SendTranslator {
     pub(crate) fn new(qp: &Arc<Qp>, reader: Reader, depth: usize, sges: usize) -> Result<Self> {
         let operations = qp.spec.pd.context.operations();
         let post = operations.post_send.ok_or_else(|| unsupported("ibv_post_send"))?;
-        let chain = Chain::new(depth, sges + 1, |next, sg_list| ibv_send_wr {
-            next,
-            sg_list,
-            ..Default::default()
-        });
-        Ok(Self { reader, chain, post, qp: qp.clone() })
+        let (len, sges) = (depth.clamp(1, CHAIN), sges + 1);
+        let mut requests = Vec::<ibv_send_wr>::with_capacity(len);
+        let mut lists = vec![ibv_sge::default(); len * sges];
+        for nth in 1..=len {
+            let next =
+                if nth < len { requests.as_mut_ptr().wrapping_add(nth) } else { ptr::null_mut() };
+            let sg_list = lists.as_mut_ptr().wrapping_add((nth - 1) * sges);
+            requests.push(ibv_send_wr { next, sg_list, ..Default::default() });
+        }
+        Ok(Self { reader, requests, _lists: lists, post, qp: qp.clone() })
     }
 
     /// Posts the WQEs of the requests `new`, of which the first is at `offset` in the ring.
     #[inline(always)]
-    pub(crate) fn post(&mut self, mut offset: usize, new: Range<u64>) -> Result<(), Rejected> {
-        let Self { reader, chain, post, qp } = self;
-        // SAFETY: each request has room for the longest list. The QP is live, and whoever posted the
-        // WQEs vouched for their memory.
-        unsafe {
-            chain.post(
-                new,
-                #[inline(always)]
-                |_, request| offset += reader.read(offset, request),
-                |first, bad| post(qp.as_ptr(), first, bad),
-            )
+    pub(crate) fn post(&mut self, mut offset: usize, mut new: Range<u64>) -> Result<(), Rejected> {
+        while !new.is_empty() {
+            let (len, mut bad) = (self.requests.len(), ptr::null_mut());
+            let count = len.min((new.end - new.start) as usize);
+            let first = self.requests.as_mut_ptr().wrapping_add(len - count);
+            // SAFETY: each request has room for the longest list. The QP is live, and whoever posted the
+            // WQEs vouched for their memory.
+            let errno = unsafe {
+                offset = self.reader.read_chain(offset, first);
+                (self.post)(self.qp.as_ptr(), first, &mut bad)
+            };
+            if errno != 0 {
+                let taken = (0..count).find(|&nth| first.wrapping_add(nth) == bad).unwrap_or(0);
+                return Err(Rejected { seq: new.start + taken as u64, errno });
+            }
+            new.start += count as u64;
         }
+        Ok(())
     }
 }
