@@ -74,9 +74,12 @@ pub struct mlx5d_cq_options {
     pub cqe_size: u32,
     /// 1 lets queues of any total depth share the CQ at no cost, and leaves the accounting to you,
     /// as verbs does. The CQEs that are not yet polled must never be more than its entries, or the
-    /// behaviour is undefined. Each receive and each signalled request writes one, and so does each
-    /// outstanding request of a QP that fails. Count two more for each send queue, for the requests
-    /// that the library signals by itself. It rules out `credits`. Default 0. Since revision 2.
+    /// behaviour is undefined. It rules out `credits`. Default 0. Since revision 2. Count a CQE for:
+    /// - each receive, each signalled request, and each outstanding request of a QP that fails;
+    /// - each half of a send queue's depth, since the library signals by itself;
+    /// - each mlx5d_qp_signal_tail or mlx5d_qp_drain;
+    /// - each READ and atomic of an adopted QP with `scatter_to_cqe`;
+    /// - each request of an adopted QP that was created with `sq_sig_all`.
     pub unchecked: u32,
 }
 
