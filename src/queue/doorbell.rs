@@ -151,7 +151,7 @@ impl SendQueue {
             }
         }
         match &mut self.ringing.ringer {
-            Ringer::Verbs(translator) => translator.post(offset, first..end.seq),
+            Ringer::Verbs(translator) => translator.post(offset..end.offset, first..end.seq),
             Ringer::Direct(_) => Ok(()),
         }
     }

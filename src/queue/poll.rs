@@ -281,32 +281,42 @@ impl Poller {
 
     /// Gives the loop its next batch of CQEs or copies. Gives whether it may take them, or `None` if the
     /// poll is over. `has_some` tells whether the poll has given a completion.
-    #[inline(never)]
+    #[inline(always)]
     fn turn(&mut self, wanted: usize, has_some: bool) -> Option<bool> {
-        if self.record.is_none() {
+        match self.record {
+            Some(_) => Some(self.turn_ring()),
             // The provider had no more a moment ago.
-            if has_some && self.copies == 0 && self.fetched.fell_short() {
-                return None;
-            }
-            self.fetch(wanted);
-            // After that: a control message that a completion depends on was sent before it.
-            if self.shared.slow_path().bits() != SlowPath::VERBS.bits() {
-                return Some(false);
-            }
-            self.floor = 0;
-            return (self.copies != 0).then_some(true);
+            None if has_some && self.copies == 0 && self.fetched.fell_short() => None,
+            None => self.turn_verbs(wanted),
         }
+    }
+
+    #[inline(never)]
+    fn turn_verbs(&mut self, wanted: usize) -> Option<bool> {
+        self.fetch(wanted);
+        // After that: a control message that a completion depends on was sent before it.
+        if self.shared.slow_path().bits() != SlowPath::VERBS.bits() {
+            return Some(false);
+        }
+        self.floor = 0;
+        (self.copies != 0).then_some(true)
+    }
+
+    #[inline(never)]
+    fn turn_ring(&mut self) -> bool {
         if self.index != self.shared.space.consumed() {
             self.release();
         }
         self.seek();
-        Some(self.next != self.end || self.aim())
+        self.next != self.end || self.aim()
     }
 
     /// On verbs, takes up to `wanted` work completions from the provider if none is left.
     #[inline(always)]
     pub(super) fn fetch(&mut self, wanted: usize) {
-        if let Some(cq) = self.shared.verbs().filter(|_| self.copies == 0) {
+        if self.copies != 0 {
+            cold();
+        } else if let Some(cq) = self.shared.verbs() {
             self.copies = self.fetched.fill(cq, wanted);
             self.index += self.copies as u64;
         }

@@ -142,13 +142,14 @@ impl Cq {
 
     /// `ibv_poll_cq`. Not for an exported CQ.
     #[inline]
-    pub(crate) fn poll<'a>(&self, completions: &'a mut [ibv_wc]) -> Option<&'a [ibv_wc]> {
-        let room = c_int::try_from(completions.len()).unwrap_or(c_int::MAX);
+    pub(crate) fn poll(&self, completions: &mut [ibv_wc]) -> Option<usize> {
+        // Cutting bits off can only ask for fewer.
+        let room = completions.len() as c_int & c_int::MAX;
         // SAFETY: the CQ and its context are live, and the slice has `room` entries.
         let count = unsafe {
             (*self.context.as_ptr()).poll_cq?(self.as_ptr(), room, completions.as_mut_ptr())
         };
-        completions.get(..usize::try_from(count).ok()?)
+        Some(count.cast_unsigned() as usize).filter(|&count| count <= completions.len())
     }
 
     /// As [`Cq::poll`], through the extended interface, and with the time of each completion.

@@ -13,6 +13,7 @@ use mlx5_hwdefs::{
 use super::{CHAIN, WrId};
 use crate::completion::{Arrival, Carrier};
 use crate::failure::GENERAL;
+use crate::hint::cold;
 use crate::queue::poll::{Found, Step};
 use crate::queue::table::{Entry, Kind, Table};
 use crate::queue::{Direction, Poller};
@@ -32,14 +33,15 @@ pub(crate) struct VerbsCq {
     errors: AtomicU64,
     /// Those that another thread has taken for the poller, each with its timestamp.
     collected: Mutex<VecDeque<(ibv_wc, u64)>>,
-    has_collected: AtomicBool,
+    /// Whether a poll is one call of `ibv_poll_cq`: nothing has been collected, and there are no timestamps.
+    is_plain: AtomicBool,
 }
 
 impl VerbsCq {
     pub(crate) fn new(cq: Arc<Cq>) -> Self {
         let collected = VecDeque::with_capacity(cq.entries() as usize).into();
-        let (is_busy, taken, errors, has_collected) = Default::default();
-        Self { cq, is_busy, taken, errors, collected, has_collected }
+        let ((is_busy, taken, errors), is_plain) = (Default::default(), cq.stamps.is_none().into());
+        Self { cq, is_busy, taken, errors, collected, is_plain }
     }
 
     pub(crate) fn errors(&self) -> u64 {
@@ -49,26 +51,32 @@ impl VerbsCq {
     #[inline(always)]
     fn mark_busy(&self) {
         while self.is_busy.swap(true, Acquire) {
+            cold();
             std::thread::yield_now();
         }
     }
 
     /// Polls the provider, and gives the number of work completions. It must be marked busy.
-    #[inline(always)]
     fn take(&self, wcs: &mut [ibv_wc], stamps: &mut [u64]) -> usize {
-        let polled = if self.cq.stamps.is_none() {
-            self.cq.poll(wcs)
-        } else {
-            self.cq.poll_stamped(wcs, stamps)
-        };
+        self.count(match self.cq.stamps {
+            None => self.cq.poll(wcs),
+            Some(_) => self.cq.poll_stamped(wcs, stamps).map(<[_]>::len),
+        })
+    }
+
+    #[inline(always)]
+    fn count(&self, polled: Option<usize>) -> usize {
         let add =
             |counter: &AtomicU64, count| counter.store(counter.load(Relaxed) + count, Relaxed);
-        match polled.map(<[_]>::len) {
-            Some(0) => return 0,
+        match polled {
+            Some(0) => {}
             Some(count) => add(&self.taken, count as u64),
-            None => add(&self.errors, 1),
+            None => {
+                cold();
+                add(&self.errors, 1);
+            }
         }
-        polled.map_or(0, <[_]>::len)
+        polled.unwrap_or(0)
     }
 
     /// Takes all that the provider has, and gives the number that it has given so far.
@@ -88,21 +96,26 @@ impl VerbsCq {
                 break;
             }
         }
-        self.has_collected.store(!collected.is_empty(), Relaxed);
+        self.is_plain.store(collected.is_empty() && self.cq.stamps.is_none(), Relaxed);
         let taken = self.taken.load(Relaxed);
         drop(collected);
         self.is_busy.store(false, Release);
         taken
     }
 
+    /// As [`VerbsCq::take`], but those that were collected come first.
     #[cold]
+    #[inline(never)]
     fn take_collected(&self, wcs: &mut [ibv_wc], stamps: &mut [u64]) -> usize {
         let mut collected = lock(&self.collected);
+        if collected.is_empty() {
+            return self.take(wcs, stamps);
+        }
         let count = collected.len().min(wcs.len());
         for (to, from) in wcs.iter_mut().zip(stamps).zip(collected.drain(..count)) {
             (*to.0, *to.1) = from;
         }
-        self.has_collected.store(!collected.is_empty(), Relaxed);
+        self.is_plain.store(collected.is_empty() && self.cq.stamps.is_none(), Relaxed);
         count
     }
 }
@@ -128,9 +141,9 @@ impl Fetched {
         let room = wanted.min(self.wcs.len());
         self.room = room;
         cq.mark_busy();
-        self.len = match cq.has_collected.load(Relaxed) {
-            true => cq.take_collected(&mut self.wcs[..room], &mut self.stamps),
-            false => cq.take(&mut self.wcs[..room], &mut self.stamps),
+        self.len = match cq.is_plain.load(Relaxed) {
+            true => cq.count(cq.cq.poll(&mut self.wcs[..room])),
+            false => cq.take_collected(&mut self.wcs[..room], &mut self.stamps),
         };
         cq.is_busy.store(false, Release);
         self.len
@@ -162,9 +175,9 @@ pub(in crate::queue) fn decode<'t>(table: &'t Table, wc: &ibv_wc) -> Option<Foun
     if entry.number() != wc.qp_num {
         return None;
     }
-    let kind = match (wc.status, wc.opcode) {
-        (IBV_WC_SUCCESS, IBV_WC_RECV) if !entry.lacks_credits => Kind::Received,
-        (IBV_WC_SUCCESS, _) => Kind::any(WrId(wc.wr_id).direction()),
+    let kind = match wc.status {
+        IBV_WC_SUCCESS if wc.opcode == IBV_WC_RECV && !entry.lacks_credits => Kind::Received,
+        IBV_WC_SUCCESS => Kind::any(WrId(wc.wr_id).direction()),
         _ => return None,
     };
     Some(found(entry, kind, wc))

@@ -3,6 +3,9 @@
 //! The ring is registered, and a WQE stays in it until it is retired. So inline data that the
 //! device cannot take inline, or that stands beside a pointer, is simply sent from where it lies.
 
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::compiler_fence;
 use std::{ptr, slice};
 
 use mlx5_hwdefs::{
@@ -33,11 +36,10 @@ pub(crate) struct Reader {
     pub(crate) ring: Ring,
     /// The ring, and after it room for the wrapped part of one WQE.
     pub(super) memory: Registration,
-    ring_end: usize,
     /// What the provider takes inline.
     device_inline: usize,
-    /// For each opcode of a SEND, WRITE or READ, that of verbs and the ds at which the data starts. For the
-    /// others, a ds of 0.
+    /// For each opcode of a SEND, WRITE or READ, that of verbs and the offset of the data. For the others,
+    /// an offset of 0.
     forms: [(u8, u8); 256],
     is_ethernet: bool,
     /// On UD: a handle for the datagrams that stand in for NOPs.
@@ -84,23 +86,16 @@ impl Reader {
             (Opcode::RDMA_WRITE_IMM, IBV_WR_RDMA_WRITE_WITH_IMM, 2),
             (Opcode::RDMA_READ, IBV_WR_RDMA_READ, 2),
         ] {
-            forms[usize::from(ours.0)] = (theirs as u8, ds);
+            forms[usize::from(ours.0)] = (theirs as u8, ds * DS_BYTES as u8);
         }
-        Ok(Self {
-            ring,
-            ring_end: memory.ptr().addr() + size,
-            memory,
-            device_inline,
-            forms,
-            is_ethernet,
-            nowhere,
-        })
+        Ok(Self { ring, memory, device_inline, forms, is_ethernet, nowhere })
     }
 
     /// Reads a WQE from `offset` on into each request of a chain, and gives the offset after the last.
     ///
     /// # Safety
-    /// The builder must have written the WQEs, and the requests' lists must have room for them.
+    /// The builder must have written the WQEs, [`Reader::unwrap`] must have seen them, and the requests'
+    /// lists must have room for them.
     #[inline(never)]
     pub(super) unsafe fn read_chain(&self, mut offset: usize, mut next: *mut ibv_send_wr) -> usize {
         // SAFETY: passed on to the caller.
@@ -121,63 +116,87 @@ impl Reader {
         // SAFETY: a block of the ring is four initialised segments, which nothing writes now.
         let first = unsafe { &*start.cast::<[Segment; 4]>() };
         let ctrl = CtrlSeg::from_bytes(first[0]);
-        let len = ctrl.ds() * DS_BYTES;
-        let end = start.wrapping_add(len);
-        if end.addr() > self.ring_end {
-            self.unwrap(end.addr() - self.ring_end);
-        }
         (request.wr_id, request.imm_data) = (WrId::send(ctrl).0, ctrl.imm.raw());
         request.send_flags = SEND_FLAGS[usize::from(ctrl.flags.bits())].into();
-        let (opcode, ds) = self.forms[usize::from(ctrl.opcode().0)];
-        let (mut ds, mut sges) = (usize::from(ds), request.sg_list);
-        request.opcode = opcode.into();
-        // SAFETY: the WQE now lies in one piece, and the caller vouches for the rest.
+        let (opcode, data_offset) = self.forms[usize::from(ctrl.opcode().0)];
+        let len = ctrl.ds() * DS_BYTES;
+        // SAFETY: the WQE lies in one piece, and the caller vouches for the rest.
         unsafe {
-            match ds {
-                4 => {
-                    let target = u128::from_ne_bytes(first[3]);
-                    let ah = ptr::with_exposed_provenance_mut(target as usize);
-                    request.wr.ud = UdTarget {
-                        ah,
-                        remote_qpn: (target >> 64) as u32,
-                        remote_qkey: (target >> 96) as u32,
-                    };
-                }
-                0 => {
-                    cold();
-                    ds = self.read_other(slice::from_raw_parts(start.cast(), ctrl.ds()), request);
-                    sges = sges.add(self.is_ethernet.into());
-                }
-                2 => request.wr.rdma = remote(first[1]),
-                _ => {}
+            if data_offset == 0 {
+                cold();
+                self.read_other(slice::from_raw_parts(start.cast(), len / DS_BYTES), request);
+                return len;
             }
-            let mut next = start.add(ds * DS_BYTES);
-            while next < end {
-                let data = DataSeg::from_bytes(next.cast::<Segment>().read());
-                if let Some(len) = (InlineSeg { byte_count: data.byte_count }).bytes() {
-                    let addr = next.add(size_of::<InlineSeg>()).expose_provenance() as u64;
-                    sges.write(ibv_sge { addr, length: len as u32, lkey: self.memory.lkey });
-                    next = next.add(InlineSeg::ds(len) * DS_BYTES);
-                    if next == end && len <= self.device_inline {
-                        request.send_flags |= IBV_SEND_INLINE;
-                    }
-                } else {
-                    sges.write(sge(data));
-                    next = next.add(DS_BYTES);
-                }
-                sges = sges.add(1);
+            request.opcode = opcode.into();
+            if self.nowhere.is_some() {
+                let target = u128::from_ne_bytes(first[3]);
+                let ah = ptr::with_exposed_provenance_mut(target as usize);
+                request.wr.ud = UdTarget {
+                    ah,
+                    remote_qpn: (target >> 64) as u32,
+                    remote_qkey: (target >> 96) as u32,
+                };
+            } else {
+                // A SEND has no target, and its provider does not look.
+                request.wr.rdma = remote(first[1]);
             }
-            request.num_sge = sges.offset_from_unsigned(request.sg_list) as i32;
+            self.read_list(start.add(data_offset.into())..start.add(len), request.sg_list, request);
         }
         len
     }
 
-    /// Fills in a request that is no SEND, WRITE or READ, and gives the ds at which its data starts.
+    /// Reads the segments in `data` into the request's list from `to` on, and sets the list's length to
+    /// their number.
+    ///
+    /// # Safety
+    /// They must be the data of a WQE, and the list must have room for them.
+    #[inline(always)]
+    unsafe fn read_list(
+        &self,
+        mut data: Range<*const u8>,
+        mut to: *mut ibv_sge,
+        request: &mut ibv_send_wr,
+    ) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            let mut bytes = data.end.offset_from_unsigned(data.start);
+            request.num_sge = (bytes / DS_BYTES) as i32;
+            if bytes == 0 {
+                return;
+            }
+            // Inline data comes before any pointer, and has its mark in the first byte.
+            if data.start.read().cast_signed() < 0 {
+                let len = data.start.cast::<InlineSeg>().read().bytes().unwrap_or(0);
+                let addr = data.start.add(size_of::<InlineSeg>()).expose_provenance() as u64;
+                to.write(ibv_sge { addr, length: len as u32, lkey: self.memory.lkey });
+                (to, data.start) = (to.add(1), data.start.add(InlineSeg::ds(len) * DS_BYTES));
+                bytes = data.end.offset_from_unsigned(data.start);
+                request.num_sge = (bytes / DS_BYTES) as i32 + 1;
+                if bytes == 0 {
+                    request.send_flags |=
+                        if len <= self.device_inline { IBV_SEND_INLINE } else { 0 };
+                    return;
+                }
+            }
+            // From the last, so that the offset is also the count.
+            loop {
+                bytes -= DS_BYTES;
+                to.byte_add(bytes).write(sge(data.start.add(bytes).cast::<DataSeg>().read()));
+                // Or the compiler would prepare for long lists, which are rare.
+                compiler_fence(SeqCst);
+                if bytes == 0 {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Fills in a request that is no SEND, WRITE or READ.
     ///
     /// # Safety
     /// As for [`Reader::read`].
     #[inline(never)]
-    unsafe fn read_other(&self, wqe: &[Segment], request: &mut ibv_send_wr) -> usize {
+    unsafe fn read_other(&self, wqe: &[Segment], request: &mut ibv_send_wr) {
         let ds;
         let ctrl = CtrlSeg::from_bytes(wqe[0]);
         (request.opcode, ds) = match ctrl.opcode() {
@@ -193,7 +212,11 @@ impl Reader {
             Opcode::UMR => (unsafe { self.umr(wqe, request) }, wqe.len()),
             _ => (self.nop(request), 1),
         };
-        ds
+        // A frame's header is its first SGE.
+        let (data, headers) = (wqe[ds..].as_flattened().as_ptr_range(), self.is_ethernet);
+        // SAFETY: passed on to the caller.
+        unsafe { self.read_list(data, request.sg_list.add(headers.into()), request) };
+        request.num_sge += i32::from(headers);
     }
 
     /// Verbs has no NOP. An empty write has its key ignored, and QP 0 takes no datagram. Gives the opcode.
@@ -206,14 +229,17 @@ impl Reader {
         IBV_WR_SEND
     }
 
-    /// Repeats the ring's first `len` bytes after its end. Only one live WQE can wrap.
-    #[cold]
-    fn unwrap(&self, len: usize) {
+    /// If the new WQEs at these offsets cross the ring's end, repeats its start after it, so that each lies
+    /// in one piece. The WQE that crossed it a lap ago has been retired.
+    #[inline(always)]
+    pub(super) fn unwrap(&self, new: Range<usize>) {
         let (base, size) = (self.memory.ptr(), self.ring.size());
-        // SAFETY: the memory has that much room after the ring, and only this thread writes it.
-        unsafe {
-            ptr::copy_nonoverlapping(base, base.add(size), len.min(MAX_DS * DS_BYTES).min(size))
-        };
+        if let Some(wrapped @ 1..) = new.len().checked_sub(self.ring.until_wrap(new.start)) {
+            // SAFETY: the memory has that much room after the ring, and only this thread writes it.
+            unsafe {
+                ptr::copy_nonoverlapping(base, base.add(size), wrapped.min(MAX_DS * DS_BYTES))
+            };
+        }
     }
 }
 

@@ -39,9 +39,11 @@ impl SendTranslator {
         Ok(Self { reader, requests, _lists: lists, post, qp: qp.clone() })
     }
 
-    /// Posts the WQEs of the requests `new`, of which the first is at `offset` in the ring.
+    /// Posts the WQEs of the requests `new`, which lie at the offsets `wqes`.
     #[inline(always)]
-    pub(crate) fn post(&mut self, mut offset: usize, mut new: Range<u64>) -> Result<(), Rejected> {
+    pub(crate) fn post(&mut self, wqes: Range<usize>, mut new: Range<u64>) -> Result<(), Rejected> {
+        let mut offset = wqes.start;
+        self.reader.unwrap(wqes);
         while !new.is_empty() {
             let (len, mut bad) = (self.requests.len(), ptr::null_mut());
             let count = len.min((new.end - new.start) as usize);
