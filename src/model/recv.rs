@@ -362,7 +362,10 @@ impl Receiver {
 
     pub(super) fn audit(&self, books: &Books) {
         let queue = &books.queues[self.queue];
-        assert_eq!(self.driver.counters(), queue.counters);
+        assert_eq!(
+            (self.driver.counters(), self.driver.is_srq()),
+            (queue.counters, self.layout.linked)
+        );
         assert_eq!(self.driver.free() as u64, books.free(self.queue));
         assert_eq!(self.driver.outstanding() as u64, queue.outstanding());
     }

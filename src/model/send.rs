@@ -274,9 +274,11 @@ impl Sender {
     pub(super) fn ring(&mut self, books: &mut Books, held: usize) {
         let held = held.min(self.model.requests.len() - self.model.rung);
         let (end, threads) = (self.driver.seq() - held as u64, [Threads::Any, Threads::One]);
-        if held != 0 || !self.driver.ring(&mut self.half, threads[self.doorbells / 2 % 2]) {
-            assert!(held != 0 || self.model.shape.traced, "a plain doorbell took a call");
+        if held != 0 {
             assert!(self.driver.ring_until(end, &mut self.half).is_ok());
+        } else if !self.driver.ring(&mut self.half, threads[self.doorbells / 2 % 2]) {
+            assert!(self.model.shape.traced, "a plain doorbell took a call");
+            assert!(self.driver.ring_all(&mut self.half).is_ok());
         }
         let (new, mut last) = (self.model.rung..self.model.requests.len() - held, self.counter);
         for index in new.clone() {

@@ -188,3 +188,11 @@ fn the_cause_of_a_failure_is_the_first_error_that_is_no_flush() {
     aborted.observe(Direction::Recv, 0, flush);
     assert_eq!(aborted.cause(), None);
 }
+
+#[test]
+fn a_signalled_request_whose_cqe_is_missing_completes_with_the_next() {
+    let (mut world, mut poller) = world(cq_shape());
+    let ids = [(); 3].map(|()| world.send(QPN, Operation::Send));
+    world.write(cqe(CqeOpcode::REQ, CqeFormat::Plain, QPN, 2, 0));
+    assert_eq!(statuses(&mut poller), ids.map(|id| (id, None)));
+}

@@ -6,6 +6,8 @@
 use CqeFormat::{Plain, Scatter32};
 
 use super::*;
+use crate::Sge;
+use crate::model::plain;
 use crate::queue::CqSpace;
 
 /// The first has the table's first choice for its number, and the second has not.
@@ -13,20 +15,26 @@ const QPNS: [u32; 2] = [QPN + 5, QPN + 0x1005];
 
 /// On an even and an odd lap, for each of those QPs, `write` must give two completions that stay.
 fn check(accounting: Accounting, has_srq: bool, write: impl Fn(&mut World, u32)) {
-    for (qpn, start) in QPNS.into_iter().flat_map(|qpn| [(qpn, 0), (qpn, 128)]) {
+    for (qpn, start) in QPNS.into_iter().flat_map(|qpn| [(qpn, 0), (qpn, 192)]) {
         let batch = CqSpace::BATCH;
         let shape =
             CqShape { entries: 128, batch, compressed: true, accounting, start, ..cq_shape() };
         let (mut world, mut poller) = World::new(shape);
         let receives = RecvShape { scatters: true, ..receives() };
+        let memory = plain::Plain::new(64, 0);
+        let list = [Sge::new(memory.ptr().as_ptr().expose_provenance() as u64, 1, 1)];
+        let fill = |queue: &mut RecvQueue| {
+            // SAFETY: the memory outlives the polls.
+            (0..3).for_each(|id| unsafe { queue.push_raw(id, &list) }.unwrap());
+            assert!(queue.publish().is_ok());
+        };
         if has_srq {
-            let srq = world.add_srq(QPN, receives);
-            (0..3).for_each(|id| receive(srq, id));
+            fill(world.add_srq(QPN, receives));
         }
         for qpn in QPNS {
             world.create_as(qpn, false, sends(), (!has_srq).then_some(receives));
             if let Receives::Own(rq) = &mut world.qps.get_mut(&qpn).unwrap().receives {
-                (0..3).for_each(|id| receive(&mut rq.driver, id));
+                fill(&mut rq.driver);
             }
         }
         assert_eq!(statuses(&mut poller), []);
@@ -44,13 +52,13 @@ fn check(accounting: Accounting, has_srq: bool, write: impl Fn(&mut World, u32))
 fn sends_stay_whether_or_not_they_are_signalled() {
     check(Accounting::Reserved, false, |world, qpn| {
         let sender = &mut world.qps.get_mut(&qpn).unwrap().sender;
-        for signaled in [true, false, true] {
+        for signaled in [false, true, false, true] {
             let mut spec = Spec::empty(7, Operation::Send);
             spec.signaled = signaled;
             assert!(sender.post_spec(&mut world.books, spec));
         }
         sender.ring(&mut world.books, 0);
-        [0, 2]
+        [1, 3]
             .into_iter()
             .for_each(|counter| world.write(cqe(CqeOpcode::REQ, Plain, qpn, counter, 0)));
     });
@@ -68,7 +76,7 @@ fn receives_stay_on_any_queue_and_with_data_inside_the_cqe() {
                     let counters = if has_srq { [2, 0] } else { [0, 1] };
                     counters
                         .into_iter()
-                        .for_each(|nth| world.write(cqe(opcode, format, qpn, nth, 0)));
+                        .for_each(|nth| world.write(cqe(opcode, format, qpn, nth, 1)));
                 });
             }
         }

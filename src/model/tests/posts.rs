@@ -239,3 +239,33 @@ fn a_receive_takes_a_range_of_a_region_that_its_queue_can_fill() {
     }
     assert_eq!(memory.array(0), [0, 0, 0xff]);
 }
+
+/// Staging gives the same WQE, but costs a call and a copy.
+#[test]
+fn a_request_is_staged_only_if_the_largest_wqe_would_cross_the_ring_s_end() {
+    let (mut world, _poller) = World::new(cq_shape());
+    let limits = SendLimits { ds: 8, ..sends().limits };
+    let shape = SendShape { depth: 16, limits, start: (0, 28), ..sends() };
+    world.create_as(QPN, false, shape, Some(receives()));
+    world.send(QPN, Operation::Nop);
+    let ring = world.qps[&QPN].sender.ring.ptr().addr().get();
+    let blocks = [(); 4].map(|()| {
+        let mut block = 0;
+        let fill = |room: &mut [u8]| {
+            block = room.as_ptr().addr().wrapping_sub(ring) / WQEBB_BYTES;
+            0
+        };
+        world.sender().writer().send().inline_with(8, fill).unwrap();
+        Some(block).filter(|&block| block < 32)
+    });
+    assert_eq!(blocks, [Some(29), Some(30), None, Some(0)]);
+}
+
+#[test]
+fn a_refusal_names_the_fault_of_its_own_request() {
+    let (mut world, _poller) = world_of(Transport::Rc);
+    world.send(QPN, Operation::Nop);
+    let refusals =
+        [65, 66].map(|len| world.sender().writer().send().header(&vec![0; len]).gather(&[]));
+    assert_eq!(refusals, [65, 66].map(|len| Err(PostError::InlineTooLong { len, max: 64 })));
+}
