@@ -215,7 +215,7 @@ impl CqBuilder {
                 };
                 (source, Some(record), Some(direct))
             }
-            None => (Source::Verbs(VerbsCq::new(raw.clone())), None, None),
+            None => (Source::Verbs(VerbsCq::new(raw.clone()).into()), None, None),
         };
         let clock = self.timestamps.then(|| Clock::new(&self.device, raw.stamps)).transpose();
         let clock = clock.map_err(|error| {

@@ -13,8 +13,8 @@ macro_rules! receives {
             #[inline(always)]
             fn receives(&mut self) -> Result<&mut RecvQueue, PostError> {
                 let queue = self.recv_queue()?;
-                // SAFETY: each type has only one kind of queue. Knowing it, the compiler drops the other's code.
-                unsafe { std::hint::assert_unchecked(queue.is_srq() == $is_srq) };
+                // Knowing this, the compiler drops the code for the other kind of queue.
+                assert!(queue.is_srq() == $is_srq);
                 Ok(queue)
             }
 

@@ -47,7 +47,7 @@ impl Cursor {
             if start == context.staging() {
                 self.ring.write(self.producer.offset, std::slice::from_raw_parts(start, bytes));
             }
-            self.advance(bytes, flags, metadata, held);
+            self.advance(self.ring.block(self.producer.offset), bytes, flags, metadata, held);
         }
         let forced = self.producer.signaled_end + context.signal_interval.get() - 1;
         self.producer.limit = if is_umr { 0 } else { forced.min(context.reservation.end()) };

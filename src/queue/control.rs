@@ -68,7 +68,7 @@ pub(crate) enum Source {
         is_compressed: bool,
         _memory: Box<dyn Send + Sync>,
     },
-    Verbs(VerbsCq),
+    Verbs(Arc<VerbsCq>),
 }
 
 /// The part of a CQ that its queues share with its poller.

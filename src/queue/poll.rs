@@ -53,7 +53,8 @@ pub(crate) struct Poller {
     /// The loop takes those while there are more than this: 0, or else it must take none.
     floor: usize,
     pub(super) run: Run,
-    pub(super) fetched: Fetched,
+    /// Present on verbs.
+    pub(super) fetched: Option<Box<Fetched>>,
     /// The control message in hand, and the CQ index at which it is due.
     pub(super) flush: Option<(u64, Flush)>,
     /// Where [`Poller::resolve`] leaves its result. If it returned that, every completion would be built
@@ -116,9 +117,9 @@ impl Poller {
         batch: u32,
         clock: Option<Clock>,
     ) -> Self {
-        let (ring, fetched) = match shared.source {
-            Source::Ring { ring, .. } => (ring, Fetched::default()),
-            Source::Verbs(_) => (CqRing::empty(), Fetched::with_room()),
+        let (ring, fetched) = match &shared.source {
+            Source::Ring { ring, .. } => (*ring, None),
+            Source::Verbs(cq) => (CqRing::empty(), Some(Fetched::new(cq.clone()))),
         };
         shared.set_slow_path(SlowPath::TIMESTAMPS, clock.is_some());
         let mut poller = Self {
@@ -283,17 +284,19 @@ impl Poller {
     /// poll is over. `has_some` tells whether the poll has given a completion.
     #[inline(always)]
     fn turn(&mut self, wanted: usize, has_some: bool) -> Option<bool> {
-        match self.record {
-            Some(_) => Some(self.turn_ring()),
+        match &self.fetched {
+            None => Some(self.turn_ring()),
             // The provider had no more a moment ago.
-            None if has_some && self.copies == 0 && self.fetched.fell_short() => None,
-            None => self.turn_verbs(wanted),
+            Some(fetched) if has_some && self.copies == 0 && fetched.fell_short() => None,
+            Some(_) => self.turn_verbs(wanted),
         }
     }
 
     #[inline(never)]
     fn turn_verbs(&mut self, wanted: usize) -> Option<bool> {
-        self.fetch(wanted);
+        if self.copies == 0 {
+            self.fetch(wanted);
+        }
         // After that: a control message that a completion depends on was sent before it.
         if self.shared.slow_path().bits() != SlowPath::VERBS.bits() {
             return Some(false);
@@ -311,13 +314,11 @@ impl Poller {
         self.next != self.end || self.aim()
     }
 
-    /// On verbs, takes up to `wanted` work completions from the provider if none is left.
+    /// On verbs, takes up to `wanted` work completions from the provider. None must be left.
     #[inline(always)]
     pub(super) fn fetch(&mut self, wanted: usize) {
-        if self.copies != 0 {
-            cold();
-        } else if let Some(cq) = self.shared.verbs() {
-            self.copies = self.fetched.fill(cq, wanted);
+        if let Some(fetched) = &mut self.fetched {
+            self.copies = fetched.fill(wanted);
             self.index += self.copies as u64;
         }
     }
@@ -441,9 +442,14 @@ impl Poller {
         let offset = (diff >> (tail::COUNTER_SHIFT - SLOT_BYTES.ilog2())) as usize;
         // SAFETY: passed on to the caller.
         unsafe {
-            let arrival = || Cqe { op_own: kind.op_own(OpOwn(diff as u8)), ..cqe.load() };
             let found = Found { entry, kind, offset, bytes: cqe.load().byte_cnt.get() };
-            self.retire(found, || Arrival::new(&arrival(), entry.carrier), Entry::gated_for)
+            let op_own = kind.op_own(OpOwn(diff as u8));
+            self.retire(
+                found,
+                #[inline(always)]
+                || Arrival::new(&Cqe { op_own, ..cqe.load() }, entry.carrier),
+                Entry::gated_for,
+            )
         }
     }
 
@@ -453,12 +459,17 @@ impl Poller {
         let consume = |this: &mut Self| this.copies -= 1;
         // SAFETY: there is a copy, and it comes from the device. The loop is held if the table changes.
         unsafe {
-            if self.record.is_some() {
+            let Some(fetched) = &self.fetched else {
                 let found = self.run.decode(&self.table, self.copies);
-                let step = self.retire(found, || self.run.arrival(found.entry), Entry::gated_for);
+                let step = self.retire(
+                    found,
+                    #[inline(always)]
+                    || self.run.arrival(found.entry),
+                    Entry::gated_for,
+                );
                 return self.finish(step, consume, convert);
-            }
-            let wc = self.fetched.wc(self.copies);
+            };
+            let wc = fetched.wc(self.copies);
             let Some(found) = verbs::decode(&self.table, wc) else { return Step::Unresolved };
             let step = self.retire(
                 found,

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::iter;
+use std::ops::ControlFlow;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -123,6 +124,15 @@ impl Entries {
         Place { seq, entry: self.of(seq) }
     }
 
+    /// An SRQ always holds one entry back, so this is known as soon as `place` is free.
+    #[inline(always)]
+    fn after(&self, Place { seq, entry }: Place) -> Place {
+        match self.free_list.is_null() {
+            true => Place { seq: seq + 1, entry: (entry + 1) & self.mask },
+            false => self.place(seq + 1),
+        }
+    }
+
     /// The scatter list of an entry.
     #[inline(always)]
     pub(super) fn list(&self, entry: usize) -> *mut Segment {
@@ -143,27 +153,18 @@ impl Entries {
     /// As for [`Entries::fill_slot`], and the list must fit an entry. The device may write the list's
     /// memory until the receive is polled.
     #[inline(always)]
-    unsafe fn write(
-        &self,
-        Place { seq, entry }: Place,
-        mut list: impl Iterator<Item: Scatter>,
-    ) -> Place {
-        let (to, is_srq) = (self.list(entry), !self.free_list.is_null());
-        // An SRQ always holds one entry back, so the next is known before the device follows this.
-        let next = || match is_srq {
-            true => self.place(seq + 1),
-            false => Place { seq: seq + 1, entry: (entry + 1) & self.mask },
-        };
+    unsafe fn write(&self, place: Place, mut list: impl Iterator<Item: Scatter>) -> Place {
+        let (to, is_srq) = (self.list(place.entry), !self.free_list.is_null());
         // SAFETY: the entry is inside the ring and free.
         unsafe {
             match self.segments {
                 1 => to.write(list.next().map_or(DataSeg::TERMINATOR, Scatter::segment).to_bytes()),
                 0 => {
-                    let next = next();
+                    let next = self.after(place);
                     verbs::write_receive(
                         to,
                         list.map(Scatter::sge),
-                        is_srq.then(|| self.list(next.entry)),
+                        is_srq.then_some(self.list(next.entry)),
                     );
                     return next;
                 }
@@ -178,7 +179,7 @@ impl Entries {
                     }
                 }
             }
-            let next = next();
+            let next = self.after(place);
             if is_srq {
                 (*to.sub(1).cast::<SrqNextSeg>()).next_wqe_index = Be16::new(next.entry as u16);
             }
@@ -209,7 +210,7 @@ impl Entries {
         list: impl ExactSizeIterator<Item = (Sge, usize)> + Clone,
         mut metadata: Metadata,
     ) -> Place {
-        let request = || if self.free_list.is_null() { place.seq } else { place.entry as u64 };
+        let request = if self.free_list.is_null() { place.seq } else { place.entry as u64 };
         let held = queue.set_targets(request, list.clone(), &mut metadata.flags);
         // To the device a length of 0 means 2 GiB.
         let sges = list.map(|(sge, _)| sge).filter(|sge| sge.len != 0);
@@ -217,6 +218,29 @@ impl Entries {
         unsafe {
             self.fill_slot(place, metadata, held);
             self.write(place, sges)
+        }
+    }
+
+    /// Has `write` write a receive for each item from `seq`, which it moves on, up to `limit`. Breaks if the
+    /// items end, or with one that is declined. It makes no call, so its values stay in registers.
+    #[inline(always)]
+    fn write_all<I>(
+        self,
+        queue: &WorkQueue,
+        (seq, limit): (&mut u64, u64),
+        items: &mut impl Iterator<Item = I>,
+        write: &impl Fn(&Self, &WorkQueue, Place, I) -> Result<Place, I>,
+    ) -> ControlFlow<Option<I>> {
+        let mut place = self.place(*seq);
+        loop {
+            let Some(item) = items.next() else { return ControlFlow::Break(None) };
+            match write(&self, queue, place, item) {
+                Ok(next) => (place, *seq) = (next, next.seq),
+                Err(item) => return ControlFlow::Break(Some(item)),
+            }
+            if place.seq == limit {
+                return ControlFlow::Continue(());
+            }
         }
     }
 }
@@ -449,19 +473,16 @@ impl RecvQueue {
         let mut progress = Progress(self, first);
         let Progress(this, seq) = &mut progress;
         // Room first, so that no item is taken that cannot be posted.
-        'refill: while this.reserve(*seq).is_ok() {
-            let (limit, mut place) = (this.limit, entries.place(*seq));
-            // This loop has no call, so the compiler keeps its values in registers.
-            let declined = loop {
-                let Some(item) = items.next() else { break 'refill };
-                match write(&entries, &this.queue, place, item) {
-                    Ok(next) => (place, *seq) = (next, next.seq),
-                    Err(item) => break item,
-                }
-                if *seq == limit {
-                    continue 'refill;
-                }
+        while this.reserve(*seq).is_ok() {
+            let (queue, new) = (&*this.queue, (&mut *seq, this.limit));
+            // Each form of entry gets a loop of its own.
+            let stopped = match entries.segments {
+                0 => Entries { segments: 0, ..entries }.write_all(queue, new, &mut items, &write),
+                1 => Entries { segments: 1, ..entries }.write_all(queue, new, &mut items, &write),
+                _ => entries.write_all(queue, new, &mut items, &write),
             };
+            let ControlFlow::Break(declined) = stopped else { continue };
+            let Some(declined) = declined else { break };
             cold();
             this.seq = *seq;
             push(this, declined)?;
@@ -478,13 +499,17 @@ impl RecvQueue {
         let domain = self.domain;
         // SAFETY: `refill` has found room, and the rest is checked here.
         unsafe {
-            let write = |entries: &Entries, _: &WorkQueue, place, (id, buffer): (u64, Buffer)| {
-                if buffer.is_linked() || buffer.domain() != domain {
-                    return Err((id, buffer));
-                }
-                Ok(entries.write_buffer(place, id, buffer))
-            };
-            self.refill(buffers, write, |this, (id, buffer)| this.push_list(id, buffer))
+            self.refill(
+                buffers,
+                #[inline(always)]
+                |entries, _, place, (id, buffer)| {
+                    if buffer.is_linked() || buffer.domain() != domain {
+                        return Err((id, buffer));
+                    }
+                    Ok(entries.write_buffer(place, id, buffer))
+                },
+                |this, (id, buffer)| this.push_list(id, buffer),
+            )
         }
     }
 
@@ -497,10 +522,12 @@ impl RecvQueue {
         }
         // SAFETY: `refill` has found room, and a pool's free buffers are of its domain and not linked.
         unsafe {
-            let write = |entries: &Entries, _: &WorkQueue, place, buffer| {
-                Ok(entries.write_buffer(place, 0, buffer))
-            };
-            self.refill(pool.take(count), write, |_, _| Ok(()))
+            self.refill(
+                pool.take(count),
+                #[inline(always)]
+                |entries, _, place, buffer| Ok(entries.write_buffer(place, 0, buffer)),
+                |_, _| Ok(()),
+            )
         }
     }
 
@@ -513,19 +540,24 @@ impl RecvQueue {
     ) -> Result<usize, PostError> {
         // SAFETY: `refill` has found room, and the rest is passed on to the caller.
         unsafe {
-            let write = |entries: &Entries, queue: &WorkQueue, place, (id, sge): (u64, Sge)| {
-                let (list, metadata) = (iter::once((sge, sge.addr as usize)), receive(id, sge.len));
-                // One test finds both the lengths that are too long and 0, which takes no segment.
-                if sge.len.cast_signed() > 0 {
-                    return Ok(entries.write_raw(queue, place, list, metadata));
-                }
-                cold();
-                match sge.len {
-                    0 => Ok(entries.write_raw(queue, place, list.take(0), metadata)),
-                    _ => Err((id, sge)),
-                }
-            };
-            self.refill(sges, write, |_, (_, sge)| check_capacity(sge.len.into()).map(drop))
+            self.refill(
+                sges,
+                #[inline(always)]
+                |entries, queue, place, (id, sge)| {
+                    let (list, metadata) =
+                        (iter::once((sge, sge.addr as usize)), receive(id, sge.len));
+                    // One test finds both the lengths that are too long and 0, which takes no segment.
+                    if sge.len.cast_signed() > 0 {
+                        return Ok(entries.write_raw(queue, place, list, metadata));
+                    }
+                    cold();
+                    match sge.len {
+                        0 => Ok(entries.write_raw(queue, place, list.take(0), metadata)),
+                        _ => Err((id, sge)),
+                    }
+                },
+                |_, (_, sge)| check_capacity(sge.len.into()).map(drop),
+            )
         }
     }
 

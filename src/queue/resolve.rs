@@ -36,9 +36,9 @@ impl Poller {
             } else if !is_ready {
                 return None;
             }
-            let (step, stamp, cqe) = match self.shared.verbs() {
-                Some(_) => {
-                    let (wc, stamp) = self.fetched.get(self.copies);
+            let (step, stamp, cqe) = match &self.fetched {
+                Some(fetched) => {
+                    let (wc, stamp) = fetched.get(self.copies);
                     (self.retire_wc(wc), stamp, self.tracer.as_ref().map(|_| verbs::as_cqe(wc)))
                 }
                 None => {
@@ -97,7 +97,9 @@ impl Poller {
     }
 
     fn has_next(&mut self, wanted: usize) -> bool {
-        self.fetch(wanted);
+        if self.copies == 0 {
+            self.fetch(wanted);
+        }
         self.copies != 0 || self.ring.is_ready(self.index)
     }
 

@@ -56,7 +56,8 @@ pub(crate) struct Cursor {
     pub(super) ring: Ring,
     /// The last place in the ring where the largest WQE ends before the ring does.
     pub(super) last_start: usize,
-    slots: SlotsView,
+    /// Where the slot of a WQEBB at address 0 would be. A slot is half a WQEBB.
+    slot_origin: *const Slot,
     context: NonNull<SendContext>,
     /// In a chain, `signaled_end` at its start. Otherwise above every sequence number.
     pub(super) chain_start: u64,
@@ -73,10 +74,21 @@ impl Cursor {
     /// The slot of the WQEBB at `offset`.
     #[inline(always)]
     pub(super) fn slot(&self, offset: usize) -> &Slot {
+        // SAFETY: that is a block of the ring.
+        unsafe { self.slot_of(self.ring.block(offset)) }
+    }
+
+    /// # Safety
+    /// `block` must be a WQEBB of the ring.
+    #[inline(always)]
+    unsafe fn slot_of(&self, block: *const u8) -> &Slot {
         // SAFETY: the queue's reservation keeps one slot for each WQEBB.
-        unsafe {
-            self.slots.at_unmasked(self.ring.block_offset(offset) / (WQEBB_BYTES / SLOT_BYTES))
-        }
+        unsafe { &*self.slot_origin.wrapping_byte_add(block.addr() / (WQEBB_BYTES / SLOT_BYTES)) }
+    }
+
+    /// `slots` must have one for each WQEBB of `ring`.
+    fn slot_origin(ring: Ring, slots: SlotsView) -> *const Slot {
+        slots.as_ptr().wrapping_byte_sub(ring.block(0).addr() / (WQEBB_BYTES / SLOT_BYTES))
     }
 
     /// Starts a request in a chain, which has checked the QP's state already.
@@ -92,10 +104,11 @@ impl Cursor {
     /// Fills the slot of a WQE of `bytes` with these flags, and moves the producer counter past it.
     ///
     /// # Safety
-    /// The WQE must lie at the producer counter, and the queue must have room for its request.
+    /// The WQE must `start` in the ring at the producer counter, and the queue must have room for its request.
     #[inline(always)]
     pub(super) unsafe fn advance(
         &mut self,
+        start: *const u8,
         bytes: usize,
         flags: CtrlFlags,
         metadata: Metadata,
@@ -106,7 +119,7 @@ impl Cursor {
             !metadata.flags.contains(SlotFlags::SIGNALED) && !matches!(held, Held::Buffer(_));
         // SAFETY: this is the poster, and the slot is free since there is room.
         unsafe {
-            self.slot(offset).fill(
+            self.slot_of(start).fill(
                 seq,
                 Metadata { quiet_from: quiet_from as u16, ..metadata },
                 held,
@@ -260,7 +273,7 @@ impl SendQueue {
             producer,
             ring,
             last_start: ring.size() - limits.ring_bytes(1),
-            slots,
+            slot_origin: Cursor::slot_origin(ring, slots),
             context: NonNull::from(&*context),
             chain_start: u64::MAX,
         };
@@ -403,7 +416,8 @@ impl SendQueue {
     /// its old CQEs end.
     pub(crate) fn renew(&mut self) -> u64 {
         let floor = self.context.reservation.renew();
-        self.cursor.slots = self.context.reservation.slots().0;
+        self.cursor.slot_origin =
+            Cursor::slot_origin(self.cursor.ring, self.context.reservation.slots().0);
         floor
     }
 

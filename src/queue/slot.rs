@@ -246,6 +246,10 @@ impl SlotsView {
         unsafe { self.first.byte_add(offset).as_ref() }
     }
 
+    pub(crate) fn as_ptr(self) -> *const Slot {
+        self.first.as_ptr()
+    }
+
     /// The offset of one of its slots.
     #[inline(always)]
     pub(crate) fn offset_of(self, slot: *const Slot) -> usize {

@@ -210,14 +210,14 @@ impl WorkQueue {
     #[inline(always)]
     pub(super) fn set_targets(
         &self,
-        request: impl FnOnce() -> u64,
+        request: u64,
         mut list: impl ExactSizeIterator<Item = (Sge, usize)>,
         flags: &mut SlotFlags,
     ) -> Held {
         if list.len() <= 1 {
             return Held::Target(list.next().map_or(0, |(_, host)| host));
         }
-        for ((sge, host), target) in list.zip(self.targets(request())) {
+        for ((sge, host), target) in list.zip(self.targets(request)) {
             target.host.store(host, Relaxed);
             target.len.store(sge.len, Relaxed);
         }

@@ -357,7 +357,7 @@ impl<'q> Wqe<'q> {
             return result;
         }
         // SAFETY: the request started below the limit, and its WQE is in the ring.
-        unsafe { self.cursor.advance(bytes, flags, metadata(), held) };
+        unsafe { self.cursor.advance(start, bytes, flags, metadata(), held) };
         Ok(())
     }
 
@@ -501,7 +501,7 @@ impl<'q> Wqe<'q> {
             self.admit(len)?;
         }
         data.flags.set(SlotFlags::REGION, borrows);
-        let held = context.queue().set_targets(|| self.seq(), list, &mut data.flags);
+        let held = context.queue().set_targets(self.seq(), list, &mut data.flags);
         self.commit(len, data, held).map_err(Refused::into_error)
     }
 

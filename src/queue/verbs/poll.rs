@@ -121,29 +121,30 @@ impl VerbsCq {
 }
 
 /// The work completions that the poller took last. One is named by how many are `left` from it to the end.
-#[derive(Default)]
+#[repr(C)]
 pub(crate) struct Fetched {
-    wcs: Box<[ibv_wc]>,
-    stamps: Box<[u64]>,
+    wcs: [ibv_wc; CHAIN],
+    cq: Arc<VerbsCq>,
     len: usize,
     /// The number that was asked for.
     room: usize,
+    stamps: [u64; CHAIN],
 }
 
 impl Fetched {
-    pub(crate) fn with_room() -> Self {
-        Self { wcs: [ibv_wc::default(); CHAIN].into(), stamps: [0; CHAIN].into(), len: 0, room: 0 }
+    pub(crate) fn new(cq: Arc<VerbsCq>) -> Box<Self> {
+        Box::new(Self { cq, len: 0, room: 0, wcs: [ibv_wc::default(); CHAIN], stamps: [0; CHAIN] })
     }
 
     /// Takes up to `wanted` in place of the last, and gives their number.
     #[inline(always)]
-    pub(crate) fn fill(&mut self, cq: &VerbsCq, wanted: usize) -> usize {
-        let room = wanted.min(self.wcs.len());
-        self.room = room;
+    pub(crate) fn fill(&mut self, wanted: usize) -> usize {
+        let (cq, wcs) = (&*self.cq, &mut self.wcs[..wanted.min(CHAIN)]);
+        self.room = wcs.len();
         cq.mark_busy();
         self.len = match cq.is_plain.load(Relaxed) {
-            true => cq.count(cq.cq.poll(&mut self.wcs[..room])),
-            false => cq.take_collected(&mut self.wcs[..room], &mut self.stamps),
+            true => cq.count(cq.cq.poll(wcs)),
+            false => cq.take_collected(wcs, &mut self.stamps),
         };
         cq.is_busy.store(false, Release);
         self.len
