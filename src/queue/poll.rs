@@ -280,8 +280,12 @@ impl Poller {
     #[inline(never)]
     fn turn(&mut self, wanted: usize, has_some: bool) -> Option<bool> {
         if self.record.is_none() {
-            // The provider had no more a moment ago.
-            if has_some && self.copies == 0 && self.fetched.fell_short() {
+            // The provider had no more a moment ago, and no stopped queue has requests to flush.
+            if has_some
+                && self.copies == 0
+                && self.fetched.fell_short()
+                && !self.shared.slow_path().contains(SlowPath::MESSAGES)
+            {
                 return None;
             }
             self.fetch(wanted);
