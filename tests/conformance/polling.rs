@@ -89,7 +89,7 @@ fn failing(nth: usize) -> impl Poll {
         let before = all.len();
         let result = cq.try_poll(64, |completion| {
             all.push(completion);
-            if all.len() % nth == 0 { Err(all.len()) } else { Ok(()) }
+            if all.len().is_multiple_of(nth) { Err(all.len()) } else { Ok(()) }
         });
         assert!([Ok(all.len() - before), Err(all.len())].contains(&result), "{result:?}");
     }
@@ -100,11 +100,30 @@ fn panicking(nth: usize) -> impl Poll {
     move |cq, all| {
         let handle = |completion| {
             all.push(completion);
-            if all.len() % nth == 0 {
+            if all.len().is_multiple_of(nth) {
                 panic::resume_unwind(Box::new(()));
             }
         };
         let _ = panic::catch_unwind(AssertUnwindSafe(|| cq.poll(handle)));
+    }
+}
+
+/// Polls into a collection that panics at every `nth` completion.
+fn overflowing(nth: usize) -> impl Poll {
+    struct Overflowing<'a>(&'a mut Vec<Completion>, usize);
+
+    impl Extend<Completion> for Overflowing<'_> {
+        fn extend<I: IntoIterator<Item = Completion>>(&mut self, completions: I) {
+            self.0.extend(completions);
+            if self.0.len().is_multiple_of(self.1) {
+                panic::resume_unwind(Box::new(()));
+            }
+        }
+    }
+
+    move |cq: &mut CompletionQueue, all: &mut Vec<Completion>| {
+        let mut all = Overflowing(all, nth);
+        let _ = panic::catch_unwind(AssertUnwindSafe(|| cq.poll_into(&mut all, 64)));
     }
 }
 
@@ -147,6 +166,7 @@ fn a_handler_that_fails_or_panics_loses_nothing(rig: &Rig) {
         for nth in [1, 2, 5] {
             assert_loses_nothing(rig, &mut cq, failing(nth));
             assert_loses_nothing(rig, &mut cq, panicking(nth));
+            assert_loses_nothing(rig, &mut cq, overflowing(nth));
         }
     }
 }
@@ -170,7 +190,7 @@ fn a_handler_may_end_a_poll_inside_a_compressed_run(rig: &Rig) {
         }
         assert!(ids(&all).into_iter().eq(0..40));
         assert!(all.iter().map(contents).eq((0..40).map(|len| pattern(0, len))));
-        assert!(b.cq.is_idle());
+        rig.assert_idle(&mut b.cq);
     }
     assert!(rig.nic().stats().compressed_cqes > 0);
 }
