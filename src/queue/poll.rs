@@ -223,7 +223,9 @@ impl Poller {
         loop {
             if self.next != self.end {
                 match self.retire_next(convert) {
-                    Some(Step::Consumed(completion) | Step::Earlier(completion)) => return Some(completion),
+                    Some(Step::Consumed(completion) | Step::Earlier(completion)) => {
+                        return Some(completion);
+                    }
                     Some(Step::Hidden) => {}
                     Some(Step::Unresolved) if self.enter_run() => {}
                     None if self.shared.slow_path().is_empty() => return None,
@@ -231,7 +233,9 @@ impl Poller {
                 }
             } else if self.copies > self.floor {
                 match self.retire_copy(convert) {
-                    Step::Consumed(completion) | Step::Earlier(completion) => return Some(completion),
+                    Step::Consumed(completion) | Step::Earlier(completion) => {
+                        return Some(completion);
+                    }
                     Step::Hidden => {}
                     Step::Unresolved => break,
                 }
@@ -277,36 +281,42 @@ impl Poller {
 
     /// Gives the loop its next batch of CQEs or copies. Gives whether it may take them, or `None` if the
     /// poll is over. `has_some` tells whether the poll has given a completion.
-    #[inline(never)]
+    #[inline(always)]
     fn turn(&mut self, wanted: usize, has_some: bool) -> Option<bool> {
-        if self.record.is_none() {
-            // The provider had no more a moment ago, and no stopped queue has requests to flush.
-            if has_some
-                && self.copies == 0
-                && self.fetched.fell_short()
-                && !self.shared.slow_path().contains(SlowPath::MESSAGES)
-            {
-                return None;
-            }
-            self.fetch(wanted);
-            // After that: a control message that a completion depends on was sent before it.
-            if self.shared.slow_path().bits() != SlowPath::VERBS.bits() {
-                return Some(false);
-            }
-            self.floor = 0;
-            return (self.copies != 0).then_some(true);
+        match self.record {
+            Some(_) => Some(self.turn_ring()),
+            // The provider had no more a moment ago.
+            None if has_some && self.copies == 0 && self.fetched.fell_short() => None,
+            None => self.turn_verbs(wanted),
         }
+    }
+
+    #[inline(never)]
+    fn turn_verbs(&mut self, wanted: usize) -> Option<bool> {
+        self.fetch(wanted);
+        // After that: a control message that a completion depends on was sent before it.
+        if self.shared.slow_path().bits() != SlowPath::VERBS.bits() {
+            return Some(false);
+        }
+        self.floor = 0;
+        (self.copies != 0).then_some(true)
+    }
+
+    #[inline(never)]
+    fn turn_ring(&mut self) -> bool {
         if self.index != self.shared.space.consumed() {
             self.release();
         }
         self.seek();
-        Some(self.next != self.end || self.aim())
+        self.next != self.end || self.aim()
     }
 
     /// On verbs, takes up to `wanted` work completions from the provider if none is left.
     #[inline(always)]
     pub(super) fn fetch(&mut self, wanted: usize) {
-        if let Some(cq) = self.shared.verbs().filter(|_| self.copies == 0) {
+        if self.copies != 0 {
+            cold();
+        } else if let Some(cq) = self.shared.verbs() {
             self.copies = self.fetched.fill(cq, wanted);
             self.index += self.copies as u64;
         }
@@ -403,13 +413,13 @@ impl Poller {
             unsafe {
                 if entry.is_sent(diff) {
                     let step = self.retire_plain(cqe, entry, Kind::Sent, diff);
-return Some(self.finish(step, Self::advance, convert));
+                    return Some(self.finish(step, Self::advance, convert));
                 } else if entry.is_received(diff) {
                     let step = self.retire_plain(cqe, entry, Kind::Received, diff);
-return Some(self.finish(step, Self::advance, convert));
+                    return Some(self.finish(step, Self::advance, convert));
                 } else if entry.is_other_receive(diff) {
                     let step = self.retire_plain(cqe, entry, Kind::OtherReceive, diff);
-return Some(self.finish(step, Self::advance, convert));
+                    return Some(self.finish(step, Self::advance, convert));
                 } else if OpOwn(diff as u8).opcode() == CqeOpcode::INVALID {
                     return None;
                 } else if diff & tail::FORMAT != tail::FORMAT
@@ -445,12 +455,17 @@ return Some(self.finish(step, Self::advance, convert));
         unsafe {
             if self.record.is_some() {
                 let found = self.run.decode(&self.table, self.copies);
-let step = self.retire(found, || self.run.arrival(found.entry), Entry::gated_for);
+                let step = self.retire(found, || self.run.arrival(found.entry), Entry::gated_for);
                 return self.finish(step, consume, convert);
             }
             let wc = self.fetched.wc(self.copies);
-let Some(found) = verbs::decode(&self.table, wc) else { return Step::Unresolved };
-            let step = self.retire(found, #[inline(always)] || verbs::arrival(wc, found.entry.carrier), Entry::gated_for);
+            let Some(found) = verbs::decode(&self.table, wc) else { return Step::Unresolved };
+            let step = self.retire(
+                found,
+                #[inline(always)]
+                || verbs::arrival(wc, found.entry.carrier),
+                Entry::gated_for,
+            );
             self.finish(step, consume, convert)
         }
     }
@@ -527,11 +542,13 @@ let Some(found) = verbs::decode(&self.table, wc) else { return Step::Unresolved 
         let Found { entry, kind, offset, .. } = found;
         match kind {
             // SAFETY: passed on to the caller.
-            Kind::Received => unsafe { found.received(queue(entry, kind), false, arrival) }.map_or(Step::Unresolved, Step::Consumed),
+            Kind::Received => unsafe { found.received(queue(entry, kind), false, arrival) }
+                .map_or(Step::Unresolved, Step::Consumed),
             Kind::OtherReceive => {
                 // SAFETY: passed on to the caller.
-let received = unsafe { found.received(queue(entry, kind), arrival().is_write(), arrival) };
-let Some(completion) = received else { return Step::Unresolved };
+                let received =
+                    unsafe { found.received(queue(entry, kind), arrival().is_write(), arrival) };
+                let Some(completion) = received else { return Step::Unresolved };
                 self.add_credits(u64::from(entry.lacks_credits).wrapping_neg());
                 Step::Consumed(completion)
             }
