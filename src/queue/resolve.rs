@@ -204,6 +204,8 @@ impl Poller {
     fn read_messages(&mut self) -> bool {
         while self.shared.slow_path().contains(SlowPath::MESSAGES) {
             self.hold();
+            // A stopped queue has completions that do not come from the provider.
+            self.fetched.expect_more();
             match &self.flush {
                 Some((due, _)) if *due > self.consumed() => break,
                 Some((_, flush))

@@ -154,6 +154,11 @@ impl Fetched {
         self.len < self.room
     }
 
+    /// Keeps a shortfall from ending the poll.
+    pub(crate) fn expect_more(&mut self) {
+        self.room = 0;
+    }
+
     /// With its timestamp.
     pub(crate) fn get(&self, left: usize) -> (&ibv_wc, u64) {
         (&self.wcs[self.len - left], self.stamps[self.len - left])
