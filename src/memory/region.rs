@@ -338,6 +338,6 @@ impl Sink<'_> {
     /// The refusal of a sink that the CPU cannot write, by a queue whose data may arrive inside CQEs.
     pub(crate) const UNREACHABLE: PostError = PostError::Unsupported(
         "this queue may put data inside a CQE, from where it cannot be copied to opaque memory: \
-         create it without scatter-to-CQE, and say so when adopting it",
+         create it without scatter-to-CQE, and say so when adopting it; on an SRQ use receive_raw",
     );
 }

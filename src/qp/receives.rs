@@ -33,6 +33,9 @@ macro_rules! receives {
 
             /// Posts a receive into a range of a region. If the region is dropped, it is kept until the
             /// receive has been polled.
+            ///
+            /// On the direct path, an SRQ and a QP with scatter-to-CQE refuse an [opaque](crate::Opaque)
+            /// region, since the CPU may have to copy the message there.
             #[inline]
             pub fn receive_into(&mut self, id: u64, sink: Sink<'_>) -> Result<(), PostError> {
                 self.receives()?.push_sink(id, sink)?;

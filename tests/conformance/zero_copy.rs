@@ -1,6 +1,6 @@
 //! Messages of several packets: ranges of a send buffer, and receives into ranges of a region.
 
-use mlx5_direct::{PostError, Rc, Refused, SendBuffer, Status, Ud};
+use mlx5_direct::{PostError, QpState, Rc, Refused, SendBuffer, Status, Ud};
 
 use crate::support::*;
 use crate::teardown::in_every_order;
@@ -10,9 +10,11 @@ cases!([direct, verbs, softroce]:
     a_send_buffer_is_in_flight_until_every_qp_is_done_with_it,
     a_range_that_is_refused_or_taken_back_is_not_in_flight,
     stopping_a_qp_ends_the_flight,
+    a_failure_ends_the_flight_when_the_last_range_is_polled,
     a_send_buffer_that_is_dropped_in_flight_is_freed_later,
     a_region_that_is_dropped_waits_only_for_its_own_receives,
     a_receive_into_a_region_is_checked,
+    opaque_memory_is_refused_where_a_message_may_arrive_inside_its_cqe,
 );
 cases!([direct, verbs]:
     a_send_buffer_drops_in_every_order_while_in_flight,
@@ -118,6 +120,13 @@ fn stopping_a_qp_ends_the_flight(rig: &Rig) {
     assert_eq!(outcomes(&a.take(1)), [(1, Some(Status::Flushed))]);
     assert!(!message.is_in_flight());
 
+    let (End { mut qp, mut cq }, _b) = rig.rc(|qp| qp);
+    qp.send().id(2).range(&mut message, ..).unwrap();
+    qp.ring();
+    drop(qp);
+    assert!(!message.is_in_flight());
+    assert_eq!(outcomes(&take(&mut cq, 1)), [(2, Some(Status::Flushed))]);
+
     // With its CQ gone, nothing could be polled.
     let (End { mut qp, cq }, _b) = rig.rc(|qp| qp);
     qp.send().range(&mut message, ..).unwrap();
@@ -126,6 +135,28 @@ fn stopping_a_qp_ends_the_flight(rig: &Rig) {
     assert!(message.is_in_flight());
     drop(qp);
     assert!(message.get_mut().is_some());
+}
+
+fn a_failure_ends_the_flight_when_the_last_range_is_polled(rig: &Rig) {
+    let (mut message, (mut a, mut b)) = (message(rig, b"again"), rig.rc(|qp| qp));
+    let forged = crate::failures::forged(rig);
+    (0..3).for_each(|id| a.write(forged).id(id).range(&mut message, ..).unwrap());
+    a.ring();
+    for status in [Status::RemoteAccess, Status::Flushed, Status::Flushed] {
+        assert!(message.is_in_flight());
+        assert_eq!(a.one().result().unwrap_err().status(), status);
+    }
+    assert_eq!(a.send().range(&mut message, ..), Err(PostError::WrongState(QpState::Failed)));
+    message.get_mut().unwrap()[0] = b'A';
+
+    a.reset().unwrap();
+    b.reset().unwrap();
+    connect(&mut a, &mut b);
+    b.receive(0, rig.buffer(8)).unwrap();
+    a.send().range(&mut message, ..).unwrap();
+    assert!(message.is_in_flight());
+    a.finish();
+    assert_eq!((contents(&b.one()), message.is_in_flight()), (b"Again".to_vec(), false));
 }
 
 fn a_send_buffer_that_is_dropped_in_flight_is_freed_later(rig: &Rig) {
@@ -194,6 +225,28 @@ fn a_receive_into_a_region_is_checked(rig: &Rig) {
     let failed = b.one();
     assert_eq!((failed.id(), failed.result().is_err()), (1, true));
     assert_eq!([bytes_at(&inbox, 0, 4), bytes_at(&inbox, 8, 4)], [[0; 4]; 2]);
+}
+
+#[allow(unsafe_code)]
+fn opaque_memory_is_refused_where_a_message_may_arrive_inside_its_cqe(rig: &Rig) {
+    let inbox = rig.target(8);
+    let handle = std::ptr::NonNull::new(inbox.as_raw()).unwrap();
+    // SAFETY: the original is dropped last, and is never lent as a slice.
+    let opaque = unsafe { rig.pd.adopt_region(handle, inbox.iova()) }.unwrap();
+    let (mut a, mut b) = rig.rc(|qp| qp);
+    b.receive_into(0, opaque.sink(2..).unwrap()).unwrap();
+    a.send().inline(b"opaque").unwrap();
+    a.finish();
+    assert_eq!((b.one().result(), bytes_at(&inbox, 2, 6)), (Ok(6), b"opaque".to_vec()));
+
+    let mut srq = rig.pd.srq(&a.cq).build().unwrap();
+    let (mut qp, sink) = (rig.end::<Rc>(|qp| qp.scatter_to_cqe(true)), || opaque.sink(..).unwrap());
+    for posted in [qp.receive_into(0, sink()), srq.receive_into(0, sink())] {
+        match rig.way {
+            Way::Direct => assert_mentions(posted.unwrap_err(), &["scatter-to-CQE", "SRQ"]),
+            _ => posted.unwrap(),
+        }
+    }
 }
 
 fn a_message_inside_its_cqe_reaches_its_range(rig: &Rig) {

@@ -2,7 +2,7 @@
 
 use mlx5_direct::{
     Address, CompletionQueue, Dc, DcTarget, Destination, Error, ErrorKind, Mtu, Operation,
-    PostError, QpBuilder, QpState, RemoteRegion, Route, SharedReceiveQueue, Status,
+    PostError, PostSend, QpBuilder, QpState, RemoteRegion, Route, SharedReceiveQueue, Status,
 };
 use mlx5_emulator::{Emulator, Fault, LinkLayer};
 
@@ -22,6 +22,7 @@ cases!([direct]:
     a_send_waits_for_a_receive_or_fails_without_rnr_retries,
     a_lost_acknowledgement_repeats_no_atomic,
     a_chain_to_several_targets_is_taken_whole_or_not_at_all,
+    one_function_posts_to_an_initiator_and_to_its_chain,
     a_destination_may_be_dropped_before_the_ring,
     an_address_carries_its_key_as_text_and_as_bytes,
     targets_on_one_port_share_an_address_handle,
@@ -230,6 +231,22 @@ fn a_chain_to_several_targets_is_taken_whole_or_not_at_all(rig: &Rig) {
         servers.each_mut().map(|server| contents(&one(&mut server.cq))),
         [&b"one"[..], b"other"]
     );
+}
+
+fn one_function_posts_to_an_initiator_and_to_its_chain(rig: &Rig) {
+    fn post(
+        queue: &mut impl PostSend<Dc>,
+        to: &Destination<Dc>,
+        at: RemoteRegion,
+    ) -> Result<(), PostError> {
+        queue.to(to).write(at).inline(b"dc")
+    }
+    let (mut a, server, memory) = (initiator(rig), Server::new(rig), rig.target(4));
+    let to = server.from(&a);
+    post(&mut a.qp, &to, memory.remote()).unwrap();
+    a.try_chain(|chain| post(chain, &to, memory.remote().at(2))).unwrap();
+    a.finish();
+    assert_eq!(bytes_at(&memory, 0, 4), b"dcdc");
 }
 
 fn a_destination_may_be_dropped_before_the_ring(rig: &Rig) {
