@@ -115,9 +115,10 @@ impl Default for Half {
 }
 
 impl Half {
+    /// With 0 for `half_bytes`, the turn stays where it is for the other QPs of a shared register.
     #[inline(always)]
-    fn take_turn(&mut self) -> usize {
-        self.0 ^= HALF_BYTES as u32;
+    fn take_turn(&mut self, half_bytes: usize) -> usize {
+        self.0 ^= half_bytes as u32;
         self.0 as usize
     }
 }
@@ -137,8 +138,7 @@ pub enum Threads {
 #[derive(Clone, Copy)]
 pub(crate) struct Register {
     base: NonNull<u8>,
-    /// If not, only 8-byte doorbells to the first half may be used.
-    /// [`HALF_BYTES`], or 0 if it has no BlueFlame.
+    /// [`HALF_BYTES`], or 0 if only 8-byte doorbells to the first half may be used.
     half_bytes: usize,
 }
 
@@ -163,7 +163,7 @@ impl Register {
     /// it already.
     #[inline(always)]
     pub(crate) fn ring(self, half: &mut Half, ring: Ring, offset: usize) {
-        let to = self.base.as_ptr().wrapping_add(half.take_turn() & self.half_bytes);
+        let to = self.base.as_ptr().wrapping_add(half.take_turn(self.half_bytes) & self.half_bytes);
         write_combining_barrier();
         // SAFETY: `to` starts a half, and the block is inside the ring.
         unsafe { to.cast::<u64>().write_volatile(ring.block(offset).cast::<u64>().read()) };
@@ -183,7 +183,7 @@ impl Register {
         len: usize,
         threads: Threads,
     ) {
-        let to = self.base.as_ptr().wrapping_add(half.take_turn());
+        let to = self.base.as_ptr().wrapping_add(half.take_turn(HALF_BYTES));
         write_combining_barrier();
         for done in (0..HALF_BYTES).step_by(WQEBB_BYTES) {
             // SAFETY: `to` starts a half, and the copy ends with it at the latest.
