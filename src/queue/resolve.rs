@@ -207,7 +207,7 @@ impl Poller {
         while self.shared.slow_path().contains(SlowPath::MESSAGES) {
             self.hold();
             // A stopped queue has completions that do not come from the provider.
-            self.fetched.expect_more();
+            self.fetched.iter_mut().for_each(|fetched| fetched.expect_more());
             match &self.flush {
                 Some((due, _)) if *due > self.consumed() => break,
                 Some((_, flush))
