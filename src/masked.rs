@@ -35,7 +35,7 @@ impl<'q> Writer<'q> {
         remote: RemoteRegion,
         (operands, more): (Segment, Option<Segment>),
     ) -> Request<'q, kind::Atomic> {
-        let both = self.context().limits.offloads.masked;
+        let both = self.sq.limits.offloads.masked;
         let (replies, opmod) = match is_wide::<W>() {
             true => (both.wide, MaskedAtomic::OPMOD_64),
             false => (both.narrow, MaskedAtomic::OPMOD_32),

@@ -4,7 +4,7 @@
 //! jump. Each has the safety contract of `mlx5d_qp_post`.
 
 use std::ffi::c_int;
-use std::{hint, ptr};
+use std::ptr;
 
 use mlx5_direct::QueuePair;
 
@@ -107,8 +107,6 @@ unsafe extern "C" fn post_chain<T: Opcodes>(
         qp.try_chain(
             #[inline(always)]
             |chain| {
-                // A request of any kind needs all the registers, so the chain is better kept in memory.
-                let chain = hint::black_box(chain);
                 for send in sends {
                     // SAFETY: passed on to the caller. The request is one of those from `first`.
                     unsafe {

@@ -57,7 +57,7 @@ impl<'q> Wqe<'q> {
     #[inline(always)]
     fn require_checksums(&mut self) {
         let none = "the device has no checksum offload: see Feature::ChecksumOffload";
-        self.require(self.context().limits.offloads.checksums, PostError::Unsupported(none));
+        self.require(self.sq.limits.offloads.checksums, PostError::Unsupported(none));
     }
 }
 
@@ -80,7 +80,7 @@ macro_rules! frames {
             mss: u16,
         ) -> Request<'q, kind::Payload> {
             let writer = self.writer();
-            let max_tso = writer.context().limits.offloads.max_tso;
+            let max_tso = writer.sq.limits.offloads.max_tso;
             let room = i64::from(max_tso).saturating_add(headers.len() as i64);
             let mut wqe = writer.start(Operation::Send, Opcode::TSO, room, &[]);
             let none = PostError::Unsupported("the QP has no TSO: build it with tso()");
@@ -95,7 +95,7 @@ macro_rules! frames {
         pub fn send_frames(&mut self) -> Request<'_, kind::Frames> {
             let mut wqe = Wqe::frame(self.writer(), Opcode::ENHANCED_MPSW);
             let none = "the QP has no multi-packet send: build it with multi_packet()";
-            wqe.require(wqe.context().limits.offloads.multi_packet, PostError::Unsupported(none));
+            wqe.require(wqe.sq.limits.offloads.multi_packet, PostError::Unsupported(none));
             Request { wqe, kind: kind::Frames { checksums: ChecksumFlags::empty() } }
         }
     };

@@ -14,9 +14,7 @@ use super::{Dice, world::Owner};
 use crate::atomics::AtomicReplies;
 use crate::domain::DomainId;
 use crate::mmio::{Half, Register, Threads};
-use crate::queue::{
-    Cursor, Doorbell, Reservation, Ringer, Role, SendLimits, SendQueue, WorkQueue, Writer,
-};
+use crate::queue::{Doorbell, Reservation, Ringer, Role, SendLimits, SendQueue, WorkQueue, Writer};
 use crate::{Buffer, Operation, PostError, QpState, Refused, WqeTrace};
 
 const HALF_BYTES: usize = 256;
@@ -239,11 +237,12 @@ impl Sender {
         let (before, signaled_end) = (model.requests.len(), model.signaled_end);
         let start = books.queues[model.queue].counters.posted;
         let (len, stubborn, called_off) = (dice.within(0..=9), dice.one_in(2), dice.one_in(4));
-        let build = |chain: &mut Cursor| {
+        let build = |chain: &mut SendQueue| {
             ran = true;
             for _ in 0..len {
                 let request = model.roll(books, dice);
-                match model.post(books, chain.writer(), request, Some((start, signaled_end))) {
+                match model.post(books, chain.chain_writer(), request, Some((start, signaled_end)))
+                {
                     Err(refused) if !stubborn => {
                         let (error, buffer) = (refused.error(), refused.into_buffer());
                         refused_keys = plain::keys(buffer.as_ref());

@@ -4,30 +4,30 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::QueuePair;
-use crate::queue::{Cursor, Writer};
+use crate::queue::{SendQueue, Writer};
 use crate::{PostError, Refused};
 
 /// A QP inside [`chain`](QueuePair::chain), with the same operations.
 pub struct Chain<'q, T> {
-    cursor: &'q mut Cursor,
+    sq: &'q mut SendQueue,
     transport: PhantomData<T>,
 }
 
 impl<'q, T> Chain<'q, T> {
     #[inline(always)]
-    pub(crate) fn new(cursor: &'q mut Cursor) -> Self {
-        Self { cursor, transport: PhantomData }
+    pub(crate) fn new(sq: &'q mut SendQueue) -> Self {
+        Self { sq, transport: PhantomData }
     }
 
     #[inline(always)]
     pub(crate) fn writer(&mut self) -> Writer<'_> {
-        self.cursor.writer()
+        self.sq.chain_writer()
     }
 }
 
 impl<T> fmt::Debug for Chain<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Chain").field("qpn", &self.cursor.qpn()).finish_non_exhaustive()
+        f.debug_struct("Chain").field("qpn", &self.sq.queue().qpn).finish_non_exhaustive()
     }
 }
 
@@ -44,7 +44,7 @@ impl<T, R> QueuePair<T, R> {
     ) -> Result<V, Refused> {
         self.core.sq.chain(
             #[inline(always)]
-            |cursor| build(&mut Chain::new(cursor)),
+            |sq| build(&mut Chain::new(sq)),
             Refused::after,
         )
     }
@@ -58,7 +58,7 @@ impl<T, R> QueuePair<T, R> {
     ) -> Result<V, E> {
         self.core.sq.chain(
             #[inline(always)]
-            |cursor| build(&mut Chain::new(cursor)),
+            |sq| build(&mut Chain::new(sq)),
             |error, _buffers| error,
         )
     }

@@ -91,7 +91,7 @@ impl Core {
         };
         if self.settings.transport == Transport::Rc {
             attr.qp_access_flags |= IBV_ACCESS_REMOTE_READ;
-            if self.sq.context().limits.has_atomics() {
+            if self.sq.limits.has_atomics() {
                 attr.qp_access_flags |= IBV_ACCESS_REMOTE_ATOMIC;
             }
         }
@@ -233,7 +233,7 @@ impl Core {
             let timeout = Duration::from_millis(if device.mlx5().is_some() { 1000 } else { 20 });
             device.events().await_last_wqe(self.address.qpn(), timeout);
         }
-        self.sq.context().reservation.cq.collect();
+        self.sq.reservation.cq.collect();
         self.receives.cq.collect();
         match self.raw.set_state(IBV_QPS_RESET) {
             Err(error) if !device.is_removed(&error) => return Err(error),
@@ -253,7 +253,7 @@ impl Core {
     pub(super) fn abort(&mut self, cause: Option<Failure>) -> Result<()> {
         self.state().fail(cause);
         self.stop()?;
-        self.sq.context().reservation.flush();
+        self.sq.reservation.flush();
         self.receives.flush();
         Ok(())
     }
@@ -298,7 +298,7 @@ impl Drop for Core {
             // The device may still use the buffers and the rings, and its CQEs carry the QP's
             // number, so none of them may be reused.
             std::mem::forget(self.raw.clone());
-            self.sq.context().reservation.abandon();
+            self.sq.reservation.abandon();
             self.receives.abandon();
             self.settings.srq.iter().for_each(|srq| srq.reservation.abandon());
         } else if self.taken.is_some() {

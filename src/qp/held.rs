@@ -29,7 +29,7 @@ impl QueuePair<Rc> {
 
     fn queue(&self, direction: Direction) -> Option<&Arc<WorkQueue>> {
         match direction {
-            Direction::Send => Some(self.core.sq.context().queue()),
+            Direction::Send => Some(self.core.sq.queue()),
             Direction::Recv => self.core.rq.as_ref().map(|rq| &rq.reservation.queue),
         }
     }

@@ -177,10 +177,11 @@ macro_rules! payloads {
 
             /// Posts a range of a send buffer's contents, which stays with the caller.
             #[inline(always)]
-            pub fn range(self, buffer: &mut SendBuffer, range: impl RangeBounds<usize>) -> Result<(), PostError> {
-                let (queue, end) = (self.wqe.context().queue(), self.wqe.seq() + 1);
+            pub fn range(mut self, buffer: &mut SendBuffer, range: impl RangeBounds<usize>) -> Result<(), PostError> {
                 let slice = buffer.slice(range).or_else(|error| self.wqe.refuse(error))?;
-                self.gather(&[slice]).map(|()| buffer.note(queue, end))
+                Request { wqe: self.wqe.reborrow(), kind: self.kind }.gather(&[slice])?;
+                buffer.note(self.wqe.sq.queue(), self.wqe.sq.seq());
+                Ok(())
             }
 
             /// Posts raw addresses.
@@ -212,7 +213,7 @@ impl Request<'_, kind::Read> {
     #[inline(always)]
     pub fn scatter(self, list: &[Sink<'_>]) -> Result<(), PostError> {
         list.iter().try_for_each(|sink| self.wqe.check_domain(sink.slice.domain))?;
-        if self.wqe.context().takes_scatter && list.iter().any(|sink| sink.host == 0) {
+        if self.wqe.sq.takes_scatter && list.iter().any(|sink| sink.host == 0) {
             return self.wqe.refuse(Sink::UNREACHABLE);
         }
         // SAFETY: a sink's memory is never lent to Rust code, and is kept while it is borrowed.

@@ -63,7 +63,7 @@ impl<'q> Writer<'q> {
 
     #[inline(always)]
     fn plain_atomic(&self) -> kind::Atomic {
-        let replies = self.context().limits.atomics;
+        let replies = self.sq.limits.atomics;
         kind::Atomic { bytes: size_of::<u64>() as u8, replies }
     }
 

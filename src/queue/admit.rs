@@ -7,12 +7,12 @@
 
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, Transport};
 
+use super::SendQueue;
 use super::slot::{Held, Metadata};
 use super::wqe::{DEFERRED, inline_bytes};
-use super::{Cursor, SendContext};
 use crate::{PostError, QpState, Refused};
 
-impl Cursor {
+impl SendQueue {
     /// Posts the WQE at `start`, whose message is longer than its `room`, or refuses it.
     ///
     /// # Safety
@@ -27,81 +27,73 @@ impl Cursor {
         metadata: Metadata,
         held: Held,
     ) -> Result<(), Refused> {
-        let (context, seq) = (self.context(), self.producer.seq);
-        if let Err(error) = context.admit(seq, self.chain_start, len, room) {
+        let seq = self.seq();
+        if let Err(error) = self.admit(len, room) {
             return Err(Refused::new(error, held.into_buffer()));
         }
         // SAFETY: passed on to the caller.
         let ctrl = unsafe { &mut *start.cast::<CtrlSeg>() };
-        if seq + 1 - self.producer.signaled_end >= context.signal_interval.get() {
+        if seq + 1 - self.producer.signaled_end >= self.signal_interval {
             ctrl.flags |= CtrlFlags::SIGNALED;
         }
         // A full fence holds the request back until the UMR is done too.
-        if context.after_umr.get() == Some(seq) && !ctrl.flags.contains(CtrlFlags::FENCE) {
+        if self.after_umr == Some(seq) && !ctrl.flags.contains(CtrlFlags::FENCE) {
             ctrl.flags |= CtrlFlags::SMALL_FENCE;
         }
         let (flags, bytes, is_umr) =
             (ctrl.flags, ctrl.ds() * DS_BYTES, ctrl.opcode() == Opcode::UMR);
         // SAFETY: the queue has room for the request, and the staging area is apart from the ring.
         unsafe {
-            if start == context.staging() {
+            if start == self.staging() {
                 self.ring.write(self.producer.offset, std::slice::from_raw_parts(start, bytes));
             }
             self.advance(self.ring.block(self.producer.offset), bytes, flags, metadata, held);
         }
-        let forced = self.producer.signaled_end + context.signal_interval.get() - 1;
-        self.producer.limit = if is_umr { 0 } else { forced.min(context.reservation.end()) };
+        let forced = self.producer.signaled_end + self.signal_interval - 1;
+        self.producer.limit = if is_umr { 0 } else { forced.min(self.reservation.end()) };
         if is_umr {
-            context.after_umr.set(Some(seq + 1));
+            self.after_umr = Some(seq + 1);
         }
         Ok(())
     }
-}
 
-impl SendContext {
     /// Remembers the room of a request whose own is about to be [`DEFERRED`].
     #[inline(always)]
-    pub(super) fn defer(&self, room: i64) {
-        self.deferred_room.set(room);
-        self.fault.set(None);
+    pub(super) fn defer(&mut self, room: i64) {
+        self.deferred_room = room;
+        self.fault = None;
     }
 
     #[inline(always)]
-    pub(super) fn note_fault(&self, room: i64, fault: PostError) {
+    pub(super) fn note_fault(&mut self, room: i64, fault: PostError) {
         if room != DEFERRED {
             self.defer(room);
         }
-        if self.fault.get().is_none() {
-            self.fault.set(Some(fault));
+        if self.fault.is_none() {
+            self.fault = Some(fault);
         }
     }
 
     /// The longest message that a request's target takes.
     fn real(&self, room: i64) -> i64 {
-        if room == DEFERRED { self.deferred_room.get() } else { room }
+        if room == DEFERRED { self.deferred_room } else { room }
     }
 
-    /// The refusal of the request `seq`: `error`, unless an earlier fault is known.
+    /// The refusal of the next request: `error`, unless an earlier fault is known.
     #[cold]
     #[inline(never)]
-    pub(super) fn refusal(&self, seq: u64, room: i64, error: PostError) -> PostError {
-        self.give_back(seq);
-        self.fault.get().filter(|_| room == DEFERRED).unwrap_or(error)
+    pub(super) fn refusal(&self, room: i64, error: PostError) -> PostError {
+        self.give_back(self.seq());
+        self.fault.filter(|_| room == DEFERRED).unwrap_or(error)
     }
 
-    /// Decides whether the queue takes the request `seq`. Asking again gives the same answer.
+    /// Decides whether the queue takes the next request. Asking again gives the same answer.
     #[cold]
-    #[inline]
-    pub(super) fn admit(
-        &self,
-        seq: u64,
-        chain_start: u64,
-        len: u64,
-        room: i64,
-    ) -> Result<(), PostError> {
-        let (reservation, state) = (&self.reservation, &self.queue().state);
+    pub(super) fn admit(&self, len: u64, room: i64) -> Result<(), PostError> {
+        let Self { reservation, state, .. } = self;
+        let (seq, chain_start) = (self.seq(), self.chain_start.signaled_end);
         let error = if room == DEFERRED
-            && let Some(fault) = self.fault.get()
+            && let Some(fault) = self.fault
         {
             fault
         } else if len != 0 && len.cast_signed() > self.real(room) {
@@ -124,7 +116,7 @@ impl SendContext {
         } else {
             PostError::ChainTooLong
         };
-        Err(self.refusal(seq, room, error))
+        Err(self.refusal(room, error))
     }
 
     /// Gives back what the requests from `seq` on have taken, since they were not posted after all.

@@ -62,17 +62,12 @@ impl SendQueue {
     /// [`SendQueue::ring_all`]. Gives whether it is done.
     #[inline(always)]
     pub(crate) fn ring(&mut self, half: &mut Half, threads: Threads) -> bool {
-        let Producer { offset, last, .. } = self.cursor.producer;
+        let Producer { offset, last, .. } = self.producer;
         if last == self.ringing.rung {
             if offset - last <= self.ringing.copy_limit {
                 // SAFETY: a WQE has bytes, so the limit is not 0, and is that of the doorbell.
                 unsafe {
-                    self.copy(
-                        self.ringing.inline.unwrap_unchecked(),
-                        self.cursor.producer,
-                        half,
-                        threads,
-                    )
+                    self.copy(self.ringing.inline.unwrap_unchecked(), self.producer, half, threads)
                 };
                 return true;
             }
@@ -80,7 +75,7 @@ impl SendQueue {
             return true;
         }
         let Some(doorbell) = self.ringing.inline else { return false };
-        self.announce(doorbell, self.cursor.producer, half);
+        self.announce(doorbell, self.producer, half);
         true
     }
 
@@ -97,27 +92,27 @@ impl SendQueue {
         self.publish(end, doorbell.record);
         // SAFETY: passed on to the caller.
         unsafe {
-            doorbell.register.copy(half, self.cursor.ring, end.last, end.offset - end.last, threads)
+            doorbell.register.copy(half, self.ring, end.last, end.offset - end.last, threads)
         };
     }
 
     #[inline(always)]
     fn announce(&mut self, doorbell: Doorbell, end: Producer, half: &mut Half) {
         self.publish(end, doorbell.record);
-        doorbell.register.ring(half, self.cursor.ring, end.last);
+        doorbell.register.ring(half, self.ring, end.last);
     }
 
     #[inline(always)]
-    fn advance(&mut self, end: Producer) {
+    fn note_rung(&mut self, end: Producer) {
         self.ringing.rung = end.offset;
         self.ringing.doorbells += 1;
         // The poller must have the requests before the device can complete them.
-        self.queue.set_head(end.seq);
+        self.queue().set_head(end.seq);
     }
 
     #[inline(always)]
     fn publish(&mut self, end: Producer, record: DoorbellRecord) {
-        self.advance(end);
+        self.note_rung(end);
         record.publish(Be32::new(counter(end.offset).into()));
     }
 
@@ -125,23 +120,23 @@ impl SendQueue {
     #[inline(always)]
     pub(crate) fn ring_all(&mut self, half: &mut Half) -> Result<(), Rejected> {
         match self.ringing.tracer {
-            None => self.hand_over(self.cursor.producer, half),
+            None => self.hand_over(self.producer, half),
             Some(_) => self.ring_until(self.seq(), half),
         }
     }
 
     /// Hands the device the requests before `seq` that it lacks.
     pub(crate) fn ring_until(&mut self, seq: u64, half: &mut Half) -> Result<(), Rejected> {
-        let end = self.walk(self.queue.head(), seq);
+        let end = self.walk(self.queue().head(), seq);
         self.hand_over(end, half)
     }
 
     #[inline(always)]
     fn hand_over(&mut self, end: Producer, half: &mut Half) -> Result<(), Rejected> {
-        let (first, offset) = (self.queue.head(), self.ringing.rung);
+        let (first, offset) = (self.queue().head(), self.ringing.rung);
         match &mut self.ringing.ringer {
             _ if first == end.seq => {}
-            Ringer::Verbs(_) => self.advance(end),
+            Ringer::Verbs(_) => self.note_rung(end),
             &mut Ringer::Direct(doorbell) => {
                 match end.last == offset && end.offset - offset <= doorbell.register.copy_limit() {
                     // SAFETY: that was just checked.
@@ -160,12 +155,13 @@ impl SendQueue {
     /// panic, and then all this is done again.
     fn walk(&mut self, first: u64, seq: u64) -> Producer {
         let offset = self.ringing.rung;
-        let mut end = Producer { seq, offset, ..self.cursor.producer };
+        let mut end = Producer { seq, offset, ..self.producer };
         for _ in first..seq {
-            if let Some(tracer) = &mut self.ringing.tracer {
-                tracer(&self.cursor.trace(end.offset));
+            let trace = self.ringing.tracer.is_some().then(|| self.trace(end.offset));
+            if let Some((tracer, trace)) = self.ringing.tracer.as_mut().zip(trace) {
+                tracer(&trace);
             }
-            (end.last, end.offset) = (end.offset, self.cursor.after(end.offset));
+            (end.last, end.offset) = (end.offset, self.after(end.offset));
         }
         end
     }

@@ -33,7 +33,7 @@ pub(crate) use poll::Poller;
 pub(crate) use recv::{Publisher, RecvLayout, RecvQueue};
 pub use reservation::QueueCounters;
 pub(crate) use reservation::Reservation;
-pub(crate) use send::{Cursor, SendContext, SendQueue};
+pub(crate) use send::SendQueue;
 pub(crate) use slot::SlotFlags;
 pub(crate) use space::{Accounting, CqSpace};
 pub use state::QpState;

@@ -4,7 +4,6 @@
 
 use std::cell::{Cell, UnsafeCell};
 use std::num::NonZeroUsize;
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, Opcode, Transport, WQEBB_BYTES, wqebbs};
@@ -48,27 +47,146 @@ impl Producer {
     }
 }
 
-/// All that a post reads or writes of its queue. A chain works on a copy, which the compiler can keep
-/// in registers, and which can be dropped whole. So no call may get a cursor's address.
-#[derive(Clone, Copy)]
-pub(crate) struct Cursor {
+#[repr(C, align(64))]
+struct Block(UnsafeCell<[u8; WQEBB_BYTES]>);
+
+/// The fields that every post uses come first, so that they share cache lines.
+#[repr(C, align(64))]
+pub(crate) struct SendQueue {
     pub(super) producer: Producer,
     pub(super) ring: Ring,
     /// The last place in the ring where the largest WQE ends before the ring does.
     pub(super) last_start: usize,
     /// Where the slot of a WQEBB at address 0 would be. A slot is half a WQEBB.
     slot_origin: *const Slot,
-    context: NonNull<SendContext>,
-    /// In a chain, `signaled_end` at its start. Otherwise above every sequence number.
-    pub(super) chain_start: u64,
+    pub(super) state: Arc<SharedState>,
+    /// The QP's number, as it lies in the first word of a control segment.
+    pub(super) qpn_bits: u64,
+    /// That of the destinations that need no more thought. On verbs, none has it.
+    pub(super) direct_origin: Origin,
+    /// Every queue takes one SGE, and these types let a list of one skip the test.
+    pub(super) sges: NonZeroUsize,
+    pub(super) read_sges: NonZeroUsize,
+    pub(crate) domain: DomainId,
+    pub(crate) limits: SendLimits,
+    pub(crate) takes_scatter: bool,
+    /// On verbs, requests refer to the provider's objects.
+    pub(crate) is_verbs: bool,
+    pub(super) transport: Transport,
+    pub(super) ringing: Ringing,
+    pub(crate) reservation: Reservation,
+    /// That of the destinations that this QP makes.
+    pub(super) origin: Origin,
+    /// The size of the largest WQE.
+    pub(super) wqe_bytes: usize,
+    /// In a chain, the producer at its start. Otherwise, `signaled_end` is above every sequence number.
+    pub(super) chain_start: Producer,
+    /// Only a CQE frees slots, so one request in this many is signalled whether asked or not.
+    pub(super) signal_interval: u64,
+    /// The request that follows the newest UMR.
+    pub(super) after_umr: Option<u64>,
+    /// The requests before this have taken a credit.
+    pub(super) credit_end: Cell<u64>,
+    /// The real room of the request whose own is [`DEFERRED`](super::wqe::DEFERRED), and its first fault.
+    pub(super) deferred_room: i64,
+    pub(super) fault: Option<PostError>,
+    /// Room for the largest WQE.
+    staging: Box<[Block]>,
+    /// Where [`SendQueue::offset_of`] last ended.
+    found: Cell<usize>,
+    /// The sequence number of the first request since the last reset.
+    first: u64,
 }
 
-impl Cursor {
-    /// The result does not borrow the cursor, and must not outlive its queue.
+// SAFETY: the slots are kept by the reservation, and only this queue's owner fills them.
+unsafe impl Send for SendQueue {}
+
+impl SendQueue {
+    /// The reservation's queue must have a slot for each WQEBB of `ring`.
+    pub(crate) fn new(
+        ring: Ring,
+        ringer: Ringer,
+        reservation: Reservation,
+        limits: SendLimits,
+        transport: Transport,
+        domain: DomainId,
+    ) -> Self {
+        let ((slots, len), queue) = (reservation.slots(), reservation.queue.clone());
+        assert!(
+            limits.ring_bytes(reservation.depth as u32) <= ring.size(),
+            "a full queue must fit in its ring"
+        );
+        assert!(len * WQEBB_BYTES == ring.size(), "each WQEBB must have a slot");
+        let alone = |inline, sges| SendLimits::largest_ds(transport, inline, sges);
+        assert!(
+            alone(limits.inline, 0).max(alone(0, limits.sges.max(limits.read_sges))) <= limits.ds,
+            "a WQE must have room for each limit"
+        );
+        let [qpn_bits, _]: [u64; 2] =
+            zerocopy::transmute!(CtrlSeg::new(Opcode::NOP, 0, queue.qpn, 0, CtrlFlags::empty(), 0));
+        let is_verbs = matches!(ringer, Ringer::Verbs(_));
+        // On verbs, nothing can stand in for the NOP that signals a raw QP's tail.
+        let signals_all = reservation.takes_credits || transport == Transport::Ethernet && is_verbs;
+        let mtu = if transport == Transport::Ud { limits.message } else { Origin::DC };
+        let producer = Producer::at(queue.head(), 0);
+        Self {
+            producer,
+            ring,
+            last_start: ring.size() - limits.ring_bytes(1),
+            slot_origin: Self::slot_origin(ring, slots),
+            state: queue.state.clone(),
+            qpn_bits,
+            direct_origin: Origin::new(domain, if is_verbs { 0 } else { mtu }),
+            sges: NonZeroUsize::new(limits.sges).unwrap_or(NonZeroUsize::MIN),
+            read_sges: NonZeroUsize::new(limits.read_sges).unwrap_or(NonZeroUsize::MIN),
+            domain,
+            limits,
+            takes_scatter: queue.takes_scatter(),
+            is_verbs,
+            transport,
+            ringing: Ringing::new(ringer),
+            origin: Origin::new(domain, mtu),
+            wqe_bytes: limits.ds * DS_BYTES,
+            chain_start: Producer { signaled_end: u64::MAX, ..producer },
+            signal_interval: if signals_all { 1 } else { reservation.depth.div_ceil(2) },
+            after_umr: None,
+            credit_end: 0.into(),
+            deferred_room: 0,
+            fault: None,
+            staging: (0..wqebbs(limits.ds)).map(|_| Block([0; WQEBB_BYTES].into())).collect(),
+            found: 0.into(),
+            first: producer.seq,
+            reservation,
+        }
+    }
+
     #[inline(always)]
-    pub(super) fn context<'q>(&self) -> &'q SendContext {
-        // SAFETY: a cursor lies in its queue or in a chain that borrows it, and the queue keeps this.
-        unsafe { self.context.as_ref() }
+    pub(crate) fn queue(&self) -> &Arc<WorkQueue> {
+        &self.reservation.queue
+    }
+
+    #[inline(always)]
+    pub(super) fn staging(&self) -> *mut u8 {
+        self.staging.as_ptr().cast_mut().cast()
+    }
+
+    /// The sequence number of the next request.
+    #[inline(always)]
+    pub(crate) fn seq(&self) -> u64 {
+        self.producer.seq
+    }
+
+    #[inline(always)]
+    pub(crate) fn writer(&mut self) -> Writer<'_> {
+        let is_below_limit = self.state.admits(self.producer.seq, self.producer.limit);
+        Writer { sq: self, is_below_limit, via: Via::Peer }
+    }
+
+    /// As [`SendQueue::writer`], in a chain, which has checked the QP's state already.
+    #[inline(always)]
+    pub(crate) fn chain_writer(&mut self) -> Writer<'_> {
+        let is_below_limit = self.producer.seq < self.producer.limit;
+        Writer { sq: self, is_below_limit, via: Via::Peer }
     }
 
     /// The slot of the WQEBB at `offset`.
@@ -89,16 +207,6 @@ impl Cursor {
     /// `slots` must have one for each WQEBB of `ring`.
     fn slot_origin(ring: Ring, slots: SlotsView) -> *const Slot {
         slots.as_ptr().wrapping_byte_sub(ring.block(0).addr() / (WQEBB_BYTES / SLOT_BYTES))
-    }
-
-    /// Starts a request in a chain, which has checked the QP's state already.
-    #[inline(always)]
-    pub(crate) fn writer(&mut self) -> Writer<'_> {
-        Writer {
-            is_below_limit: self.producer.seq < self.producer.limit,
-            cursor: self,
-            via: Via::Peer,
-        }
     }
 
     /// Fills the slot of a WQE of `bytes` with these flags, and moves the producer counter past it.
@@ -136,10 +244,6 @@ impl Cursor {
         producer.offset = offset + ((bytes + WQEBB_BYTES - 1) & !(WQEBB_BYTES - 1));
     }
 
-    pub(crate) fn qpn(&self) -> u32 {
-        self.context().queue().qpn
-    }
-
     /// The offset after the WQE at `offset`.
     pub(super) fn after(&self, offset: usize) -> usize {
         offset + wqebbs(CtrlSeg::from_bytes(self.ring.load(offset)).ds()) * WQEBB_BYTES
@@ -150,164 +254,15 @@ impl Cursor {
             self.ring.to_vec(offset, CtrlSeg::from_bytes(self.ring.load(offset)).ds() * DS_BYTES);
         // SAFETY: this is the poster.
         let id = unsafe { self.slot(offset).metadata() }.id;
-        WqeTrace { id, bytes, transport: self.context().transport }
-    }
-}
-
-#[repr(C, align(64))]
-struct Block(UnsafeCell<[u8; WQEBB_BYTES]>);
-
-/// The part of a send queue that a post reads, or changes only on a rare path.
-#[repr(C, align(64))]
-pub(crate) struct SendContext {
-    /// The QP's number, as it lies in the first word of a control segment.
-    pub(super) qpn_bits: u64,
-    /// The size of the largest WQE.
-    pub(super) wqe_bytes: usize,
-    pub(crate) domain: DomainId,
-    /// That of the destinations that need no more thought. On verbs, none has it.
-    pub(super) direct_origin: Origin,
-    /// That of the destinations that this QP makes.
-    pub(super) origin: Origin,
-    /// Every queue takes one SGE, and these types let a list of one skip the test.
-    pub(super) sges: NonZeroUsize,
-    pub(super) read_sges: NonZeroUsize,
-    /// On verbs, requests refer to the provider's objects.
-    pub(crate) is_verbs: bool,
-    pub(crate) takes_scatter: bool,
-    pub(super) transport: Transport,
-    pub(crate) limits: SendLimits,
-    pub(crate) reservation: Reservation,
-    /// Only a CQE frees slots, so one request in this many is signalled whether asked or not.
-    pub(super) signal_interval: Cell<u64>,
-    /// The request that follows the newest UMR.
-    pub(super) after_umr: Cell<Option<u64>>,
-    /// The requests before this have taken a credit.
-    pub(super) credit_end: Cell<u64>,
-    /// The real room of the request whose own is [`DEFERRED`](super::wqe::DEFERRED), and its first fault.
-    pub(super) deferred_room: Cell<i64>,
-    pub(super) fault: Cell<Option<PostError>>,
-    /// Room for the largest WQE.
-    staging: Box<[Block]>,
-}
-
-impl SendContext {
-    #[inline(always)]
-    pub(crate) fn queue(&self) -> &Arc<WorkQueue> {
-        &self.reservation.queue
+        WqeTrace { id, bytes, transport: self.transport }
     }
 
-    #[inline(always)]
-    pub(super) fn staging(&self) -> *mut u8 {
-        self.staging.as_ptr().cast_mut().cast()
-    }
-}
-
-pub(crate) struct SendQueue {
-    pub(super) cursor: Cursor,
-    pub(super) ringing: Ringing,
-    /// The context has these too, but further away.
-    state: Arc<SharedState>,
-    pub(super) queue: Arc<WorkQueue>,
-    /// Where [`SendQueue::offset_of`] last ended.
-    found: Cell<usize>,
-    /// The sequence number of the first request since the last reset.
-    first: u64,
-    /// Not a `Box`, which would claim to be the only way there.
-    context: Arc<SendContext>,
-}
-
-// SAFETY: the cursor points to what the queue keeps, and the context has no other owner.
-unsafe impl Send for SendQueue {}
-
-impl SendQueue {
-    /// The reservation's queue must have a slot for each WQEBB of `ring`.
-    pub(crate) fn new(
-        ring: Ring,
-        ringer: Ringer,
-        reservation: Reservation,
-        limits: SendLimits,
-        transport: Transport,
-        domain: DomainId,
-    ) -> Self {
-        let ((slots, len), queue) = (reservation.slots(), reservation.queue.clone());
-        assert!(
-            limits.ring_bytes(reservation.depth as u32) <= ring.size(),
-            "a full queue must fit in its ring"
-        );
-        assert!(len * WQEBB_BYTES == ring.size(), "each WQEBB must have a slot");
-        let alone = |inline, sges| SendLimits::largest_ds(transport, inline, sges);
-        assert!(
-            alone(limits.inline, 0).max(alone(0, limits.sges.max(limits.read_sges))) <= limits.ds,
-            "a WQE must have room for each limit"
-        );
-        let [qpn_bits, _]: [u64; 2] =
-            zerocopy::transmute!(CtrlSeg::new(Opcode::NOP, 0, queue.qpn, 0, CtrlFlags::empty(), 0));
-        let is_verbs = matches!(ringer, Ringer::Verbs(_));
-        // On verbs, nothing can stand in for the NOP that signals a raw QP's tail.
-        let signals_all = reservation.takes_credits || transport == Transport::Ethernet && is_verbs;
-        let mtu = if transport == Transport::Ud { limits.message } else { Origin::DC };
-        #[allow(clippy::arc_with_non_send_sync)]
-        let context = Arc::new(SendContext {
-            qpn_bits,
-            wqe_bytes: limits.ds * DS_BYTES,
-            takes_scatter: queue.takes_scatter(),
-            limits,
-            domain,
-            origin: Origin::new(domain, mtu),
-            direct_origin: Origin::new(domain, if is_verbs { 0 } else { mtu }),
-            sges: NonZeroUsize::new(limits.sges).unwrap_or(NonZeroUsize::MIN),
-            read_sges: NonZeroUsize::new(limits.read_sges).unwrap_or(NonZeroUsize::MIN),
-            is_verbs,
-            signal_interval: (if signals_all { 1 } else { reservation.depth.div_ceil(2) }).into(),
-            reservation,
-            transport,
-            after_umr: None.into(),
-            credit_end: 0.into(),
-            deferred_room: 0.into(),
-            fault: None.into(),
-            staging: (0..wqebbs(limits.ds)).map(|_| Block([0; WQEBB_BYTES].into())).collect(),
-        });
-        let (producer, first) = (Producer::at(queue.head(), 0), queue.head());
-        let cursor = Cursor {
-            producer,
-            ring,
-            last_start: ring.size() - limits.ring_bytes(1),
-            slot_origin: Cursor::slot_origin(ring, slots),
-            context: NonNull::from(&*context),
-            chain_start: u64::MAX,
-        };
-        let (ringing, state) = (Ringing::new(ringer), queue.state.clone());
-        Self { cursor, ringing, state, queue, found: 0.into(), first, context }
-    }
-
-    #[inline(always)]
-    pub(crate) fn context(&self) -> &SendContext {
-        &self.context
-    }
-
-    /// The sequence number of the next request.
-    #[inline(always)]
-    pub(crate) fn seq(&self) -> u64 {
-        self.cursor.producer.seq
-    }
-
-    #[inline(always)]
-    pub(crate) fn writer(&mut self) -> Writer<'_> {
-        let Producer { seq, limit, .. } = self.cursor.producer;
-        Writer {
-            is_below_limit: self.state.admits(seq, limit),
-            cursor: &mut self.cursor,
-            via: Via::Peer,
-        }
-    }
-
-    /// Lets `build` post through a copy of the cursor, and keeps what it posted unless it fails. Then
-    /// `undone` gets its error, and the buffers that the requests had taken.
+    /// Lets `build` post, and keeps what it posted unless it fails. Then `undone` gets its error, and the
+    /// buffers that the requests had taken. `build` must not ring.
     #[inline(always)]
     pub(crate) fn chain<V, E: From<PostError>>(
         &mut self,
-        build: impl FnOnce(&mut Cursor) -> Result<V, E>,
+        build: impl FnOnce(&mut Self) -> Result<V, E>,
         undone: impl FnOnce(E, Option<Buffer>) -> E,
     ) -> Result<V, E> {
         /// Takes the requests back if `build` panics.
@@ -323,62 +278,61 @@ impl SendQueue {
         if !self.state.is(QpState::Ready) {
             return refuse(PostError::WrongState(self.state.get()).into());
         }
-        let mut cursor = Cursor { chain_start: self.cursor.producer.signaled_end, ..self.cursor };
+        self.chain_start = self.producer;
         let undo = Undo(self);
-        let result = build(&mut cursor);
+        let result = build(undo.0);
         std::mem::forget(undo);
         match result {
             Ok(value) => {
-                self.cursor.producer = cursor.producer;
+                self.chain_start.signaled_end = u64::MAX;
                 Ok(value)
             }
             Err(error) => Err(undone(error, self.undo())),
         }
     }
 
-    /// Takes back the requests that were written beyond the cursor, and gives their buffers as one list.
+    /// Takes back the requests of the chain, and gives their buffers as one list.
     #[cold]
     #[inline(never)]
     fn undo(&mut self) -> Option<Buffer> {
-        let (cursor, Producer { seq: first, mut offset, .. }) = (self.cursor, self.cursor.producer);
-        self.context.give_back(first);
-        self.cursor.producer.limit = 0;
-        let taken = (first..).map_while(|seq| {
-            let slot = Some(cursor.slot(offset)).filter(|slot| slot.seq() == seq)?;
+        let (requests, mut offset) = (self.chain_start.seq..self.seq(), self.chain_start.offset);
+        self.give_back(requests.start);
+        self.producer = Producer { limit: 0, ..self.chain_start };
+        self.chain_start.signaled_end = u64::MAX;
+        Buffer::join_all(requests.filter_map(|_| {
+            let slot = self.slot(offset);
             slot.clear();
-            offset = cursor.after(offset);
+            offset = self.after(offset);
             // SAFETY: the slot is the poster's, and what is in it was never rung.
-            Some(unsafe { slot.take_buffer() })
-        });
-        Buffer::join_all(taken.flatten())
+            unsafe { slot.take_buffer() }
+        }))
     }
 
     /// From now on, every request is signalled.
     pub(crate) fn signal_each(&mut self) {
-        self.context.signal_interval.set(1);
-        self.cursor.producer.limit = 0;
+        self.signal_interval = 1;
+        self.producer.limit = 0;
     }
 
     /// Whether no CQE is due for the newest request.
     pub(crate) fn has_unsignaled_tail(&self) -> bool {
-        self.cursor.producer.signaled_end < self.seq() && self.outstanding() > 0
+        self.producer.signaled_end < self.seq() && self.outstanding() > 0
     }
 
     /// Posts a NOP whose CQE gives no completion. On DC it goes where the request before it went.
     pub(crate) fn post_hidden_nop(&mut self) -> Result<(), PostError> {
-        let Cursor { ring, producer, .. } = self.cursor;
+        let Self { ring, producer, .. } = *self;
         let av = [1, 2, 3].map(|ds| ring.load(producer.last.wrapping_add(ds * DS_BYTES)));
-        let path = Path { av, origin: self.context.origin, mtu: 0 };
-        let via = if self.context.transport == Transport::Dc { Via::Dc(&path) } else { Via::Peer };
+        let path = Path { av, origin: self.origin, mtu: 0 };
+        let via = if self.transport == Transport::Dc { Via::Dc(&path) } else { Via::Peer };
         self.writer().via(via).nop().post_hidden()
     }
 
     /// Where in the ring the request `seq` starts, which has not been retired. The search is quickest
     /// for requests in the order of posting.
     fn offset_of(&self, seq: u64) -> usize {
-        let blocks =
-            (self.found.get()..).step_by(WQEBB_BYTES).take(self.cursor.ring.size() / WQEBB_BYTES);
-        let mut found = blocks.filter(|&offset| self.cursor.slot(offset).seq() == seq);
+        let blocks = (self.found.get()..).step_by(WQEBB_BYTES).take(self.ring.size() / WQEBB_BYTES);
+        let mut found = blocks.filter(|&offset| self.slot(offset).seq() == seq);
         self.found.set(found.next().unwrap_or(0));
         self.found.get()
     }
@@ -386,15 +340,15 @@ impl SendQueue {
     /// The producer counter at the request `seq`, which has not been retired, or is the next.
     pub(crate) fn counter_at(&self, seq: u64) -> u16 {
         match seq == self.seq() {
-            true => counter(self.cursor.producer.offset),
-            false => CtrlSeg::from_bytes(self.cursor.ring.load(self.offset_of(seq))).index(),
+            true => counter(self.producer.offset),
+            false => CtrlSeg::from_bytes(self.ring.load(self.offset_of(seq))).index(),
         }
     }
 
     /// Notes that verbs refused to post the request `seq`, and gives the failure that it will be.
     pub(crate) fn note_rejected(&self, seq: u64) -> Failure {
         // SAFETY: this is the poster.
-        self.queue.reject(seq, unsafe { self.cursor.slot(self.offset_of(seq)).metadata() })
+        self.queue().reject(seq, unsafe { self.slot(self.offset_of(seq)).metadata() })
     }
 
     /// Prepares for the QP's reset, which puts the device's counter back to 0. What was never rung
@@ -405,44 +359,40 @@ impl SendQueue {
 
     pub(crate) fn restart_at(&mut self, offset: usize) {
         let seq = self.seq();
-        self.context.give_back(seq);
-        self.context.after_umr.set(None);
-        (self.cursor.producer, self.ringing.rung, self.first) =
-            (Producer::at(seq, offset), offset, seq);
-        self.queue.set_head(seq);
+        self.give_back(seq);
+        self.after_umr = None;
+        (self.producer, self.ringing.rung, self.first) = (Producer::at(seq, offset), offset, seq);
+        self.queue().set_head(seq);
     }
 
     /// Has the rewound queue flushed, and makes it ready for new requests. Gives the CQ index where
     /// its old CQEs end.
     pub(crate) fn renew(&mut self) -> u64 {
-        let floor = self.context.reservation.renew();
-        self.cursor.slot_origin =
-            Cursor::slot_origin(self.cursor.ring, self.context.reservation.slots().0);
+        let floor = self.reservation.renew();
+        self.slot_origin = Self::slot_origin(self.ring, self.reservation.slots().0);
         floor
     }
 
     pub(crate) fn outstanding(&self) -> usize {
-        self.context.reservation.outstanding(self.seq()) as usize
+        self.reservation.outstanding(self.seq()) as usize
     }
 
     pub(crate) fn free(&self) -> usize {
-        self.context
-            .reservation
-            .free(self.seq(), self.context.credit_end.get().saturating_sub(self.seq()))
+        self.reservation.free(self.seq(), self.credit_end.get().saturating_sub(self.seq()))
     }
 
     pub(crate) fn counters(&self) -> QueueCounters {
-        self.context.reservation.counters(self.seq(), self.ringing.doorbells)
+        self.reservation.counters(self.seq(), self.ringing.doorbells)
     }
 
     /// Leaves out those from before a reset, which may have been overwritten.
     pub(crate) fn outstanding_wqes(&self) -> Vec<WqeTrace> {
-        let (cursor, live) = (&self.cursor, self.queue.tail().max(self.first)..self.seq());
+        let live = self.queue().tail().max(self.first)..self.seq();
         let blocks =
-            (cursor.producer.offset..).step_by(WQEBB_BYTES).take(cursor.ring.size() / WQEBB_BYTES);
+            (self.producer.offset..).step_by(WQEBB_BYTES).take(self.ring.size() / WQEBB_BYTES);
         blocks
-            .filter(|&offset| live.contains(&cursor.slot(offset).seq()))
-            .map(|offset| cursor.trace(offset))
+            .filter(|&offset| live.contains(&self.slot(offset).seq()))
+            .map(|offset| self.trace(offset))
             .collect()
     }
 }

@@ -6,7 +6,7 @@
 //!
 //! The code here only ever writes straight on. A request that needs more thought, or that might cross
 //! the end of the ring, is written to the queue's staging area by the same code, and
-//! [`Cursor::commit_staged`] decides on it at the end.
+//! [`SendQueue::commit_staged`] decides on it at the end.
 
 #![allow(unsafe_code)]
 
@@ -15,7 +15,7 @@ use std::iter;
 use mlx5_hwdefs::{Be32, CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, WQEBB_BYTES};
 
 use super::slot::{Held, Metadata};
-use super::{Cursor, SendContext, SlotFlags};
+use super::{SendQueue, SlotFlags};
 use crate::destination::Path;
 use crate::dma::{Segment, copy_short};
 use crate::domain::DomainId;
@@ -29,7 +29,7 @@ pub(super) const DEFERRED: i64 = i64::MIN;
 
 /// A send queue or a chain, about to take one request.
 pub(crate) struct Writer<'q> {
-    pub(super) cursor: &'q mut Cursor,
+    pub(crate) sq: &'q mut SendQueue,
     pub(super) is_below_limit: bool,
     pub(super) via: Via<'q>,
 }
@@ -53,11 +53,6 @@ impl<'q> Writer<'q> {
     }
 
     #[inline(always)]
-    pub(crate) fn context(&self) -> &'q SendContext {
-        self.cursor.context()
-    }
-
-    #[inline(always)]
     pub(crate) fn nop(self) -> Wqe<'q> {
         self.start(Operation::Nop, Opcode::NOP, Self::ANY, &[])
     }
@@ -72,34 +67,34 @@ impl<'q> Writer<'q> {
         mut room: i64,
         segments: &[Segment],
     ) -> Wqe<'q> {
-        let Self { cursor, is_below_limit, via } = self;
-        let (context, offset) = (cursor.context(), cursor.producer.offset);
+        let Self { sq, is_below_limit, via } = self;
+        let offset = sq.producer.offset;
         room = match via {
             Via::Datagram(path) => path.mtu.into(),
-            _ => room.min(context.limits.message.into()),
+            _ => room.min(sq.limits.message.into()),
         };
-        let mut start = cursor.ring.block(offset);
-        if !is_below_limit || cursor.ring.block_offset(offset) > cursor.last_start {
+        let mut start = sq.ring.block(offset);
+        if !is_below_limit || sq.ring.block_offset(offset) > sq.last_start {
             cold();
-            context.defer(room);
-            (start, room) = (context.staging(), DEFERRED);
+            sq.defer(room);
+            (start, room) = (sq.staging(), DEFERRED);
         }
         let flags = CtrlFlags::empty();
-        let mut wqe = Wqe { cursor, start, room, id: 0, len: 0, flags, operation };
+        let mut wqe = Wqe { sq, start, room, id: 0, len: 0, flags, operation };
         let index = Be32::new((offset as u32) << (8 - WQEBB_BYTES.ilog2()) & 0xff_ff00);
         let [first, _]: [u64; 2] = zerocopy::transmute!(CtrlSeg::new(opcode, 0, 0, 0, flags, 0));
-        wqe.push(zerocopy::transmute!([first | u64::from(index.raw()) | context.qpn_bits, 0]));
+        wqe.push(zerocopy::transmute!([first | u64::from(index.raw()) | wqe.sq.qpn_bits, 0]));
         if let Via::Datagram(path) | Via::Dc(path) = via {
             path.av.iter().for_each(|&segment| wqe.push(segment));
-            if path.origin != context.direct_origin {
+            if path.origin != wqe.sq.direct_origin {
                 cold();
-                if path.origin != context.origin {
+                if path.origin != wqe.sq.origin {
                     cold();
-                    wqe.require(path.origin.domain() == context.domain, PostError::WrongDomain);
+                    wqe.require(path.origin.domain() == wqe.sq.domain, PostError::WrongDomain);
                     wqe.limit_room();
                 }
                 // Some providers look the address handle up only when the packet leaves.
-                context.queue().borrow_until(wqe.seq() + 1);
+                wqe.sq.queue().borrow_until(wqe.seq() + 1);
             }
         }
         segments.iter().for_each(|&segment| wqe.push(segment));
@@ -109,7 +104,7 @@ impl<'q> Writer<'q> {
 
 /// A request whose segments are written up to its data.
 pub(crate) struct Wqe<'q> {
-    cursor: &'q mut Cursor,
+    pub(crate) sq: &'q mut SendQueue,
     /// There is room for the queue's largest WQE from here on. Each writer first checks the limits
     /// that keep it inside.
     start: *mut u8,
@@ -174,16 +169,17 @@ pub(super) fn inline_bytes(len: usize) -> usize {
     if len == 0 { 0 } else { (len + INLINE_HEADER + DS_BYTES - 1) & !(DS_BYTES - 1) }
 }
 
-impl<'q> Wqe<'q> {
+impl Wqe<'_> {
+    /// The same request, for a caller that needs the queue again after posting it.
     #[inline(always)]
-    pub(crate) fn context(&self) -> &'q SendContext {
-        self.cursor.context()
+    pub(crate) fn reborrow(&mut self) -> Wqe<'_> {
+        Wqe { sq: self.sq, ..*self }
     }
 
     /// Its sequence number.
     #[inline(always)]
     pub(crate) fn seq(&self) -> u64 {
-        self.cursor.producer.seq
+        self.sq.producer.seq
     }
 
     #[inline(always)]
@@ -269,7 +265,7 @@ impl<'q> Wqe<'q> {
     pub(crate) fn require(&mut self, condition: bool, fault: PostError) {
         if !condition {
             cold();
-            self.context().note_fault(self.room, fault);
+            self.sq.note_fault(self.room, fault);
             self.room = DEFERRED;
         }
     }
@@ -277,26 +273,26 @@ impl<'q> Wqe<'q> {
     /// Cuts its room down to what the port carries.
     #[inline(always)]
     fn limit_room(&mut self) {
-        let (context, message) = (self.context(), self.context().limits.message.into());
-        self.room = self.room.min(message);
-        context.deferred_room.set(context.deferred_room.get().min(message));
+        let message = self.sq.limits.message.into();
+        (self.room, self.sq.deferred_room) =
+            (self.room.min(message), self.sq.deferred_room.min(message));
     }
 
     /// The refusal of a request that is being posted: `error`, unless an earlier fault is known.
     #[inline(always)]
     pub(crate) fn refuse<T>(&self, error: PostError) -> Result<T, PostError> {
-        Err(self.context().refusal(self.seq(), self.room, error))
+        Err(self.sq.refusal(self.room, error))
     }
 
     #[inline(always)]
     pub(crate) fn check_domain(&self, domain: DomainId) -> Result<(), PostError> {
-        if domain == self.context().domain { Ok(()) } else { self.refuse(PostError::WrongDomain) }
+        if domain == self.sq.domain { Ok(()) } else { self.refuse(PostError::WrongDomain) }
     }
 
     /// Whether a header fits the queue. One that does not has the post refused.
     #[inline(always)]
     fn takes(&mut self, header: &[u8]) -> bool {
-        let (len, max) = (header.len(), self.context().limits.inline);
+        let (len, max) = (header.len(), self.sq.limits.inline);
         self.require(len <= max, PostError::InlineTooLong { len, max });
         len <= max
     }
@@ -328,8 +324,7 @@ impl<'q> Wqe<'q> {
     #[inline(always)]
     fn admit(&self, len: u64) -> Result<(), PostError> {
         if len.cast_signed() > self.room {
-            let Cursor { producer, chain_start, .. } = *self.cursor;
-            self.context().admit(producer.seq, chain_start, len, self.room)?;
+            self.sq.admit(len, self.room)?;
         }
         Ok(())
     }
@@ -339,7 +334,7 @@ impl<'q> Wqe<'q> {
     fn commit(mut self, len: u64, data: Data, held: Held) -> Result<(), Refused> {
         let slot_flags = data.flags | SlotFlags::from_ctrl(self.flags);
         // A reply that arrives inside a CQE needs a CQE.
-        if data.is_hidden || data.fills && self.context().takes_scatter {
+        if data.is_hidden || data.fills && self.sq.takes_scatter {
             self.flags |= CtrlFlags::SIGNALED;
         }
         let Self { start, room, id, flags, operation, .. } = self;
@@ -350,14 +345,11 @@ impl<'q> Wqe<'q> {
         let metadata =
             || Metadata { id, len: len as u32, operation, flags: slot_flags, quiet_from: 0 };
         if len.cast_signed() > room {
-            let mut cursor = *self.cursor;
             // SAFETY: the WQE is whole.
-            let result = unsafe { cursor.commit_staged(start, len, room, metadata(), held) };
-            self.cursor.producer = cursor.producer;
-            return result;
+            return unsafe { self.sq.commit_staged(start, len, room, metadata(), held) };
         }
         // SAFETY: the request started below the limit, and its WQE is in the ring.
-        unsafe { self.cursor.advance(start, bytes, flags, metadata(), held) };
+        unsafe { self.sq.advance(start, bytes, flags, metadata(), held) };
         Ok(())
     }
 
@@ -369,7 +361,7 @@ impl<'q> Wqe<'q> {
     /// Checks a message of `len` inline bytes, after `header` that are in the WQE already.
     #[inline(always)]
     fn check_inline(&self, header: u32, len: usize) -> Result<u64, PostError> {
-        let (len, max) = (len.saturating_add(header as usize), self.context().limits.inline);
+        let (len, max) = (len.saturating_add(header as usize), self.sq.limits.inline);
         if len > max {
             return self.refuse(PostError::InlineTooLong { len, max });
         }
@@ -413,7 +405,7 @@ impl<'q> Wqe<'q> {
     pub(crate) fn post_packets(mut self, packets: &[&[u8]]) -> Result<(), PostError> {
         let padded =
             packets.iter().map(|packet| inline_bytes(packet.len().min(InlineSeg::MAX_LEN))).sum();
-        let max = self.context().wqe_bytes - self.len;
+        let max = self.sq.wqe_bytes - self.len;
         if padded > max {
             return self.refuse(PostError::InlineTooLong { len: padded, max });
         }
@@ -430,7 +422,7 @@ impl<'q> Wqe<'q> {
         segments: impl Iterator<Item = Segment>,
     ) -> Result<(), PostError> {
         for segment in segments {
-            if self.len == self.context().wqe_bytes {
+            if self.len == self.sq.wqe_bytes {
                 return self
                     .refuse(PostError::Unsupported("the QP was not built for a WQE of this size"));
             }
@@ -448,11 +440,10 @@ impl<'q> Wqe<'q> {
         mut self,
         segments: impl Iterator<Item = Segment>,
     ) -> Result<(), PostError> {
-        let context = self.context();
-        context.queue().borrow_until(self.seq() + 1);
+        self.sq.queue().borrow_until(self.seq() + 1);
         // So that `commit_staged` sees it.
         if self.room != DEFERRED {
-            context.defer(std::mem::replace(&mut self.room, DEFERRED));
+            self.sq.defer(std::mem::replace(&mut self.room, DEFERRED));
         }
         // SAFETY: passed on to the caller.
         unsafe { self.post_segments(segments) }
@@ -461,16 +452,16 @@ impl<'q> Wqe<'q> {
     /// Checks that the WQE has room for a list of `count` entries.
     #[inline(always)]
     fn check_count(&self, data: Data, count: usize) -> Result<(), PostError> {
-        let (context, limits) = (self.context(), &self.context().limits);
-        let max = if data.fills { context.read_sges } else { context.sges }.get();
+        let limits = &self.sq.limits;
+        let max = if data.fills { self.sq.read_sges } else { self.sq.sges }.get();
         if count > max {
             return self.refuse(PostError::TooManySges { count, max });
         }
         // Only an adopted QP can lack the room for a header and a list at their limits.
         if data.header != 0
-            && (count > limits.sges_after_header || self.len + count * DS_BYTES > context.wqe_bytes)
+            && (count > limits.sges_after_header || self.len + count * DS_BYTES > self.sq.wqe_bytes)
         {
-            return self.refuse(context.crowded(self.len, data.header as usize, count));
+            return self.refuse(self.sq.crowded(self.len, data.header as usize, count));
         }
         Ok(())
     }
@@ -487,11 +478,10 @@ impl<'q> Wqe<'q> {
         list: impl ExactSizeIterator<Item = (Sge, usize)> + Clone,
         borrows: bool,
     ) -> Result<(), PostError> {
-        let context = self.context();
         self.check_count(data, list.len())?;
         let len = u64::from(data.header) + self.push_list(list.clone().map(|(sge, _)| sge));
         if borrows {
-            context.queue().borrow_until(self.seq() + 1);
+            self.sq.queue().borrow_until(self.seq() + 1);
         }
         if !data.fills {
             return self.commit_alone(len, data);
@@ -501,7 +491,7 @@ impl<'q> Wqe<'q> {
             self.admit(len)?;
         }
         data.flags.set(SlotFlags::REGION, borrows);
-        let held = context.queue().set_targets(self.seq(), list, &mut data.flags);
+        let held = self.sq.queue().set_targets(self.seq(), list, &mut data.flags);
         self.commit(len, data, held).map_err(Refused::into_error)
     }
 
@@ -516,7 +506,7 @@ impl<'q> Wqe<'q> {
         len: u32,
     ) -> Result<(), PostError> {
         self.check_count(Data::GATHER, list.clone().count())?;
-        self.context().queue().borrow_until(self.seq() + 1);
+        self.sq.queue().borrow_until(self.seq() + 1);
         self.push_list(list);
         self.commit_alone(len.into(), Data::GATHER)
     }

@@ -12,7 +12,7 @@ use mlx5_hwdefs::{MkeyAccess, MkeyContextSeg, MkeyMask, Opcode, UmrCtrlSeg, UmrF
 use super::layout::FROZEN;
 use super::{IndirectKey, Key, Layout, MemoryKey, Piece, Window};
 use crate::dma::Segment;
-use crate::queue::{SendContext, Writer, verbs};
+use crate::queue::{SendQueue, Writer, verbs};
 use crate::{Access, Connected, Operation, PostError, QueuePair, Rc, RemoteRegion, Request, kind};
 
 /// The mapping, binding or invalidation of a key.
@@ -106,18 +106,18 @@ impl<'q> Request<'q, Change<'q>> {
     /// Posts it. Unlike other requests it allocates, to remember the regions.
     pub fn post(self) -> Result<(), PostError> {
         let Self { mut wqe, kind: Change { key, action } } = self;
-        let (queue, seq) = (wqe.context(), wqe.seq());
+        let seq = wqe.seq();
         let layout = action.layout();
         wqe.check_domain(key.domain)?;
         layout.pieces().try_for_each(|piece| wqe.check_domain(piece.domain))?;
-        key.mappings.check_turn(queue.queue())?;
-        let Plan { flags, mask, context, token } = action.plan(key, queue)?;
+        key.mappings.check_turn(wqe.sq.queue())?;
+        let Plan { flags, mask, context, token } = action.plan(key, wqe.sq)?;
 
         let entries = layout.translation().count();
         let ctrl: [Segment; 3] = zerocopy::transmute!(UmrCtrlSeg::new(flags, entries, mask));
         let context: [Segment; 4] = zerocopy::transmute!(context);
         let objects = match action {
-            Action::Bind(piece, _) if queue.is_verbs => {
+            Action::Bind(piece, _) if wqe.sq.is_verbs => {
                 Some(verbs::bind_objects(key.mappings.handle(), piece.registration))
             }
             _ => None,
@@ -128,10 +128,10 @@ impl<'q> Request<'q, Change<'q>> {
         key.mappings.note_borrow();
         // SAFETY: the key is kept until the request has been retired, and the regions for as long
         // as the device may have this mapping. It gives no right to write what is frozen.
-        unsafe { wqe.post_umr(ctrl.into_iter().chain(context).chain(list)) }?;
+        unsafe { wqe.reborrow().post_umr(ctrl.into_iter().chain(context).chain(list)) }?;
 
         let regions = layout.pieces().map(|piece| piece.registration.clone());
-        key.mappings.push(queue.queue(), seq, regions.collect());
+        key.mappings.push(wqe.sq.queue(), seq, regions.collect());
         (key.token, key.is_writable) = (token, is_writable(&layout));
         key.was_aliased |= layout.start().is_some();
         Ok(())
@@ -147,7 +147,7 @@ impl<'q> Action<'q> {
         }
     }
 
-    fn plan(self, key: &Key, queue: &SendContext) -> Result<Plan, PostError> {
+    fn plan(self, key: &Key, queue: &SendQueue) -> Result<Plan, PostError> {
         let (built_for, layout, rkey) = (queue.limits.offloads, self.layout(), key.token.rkey());
         let (start, identity) = (layout.start().unwrap_or(0), MkeyMask::FREE | MkeyMask::KEY);
         let refuse = |why| Err(PostError::Unsupported(why));

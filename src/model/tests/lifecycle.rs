@@ -59,7 +59,7 @@ fn a_chain_that_panics_gives_its_credits_back() {
 #[test]
 fn a_loan_ends_with_the_last_request_that_borrows() {
     let (mut world, mut poller) = world(cq_shape());
-    let queue = world.sender().context().queue().clone();
+    let queue = world.sender().queue().clone();
     let borrow = |world: &mut World, result: Result<(), PostError>| {
         let chain = world.chain(|chain| {
             chain.send().gather(&[])?;
@@ -76,7 +76,7 @@ fn a_loan_ends_with_the_last_request_that_borrows() {
     assert_eq!(queue.borrowed_until(), Some(1));
 
     world.sender().rewind();
-    world.sender().context().reservation.flush();
+    world.sender().reservation.flush();
     assert!(poller.is_ready());
     assert_eq!(poll(&mut poller, 1, drop), 1);
     assert_eq!(queue.borrowed_until(), None);
@@ -103,8 +103,8 @@ fn a_flush_wakes_a_sleeper_only_if_it_has_completions() {
 fn what_a_running_device_may_still_use_is_never_returned() {
     let (mut world, mut poller) = world(cq_shape());
     world.send(QPN, Operation::Send);
-    let queue = Arc::downgrade(world.sender().context().queue());
-    world.sender().context().reservation.abandon();
+    let queue = Arc::downgrade(world.sender().queue());
+    world.sender().reservation.abandon();
     world.qps.clear();
     assert_eq!(statuses(&mut poller), []);
     drop((world, poller));
@@ -114,7 +114,7 @@ fn what_a_running_device_may_still_use_is_never_returned() {
 #[test]
 fn queues_that_outlive_their_poller_leave_nothing_behind() {
     let (mut world, poller) = world(cq_shape());
-    let queue = Arc::downgrade(world.sender().context().queue());
+    let queue = Arc::downgrade(world.sender().queue());
     world.reset(QPN);
     drop(poller);
     world.qps.clear();
@@ -282,7 +282,7 @@ fn a_queue_has_retired_its_first_requests_only_when_each_of_them_is_back() {
 #[test]
 fn buffers_that_no_poll_gave_back_are_freed_with_their_queue() {
     let (mut world, poller) = world(cq_shape());
-    let (strays, domain) = (Arc::new(Mutex::default()), world.sender().context().domain);
+    let (strays, domain) = (Arc::new(Mutex::default()), world.sender().domain);
     let memory = Registration::unregistered(vec![0; 16].into(), 1);
     for buffer in Cut::plain(8, 8).apply(memory, domain, Arc::downgrade(&strays)) {
         world.sender().writer().send().buffer(buffer).unwrap();

@@ -35,7 +35,7 @@ impl World {
     }
 
     fn borrowed_until(&mut self) -> Option<u64> {
-        self.sender().context().queue().borrowed_until()
+        self.sender().queue().borrowed_until()
     }
 }
 
@@ -83,7 +83,7 @@ fn only_the_request_after_a_umr_is_fenced() {
         if fence { request.fence() } else { request }.empty().unwrap();
         CtrlSeg::from_bytes(*world.newest_wqe().first_chunk().unwrap()).flags
     };
-    let most = world.sender().context().limits.ds - 1;
+    let most = world.sender().limits.ds - 1;
     assert!(matches!(umr(&mut world, most + 1), Err(PostError::Unsupported(_))));
     assert_eq!(world.borrowed_until(), None);
 
@@ -116,7 +116,7 @@ fn a_reduced_list_borrows_and_reports_its_reduced_length() {
 #[test]
 fn a_datagram_fits_both_its_path_and_its_qp() {
     let (mut world, _poller) = world_of(Transport::Ud);
-    let own = world.sender().context().domain;
+    let own = world.sender().domain;
     let send = |world: &mut World, domain, made_at, mtu, len| {
         let path = Path { av: AV, origin: Origin::new(domain, made_at), mtu };
         let request = world.sender().writer().via(Via::Datagram(&path)).send();
@@ -141,12 +141,12 @@ fn a_datagram_fits_both_its_path_and_its_qp() {
 #[test]
 fn the_hidden_nop_of_a_dc_initiator_goes_where_the_last_request_went() {
     let (mut world, _poller) = world_of(Transport::Dc);
-    let origin = Origin::new(world.sender().context().domain, Origin::DC);
+    let origin = Origin::new(world.sender().domain, Origin::DC);
     let path = Path { av: AV, origin, mtu: 0 };
     // The largest that the queue takes.
     let remote = crate::RemoteRegion::new(8, 64, 1);
     world.sender().writer().via(Via::Dc(&path)).write(remote).inline(&[1; 64]).unwrap();
-    assert_eq!(world.newest_wqe().len(), 16 * world.sender().context().limits.ds);
+    assert_eq!(world.newest_wqe().len(), 16 * world.sender().limits.ds);
     world.sender().post_hidden_nop().unwrap();
     assert_eq!((&world.newest_wqe()[16..], world.borrowed_until()), (AV.as_flattened(), None));
 }
@@ -154,7 +154,7 @@ fn the_hidden_nop_of_a_dc_initiator_goes_where_the_last_request_went() {
 #[test]
 fn frames_keep_their_bytes_and_their_limits() {
     let (mut world, _poller) = world_of(Transport::Ethernet);
-    let (bytes, domain) = (Dice::default().bytes(200), world.sender().context().domain);
+    let (bytes, domain) = (Dice::default().bytes(200), world.sender().domain);
     let mut post = |build: &mut dyn FnMut(&mut Chain<'_, Ethernet>) -> Result<(), PostError>| {
         world.sender().chain(|cursor| build(&mut Chain::new(cursor)), |error, _| error)?;
         Ok(world.newest_wqe())
