@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::num::NonZeroU64;
 
-use mlx5_hwdefs::{Be16, Be32, Cqe, CqeOpcode, GRH_BYTES, OpOwn, Syndrome};
+use mlx5_hwdefs::{Be32, Cqe, CqeOpcode, GRH_BYTES, OpOwn, Syndrome};
 
 use crate::{Address, Buffer, Checksums, Failure};
 
@@ -101,50 +101,12 @@ pub struct Sender {
     pub has_grh: bool,
 }
 
-/// What the CQE of a receive tells. It is decoded only when the caller asks.
-#[derive(Clone, Copy)]
-pub(crate) struct Arrival {
-    pub(crate) immediate: Be32,
-    pub(crate) flags_rqpn: Be32,
-    pub(crate) slid: Be16,
-    pub(crate) ml_path: u8,
-    pub(crate) op_own: OpOwn,
-    pub(crate) checksums: u8,
-    pub(crate) carrier: Carrier,
-}
-
-/// Which of an [`Arrival`]'s fields mean something.
+/// Which of the fields of a receive's CQE mean something.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Carrier {
     Connection,
     Datagram,
     Frame,
-}
-
-impl Arrival {
-    /// That of a send request, or a failure.
-    const NONE: Self = Self {
-        immediate: Be32::new(0),
-        flags_rqpn: Be32::new(0),
-        slid: Be16::new(0),
-        ml_path: 0,
-        op_own: OpOwn(0),
-        checksums: 0,
-        carrier: Carrier::Connection,
-    };
-
-    #[inline(always)]
-    pub(crate) fn new(cqe: &Cqe, carrier: Carrier) -> Self {
-        let Cqe {
-            imm_inval_pkey: immediate, flags_rqpn, slid, ml_path, op_own, hds_ip_ext, ..
-        } = *cqe;
-        Self { immediate, flags_rqpn, slid, ml_path, op_own, checksums: hds_ip_ext, carrier }
-    }
-
-    #[inline(always)]
-    pub(crate) fn is_write(self) -> bool {
-        self.op_own.opcode() == CqeOpcode::RESP_WRITE_IMM
-    }
 }
 
 /// A request that has ended.
@@ -157,7 +119,11 @@ pub struct Completion {
     pub(crate) timestamp: Option<NonZeroU64>,
     qpn: u32,
     len: u32,
-    arrival: Arrival,
+    /// The parts of a receive's CQE that are decoded only when the caller asks.
+    source: [u64; 2],
+    immediate: Be32,
+    op_own: OpOwn,
+    carrier: Carrier,
     operation: Operation,
     /// With the vendor's syndrome.
     pub(crate) error: Option<(Syndrome, u8)>,
@@ -192,7 +158,10 @@ impl Completion {
             timestamp: None,
             qpn,
             len,
-            arrival: Arrival::NONE,
+            source: [0; 2],
+            immediate: Be32::new(0),
+            op_own: OpOwn(0),
+            carrier: Carrier::Connection,
             operation,
             error: None,
         }
@@ -204,11 +173,37 @@ impl Completion {
         qpn: u32,
         len: u32,
         is_write: bool,
-        arrival: Arrival,
+        (cqe, carrier): (Cqe, Carrier),
         buffer: Option<Buffer>,
     ) -> Self {
         let operation = if is_write { Operation::ReceiveWrite } else { Operation::Receive };
-        Self { id, buffer, timestamp: None, qpn, len, arrival, operation, error: None }
+        let [_, _, first, second, ..]: [u64; 8] = zerocopy::transmute!(cqe);
+        let (source, Cqe { imm_inval_pkey: immediate, op_own, .. }) = ([first, second], cqe);
+        Self {
+            id,
+            buffer,
+            timestamp: None,
+            qpn,
+            len,
+            source,
+            immediate,
+            op_own,
+            carrier,
+            operation,
+            error: None,
+        }
+    }
+
+    /// The same, but moved field by field. Otherwise the compiler keeps even its padding in registers.
+    #[inline(always)]
+    pub(crate) fn moved(self) -> Self {
+        Self { source: [self.source[0], self.source[1]], ..self }
+    }
+
+    /// A CQE that has the fields which tell of the sender and of checksums.
+    #[inline(always)]
+    fn source(&self) -> Cqe {
+        zerocopy::transmute!([0, 0, self.source[0], self.source[1], 0, 0, 0, 0])
     }
 
     /// The id that the request was posted with; 0 if it had none.
@@ -244,7 +239,7 @@ impl Completion {
     /// The immediate that came with a received message.
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
-        let Arrival { op_own, immediate, .. } = self.arrival;
+        let Self { op_own, immediate, .. } = *self;
         matches!(op_own.opcode(), CqeOpcode::RESP_WRITE_IMM | CqeOpcode::RESP_SEND_IMM)
             .then(|| immediate.get())
     }
@@ -252,18 +247,13 @@ impl Completion {
     /// The key of the [window](crate::Window) that a received message has invalidated.
     #[inline]
     pub fn invalidated(&self) -> Option<u32> {
-        (self.arrival.op_own.opcode() == CqeOpcode::RESP_SEND_INVAL)
-            .then(|| self.arrival.immediate.get())
+        (self.op_own.opcode() == CqeOpcode::RESP_SEND_INVAL).then(|| self.immediate.get())
     }
 
     /// The checksums of a received Ethernet frame that the device has found right.
     #[inline]
     pub fn checksums(&self) -> Checksums {
-        Checksums::new(if self.arrival.carrier == Carrier::Frame {
-            self.arrival.checksums
-        } else {
-            0
-        })
+        Checksums::new(if self.carrier == Carrier::Frame { self.source().hds_ip_ext } else { 0 })
     }
 
     /// When the device completed it, in nanoseconds, on a CQ with
@@ -277,16 +267,15 @@ impl Completion {
     /// Where a received datagram came from.
     #[inline]
     pub fn sender(&self) -> Option<Sender> {
-        let Arrival { flags_rqpn, slid, ml_path, carrier, .. } = self.arrival;
-        let cqe = Cqe { flags_rqpn, ..Cqe::default() };
-        if carrier != Carrier::Datagram {
+        let cqe = self.source();
+        if self.carrier != Carrier::Datagram {
             return None;
         }
         Some(Sender {
             qpn: cqe.source_qpn(),
-            lid: slid.get(),
+            lid: cqe.slid.get(),
             service_level: cqe.sl(),
-            path_bits: ml_path & 0x7f,
+            path_bits: cqe.ml_path & 0x7f,
             has_grh: cqe.has_grh(),
         })
     }

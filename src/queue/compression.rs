@@ -10,8 +10,7 @@ use mlx5_hwdefs::{Cqe, CqeFormat, CqeTail, MiniCqe};
 
 use super::poll::Found;
 use super::slot::SLOT_BYTES;
-use super::table::{Entry, Kind, Table, tail};
-use crate::completion::Arrival;
+use super::table::{Kind, Table, tail};
 use crate::dma::CqRing;
 
 const PER_ARRAY: usize = MiniCqe::PER_ARRAY as usize;
@@ -85,9 +84,8 @@ impl Run {
 
     /// What the receives of a run have in common.
     #[inline(always)]
-    pub(super) fn arrival(&self, entry: &Entry) -> Arrival {
-        let op_own = Kind::Received.op_own(self.title.op_own);
-        Arrival::new(&Cqe { op_own, ..self.title }, entry.carrier)
+    pub(super) fn title(&self) -> Cqe {
+        Cqe { op_own: Kind::Received.op_own(self.title.op_own), ..self.title }
     }
 
     /// The plain CQE that stands for a mini CQE.

@@ -24,7 +24,6 @@ use super::slot::SLOT_BYTES;
 use super::table::{Entry, Kind, Table, tail};
 use super::verbs::{self, Fetched};
 use super::{Clock, CqShared, CqSpace, Source};
-use crate::completion::Arrival;
 use crate::dma::{CqRing, CqeRef, DoorbellRecord};
 use crate::hint::cold;
 use crate::trace::Tracer;
@@ -87,14 +86,14 @@ impl Found<'_> {
         self,
         queue: Outstanding<'_>,
         is_write: bool,
-        arrival: impl Fn() -> Arrival,
+        cqe: impl Fn() -> Cqe,
     ) -> Option<Completion> {
         let Self { entry, offset, bytes, .. } = self;
         let len = bytes.checked_sub(entry.grh_bytes)?;
         let (placed, grh_bytes) = if is_write { (0, 0) } else { (bytes, entry.grh_bytes) };
         // SAFETY: passed on to the caller.
         let (id, buffer) = unsafe { queue.receive(offset)?.received(placed, grh_bytes) }?;
-        Some(Completion::received(id, entry.qpn, len, is_write, arrival(), buffer))
+        Some(Completion::received(id, entry.qpn, len, is_write, (cqe(), entry.carrier), buffer))
     }
 }
 
@@ -166,11 +165,9 @@ impl Poller {
     /// Whether a poll would certainly find nothing.
     #[inline(always)]
     pub(crate) fn is_idle(&self) -> bool {
-        let is_written = match self.next != self.end {
-            true => (u64::from(self.next.op_own().0) ^ self.phase) & tail::OWNER == 0,
-            false => self.copies != 0 || self.ring.is_ready(self.index),
-        };
-        !is_written && self.shared.slow_path().is_empty()
+        self.next != self.end
+            && (u64::from(self.next.op_own().0) ^ self.phase) & tail::OWNER != 0
+            && self.shared.slow_path().is_empty()
     }
 
     /// Passes up to `max` completions through `convert` to `handle`, or until that fails, and gives their
@@ -246,7 +243,7 @@ impl Poller {
         }
         cold();
         self.resolve(wanted);
-        self.resolved.take().map(convert)
+        Some(convert(self.resolved.take()?.moved()))
     }
 
     /// Has `consume` move past the CQE if the step consumed it, and only then converts the completion,
@@ -287,22 +284,23 @@ impl Poller {
         match &self.fetched {
             None => Some(self.turn_ring()),
             // The provider had no more a moment ago.
-            Some(fetched) if has_some && self.copies == 0 && fetched.fell_short() => None,
+            Some(fetched) if has_some && fetched.fell_short() && self.copies == 0 => None,
             Some(_) => self.turn_verbs(wanted),
         }
     }
 
     #[inline(never)]
     fn turn_verbs(&mut self, wanted: usize) -> Option<bool> {
-        if self.copies == 0 {
-            self.fetch(wanted);
-        }
+        self.fetch(wanted);
         // After that: a control message that a completion depends on was sent before it.
         if self.shared.slow_path().bits() != SlowPath::VERBS.bits() {
             return Some(false);
         }
+        if self.copies == 0 {
+            return None;
+        }
         self.floor = 0;
-        (self.copies != 0).then_some(true)
+        Some(true)
     }
 
     #[inline(never)]
@@ -314,12 +312,14 @@ impl Poller {
         self.next != self.end || self.aim()
     }
 
-    /// On verbs, takes up to `wanted` work completions from the provider. None must be left.
+    /// On verbs, takes up to `wanted` work completions from the provider if none is left.
     #[inline(always)]
     pub(super) fn fetch(&mut self, wanted: usize) {
-        if let Some(fetched) = &mut self.fetched {
-            self.copies = fetched.fill(wanted);
-            self.index += self.copies as u64;
+        if self.copies == 0
+            && let Some(fetched) = &mut self.fetched
+            && let count @ 1.. = fetched.fill(wanted)
+        {
+            (self.copies, self.index) = (count, self.index + count as u64);
         }
     }
 
@@ -363,7 +363,7 @@ impl Poller {
 
     /// Finds the entry at the consumer index, and the end of its batch.
     #[inline(always)]
-    fn seek(&mut self) {
+    pub(super) fn seek(&mut self) {
         (self.next, self.phase) = (self.ring.entry(self.index), self.ring.phase(self.index).into());
         let is_next = self.copies == 0 && self.shared.slow_path().is_empty();
         let cqes = if is_next { self.batch - (self.index & (self.batch - 1)) } else { 0 };
@@ -447,7 +447,7 @@ impl Poller {
             self.retire(
                 found,
                 #[inline(always)]
-                || Arrival::new(&Cqe { op_own, ..cqe.load() }, entry.carrier),
+                || Cqe { op_own, ..cqe.load() },
                 Entry::gated_for,
             )
         }
@@ -464,7 +464,7 @@ impl Poller {
                 let step = self.retire(
                     found,
                     #[inline(always)]
-                    || self.run.arrival(found.entry),
+                    || self.run.title(),
                     Entry::gated_for,
                 );
                 return self.finish(step, consume, convert);
@@ -474,7 +474,7 @@ impl Poller {
             let step = self.retire(
                 found,
                 #[inline(always)]
-                || verbs::arrival(wc, found.entry.carrier),
+                || verbs::receive_cqe(wc),
                 Entry::gated_for,
             );
             self.finish(step, consume, convert)
@@ -539,7 +539,7 @@ impl Poller {
     }
 
     /// Retires the request that a success names, or first an earlier one that must give a completion.
-    /// `arrival` is called late, so that few values are live. `queue` chooses the QP's queue for a kind.
+    /// `cqe` is called late, so that few values are live. `queue` chooses the QP's queue for a kind.
     ///
     /// # Safety
     /// The success must come from the device.
@@ -547,18 +547,18 @@ impl Poller {
     pub(super) unsafe fn retire<'p>(
         &self,
         found: Found<'p>,
-        arrival: impl Fn() -> Arrival,
+        cqe: impl Fn() -> Cqe,
         queue: impl Fn(&'p Entry, Kind) -> Outstanding<'p>,
     ) -> Step {
         let Found { entry, kind, offset, .. } = found;
         match kind {
             // SAFETY: passed on to the caller.
-            Kind::Received => unsafe { found.received(queue(entry, kind), false, arrival) }
+            Kind::Received => unsafe { found.received(queue(entry, kind), false, cqe) }
                 .map_or(Step::Unresolved, Step::Consumed),
             Kind::OtherReceive => {
+                let is_write = cqe().op_own.opcode() == CqeOpcode::RESP_WRITE_IMM;
                 // SAFETY: passed on to the caller.
-                let received =
-                    unsafe { found.received(queue(entry, kind), arrival().is_write(), arrival) };
+                let received = unsafe { found.received(queue(entry, kind), is_write, cqe) };
                 let Some(completion) = received else { return Step::Unresolved };
                 self.add_credits(u64::from(entry.lacks_credits).wrapping_neg());
                 Step::Consumed(completion)

@@ -10,7 +10,6 @@ use super::retire::Retirer;
 use super::slot::SLOT_BYTES;
 use super::table::{Entry, Kind};
 use super::{Direction, Poller, verbs};
-use crate::completion::Arrival;
 use crate::failure::GENERAL;
 use crate::{Completion, CqeTrace};
 
@@ -34,6 +33,10 @@ impl Poller {
             if self.read_messages() {
                 return self.flush_one();
             } else if !is_ready {
+                // So that `is_idle` can tell.
+                if self.fetched.is_none() {
+                    self.seek();
+                }
                 return None;
             }
             let (step, stamp, cqe) = match &self.fetched {
@@ -97,9 +100,7 @@ impl Poller {
     }
 
     fn has_next(&mut self, wanted: usize) -> bool {
-        if self.copies == 0 {
-            self.fetch(wanted);
-        }
+        self.fetch(wanted);
         self.copies != 0 || self.ring.is_ready(self.index)
     }
 
@@ -134,18 +135,18 @@ impl Poller {
         }
         let (kind, offset) = (Kind::any(direction), usize::from(counter) * SLOT_BYTES);
         let found = Found { entry, kind, offset, bytes: cqe.byte_cnt.get() };
-        self.succeeded(found, Arrival::new(cqe, entry.carrier))
+        self.succeeded(found, cqe)
     }
 
     /// Retires for a success that comes from the device.
-    pub(super) fn succeeded(&self, found: Found<'_>, arrival: Arrival) -> Step {
+    pub(super) fn succeeded(&self, found: Found<'_>, cqe: &Cqe) -> Step {
         let (entry, is_receive, counter) =
             (found.entry, found.kind != Kind::Sent, (found.offset / SLOT_BYTES) as u16);
         if is_receive && !entry.holds(counter) {
             return Step::Unresolved;
         }
         // SAFETY: it comes from the device.
-        match unsafe { self.retire(found, || arrival, Entry::queue_for) } {
+        match unsafe { self.retire(found, || *cqe, Entry::queue_for) } {
             Step::Unresolved if is_receive => {
                 self.fail(entry, Direction::Recv, Some(counter), TOO_LONG)
             }

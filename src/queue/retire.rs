@@ -101,7 +101,14 @@ impl<'q> Outstanding<'q> {
     pub(super) fn send(self, offset: usize) -> Option<Named<'q>> {
         // The head first: a slot beyond it may still be taken back by a chain.
         let (head, named) = (self.queue().head(), self.named(offset));
-        (named.seq < head && (named.is_oldest() || named.seq > named.tail)).then_some(named)
+        if named.seq >= head {
+            cold();
+            return None;
+        } else if !named.is_oldest() && named.seq < named.tail {
+            cold();
+            return None;
+        }
+        Some(named)
     }
 
     /// The outstanding receive at a counter. Only on an SRQ can it be another than the oldest.
@@ -195,16 +202,17 @@ impl Named<'_> {
     #[inline(always)]
     pub(super) unsafe fn sent_unless_quiet(self, qpn: u32) -> Option<Completion> {
         let Metadata { id, len, operation, flags, .. } = self.metadata();
-        if flags.contains(SlotFlags::BUFFER) {
-            // SAFETY: passed on to the caller.
-            return Some(unsafe { self.sent(qpn) });
-        }
-        self.free_send();
-        if flags.is_quiet() {
+        if flags == SlotFlags::SIGNALED {
+            self.free_send();
+            Some(Completion::new(id, qpn, operation, len, None))
+        } else if flags.is_quiet() {
             cold();
-            return None;
+            self.free_send();
+            None
+        } else {
+            // SAFETY: passed on to the caller.
+            Some(unsafe { self.sent(qpn) })
         }
-        Some(Completion::new(id, qpn, operation, len, None))
     }
 
     #[inline(always)]

@@ -102,7 +102,7 @@ impl Entry {
     /// As [`Entry::is_sent`], for [`Kind::Received`].
     #[inline(always)]
     pub(super) fn is_received(&self, diff: u64) -> bool {
-        (diff ^ tail::opcode(CqeOpcode::RESP_SEND)) & self.recv_bits == 0
+        diff & self.recv_bits == tail::opcode(CqeOpcode::RESP_SEND)
     }
 
     /// Whether a CQE that is neither of those is a [`Kind::OtherReceive`].

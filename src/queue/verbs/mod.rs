@@ -21,7 +21,7 @@ use super::slot::SLOT_BYTES;
 
 pub(crate) use offloads::bind_objects;
 pub(crate) use poll::VerbsCq;
-pub(super) use poll::{Fetched, arrival, as_cqe, decode};
+pub(super) use poll::{Fetched, as_cqe, decode, receive_cqe};
 pub(crate) use reader::{Reader, address_vector};
 pub(crate) use recv::RecvTranslator;
 pub(super) use recv::write_receive;

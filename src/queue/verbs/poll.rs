@@ -11,7 +11,6 @@ use mlx5_hwdefs::{
 };
 
 use super::{CHAIN, WrId};
-use crate::completion::{Arrival, Carrier};
 use crate::failure::GENERAL;
 use crate::hint::cold;
 use crate::queue::poll::{Found, Step};
@@ -140,14 +139,16 @@ impl Fetched {
     #[inline(always)]
     pub(crate) fn fill(&mut self, wanted: usize) -> usize {
         let (cq, wcs) = (&*self.cq, &mut self.wcs[..wanted.min(CHAIN)]);
-        self.room = wcs.len();
         cq.mark_busy();
-        self.len = match cq.is_plain.load(Relaxed) {
+        let count = match cq.is_plain.load(Relaxed) {
             true => cq.count(cq.cq.poll(wcs)),
             false => cq.take_collected(wcs, &mut self.stamps),
         };
         cq.is_busy.store(false, Release);
-        self.len
+        if count != 0 {
+            (self.len, self.room) = (count, wcs.len());
+        }
+        count
     }
 
     #[inline(always)]
@@ -193,8 +194,9 @@ impl Poller {
     pub(in crate::queue) fn retire_wc(&self, wc: &ibv_wc) -> Step {
         let id = WrId(wc.wr_id);
         match self.table.find(wc.qp_num, id.direction()) {
-            Some(entry) if wc.status == IBV_WC_SUCCESS => self
-                .succeeded(found(entry, Kind::any(id.direction()), wc), arrival(wc, entry.carrier)),
+            Some(entry) if wc.status == IBV_WC_SUCCESS => {
+                self.succeeded(found(entry, Kind::any(id.direction()), wc), &receive_cqe(wc))
+            }
             Some(entry) => self.failed(
                 entry,
                 id.direction(),
@@ -211,8 +213,9 @@ fn found<'t>(entry: &'t Entry, kind: Kind, wc: &ibv_wc) -> Found<'t> {
     Found { entry, kind, offset: WrId(wc.wr_id).offset(), bytes: wc.byte_len }
 }
 
+/// What a [`Completion`](crate::Completion) keeps of a receive. The compiler drops what no caller reads.
 #[inline(always)]
-pub(crate) fn arrival(wc: &ibv_wc, carrier: Carrier) -> Arrival {
+pub(crate) fn receive_cqe(wc: &ibv_wc) -> Cqe {
     // Soft-RoCE marks an invalidation with the kernel's flag, which to verbs is that of a frame's
     // checksums. It also claims a GRH, which no frame has.
     const MISNAMED: u32 = IBV_WC_GRH | IBV_WC_IP_CSUM_OK;
@@ -229,14 +232,14 @@ pub(crate) fn arrival(wc: &ibv_wc, carrier: Carrier) -> Arrival {
     let source = u32::from(has(IBV_WC_GRH)) << 28
         | u32::from(wc.sl & 0xf) << 24
         | wc.src_qp & QUEUE_NUMBER_MASK;
-    Arrival {
-        immediate,
+    Cqe {
+        imm_inval_pkey: immediate,
         flags_rqpn: Be32::new(source),
         slid: Be16::new(wc.slid),
         ml_path: wc.dlid_path_bits,
         op_own: OpOwn::new(opcode, CqeFormat::Plain, false, false),
-        carrier,
-        checksums: if has(IBV_WC_IP_CSUM_OK) { both.bits() } else { 0 },
+        hds_ip_ext: if has(IBV_WC_IP_CSUM_OK) { both.bits() } else { 0 },
+        ..Cqe::default()
     }
 }
 
@@ -265,17 +268,8 @@ pub(crate) fn as_cqe(wc: &ibv_wc) -> Cqe {
         }),
         Direction::Send => cqe,
         Direction::Recv => {
-            let Arrival { immediate, flags_rqpn, slid, ml_path, op_own, checksums, .. } =
-                arrival(wc, Carrier::Frame);
-            Cqe {
-                imm_inval_pkey: immediate,
-                flags_rqpn,
-                slid,
-                ml_path,
-                op_own,
-                hds_ip_ext: checksums,
-                ..cqe
-            }
+            let Cqe { byte_cnt, sop_drop_qpn, wqe_counter, .. } = cqe;
+            Cqe { byte_cnt, sop_drop_qpn, wqe_counter, ..receive_cqe(wc) }
         }
     }
 }
