@@ -240,8 +240,9 @@ impl Completion {
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
         let Self { op_own, immediate, .. } = *self;
-        matches!(op_own.opcode(), CqeOpcode::RESP_WRITE_IMM | CqeOpcode::RESP_SEND_IMM)
-            .then(|| immediate.get())
+        // Of the opcodes of a success, only those with an immediate are odd.
+        const _: () = assert!(CqeOpcode::RESP_WRITE_IMM.0 == 1 && CqeOpcode::RESP_SEND_IMM.0 == 3);
+        (op_own.opcode().0 & 1 != 0).then(|| immediate.get())
     }
 
     /// The key of the [window](crate::Window) that a received message has invalidated.

@@ -97,7 +97,8 @@ impl CompletionQueue {
     }
 
     /// Whether a poll would certainly find nothing. It only looks, so it takes no registers from its
-    /// caller. On verbs, where only a poll can tell, it gives `false`.
+    /// caller. Where only a poll can tell it gives `false`: on verbs, and at times after a poll that gave
+    /// completions.
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.poller.is_idle()

@@ -553,8 +553,10 @@ impl Poller {
         let Found { entry, kind, offset, .. } = found;
         match kind {
             // SAFETY: passed on to the caller.
-            Kind::Received => unsafe { found.received(queue(entry, kind), false, cqe) }
-                .map_or(Step::Unresolved, Step::Consumed),
+            Kind::Received => match unsafe { found.received(queue(entry, kind), false, cqe) } {
+                Some(completion) => Step::Consumed(completion),
+                None => Step::Unresolved,
+            },
             Kind::OtherReceive => {
                 let is_write = cqe().op_own.opcode() == CqeOpcode::RESP_WRITE_IMM;
                 // SAFETY: passed on to the caller.
@@ -575,8 +577,10 @@ impl Poller {
                     self.add_credits(named.skipped());
                 }
                 // SAFETY: as above.
-                unsafe { named.sent_unless_quiet(entry.number()) }
-                    .map_or(Step::Hidden, Step::Consumed)
+                match unsafe { named.sent_unless_quiet(entry.number()) } {
+                    Some(completion) => Step::Consumed(completion),
+                    None => Step::Hidden,
+                }
             }
         }
     }

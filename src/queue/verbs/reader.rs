@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
-use std::{ptr, slice};
+use std::{mem, ptr, slice};
 
 use mlx5_hwdefs::{
     AddressVector, AtomicSeg, CtrlFlags, CtrlSeg, DS_BYTES, DataSeg, InlineSeg, MAX_DS, Opcode,
@@ -26,10 +26,10 @@ const MAX_INLINE: usize = 256;
 
 /// The stand-in for a vector that libmlx5 would build. A work request's target is where a GID would be.
 pub(crate) fn address_vector(ah: &Ah, peer: &Address) -> AddressVector {
-    let target = (ah.as_ptr().expose_provenance() as u128)
-        | u128::from(peer.qpn()) << 64
-        | u128::from(peer.qkey()) << 96;
-    AddressVector { rgid: target.to_ne_bytes(), ..AddressVector::default() }
+    let target = UdTarget { ah: ah.as_ptr(), remote_qpn: peer.qpn(), remote_qkey: peer.qkey() };
+    // SAFETY: the target has no padding. Only the provider follows its pointer.
+    let rgid = unsafe { mem::transmute::<UdTarget, Segment>(target) };
+    AddressVector { rgid, ..AddressVector::default() }
 }
 
 pub(crate) struct Reader {
@@ -129,13 +129,7 @@ impl Reader {
             }
             request.opcode = opcode.into();
             if self.nowhere.is_some() {
-                let target = u128::from_ne_bytes(first[3]);
-                let ah = ptr::with_exposed_provenance_mut(target as usize);
-                request.wr.ud = UdTarget {
-                    ah,
-                    remote_qpn: (target >> 64) as u32,
-                    remote_qkey: (target >> 96) as u32,
-                };
+                request.wr.ud = ptr::from_ref(&first[3]).cast::<UdTarget>().read();
             } else {
                 // A SEND has no target, and its provider does not look.
                 request.wr.rdma = remote(first[1]);
@@ -180,8 +174,9 @@ impl Reader {
             }
             // From the last, so that the offset is also the count.
             loop {
+                let segment = data.start.add(bytes).cast::<DataSeg>().sub(1).read();
+                to.byte_add(bytes).sub(1).write(sge(segment));
                 bytes -= DS_BYTES;
-                to.byte_add(bytes).write(sge(data.start.add(bytes).cast::<DataSeg>().read()));
                 // Or the compiler would prepare for long lists, which are rare.
                 compiler_fence(SeqCst);
                 if bytes == 0 {
