@@ -127,8 +127,8 @@ impl Poller {
         } else if format == CqeFormat::Compressed {
             return Step::Unresolved;
         }
-        // SAFETY: a run has only plain CQEs, so this one is in the ring. It is this QP's.
         if format != CqeFormat::Plain
+            // SAFETY: a run has only plain CQEs, so this one is in the ring. It is this QP's.
             && !unsafe { self.scatter(entry, entry.queues(), self.ring.entry(self.index)) }
         {
             return self.fail(entry, direction, Some(counter), TOO_LONG);

@@ -221,8 +221,8 @@ impl Queues {
         // SAFETY: the entry is ready, and is released only below.
         let cqe = unsafe { ring.load(index) };
         let first_half = match cqe.op_own.format() {
-            // SAFETY: as above.
             format @ CqeFormat::Scatter64 => {
+                // SAFETY: as above.
                 unsafe { ring.scattered(ring.entry(index), format) }.try_into().ok()
             }
             _ => None,
