@@ -5,9 +5,9 @@
 //! at that index flushes what is left, and only then reads the next message, which may attach the
 //! number's new owner. No CQE is ever purged, and none can reach the wrong queue.
 //!
-//! A poll looks for messages only when it opens a batch. So stopping a queue also closes its *gate*, the
-//! pointer through which the poll loop finds the queue's slots, and a batch that is open by then leaves
-//! that queue's CQEs to the slow path.
+//! A poll looks for messages only when it opens a batch or finds the ring empty. So stopping a queue also
+//! closes its *gate*, the pointer through which the poll loop finds the queue's slots, and a batch that
+//! is open by then leaves that queue's CQEs to [`resolve`](super::resolve).
 
 use std::collections::VecDeque;
 use std::ops::Range;

@@ -1,7 +1,7 @@
 //! The poll loop: one path for the successes of every SQ, RQ and SRQ.
 //!
-//! A CQE, a mini CQE or a work completion is first [decoded](Found), and the same step then retires for
-//! any of them. Whatever is not a success is left to [`resolve`](super::resolve).
+//! A CQE, a mini CQE or a work completion is first [decoded](Found), and the same step then retires
+//! for any of them. Whatever is not a success is left to [`resolve`](super::resolve).
 //!
 //! The loop is inlined into its caller, and calls the handler from one place so that the handler is
 //! inlined too. No call lies between finding a slot and retiring it, since the compiler would keep all
