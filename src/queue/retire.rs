@@ -101,10 +101,7 @@ impl<'q> Outstanding<'q> {
     pub(super) fn send(self, offset: usize) -> Option<Named<'q>> {
         // The head first: a slot beyond it may still be taken back by a chain.
         let (head, named) = (self.queue().head(), self.named(offset));
-        if named.seq >= head {
-            cold();
-            return None;
-        } else if !named.is_oldest() && named.seq < named.tail {
+        if named.seq >= head || named.seq < named.tail {
             cold();
             return None;
         }
