@@ -152,23 +152,25 @@ impl Named<'_> {
     /// The oldest send request before this one that must give a completion, if there is one.
     #[inline(always)]
     pub(super) fn earlier(self) -> Option<Self> {
-        let quiet = (self.seq as u16).wrapping_sub(self.metadata().quiet_from);
-        if self.seq - self.tail <= quiet.into() {
-            return None;
-        }
         let view = self.queue.poller.view.get();
         let (mut offset, mut seq) = (view.offset_of(self.queue.poller.last.get()), self.tail);
         // The requests lie in order after the last that was retired.
         while seq != self.seq {
-            offset += SLOT_BYTES;
-            // SAFETY: the queue keeps its slots.
-            let other = Self { slot: unsafe { view.at(offset) }, seq, ..self };
             // The slots inside a WQE of several blocks hold sequence numbers from earlier laps.
-            if other.slot.seq() == seq {
-                if !other.metadata().flags.is_quiet() {
-                    return Some(other);
+            let other = loop {
+                offset += SLOT_BYTES;
+                // SAFETY: the queue keeps its slots.
+                let slot = unsafe { view.at(offset) };
+                if slot.seq() == seq {
+                    break Self { slot, seq, ..self };
                 }
-                seq += 1;
+            };
+            if !other.metadata().flags.is_quiet() {
+                return Some(other);
+            }
+            seq += 1;
+            if self.seq - seq <= (self.seq as u16).wrapping_sub(self.metadata().quiet_from).into() {
+                break;
             }
         }
         None
