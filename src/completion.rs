@@ -125,9 +125,12 @@ pub struct Completion {
     op_own: OpOwn,
     carrier: Carrier,
     operation: Operation,
-    /// With the vendor's syndrome.
-    pub(crate) error: Option<(Syndrome, u8)>,
+    /// If so, `len` holds the syndrome and the vendor's.
+    is_failure: bool,
 }
+
+// The compiler would carry padding through the poll loop in registers.
+const _: () = assert!(size_of::<Completion>() == 56);
 
 impl fmt::Debug for Completion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -163,7 +166,7 @@ impl Completion {
             op_own: OpOwn(0),
             carrier: Carrier::Connection,
             operation,
-            error: None,
+            is_failure: false,
         }
     }
 
@@ -179,25 +182,15 @@ impl Completion {
         let operation = if is_write { Operation::ReceiveWrite } else { Operation::Receive };
         let [_, _, first, second, ..]: [u64; 8] = zerocopy::transmute!(cqe);
         let (source, Cqe { imm_inval_pkey: immediate, op_own, .. }) = ([first, second], cqe);
-        Self {
-            id,
-            buffer,
-            timestamp: None,
-            qpn,
-            len,
-            source,
-            immediate,
-            op_own,
-            carrier,
-            operation,
-            error: None,
-        }
+        Self { source, immediate, op_own, carrier, ..Self::new(id, qpn, operation, len, buffer) }
     }
 
-    /// The same, but moved field by field. Otherwise the compiler keeps even its padding in registers.
-    #[inline(always)]
-    pub(crate) fn moved(self) -> Self {
-        Self { source: [self.source[0], self.source[1]], ..self }
+    pub(crate) fn failed(self, syndrome: Syndrome, vendor_syndrome: u8) -> Self {
+        Self {
+            len: u32::from_le_bytes([syndrome.0, vendor_syndrome, 0, 0]),
+            is_failure: true,
+            ..self
+        }
     }
 
     /// A CQE that has the fields which tell of the sender and of checksums.
@@ -228,11 +221,12 @@ impl Completion {
     #[inline]
     pub fn result(&self) -> Result<usize, Failure> {
         let Self { id, qpn, operation, .. } = *self;
-        match self.error {
-            Some((syndrome, vendor_syndrome)) => {
-                Err(Failure { id, qpn, operation, syndrome, vendor_syndrome })
+        let [syndrome, vendor_syndrome, ..] = self.len.to_le_bytes();
+        match self.is_failure {
+            true => {
+                Err(Failure { id, qpn, operation, syndrome: Syndrome(syndrome), vendor_syndrome })
             }
-            None => Ok(self.len as usize),
+            false => Ok(self.len as usize),
         }
     }
 

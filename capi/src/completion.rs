@@ -122,15 +122,17 @@ impl mlx5d_wc {
 
 #[inline(always)]
 fn opcode(operation: Operation) -> u32 {
-    match operation {
-        Operation::Write => MLX5D_WC_RDMA_WRITE,
-        Operation::Read => MLX5D_WC_RDMA_READ,
-        Operation::CompareSwap => MLX5D_WC_COMP_SWAP,
-        Operation::FetchAdd => MLX5D_WC_FETCH_ADD,
-        Operation::Receive => MLX5D_WC_RECV,
-        Operation::ReceiveWrite => MLX5D_WC_RECV_RDMA_WITH_IMM,
-        _ => MLX5D_WC_SEND,
-    }
+    const OPCODES: [u8; 256] = {
+        let mut opcodes = [MLX5D_WC_SEND as u8; 256];
+        opcodes[Operation::Write as usize] = MLX5D_WC_RDMA_WRITE as u8;
+        opcodes[Operation::Read as usize] = MLX5D_WC_RDMA_READ as u8;
+        opcodes[Operation::CompareSwap as usize] = MLX5D_WC_COMP_SWAP as u8;
+        opcodes[Operation::FetchAdd as usize] = MLX5D_WC_FETCH_ADD as u8;
+        opcodes[Operation::Receive as usize] = MLX5D_WC_RECV as u8;
+        opcodes[Operation::ReceiveWrite as usize] = MLX5D_WC_RECV_RDMA_WITH_IMM as u8;
+        opcodes
+    };
+    OPCODES[operation as usize].into()
 }
 
 fn status(status: Status) -> u32 {

@@ -32,7 +32,7 @@ impl Clock {
     }
 
     pub(super) fn stamp(&mut self, completion: &mut Completion, stamp: u64) {
-        if completion.error.is_none() {
+        if completion.result().is_ok() {
             let nanoseconds = self.nanoseconds(stamp);
             completion.timestamp = Some(NonZeroU64::new(nanoseconds).unwrap_or(NonZeroU64::MIN));
         }

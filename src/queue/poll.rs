@@ -243,7 +243,7 @@ impl Poller {
         }
         cold();
         self.resolve(wanted);
-        Some(convert(self.resolved.take()?.moved()))
+        Some(convert(self.resolved.take()?))
     }
 
     /// Has `consume` move past the CQE if the step consumed it, and only then converts the completion,

@@ -315,8 +315,8 @@ impl Named<'_> {
         let Metadata { id, operation, .. } = self.metadata();
         // SAFETY: passed on to the caller.
         let buffer = unsafe { self.slot.take_buffer() };
-        let mut completion = Completion::new(id, qpn, operation, 0, buffer);
-        completion.error = Some(cause);
+        let mut completion =
+            Completion::new(id, qpn, operation, 0, buffer).failed(cause.0, cause.1);
         if let Some(buffer) = completion.buffer.as_mut().filter(|_| operation.fills()) {
             buffer.set_filled(0, 0);
         }
