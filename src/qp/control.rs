@@ -15,7 +15,7 @@ use crate::route::Egress;
 use crate::sync::lock;
 use crate::sys::Qp;
 use crate::sys::verbs::*;
-use crate::{Address, Error, ErrorKind, Failure, QpState, Result};
+use crate::{Address, Error, ErrorKind, QpState, Result};
 
 const DEFAULT_READ_DEPTH: u8 = 16;
 /// What a reliable requester needs for RTS.
@@ -38,8 +38,6 @@ pub(super) struct Core {
     pub(super) peer: Option<Address>,
     /// Whether it has reached RTR since its last reset.
     receiving: bool,
-    /// On verbs, why the provider refused to post.
-    rejection: Option<io::Error>,
     pub(super) settings: Settings,
 }
 
@@ -65,7 +63,6 @@ impl Core {
             address,
             peer: None,
             receiving: false,
-            rejection: None,
             settings,
         }
     }
@@ -192,7 +189,7 @@ impl Core {
         (self.peer, self.receiving) = (Some(*peer), true);
         if let Err(error) = self.raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attr }, to_rts) {
             // There is no way back from RTR but through RESET.
-            self.abort(None)?;
+            self.abort()?;
             return Err(failed(error).note("reset the QP before trying again"));
         }
         self.state().connected();
@@ -209,7 +206,7 @@ impl Core {
             return Ok(());
         }
         let ends = self.ends(self.peer.as_ref());
-        Err(match (self.state().cause(), &self.rejection) {
+        Err(match (self.state().cause(), self.state().rejection()) {
             (Some(failure), Some(errno)) => {
                 Error::failed(failure, format!("{failure}; verbs refused it: {errno}; {ends}"))
             }
@@ -250,8 +247,8 @@ impl Core {
             .map_err(|error| Error::os(format_args!("stop QP {:#x}", self.address.qpn()), error))
     }
 
-    pub(super) fn abort(&mut self, cause: Option<Failure>) -> Result<()> {
-        self.state().fail(cause);
+    pub(super) fn abort(&mut self) -> Result<()> {
+        self.state().fail(None);
         self.stop()?;
         self.sq.reservation.flush();
         self.receives.flush();
@@ -270,7 +267,7 @@ impl Core {
             self.rq.as_mut().map_or_else(|| self.receives.flush(), RecvQueue::renew),
         ];
         self.state().restart(floors);
-        (self.peer, self.rejection) = (None, None);
+        self.peer = None;
         self.initialise().inspect_err(|_| self.state().fail(None))
     }
 
@@ -282,9 +279,9 @@ impl Core {
             Some(rq) if direction == Direction::Recv => rq.note_rejected(rejected.seq),
             _ => self.sq.note_rejected(rejected.seq),
         };
-        self.rejection = Some(io::Error::from_raw_os_error(rejected.errno.saturating_abs()));
+        self.state().reject(failure, rejected.errno);
         // If even stopping fails, the requests stay outstanding until a reset or the drop.
-        let _ = self.abort(Some(failure));
+        let _ = self.abort();
     }
 }
 

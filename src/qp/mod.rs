@@ -257,7 +257,7 @@ impl<T, R> QueuePair<T, R> {
 
     /// Stops it at once, and leaves it failed. All that is outstanding completes at the next polls.
     pub fn abort(&mut self) -> Result<()> {
-        self.core.abort(None)
+        self.core.abort()
     }
 
     /// Stops it as [`abort`](Self::abort) does, and makes it as new. The old requests keep their

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::QueuePair;
 use crate::queue::RecvQueue;
+use crate::queue::verbs::Rejected;
 use crate::sync::lock;
 use crate::sys::Qp;
 use crate::sys::verbs::IBV_QPS_ERR;
@@ -67,7 +68,7 @@ impl ReceiveQueue {
     #[inline(always)]
     pub(super) fn publish_receives(&mut self) {
         if let Some(Err(rejected)) = self.queue.as_deref_mut().map(RecvQueue::publish) {
-            self.reject(rejected.seq);
+            self.reject(rejected);
         }
     }
 
@@ -75,10 +76,10 @@ impl ReceiveQueue {
     /// it, but a thread that just polls must come to see the failure.
     #[cold]
     #[inline(never)]
-    fn reject(&self, seq: u64) {
+    fn reject(&self, Rejected { seq, errno }: Rejected) {
         let Some(queue) = &self.queue else { return };
         let (reservation, stopped) = (&queue.reservation, lock(&self.stopped));
-        reservation.queue.state.fail(Some(queue.note_rejected(seq)));
+        reservation.queue.state.reject(queue.note_rejected(seq), errno);
         if !*stopped {
             // The provider then flushes what it has. If this fails too, an abort still will.
             let _ = self.raw.set_state(IBV_QPS_ERR);

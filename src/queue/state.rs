@@ -1,5 +1,6 @@
 //! A QP's state and first failure, shared with the threads that poll for it.
 
+use std::io;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -43,6 +44,8 @@ pub(crate) struct SharedState {
 #[derive(Default)]
 struct History {
     cause: Option<Failure>,
+    /// On verbs, the errno with which the provider refused to post.
+    rejection: Option<i32>,
     /// For each direction, the CQ index before which CQEs date from before the last reset.
     floors: [u64; 2],
 }
@@ -80,6 +83,18 @@ impl SharedState {
         lock(&self.history).cause
     }
 
+    /// Why verbs refused to post, if it has.
+    pub(crate) fn rejection(&self) -> Option<io::Error> {
+        lock(&self.history).rejection.map(io::Error::from_raw_os_error)
+    }
+
+    /// Fails the QP, because verbs refused to post a request with `errno`.
+    pub(crate) fn reject(&self, failure: Failure, errno: i32) {
+        let mut history = lock(&self.history);
+        history.rejection = Some(errno.saturating_abs());
+        self.fail_locked(&mut history, Some(failure));
+    }
+
     /// Notes the error CQE at `index`.
     pub(crate) fn observe(&self, direction: Direction, index: u64, failure: Failure) {
         let mut history = lock(&self.history);
@@ -108,7 +123,7 @@ impl SharedState {
     /// Starts over as `Unconnected`, and disregards the CQEs before `floors` from now on.
     pub(crate) fn restart(&self, floors: [u64; 2]) {
         let mut history = lock(&self.history);
-        *history = History { cause: None, floors };
+        *history = History { floors, ..History::default() };
         self.state.store(QpState::Unconnected.code(), Ordering::Relaxed);
     }
 }

@@ -180,6 +180,7 @@ fn a_receive_that_the_provider_refuses_fails_both_halves(rig: &Rig) {
     assert_eq!(receives.refill((0..).zip(rig.pd.buffers(3, 8).unwrap())).unwrap(), 3);
     assert_eq!(receives.receive_empty(3), FAILED);
     assert_eq!(end.check().unwrap_err().failure().unwrap().id(), 1);
+    assert_mentions(end.check().unwrap_err(), &["verbs refused it", "os error 12"]);
     end.abort().unwrap();
     let all = end.take(3);
     let statuses = [Status::Flushed, Status::General, Status::Flushed].map(Some);
