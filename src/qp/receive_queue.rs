@@ -18,8 +18,8 @@ use crate::{PostError, ProtectionDomain, QueueCounters};
 /// flushed. One that is posted at that very moment is flushed when this is restored, or when both
 /// halves have been dropped.
 ///
-/// On verbs, a receive that the provider refuses fails the QP. If earlier receives are outstanding,
-/// they are flushed, and the refused one completes only once the QP is aborted or dropped.
+/// On verbs, a receive that the provider refuses fails the QP, and completes after the earlier
+/// receives have been flushed.
 pub struct ReceiveQueue {
     /// Boxed, so that a refusal can give it back cheaply. Present until it is restored.
     queue: Option<Box<RecvQueue>>,
@@ -84,10 +84,8 @@ impl ReceiveQueue {
             // The provider then flushes what it has. If this fails too, an abort still will.
             let _ = self.raw.set_state(IBV_QPS_ERR);
         }
-        // Receives complete in order, and those that the provider has may still be written.
-        if reservation.outstanding(seq) == 0 {
-            reservation.flush();
-        }
+        // If the provider has yet to flush earlier receives, the poller asks again after the last.
+        reservation.cq.flush_rejected(&reservation.queue);
     }
 
     /// The receives that it would take now.

@@ -191,6 +191,11 @@ impl CqShared {
         boundary
     }
 
+    /// Has the poller fail the receives that verbs never took, if by then they are an RQ's oldest.
+    pub(crate) fn flush_rejected(&self, queue: &Arc<WorkQueue>) {
+        self.flush(Flush { requests: queue.rejected(), ..Flush::all(queue) });
+    }
+
     /// On verbs, takes every work completion from the provider, so that a reset cannot discard it.
     /// Gives the number that the provider has given so far.
     pub(crate) fn collect(&self) -> u64 {

@@ -199,6 +199,10 @@ impl Poller {
         if let Err(failure) = completion.result() {
             queue.state.observe(direction, self.consumed(), failure);
         }
+        // The provider has flushed the last receive that it took.
+        if direction == Direction::Recv && queue.tail() == queue.rejected().start {
+            self.shared.flush_rejected(entry.rq.shared_queue());
+        }
         Step::Consumed(completion)
     }
 

@@ -48,6 +48,10 @@ impl Retirer {
         &self.0
     }
 
+    pub(super) fn shared_queue(&self) -> &Arc<WorkQueue> {
+        &self.0
+    }
+
     /// The queue's own, or those of its SRQ.
     pub(super) fn outstanding(&self) -> Outstanding<'_> {
         Outstanding(self.0.owner_of_slots())
@@ -119,7 +123,11 @@ impl<'q> Outstanding<'q> {
     pub(super) fn next_among(self, requests: Range<u64>) -> Option<Named<'q>> {
         let (queue, poller) = (self.queue(), &self.queue().poller);
         let tail = queue.tail();
-        let wanted = if queue.is_srq() { requests } else { tail..requests.end.min(tail + 1) };
+        let wanted = if queue.is_srq() {
+            requests
+        } else {
+            requests.start.max(tail)..requests.end.min(tail + 1)
+        };
         let after_last = poller.view.get().offset_of(poller.last.get()) / SLOT_BYTES + 1;
         let slots = Some(poller.slots.borrow()).filter(|_| !wanted.is_empty())?;
         let (index, _) = slots.from(after_last).find(|(_, slot)| wanted.contains(&slot.seq()))?;
@@ -146,7 +154,7 @@ impl Named<'_> {
     }
 
     pub(super) fn is_rejected(self) -> bool {
-        self.seq == self.queue.rejected.load(Relaxed)
+        self.seq == self.queue.rejected().start
     }
 
     /// The oldest send request before this one that must give a completion, if there is one.

@@ -6,14 +6,16 @@
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, RefCell};
+use std::ops::Range;
 use std::ptr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
 
 use super::SharedState;
 use super::slot::{Held, Metadata, Slot, SlotFlags, Slots, SlotsView};
 use crate::failure::GENERAL;
+use crate::sync::lock;
 use crate::{Failure, ProtectionDomain, QpState, Sge};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,8 +75,8 @@ pub(crate) struct WorkQueue {
     /// The bytes of GRH before each received message.
     pub(crate) grh_bytes: u32,
     pub(crate) state: Arc<SharedState>,
-    /// The request that verbs refused to post, or [`Slot::FREE`].
-    pub(super) rejected: AtomicU64,
+    /// The request that verbs refused to post and those after it, which the device never saw.
+    rejected: Mutex<Range<u64>>,
     /// Whether the queue is gone, so that the device reads none of its memory.
     pub(crate) is_destroyed: AtomicBool,
     failed: AtomicU64,
@@ -103,7 +105,7 @@ impl WorkQueue {
             qpn,
             grh_bytes: 0,
             state,
-            rejected: Slot::FREE.into(),
+            rejected: Mutex::new(Slot::FREE..Slot::FREE),
             is_destroyed: false.into(),
             failed: 0.into(),
             flushed: 0.into(),
@@ -238,8 +240,12 @@ impl WorkQueue {
 
     /// Notes that verbs refused to post the request `seq`, and gives the failure that it will be.
     pub(super) fn reject(&self, seq: u64, Metadata { id, operation, .. }: Metadata) -> Failure {
-        self.rejected.store(seq, Relaxed);
+        *lock(&self.rejected) = seq..self.head();
         Failure { id, qpn: self.qpn, operation, syndrome: GENERAL, vendor_syndrome: 0 }
+    }
+
+    pub(super) fn rejected(&self) -> Range<u64> {
+        lock(&self.rejected).clone()
     }
 
     pub(super) fn count_error(&self, flushed: bool) {

@@ -19,7 +19,10 @@ cases!([direct, verbs]:
     both_halves_drop_in_every_order_with_work_in_flight,
     a_receive_that_races_with_a_stop_is_never_lost,
 );
-cases!([verbs]: a_receive_that_the_provider_refuses_fails_both_halves);
+cases!([verbs]:
+    a_receive_that_the_provider_refuses_fails_both_halves,
+    a_refused_receive_completes_after_the_earlier_ones_without_an_abort,
+);
 
 const FAILED: Result<(), PostError> = Err(PostError::WrongState(QpState::Failed));
 
@@ -186,4 +189,26 @@ fn a_receive_that_the_provider_refuses_fails_both_halves(rig: &Rig) {
     let statuses = [Status::Flushed, Status::General, Status::Flushed].map(Some);
     assert_eq!(outcomes(&all), (0..).zip(statuses).collect::<Vec<_>>());
     assert_eq!(all.into_iter().filter_map(Completion::into_buffer).count(), 3);
+}
+
+fn a_refused_receive_completes_after_the_earlier_ones_without_an_abort(rig: &Rig) {
+    for (taken, filled) in [(0, 0), (2, 0), (2, 1), (2, 2)] {
+        ration_posts(&rig.device, u32::MAX);
+        let (mut a, mut b) = rig.rc(|qp| qp);
+        let mut receives = b.take_receive_queue().unwrap();
+        (0..taken).for_each(|id| receives.receive(id, rig.buffer(8)).unwrap());
+        (0..filled).for_each(|_| a.send().inline(b"x").unwrap());
+        a.finish();
+        ration_posts(&rig.device, 0);
+        receives.refill((taken..).zip(rig.pd.buffers(2, 8).unwrap())).unwrap();
+
+        let mut expected = flushed(0..taken + 2);
+        expected[..filled].iter_mut().for_each(|(_, status)| *status = None);
+        expected[taken as usize].1 = Some(Status::General);
+        let all = b.take(expected.len());
+        assert_eq!(outcomes(&all), expected);
+        assert!(all.iter().all(|completion| completion.buffer().is_some()));
+        b.abort().unwrap();
+        rig.assert_idle(&mut b.cq);
+    }
 }
