@@ -200,12 +200,17 @@ fn a_refused_receive_completes_after_the_earlier_ones_without_an_abort(rig: &Rig
         (0..filled).for_each(|_| a.send().inline(b"x").unwrap());
         a.finish();
         ration_posts(&rig.device, 0);
+        // So that the poller hears of the refusal before the provider has flushed.
+        rig.nic().pause();
         receives.refill((taken..).zip(rig.pd.buffers(2, 8).unwrap())).unwrap();
+        let mut all = Vec::new();
+        b.cq.poll_into(&mut all, 64);
+        rig.nic().resume();
 
         let mut expected = flushed(0..taken + 2);
         expected[..filled].iter_mut().for_each(|(_, status)| *status = None);
         expected[taken as usize].1 = Some(Status::General);
-        let all = b.take(expected.len());
+        all.extend(b.take(expected.len() - all.len()));
         assert_eq!(outcomes(&all), expected);
         assert!(all.iter().all(|completion| completion.buffer().is_some()));
         b.abort().unwrap();
