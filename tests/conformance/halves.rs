@@ -19,7 +19,10 @@ cases!([direct, verbs]:
     both_halves_drop_in_every_order_with_work_in_flight,
     a_receive_that_races_with_a_stop_is_never_lost,
 );
-cases!([verbs]: a_receive_that_the_provider_refuses_fails_both_halves);
+cases!([verbs]:
+    a_receive_that_the_provider_refuses_fails_both_halves,
+    a_refused_receive_completes_after_the_earlier_ones_without_an_abort,
+);
 
 const FAILED: Result<(), PostError> = Err(PostError::WrongState(QpState::Failed));
 
@@ -180,9 +183,37 @@ fn a_receive_that_the_provider_refuses_fails_both_halves(rig: &Rig) {
     assert_eq!(receives.refill((0..).zip(rig.pd.buffers(3, 8).unwrap())).unwrap(), 3);
     assert_eq!(receives.receive_empty(3), FAILED);
     assert_eq!(end.check().unwrap_err().failure().unwrap().id(), 1);
+    assert_mentions(end.check().unwrap_err(), &["verbs refused it", "os error 12"]);
     end.abort().unwrap();
     let all = end.take(3);
     let statuses = [Status::Flushed, Status::General, Status::Flushed].map(Some);
     assert_eq!(outcomes(&all), (0..).zip(statuses).collect::<Vec<_>>());
     assert_eq!(all.into_iter().filter_map(Completion::into_buffer).count(), 3);
+}
+
+fn a_refused_receive_completes_after_the_earlier_ones_without_an_abort(rig: &Rig) {
+    for (taken, filled) in [(0, 0), (2, 0), (2, 1), (2, 2)] {
+        ration_posts(&rig.device, u32::MAX);
+        let (mut a, mut b) = rig.rc(|qp| qp);
+        let mut receives = b.take_receive_queue().unwrap();
+        (0..taken).for_each(|id| receives.receive(id, rig.buffer(8)).unwrap());
+        (0..filled).for_each(|_| a.send().inline(b"x").unwrap());
+        a.finish();
+        ration_posts(&rig.device, 0);
+        // So that the poller hears of the refusal before the provider has flushed.
+        rig.nic().pause();
+        receives.refill((taken..).zip(rig.pd.buffers(2, 8).unwrap())).unwrap();
+        let mut all = Vec::new();
+        b.cq.poll_into(&mut all, 64);
+        rig.nic().resume();
+
+        let mut expected = flushed(0..taken + 2);
+        expected[..filled].iter_mut().for_each(|(_, status)| *status = None);
+        expected[taken as usize].1 = Some(Status::General);
+        all.extend(b.take(expected.len() - all.len()));
+        assert_eq!(outcomes(&all), expected);
+        assert!(all.iter().all(|completion| completion.buffer().is_some()));
+        b.abort().unwrap();
+        rig.assert_idle(&mut b.cq);
+    }
 }
