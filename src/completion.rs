@@ -140,9 +140,12 @@ impl fmt::Debug for Completion {
             .field("operation", &self.operation)
             .field("result", &self.result())
             .field("immediate", &self.immediate())
+            .field("invalidated", &self.invalidated())
+            .field("checksums", &self.checksums())
+            .field("timestamp", &self.timestamp())
             .field("sender", &self.sender())
             .field("buffer", &self.buffer)
-            .finish_non_exhaustive()
+            .finish()
     }
 }
 

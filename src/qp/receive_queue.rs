@@ -12,7 +12,7 @@ use crate::sys::verbs::IBV_QPS_ERR;
 use crate::{PostError, ProtectionDomain, QueueCounters};
 
 /// The receive queue of a [`QueuePair`], [taken out](QueuePair::take_receive_queue) so that another
-/// thread can post to it. Neither half takes a lock on a card.
+/// thread can post to it. On a card the halves share no lock.
 ///
 /// When the QP is aborted or dropped, this refuses further receives, and those that it holds are
 /// flushed. One that is posted at that very moment is flushed when this is restored, or when both

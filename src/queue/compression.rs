@@ -8,8 +8,8 @@
 
 use mlx5_hwdefs::{Cqe, CqeFormat, CqeTail, MiniCqe};
 
-use super::poll::Found;
 use super::slot::SLOT_BYTES;
+use super::success::Found;
 use super::table::{Kind, Table, tail};
 use crate::dma::CqRing;
 

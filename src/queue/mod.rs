@@ -1,15 +1,16 @@
 //! The data path: writing WQEs, ringing doorbells and turning CQEs into completions.
 //!
-//! A post goes through [`send`], [`wqe`] and [`doorbell`], or through [`recv`]. It leaves a [`slot`]
-//! for the poller. A poll goes through [`poll`], which finds the queue in the [`table`] and has
-//! [`retire`] complete the request in that slot. Errors and control messages are left to [`resolve`].
-//! On other devices, [`verbs`] posts the same WQEs and retires the same slots.
+//! A post goes through [`send`], [`wqe`] and [`doorbell`], or through [`recv`] and [`entries`]. It
+//! leaves a [`slot`] for the poller. A poll goes through [`poll`], which finds the queue in the
+//! [`table`] and has [`retire`] complete the request in that slot. Errors and control messages are left
+//! to [`resolve`]. On other devices, [`verbs`] posts the same requests and retires the same slots.
 
 mod admit;
 mod clock;
 mod compression;
 mod control;
 mod doorbell;
+mod entries;
 mod limits;
 mod poll;
 mod recv;
@@ -20,6 +21,7 @@ mod send;
 mod slot;
 mod space;
 mod state;
+mod success;
 mod table;
 pub(crate) mod verbs;
 mod work_queue;
@@ -28,9 +30,10 @@ mod wqe;
 pub(crate) use clock::Clock;
 pub(crate) use control::{CqShared, Source};
 pub(crate) use doorbell::{Doorbell, Ringer};
+pub(crate) use entries::RecvLayout;
 pub(crate) use limits::{OffloadLimits, SendLimits};
 pub(crate) use poll::Poller;
-pub(crate) use recv::{Publisher, RecvLayout, RecvQueue};
+pub(crate) use recv::{Publisher, RecvQueue};
 pub use reservation::QueueCounters;
 pub(crate) use reservation::Reservation;
 pub(crate) use send::SendQueue;

@@ -1,253 +1,27 @@
-//! Writing the entries of an RQ or an SRQ, and publishing them.
+//! The state of an RQ or an SRQ: taking receives, and publishing them.
 
 #![allow(unsafe_code)]
 
 use std::iter;
 use std::ops::ControlFlow;
-use std::sync::atomic::AtomicU16;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
-use mlx5_hwdefs::{Be16, Be32, DS_BYTES, DataSeg, SrqNextSeg};
+use mlx5_hwdefs::Be32;
 
-use super::slot::{Held, Metadata, SLOT_BYTES, SlotsView};
-use super::verbs::{self, RecvTranslator, Rejected};
+use super::entries::{Entries, Place, receive};
+use super::slot::{Held, Metadata, SLOT_BYTES};
+use super::verbs::{RecvTranslator, Rejected};
 use super::wqe::extent;
-use super::{Reservation, SharedState, SlotFlags, WorkQueue};
-use crate::dma::{DoorbellRecord, Ring, Segment};
+use super::{RecvLayout, Reservation, SharedState, SlotFlags, WorkQueue};
+use crate::dma::DoorbellRecord;
 use crate::domain::DomainId;
 use crate::hint::{cold, refuse};
-use crate::{
-    Buffer, Failure, Operation, Pool, PostError, QpState, QueueCounters, Refused, Sge, Sink,
-};
-
-/// The shape of a ring's entries.
-#[derive(Clone, Copy)]
-pub(crate) struct RecvLayout {
-    pub(crate) ring: Ring,
-    pub(crate) stride: usize,
-    /// Whether this is an SRQ, whose entries start with a link to the next.
-    pub(crate) linked: bool,
-    pub(crate) sges: usize,
-}
-
-impl RecvLayout {
-    /// The stride that libmlx5 gives an entry.
-    pub(crate) fn stride_for(sges: usize, linked: bool) -> usize {
-        ((sges + usize::from(linked)) * DS_BYTES).next_power_of_two()
-    }
-
-    pub(crate) fn entries(&self) -> usize {
-        self.ring.size() / self.stride
-    }
-
-    pub(crate) fn holds(&self, entries: usize) -> bool {
-        self.stride.is_power_of_two()
-            && self.stride >= Self::stride_for(self.sges, self.linked)
-            && entries <= self.entries()
-    }
-}
+use crate::{Buffer, Failure, Pool, PostError, QpState, QueueCounters, Refused, Sge, Sink};
 
 /// How the device learns of new entries.
 pub(crate) enum Publisher {
     Direct(DoorbellRecord),
     Verbs(Box<RecvTranslator>),
-}
-
-/// Where receives go. It is `Copy`, so that a refill keeps it in registers.
-#[derive(Clone, Copy)]
-pub(super) struct Entries {
-    /// The scatter list of entry 0.
-    first: *mut Segment,
-    stride: usize,
-    /// The segments that a scatter list has room for, or 0 on verbs, where an entry is a work request.
-    segments: usize,
-    /// The number of entries, less one.
-    mask: usize,
-    /// The sequence number at which the device's counter was 0.
-    origin: u64,
-    /// An SRQ's, or else null.
-    free_list: *const AtomicU16,
-    slots: SlotsView,
-}
-
-/// One part of a scatter list, in the forms of both back ends.
-trait Scatter {
-    fn sge(self) -> Sge;
-    fn segment(self) -> DataSeg;
-}
-
-impl Scatter for Sge {
-    #[inline(always)]
-    fn sge(self) -> Sge {
-        self
-    }
-
-    #[inline(always)]
-    fn segment(self) -> DataSeg {
-        Sge::segment(self)
-    }
-}
-
-impl Scatter for &Buffer {
-    #[inline(always)]
-    fn sge(self) -> Sge {
-        self.room()
-    }
-
-    #[inline(always)]
-    fn segment(self) -> DataSeg {
-        self.room_segment()
-    }
-}
-
-/// A receive's sequence number, and the entry that it takes.
-#[derive(Clone, Copy)]
-struct Place {
-    seq: u64,
-    entry: usize,
-}
-
-impl Entries {
-    /// The entry that the receive `seq` takes.
-    #[inline(always)]
-    pub(super) fn of(&self, seq: u64) -> usize {
-        match self.free_list.is_null() {
-            true => (seq - self.origin) as usize & self.mask,
-            // SAFETY: the queue keeps the list, which has a place for each entry and holds only entries.
-            false => unsafe { &*self.free_list.add(seq as usize & self.mask) }.load(Relaxed).into(),
-        }
-    }
-
-    #[inline(always)]
-    fn place(&self, seq: u64) -> Place {
-        Place { seq, entry: self.of(seq) }
-    }
-
-    /// An SRQ always holds one entry back, so this is known as soon as `place` is free.
-    #[inline(always)]
-    fn after(&self, Place { seq, entry }: Place) -> Place {
-        match self.free_list.is_null() {
-            true => Place { seq: seq + 1, entry: (entry + 1) & self.mask },
-            false => self.place(seq + 1),
-        }
-    }
-
-    /// The scatter list of an entry.
-    #[inline(always)]
-    pub(super) fn list(&self, entry: usize) -> *mut Segment {
-        self.first.wrapping_byte_add(entry * self.stride)
-    }
-
-    /// # Safety
-    /// This must be the poster, and the queue must have room at the place.
-    #[inline(always)]
-    unsafe fn fill_slot(&self, Place { seq, entry }: Place, metadata: Metadata, held: Held) {
-        // SAFETY: the entry is inside the ring and free, and so is its slot.
-        unsafe { self.slots.at_unmasked(entry * SLOT_BYTES).fill(seq, metadata, held) };
-    }
-
-    /// Writes the entry of a receive, and gives the place of the next.
-    ///
-    /// # Safety
-    /// As for [`Entries::fill_slot`], and the list must fit an entry. The device may write the list's
-    /// memory until the receive is polled.
-    #[inline(always)]
-    unsafe fn write(&self, place: Place, mut list: impl Iterator<Item: Scatter>) -> Place {
-        let (to, is_srq) = (self.list(place.entry), !self.free_list.is_null());
-        // SAFETY: the entry is inside the ring and free.
-        unsafe {
-            match self.segments {
-                1 => to.write(list.next().map_or(DataSeg::TERMINATOR, Scatter::segment).to_bytes()),
-                0 => {
-                    let next = self.after(place);
-                    verbs::write_receive(
-                        to,
-                        list.map(Scatter::sge),
-                        is_srq.then_some(self.list(next.entry)),
-                    );
-                    return next;
-                }
-                room => {
-                    let mut count = 0;
-                    for part in list {
-                        to.add(count).write(part.segment().to_bytes());
-                        count += 1;
-                    }
-                    if count < room {
-                        to.add(count).write(DataSeg::TERMINATOR.to_bytes());
-                    }
-                }
-            }
-            let next = self.after(place);
-            if is_srq {
-                (*to.sub(1).cast::<SrqNextSeg>()).next_wqe_index = Be16::new(next.entry as u16);
-            }
-            next
-        }
-    }
-
-    /// # Safety
-    /// As for [`Entries::write`]. The buffer must be of the queue's domain, and not linked.
-    #[inline(always)]
-    unsafe fn write_buffer(&self, place: Place, id: u64, buffer: Buffer) -> Place {
-        let metadata = receive(id, buffer.capacity() as u32);
-        // SAFETY: passed on to the caller.
-        unsafe {
-            let next = self.write(place, iter::once(&buffer));
-            self.fill_slot(place, metadata, Held::Buffer(buffer));
-            next
-        }
-    }
-
-    /// # Safety
-    /// As for [`Entries::write`]. The poller may write the list at the CPU's addresses that come with it.
-    #[inline(always)]
-    unsafe fn write_raw(
-        &self,
-        queue: &WorkQueue,
-        place: Place,
-        list: impl ExactSizeIterator<Item = (Sge, usize)> + Clone,
-        mut metadata: Metadata,
-    ) -> Place {
-        let request = if self.free_list.is_null() { place.seq } else { place.entry as u64 };
-        let held = queue.set_targets(request, list.clone(), &mut metadata.flags);
-        // To the device a length of 0 means 2 GiB.
-        let sges = list.map(|(sge, _)| sge).filter(|sge| sge.len != 0);
-        // SAFETY: passed on to the caller.
-        unsafe {
-            self.fill_slot(place, metadata, held);
-            self.write(place, sges)
-        }
-    }
-
-    /// Has `write` write a receive for each item from `seq`, which it moves on, up to `limit`. Breaks if the
-    /// items end, or with one that is declined. It makes no call, so its values stay in registers.
-    #[inline(always)]
-    fn write_all<I>(
-        self,
-        queue: &WorkQueue,
-        (seq, limit): (&mut u64, u64),
-        items: &mut impl Iterator<Item = I>,
-        write: &impl Fn(&Self, &WorkQueue, Place, I) -> Result<Place, I>,
-    ) -> ControlFlow<Option<I>> {
-        let mut place = self.place(*seq);
-        loop {
-            let Some(item) = items.next() else { return ControlFlow::Break(None) };
-            match write(&self, queue, place, item) {
-                Ok(next) => (place, *seq) = (next, next.seq),
-                Err(item) => return ControlFlow::Break(Some(item)),
-            }
-            if place.seq == limit {
-                return ControlFlow::Continue(());
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn receive(id: u64, len: u32) -> Metadata {
-    Metadata { id, len, operation: Operation::Receive, flags: SlotFlags::empty(), quiet_from: 0 }
 }
 
 pub(crate) struct RecvQueue {
@@ -277,30 +51,9 @@ impl RecvQueue {
         publisher: Publisher,
         domain: DomainId,
     ) -> Self {
-        let ((slots, len), queue) = (reservation.slots(), reservation.queue.clone());
-        assert!(
-            layout.holds(len) && layout.linked == queue.is_srq(),
-            "each slot must have an entry"
-        );
-        assert!(
-            reservation.depth + u64::from(layout.linked) <= len as u64,
-            "a full queue must fit in its ring"
-        );
-        let (seq, link) = (queue.head(), usize::from(layout.linked));
-        let (list_offset, segments) = match publisher {
-            Publisher::Direct(_) => (link * DS_BYTES, layout.stride / DS_BYTES - link),
-            Publisher::Verbs(_) => (RecvTranslator::LIST_OFFSET, 0),
-        };
-        let entries = Entries {
-            first: layout.ring.at(list_offset).cast(),
-            stride: layout.stride,
-            segments,
-            mask: len - 1,
-            origin: seq,
-            free_list: if layout.linked { queue.free_list.as_ptr() } else { std::ptr::null() },
-            slots,
-        };
-        let (sges, state) = (layout.sges, queue.state.clone());
+        let entries = Entries::new(layout, matches!(publisher, Publisher::Verbs(_)), &reservation);
+        let queue = reservation.queue.clone();
+        let (seq, sges, state) = (queue.head(), layout.sges, queue.state.clone());
         Self {
             seq,
             limit: seq,
@@ -328,7 +81,7 @@ impl RecvQueue {
 
     #[inline(always)]
     pub(crate) fn is_srq(&self) -> bool {
-        !self.entries.free_list.is_null()
+        self.entries.is_srq()
     }
 
     #[inline(always)]
@@ -474,13 +227,7 @@ impl RecvQueue {
         let Progress(this, seq) = &mut progress;
         // Room first, so that no item is taken that cannot be posted.
         while this.reserve(*seq).is_ok() {
-            let (queue, new) = (&*this.queue, (&mut *seq, this.limit));
-            // Each form of entry gets a loop of its own.
-            let stopped = match entries.segments {
-                0 => Entries { segments: 0, ..entries }.write_all(queue, new, &mut items, &write),
-                1 => Entries { segments: 1, ..entries }.write_all(queue, new, &mut items, &write),
-                _ => entries.write_all(queue, new, &mut items, &write),
-            };
+            let stopped = entries.write_all(&this.queue, (seq, this.limit), &mut items, &write);
             let ControlFlow::Break(declined) = stopped else { continue };
             let Some(declined) = declined else { break };
             cold();

@@ -5,9 +5,9 @@
 use mlx5_hwdefs::{Cqe, CqeFormat, CqeOpcode, Syndrome};
 
 use super::control::{Flush, Message, SlowPath};
-use super::poll::{Found, Step};
 use super::retire::Retirer;
 use super::slot::SLOT_BYTES;
+use super::success::{Found, Step};
 use super::table::{Entry, Kind};
 use super::{Direction, Poller, verbs};
 use crate::failure::GENERAL;

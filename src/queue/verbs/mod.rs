@@ -61,7 +61,7 @@ impl WrId {
         if self.0 < Self::RECEIVE { Direction::Send } else { Direction::Recv }
     }
 
-    /// As [`Found::offset`](super::poll::Found::offset).
+    /// As [`Found::offset`](super::success::Found::offset).
     #[inline(always)]
     fn offset(self) -> usize {
         (self.0 >> (Self::COUNTER_SHIFT - SLOT_BYTES.ilog2())) as usize

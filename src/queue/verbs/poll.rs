@@ -13,7 +13,7 @@ use mlx5_hwdefs::{
 use super::{CHAIN, WrId};
 use crate::failure::GENERAL;
 use crate::hint::cold;
-use crate::queue::poll::{Found, Step};
+use crate::queue::success::{Found, Step};
 use crate::queue::table::{Entry, Kind, Table};
 use crate::queue::{Direction, Poller};
 use crate::sync::lock;

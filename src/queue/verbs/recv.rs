@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::{CHAIN, Rejected, WrId, unsupported};
 use crate::dma::{Ring, Segment};
-use crate::queue::recv::Entries;
+use crate::queue::entries::Entries;
 use crate::queue::{Publisher, RecvLayout};
 use crate::sync::lock;
 use crate::sys::verbs::*;
