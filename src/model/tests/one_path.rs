@@ -91,3 +91,28 @@ fn compressed_runs_stay() {
         });
     }
 }
+
+/// What the doorbell record has released at each completion of five sends.
+fn released_during(start: u64, signaled: [bool; 5]) -> Vec<u64> {
+    let (mut world, mut poller) = World::new(CqShape { start, ..cq_shape() });
+    world.create_as(QPN, false, SendShape { depth: 8, ..sends() }, Some(receives()));
+    world.poll_all(&mut poller);
+    for signaled in signaled {
+        let sender = &mut world.qps.get_mut(&QPN).unwrap().sender;
+        let mut spec = Spec::empty(7, Operation::Send);
+        spec.signaled = signaled;
+        sender.signal_each();
+        assert!(sender.post_spec(&mut world.books, spec));
+        sender.ring(&mut world.books, 0);
+        assert!(world.run_device(QPN, &mut Dice::default(), false, None));
+    }
+    let mut released = Vec::new();
+    poll(&mut poller, usize::MAX, |_| released.push(world.cq.released()));
+    released
+}
+
+#[test]
+fn the_loop_goes_on_after_a_batch_and_after_a_cqe_that_gives_no_completion() {
+    assert_eq!(released_during(6, [true; 5]), [6, 6, 8, 8, 8]);
+    assert_eq!(released_during(0, [true, false, true, true, true]), [0, 2, 2, 2]);
+}
