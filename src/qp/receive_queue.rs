@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::QueuePair;
 use crate::queue::RecvQueue;
+use crate::queue::verbs::Rejected;
 use crate::sync::lock;
 use crate::sys::Qp;
 use crate::sys::verbs::IBV_QPS_ERR;
@@ -17,8 +18,8 @@ use crate::{PostError, ProtectionDomain, QueueCounters};
 /// flushed. One that is posted at that very moment is flushed when this is restored, or when both
 /// halves have been dropped.
 ///
-/// On verbs, a receive that the provider refuses fails the QP. If earlier receives are outstanding,
-/// they are flushed, and the refused one completes only once the QP is aborted or dropped.
+/// On verbs, a receive that the provider refuses fails the QP, and completes after the earlier
+/// receives have been flushed.
 pub struct ReceiveQueue {
     /// Boxed, so that a refusal can give it back cheaply. Present until it is restored.
     queue: Option<Box<RecvQueue>>,
@@ -67,7 +68,7 @@ impl ReceiveQueue {
     #[inline(always)]
     pub(super) fn publish_receives(&mut self) {
         if let Some(Err(rejected)) = self.queue.as_deref_mut().map(RecvQueue::publish) {
-            self.reject(rejected.seq);
+            self.reject(rejected);
         }
     }
 
@@ -75,18 +76,16 @@ impl ReceiveQueue {
     /// it, but a thread that just polls must come to see the failure.
     #[cold]
     #[inline(never)]
-    fn reject(&self, seq: u64) {
+    fn reject(&self, Rejected { seq, errno }: Rejected) {
         let Some(queue) = &self.queue else { return };
         let (reservation, stopped) = (&queue.reservation, lock(&self.stopped));
-        reservation.queue.state.fail(Some(queue.note_rejected(seq)));
+        reservation.queue.state.reject(queue.note_rejected(seq), errno);
         if !*stopped {
             // The provider then flushes what it has. If this fails too, an abort still will.
             let _ = self.raw.set_state(IBV_QPS_ERR);
         }
-        // Receives complete in order, and those that the provider has may still be written.
-        if reservation.outstanding(seq) == 0 {
-            reservation.flush();
-        }
+        // If the provider has yet to flush earlier receives, the poller asks again after the last.
+        reservation.cq.flush_rejected(&reservation.queue);
     }
 
     /// The receives that it would take now.
