@@ -346,10 +346,11 @@ impl Wqe<'_> {
             || Metadata { id, len: len as u32, operation, flags: slot_flags, quiet_from: 0 };
         if len.cast_signed() > room {
             // SAFETY: the WQE is whole.
-            return unsafe { self.sq.commit_staged(start, len, room, metadata(), held) };
+            unsafe { self.sq.commit_staged(start, len, room, metadata(), held) }?;
+        } else {
+            // SAFETY: the request started below the limit, and its WQE is in the ring.
+            unsafe { self.sq.advance(start, bytes, flags, metadata(), held) };
         }
-        // SAFETY: the request started below the limit, and its WQE is in the ring.
-        unsafe { self.sq.advance(start, bytes, flags, metadata(), held) };
         Ok(())
     }
 
