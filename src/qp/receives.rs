@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use super::{ReceiveQueue, SharedReceiveQueue};
+use crate::hint::refuse;
 use crate::queue::RecvQueue;
 use crate::{Buffer, Pool, PostError, QueuePair, Refused, Sge, Sink};
 
@@ -13,9 +14,8 @@ macro_rules! receives {
             #[inline(always)]
             fn receives(&mut self) -> Result<&mut RecvQueue, PostError> {
                 let queue = self.recv_queue()?;
-                // Knowing this, the compiler drops the code for the other kind of queue.
-                assert!(queue.is_srq() == $is_srq);
-                Ok(queue)
+                // This always holds. Knowing it, the compiler drops the code for the other kind of queue.
+                if queue.is_srq() == $is_srq { Ok(queue) } else { refuse(super::NO_RECEIVE_QUEUE) }
             }
 
             /// Posts a receive into a buffer, and on into those linked to it. It takes effect at
