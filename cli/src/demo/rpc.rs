@@ -37,15 +37,23 @@ pub(super) struct Driver<'a> {
     responder: Responder,
 }
 
+/// Like the baseline, it reads only a request's id, and keeps its responses apart from its receives.
 struct Responder {
-    pool: Pool,
+    receives: Pool,
+    responses: Pool,
     max_inline: usize,
     answered: u64,
 }
 
 impl<'a> Driver<'a> {
     pub(super) fn new(peer: &'a mut Peer) -> Result<Self> {
-        let responder = Responder { pool: stock(peer)?, max_inline: max_inline(peer), answered: 0 };
+        let responses = peer.pd.pool(BUFFER_BYTES).chunk(2 * ROUND as usize).build()?;
+        let responder = Responder {
+            receives: stock(peer)?,
+            responses,
+            max_inline: max_inline(peer),
+            answered: 0,
+        };
         Ok(Self { peer, responder })
     }
 }
@@ -57,8 +65,10 @@ impl Responder {
         let Some(buffer) = completion.into_buffer() else { return Ok(()) };
         if is_request {
             self.answer(qp, &buffer)?;
+            self.receives.put(buffer);
+        } else {
+            self.responses.put(buffer);
         }
-        self.pool.put(buffer);
         Ok(())
     }
 
@@ -70,9 +80,9 @@ impl Responder {
             send = send.signaled(self.answered);
         }
         if request.len() <= self.max_inline {
-            return Ok(send.inline(request)?);
+            return Ok(send.inline_pieces(&[id, &[0; BUFFER_BYTES][ID_BYTES..request.len()]])?);
         }
-        let mut response = self.pool.get()?;
+        let mut response = self.responses.get()?;
         response.extend_from_slice(id)?;
         response.set_len(request.len())?;
         Ok(send.buffer(response)?)
@@ -91,7 +101,7 @@ impl Server for Driver<'_> {
         });
         outcome?;
         qp.ring();
-        qp.refill_from(&mut responder.pool, (responder.answered - before) as usize)?;
+        qp.refill_from(&mut responder.receives, (responder.answered - before) as usize)?;
         Ok(count)
     }
 
