@@ -54,108 +54,93 @@
 //! | `tokio` | `AsyncChannel`, to await completions |
 //! | `serde` | `Serialize` and `Deserialize` for addresses and region tokens |
 //! | `rdmacm` | the `rdmacm` module, to connect and listen by IP address |
+//!
+//! # Layers
+//!
+//! To read the source, start at the top of this table. A module imports only from those above it.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `util` | helpers with no RDMA in them |
+//! | `error` | errors of set-up, refused posts and failed completions |
+//! | `sys` | libibverbs, libmlx5 and librdmacm, loaded at run time |
+//! | `hw` | what the CPU shares with the card: rings, doorbells and barriers |
+//! | `device` | devices, ports, addresses, events and capabilities |
+//! | `memory` | protection domains, memory regions, buffers and pools |
+//! | `queue` | the data path: writing WQEs, ringing doorbells and polling CQEs, on a card or on verbs |
+//! | `cq` | completion queues and channels |
+//! | `qp` | QPs and SRQs: creating, connecting, and the calls that post |
+//! | `offload` | DC targets, UMR, raw Ethernet, tag matching and cross-channel |
+//! | `rdmacm` | connecting by IP address |
+//!
+//! The layouts of WQEs and CQEs are in the crate `mlx5-hwdefs`.
 
 #![warn(missing_debug_implementations)]
 
-mod address;
-mod atomics;
-#[cfg(feature = "tokio")]
-mod awaiting;
-mod backend;
-mod capability;
-mod completion;
-mod cq;
-pub mod cross_channel;
-mod dc;
-mod destination;
-mod device;
-mod dma;
-mod domain;
+// From the lowest layer to the highest, which `tests/layers.rs` enforces.
+mod util;
+
 mod error;
-mod ethernet;
-mod event;
-mod failure;
-mod flags;
-mod hint;
-mod masked;
+
+mod sys;
+
+mod hw;
+
+mod device;
+
 mod memory;
-mod mmio;
-#[cfg(any(test, fuzzing))]
-pub mod model;
-mod port;
-mod qp;
+
 mod queue;
+
+mod cq;
+
+mod qp;
+
+mod offload;
+
 #[cfg(feature = "rdmacm")]
 pub mod rdmacm;
-mod remote;
-mod route;
-#[cfg(feature = "serde")]
-mod serialize;
+
 #[cfg(doctest)]
 mod snippets;
-mod sync;
-mod sys;
-pub mod tag_matching;
-mod trace;
-mod umr;
-mod wire;
+#[cfg(any(test, fuzzing))]
+pub mod tests;
 
-pub use address::Address;
 #[cfg(feature = "tokio")]
-pub use awaiting::AsyncChannel;
-pub use backend::Backend;
-pub use capability::Feature;
-pub use completion::{Completion, Operation, Sender};
+pub use cq::AsyncChannel;
 pub use cq::{CompletionChannel, CompletionQueue, CqBuilder, CqCounters, CqHandle, Wait, WakeOn};
-pub use dc::{DcTarget, DcTargetBuilder, Towards};
-pub use destination::Destination;
-pub use device::{Device, DeviceInfo, DeviceOptions};
-pub use domain::ProtectionDomain;
-pub use error::{Error, ErrorKind, PostError, Refused, Result};
-pub use ethernet::{Checksums, Flow, FlowRule};
-pub use event::{Event, QueueId};
-pub use failure::{Failure, Status};
-pub use masked::Word;
+pub use device::{
+    Address, Backend, Device, DeviceInfo, DeviceOptions, Event, Feature, GidEntry, GidKind,
+    LinkLayer, Mtu, Port, PortState, QueueId, Route,
+};
+pub use error::{Error, ErrorKind, Failure, Operation, PostError, QpState, Result, Status};
 pub use memory::{
-    Access, Buffer, Frozen, Memory, Opaque, Pool, PoolBuilder, PoolStats, Region, RegisterError,
-    SendBuffer, Sge, Shared, Sink, Slice,
+    Access, Buffer, Frozen, Memory, Opaque, Piece, Pool, PoolBuilder, PoolStats, ProtectionDomain,
+    Refused, Region, RegisterError, RemoteRegion, Sge, Shared, Sink, Slice,
 };
-pub use port::{GidEntry, GidKind, LinkLayer, Mtu, Port, PortState};
+pub use offload::{
+    DcTarget, DcTargetBuilder, Flow, FlowRule, IndirectKey, Layout, MemoryKey, Strided, Window,
+    cross_channel, tag_matching,
+};
 pub use qp::{
-    BlueFlameRegister, Chain, Connected, Dc, DoorbellKind, Ethernet, OwnRegister, PostRecv,
-    PostSend, QpBuilder, QpLimits, QueuePair, Rc, ReceiveQueue, Reliable, Request,
-    SharedReceiveQueue, SharedRegister, SrqBuilder, ThreadRegister, Transport, Uc, Ud, kind,
+    BlueFlameRegister, Chain, Connected, Dc, Destination, DoorbellKind, Ethernet, OwnRegister,
+    PostRecv, PostSend, QpBuilder, QpLimits, QueuePair, Rc, ReceiveQueue, Reliable, Request,
+    SharedReceiveQueue, SharedRegister, SrqBuilder, ThreadRegister, Towards, Transport, Uc, Ud,
+    Word,
 };
-pub use queue::{QpState, QueueCounters};
-pub use remote::RemoteRegion;
-pub use route::Route;
-use static_assertions::{assert_impl_all, assert_not_impl_any};
-pub use trace::{CqeTrace, WqeTrace};
-pub use umr::{IndirectKey, Layout, MemoryKey, Piece, Strided, Window};
+pub use queue::{Checksums, Completion, CqeTrace, QueueCounters, SendBuffer, Sender, WqeTrace};
 
-assert_impl_all!(Device: Send, Sync, Clone);
-assert_impl_all!(ProtectionDomain: Send, Sync, Clone);
-assert_impl_all!(CqHandle: Send, Sync, Clone);
-assert_impl_all!(Destination: Send, Sync, Clone);
-assert_impl_all!(Region<Frozen>: Send, Sync, Clone);
-assert_impl_all!(Region<Shared>: Send, Sync);
-assert_impl_all!(Buffer: Send, Sync);
-assert_impl_all!(Refused: Send, Sync, std::error::Error);
-assert_impl_all!(QueuePair<Rc>: Send);
-assert_impl_all!(QueuePair<Ud, SharedRegister>: Send);
-assert_impl_all!(CompletionQueue: Send);
-assert_impl_all!(CompletionChannel: Send);
-assert_impl_all!(SharedReceiveQueue: Send);
-assert_impl_all!(ReceiveQueue: Send);
-assert_impl_all!(SendBuffer: Send, Sync);
-assert_impl_all!(BlueFlameRegister: Send);
-assert_impl_all!(Pool: Send);
-assert_impl_all!(cross_channel::Manager: Send);
-assert_impl_all!(DcTarget: Send);
-assert_impl_all!(FlowRule: Send, Sync);
-assert_impl_all!(IndirectKey: Send, Sync);
-assert_impl_all!(Window: Send, Sync);
-assert_not_impl_any!(BlueFlameRegister: Clone);
-assert_not_impl_any!(Buffer: Clone);
-assert_not_impl_any!(QueuePair<Rc, ThreadRegister>: Send);
-assert_not_impl_any!(Region<Shared>: Clone, std::ops::Deref);
+/// The kinds of [`Request`], which decide what data it can take.
+pub mod kind {
+    pub use crate::offload::{Change, Frame, Frames};
+    pub use crate::qp::kind::{Atomic, Message, Nop, Payload, Plain, Read};
+}
+
+/// The C declarations that the `mlx5-direct` command uses to call verbs without the driver.
+/// They are not part of the API, and may change in any release.
+#[doc(hidden)]
+pub mod ffi {
+    pub use crate::sys::mlx5dv::*;
+    pub use crate::sys::verbs::*;
+    pub use crate::sys::{Mlx5, Verbs};
+}

@@ -1,4 +1,4 @@
-//! Has rustdoc compile the snippets of the manual. A few pages are included beside their modules.
+//! Has rustdoc compile the snippets of the manual.
 
 #[doc = include_str!("../README.md")]
 struct Readme;
@@ -17,6 +17,12 @@ struct YourTests;
 
 #[doc = include_str!("../docs/cross-channel.md")]
 struct CrossChannel;
+
+#[doc = include_str!("../docs/offloads.md")]
+struct Offloads;
+
+#[doc = include_str!("../docs/tag-matching.md")]
+struct TagMatching;
 
 #[cfg(all(feature = "rdmacm", feature = "serde", feature = "tokio"))]
 #[doc = include_str!("../docs/features.md")]

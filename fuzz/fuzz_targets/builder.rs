@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|script: &[u8]| mlx5_direct::model::run(script));
+libfuzzer_sys::fuzz_target!(|script: &[u8]| mlx5_direct::tests::run(script));

@@ -11,13 +11,12 @@ use mlx5_hwdefs::doorbell::{DBREC_CQ_ARM, DBREC_CQ_CONSUMER};
 
 use super::channel::{Arming, DirectArming, Listener};
 use super::{CompletionChannel, CompletionQueue, CqHandle};
-use crate::dma::{CqRing, DoorbellRecord};
-use crate::error::at_most;
-use crate::mmio::ArmRegister;
+use crate::device::{Device, Feature};
+use crate::error::{Error, ErrorKind, Result, at_most};
+use crate::hw::{ArmRegister, CqRing, DoorbellRecord};
 use crate::queue::verbs::VerbsCq;
 use crate::queue::{Accounting, Clock, CqShared, CqSpace, Poller, Source};
-use crate::sys::{Cq, CqKind, Mlx5, Stamps};
-use crate::{Device, Error, ErrorKind, Feature, Result};
+use crate::sys::{Channel, Cq, CqKind, Mlx5, Stamps};
 
 /// The most that a 24-bit consumer index can tell apart.
 const MAX_ENTRIES: u32 = (1 << 24) - 1;
@@ -188,13 +187,14 @@ impl CqBuilder {
                 "a compressed CQ can have neither timestamps nor 128-byte CQEs: leave one out",
             ));
         }
-        self.device.offers_all([
-            (self.compressed, Feature::CqeCompression),
-            (self.timestamps, Feature::Timestamps),
-        ])
+        match (self.compressed, self.timestamps) {
+            (true, _) => self.device.offers(Feature::CqeCompression),
+            (_, true) => self.device.offers(Feature::Timestamps),
+            _ => Ok(()),
+        }
     }
 
-    fn raw_channel(&self) -> Result<Option<Arc<crate::sys::Channel>>> {
+    fn raw_channel(&self) -> Result<Option<Arc<Channel>>> {
         match &self.channel {
             Some(channel) if !Arc::ptr_eq(&channel.raw.context, self.device.context()) => {
                 Err(Error::invalid("the channel belongs to another device than the CQ"))

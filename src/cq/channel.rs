@@ -12,12 +12,12 @@ use std::{fmt, io};
 use mlx5_hwdefs::doorbell::Arm;
 
 use super::CompletionQueue;
-use crate::dma::DoorbellRecord;
-use crate::mmio::ArmRegister;
-use crate::sync::{Deadline, lock};
-use crate::sys::os::{self, Notifier};
-use crate::sys::{Channel, Cq};
-use crate::{Device, Error, Result};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::hw::{ArmRegister, DoorbellRecord};
+use crate::sys::os::Notifier;
+use crate::sys::{Channel, Cq, os};
+use crate::util::{Deadline, lock};
 
 /// Which completions wake a sleeper.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

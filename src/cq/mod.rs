@@ -2,19 +2,23 @@
 
 mod builder;
 mod channel;
+#[cfg(feature = "tokio")]
+mod tokio;
 
 use std::convert::{Infallible, identity};
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
+#[cfg(feature = "tokio")]
+pub use self::tokio::AsyncChannel;
 pub use builder::CqBuilder;
 use channel::Arming;
 pub use channel::{CompletionChannel, Wait, WakeOn};
 
-use crate::queue::{CqShared, Poller};
+use crate::device::{Device, QueueId};
+use crate::queue::{Completion, CqShared, CqeTrace, Poller};
 use crate::sys::Cq;
-use crate::{Completion, CqeTrace, Device, QueueId};
 
 /// Where the requests of any number of queues complete. Whichever thread holds it polls it.
 ///

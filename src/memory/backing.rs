@@ -3,7 +3,7 @@
 use std::ptr::{self, NonNull};
 use std::{fmt, io};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 

@@ -7,11 +7,10 @@ use std::{fmt, io, iter, mem, slice};
 
 use mlx5_hwdefs::DataSeg;
 
-use super::{Access, Memory, RegisterError, Registration, Sge};
-use crate::domain::DomainId;
-use crate::error::at_most;
-use crate::sync::lock;
-use crate::{Error, PostError, ProtectionDomain, Result, dma};
+use super::{Access, DomainId, Memory, ProtectionDomain, RegisterError, Registration, Sge};
+use crate::error::{Error, PostError, Result, at_most};
+use crate::hw;
+use crate::util::lock;
 
 /// The longest length that a data segment can state.
 pub(super) const MAX_CAPACITY: usize = i32::MAX as usize;
@@ -382,7 +381,7 @@ impl Buffer {
             // SAFETY: the part fits in the capacity, which the buffer alone owns.
             unsafe {
                 buffer.set_contents(0, part.len() as u32);
-                dma::copy_short(part, buffer.0.ptr);
+                hw::copy_short(part, buffer.0.ptr);
             }
             bytes = rest;
         });

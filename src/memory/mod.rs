@@ -7,18 +7,23 @@
 
 mod backing;
 pub(crate) mod buffer;
+mod domain;
 mod pool;
+mod refused;
 mod region;
 mod registration;
-mod send_buffer;
+mod remote;
 
 pub use backing::Memory;
 pub use buffer::Buffer;
+pub use domain::ProtectionDomain;
+pub(crate) use domain::{DomainId, Lent, Progress, Receives};
 pub use pool::{Pool, PoolBuilder, PoolStats};
-pub use region::{Frozen, Opaque, Region, Shared, Sink, Slice};
+pub use refused::Refused;
+pub use region::{Frozen, Opaque, Piece, Region, Shared, Sink, Slice};
 pub(crate) use registration::Registration;
 pub use registration::{Access, RegisterError};
-pub use send_buffer::SendBuffer;
+pub use remote::RemoteRegion;
 
 use mlx5_hwdefs::DataSeg;
 

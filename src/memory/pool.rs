@@ -6,10 +6,9 @@ use std::sync::Arc;
 use std::{fmt, iter};
 
 use super::buffer::{Cut, Strays, check_capacity};
-use super::{Access, Buffer, Memory, Registration};
-use crate::domain::DomainId;
-use crate::sync::lock;
-use crate::{Error, ErrorKind, ProtectionDomain, Result};
+use super::{Access, Buffer, DomainId, Memory, ProtectionDomain, Registration};
+use crate::error::{Error, ErrorKind, Result};
+use crate::util::lock;
 
 const MAX_ALIGN: usize = 4096;
 

@@ -8,10 +8,13 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{Access, Memory, RegisterError, Registration, Sge};
-use crate::domain::{DomainId, Lent, Receives};
+use super::{
+    Access, DomainId, Lent, Memory, ProtectionDomain, Receives, RegisterError, Registration,
+    RemoteRegion, Sge,
+};
+use crate::error::{Error, PostError, Result};
+use crate::hw;
 use crate::sys::Mr;
-use crate::{Error, Piece, PostError, ProtectionDomain, RemoteRegion, Result, mmio};
 
 /// Marks a [`Region`] that nothing writes. It derefs to `[u8]`, and clones share it.
 #[derive(Clone, Copy, Debug)]
@@ -262,7 +265,7 @@ impl Region<Shared> {
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), PostError> {
         let from = self.at(offset, out.len())?;
         // SAFETY: the range is inside the region, and `&self` excludes `write`.
-        unsafe { crate::dma::copy_out(from, out) };
+        unsafe { hw::copy_out(from, out) };
         Ok(())
     }
 
@@ -271,7 +274,7 @@ impl Region<Shared> {
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<(), PostError> {
         let to = self.at(offset, bytes.len())?;
         // SAFETY: the range is inside the region, and this is its only handle.
-        unsafe { crate::dma::copy_in(bytes, to) };
+        unsafe { hw::copy_in(bytes, to) };
         Ok(())
     }
 
@@ -285,7 +288,7 @@ impl Region<Shared> {
         }
         // SAFETY: the word is aligned and inside the region, and `&self` excludes `write`.
         let value = unsafe { word.read_volatile() };
-        mmio::from_device_barrier();
+        hw::from_device_barrier();
         Ok(value)
     }
 }
@@ -340,4 +343,18 @@ impl Sink<'_> {
         "this queue may put data inside a CQE, from where it cannot be copied to opaque memory: \
          create it without scatter-to-CQE, and say so when adopting it; on an SRQ use receive_raw",
     );
+}
+
+/// A range of a [`Region`] for a key to map, from [`piece`](Region::piece).
+#[derive(Clone, Copy)]
+pub struct Piece<'a> {
+    pub(crate) sge: Sge,
+    pub(crate) domain: DomainId,
+    pub(crate) registration: &'a Arc<Registration>,
+}
+
+impl fmt::Debug for Piece<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Piece").field(&self.sge).finish()
+    }
 }

@@ -2,12 +2,11 @@
 
 use std::io;
 
-use super::Memory;
-use crate::error::at_most;
-use crate::flags::flags;
+use super::{Memory, ProtectionDomain};
+use crate::error::{Error, Result, at_most};
 use crate::sys::Mr;
 use crate::sys::verbs::*;
-use crate::{Error, ProtectionDomain, Result};
+use crate::util::flags;
 
 flags! {
     /// What peers may do to a region, and how the device orders its accesses. The default is no
@@ -202,5 +201,20 @@ impl Drop for Registration {
             // The device may still reach the memory, so it must never be reused.
             std::mem::forget(self.memory.take());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Access;
+
+    #[test]
+    fn flags_combine_and_print_and_keep_unknown_bits_only_when_told() {
+        let both = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        assert_eq!(both - Access::REMOTE_WRITE, Access::REMOTE_READ);
+        assert!(Access::REMOTE_READ.intersects(both) && !Access::REMOTE_READ.contains(both));
+        assert_eq!((Access::from_bits(both.bits()), Access::from_bits(1)), (Some(both), None));
+        let unknown = both | Access::from_bits_retain(0x40);
+        assert_eq!(format!("{unknown:?}"), "{REMOTE_WRITE, REMOTE_READ, 0x40}");
     }
 }

@@ -6,9 +6,12 @@ use std::ptr::NonNull;
 
 use super::offloads::Offloads;
 use super::register::{BlueFlameRegister, OwnRegister, SharedRegister};
-use super::transport::{self, Dc, Ethernet, Rc, Reliable, Transport, Uc, Ud};
-use super::{QueuePair, SrqCore, create};
-use crate::{Address, CqHandle, Error, ProtectionDomain, Result, Route, SharedReceiveQueue};
+use super::transport::{Dc, Ethernet, Rc, Reliable, Transport, Uc, Ud};
+use super::{QueuePair, SharedReceiveQueue, SrqCore, create, transport};
+use crate::cq::CqHandle;
+use crate::device::{Address, Route};
+use crate::error::{Error, Result};
+use crate::memory::ProtectionDomain;
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {

@@ -4,8 +4,9 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::QueuePair;
+use crate::error::PostError;
+use crate::memory::Refused;
 use crate::queue::{SendQueue, Writer};
-use crate::{PostError, Refused};
 
 /// A QP inside [`chain`](QueuePair::chain), with the same operations.
 pub struct Chain<'q, T> {

@@ -9,13 +9,13 @@ use mlx5_hwdefs::Transport;
 
 use super::QpLimits;
 use super::builder::Settings;
+use crate::device::{Address, Egress};
+use crate::error::{Error, ErrorKind, QpState, Result};
 use crate::queue::verbs::Rejected;
 use crate::queue::{Direction, RecvQueue, Reservation, SendQueue, SharedState};
-use crate::route::Egress;
-use crate::sync::lock;
 use crate::sys::Qp;
 use crate::sys::verbs::*;
-use crate::{Address, Error, ErrorKind, QpState, Result};
+use crate::util::lock;
 
 const DEFAULT_READ_DEPTH: u8 = 16;
 /// What a reliable requester needs for RTS.

@@ -12,19 +12,17 @@ use super::builder::Settings;
 use super::control::Core;
 use super::shape::{Shape, negotiate};
 use super::transport::qp_type;
-use crate::atomics::AtomicReplies;
-use crate::dma::{DoorbellRecord, Ring};
-use crate::error::at_most;
-use crate::mmio::Register;
+use crate::cq::CqHandle;
+use crate::device::{AtomicReplies, Egress, Mtu};
+use crate::error::{Error, ErrorKind, QpState, Result, at_most};
+use crate::hw::{DoorbellRecord, Register, Ring};
 use crate::queue::verbs::{Reader, RecvTranslator, SendTranslator};
 use crate::queue::{
     CqSpace, Doorbell, Publisher, RecvLayout, RecvQueue, Reservation, Ringer, Role, SendLimits,
     SendQueue, SharedState, WorkQueue,
 };
-use crate::route::Egress;
 use crate::sys::verbs::*;
 use crate::sys::{Ah, Mlx5, Qp, QpSpec, ThreadDomain};
-use crate::{CqHandle, Error, ErrorKind, Mtu, QpState, Result};
 
 pub(super) fn build(
     mut settings: Settings,

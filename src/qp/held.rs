@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::QueuePair;
+use super::{QueuePair, Rc};
+use crate::cq::CompletionQueue;
+use crate::error::PostError;
+use crate::memory::ProtectionDomain;
 use crate::queue::{Direction, WorkQueue};
-use crate::{CompletionQueue, PostError, ProtectionDomain, Rc};
 
 impl QueuePair<Rc> {
     pub(crate) fn pd(&self) -> &ProtectionDomain {

@@ -4,15 +4,18 @@ mod builder;
 mod chain;
 mod control;
 mod create;
+mod destination;
 mod held;
+mod masked;
 #[cfg(feature = "rdmacm")]
 mod negotiated;
 mod offloads;
+mod probes;
 mod receive_queue;
-mod receives;
+mod recv;
 mod register;
 mod request;
-pub(crate) mod sends;
+mod send;
 mod shape;
 mod srq;
 mod transport;
@@ -26,26 +29,28 @@ use std::time::Duration;
 pub use builder::QpBuilder;
 pub use chain::Chain;
 use control::Core;
+pub use destination::Destination;
+pub use masked::Word;
 pub(crate) use offloads::MAX_PIECES;
 pub use receive_queue::ReceiveQueue;
-pub use receives::PostRecv;
+pub use recv::PostRecv;
 use register::Exclusive;
 pub use register::{BlueFlameRegister, DoorbellKind, OwnRegister, SharedRegister, ThreadRegister};
-pub use request::{Request, kind};
-pub use sends::PostSend;
+pub use request::Request;
+pub(crate) use request::kind;
+pub use send::{PostSend, Towards};
 pub use shape::QpLimits;
 pub(crate) use srq::SrqCore;
 pub use srq::{SharedReceiveQueue, SrqBuilder};
 pub use transport::{Connected, Dc, Ethernet, Rc, Reliable, Transport, Uc, Ud};
 
-use crate::mmio::{Half, Threads};
-use crate::queue::{Direction, RecvQueue, Writer};
-use crate::sync::Deadline;
+use crate::cq::CompletionQueue;
+use crate::device::Address;
+use crate::error::{Error, ErrorKind, PostError, QpState, Result};
+use crate::hw::{Half, Threads};
+use crate::queue::{Completion, Direction, QueueCounters, RecvQueue, WqeTrace, Writer};
 use crate::sys::Qp;
-use crate::{
-    Address, Completion, CompletionQueue, Destination, Error, ErrorKind, PostError, QpState,
-    QueueCounters, Result, WqeTrace,
-};
+use crate::util::Deadline;
 
 const NO_RECEIVE_QUEUE: PostError = PostError::Unsupported(
     "the QP has no receive queue: post to its SRQ or to the queue that was taken out, or set recv_depth",

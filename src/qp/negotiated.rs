@@ -1,9 +1,10 @@
 //! Connecting a QP on the terms that the connection manager has settled with its peer.
 
 use super::{QueuePair, Rc};
+use crate::device::{Address, Device, Mtu};
+use crate::error::Result;
 use crate::sys::rdma_cma::rdma_conn_param;
 use crate::sys::verbs::{IBV_QP_PKEY_INDEX, ibv_qp_attr};
-use crate::{Address, Device, Mtu, Result};
 
 impl<R> QueuePair<Rc, R> {
     pub(crate) fn device(&self) -> &Device {

@@ -4,12 +4,10 @@ use mlx5_hwdefs::{EthSeg, MAX_DS, Transport as Kind, Umr, UmrCtrlSeg};
 
 use super::builder::Settings;
 use super::{Connected, Ethernet, QpBuilder, Rc, Reliable};
-use crate::atomics::{AtomicReplies, MaskedReplies};
-use crate::error::at_most;
+use crate::device::{AtomicReplies, Egress, Feature, LinkLayer, MaskedReplies};
+use crate::error::{Error, Result, at_most};
 use crate::queue::{OffloadLimits, SendLimits};
-use crate::route::Egress;
 use crate::sys::mlx5dv::*;
-use crate::{Error, Feature, LinkLayer, Result};
 
 /// A repeat header and this many entries fill the largest translation list.
 pub(crate) const MAX_PIECES: usize = (MAX_DS - Umr::FIXED_DS) / 4 * 4 - 1;
@@ -82,7 +80,7 @@ impl Settings {
         if self.offloads.self_loopback && device.mlx5().is_none() {
             return Err(Feature::Ethernet.refusal(device, "only libmlx5 has self_loopback"));
         }
-        device.offers_all([
+        let wanted = [
             (self.transport == Kind::Dc, Feature::Dc),
             (self.transport == Kind::Ethernet, Feature::Ethernet),
             (masked_atomics, Feature::MaskedAtomics),
@@ -90,7 +88,11 @@ impl Settings {
             (windows, Feature::Windows),
             (tso, Feature::Tso),
             (multi_packet, Feature::MultiPacketSend),
-        ])
+        ];
+        wanted
+            .into_iter()
+            .filter(|&(is_wanted, _)| is_wanted)
+            .try_for_each(|(_, feature)| device.probe(feature))
     }
 
     /// The flags with which libmlx5 makes the QP.

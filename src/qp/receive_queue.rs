@@ -4,12 +4,13 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::QueuePair;
-use crate::queue::RecvQueue;
+use crate::error::PostError;
+use crate::memory::ProtectionDomain;
 use crate::queue::verbs::Rejected;
-use crate::sync::lock;
+use crate::queue::{QueueCounters, RecvQueue};
 use crate::sys::Qp;
 use crate::sys::verbs::IBV_QPS_ERR;
-use crate::{PostError, ProtectionDomain, QueueCounters};
+use crate::util::lock;
 
 /// The receive queue of a [`QueuePair`], [taken out](QueuePair::take_receive_queue) so that another
 /// thread can post to it. On a card the halves share no lock.

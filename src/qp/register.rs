@@ -7,9 +7,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use crate::mmio::{Half, Threads};
+use crate::device::Backend;
+use crate::hw::{Half, Threads};
+use crate::memory::ProtectionDomain;
 use crate::sys::ThreadDomain;
-use crate::{Backend, ProtectionDomain};
 
 /// How a QP's requests reach the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

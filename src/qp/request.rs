@@ -7,15 +7,13 @@ use std::ops::RangeBounds;
 
 use mlx5_hwdefs::{CtrlFlags, Opcode};
 
-use crate::atomics::AtomicReplies;
-use crate::queue::{Data, Part, SlotFlags, Wqe};
-use crate::{Buffer, Operation, PostError, Refused, SendBuffer, Sge, Sink, Slice};
+use crate::device::AtomicReplies;
+use crate::error::{Operation, PostError};
+use crate::memory::{Buffer, Refused, Sge, Sink, Slice};
+use crate::queue::{Data, Part, SendBuffer, SlotFlags, Wqe};
 
-/// The kinds of [`Request`], which decide what data it can take.
-pub mod kind {
-    use crate::atomics::AtomicReplies;
-    pub use crate::ethernet::kind::{Frame, Frames};
-    pub use crate::umr::Change;
+pub(crate) mod kind {
+    use super::AtomicReplies;
 
     /// A SEND or a WRITE.
     #[derive(Debug)]

@@ -5,11 +5,11 @@ use std::io;
 use mlx5_hwdefs::{DS_BYTES, InlineSeg, MAX_DS, Transport};
 
 use super::builder::Settings;
-use crate::error::at_most;
+use crate::device::{DeviceInfo, Feature};
+use crate::error::{Error, ErrorKind, Result, at_most};
 use crate::queue::{CqSpace, RecvLayout, SendLimits};
 use crate::sys::verbs::ibv_qp_cap;
 use crate::sys::{Qp, QpSpec};
-use crate::{DeviceInfo, Error, ErrorKind, Feature, Result};
 
 const DEFAULT_DEPTH: usize = 128;
 const DEFAULT_INLINE: usize = 64;

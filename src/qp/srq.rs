@@ -9,14 +9,14 @@ use std::sync::Arc;
 
 use mlx5_hwdefs::doorbell::DBREC_RECV;
 
-use crate::dma::{DoorbellRecord, Ring};
-use crate::error::at_most;
+use crate::cq::CqHandle;
+use crate::device::QueueId;
+use crate::error::{Error, ErrorKind, PostError, Result, at_most};
+use crate::hw::{DoorbellRecord, Ring};
+use crate::memory::ProtectionDomain;
 use crate::queue::verbs::{RecvTranslator, Rejected};
-use crate::queue::{Publisher, RecvLayout, RecvQueue, Reservation, WorkQueue};
+use crate::queue::{Publisher, QueueCounters, RecvLayout, RecvQueue, Reservation, WorkQueue};
 use crate::sys::{Mlx5, Srq};
-use crate::{
-    CqHandle, Error, ErrorKind, PostError, ProtectionDomain, QueueCounters, QueueId, Result,
-};
 
 /// An entry's index has 16 bits, and one entry is always held back.
 const MAX_DEPTH: u32 = u16::MAX as u32;

@@ -10,7 +10,8 @@ use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, Trans
 use super::SendQueue;
 use super::slot::{Held, Metadata};
 use super::wqe::{DEFERRED, inline_bytes};
-use crate::{PostError, QpState, Refused};
+use crate::error::{PostError, QpState};
+use crate::memory::{Progress, Refused};
 
 impl SendQueue {
     /// Posts the WQE at `start`, whose message is longer than its `room`, or refuses it.

@@ -5,9 +5,10 @@ use std::num::NonZeroU64;
 
 use mlx5_hwdefs::ClockInfo;
 
+use super::Completion;
+use crate::device::Device;
 use crate::sys::mlx5dv::mlx5dv_clock_info;
 use crate::sys::{Mlx5, Stamps};
-use crate::{Completion, Device};
 
 /// Turns the timestamp of a CQE into nanoseconds.
 pub(crate) enum Clock {

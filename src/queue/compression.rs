@@ -11,7 +11,7 @@ use mlx5_hwdefs::{Cqe, CqeFormat, CqeTail, MiniCqe};
 use super::slot::SLOT_BYTES;
 use super::success::Found;
 use super::table::{Kind, Table, tail};
-use crate::dma::CqRing;
+use crate::hw::CqRing;
 
 const PER_ARRAY: usize = MiniCqe::PER_ARRAY as usize;
 

@@ -18,10 +18,10 @@ use super::slot::Slots;
 use super::table::Table;
 use super::verbs::VerbsCq;
 use super::{CqSpace, Role, SharedState, WorkQueue};
-use crate::QpState;
-use crate::dma::CqRing;
-use crate::sync::lock;
+use crate::error::QpState;
+use crate::hw::{CqRing, from_device_barrier};
 use crate::sys::os::Notifier;
+use crate::util::lock;
 
 bitflags::bitflags! {
     /// Reasons for a poll to do more than read the ring.
@@ -213,7 +213,7 @@ impl CqShared {
         // An owner bit tells only two laps apart, and the poller may pass the entry meanwhile.
         let is_near = cqes - consumed <= u64::from(ring.entries());
         let is_there = is_near && ring.is_ready(cqes - 1) || cqes <= self.space.consumed();
-        crate::mmio::from_device_barrier();
+        from_device_barrier();
         is_there
     }
 

@@ -4,13 +4,10 @@
 
 use mlx5_hwdefs::Be32;
 
-use super::SendQueue;
 use super::send::{Producer, counter};
 use super::verbs::{Rejected, SendTranslator};
-use crate::WqeTrace;
-use crate::dma::DoorbellRecord;
-use crate::mmio::{Half, Register, Threads};
-use crate::trace::Tracer;
+use super::{SendQueue, Tracer, WqeTrace};
+use crate::hw::{DoorbellRecord, Half, Register, Threads};
 
 /// Where an mlx5 send queue is rung.
 #[derive(Clone, Copy)]

@@ -10,10 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use mlx5_hwdefs::{Be16, DS_BYTES, DataSeg, SrqNextSeg};
 
 use super::slot::{Held, Metadata, SLOT_BYTES, SlotsView};
-use super::verbs::{self, RecvTranslator};
-use super::{Reservation, SlotFlags, WorkQueue};
-use crate::dma::{Ring, Segment};
-use crate::{Buffer, Operation, Sge};
+use super::verbs::RecvTranslator;
+use super::{Reservation, SlotFlags, WorkQueue, verbs};
+use crate::error::Operation;
+use crate::hw::{Ring, Segment};
+use crate::memory::{Buffer, Sge};
 
 /// The shape of a ring's entries.
 #[derive(Clone, Copy)]

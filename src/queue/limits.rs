@@ -2,7 +2,7 @@
 
 use mlx5_hwdefs::{DS_BYTES, InlineSeg, Transport, WQEBB_BYTES, wqebbs};
 
-use crate::atomics::{AtomicReplies, MaskedReplies};
+use crate::device::{AtomicReplies, MaskedReplies};
 
 /// What one request may hold.
 #[derive(Clone, Copy, Debug)]

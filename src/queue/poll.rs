@@ -22,12 +22,10 @@ use super::control::{Flush, SlowPath};
 use super::slot::SLOT_BYTES;
 use super::success::{Found, Step};
 use super::table::{Entry, Kind, Table, tail};
-use super::verbs::{self, Fetched};
-use super::{Clock, CqShared, CqSpace, Source};
-use crate::dma::{CqRing, CqeRef, DoorbellRecord};
-use crate::hint::cold;
-use crate::trace::Tracer;
-use crate::{Completion, CqeTrace, mmio};
+use super::verbs::Fetched;
+use super::{Clock, Completion, CqShared, CqSpace, CqeTrace, Source, Tracer, verbs};
+use crate::hw::{self, CqRing, CqeRef, DoorbellRecord};
+use crate::util::cold;
 
 pub(crate) struct Poller {
     /// The consumer index. It counts what has been copied out as consumed.
@@ -338,7 +336,7 @@ impl Poller {
         // Before the device can reuse an entry, so that `CqShared::produced` can tell when it has.
         self.shared.space.publish(index, returned);
         if let Some(record) = record {
-            mmio::to_device_barrier();
+            hw::to_device_barrier();
             record.release(Be32::new(index as u32 & CQ_INDEX_MASK));
         }
     }
@@ -363,7 +361,7 @@ impl Poller {
         if bits & tail::OWNER != 0 {
             return None;
         }
-        mmio::from_device_barrier();
+        hw::from_device_barrier();
         let mut entry = self.table.first_choice(bits);
         // What is left of a match is the counter, and for a receive the opcode.
         let mut diff = bits ^ entry.expected;
@@ -449,7 +447,7 @@ impl Poller {
     #[inline(never)]
     unsafe fn make_plain(&self, cqe: CqeRef) -> Option<(&Entry, u64)> {
         let tail = cqe.tail();
-        mmio::from_device_barrier();
+        hw::from_device_barrier();
         let entry = self.table.get(tail.qpn())?;
         let diff = (tail::bits(tail) ^ self.phase ^ entry.expected) & !tail::FORMAT;
         let is_success =

@@ -12,11 +12,11 @@ use super::entries::{Entries, Place, receive};
 use super::slot::{Held, Metadata, SLOT_BYTES};
 use super::verbs::{RecvTranslator, Rejected};
 use super::wqe::extent;
-use super::{RecvLayout, Reservation, SharedState, SlotFlags, WorkQueue};
-use crate::dma::DoorbellRecord;
-use crate::domain::DomainId;
-use crate::hint::{cold, refuse};
-use crate::{Buffer, Failure, Pool, PostError, QpState, QueueCounters, Refused, Sge, Sink};
+use super::{QueueCounters, RecvLayout, Reservation, SharedState, SlotFlags, WorkQueue};
+use crate::error::{Failure, PostError, QpState};
+use crate::hw::DoorbellRecord;
+use crate::memory::{Buffer, DomainId, Pool, Refused, Sge, Sink};
+use crate::util::{cold, refuse};
 
 /// How the device learns of new entries.
 pub(crate) enum Publisher {

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use super::control::Flush;
 use super::slot::{Slots, SlotsView};
 use super::{Accounting, CqShared, WorkQueue};
-use crate::sync::lock;
-use crate::{PostError, Result};
+use crate::error::{PostError, Result};
+use crate::util::lock;
 
 /// The counters of a send queue, a receive queue or an SRQ. They run on across resets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -9,9 +9,8 @@ use super::retire::Retirer;
 use super::slot::SLOT_BYTES;
 use super::success::{Found, Step};
 use super::table::{Entry, Kind};
-use super::{Direction, Poller, verbs};
-use crate::failure::GENERAL;
-use crate::{Completion, CqeTrace};
+use super::{Completion, CqeTrace, Direction, Poller, verbs};
+use crate::error::GENERAL;
 
 /// A syndrome, and the vendor's.
 pub(super) type Cause = (Syndrome, u8);

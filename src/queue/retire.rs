@@ -15,9 +15,10 @@ use mlx5_hwdefs::Syndrome;
 
 use super::resolve::Cause;
 use super::slot::{Metadata, SLOT_BYTES, Slot, Slots};
-use super::{SlotFlags, WorkQueue};
-use crate::hint::cold;
-use crate::{Buffer, Completion, dma, mmio};
+use super::{Completion, SlotFlags, WorkQueue};
+use crate::hw;
+use crate::memory::Buffer;
+use crate::util::cold;
 
 /// The poller's handle to a queue. Its methods touch what only the poller may.
 #[derive(Clone)]
@@ -295,8 +296,8 @@ impl Named<'_> {
         let copy = |part: &[u8], target: usize| unsafe {
             let target = ptr::with_exposed_provenance_mut(target);
             match flags.contains(SlotFlags::REGION) {
-                true => mmio::write_as_device(part, target),
-                false => dma::copy_short(part, target),
+                true => hw::write_as_device(part, target),
+                false => hw::copy_short(part, target),
             }
         };
         if !flags.contains(SlotFlags::LIST) {

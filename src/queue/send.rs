@@ -10,12 +10,14 @@ use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, Opcode, Transport, WQEBB_BYTES, 
 
 use super::doorbell::Ringing;
 use super::slot::{Held, Metadata, SLOT_BYTES, Slot, SlotFlags, SlotsView};
-use super::{Reservation, Ringer, SendLimits, SharedState, Via, WorkQueue, Writer};
-use crate::destination::{Origin, Path};
-use crate::dma::Ring;
-use crate::domain::DomainId;
-use crate::hint::refuse;
-use crate::{Buffer, Failure, PostError, QpState, QueueCounters, WqeTrace};
+use super::{
+    Origin, Path, QueueCounters, Reservation, Ringer, SendLimits, SharedState, Via, WorkQueue,
+    WqeTrace, Writer,
+};
+use crate::error::{Failure, PostError, QpState};
+use crate::hw::Ring;
+use crate::memory::{Buffer, DomainId};
+use crate::util::refuse;
 
 /// The producer counter at an offset in the ring.
 #[inline(always)]

@@ -11,7 +11,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use mlx5_hwdefs::CtrlFlags;
 
-use crate::{Buffer, Operation};
+use crate::error::Operation;
+use crate::memory::Buffer;
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,36 +5,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Direction;
-use crate::sync::lock;
-use crate::{Failure, Status};
-
-/// What a QP can do, as far as polling has shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum QpState {
-    /// It is connected, or needs no connection, and takes all requests.
-    Ready,
-    /// It takes receives, and waits to be connected.
-    Unconnected,
-    /// A completion reported an error, or it was aborted. It takes nothing until it is reset.
-    Failed,
-}
-
-impl QpState {
-    /// Above every sequence number, unless it is `Ready`.
-    #[inline(always)]
-    const fn code(self) -> u64 {
-        (self as u64).wrapping_neg()
-    }
-
-    pub(crate) fn refusal(self) -> &'static str {
-        match self {
-            Self::Ready => "the QP is connected already: reset it first",
-            Self::Unconnected => "the QP is not connected: call connect first",
-            Self::Failed => "the QP has failed: ask it for the cause, then reset or drop it",
-        }
-    }
-}
+use crate::error::{Failure, QpState, Status};
+use crate::util::lock;
 
 pub(crate) struct SharedState {
     state: AtomicU64,

@@ -4,12 +4,11 @@
 
 use mlx5_hwdefs::{Cqe, CqeOpcode};
 
-use super::Poller;
 use super::retire::Outstanding;
 use super::slot::SLOT_BYTES;
 use super::table::{Entry, Kind};
-use crate::Completion;
-use crate::dma::CqeRef;
+use super::{Completion, Poller};
+use crate::hw::CqeRef;
 
 /// A success, and the QP that it is of.
 #[derive(Clone, Copy)]

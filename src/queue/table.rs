@@ -7,8 +7,7 @@ use std::sync::Arc;
 use mlx5_hwdefs::{CqeFormat, CqeOpcode, CqeTail, OpOwn, QUEUE_NUMBER_MASK};
 
 use super::retire::{Outstanding, Retirer};
-use super::{Direction, Role, WorkQueue};
-use crate::completion::Carrier;
+use super::{Carrier, Direction, Role, WorkQueue};
 
 /// The last 8 bytes of a CQE as one big-endian number. From the low bits they are `op_own`, the
 /// signature, the WQE counter, the QP number and the WQE's opcode.

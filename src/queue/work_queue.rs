@@ -14,9 +14,9 @@ use std::sync::{Arc, Mutex};
 
 use super::SharedState;
 use super::slot::{Held, Metadata, Slot, SlotFlags, Slots, SlotsView};
-use crate::failure::GENERAL;
-use crate::sync::lock;
-use crate::{Failure, ProtectionDomain, QpState, Sge};
+use crate::error::{Failure, GENERAL, QpState};
+use crate::memory::{Progress, ProtectionDomain, Sge};
+use crate::util::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -185,14 +185,6 @@ impl WorkQueue {
         self.poller.tail.load(Acquire)
     }
 
-    /// Whether every request before `end` has been retired.
-    pub(crate) fn has_retired(&self, end: u64) -> bool {
-        match &self.srq_slots {
-            Some(slots) => slots.from(0).all(|(_, slot)| slot.seq() >= end),
-            None => self.tail() >= end,
-        }
-    }
-
     /// Whether data may arrive inside this queue's CQEs.
     #[inline(always)]
     pub(crate) fn takes_scatter(&self) -> bool {
@@ -232,12 +224,6 @@ impl WorkQueue {
         self.poster.borrowed_until.store(end, Relaxed);
     }
 
-    /// The sequence number after the last request that borrows, unless that has been retired.
-    #[inline]
-    pub(crate) fn borrowed_until(&self) -> Option<u64> {
-        Some(self.poster.borrowed_until.load(Relaxed)).filter(|&end| self.tail() < end)
-    }
-
     /// Notes that verbs refused to post the request `seq`, and gives the failure that it will be.
     pub(super) fn reject(&self, seq: u64, Metadata { id, operation, .. }: Metadata) -> Failure {
         *lock(&self.rejected) = seq..self.head();
@@ -256,5 +242,19 @@ impl WorkQueue {
     /// The requests that failed, and those that were flushed.
     pub(crate) fn errors(&self) -> (u64, u64) {
         (self.failed.load(Relaxed), self.flushed.load(Relaxed))
+    }
+}
+
+impl Progress for WorkQueue {
+    fn has_retired(&self, end: u64) -> bool {
+        match &self.srq_slots {
+            Some(slots) => slots.from(0).all(|(_, slot)| slot.seq() >= end),
+            None => self.tail() >= end,
+        }
+    }
+
+    #[inline]
+    fn borrowed_until(&self) -> Option<u64> {
+        Some(self.poster.borrowed_until.load(Relaxed)).filter(|&end| self.tail() < end)
     }
 }

@@ -15,12 +15,11 @@ use std::iter;
 use mlx5_hwdefs::{Be32, CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, WQEBB_BYTES};
 
 use super::slot::{Held, Metadata};
-use super::{SendQueue, SlotFlags};
-use crate::destination::Path;
-use crate::dma::{Segment, copy_short};
-use crate::domain::DomainId;
-use crate::hint::cold;
-use crate::{Buffer, Operation, PostError, Refused, Sge};
+use super::{Path, SendQueue, SlotFlags};
+use crate::error::{Operation, PostError};
+use crate::hw::{Segment, copy_short};
+use crate::memory::{Buffer, DomainId, Refused, Sge};
+use crate::util::cold;
 
 const INLINE_HEADER: usize = size_of::<InlineSeg>();
 /// The room of a request that is staged or has a fault. No message fits it, so the test of a message's

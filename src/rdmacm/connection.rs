@@ -4,11 +4,13 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
-use super::endpoint::{self, Endpoint};
-use crate::sync::Deadline;
+use super::endpoint;
+use super::endpoint::Endpoint;
+use crate::error::{Error, ErrorKind, Result};
+use crate::qp::{QueuePair, Rc};
 use crate::sys::CmEvent;
 use crate::sys::rdma_cma::*;
-use crate::{Error, ErrorKind, QueuePair, Rc, Result};
+use crate::util::Deadline;
 
 /// The manager's record of a connected QP. Keep it as long as the QP is in use: dropping it tells
 /// the peer that the connection is over, without waiting and without stopping the QP.

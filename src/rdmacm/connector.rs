@@ -3,11 +3,13 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::endpoint::{self, Endpoint, NEEDS_RDMA_ADDRESS};
-use super::{Connection, MAX_CONNECT_DATA};
-use crate::sync::Deadline;
+use super::endpoint::{Endpoint, NEEDS_RDMA_ADDRESS};
+use super::{Connection, MAX_CONNECT_DATA, endpoint};
+use crate::device::Route;
+use crate::error::{Error, Result};
+use crate::qp::{QueuePair, Rc};
 use crate::sys::rdma_cma::*;
-use crate::{Error, QueuePair, Rc, Result, Route};
+use crate::util::Deadline;
 
 /// A peer's address, resolved to the device that reaches it.
 #[derive(Debug)]

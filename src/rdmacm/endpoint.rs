@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::{fmt, io};
 
-use crate::error::at_most;
-use crate::sync::Deadline;
+use crate::error::{Error, ErrorKind, QpState, Result, at_most};
+use crate::qp::{QueuePair, Rc};
 use crate::sys::rdma_cma::*;
 use crate::sys::verbs::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 use crate::sys::{CmEvent, CmId, Verbs, os};
-use crate::{Error, ErrorKind, QpState, QueuePair, Rc, Result};
+use crate::util::Deadline;
 
 // Reasons of a rejection, from `enum ib_cm_rej_reason` in the kernel's include/rdma/ib_cm.h.
 const TIMEOUT: c_int = 4;

@@ -5,12 +5,14 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
-use super::endpoint::{self, Endpoint, NEEDS_RDMA_ADDRESS};
-use super::{Connection, MAX_ACCEPT_DATA, MAX_REJECT_DATA};
-use crate::sync::Deadline;
+use super::endpoint::{Endpoint, NEEDS_RDMA_ADDRESS};
+use super::{Connection, MAX_ACCEPT_DATA, MAX_REJECT_DATA, endpoint};
+use crate::device::Route;
+use crate::error::{Error, Result};
+use crate::qp::{QueuePair, Rc};
 use crate::sys::rdma_cma::*;
 use crate::sys::{CmEvent, CmId};
-use crate::{Error, QueuePair, Rc, Result, Route};
+use crate::util::Deadline;
 
 /// Takes connect requests at an address. Its descriptor is readable when one may be waiting.
 ///

@@ -36,7 +36,6 @@ mod listener;
 pub use connection::Connection;
 pub use connector::Connector;
 pub use listener::{Incoming, Listener};
-use static_assertions::assert_impl_all;
 
 /// The most private data that [`Connector::connect`] carries.
 pub const MAX_CONNECT_DATA: usize = 56;
@@ -44,8 +43,3 @@ pub const MAX_CONNECT_DATA: usize = 56;
 pub const MAX_ACCEPT_DATA: usize = 196;
 /// The most private data that [`Incoming::reject`] carries.
 pub const MAX_REJECT_DATA: usize = 148;
-
-assert_impl_all!(Connection: Send);
-assert_impl_all!(Connector: Send);
-assert_impl_all!(Incoming: Send);
-assert_impl_all!(Listener: Send);

@@ -8,7 +8,7 @@ macro_rules! c_structs {
         $(
             #[derive(Clone, Copy)]
             #[repr(C)]
-            pub(crate) struct $name { $(pub(crate) $field: $type,)* }
+            pub struct $name { $(pub $field: $type,)* }
 
             impl Default for $name {
                 #[inline]
@@ -49,7 +49,7 @@ macro_rules! c_structs {
 /// Declares C constants.
 macro_rules! c_constants {
     ($($type:ty { $($name:ident = $value:expr,)+ })+) => {
-        $($(pub(crate) const $name: $type = $value;)+)+
+        $($(pub const $name: $type = $value;)+)+
 
         /// C expressions that hold if these constants match the headers.
         #[cfg(test)]
@@ -71,9 +71,9 @@ macro_rules! c_library {
         }
     ) => {
         $(#[$doc])*
-        pub(crate) struct $library {
-            $(pub(super) $name: unsafe extern "C" fn($($argument),*) -> $result,)+
-            $(pub(super) $late: Option<unsafe extern "C" fn($($late_argument),*) -> $late_result>,)*
+        pub struct $library {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)+
+            $(pub $late: Option<unsafe extern "C" fn($($late_argument),*) -> $late_result>,)*
         }
 
         impl $library {

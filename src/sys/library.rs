@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use super::mlx5dv::*;
 use super::verbs::*;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 c_library! {
     /// libibverbs. The `IBVERBS_1.0` namesakes of the classic calls take older structs.
@@ -64,10 +64,10 @@ c_library! {
 /// The part of `ibv_port_attr` that the exported `ibv_query_port` fills.
 #[derive(Default)]
 #[repr(transparent)]
-pub(super) struct CompatPortAttr(pub(super) ibv_port_attr);
+pub struct CompatPortAttr(pub(super) ibv_port_attr);
 
 impl Verbs {
-    pub(crate) fn get() -> Result<&'static Self> {
+    pub fn get() -> Result<&'static Self> {
         static VERBS: OnceLock<Result<Verbs, String>> = OnceLock::new();
         let loaded = VERBS.get_or_init(|| Self::bind(&Loaded::open(c"libibverbs.so.1")?));
         loaded.as_ref().map_err(|why| missing("libibverbs", why, "libibverbs1"))
@@ -86,7 +86,7 @@ impl Verbs {
 }
 
 impl Mlx5 {
-    pub(crate) fn get() -> Result<&'static Self> {
+    pub fn get() -> Result<&'static Self> {
         static MLX5: OnceLock<Result<Mlx5, String>> = OnceLock::new();
         let loaded = MLX5.get_or_init(|| Self::bind(&Loaded::open(c"libmlx5.so.1")?));
         loaded.as_ref().map_err(|why| missing("libmlx5", why, "ibverbs-providers"))

@@ -3,6 +3,8 @@
 //! Nothing above this module calls C, except the verbs fallback's data path.
 
 #![allow(unsafe_code)]
+// For the C declarations, which `ffi` exports.
+#![allow(missing_docs, missing_debug_implementations, unreachable_pub)]
 
 #[macro_use]
 mod declare;
@@ -33,5 +35,5 @@ pub(crate) use cq::{Cq, CqKind, Stamps};
 pub(crate) use domain::{Ah, Mr, Pd, ThreadDomain};
 pub(crate) use flow::{Flow, FlowSpecs};
 pub(crate) use key::KeyHandle;
-pub(crate) use library::{Mlx5, Verbs};
+pub use library::{Mlx5, Verbs};
 pub(crate) use queue::{Qp, QpSpec, Srq};

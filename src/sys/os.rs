@@ -1,9 +1,12 @@
 //! The few system calls that the standard library lacks.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::time::Duration;
+
+use crate::error::{Error, ErrorKind};
 
 fn check(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
@@ -29,8 +32,31 @@ pub(super) fn set_nonblocking(fd: BorrowedFd<'_>) -> io::Result<()> {
     }
 }
 
+impl Error {
+    /// As [`Error::os`], for a call that pins about `bytes` of memory.
+    pub(crate) fn pinning(action: impl Display, bytes: usize, error: io::Error) -> Self {
+        let error = Self::os(action, error);
+        // A limit of zero gives EPERM.
+        if !matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)) {
+            return error;
+        }
+        let cause = match locked_memory_limit() {
+            Some(limit) => format!(
+                "RLIMIT_MEMLOCK is {limit} bytes for the whole process: raise it with `ulimit -l`, \
+                 or LimitMEMLOCK= in a systemd unit"
+            ),
+            None => {
+                "RLIMIT_MEMLOCK is unlimited, so the host or the device is out of resources".into()
+            }
+        };
+        let error =
+            error.note(format_args!("it needs {bytes} bytes of locked memory, and {cause}"));
+        error.with_kind(ErrorKind::OutOfMemory)
+    }
+}
+
 /// `RLIMIT_MEMLOCK` in bytes, or `None` if there is no limit.
-pub(crate) fn locked_memory_limit() -> Option<u64> {
+fn locked_memory_limit() -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
     // SAFETY: `limit` is writable.
     unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };

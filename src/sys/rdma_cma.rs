@@ -9,7 +9,7 @@ use libc::{sockaddr, sockaddr_storage};
 
 use super::library::{Loaded, missing};
 use super::verbs::{ibv_context, ibv_qp_attr};
-use crate::Result;
+use crate::error::Result;
 
 c_structs! {
     struct rdma_event_channel {

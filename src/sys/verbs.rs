@@ -4,13 +4,13 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-pub(crate) use super::verbs_ex::*;
+pub use super::verbs_ex::*;
 
-pub(crate) type PostSend =
+pub type PostSend =
     unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int;
-pub(crate) type PostRecv<Q> =
+pub type PostRecv<Q> =
     unsafe extern "C" fn(*mut Q, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
-pub(crate) type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
+pub type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
 
 c_structs! {
     struct ibv_device {
@@ -292,65 +292,65 @@ c_structs! {
 /// `union ibv_gid`.
 #[derive(Clone, Copy)]
 #[repr(C, align(8))]
-pub(crate) struct Gid(pub(crate) [u8; 16]);
+pub struct Gid(pub [u8; 16]);
 
 /// The `wr` union of `ibv_send_wr`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) union SendTarget {
-    pub(crate) rdma: RdmaTarget,
-    pub(crate) atomic: AtomicTarget,
-    pub(crate) ud: UdTarget,
+pub union SendTarget {
+    pub rdma: RdmaTarget,
+    pub atomic: AtomicTarget,
+    pub ud: UdTarget,
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct RdmaTarget {
-    pub(crate) remote_addr: u64,
-    pub(crate) rkey: u32,
+pub struct RdmaTarget {
+    pub remote_addr: u64,
+    pub rkey: u32,
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct AtomicTarget {
-    pub(crate) remote_addr: u64,
-    pub(crate) compare_add: u64,
-    pub(crate) swap: u64,
-    pub(crate) rkey: u32,
+pub struct AtomicTarget {
+    pub remote_addr: u64,
+    pub compare_add: u64,
+    pub swap: u64,
+    pub rkey: u32,
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct UdTarget {
-    pub(crate) ah: *mut ibv_ah,
-    pub(crate) remote_qpn: u32,
-    pub(crate) remote_qkey: u32,
+pub struct UdTarget {
+    pub ah: *mut ibv_ah,
+    pub remote_qpn: u32,
+    pub remote_qkey: u32,
 }
 
 /// The largest member of the unnamed union that ends `ibv_send_wr`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct BindMw {
-    pub(crate) mw: *mut ibv_mw,
-    pub(crate) rkey: u32,
-    pub(crate) bind_info: ibv_mw_bind_info,
+pub struct BindMw {
+    pub mw: *mut ibv_mw,
+    pub rkey: u32,
+    pub bind_info: ibv_mw_bind_info,
 }
 
 /// The end of `struct verbs_context`, which lies just before an extended `ibv_context` and grows
 /// downwards. It holds the calls that have no symbol.
 #[repr(C)]
-pub(crate) struct ContextExtension {
-    pub(crate) alloc_parent_domain: Option<
+pub struct ContextExtension {
+    pub alloc_parent_domain: Option<
         unsafe extern "C" fn(*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd,
     >,
-    pub(crate) dealloc_td: Option<unsafe extern "C" fn(*mut ibv_td) -> c_int>,
-    pub(crate) alloc_td:
+    pub dealloc_td: Option<unsafe extern "C" fn(*mut ibv_td) -> c_int>,
+    pub alloc_td:
         Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_td_init_attr) -> *mut ibv_td>,
     skipped0: [usize; 8],
-    pub(crate) create_cq_ex:
+    pub create_cq_ex:
         Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex>,
     skipped1: usize,
-    pub(crate) query_device_ex: Option<
+    pub query_device_ex: Option<
         unsafe extern "C" fn(
             *mut ibv_context,
             *const c_void,
@@ -358,15 +358,15 @@ pub(crate) struct ContextExtension {
             usize,
         ) -> c_int,
     >,
-    pub(crate) ibv_destroy_flow: Option<unsafe extern "C" fn(*mut ibv_flow) -> c_int>,
+    pub ibv_destroy_flow: Option<unsafe extern "C" fn(*mut ibv_flow) -> c_int>,
     skipped2: usize,
-    pub(crate) ibv_create_flow:
+    pub ibv_create_flow:
         Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_flow_attr) -> *mut ibv_flow>,
     skipped3: [usize; 4],
-    pub(crate) create_srq_ex:
+    pub create_srq_ex:
         Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_srq_init_attr_ex) -> *mut ibv_srq>,
     skipped4: [usize; 3],
-    pub(crate) sz: usize,
+    pub sz: usize,
 }
 
 c_constants! {

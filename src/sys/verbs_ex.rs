@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_uint, c_void};
 
 use super::verbs::{ibv_context, ibv_cq, ibv_device_attr, ibv_mr, ibv_pd, ibv_srq_attr};
 
-pub(crate) type Read<T> = Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> T>;
+pub type Read<T> = Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> T>;
 
 c_structs! {
     struct ibv_device_attr_ex {

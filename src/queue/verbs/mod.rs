@@ -18,6 +18,7 @@ use mlx5_hwdefs::{CtrlSeg, Opcode};
 
 use super::Direction;
 use super::slot::SLOT_BYTES;
+use crate::error::{Error, ErrorKind};
 
 pub(crate) use offloads::bind_objects;
 pub(crate) use poll::VerbsCq;
@@ -76,6 +77,6 @@ impl WrId {
     }
 }
 
-fn unsupported(call: &str) -> crate::Error {
-    crate::Error::new(crate::ErrorKind::Unsupported, format!("the device's provider has no {call}"))
+fn unsupported(call: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("the device's provider has no {call}"))
 }

@@ -5,7 +5,7 @@ use std::{array, ptr};
 use mlx5_hwdefs::{ChecksumFlags, CtrlSeg, EthSeg, KlmSeg, MkeyAccess, MkeyContextSeg, Umr};
 
 use super::Reader;
-use crate::dma::Segment;
+use crate::hw::Segment;
 use crate::memory::Registration;
 use crate::sys::KeyHandle;
 use crate::sys::verbs::*;

@@ -11,14 +11,13 @@ use mlx5_hwdefs::{
 };
 
 use super::{CHAIN, WrId};
-use crate::failure::GENERAL;
-use crate::hint::cold;
+use crate::error::GENERAL;
 use crate::queue::success::{Found, Step};
 use crate::queue::table::{Entry, Kind, Table};
 use crate::queue::{Direction, Poller};
-use crate::sync::lock;
 use crate::sys::Cq;
 use crate::sys::verbs::*;
+use crate::util::{cold, lock};
 
 /// A provider's CQ. The poller takes from it, and so does a thread that stops a QP, since a reset
 /// would discard that QP's work completions.

@@ -14,12 +14,13 @@ use mlx5_hwdefs::{
 };
 
 use super::WrId;
-use crate::dma::{Ring, Segment};
-use crate::hint::cold;
-use crate::memory::Registration;
+use crate::device::Address;
+use crate::error::Result;
+use crate::hw::{Ring, Segment};
+use crate::memory::{Access, Memory, ProtectionDomain, Registration};
 use crate::sys::Ah;
 use crate::sys::verbs::*;
-use crate::{Access, Address, Memory, ProtectionDomain, Result};
+use crate::util::cold;
 
 /// The smallest MTU. Some providers refuse inline data that does not fit in one packet.
 const MAX_INLINE: usize = 256;

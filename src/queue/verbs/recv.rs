@@ -5,13 +5,14 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use super::{CHAIN, Rejected, WrId, unsupported};
-use crate::dma::{Ring, Segment};
+use crate::error::Result;
+use crate::hw::{Ring, Segment};
+use crate::memory::{Memory, Sge};
 use crate::queue::entries::Entries;
 use crate::queue::{Publisher, RecvLayout};
-use crate::sync::lock;
 use crate::sys::verbs::*;
 use crate::sys::{Qp, Srq};
-use crate::{Memory, Result, Sge};
+use crate::util::lock;
 
 enum Target {
     Qp(Arc<Qp>, PostRecv<ibv_qp>),

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::{CHAIN, Reader, Rejected, unsupported};
-use crate::Result;
+use crate::error::Result;
 use crate::sys::Qp;
 use crate::sys::verbs::*;
 

@@ -1,0 +1,160 @@
+//! Errors of set-up, and refusals of the data path.
+
+mod failure;
+mod operation;
+mod post;
+
+use std::fmt::{self, Display};
+use std::io;
+
+pub(crate) use failure::GENERAL;
+pub use failure::{Failure, Status};
+pub use operation::Operation;
+pub use post::{PostError, QpState};
+
+/// The result of a set-up call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The kind of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A library of rdma-core is not installed, or is too old.
+    MissingLibrary,
+    /// There is no such device, port, GID or listener.
+    NotFound,
+    /// The port is not active.
+    PortDown,
+    /// The device or the back end lacks the feature.
+    Unsupported,
+    /// An argument is out of range, or does not fit with another.
+    InvalidInput,
+    /// More was asked for than the device, a CQ or a quota allows.
+    Limit,
+    /// Memory could not be had or pinned, usually because of `RLIMIT_MEMLOCK`.
+    OutOfMemory,
+    /// The QP is not in the state that the call needs.
+    WrongState,
+    /// The QP has failed; [`Error::failure`] gives the first cause.
+    Failed,
+    /// A wait ran out of time.
+    TimedOut,
+    /// The peer said no to a connection by IP address.
+    Rejected,
+    /// The kernel or the device refused; [`Error::raw_os_error`] gives the errno.
+    Os,
+}
+
+/// An error outside the data path. Its message names the cause and, where there is one, the cure.
+///
+/// `?` makes one of a [`PostError`], a [`Refused`](crate::Refused) or a [`Failure`] too.
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+// Boxed, so that a `Result` that may hold one stays small.
+pub struct Error(Box<Details>);
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { kind, message, errno, failure, private_data } = &*self.0;
+        f.debug_struct("Error")
+            .field("kind", kind)
+            .field("message", message)
+            .field("errno", errno)
+            .field("failure", failure)
+            .field("private_data", private_data)
+            .finish()
+    }
+}
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    errno: Option<i32>,
+    failure: Option<Failure>,
+    private_data: Option<Box<[u8]>>,
+}
+
+impl Error {
+    /// What kind of error this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The errno behind it, if there is one.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.errno
+    }
+
+    /// The failed completion behind it, if there is one.
+    pub fn failure(&self) -> Option<Failure> {
+        self.0.failure
+    }
+
+    /// What a peer sent with its [rejection](ErrorKind::Rejected), padded with zeros.
+    pub fn private_data(&self) -> Option<&[u8]> {
+        self.0.private_data.as_deref()
+    }
+
+    #[cfg(feature = "rdmacm")]
+    pub(crate) fn with_private_data(self, data: Vec<u8>) -> Self {
+        self.with(|details| details.private_data = Some(data.into()))
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self(Box::new(Details { kind, message, errno: None, failure: None, private_data: None }))
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        change(&mut self.0);
+        self
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn failed(failure: Failure, message: String) -> Self {
+        Self::new(ErrorKind::Failed, message).with(|details| details.failure = Some(failure))
+    }
+
+    /// `action` completes "cannot ...".
+    pub(crate) fn os(action: impl Display, error: io::Error) -> Self {
+        let errno = error.raw_os_error();
+        let kind = match errno {
+            Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::ENOSYS) => ErrorKind::Unsupported,
+            Some(libc::ENOMEM) => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Os,
+        };
+        Self::new(kind, format!("cannot {action}: {error}")).with(|details| details.errno = errno)
+    }
+
+    pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
+        self.with(|details| details.kind = kind)
+    }
+
+    pub(crate) fn note(self, note: impl Display) -> Self {
+        self.with(|details| details.message = format!("{}; {note}", details.message))
+    }
+}
+
+/// Refuses a setting above what `owner` allows.
+pub(crate) fn at_most<T>(setting: &str, value: T, max: T, owner: impl Display) -> Result<T>
+where
+    T: PartialOrd + Display,
+{
+    if value > max {
+        let message =
+            format!("{setting} is {value}, but {owner} allows at most {max}: ask for less");
+        return Err(Error::new(ErrorKind::Limit, message));
+    }
+    Ok(value)
+}
+
+impl From<Failure> for Error {
+    #[cold]
+    fn from(failure: Failure) -> Self {
+        Self::failed(failure, failure.to_string())
+    }
+}

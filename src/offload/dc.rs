@@ -1,0 +1,149 @@
+//! DC targets.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use crate::device::{Address, Feature, Route};
+use crate::error::{Error, QpState, Result, at_most};
+use crate::memory::ProtectionDomain;
+use crate::qp::{SharedReceiveQueue, SrqCore};
+use crate::queue::{Reservation, Role, SharedState, WorkQueue};
+use crate::sys::verbs::*;
+use crate::sys::{Qp, QpSpec};
+
+/// Settings for a [`DcTarget`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct DcTargetBuilder {
+    pd: ProtectionDomain,
+    srq: SrqCore,
+    key: Option<u64>,
+    route: Route,
+    rnr_timer: u8,
+}
+
+impl ProtectionDomain {
+    /// Starts a DC target whose messages go to `srq`.
+    pub fn dc_target(&self, srq: &SharedReceiveQueue) -> DcTargetBuilder {
+        let (pd, srq) = (self.clone(), srq.core.clone());
+        DcTargetBuilder { pd, srq, key: None, route: Route::new(), rnr_timer: 12 }
+    }
+}
+
+impl DcTargetBuilder {
+    /// The key that an initiator must present. By default it is random. It keeps strangers out by
+    /// accident, not by design: it crosses the wire in the clear.
+    pub fn key(self, key: u64) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
+    /// The port, GID and quality of service.
+    pub fn route(self, route: Route) -> Self {
+        Self { route, ..self }
+    }
+
+    /// As [`QpBuilder::rnr_timer`](crate::QpBuilder::rnr_timer).
+    pub fn rnr_timer(self, code: u8) -> Self {
+        Self { rnr_timer: code, ..self }
+    }
+
+    /// Makes the target, which serves requests at once.
+    pub fn build(self) -> Result<DcTarget> {
+        let Self { pd, srq, key, route, rnr_timer } = self;
+        let device = pd.device();
+        let mlx5 = device.direct_for(Feature::Dc)?;
+        if srq.pd.id() != pd.id() {
+            return Err(Error::invalid(
+                "the SRQ belongs to another protection domain than the target",
+            ));
+        }
+        at_most("rnr_timer", rnr_timer, 31, "the InfiniBand specification")?;
+        let egress = route.resolve(device)?;
+        let failed = |error| Error::os(format_args!("make a DC target on {egress}"), error);
+
+        let key = key.unwrap_or_else(|| RandomState::new().hash_one(()));
+        let spec = QpSpec {
+            qp_type: IBV_QPT_DRIVER,
+            srq: Some(srq.raw.clone()),
+            send_cq: srq.cq.raw.clone(),
+            recv_cq: srq.cq.raw.clone(),
+            thread_domain: None,
+            pd: pd.raw().clone(),
+        };
+        let raw = Qp::new_dct(mlx5, spec, key).map_err(failed)?;
+        let atomics = if device.has_atomics() { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
+        let attr = ibv_qp_attr {
+            qp_state: IBV_QPS_INIT,
+            port_num: egress.port.number,
+            pkey_index: egress.pkey_index(),
+            qp_access_flags: IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | atomics,
+            ah_attr: egress.towards(&egress.address(0, 0))?,
+            path_mtu: egress.mtu.code(),
+            min_rnr_timer: rnr_timer,
+            ..Default::default()
+        };
+        raw.modify(attr, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS).map_err(failed)?;
+
+        let numbering = srq.cq.shared.numbering();
+        let to_rtr = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER;
+        raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTR, ..attr }, to_rtr).map_err(failed)?;
+        let (role, state) =
+            (Role::SrqMember(srq.reservation.queue.clone()), SharedState::new(QpState::Ready));
+        let queue = WorkQueue::new(role, raw.number(), 0, Arc::new(state));
+        let reservation = Reservation::open(&srq.cq.shared, queue, 0)?;
+        drop(numbering);
+
+        let address = egress.address(raw.number(), 0).with_dc_key(key);
+        Ok(DcTarget { address, live: Some((raw, reservation)), srq })
+    }
+}
+
+/// The receiving end of DC. It serves any initiator that has its [address](Self::address): sends
+/// go to its SRQ, and writes, reads and atomics to the regions of its protection domain.
+///
+/// An initiator's failure leaves it working. Its completions do not tell who sent a message.
+pub struct DcTarget {
+    address: Address,
+    /// Present until the drop.
+    live: Option<(Qp, Reservation)>,
+    srq: SrqCore,
+}
+
+impl DcTarget {
+    /// What an initiator needs to reach it, the key included.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// Its number, as its completions give it.
+    pub fn qpn(&self) -> u32 {
+        self.address.qpn()
+    }
+
+    /// The `struct ibv_qp *`.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.live.as_ref().map_or(std::ptr::null_mut(), |(raw, _)| raw.as_ptr().cast())
+    }
+}
+
+impl Drop for DcTarget {
+    fn drop(&mut self) {
+        let Some((raw, reservation)) = self.live.take() else { return };
+        // In a forked child, another thread may have held the lock.
+        let _numbering = (!raw.is_inherited()).then(|| self.srq.cq.shared.numbering());
+        if !raw.destroy() {
+            // The device may still fill the SRQ's buffers.
+            reservation.abandon();
+            self.srq.reservation.abandon();
+        }
+        drop(reservation);
+    }
+}
+
+impl fmt::Debug for DcTarget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DcTarget {{ qpn: {:#x} }}", self.qpn())
+    }
+}

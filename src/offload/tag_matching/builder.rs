@@ -1,0 +1,122 @@
+//! What a device offers, and the settings of a matcher.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use mlx5_hwdefs::Rendezvous;
+
+use super::TagMatcher;
+use super::matching::Matching;
+use super::peers::Peers;
+use super::queues::{Custody, Queues};
+use crate::device::{Feature, Route};
+use crate::error::{Error, Result, at_most};
+use crate::memory::ProtectionDomain;
+
+/// UCX and rdma-core's tests never give a tag-matching SRQ fewer entries.
+const MIN_UNEXPECTED: usize = 33;
+
+/// Settings for a [`TagMatcher`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct TagMatcherBuilder {
+    pd: ProtectionDomain,
+    tags: Option<usize>,
+    unexpected: usize,
+    peers: usize,
+    send_depth: usize,
+    max_inline: usize,
+    route: Route,
+}
+
+impl ProtectionDomain {
+    /// Starts a [tag matcher](crate::tag_matching).
+    pub fn tag_matcher(&self) -> TagMatcherBuilder {
+        TagMatcherBuilder {
+            pd: self.clone(),
+            tags: None,
+            unexpected: 128,
+            peers: 1,
+            send_depth: 64,
+            max_inline: 92,
+            route: Route::new(),
+        }
+    }
+}
+
+impl TagMatcherBuilder {
+    /// The tags that it can hold. By default, as many as the device allows.
+    pub fn tags(self, tags: usize) -> Self {
+        Self { tags: Some(tags), ..self }
+    }
+
+    /// The buffers that it can hold for unexpected messages: at least 33. Default 128.
+    pub fn unexpected(self, unexpected: usize) -> Self {
+        Self { unexpected, ..self }
+    }
+
+    /// The connections that it can hold. Default 1.
+    pub fn peers(self, peers: usize) -> Self {
+        Self { peers, ..self }
+    }
+
+    /// For each peer, the messages that can be on their way, and the rendezvous that can wait to be
+    /// read. Default 64.
+    pub fn send_depth(self, send_depth: usize) -> Self {
+        Self { send_depth, ..self }
+    }
+
+    /// The most inline bytes in a message, with its header: at least 32. Default 92.
+    pub fn max_inline(self, max_inline: usize) -> Self {
+        Self { max_inline, ..self }
+    }
+
+    /// The port, GID and quality of service.
+    pub fn route(self, route: Route) -> Self {
+        Self { route, ..self }
+    }
+
+    /// Makes the matcher, which has no peer and no buffer yet.
+    pub fn build(self) -> Result<TagMatcher> {
+        let Self { pd, tags, unexpected, peers, send_depth, max_inline, route } = self;
+        let (device, name) = (pd.device(), &pd.device().info().name);
+        let mlx5 = device.direct_for(Feature::TagMatching)?;
+        let lacking = || Feature::TagMatching.refusal(device, "the device lacks the feature");
+        let limits = device.tag_limits().ok_or_else(lacking)?;
+        let tags = at_most("tags", tags.unwrap_or(limits.max_tags), limits.max_tags, name)?;
+        at_most("unexpected", unexpected, limits.max_unexpected, name)?;
+        for (setting, value, least) in [
+            ("tags", tags, 1),
+            ("unexpected", unexpected, MIN_UNEXPECTED),
+            ("peers", peers, 1),
+            ("send_depth", send_depth, 1),
+            ("max_inline", max_inline, size_of::<Rendezvous>()),
+        ] {
+            if value < least {
+                return Err(Error::invalid(format!(
+                    "{setting} is {value}: ask for at least {least}"
+                )));
+            }
+        }
+        let (tags, unexpected, egress) = (tags as u16, unexpected as u16, route.resolve(device)?);
+        let cq = device
+            .completion_queue(peers.saturating_mul(send_depth).saturating_mul(2))
+            .map_err(|error| error.note("a matcher needs 2 × peers × send_depth"))?;
+        let sending = pd.rc(&cq).route(route).send_depth(send_depth).recv_depth(send_depth);
+        let queues = Queues::new((mlx5, &pd, &egress), tags, unexpected)?;
+
+        // Each matcher numbers its peers and tags in a range of its own, so it knows another's.
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        Ok(TagMatcher {
+            peers: Peers::new(peers),
+            custody: Custody::new(&queues, Matching::new(tags, unexpected)),
+            queues,
+            cq,
+            sends_first: false,
+            serial: SERIALS.fetch_add(1 << 44, Ordering::Relaxed),
+            sending: sending.max_inline(max_inline),
+            egress,
+            mlx5,
+            pd,
+        })
+    }
+}

@@ -1,0 +1,211 @@
+//! What polling gives back.
+
+use mlx5_hwdefs::{Rendezvous, Tmh, TmhOp};
+
+use super::Peer;
+use crate::error::Failure;
+use crate::memory::Buffer;
+
+/// Something that a [`TagMatcher`](super::TagMatcher) has to report.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum TagEvent {
+    /// A tag that was added, or a message that was accepted, has ended.
+    Received(Received),
+    /// A message matched no tag.
+    Unexpected(Unexpected),
+    /// A message without a tag arrived, in one of the buffers for unexpected messages.
+    Untagged(Peer, Buffer),
+    /// A message has been delivered, or has failed.
+    Sent(Sent),
+    /// The connection has failed, and [`check`](super::TagMatcher::check) tells why. What was
+    /// outstanding on it still ends with an event.
+    PeerFailed(Peer),
+    /// [`close`](super::TagMatcher::close) gives back a buffer for unexpected messages.
+    Unused(Buffer),
+}
+
+/// Why a message was not sent or received whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum TagError {
+    /// The tag was removed before any message matched it.
+    #[error("the tag was removed before a message matched it")]
+    Removed,
+    /// The buffer holds as much of the message as fits.
+    #[error("a message of {len} bytes was cut to its buffer's size: add a larger buffer")]
+    Truncated {
+        /// The whole message's length.
+        len: usize,
+    },
+    /// The connection failed or was closed, or the message was malformed.
+    #[error("the transfer was cancelled: its connection failed or was closed, or a header was bad")]
+    Cancelled,
+    /// A request on the sending QP failed.
+    #[error(transparent)]
+    Failed(Failure),
+}
+
+/// Who sent a message, and what its header said.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Envelope {
+    /// The connection that it came on.
+    pub peer: Peer,
+    /// The sender's tag, with the bits that a mask ignored.
+    pub tag: u64,
+    /// The sender's [context](super::Message::context). In a rendezvous it is the sender's own name
+    /// for the transfer.
+    pub context: u32,
+}
+
+impl Envelope {
+    pub(super) fn new(peer: Peer, tmh: Tmh) -> Self {
+        Self { peer, tag: tmh.tag.get(), context: tmh.app_ctx.get() }
+    }
+}
+
+/// The end of a tag, or of an accepted message.
+#[derive(Debug)]
+pub struct Received {
+    pub(super) id: u64,
+    pub(super) envelope: Option<Envelope>,
+    pub(super) error: Option<TagError>,
+    pub(super) offloaded: bool,
+    pub(super) buffer: Buffer,
+}
+
+impl Received {
+    /// One with nothing in its buffer yet.
+    pub(super) fn new(id: u64, mut buffer: Buffer) -> Self {
+        buffer.clear();
+        Self { id, envelope: None, error: None, offloaded: false, buffer }
+    }
+
+    /// Copies in a message, or as much as fits.
+    pub(super) fn fill(mut self, data: &[u8]) -> TagEvent {
+        self.buffer.scatter(&data[..data.len().min(self.buffer.capacity())]);
+        self.end(data.len())
+    }
+
+    /// Ends it, now that its buffer holds what fits of `len` bytes.
+    pub(super) fn end(mut self, len: usize) -> TagEvent {
+        self.error = (len > self.buffer.len()).then_some(TagError::Truncated { len });
+        TagEvent::Received(self)
+    }
+
+    pub(super) fn fail(mut self, error: TagError) -> TagEvent {
+        self.buffer.clear();
+        TagEvent::Received(Self { error: Some(error), offloaded: false, ..self })
+    }
+
+    /// The id that the buffer came with.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The message that matched, if one did.
+    pub fn envelope(&self) -> Option<Envelope> {
+        self.envelope
+    }
+
+    /// The message's length, or why the buffer does not hold all of it.
+    pub fn result(&self) -> Result<usize, TagError> {
+        self.error.map_or(Ok(self.buffer.len()), Err)
+    }
+
+    /// Whether the device both matched the message and moved its data.
+    pub fn is_offloaded(&self) -> bool {
+        self.offloaded
+    }
+
+    /// The buffer, whose contents are the data that arrived, without headers.
+    pub fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    /// Takes that buffer.
+    pub fn into_buffer(self) -> Buffer {
+        self.buffer
+    }
+}
+
+/// A message that matched none of the tags added so far.
+///
+/// It holds one of the buffers for unexpected messages, which [`accept`](super::TagMatcher::accept)
+/// posts again. The sender of a rendezvous waits until then.
+#[derive(Debug)]
+pub struct Unexpected {
+    pub(super) envelope: Envelope,
+    pub(super) rendezvous: Option<Rendezvous>,
+    pub(super) buffer: Buffer,
+}
+
+impl Unexpected {
+    /// Takes the headers off a message. Gives the buffer back if they are not a tagged message's.
+    pub(super) fn parse(peer: Peer, mut buffer: Buffer) -> Result<Self, Buffer> {
+        let (tmh, rendezvous) = match (Tmh::parse(&buffer), Rendezvous::parse(&buffer)) {
+            (_, Some(request)) => (request.tmh, Some(request)),
+            (Some(tmh), _) if tmh.opcode == TmhOp::EAGER => (tmh, None),
+            _ => return Err(buffer),
+        };
+        buffer.advance(rendezvous.map_or(size_of::<Tmh>(), |_| size_of::<Rendezvous>()));
+        Ok(Self { envelope: Envelope::new(peer, tmh), rendezvous, buffer })
+    }
+
+    /// Its sender and tag.
+    pub fn envelope(&self) -> Envelope {
+        self.envelope
+    }
+
+    /// The length of its data, wherever that is.
+    pub fn data_len(&self) -> usize {
+        self.rendezvous.map_or(self.buffer.len(), |request| request.rvh.len.get() as usize)
+    }
+
+    /// Whether its data is still with the sender.
+    pub fn is_rendezvous(&self) -> bool {
+        self.rendezvous.is_some()
+    }
+
+    /// What followed the headers: an eager message's data, or whatever a rendezvous's sender added.
+    pub fn payload(&self) -> &[u8] {
+        &self.buffer
+    }
+
+    /// Gives the message up, and takes the buffer with the [payload](Self::payload) in it.
+    pub fn into_buffer(self) -> Buffer {
+        self.buffer
+    }
+}
+
+/// The end of a message that was sent. For a rendezvous, the peer has read the data.
+#[derive(Debug)]
+pub struct Sent {
+    pub(super) id: u64,
+    pub(super) peer: Peer,
+    pub(super) result: Result<(), TagError>,
+    pub(super) buffer: Option<Buffer>,
+}
+
+impl Sent {
+    /// The id that it was sent with.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Where it was sent.
+    pub fn peer(&self) -> Peer {
+        self.peer
+    }
+
+    /// Whether it arrived.
+    pub fn result(&self) -> Result<(), TagError> {
+        self.result
+    }
+
+    /// Takes the buffer that moved in with it.
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffer
+    }
+}

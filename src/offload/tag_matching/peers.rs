@@ -1,0 +1,162 @@
+//! A matcher's connections: making, finding and ending them.
+
+use std::collections::BTreeMap;
+
+use mlx5_hwdefs::Rendezvous;
+
+use super::link::Link;
+use super::matching::Matching;
+use super::{TagAddress, TagEvent, TagMatcher};
+use crate::error::{Error, ErrorKind, Failure, PostError, Result};
+
+/// Room for a "finished" message, with whatever the request carried after its headers.
+const FINISHED_BYTES: usize = 2 * size_of::<Rendezvous>();
+
+const UNKNOWN: &str = "the peer has been disconnected, or belongs to another matcher";
+
+/// Names one connection of a [`TagMatcher`]. It never comes to name another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Peer {
+    pub(super) slot: u32,
+    pub(super) serial: u64,
+}
+
+pub(super) struct Peers {
+    slots: Box<[Option<Link>]>,
+    /// By the number of the matching QP. A closed link keeps its QP while CQEs may name it.
+    by_qpn: BTreeMap<u32, Peer>,
+    /// The links that have stopped, each with the CQ index where its CQEs end.
+    stopped: Vec<(Peer, u64)>,
+}
+
+impl Peers {
+    pub(super) fn new(most: usize) -> Self {
+        let slots = (0..most).map(|_| None).collect();
+        Self { slots, by_qpn: BTreeMap::new(), stopped: Vec::new() }
+    }
+
+    pub(super) fn at(&mut self, slot: u64) -> Option<&mut Link> {
+        self.slots.get_mut(slot as usize)?.as_mut()
+    }
+
+    pub(super) fn get(&mut self, peer: Peer) -> Option<&mut Link> {
+        self.at(peer.slot.into()).filter(|link| link.peer == peer)
+    }
+
+    pub(super) fn of_qpn(&self, qpn: u32) -> Option<Peer> {
+        self.by_qpn.get(&qpn).copied()
+    }
+
+    pub(super) fn links(&self) -> impl Iterator<Item = &Link> {
+        self.slots.iter().flatten()
+    }
+
+    fn open(&mut self, peer: Peer) -> Result<&mut Link> {
+        self.get(peer).filter(|link| !link.closed).ok_or_else(|| Error::invalid(UNKNOWN))
+    }
+
+    pub(super) fn sender(&mut self, peer: Peer) -> Result<&mut Link, PostError> {
+        self.get(peer).filter(|link| !link.closed).ok_or(PostError::Unsupported(UNKNOWN))
+    }
+
+    /// Settles one stopped link whose CQEs have all been polled, if there is one.
+    pub(super) fn settle(&mut self, polled: u64, out: &mut Matching) -> bool {
+        let is_flushed = |peer: Peer| self.slots[peer.slot as usize].iter().all(Link::is_flushed);
+        let due = self.stopped.iter().position(|&(peer, end)| end <= polled && is_flushed(peer));
+        let Some((peer, _)) = due.map(|due| self.stopped.swap_remove(due)) else { return false };
+        if let Some(link) = self.get(peer) {
+            link.settle(out);
+            if link.closed {
+                let qpn = link.address().matching().qpn();
+                self.by_qpn.remove(&qpn);
+                self.slots[peer.slot as usize] = None;
+            }
+        }
+        true
+    }
+}
+
+impl TagMatcher {
+    /// Makes the two QPs of a connection, and gives the address that the other end needs.
+    pub fn add_peer(&mut self) -> Result<(Peer, TagAddress)> {
+        let Some(slot) = self.peers.slots.iter().position(Option::is_none) else {
+            let message = format!(
+                "the matcher has room for {} peers: build it with more, or disconnect one and poll",
+                self.peers.slots.len()
+            );
+            return Err(Error::new(ErrorKind::Limit, message));
+        };
+        // Whatever can fail comes before the receives, whose flushes would fail the slot's next peer.
+        let matching = self.queues.matching_qp(self.mlx5, &self.egress)?;
+        let mut sending = self.sending.clone().build()?;
+        for buffer in self.pd.buffers(sending.limits().recv_depth, FINISHED_BYTES)? {
+            let posted = sending.receive(slot as u64, buffer);
+            posted.map_err(|refused| Error::invalid(refused.to_string()))?;
+        }
+        let peer = Peer { slot: slot as u32, serial: self.next_serial() };
+        let link = Link::new(peer, sending, matching, self.pd.device().clone());
+        let address = link.address();
+        self.peers.by_qpn.insert(address.matching().qpn(), peer);
+        self.peers.slots[slot] = Some(link);
+        Ok((peer, address))
+    }
+
+    /// Connects both QPs to those at `address`, which must connect back before messages pass.
+    pub fn connect(&mut self, peer: Peer, address: &TagAddress) -> Result<()> {
+        let link = self.peers.open(peer)?;
+        if !link.is_unconnected() {
+            let message = "the peer has been connected already: disconnect it, and add another";
+            return Err(Error::new(ErrorKind::WrongState, message));
+        }
+        let connected = link.connect(&self.egress, address);
+        if connected.is_err() && !link.is_unconnected() {
+            self.fail(peer, None);
+        }
+        connected
+    }
+
+    /// Stops a connection at once, without waiting for the other end. What was under way on it
+    /// ends at the next polls, which also free its place. Tags that wait stay in the list.
+    pub fn disconnect(&mut self, peer: Peer) -> Result<()> {
+        let link = self.peers.open(peer)?;
+        link.stop()?;
+        link.closed = true;
+        self.peers.stopped.retain(|&(failed, _)| failed != peer);
+        self.peers.stopped.push((peer, self.queues.written()));
+        Ok(())
+    }
+
+    /// Gives the first cause if the connection has failed, or the list has.
+    ///
+    /// It asks the kernel too, since a matching QP can fail without a CQE.
+    pub fn check(&mut self, peer: Peer) -> Result<()> {
+        if let Some(failure) = self.custody.matching.failure {
+            let message = format!("the command QP has failed: {failure}; close the matcher");
+            return Err(Error::failed(failure, message));
+        }
+        if self.peers.open(peer)?.is_broken() {
+            self.fail(peer, None);
+        }
+        self.peers.open(peer)?.check()
+    }
+
+    /// The messages, READs and "finished" messages that have not ended. Poll until there is none
+    /// before an orderly end, or a peer may wait for ever.
+    pub fn sends_outstanding(&self) -> usize {
+        self.peers.links().map(Link::sends_outstanding).sum()
+    }
+
+    /// Stops both QPs of a connection when one has failed.
+    #[cold]
+    pub(super) fn fail(&mut self, peer: Peer, cause: Option<Failure>) {
+        let Some(link) = self.peers.get(peer).filter(|link| !link.closed) else { return };
+        link.note_cause(cause);
+        if !std::mem::replace(&mut link.failed, true) {
+            self.custody.matching.emit(TagEvent::PeerFailed(peer));
+            // If even stopping fails, what is under way stays so until the matcher is closed.
+            if link.stop().is_ok() {
+                self.peers.stopped.push((peer, self.queues.written()));
+            }
+        }
+    }
+}

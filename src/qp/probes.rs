@@ -1,0 +1,130 @@
+//! Finding out by trial what a QP can be built for, where verbs has no query.
+//!
+//! An mlx5 device that can only reply big-endian is reported by the kernel as having no atomics,
+//! just like one that has none, and masked atomics are not reported at all. A fetch-add on a
+//! looped-back QP tells.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{QueuePair, Rc, Request, kind};
+use crate::device::{AtomicReplies, Device, Feature, LinkLayer, MaskedReplies, remember};
+use crate::error::{Error, Result};
+use crate::memory::{Access, Memory, RemoteRegion};
+use crate::sys::verbs::*;
+use crate::sys::{Cq, CqKind, KeyHandle, Qp, QpSpec};
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+impl Device {
+    /// As [`Device::offers`], and runs the probe of a feature that has one.
+    pub(crate) fn probe(&self, feature: Feature) -> Result<()> {
+        self.offers(feature)?;
+        let refuse = |why| Err(feature.refusal(self, why));
+        match feature {
+            Feature::IndirectKeys => {
+                let key = KeyHandle::indirect(
+                    self.direct_for(feature)?,
+                    self.protection_domain()?.raw(),
+                    2,
+                );
+                key.map(drop).map_err(|error| feature.mkey_error(self, error))
+            }
+            Feature::MaskedAtomics => match self
+                .first_active_port()
+                .map(|_| self.masked_replies())?
+            {
+                Some(replies) if replies.has_both() => Ok(()),
+                Some(_) => refuse(Feature::LACKING),
+                None => refuse("their trial in loopback could not be run, or timed out: ask again"),
+            },
+            Feature::MultiPacketSend if needs_inline_header(self)? => {
+                refuse("it needs the L2 header of each frame inside the WQE")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn atomic_replies(&self) -> AtomicReplies {
+        if self.attributes().orig_attr.atomic_cap != IBV_ATOMIC_NONE {
+            return AtomicReplies::HostOrder;
+        }
+        let trial = || try_atomic(self, 8, |qp, word| qp.fetch_add(word, 1));
+        self.mlx5().and_then(|_| remember(&self.probed().atomics, trial)).unwrap_or_default()
+    }
+
+    /// Only for the direct path. Gives `None` if the trial could not be run.
+    pub(crate) fn masked_replies(&self) -> Option<MaskedReplies> {
+        let trial = || {
+            Some(MaskedReplies {
+                narrow: try_atomic(self, 4, |qp, word| qp.masked_fetch_add(word, 1u32, 0))?,
+                wide: try_atomic(self, 8, |qp, word| qp.masked_fetch_add(word, 1u64, 0))?,
+            })
+        };
+        remember(&self.probed().masked_atomics, trial)
+    }
+}
+
+/// Has `increment` add one to a word of `bytes`. Gives `None` if that could not be tried.
+fn try_atomic(
+    device: &Device,
+    bytes: usize,
+    increment: fn(&mut QueuePair<Rc>, RemoteRegion) -> Request<'_, kind::Atomic>,
+) -> Option<AtomicReplies> {
+    let unused_bits = 64 - 8 * bytes;
+    let pattern = 0x0102_0304_0506_0708u64 >> unused_bits;
+    let pd = device.protection_domain().ok()?;
+    let mut cq = device.completion_queue(2).ok()?;
+    let mut qp = pd.rc(&cq).send_depth(2).recv_depth(0).retries(1).assume_atomics().build().ok()?;
+    let Ok(mut target) = pd.shared(Memory::zeroed(8).ok()?, Access::REMOTE_ATOMIC) else {
+        return Some(AtomicReplies::None);
+    };
+    target.write(0, &pattern.to_le_bytes()).ok()?;
+    qp.connect(&qp.address()).ok()?;
+    increment(&mut qp, target.remote()).into_buffer(pd.buffer(8).ok()?).ok()?;
+
+    let mut reply = None;
+    let drained = qp.drain(&mut cq, TIMEOUT, |completion| reply = completion.fetched());
+    if drained.is_err_and(|error| error.failure().is_none()) {
+        return None;
+    }
+    Some(match reply {
+        _ if target.load_acquire(0) != Ok(pattern + 1) => AtomicReplies::None,
+        Some(reply) if reply == pattern => AtomicReplies::HostOrder,
+        Some(reply) if reply.swap_bytes() >> unused_bits == pattern => AtomicReplies::BigEndian,
+        _ => AtomicReplies::None,
+    })
+}
+
+/// Whether the device must find the L2 header of a frame inside its WQE. Only libmlx5 is told.
+fn needs_inline_header(device: &Device) -> Result<bool> {
+    let ethernet = device.ports()?.into_iter().find(|port| port.link_layer == LinkLayer::Ethernet);
+    let Some(port) = ethernet else { return Ok(false) };
+    if let Some(&answer) = device.probed().needs_inline_header.get() {
+        return Ok(answer);
+    }
+    let pd = device.protection_domain()?;
+    let trial = || {
+        let cq = Arc::new(Cq::new(device.context().clone(), 1, None, CqKind::Plain)?);
+        let spec = QpSpec {
+            qp_type: IBV_QPT_RAW_PACKET,
+            srq: None,
+            send_cq: cq.clone(),
+            recv_cq: cq,
+            thread_domain: None,
+            pd: pd.raw().clone(),
+        };
+        let qp =
+            Qp::new(spec, ibv_qp_cap { max_send_wr: 1, max_send_sge: 1, ..Default::default() })?;
+        let attr =
+            ibv_qp_attr { qp_state: IBV_QPS_INIT, port_num: port.number, ..Default::default() };
+        qp.modify(attr, IBV_QP_PORT)?;
+        [IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPS_ERR]
+            .into_iter()
+            .try_for_each(|state| qp.set_state(state))?;
+        qp.needs_inline_header()
+    };
+    let answer = trial()
+        .map_err(|error| Error::os("try a raw Ethernet QP, which takes CAP_NET_RAW", error))?;
+    Ok(*device.probed().needs_inline_header.get_or_init(|| answer))
+}

@@ -1,0 +1,125 @@
+//! Buffers that requests borrow instead of taking.
+
+use std::fmt;
+use std::ops::{Deref, RangeBounds};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+
+use super::WorkQueue;
+use crate::error::PostError;
+use crate::memory::{Buffer, Progress, ProtectionDomain, Slice};
+
+/// A [`Buffer`] whose [ranges](crate::Request::range) can be in any number of send requests at once:
+/// the packets of one message, and their retransmissions. It derefs to the buffer, and can be written
+/// again once no request is in flight.
+///
+/// A request is in flight until it, or a later one of its QP, has been polled. So signal the last
+/// packet, or call [`signal_tail`](crate::QueuePair::signal_tail). If it is dropped before then, the
+/// buffer is freed later: see [`ProtectionDomain::reclaim`].
+pub struct SendBuffer {
+    /// Present until the end.
+    buffer: Option<Buffer>,
+    /// Each queue that has sent from it, with the sequence number after the last request that did.
+    queues: Vec<(Arc<WorkQueue>, u64)>,
+    pd: ProtectionDomain,
+}
+
+impl ProtectionDomain {
+    /// Makes a buffer of this domain one that can be sent in ranges. To avoid an allocation and two
+    /// atomic operations for each message, keep the result and [fill it again](SendBuffer::get_mut).
+    pub fn send_buffer(&self, buffer: Buffer) -> SendBuffer {
+        SendBuffer { buffer: Some(buffer), queues: Vec::new(), pd: self.clone() }
+    }
+}
+
+/// Where the requests that may read the buffer end, unless none is outstanding. A chain may have taken
+/// the last back, and then the queue borrows less.
+#[inline]
+fn in_flight_until((queue, end): &(Arc<WorkQueue>, u64)) -> Option<u64> {
+    let end = queue.borrowed_until()?.min(*end);
+    (queue.tail() < end && !queue.is_destroyed.load(Acquire)).then_some(end)
+}
+
+impl SendBuffer {
+    /// Whether the device may still read it.
+    #[inline]
+    pub fn is_in_flight(&self) -> bool {
+        self.queues.iter().any(|queue| in_flight_until(queue).is_some())
+    }
+
+    /// The buffer, to be written, unless it is in flight.
+    #[inline]
+    pub fn get_mut(&mut self) -> Option<&mut Buffer> {
+        if self.is_in_flight() {
+            return None;
+        }
+        self.queues.iter_mut().for_each(|(_, end)| *end = 0);
+        self.buffer.as_mut()
+    }
+
+    /// Takes the buffer out, unless it is in flight.
+    pub fn into_buffer(mut self) -> Result<Buffer, Self> {
+        let is_free = !self.is_in_flight();
+        self.buffer.take_if(|_| is_free).ok_or(self)
+    }
+
+    /// A range of the contents. Whoever posts it must [note](SendBuffer::note) that.
+    #[inline(always)]
+    pub(crate) fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
+        // The domain that would free it later must be the queue's, which keeps that domain alive.
+        if self.domain() != self.pd.id() {
+            return Err(PostError::WrongDomain);
+        }
+        let contents = self.sge();
+        Slice::new(contents.addr, contents.len as usize, contents.lkey, self.domain(), range)
+    }
+
+    /// Notes that the requests of `queue` before `end` may read it.
+    #[inline(always)]
+    pub(crate) fn note(&mut self, queue: &Arc<WorkQueue>, end: u64) {
+        match self.queues.last_mut() {
+            Some((last, until)) if Arc::ptr_eq(last, queue) => *until = end,
+            _ => self.note_another(queue, end),
+        }
+    }
+
+    #[inline(never)]
+    fn note_another(&mut self, queue: &Arc<WorkQueue>, end: u64) {
+        // Only before the list would grow, so that sending to many QPs takes linear time.
+        if self.queues.len() == self.queues.capacity() {
+            self.queues.retain(|queue| in_flight_until(queue).is_some());
+            self.queues.reserve(self.queues.len());
+        }
+        self.queues.push((queue.clone(), end));
+    }
+}
+
+impl Deref for SendBuffer {
+    type Target = Buffer;
+
+    #[inline]
+    fn deref(&self) -> &Buffer {
+        self.buffer.as_ref().expect("only its end takes the buffer")
+    }
+}
+
+impl Drop for SendBuffer {
+    fn drop(&mut self) {
+        if self.buffer.is_some() && self.is_in_flight() {
+            let waits = self
+                .queues
+                .iter()
+                .filter_map(|queue| Some((Arc::downgrade(&queue.0) as _, in_flight_until(queue)?)));
+            self.pd.free_after(waits.collect(), self.buffer.take());
+        }
+    }
+}
+
+impl fmt::Debug for SendBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SendBuffer")
+            .field("buffer", &**self)
+            .field("is_in_flight", &self.is_in_flight())
+            .finish()
+    }
+}
