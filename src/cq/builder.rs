@@ -16,7 +16,7 @@ use crate::error::{Error, ErrorKind, Result, at_most};
 use crate::hw::{ArmRegister, CqRing, DoorbellRecord};
 use crate::queue::verbs::VerbsCq;
 use crate::queue::{Accounting, Clock, CqShared, CqSpace, Poller, Source};
-use crate::sys::{Channel, Cq, CqKind, Mlx5, Stamps};
+use crate::sys::{Channel, Cq, CqKind, Mlx5, Timestamps};
 
 /// The most that a 24-bit consumer index can tell apart.
 const MAX_ENTRIES: u32 = (1 << 24) - 1;
@@ -129,8 +129,8 @@ impl CqBuilder {
         let cqe_size = self.cqe_size.or(compressed.then_some(CQE_BYTES)).map(|bytes| bytes as u16);
         let raw = match self.device.direct() {
             Some(mlx5) => create(CqKind::Mlx5 { mlx5, cqe_size, compressed, cycles: timestamps }),
-            None if timestamps => create(CqKind::Stamped(Stamps::WallClock))
-                .or_else(|_| create(CqKind::Stamped(Stamps::Cycles))),
+            None if timestamps => create(CqKind::Timestamped(Timestamps::WallClock))
+                .or_else(|_| create(CqKind::Timestamped(Timestamps::Cycles))),
             None => create(CqKind::Plain),
         };
         let bytes = (total as usize + 1).next_power_of_two() * self.cqe_size.unwrap_or(CQE_BYTES);

@@ -152,7 +152,7 @@ impl Egress {
     }
 
     /// The path to `peer`, as verbs takes it.
-    pub(crate) fn towards(&self, peer: &Address) -> Result<ibv_ah_attr> {
+    pub(crate) fn ah_attr(&self, peer: &Address) -> Result<ibv_ah_attr> {
         let route = &self.route;
         let mut attr = ibv_ah_attr {
             dlid: peer.lid(),

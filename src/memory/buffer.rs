@@ -60,17 +60,17 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 /// Where a pool's buffers go when they are dropped instead of put back.
-pub(super) type Strays = Mutex<Vec<Buffer>>;
+pub(super) type DroppedBuffers = Mutex<Vec<Buffer>>;
 
 /// One registration, cut into buffers.
 struct Chunk {
     _registration: Registration,
-    pool: Weak<Strays>,
+    pool: Weak<DroppedBuffers>,
 }
 
 /// How a chunk is cut.
 #[derive(Clone, Copy)]
-pub(crate) struct Cut {
+pub(crate) struct BufferLayout {
     /// Where the first buffer's headroom starts.
     pub(crate) offset: usize,
     pub(crate) stride: usize,
@@ -78,17 +78,17 @@ pub(crate) struct Cut {
     pub(crate) capacity: usize,
 }
 
-impl Cut {
+impl BufferLayout {
     pub(crate) fn plain(capacity: usize, stride: usize) -> Self {
         Self { offset: 0, stride, headroom: 0, capacity }
     }
 
     /// Cuts as many buffers as fit.
-    pub(crate) fn apply(
+    pub(crate) fn split(
         self,
         registration: Registration,
         domain: DomainId,
-        pool: Weak<Strays>,
+        pool: Weak<DroppedBuffers>,
     ) -> Vec<Buffer> {
         let size = self.headroom + self.capacity;
         let (base, iova, lkey, len) =
@@ -156,7 +156,7 @@ impl ProtectionDomain {
             Access::empty(),
             true,
         )?;
-        Ok(Cut::plain(capacity, stride).apply(registration, self.id(), Weak::new()))
+        Ok(BufferLayout::plain(capacity, stride).split(registration, self.id(), Weak::new()))
     }
 
     /// Registers `memory` and cuts it into as many buffers as fit, end to end. They start empty,
@@ -172,7 +172,7 @@ impl ProtectionDomain {
             return Err(RegisterError::new(error, memory));
         }
         let registration = Registration::new(self, memory, Access::empty(), true)?;
-        Ok(Cut::plain(capacity, capacity).apply(registration, self.id(), Weak::new()))
+        Ok(BufferLayout::plain(capacity, capacity).split(registration, self.id(), Weak::new()))
     }
 }
 
@@ -427,14 +427,14 @@ impl Drop for Descriptor {
     fn drop(&mut self) {
         // One by one, since a long list would overflow the stack.
         self.next.take().into_iter().flat_map(Buffer::into_list).for_each(mem::drop);
-        if let Some(strays) = self.chunk.pool.upgrade() {
-            let heir = Descriptor {
-                pool: Arc::as_ptr(&strays).addr(),
+        if let Some(dropped) = self.chunk.pool.upgrade() {
+            let recycled = Descriptor {
+                pool: Arc::as_ptr(&dropped).addr(),
                 next: None,
                 chunk: self.chunk.clone(),
                 ..*self
             };
-            lock(&strays).push(Buffer::new(heir));
+            lock(&dropped).push(Buffer::new(recycled));
         }
     }
 }

@@ -39,7 +39,7 @@ pub struct ProtectionDomain(Arc<Inner>);
 
 struct Inner {
     id: DomainId,
-    loans: Mutex<Loans>,
+    deferred: Mutex<DeferredDrops>,
     raw: Arc<Pd>,
     device: Device,
 }
@@ -70,7 +70,7 @@ impl Device {
 impl ProtectionDomain {
     fn new(device: &Device, raw: Pd) -> Self {
         let (id, device) = (DomainId::unique(), device.clone());
-        Self(Arc::new(Inner { id, loans: Mutex::default(), raw: Arc::new(raw), device }))
+        Self(Arc::new(Inner { id, deferred: Mutex::default(), raw: Arc::new(raw), device }))
     }
 
     /// The device that it belongs to.
@@ -92,8 +92,8 @@ impl ProtectionDomain {
         &self.0.raw
     }
 
-    pub(crate) fn lend<T: Send + 'static>(&self, value: T) -> Lent<T> {
-        Lent {
+    pub(crate) fn defer_drop<T: Send + 'static>(&self, value: T) -> Deferred<T> {
+        Deferred {
             value: Some(value),
             was_borrowed: AtomicBool::new(false),
             receives: Receives::default(),
@@ -102,17 +102,17 @@ impl ProtectionDomain {
     }
 
     /// Notes a send queue, whose requests may borrow from now on.
-    pub(crate) fn add_borrower(&self, queue: &Arc<impl Progress + 'static>) {
-        let borrowers = &mut lock(&self.0.loans).borrowers;
-        if borrowers.len() == borrowers.capacity() {
-            borrowers.retain(|queue| queue.strong_count() > 0);
+    pub(crate) fn add_send_queue(&self, queue: &Arc<impl Progress + 'static>) {
+        let send_queues = &mut lock(&self.0.deferred).send_queues;
+        if send_queues.len() == send_queues.capacity() {
+            send_queues.retain(|queue| queue.strong_count() > 0);
         }
-        borrowers.push(Arc::downgrade(queue) as _);
+        send_queues.push(Arc::downgrade(queue) as _);
     }
 
     /// Frees `value` once each of these queues has retired its requests before a sequence number.
     pub(crate) fn free_after(&self, waits: Waits, value: impl Send + 'static) {
-        lock(&self.0.loans).overdue.push((waits, Box::new(value)));
+        lock(&self.0.deferred).pending.push((waits, Box::new(value)));
         self.reclaim();
     }
 
@@ -123,16 +123,16 @@ impl ProtectionDomain {
     /// the domain when it was dropped, and for the receives into it. Until then its keys stay valid,
     /// for peers too.
     pub fn reclaim(&self) -> usize {
-        let is_returned = |(loans, _): &mut Overdue| {
-            loans.retain(|(queue, end)| {
+        let is_returned = |(deferred, _): &mut PendingDrop| {
+            deferred.retain(|(queue, end)| {
                 queue.upgrade().is_some_and(|queue| !queue.has_retired(*end))
             });
-            loans.is_empty()
+            deferred.is_empty()
         };
         // Deregistering under the lock is slow, but then 0 means that every key is gone.
-        let overdue = &mut lock(&self.0.loans).overdue;
-        overdue.extract_if(.., is_returned).for_each(drop);
-        overdue.len()
+        let pending = &mut lock(&self.0.deferred).pending;
+        pending.extract_if(.., is_returned).for_each(drop);
+        pending.len()
     }
 }
 
@@ -146,7 +146,7 @@ impl fmt::Debug for ProtectionDomain {
 type Waits = Vec<(Weak<dyn Progress>, u64)>;
 
 /// A dropped value that may still be in use.
-type Overdue = (Waits, Box<dyn Send>);
+type PendingDrop = (Waits, Box<dyn Send>);
 
 /// The receives into one region. They may stay posted for ever, so they must hold back no other.
 #[derive(Debug, Default)]
@@ -169,23 +169,23 @@ impl Receives {
 }
 
 #[derive(Default)]
-struct Loans {
-    borrowers: Vec<Weak<dyn Progress>>,
-    overdue: Vec<Overdue>,
+struct DeferredDrops {
+    send_queues: Vec<Weak<dyn Progress>>,
+    pending: Vec<PendingDrop>,
 }
 
 /// A value that send requests refer to without owning it.
 ///
 /// Counting references would put an atomic on the data path. Instead a queue notes the sequence
 /// number of its last borrowing request, and a dropped value waits until every queue is past that.
-pub(crate) struct Lent<T: Send + 'static> {
+pub(crate) struct Deferred<T: Send + 'static> {
     value: Option<T>,
     was_borrowed: AtomicBool,
     receives: Receives,
     pd: ProtectionDomain,
 }
 
-impl<T: Send> Lent<T> {
+impl<T: Send> Deferred<T> {
     #[inline]
     pub(crate) fn receives(&self) -> &Receives {
         &self.receives
@@ -201,7 +201,7 @@ impl<T: Send> Lent<T> {
     }
 }
 
-impl<T: Send> Deref for Lent<T> {
+impl<T: Send> Deref for Deferred<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -209,13 +209,13 @@ impl<T: Send> Deref for Lent<T> {
     }
 }
 
-impl<T: Send> DerefMut for Lent<T> {
+impl<T: Send> DerefMut for Deferred<T> {
     fn deref_mut(&mut self) -> &mut T {
         self.value.as_mut().expect("only `drop` takes the value")
     }
 }
 
-impl<T: Send> Drop for Lent<T> {
+impl<T: Send> Drop for Deferred<T> {
     fn drop(&mut self) {
         if !*self.was_borrowed.get_mut() {
             self.pd.reclaim();
@@ -224,7 +224,7 @@ impl<T: Send> Drop for Lent<T> {
         let mut waits = std::mem::take(&mut *lock(&self.receives.0));
         let wait =
             |queue: &Weak<dyn Progress>| Some((queue.clone(), queue.upgrade()?.borrowed_until()?));
-        waits.extend(lock(&self.pd.0.loans).borrowers.iter().filter_map(wait));
+        waits.extend(lock(&self.pd.0.deferred).send_queues.iter().filter_map(wait));
         self.pd.free_after(waits, self.value.take());
     }
 }

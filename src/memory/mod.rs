@@ -17,7 +17,7 @@ mod remote;
 pub use backing::Memory;
 pub use buffer::Buffer;
 pub use domain::ProtectionDomain;
-pub(crate) use domain::{DomainId, Lent, Progress, Receives};
+pub(crate) use domain::{Deferred, DomainId, Progress, Receives};
 pub use pool::{Pool, PoolBuilder, PoolStats};
 pub use refused::Refused;
 pub use region::{Frozen, Opaque, Piece, Region, Shared, Sink, Slice};

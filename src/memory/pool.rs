@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::{fmt, iter};
 
-use super::buffer::{Cut, Strays, check_capacity};
+use super::buffer::{BufferLayout, DroppedBuffers, check_capacity};
 use super::{Access, Buffer, DomainId, Memory, ProtectionDomain, Registration};
 use crate::error::{Error, ErrorKind, Result};
 use crate::util::lock;
@@ -97,12 +97,12 @@ impl PoolBuilder {
                 "a pool's chunk and quota must each be at least one buffer",
             ));
         }
-        let strays = Arc::<Strays>::default();
+        let dropped = Arc::<DroppedBuffers>::default();
         let mut pool = Pool {
-            id: Arc::as_ptr(&strays).addr(),
+            id: Arc::as_ptr(&dropped).addr(),
             domain: self.pd.id(),
             free: Vec::new(),
-            strays,
+            dropped,
             stats: PoolStats::default(),
             settings: self,
         };
@@ -110,10 +110,15 @@ impl PoolBuilder {
         Ok(pool)
     }
 
-    fn cut(&self) -> Cut {
+    fn layout(&self) -> BufferLayout {
         let Self { headroom, capacity, align, .. } = *self;
         let offset = headroom.wrapping_add(self.align_offset).wrapping_neg() % align;
-        Cut { offset, stride: (headroom + capacity).next_multiple_of(align), headroom, capacity }
+        BufferLayout {
+            offset,
+            stride: (headroom + capacity).next_multiple_of(align),
+            headroom,
+            capacity,
+        }
     }
 }
 
@@ -146,8 +151,8 @@ pub struct PoolStats {
 #[derive(Debug)]
 pub struct Pool {
     // First, so that the free buffers do not come back here when the pool is dropped.
-    strays: Arc<Strays>,
-    /// The address of `strays`, by which a buffer knows its pool.
+    dropped: Arc<DroppedBuffers>,
+    /// The address of `dropped`, by which a buffer knows its pool.
     id: usize,
     domain: DomainId,
     /// With the contents that they came back with.
@@ -198,7 +203,7 @@ impl Pool {
     #[inline(always)]
     pub(crate) fn take(&mut self, count: usize) -> impl Iterator<Item = Buffer> {
         if self.free.len() < count {
-            self.gather_strays();
+            self.collect_dropped();
         }
         let kept = self.free.len().saturating_sub(count);
         iter::from_fn(move || if self.free.len() > kept { self.free.pop() } else { None })
@@ -206,12 +211,12 @@ impl Pool {
 
     /// What it holds now.
     pub fn stats(&self) -> PoolStats {
-        PoolStats { free: self.free.len() + lock(&self.strays).len(), ..self.stats }
+        PoolStats { free: self.free.len() + lock(&self.dropped).len(), ..self.stats }
     }
 
     #[cold]
-    fn gather_strays(&mut self) {
-        self.free.append(&mut lock(&self.strays));
+    fn collect_dropped(&mut self) {
+        self.free.append(&mut lock(&self.dropped));
     }
 
     #[cold]
@@ -234,8 +239,9 @@ impl Pool {
             );
             return Err(Error::new(ErrorKind::Limit, message));
         }
-        let cut = settings.cut();
-        let bytes = |buffers: usize| cut.stride.saturating_mul(buffers).saturating_add(cut.offset);
+        let layout = settings.layout();
+        let bytes =
+            |buffers: usize| layout.stride.saturating_mul(buffers).saturating_add(layout.offset);
         let len = bytes(settings.chunk.min(allowed));
         let memory = match settings.huge_pages {
             true => Memory::huge(Memory::huge_len(len).min(bytes(allowed)))?,
@@ -243,7 +249,8 @@ impl Pool {
         };
         let len = memory.len();
         let registration = Registration::new(&settings.pd, memory, settings.access, true)?;
-        let mut buffers = cut.apply(registration, settings.pd.id(), Arc::downgrade(&self.strays));
+        let mut buffers =
+            layout.split(registration, settings.pd.id(), Arc::downgrade(&self.dropped));
         self.stats.buffers += buffers.len();
         self.stats.chunks += 1;
         self.stats.bytes += len;

@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::{
-    Access, DomainId, Lent, Memory, ProtectionDomain, Receives, RegisterError, Registration,
+    Access, Deferred, DomainId, Memory, ProtectionDomain, Receives, RegisterError, Registration,
     RemoteRegion, Sge,
 };
 use crate::error::{Error, PostError, Result};
@@ -41,7 +41,7 @@ pub struct Region<K> {
     lkey: u32,
     domain: DomainId,
     /// The inner count is that of the keys that map it.
-    registration: Arc<Lent<Arc<Registration>>>,
+    registration: Arc<Deferred<Arc<Registration>>>,
     kind: PhantomData<K>,
 }
 
@@ -148,7 +148,7 @@ impl<K> Region<K> {
             len: registration.len,
             lkey: registration.lkey,
             domain: pd.id(),
-            registration: Arc::new(pd.lend(Arc::new(registration))),
+            registration: Arc::new(pd.defer_drop(Arc::new(registration))),
             kind: PhantomData,
         }
     }

@@ -79,21 +79,21 @@ impl DcTargetBuilder {
             port_num: egress.port.number,
             pkey_index: egress.pkey_index(),
             qp_access_flags: IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | atomics,
-            ah_attr: egress.towards(&egress.address(0, 0))?,
+            ah_attr: egress.ah_attr(&egress.address(0, 0))?,
             path_mtu: egress.mtu.code(),
             min_rnr_timer: rnr_timer,
             ..Default::default()
         };
         raw.modify(attr, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS).map_err(failed)?;
 
-        let numbering = srq.cq.shared.numbering();
+        let qpn_lock = srq.cq.shared.qpn_lock();
         let to_rtr = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER;
         raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTR, ..attr }, to_rtr).map_err(failed)?;
         let (role, state) =
             (Role::SrqMember(srq.reservation.queue.clone()), SharedState::new(QpState::Ready));
         let queue = WorkQueue::new(role, raw.number(), 0, Arc::new(state));
         let reservation = Reservation::open(&srq.cq.shared, queue, 0)?;
-        drop(numbering);
+        drop(qpn_lock);
 
         let address = egress.address(raw.number(), 0).with_dc_key(key);
         Ok(DcTarget { address, live: Some((raw, reservation)), srq })
@@ -132,7 +132,7 @@ impl Drop for DcTarget {
     fn drop(&mut self) {
         let Some((raw, reservation)) = self.live.take() else { return };
         // In a forked child, another thread may have held the lock.
-        let _numbering = (!raw.is_inherited()).then(|| self.srq.cq.shared.numbering());
+        let _qpn_lock = (!raw.is_inherited()).then(|| self.srq.cq.shared.qpn_lock());
         if !raw.destroy() {
             // The device may still fill the SRQ's buffers.
             reservation.abandon();

@@ -192,15 +192,15 @@ impl<T> QpBuilder<T> {
         self,
         register: &BlueFlameRegister,
     ) -> Result<QueuePair<T, SharedRegister>> {
-        let identity = register.identity.clone();
-        if identity.pd.id() != self.settings.pd.id() {
+        let id = register.id.clone();
+        if id.pd.id() != self.settings.pd.id() {
             return Err(Error::invalid(
                 "the register belongs to another protection domain than the QP",
             ));
         }
         let thread_domain =
-            identity.thread_domain.clone().filter(|_| self.settings.blueflame != Some(false));
-        Ok(QueuePair::new(create::build(self.settings, thread_domain)?, SharedRegister(identity)))
+            id.thread_domain.clone().filter(|_| self.settings.blueflame != Some(false));
+        Ok(QueuePair::new(create::build(self.settings, thread_domain)?, SharedRegister(id)))
     }
 
     /// Takes an application's `struct ibv_qp *`, which may be connected already, and never destroys

@@ -108,7 +108,7 @@ impl Core {
             self.settings.psn.unwrap_or_else(|| RandomState::new().hash_one(self.address) as u32),
         );
         let (attr, to_rtr, to_rts) = match self.settings.transport {
-            Transport::Ud => (self.unrouted(), 0, IBV_QP_SQ_PSN),
+            Transport::Ud => (self.local_attr(), 0, IBV_QP_SQ_PSN),
             Transport::Ethernet => (ibv_qp_attr::default(), 0, 0),
             // The path names only the port and its GID: each request brings its own.
             Transport::Dc => {
@@ -125,7 +125,7 @@ impl Core {
     }
 
     /// The attributes for RTR and RTS that do not depend on a peer.
-    pub(super) fn unrouted(&self) -> ibv_qp_attr {
+    pub(super) fn local_attr(&self) -> ibv_qp_attr {
         let (info, reliability) = (self.settings.pd.device().info(), self.settings.reliability);
         ibv_qp_attr {
             sq_psn: self.address.psn(),
@@ -143,11 +143,11 @@ impl Core {
 
     fn towards(&self, peer: &Address) -> Result<ibv_qp_attr> {
         Ok(ibv_qp_attr {
-            ah_attr: self.egress.towards(peer)?,
+            ah_attr: self.egress.ah_attr(peer)?,
             path_mtu: self.egress.mtu.min(peer.mtu()).code(),
             dest_qp_num: peer.qpn(),
             rq_psn: peer.psn(),
-            ..self.unrouted()
+            ..self.local_attr()
         })
     }
 
@@ -262,11 +262,11 @@ impl Core {
         }
         self.state().fail(None);
         self.stop()?;
-        let floors = [
+        let reset_indexes = [
             self.sq.renew(),
             self.rq.as_mut().map_or_else(|| self.receives.flush(), RecvQueue::renew),
         ];
-        self.state().restart(floors);
+        self.state().restart(reset_indexes);
         self.peer = None;
         self.initialise().inspect_err(|_| self.state().fail(None))
     }

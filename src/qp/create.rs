@@ -10,16 +10,16 @@ use mlx5_hwdefs::{GRH_BYTES, QUEUE_NUMBER_MASK, Transport, WQEBB_BYTES};
 
 use super::builder::Settings;
 use super::control::Core;
-use super::shape::{Shape, negotiate};
+use super::size::{QpSize, negotiate};
 use super::transport::qp_type;
 use crate::cq::CqHandle;
 use crate::device::{AtomicReplies, Egress, Mtu};
 use crate::error::{Error, ErrorKind, QpState, Result, at_most};
 use crate::hw::{DoorbellRecord, Register, Ring};
-use crate::queue::verbs::{Reader, RecvTranslator, SendTranslator};
+use crate::queue::verbs::{RecvTranslator, SendTranslator, WqeReader};
 use crate::queue::{
-    CqSpace, Doorbell, Publisher, RecvLayout, RecvQueue, Reservation, Ringer, Role, SendLimits,
-    SendQueue, SharedState, WorkQueue,
+    CqSpace, Doorbell, RecvBackend, RecvLayout, RecvQueue, Reservation, Role, SendBackend,
+    SendLimits, SendQueue, SharedState, WorkQueue,
 };
 use crate::sys::verbs::*;
 use crate::sys::{Ah, Mlx5, Qp, QpSpec, ThreadDomain};
@@ -31,10 +31,10 @@ pub(super) fn build(
     settings.blueflame = Some(thread_domain.is_some() && settings.blueflame != Some(false));
     settings.cross_channel_rights = false;
     let (spec, egress) = (settings.check(thread_domain)?, settings.egress()?);
-    let (raw, shape) = negotiate(&settings, &spec)?;
+    let (raw, size) = negotiate(&settings, &spec)?;
     // Replies are scattered only on a QP that was made to signal everything, and ours is not.
     let scatter = Scatter { replies: false, receives: settings.scatter_to_cqe == Some(true) };
-    let mut core = assemble(settings, raw, shape, egress, scatter)?;
+    let mut core = assemble(settings, raw, size, egress, scatter)?;
     core.initialise()?;
     Ok(core)
 }
@@ -63,11 +63,11 @@ pub(super) unsafe fn adopt(mut settings: Settings, qp: NonNull<ibv_qp>) -> Resul
     }) {
         settings.route = settings.route.mtu(mtu);
     }
-    let (shape, egress) = (Shape::adopted(&settings, attr.cap)?, settings.egress()?);
+    let (size, egress) = (QpSize::adopted(&settings, attr.cap)?, settings.egress()?);
     settings.blueflame = settings.blueflame.filter(|_| super::register::is_allowed());
     let possible = settings.scatter_to_cqe != Some(false);
     let mut core =
-        assemble(settings, raw, shape, egress, Scatter { replies: possible, receives: possible })?;
+        assemble(settings, raw, size, egress, Scatter { replies: possible, receives: possible })?;
     match attr.qp_state {
         IBV_QPS_RESET => core.initialise()?,
         IBV_QPS_INIT => core.resume_initialised()?,
@@ -135,14 +135,14 @@ impl Settings {
         })
     }
 
-    fn send_limits(&self, shape: &Shape, egress: &Egress) -> SendLimits {
+    fn send_limits(&self, size: &QpSize, egress: &Egress) -> SendLimits {
         let device = self.pd.device();
         SendLimits {
-            inline: shape.limits.max_inline,
-            sges: shape.limits.send_sges,
-            read_sges: shape.limits.send_sges.min(device.info().max_read_sges.max(1) as usize),
-            sges_after_header: shape.sges_after_header,
-            ds: shape.ds,
+            inline: size.limits.max_inline,
+            sges: size.limits.send_sges,
+            read_sges: size.limits.send_sges.min(device.info().max_read_sges.max(1) as usize),
+            sges_after_header: size.sges_after_header,
+            ds: size.ds,
             message: match self.transport {
                 Transport::Ud => egress.mtu.bytes(),
                 _ => egress.port.max_message.min(i32::MAX as u32),
@@ -166,22 +166,22 @@ struct Scatter {
 /// What differs between the back ends.
 struct Rings {
     send: Ring,
-    ringer: Ringer,
-    recv: Option<(RecvLayout, Publisher)>,
+    backend: SendBackend,
+    recv: Option<(RecvLayout, RecvBackend)>,
 }
 
 fn assemble(
     settings: Settings,
     raw: Qp,
-    shape: Shape,
+    size: QpSize,
     egress: Egress,
     scatter: Scatter,
 ) -> Result<Core> {
-    let (pd, raw, limits) = (&settings.pd, Arc::new(raw), shape.limits);
-    let send_limits = settings.send_limits(&shape, &egress);
+    let (pd, raw, limits) = (&settings.pd, Arc::new(raw), size.limits);
+    let send_limits = settings.send_limits(&size, &egress);
     let rings = match pd.device().direct() {
-        Some(mlx5) => export(mlx5, &raw, &shape, &send_limits, settings.blueflame == Some(true))?,
-        None => translate(&settings, &raw, &shape, &send_limits, &egress)?,
+        Some(mlx5) => export(mlx5, &raw, &size, &send_limits, settings.blueflame == Some(true))?,
+        None => translate(&settings, &raw, &size, &send_limits, &egress)?,
     };
 
     let [space, recv_space] = settings.spaces();
@@ -213,8 +213,8 @@ fn assemble(
     }
     let recv_cq = &settings.recv_cq().shared;
     // In turn, since QPs that cross two CQs could deadlock with both held.
-    drop(settings.send_cq.shared.numbering());
-    let numbering = recv_cq.numbering();
+    drop(settings.send_cq.shared.qpn_lock());
+    let qpn_lock = recv_cq.qpn_lock();
     if matches!(receives.role, Role::EthernetRq) && recv_cq.has_ethernet_rq() {
         return Err(Error::invalid(
             "the CQ takes the receives of an Ethernet QP already: give this one its own recv_cq",
@@ -222,26 +222,26 @@ fn assemble(
     }
     let sends = Reservation::open(&settings.send_cq.shared, sends, limits.send_depth as u32)?;
     let receives = Arc::new(Reservation::open(recv_cq, receives, limits.recv_depth as u32)?);
-    drop(numbering);
-    pd.add_borrower(&sends.queue);
+    drop(qpn_lock);
+    pd.add_send_queue(&sends.queue);
 
     let sq =
-        SendQueue::new(rings.send, rings.ringer, sends, send_limits, settings.transport, pd.id());
+        SendQueue::new(rings.send, rings.backend, sends, send_limits, settings.transport, pd.id());
     let rq = rings
         .recv
-        .map(|(layout, publisher)| RecvQueue::new(layout, receives.clone(), publisher, pd.id()));
+        .map(|(layout, backend)| RecvQueue::new(layout, receives.clone(), backend, pd.id()));
     Ok(Core::new(sq, rq, receives, raw, limits, egress, settings))
 }
 
 fn export(
     mlx5: &Mlx5,
     raw: &Qp,
-    shape: &Shape,
+    size: &QpSize,
     send_limits: &SendLimits,
     owns_register: bool,
 ) -> Result<Rings> {
     let (qp, limits) =
-        (raw.export(mlx5).map_err(|error| Error::os("export a QP", error))?, shape.limits);
+        (raw.export(mlx5).map_err(|error| Error::os("export a QP", error))?, size.limits);
     // SAFETY: libmlx5 keeps all this alive with the QP, which outlives its queues, and nothing else
     // posts to it. A register that is not ours alone takes only 8-byte doorbells.
     let views = || unsafe {
@@ -253,18 +253,18 @@ fn export(
             NonNull::new(qp.bf_reg)?,
             if owns_register { qp.bf_size as usize } else { 0 },
         );
-        let ringer = Ringer::Direct(Doorbell {
+        let backend = SendBackend::Direct(Doorbell {
             record: DoorbellRecord::new(qp.dbrec, DBREC_SEND)?,
             register,
         });
         if limits.recv_depth == 0 {
-            return Some(Rings { send, ringer, recv: None });
+            return Some(Rings { send, backend, recv: None });
         }
         let stride = qp.rq_stride as usize;
         let ring = Ring::new(qp.rq_buf, qp.rq_wqe_cnt as usize * stride)?;
         let layout = RecvLayout { ring, stride, linked: false, sges: limits.recv_sges };
-        let recv = Some((layout, Publisher::Direct(DoorbellRecord::new(qp.dbrec, DBREC_RECV)?)));
-        layout.holds(limits.recv_depth).then_some(Rings { send, ringer, recv })
+        let recv = Some((layout, RecvBackend::Direct(DoorbellRecord::new(qp.dbrec, DBREC_RECV)?)));
+        layout.holds(limits.recv_depth).then_some(Rings { send, backend, recv })
     };
     views().ok_or_else(|| {
         let message =
@@ -276,26 +276,26 @@ fn export(
 fn translate(
     settings: &Settings,
     raw: &Arc<Qp>,
-    shape: &Shape,
+    size: &QpSize,
     send_limits: &SendLimits,
     egress: &Egress,
 ) -> Result<Rings> {
-    let (pd, limits) = (&settings.pd, shape.limits);
-    let nowhere = match settings.transport {
+    let (pd, limits) = (&settings.pd, size.limits);
+    let nop_ah = match settings.transport {
         Transport::Ud => {
-            Some(Ah::new(pd.raw(), egress.towards(&egress.address(0, 0))?).map_err(|error| {
+            Some(Ah::new(pd.raw(), egress.ah_attr(&egress.address(0, 0))?).map_err(|error| {
                 Error::os(format_args!("make an address handle on {egress}"), error)
             })?)
         }
         _ => None,
     };
     let bytes = send_limits.ring_bytes(limits.send_depth as u32);
-    let reader = Reader::new(pd, bytes, shape.device_inline, settings.transport, nowhere)?;
+    let reader = WqeReader::new(pd, bytes, size.device_inline, settings.transport, nop_ah)?;
     let send = reader.ring;
     // A bind takes the window's current key from the `ibv_mw`, which holds only one at a time.
     let chain = if settings.offloads.windows { 1 } else { limits.send_depth };
     let translator = SendTranslator::new(raw, reader, chain, limits.send_sges)?;
     let recv = (limits.recv_depth != 0)
         .then(|| RecvTranslator::for_qp(raw, limits.recv_depth, limits.recv_sges));
-    Ok(Rings { send, ringer: Ringer::Verbs(Box::new(translator)), recv: recv.transpose()? })
+    Ok(Rings { send, backend: SendBackend::Verbs(Box::new(translator)), recv: recv.transpose()? })
 }

@@ -10,8 +10,8 @@ use mlx5_hwdefs::AddressVector;
 use super::{Dc, Ud};
 use crate::device::{Address, Egress, Mtu, Route};
 use crate::error::{Error, Result};
-use crate::memory::{Lent, ProtectionDomain};
-use crate::queue::{Origin, Path, verbs};
+use crate::memory::{Deferred, ProtectionDomain};
+use crate::queue::{Path, PdAndMtu, verbs};
 use crate::sys::Ah;
 
 /// An address handle, with the QP and the key behind it. Any QP of its transport, protection domain
@@ -22,7 +22,7 @@ pub struct Destination<T = Ud> {
     peer: Address,
     /// That of the route, whatever the peer's.
     own_mtu: Mtu,
-    ah: Option<Arc<Lent<Ah>>>,
+    ah: Option<Arc<Deferred<Ah>>>,
     is_direct: bool,
     transport: PhantomData<T>,
 }
@@ -35,12 +35,12 @@ impl Destination {
                 error,
             )
         };
-        let ah = Ah::new(pd.raw(), egress.towards(peer)?).map_err(failed)?;
+        let ah = Ah::new(pd.raw(), egress.ah_attr(peer)?).map_err(failed)?;
         let av: AddressVector = match pd.device().direct() {
             Some(mlx5) => ah.export(mlx5).map_err(failed)?,
             None => verbs::address_vector(&ah, peer),
         };
-        let ah = pd.lend(ah);
+        let ah = pd.defer_drop(ah);
         // The direct path copies the vector into the WQE, and needs the handle no more.
         let is_direct = pd.device().direct().is_some();
         if !is_direct {
@@ -48,7 +48,7 @@ impl Destination {
         }
         let path = Path {
             av: zerocopy::transmute!(av.with_destination(peer.qpn(), peer.qkey())),
-            origin: Origin::new(pd.id(), egress.mtu.bytes()),
+            pd_and_mtu: PdAndMtu::new(pd.id(), egress.mtu.bytes()),
             mtu: egress.mtu.min(peer.mtu()).bytes(),
         };
         let (own_mtu, ah) = (egress.mtu, Some(Arc::new(ah)));
@@ -77,8 +77,11 @@ impl<T> Destination<T> {
         }
         let av: AddressVector = zerocopy::transmute!(self.path.av);
         let av = zerocopy::transmute!(av.with_dc_target(target.qpn(), target.dc_key()));
-        let path =
-            Path { av, origin: Origin::new(self.path.origin.domain(), Origin::DC), ..self.path };
+        let path = Path {
+            av,
+            pd_and_mtu: PdAndMtu::new(self.path.pd_and_mtu.domain(), PdAndMtu::DC),
+            ..self.path
+        };
         let (own_mtu, ah, is_direct) = (self.own_mtu, self.ah.clone(), self.is_direct);
         Ok(Destination { path, peer: *target, own_mtu, ah, is_direct, transport: PhantomData })
     }

@@ -5,7 +5,7 @@ mod chain;
 mod control;
 mod create;
 mod destination;
-mod held;
+mod managed;
 mod masked;
 #[cfg(feature = "rdmacm")]
 mod negotiated;
@@ -16,7 +16,7 @@ mod recv;
 mod register;
 mod request;
 mod send;
-mod shape;
+mod size;
 mod srq;
 mod transport;
 
@@ -39,7 +39,7 @@ pub use register::{BlueFlameRegister, DoorbellKind, OwnRegister, SharedRegister,
 pub use request::Request;
 pub(crate) use request::kind;
 pub use send::{PostSend, Towards};
-pub use shape::QpLimits;
+pub use size::QpLimits;
 pub(crate) use srq::SrqCore;
 pub use srq::{SharedReceiveQueue, SrqBuilder};
 pub use transport::{Connected, Dc, Ethernet, Rc, Reliable, Transport, Uc, Ud};
@@ -159,7 +159,7 @@ impl<T, R: Exclusive> QueuePair<T, R> {
 impl<T> QueuePair<T, SharedRegister> {
     #[inline(always)]
     fn half<'r>(&self, register: &'r mut BlueFlameRegister) -> Result<&'r mut Half, PostError> {
-        if Arc::ptr_eq(&self.register.0, &register.identity) {
+        if Arc::ptr_eq(&self.register.0, &register.id) {
             Ok(&mut register.half)
         } else {
             Err(PostError::WrongRegister)

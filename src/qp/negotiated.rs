@@ -17,7 +17,7 @@ impl<R> QueuePair<Rc, R> {
 
     /// What it asks of a peer, and offers.
     pub(crate) fn terms(&self) -> rdma_conn_param {
-        let own = self.core.unrouted();
+        let own = self.core.local_attr();
         rdma_conn_param {
             responder_resources: own.max_dest_rd_atomic,
             initiator_depth: own.max_rd_atomic,
@@ -35,7 +35,7 @@ impl<R> QueuePair<Rc, R> {
         &mut self,
         [init, rtr, rts]: [ibv_qp_attr; 3],
     ) -> Result<rdma_conn_param> {
-        let (own, path) = (self.core.unrouted(), rtr.ah_attr);
+        let (own, path) = (self.core.local_attr(), rtr.ah_attr);
         let mtu = Mtu::from_code(rtr.path_mtu).unwrap_or(Mtu::B256);
         let peer = Address::new(rtr.dest_qp_num, rtr.rq_psn).with_lid(path.dlid);
         let peer = peer.with_gid(path.grh.dgid.0.into()).with_mtu(mtu);

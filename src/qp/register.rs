@@ -80,14 +80,14 @@ impl Exclusive for ThreadRegister {
 
 /// Marks a QP that rings through a [`BlueFlameRegister`].
 #[derive(Debug)]
-pub struct SharedRegister(pub(super) Arc<Identity>);
+pub struct SharedRegister(pub(super) Arc<RegisterId>);
 
-pub(super) struct Identity {
+pub(super) struct RegisterId {
     pub(super) pd: ProtectionDomain,
     pub(super) thread_domain: Option<Arc<ThreadDomain>>,
 }
 
-impl fmt::Debug for Identity {
+impl fmt::Debug for RegisterId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Pointer::fmt(&std::ptr::from_ref(self), f)
     }
@@ -98,7 +98,7 @@ impl fmt::Debug for Identity {
 /// It is not `Clone`, and ringing any of its QPs borrows it mutably, so only one thread can.
 #[derive(Debug)]
 pub struct BlueFlameRegister {
-    pub(super) identity: Arc<Identity>,
+    pub(super) id: Arc<RegisterId>,
     pub(super) half: Half,
 }
 
@@ -106,8 +106,8 @@ impl ProtectionDomain {
     /// Takes a register to [share](crate::QpBuilder::build_sharing). If the device has none to
     /// give, its QPs use the 8-byte doorbell.
     pub fn blueflame_register(&self) -> BlueFlameRegister {
-        let identity = Identity { pd: self.clone(), thread_domain: self.thread_domain() };
-        BlueFlameRegister { identity: Arc::new(identity), half: Half::default() }
+        let id = RegisterId { pd: self.clone(), thread_domain: self.thread_domain() };
+        BlueFlameRegister { id: Arc::new(id), half: Half::default() }
     }
 
     pub(super) fn thread_domain(&self) -> Option<Arc<ThreadDomain>> {

@@ -15,7 +15,7 @@ use crate::error::{Error, ErrorKind, PostError, Result, at_most};
 use crate::hw::{DoorbellRecord, Ring};
 use crate::memory::ProtectionDomain;
 use crate::queue::verbs::{RecvTranslator, Rejected};
-use crate::queue::{Publisher, QueueCounters, RecvLayout, RecvQueue, Reservation, WorkQueue};
+use crate::queue::{QueueCounters, RecvBackend, RecvLayout, RecvQueue, Reservation, WorkQueue};
 use crate::sys::{Mlx5, Srq};
 
 /// An entry's index has 16 bits, and one entry is always held back.
@@ -107,7 +107,7 @@ impl SrqBuilder {
             return Err(Error::invalid("the CQ belongs to another device than the SRQ"));
         }
         let raw = Arc::new(raw);
-        let (layout, publisher) = match pd.device().direct() {
+        let (layout, backend) = match pd.device().direct() {
             Some(mlx5) => export(mlx5, &raw, sges)?,
             None => RecvTranslator::for_srq(&raw, depth, sges)?,
         };
@@ -116,19 +116,19 @@ impl SrqBuilder {
             shared.expect_scatter(depth, sges, Some(pd.clone()));
         }
         let reservation = Arc::new(Reservation::open(&cq.shared, shared, depth as u32)?);
-        let queue = RecvQueue::new(layout, reservation.clone(), publisher, pd.id());
+        let queue = RecvQueue::new(layout, reservation.clone(), backend, pd.id());
         Ok(SharedReceiveQueue { queue, core: SrqCore { reservation, raw, cq, pd } })
     }
 }
 
-fn export(mlx5: &Mlx5, raw: &Srq, sges: usize) -> Result<(RecvLayout, Publisher)> {
+fn export(mlx5: &Mlx5, raw: &Srq, sges: usize) -> Result<(RecvLayout, RecvBackend)> {
     let srq = raw.export(mlx5).map_err(|error| Error::os("export an SRQ", error))?;
     let (entries, stride) = (srq.tail as usize + 1, srq.stride as usize);
     // SAFETY: libmlx5 keeps these alive with the SRQ, which outlives its queue.
     let views = || unsafe {
         let layout =
             RecvLayout { ring: Ring::new(srq.buf, entries * stride)?, stride, linked: true, sges };
-        Some((layout, Publisher::Direct(DoorbellRecord::new(srq.dbrec, DBREC_RECV)?)))
+        Some((layout, RecvBackend::Direct(DoorbellRecord::new(srq.dbrec, DBREC_RECV)?)))
     };
     let views = views().filter(|(layout, _)| srq.head == 0 && entries > 1 && layout.holds(entries));
     views.ok_or_else(|| {

@@ -8,7 +8,7 @@
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, Transport};
 
 use super::SendQueue;
-use super::slot::{Held, Metadata};
+use super::slot::{Metadata, SlotMemory};
 use super::wqe::{DEFERRED, inline_bytes};
 use crate::error::{PostError, QpState};
 use crate::memory::{Progress, Refused};
@@ -26,11 +26,11 @@ impl SendQueue {
         len: u64,
         room: i64,
         metadata: Metadata,
-        held: Held,
+        memory: SlotMemory,
     ) -> Result<(), Refused> {
         let seq = self.seq();
         if let Err(error) = self.admit(len, room) {
-            return Err(Refused::new(error, held.into_buffer()));
+            return Err(Refused::new(error, memory.into_buffer()));
         }
         // SAFETY: passed on to the caller.
         let ctrl = unsafe { &mut *start.cast::<CtrlSeg>() };
@@ -48,7 +48,7 @@ impl SendQueue {
             if start == self.staging() {
                 self.ring.write(self.producer.offset, std::slice::from_raw_parts(start, bytes));
             }
-            self.advance(self.ring.block(self.producer.offset), bytes, flags, metadata, held);
+            self.advance(self.ring.block(self.producer.offset), bytes, flags, metadata, memory);
         }
         let forced = self.producer.signaled_end + self.signal_interval - 1;
         self.producer.limit = if is_umr { 0 } else { forced.min(self.reservation.end()) };
@@ -146,7 +146,7 @@ impl SendQueue {
 
     /// The error of `count` entries that do not fit after a header of `len` bytes, which ends at `end`.
     #[cold]
-    pub(super) fn crowded(&self, end: usize, len: usize, count: usize) -> PostError {
+    pub(super) fn no_room_after_header(&self, end: usize, len: usize, count: usize) -> PostError {
         if count > self.limits.sges_after_header {
             return PostError::TooManySges { count, max: self.limits.sges_after_header };
         }

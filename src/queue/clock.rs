@@ -8,7 +8,7 @@ use mlx5_hwdefs::ClockInfo;
 use super::Completion;
 use crate::device::Device;
 use crate::sys::mlx5dv::mlx5dv_clock_info;
-use crate::sys::{Mlx5, Stamps};
+use crate::sys::{Mlx5, Timestamps};
 
 /// Turns the timestamp of a CQE into nanoseconds.
 pub(crate) enum Clock {
@@ -22,10 +22,10 @@ pub(crate) enum Clock {
 
 impl Clock {
     /// `stamps` is what the provider gives, on verbs.
-    pub(crate) fn new(device: &Device, stamps: Option<Stamps>) -> io::Result<Self> {
+    pub(crate) fn new(device: &Device, stamps: Option<Timestamps>) -> io::Result<Self> {
         match (device.direct(), stamps) {
             (Some(mlx5), _) => Ok(Self::Mlx5(device.clone(), mlx5, read(device, mlx5)?)),
-            (None, Some(Stamps::WallClock)) => Ok(Self::Converted),
+            (None, Some(Timestamps::WallClock)) => Ok(Self::Converted),
             (None, _) => NonZeroU64::new(device.attributes().hca_core_clock)
                 .map(Self::Cycles)
                 .ok_or_else(|| io::Error::from_raw_os_error(libc::EOPNOTSUPP)),

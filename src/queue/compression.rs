@@ -9,8 +9,8 @@
 use mlx5_hwdefs::{Cqe, CqeFormat, CqeTail, MiniCqe};
 
 use super::slot::SLOT_BYTES;
-use super::success::Found;
-use super::table::{Kind, Table, tail};
+use super::success::Success;
+use super::table::{CqeKind, QpTable, tail};
 use crate::hw::CqRing;
 
 const PER_ARRAY: usize = MiniCqe::PER_ARRAY as usize;
@@ -62,7 +62,7 @@ impl Run {
 
     /// Finds the run's QP for [`Run::decode`]. Gives whether the run is one of plain receives.
     #[inline]
-    pub(super) fn aim(&mut self, table: &Table) -> bool {
+    pub(super) fn aim(&mut self, table: &QpTable) -> bool {
         let Cqe { sop_drop_qpn, wqe_counter, signature, op_own, .. } = self.title;
         let Some(entry) = table.get(self.title.qpn()) else { return false };
         self.entry = table.offset_of(entry);
@@ -73,19 +73,19 @@ impl Run {
     /// # Safety
     /// The table must be as it was for [`Run::aim`], and `left` from 1 to the length of the run.
     #[inline(always)]
-    pub(super) unsafe fn decode<'t>(&self, table: &'t Table, left: usize) -> Found<'t> {
+    pub(super) unsafe fn decode<'t>(&self, table: &'t QpTable, left: usize) -> Success<'t> {
         let nth = self.len - left;
         // SAFETY: passed on to the caller.
         let (entry, mini) =
             unsafe { (table.at(self.entry), self.arrays.as_flattened().get_unchecked(nth)) };
         let offset = (self.counter + nth) * SLOT_BYTES;
-        Found { entry, kind: Kind::Received, offset, bytes: mini.byte_cnt.get() }
+        Success { entry, kind: CqeKind::Received, offset, bytes: mini.byte_cnt.get() }
     }
 
     /// What the receives of a run have in common.
     #[inline(always)]
     pub(super) fn title(&self) -> Cqe {
-        Cqe { op_own: Kind::Received.op_own(self.title.op_own), ..self.title }
+        Cqe { op_own: CqeKind::Received.op_own(self.title.op_own), ..self.title }
     }
 
     /// The plain CQE that stands for a mini CQE.

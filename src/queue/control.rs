@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::slot::Slots;
-use super::table::Table;
+use super::table::QpTable;
 use super::verbs::VerbsCq;
 use super::{CqSpace, Role, SharedState, WorkQueue};
 use crate::error::QpState;
@@ -55,7 +55,7 @@ impl Flush {
 
 pub(super) enum Message {
     /// With a larger table if one is needed, so that the poller never allocates.
-    Attach(Arc<WorkQueue>, Option<Box<Table>>),
+    Attach(Arc<WorkQueue>, Option<Box<QpTable>>),
     /// Due at this CQ index.
     Flush(u64, Flush),
 }
@@ -77,49 +77,49 @@ pub(crate) struct CqShared {
     pub(crate) space: CqSpace,
     slow_path: AtomicU64,
     state: Mutex<State>,
-    numbering: Mutex<()>,
-    sleeper: Option<Arc<Notifier>>,
+    qpn_lock: Mutex<()>,
+    notifier: Option<Arc<Notifier>>,
     /// Has no request, ever. A closed gate leads here.
-    closed_queue: Arc<WorkQueue>,
+    empty_queue: Arc<WorkQueue>,
 }
 
 #[derive(Default)]
 struct State {
     messages: VecDeque<Message>,
     attached: usize,
-    table_room: usize,
+    table_capacity: usize,
     boundary: u64,
     has_ethernet_rq: bool,
     closed: bool,
 }
 
 impl CqShared {
-    pub(crate) fn new(source: Source, space: CqSpace, sleeper: Option<Arc<Notifier>>) -> Self {
+    pub(crate) fn new(source: Source, space: CqSpace, notifier: Option<Arc<Notifier>>) -> Self {
         let verbs = if matches!(source, Source::Verbs(_)) { SlowPath::VERBS.bits() } else { 0 };
-        let state = State { table_room: Table::FIRST_ROOM, ..State::default() }.into();
-        let closed_queue =
+        let state = State { table_capacity: QpTable::INITIAL_CAPACITY, ..State::default() }.into();
+        let empty_queue =
             Arc::new(WorkQueue::new(Role::Rq, 0, 0, Arc::new(SharedState::new(QpState::Failed))));
-        closed_queue.set_gate(&closed_queue);
+        empty_queue.set_fast_path(&empty_queue);
         Self {
             source,
             space,
             slow_path: verbs.into(),
             state,
-            numbering: Mutex::default(),
-            sleeper,
-            closed_queue,
+            qpn_lock: Mutex::default(),
+            notifier,
+            empty_queue,
         }
     }
 
-    pub(super) fn closed_queue(&self) -> &Arc<WorkQueue> {
-        &self.closed_queue
+    pub(super) fn empty_queue(&self) -> &Arc<WorkQueue> {
+        &self.empty_queue
     }
 
     /// Under the lock, so that either this comes before the next stop, or that stop's message is
     /// already keeping the poller on the slow path.
-    pub(super) fn open_gate(&self, queue: &WorkQueue) {
+    pub(super) fn enable_fast_path(&self, queue: &WorkQueue) {
         let _state = lock(&self.state);
-        queue.set_gate(queue.owner_of_slots());
+        queue.set_fast_path(queue.owner_of_slots());
     }
 
     #[inline(always)]
@@ -134,8 +134,8 @@ impl CqShared {
 
     /// To be held while a queue is attached. A DC target can be stopped only by destroying it,
     /// which frees its number, so it holds this from before then until its message is sent.
-    pub(crate) fn numbering(&self) -> MutexGuard<'_, ()> {
-        lock(&self.numbering)
+    pub(crate) fn qpn_lock(&self) -> MutexGuard<'_, ()> {
+        lock(&self.qpn_lock)
     }
 
     pub(crate) fn has_ethernet_rq(&self) -> bool {
@@ -165,9 +165,9 @@ impl CqShared {
         let mut state = lock(&self.state);
         state.attached += 1;
         state.has_ethernet_rq |= matches!(queue.role, Role::EthernetRq);
-        let table = (state.attached > state.table_room)
-            .then(|| Table::with_room_for(state.attached, &self.closed_queue));
-        state.table_room = table.as_ref().map_or(state.table_room, Table::room);
+        let table = (state.attached > state.table_capacity)
+            .then(|| QpTable::with_capacity(state.attached, &self.empty_queue));
+        state.table_capacity = table.as_ref().map_or(state.table_capacity, QpTable::room);
         self.send(&mut state, Message::Attach(queue, table.map(Box::new)));
     }
 
@@ -176,7 +176,7 @@ impl CqShared {
         let collected = self.collect();
         let has_completions = flush.queue.tail() < flush.requests.end;
         let mut state = lock(&self.state);
-        flush.queue.set_gate(&self.closed_queue);
+        flush.queue.set_fast_path(&self.empty_queue);
         if flush.detach.is_some() && !flush.queue.is_srq() {
             state.attached -= 1;
             state.has_ethernet_rq &= !matches!(flush.queue.role, Role::EthernetRq);
@@ -185,8 +185,8 @@ impl CqShared {
         let boundary = state.boundary;
         self.send(&mut state, Message::Flush(boundary, flush));
         drop(state);
-        if let Some(sleeper) = self.sleeper.as_ref().filter(|_| has_completions) {
-            sleeper.wake();
+        if let Some(notifier) = self.notifier.as_ref().filter(|_| has_completions) {
+            notifier.wake();
         }
         boundary
     }

@@ -16,13 +16,13 @@ pub(crate) struct Doorbell {
     pub(crate) register: Register,
 }
 
-pub(crate) enum Ringer {
+pub(crate) enum SendBackend {
     Direct(Doorbell),
     Verbs(Box<SendTranslator>),
 }
 
 /// How a queue is rung, and how far it has been.
-pub(super) struct Ringing {
+pub(super) struct DoorbellState {
     /// The producer's offset at the last doorbell.
     pub(super) rung: usize,
     pub(super) doorbells: u64,
@@ -30,20 +30,20 @@ pub(super) struct Ringing {
     inline: Option<Doorbell>,
     /// The longest WQE that BlueFlame takes there, or 0.
     copy_limit: usize,
-    ringer: Ringer,
+    backend: SendBackend,
     tracer: Option<Tracer<WqeTrace>>,
 }
 
-impl Ringing {
-    pub(super) fn new(ringer: Ringer) -> Self {
-        let mut ringing =
-            Self { rung: 0, doorbells: 0, inline: None, copy_limit: 0, ringer, tracer: None };
-        ringing.set_tracer(None);
-        ringing
+impl DoorbellState {
+    pub(super) fn new(backend: SendBackend) -> Self {
+        let mut doorbell_state =
+            Self { rung: 0, doorbells: 0, inline: None, copy_limit: 0, backend, tracer: None };
+        doorbell_state.set_tracer(None);
+        doorbell_state
     }
 
     fn doorbell(&self) -> Option<Doorbell> {
-        if let Ringer::Direct(doorbell) = self.ringer { Some(doorbell) } else { None }
+        if let SendBackend::Direct(doorbell) = self.backend { Some(doorbell) } else { None }
     }
 
     fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
@@ -60,19 +60,24 @@ impl SendQueue {
     #[inline(always)]
     pub(crate) fn ring(&mut self, half: &mut Half, threads: Threads) -> bool {
         let Producer { offset, last, .. } = self.producer;
-        if last == self.ringing.rung {
-            if offset - last <= self.ringing.copy_limit {
+        if last == self.doorbell_state.rung {
+            if offset - last <= self.doorbell_state.copy_limit {
                 // SAFETY: a WQE has bytes, so the limit is not 0, and is that of the doorbell.
                 unsafe {
-                    self.copy(self.ringing.inline.unwrap_unchecked(), self.producer, half, threads)
+                    self.copy(
+                        self.doorbell_state.inline.unwrap_unchecked(),
+                        self.producer,
+                        half,
+                        threads,
+                    )
                 };
                 return true;
             }
-        } else if offset == self.ringing.rung {
+        } else if offset == self.doorbell_state.rung {
             return true;
         }
-        let Some(doorbell) = self.ringing.inline else { return false };
-        self.announce(doorbell, self.producer, half);
+        let Some(doorbell) = self.doorbell_state.inline else { return false };
+        self.ring_plain(doorbell, self.producer, half);
         true
     }
 
@@ -94,15 +99,15 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    fn announce(&mut self, doorbell: Doorbell, end: Producer, half: &mut Half) {
+    fn ring_plain(&mut self, doorbell: Doorbell, end: Producer, half: &mut Half) {
         self.publish(end, doorbell.record);
         doorbell.register.ring(half, self.ring, end.last);
     }
 
     #[inline(always)]
     fn note_rung(&mut self, end: Producer) {
-        self.ringing.rung = end.offset;
-        self.ringing.doorbells += 1;
+        self.doorbell_state.rung = end.offset;
+        self.doorbell_state.doorbells += 1;
         // The poller must have the requests before the device can complete them.
         self.queue().set_head(end.seq);
     }
@@ -116,8 +121,8 @@ impl SendQueue {
     /// As [`SendQueue::ring`], where that takes a call.
     #[inline(always)]
     pub(crate) fn ring_all(&mut self, half: &mut Half) -> Result<(), Rejected> {
-        match self.ringing.tracer {
-            None => self.hand_over(self.producer, half),
+        match self.doorbell_state.tracer {
+            None => self.ring_to(self.producer, half),
             Some(_) => self.ring_until(self.seq(), half),
         }
     }
@@ -125,37 +130,37 @@ impl SendQueue {
     /// Hands the device the requests before `seq` that it lacks.
     pub(crate) fn ring_until(&mut self, seq: u64, half: &mut Half) -> Result<(), Rejected> {
         let end = self.walk(self.queue().head(), seq);
-        self.hand_over(end, half)
+        self.ring_to(end, half)
     }
 
     #[inline(always)]
-    fn hand_over(&mut self, end: Producer, half: &mut Half) -> Result<(), Rejected> {
-        let (first, offset) = (self.queue().head(), self.ringing.rung);
-        match &mut self.ringing.ringer {
+    fn ring_to(&mut self, end: Producer, half: &mut Half) -> Result<(), Rejected> {
+        let (first, offset) = (self.queue().head(), self.doorbell_state.rung);
+        match &mut self.doorbell_state.backend {
             _ if first == end.seq => {}
-            Ringer::Verbs(_) => self.note_rung(end),
-            &mut Ringer::Direct(doorbell) => {
+            SendBackend::Verbs(_) => self.note_rung(end),
+            &mut SendBackend::Direct(doorbell) => {
                 match end.last == offset && end.offset - offset <= doorbell.register.copy_limit() {
                     // SAFETY: that was just checked.
                     true => unsafe { self.copy(doorbell, end, half, Threads::Any) },
-                    false => self.announce(doorbell, end, half),
+                    false => self.ring_plain(doorbell, end, half),
                 }
             }
         }
-        match &mut self.ringing.ringer {
-            Ringer::Verbs(translator) => translator.post(offset..end.offset, first..end.seq),
-            Ringer::Direct(_) => Ok(()),
+        match &mut self.doorbell_state.backend {
+            SendBackend::Verbs(translator) => translator.post(offset..end.offset, first..end.seq),
+            SendBackend::Direct(_) => Ok(()),
         }
     }
 
     /// Finds where the requests from `first` to `seq` end, and shows them to the tracer. That may
     /// panic, and then all this is done again.
     fn walk(&mut self, first: u64, seq: u64) -> Producer {
-        let offset = self.ringing.rung;
+        let offset = self.doorbell_state.rung;
         let mut end = Producer { seq, offset, ..self.producer };
         for _ in first..seq {
-            let trace = self.ringing.tracer.is_some().then(|| self.trace(end.offset));
-            if let Some((tracer, trace)) = self.ringing.tracer.as_mut().zip(trace) {
+            let trace = self.doorbell_state.tracer.is_some().then(|| self.trace(end.offset));
+            if let Some((tracer, trace)) = self.doorbell_state.tracer.as_mut().zip(trace) {
                 tracer(&trace);
             }
             (end.last, end.offset) = (end.offset, self.after(end.offset));
@@ -164,10 +169,10 @@ impl SendQueue {
     }
 
     pub(crate) fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
-        self.ringing.set_tracer(tracer);
+        self.doorbell_state.set_tracer(tracer);
     }
 
     pub(crate) fn has_blueflame(&self) -> bool {
-        self.ringing.doorbell().is_some_and(|doorbell| doorbell.register.copy_limit() != 0)
+        self.doorbell_state.doorbell().is_some_and(|doorbell| doorbell.register.copy_limit() != 0)
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use mlx5_hwdefs::{Be16, DS_BYTES, DataSeg, SrqNextSeg};
 
-use super::slot::{Held, Metadata, SLOT_BYTES, SlotsView};
+use super::slot::{Metadata, SLOT_BYTES, SlotMemory, SlotsView};
 use super::verbs::RecvTranslator;
 use super::{Reservation, SlotFlags, WorkQueue, verbs};
 use crate::error::Operation;
@@ -163,10 +163,10 @@ impl Entries {
         &self,
         Place { seq, entry }: Place,
         metadata: Metadata,
-        held: Held,
+        memory: SlotMemory,
     ) {
         // SAFETY: the entry is inside the ring and free, and so is its slot.
-        unsafe { self.slots.at_unmasked(entry * SLOT_BYTES).fill(seq, metadata, held) };
+        unsafe { self.slots.at_unmasked(entry * SLOT_BYTES).fill(seq, metadata, memory) };
     }
 
     /// Writes the entry of a receive, and gives the place of the next.
@@ -221,7 +221,7 @@ impl Entries {
         // SAFETY: passed on to the caller.
         unsafe {
             let next = self.write(place, iter::once(&buffer));
-            self.fill_slot(place, metadata, Held::Buffer(buffer));
+            self.fill_slot(place, metadata, SlotMemory::Buffer(buffer));
             next
         }
     }
@@ -237,12 +237,12 @@ impl Entries {
         mut metadata: Metadata,
     ) -> Place {
         let request = if self.free_list.is_null() { place.seq } else { place.entry as u64 };
-        let held = queue.set_targets(request, list.clone(), &mut metadata.flags);
+        let memory = queue.set_targets(request, list.clone(), &mut metadata.flags);
         // To the device a length of 0 means 2 GiB.
         let sges = list.map(|(sge, _)| sge).filter(|sge| sge.len != 0);
         // SAFETY: passed on to the caller.
         unsafe {
-            self.fill_slot(place, metadata, held);
+            self.fill_slot(place, metadata, memory);
             self.write(place, sges)
         }
     }

@@ -7,16 +7,16 @@ use crate::memory::DomainId;
 #[derive(Clone, Copy)]
 pub(crate) struct Path {
     pub(crate) av: [Segment; 3],
-    pub(crate) origin: Origin,
+    pub(crate) pd_and_mtu: PdAndMtu,
     pub(crate) mtu: u32,
 }
 
 /// The protection domain of the QP that made a destination, and that QP's MTU. They share a word, so that
 /// one comparison shows that a QP can take the destination as it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Origin(u64);
+pub(crate) struct PdAndMtu(u64);
 
-impl Origin {
+impl PdAndMtu {
     /// It stands for the MTU on DC, where that does not limit a message.
     pub(crate) const DC: u32 = 1;
 

@@ -1,6 +1,6 @@
 //! The poll loop: one path for the successes of every SQ, RQ and SRQ.
 //!
-//! A CQE, a mini CQE or a work completion is first [decoded](Found), and the same step then retires
+//! A CQE, a mini CQE or a work completion is first [decoded](Success), and the same step then retires
 //! for any of them. Whatever is not a success is left to [`resolve`](super::resolve).
 //!
 //! The loop is inlined into its caller, and calls the handler from one place so that the handler is
@@ -20,9 +20,9 @@ use mlx5_hwdefs::{Be32, Cqe, CqeFormat, CqeOpcode, OpOwn};
 use super::compression::Run;
 use super::control::{Flush, SlowPath};
 use super::slot::SLOT_BYTES;
-use super::success::{Found, Step};
-use super::table::{Entry, Kind, Table, tail};
-use super::verbs::Fetched;
+use super::success::{Step, Success};
+use super::table::{CqeKind, QpEntry, QpTable, tail};
+use super::verbs::WcBatch;
 use super::{Clock, Completion, CqShared, CqSpace, CqeTrace, Source, Tracer, verbs};
 use crate::hw::{self, CqRing, CqeRef, DoorbellRecord};
 use crate::util::cold;
@@ -39,19 +39,19 @@ pub(crate) struct Poller {
     batch: u64,
     /// On verbs, a ring that stays empty.
     pub(super) ring: CqRing,
-    pub(super) table: Table,
+    pub(super) table: QpTable,
     /// The requests that have returned a credit, less the CQEs consumed.
     pub(super) credit_bias: Cell<u64>,
     /// Absent on verbs.
     record: Option<DoorbellRecord>,
     pub(crate) shared: Arc<CqShared>,
     /// The mini CQEs or work completions that have been copied out and not yet consumed.
-    pub(super) copies: usize,
+    pub(super) buffered: usize,
     /// The loop takes those while there are more than this: 0, or else it must take none.
-    floor: usize,
+    buffered_limit: usize,
     pub(super) run: Run,
     /// Present on verbs.
-    pub(super) fetched: Option<Box<Fetched>>,
+    pub(super) fetched: Option<Box<WcBatch>>,
     /// The control message in hand, and the CQ index at which it is due.
     pub(super) flush: Option<(u64, Flush)>,
     /// Where [`Poller::resolve`] leaves its result. If it returned that, every completion would be built
@@ -75,7 +75,7 @@ impl Poller {
     ) -> Self {
         let (ring, fetched) = match &shared.source {
             Source::Ring { ring, .. } => (*ring, None),
-            Source::Verbs(cq) => (CqRing::empty(), Some(Fetched::new(cq.clone()))),
+            Source::Verbs(cq) => (CqRing::empty(), Some(WcBatch::new(cq.clone()))),
         };
         shared.set_slow_path(SlowPath::TIMESTAMPS, clock.is_some());
         let mut poller = Self {
@@ -85,11 +85,11 @@ impl Poller {
             end: ring.entry(0),
             batch: 1 << batch.clamp(1, ring.entries()).ilog2(),
             ring,
-            table: Table::with_room_for(Table::FIRST_ROOM, shared.closed_queue()),
+            table: QpTable::with_capacity(QpTable::INITIAL_CAPACITY, shared.empty_queue()),
             credit_bias: 0.into(),
             record,
-            copies: 0,
-            floor: usize::MAX,
+            buffered: 0,
+            buffered_limit: usize::MAX,
             run: if shared.is_compressed() { Run::for_ring(ring) } else { Run::default() },
             shared,
             fetched,
@@ -106,7 +106,7 @@ impl Poller {
     /// The CQEs that have been consumed, mini CQEs and work completions included.
     #[inline(always)]
     pub(crate) fn consumed(&self) -> u64 {
-        self.index - self.copies as u64
+        self.index - self.buffered as u64
     }
 
     pub(crate) fn entry_bytes(&self) -> usize {
@@ -115,7 +115,7 @@ impl Poller {
 
     pub(crate) fn set_tracer(&mut self, tracer: Option<Tracer<CqeTrace>>) {
         self.shared.set_slow_path(SlowPath::TRACE, tracer.is_some());
-        self.hold();
+        self.end_batch();
         self.tracer = tracer;
     }
 
@@ -186,15 +186,15 @@ impl Poller {
                     None if self.shared.slow_path().is_empty() => return None,
                     _ => break,
                 }
-            } else if self.copies > self.floor {
-                match self.retire_copy(convert) {
+            } else if self.buffered > self.buffered_limit {
+                match self.retire_buffered(convert) {
                     Step::Consumed(completion) | Step::Earlier(completion) => {
                         return Some(completion);
                     }
                     Step::Hidden => {}
                     Step::Unresolved => break,
                 }
-            } else if !self.turn(wanted, wanted != max)? {
+            } else if !self.next_batch(wanted, wanted != max)? {
                 break;
             }
         }
@@ -237,31 +237,31 @@ impl Poller {
     /// Gives the loop its next batch of CQEs or copies. Gives whether it may take them, or `None` if the
     /// poll is over. `has_some` tells whether the poll has given a completion.
     #[inline(always)]
-    fn turn(&mut self, wanted: usize, has_some: bool) -> Option<bool> {
+    fn next_batch(&mut self, wanted: usize, has_some: bool) -> Option<bool> {
         match &self.fetched {
-            None => Some(self.turn_ring()),
+            None => Some(self.next_ring_batch()),
             // The provider had no more a moment ago.
-            Some(fetched) if has_some && fetched.fell_short() && self.copies == 0 => None,
-            Some(_) => self.turn_verbs(wanted),
+            Some(fetched) if has_some && fetched.was_short() && self.buffered == 0 => None,
+            Some(_) => self.next_verbs_batch(wanted),
         }
     }
 
     #[inline(never)]
-    fn turn_verbs(&mut self, wanted: usize) -> Option<bool> {
+    fn next_verbs_batch(&mut self, wanted: usize) -> Option<bool> {
         self.fetch(wanted);
         // After that: a control message that a completion depends on was sent before it.
         if self.shared.slow_path().bits() != SlowPath::VERBS.bits() {
             return Some(false);
         }
-        if self.copies == 0 {
+        if self.buffered == 0 {
             return None;
         }
-        self.floor = 0;
+        self.buffered_limit = 0;
         Some(true)
     }
 
     #[inline(never)]
-    fn turn_ring(&mut self) -> bool {
+    fn next_ring_batch(&mut self) -> bool {
         if self.index != self.shared.space.consumed() {
             self.release();
         }
@@ -272,11 +272,11 @@ impl Poller {
     /// On verbs, takes up to `wanted` work completions from the provider if none is left.
     #[inline(always)]
     pub(super) fn fetch(&mut self, wanted: usize) {
-        if self.copies == 0
+        if self.buffered == 0
             && let Some(fetched) = &mut self.fetched
             && let count @ 1.. = fetched.fill(wanted)
         {
-            (self.copies, self.index) = (count, self.index + count as u64);
+            (self.buffered, self.index) = (count, self.index + count as u64);
         }
     }
 
@@ -297,32 +297,32 @@ impl Poller {
     #[inline(always)]
     pub(super) fn open_run(&mut self) -> bool {
         // SAFETY: the entry is ready.
-        self.copies = unsafe { self.run.open(self.ring, self.index) };
-        self.index += self.copies as u64;
-        self.hold();
-        self.copies != 0
+        self.buffered = unsafe { self.run.open(self.ring, self.index) };
+        self.index += self.buffered as u64;
+        self.end_batch();
+        self.buffered != 0
     }
 
     /// Lets the loop take what is left of the open run, if it can. Gives whether it may.
     #[inline(always)]
     fn aim(&mut self) -> bool {
         let may =
-            self.copies != 0 && self.shared.slow_path().is_empty() && self.run.aim(&self.table);
-        self.floor = if may { 0 } else { usize::MAX };
+            self.buffered != 0 && self.shared.slow_path().is_empty() && self.run.aim(&self.table);
+        self.buffered_limit = if may { 0 } else { usize::MAX };
         may
     }
 
-    /// Keeps the loop from the ring and the copies until its next [`Poller::turn`].
+    /// Keeps the loop from the ring and the copies until its next [`Poller::next_batch`].
     #[inline(always)]
-    pub(super) fn hold(&mut self) {
-        (self.end, self.floor) = (self.next, usize::MAX);
+    pub(super) fn end_batch(&mut self) {
+        (self.end, self.buffered_limit) = (self.next, usize::MAX);
     }
 
     /// Finds the entry at the consumer index, and the end of its batch.
     #[inline(always)]
     pub(super) fn seek(&mut self) {
         (self.next, self.phase) = (self.ring.entry(self.index), self.ring.phase(self.index).into());
-        let is_next = self.copies == 0 && self.shared.slow_path().is_empty();
+        let is_next = self.buffered == 0 && self.shared.slow_path().is_empty();
         let cqes = if is_next { self.batch - (self.index & (self.batch - 1)) } else { 0 };
         // SAFETY: a batch ends with the ring or before it.
         self.end = unsafe { self.ring.step(self.next, cqes as isize) };
@@ -362,7 +362,7 @@ impl Poller {
             return None;
         }
         hw::from_device_barrier();
-        let mut entry = self.table.first_choice(bits);
+        let mut entry = self.table.bucket(bits);
         // What is left of a match is the counter, and for a receive the opcode.
         let mut diff = bits ^ entry.expected;
         loop {
@@ -370,18 +370,18 @@ impl Poller {
             // SAFETY: the owner bit and the opcode show that the device has written the entry.
             unsafe {
                 if entry.is_sent(diff) {
-                    let step = self.retire_plain(cqe, entry, Kind::Sent, diff);
+                    let step = self.retire_plain(cqe, entry, CqeKind::Sent, diff);
                     return Some(self.finish(step, Self::advance, convert));
                 } else if entry.is_received(diff) {
-                    let step = self.retire_plain(cqe, entry, Kind::Received, diff);
+                    let step = self.retire_plain(cqe, entry, CqeKind::Received, diff);
                     return Some(self.finish(step, Self::advance, convert));
                 } else if entry.is_other_receive(diff) {
-                    let step = self.retire_plain(cqe, entry, Kind::OtherReceive, diff);
+                    let step = self.retire_plain(cqe, entry, CqeKind::OtherReceive, diff);
                     return Some(self.finish(step, Self::advance, convert));
                 } else if OpOwn(diff as u8).opcode() == CqeOpcode::INVALID {
                     return None;
                 } else if diff & tail::FORMAT != tail::FORMAT
-                    && let Some(plain) = self.make_plain(cqe)
+                    && let Some(plain) = self.locate_and_scatter(cqe)
                 {
                     cold();
                     (entry, diff) = plain;
@@ -395,44 +395,44 @@ impl Poller {
     /// # Safety
     /// The CQE must be ready, and differ by `diff` from what `entry` expects.
     #[inline(always)]
-    unsafe fn retire_plain(&self, cqe: CqeRef, entry: &Entry, kind: Kind, diff: u64) -> Step {
+    unsafe fn retire_plain(&self, cqe: CqeRef, entry: &QpEntry, kind: CqeKind, diff: u64) -> Step {
         let offset = (diff >> (tail::COUNTER_SHIFT - SLOT_BYTES.ilog2())) as usize;
         // SAFETY: passed on to the caller.
         unsafe {
-            let found = Found { entry, kind, offset, bytes: cqe.load().byte_cnt.get() };
+            let found = Success { entry, kind, offset, bytes: cqe.load().byte_cnt.get() };
             let op_own = kind.op_own(OpOwn(diff as u8));
             self.retire(
                 found,
                 #[inline(always)]
                 || Cqe { op_own, ..cqe.load() },
-                Entry::gated_for,
+                QpEntry::fast_path_for,
             )
         }
     }
 
     /// Retires for the next mini CQE or work completion.
     #[inline(always)]
-    fn retire_copy<V>(&mut self, convert: &mut impl FnMut(Completion) -> V) -> Step<V> {
-        let consume = |this: &mut Self| this.copies -= 1;
+    fn retire_buffered<V>(&mut self, convert: &mut impl FnMut(Completion) -> V) -> Step<V> {
+        let consume = |this: &mut Self| this.buffered -= 1;
         // SAFETY: there is a copy, and it comes from the device. The loop is held if the table changes.
         unsafe {
             let Some(fetched) = &self.fetched else {
-                let found = self.run.decode(&self.table, self.copies);
+                let found = self.run.decode(&self.table, self.buffered);
                 let step = self.retire(
                     found,
                     #[inline(always)]
                     || self.run.title(),
-                    Entry::gated_for,
+                    QpEntry::fast_path_for,
                 );
                 return self.finish(step, consume, convert);
             };
-            let wc = fetched.wc(self.copies);
+            let wc = fetched.wc(self.buffered);
             let Some(found) = verbs::decode(&self.table, wc) else { return Step::Unresolved };
             let step = self.retire(
                 found,
                 #[inline(always)]
                 || verbs::receive_cqe(wc),
-                Entry::gated_for,
+                QpEntry::fast_path_for,
             );
             self.finish(step, consume, convert)
         }
@@ -445,7 +445,7 @@ impl Poller {
     /// # Safety
     /// The CQE must be ready and unreleased.
     #[inline(never)]
-    unsafe fn make_plain(&self, cqe: CqeRef) -> Option<(&Entry, u64)> {
+    unsafe fn locate_and_scatter(&self, cqe: CqeRef) -> Option<(&QpEntry, u64)> {
         let tail = cqe.tail();
         hw::from_device_barrier();
         let entry = self.table.get(tail.qpn())?;
@@ -457,7 +457,7 @@ impl Poller {
                 CqeFormat::Plain => true,
                 CqeFormat::Compressed => false,
                 // SAFETY: passed on to the caller.
-                _ => unsafe { self.scatter(entry, entry.gated(), cqe) },
+                _ => unsafe { self.scatter(entry, entry.fast_path(), cqe) },
             };
         is_placed.then_some((entry, diff))
     }

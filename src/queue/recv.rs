@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use mlx5_hwdefs::Be32;
 
 use super::entries::{Entries, Place, receive};
-use super::slot::{Held, Metadata, SLOT_BYTES};
+use super::slot::{Metadata, SLOT_BYTES, SlotMemory};
 use super::verbs::{RecvTranslator, Rejected};
 use super::wqe::extent;
 use super::{QueueCounters, RecvLayout, Reservation, SharedState, SlotFlags, WorkQueue};
@@ -19,7 +19,7 @@ use crate::memory::{Buffer, DomainId, Pool, Refused, Sge, Sink};
 use crate::util::{cold, refuse};
 
 /// How the device learns of new entries.
-pub(crate) enum Publisher {
+pub(crate) enum RecvBackend {
     Direct(DoorbellRecord),
     Verbs(Box<RecvTranslator>),
 }
@@ -33,7 +33,7 @@ pub(crate) struct RecvQueue {
     sges: usize,
     publications: u64,
     domain: DomainId,
-    publisher: Publisher,
+    backend: RecvBackend,
     /// The reservation has these too, but further away.
     state: Arc<SharedState>,
     queue: Arc<WorkQueue>,
@@ -48,10 +48,10 @@ impl RecvQueue {
     pub(crate) fn new(
         layout: RecvLayout,
         reservation: Arc<Reservation>,
-        publisher: Publisher,
+        backend: RecvBackend,
         domain: DomainId,
     ) -> Self {
-        let entries = Entries::new(layout, matches!(publisher, Publisher::Verbs(_)), &reservation);
+        let entries = Entries::new(layout, matches!(backend, RecvBackend::Verbs(_)), &reservation);
         let queue = reservation.queue.clone();
         let (seq, sges, state) = (queue.head(), layout.sges, queue.state.clone());
         Self {
@@ -61,7 +61,7 @@ impl RecvQueue {
             sges,
             publications: 0,
             domain,
-            publisher,
+            backend,
             state,
             queue,
             reservation,
@@ -158,7 +158,7 @@ impl RecvQueue {
         // SAFETY: the list was admitted.
         unsafe {
             self.entries.write(self.next(), buffer.list());
-            self.entries.fill_slot(self.next(), receive(id, 0), Held::Buffer(buffer));
+            self.entries.fill_slot(self.next(), receive(id, 0), SlotMemory::Buffer(buffer));
         }
         self.seq += 1;
         Ok(())
@@ -334,12 +334,12 @@ impl RecvQueue {
         }
         self.queue.set_head(end);
         self.publications += 1;
-        match &mut self.publisher {
-            Publisher::Direct(record) => {
+        match &mut self.backend {
+            RecvBackend::Direct(record) => {
                 record.publish(Be32::new(counter.into()));
                 Ok(())
             }
-            Publisher::Verbs(translator) => translator.post(&self.entries, start..end),
+            RecvBackend::Verbs(translator) => translator.post(&self.entries, start..end),
         }
     }
 
@@ -353,7 +353,7 @@ impl RecvQueue {
 
     /// While another thread can stop the QP, `stopped` keeps that from meeting a call to verbs here.
     pub(crate) fn share_stop(&mut self, stopped: Option<Arc<Mutex<bool>>>) {
-        if let Publisher::Verbs(translator) = &mut self.publisher {
+        if let RecvBackend::Verbs(translator) = &mut self.backend {
             translator.stopped = stopped;
         }
     }
@@ -367,9 +367,9 @@ impl RecvQueue {
 
     /// As [`SendQueue::renew`](super::SendQueue::renew).
     pub(crate) fn renew(&mut self) -> u64 {
-        let floor = self.reservation.renew();
+        let end = self.reservation.renew();
         self.entries.slots = self.reservation.slots().0;
-        floor
+        end
     }
 
     pub(crate) fn outstanding(&self) -> usize {

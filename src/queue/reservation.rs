@@ -124,8 +124,8 @@ impl Drop for Reservation {
         }
         self.queue.is_destroyed.store(true, Release);
         // Entries that may hold a CQE stay reserved until the poller has passed them.
-        let held = self.outstanding(self.queue.head()).min(self.reserved);
-        self.cq.space.give_back(self.reserved - held);
-        self.cq.flush(Flush { detach: Some(held), ..Flush::all(&self.queue) });
+        let kept = self.outstanding(self.queue.head()).min(self.reserved);
+        self.cq.space.give_back(self.reserved - kept);
+        self.cq.flush(Flush { detach: Some(kept), ..Flush::all(&self.queue) });
     }
 }

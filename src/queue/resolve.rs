@@ -5,10 +5,10 @@
 use mlx5_hwdefs::{Cqe, CqeFormat, CqeOpcode, Syndrome};
 
 use super::control::{Flush, Message, SlowPath};
-use super::retire::Retirer;
+use super::retire::PolledQueue;
 use super::slot::SLOT_BYTES;
-use super::success::{Found, Step};
-use super::table::{Entry, Kind};
+use super::success::{Step, Success};
+use super::table::{CqeKind, QpEntry};
 use super::{Completion, CqeTrace, Direction, Poller, verbs};
 use crate::error::GENERAL;
 
@@ -40,7 +40,7 @@ impl Poller {
             }
             let (step, stamp, cqe) = match &self.fetched {
                 Some(fetched) => {
-                    let (wc, stamp) = fetched.get(self.copies);
+                    let (wc, stamp) = fetched.get(self.buffered);
                     (self.retire_wc(wc), stamp, self.tracer.as_ref().map(|_| verbs::as_cqe(wc)))
                 }
                 None => {
@@ -61,11 +61,11 @@ impl Poller {
                     None
                 }
             };
-            match self.copies {
+            match self.buffered {
                 0 => self.index += 1,
-                _ => self.copies -= 1,
+                _ => self.buffered -= 1,
             }
-            self.hold();
+            self.end_batch();
             self.release();
             if let Some((clock, completion)) = self.clock.as_mut().zip(completion.as_mut()) {
                 clock.stamp(completion, stamp);
@@ -84,12 +84,12 @@ impl Poller {
     #[cfg(any(test, fuzzing))]
     pub(crate) fn start_at(&mut self, index: u64) {
         self.index = index;
-        self.hold();
+        self.end_batch();
         self.release();
     }
 
     #[cfg(test)]
-    pub(crate) fn table_room(&self) -> usize {
+    pub(crate) fn table_capacity(&self) -> usize {
         self.table.room()
     }
 
@@ -100,13 +100,13 @@ impl Poller {
 
     fn has_next(&mut self, wanted: usize) -> bool {
         self.fetch(wanted);
-        self.copies != 0 || self.ring.is_ready(self.index)
+        self.buffered != 0 || self.ring.is_ready(self.index)
     }
 
     /// The next CQE, which must be ready.
     fn next_cqe(&mut self) -> Cqe {
-        match self.copies != 0 || self.shared.is_compressed() && self.open_run() {
-            true => self.run.expand(self.copies),
+        match self.buffered != 0 || self.shared.is_compressed() && self.open_run() {
+            true => self.run.expand(self.buffered),
             // SAFETY: the entry is ready, and not yet released.
             false => unsafe { self.ring.load(self.index) },
         }
@@ -132,20 +132,20 @@ impl Poller {
         {
             return self.fail(entry, direction, Some(counter), TOO_LONG);
         }
-        let (kind, offset) = (Kind::any(direction), usize::from(counter) * SLOT_BYTES);
-        let found = Found { entry, kind, offset, bytes: cqe.byte_cnt.get() };
+        let (kind, offset) = (CqeKind::any(direction), usize::from(counter) * SLOT_BYTES);
+        let found = Success { entry, kind, offset, bytes: cqe.byte_cnt.get() };
         self.succeeded(found, cqe)
     }
 
     /// Retires for a success that comes from the device.
-    pub(super) fn succeeded(&self, found: Found<'_>, cqe: &Cqe) -> Step {
+    pub(super) fn succeeded(&self, found: Success<'_>, cqe: &Cqe) -> Step {
         let (entry, is_receive, counter) =
-            (found.entry, found.kind != Kind::Sent, (found.offset / SLOT_BYTES) as u16);
+            (found.entry, found.kind != CqeKind::Sent, (found.offset / SLOT_BYTES) as u16);
         if is_receive && !entry.holds(counter) {
             return Step::Unresolved;
         }
         // SAFETY: it comes from the device.
-        match unsafe { self.retire(found, || *cqe, Entry::queue_for) } {
+        match unsafe { self.retire(found, || *cqe, QpEntry::queue_for) } {
             Step::Unresolved if is_receive => {
                 self.fail(entry, Direction::Recv, Some(counter), TOO_LONG)
             }
@@ -156,7 +156,7 @@ impl Poller {
     /// Retires for an error that comes from the device.
     pub(super) fn failed(
         &self,
-        entry: &Entry,
+        entry: &QpEntry,
         direction: Direction,
         counter: u16,
         cause: Cause,
@@ -169,23 +169,23 @@ impl Poller {
     /// Fails the request at a counter, or else the oldest, and with it the QP.
     fn fail(
         &self,
-        entry: &Entry,
+        entry: &QpEntry,
         direction: Direction,
         counter: Option<u16>,
         cause: Cause,
     ) -> Step {
         let ([sq, rq], offset) = (entry.queues(), |counter| usize::from(counter) * SLOT_BYTES);
-        let (queue, named) = match (direction, counter) {
+        let (queue, request) = match (direction, counter) {
             (Direction::Send, Some(counter)) => (entry.sq.queue(), sq.send(offset(counter))),
             (_, Some(counter)) => {
                 (entry.rq.queue(), rq.receive(offset(counter)).filter(|_| entry.holds(counter)))
             }
             (_, None) => (entry.rq.queue(), rq.next_among(0..entry.rq.queue().head())),
         };
-        let Some(named) = named else { return Step::Unresolved };
+        let Some(request) = request else { return Step::Unresolved };
         if direction == Direction::Send {
-            let earlier = named.earlier();
-            self.add_credits(earlier.map_or(named.skipped(), |earlier| earlier.skipped() + 1));
+            let earlier = request.earlier();
+            self.add_credits(earlier.map_or(request.skipped(), |earlier| earlier.skipped() + 1));
             if let Some(earlier) = earlier {
                 // SAFETY: the requests before the one that failed have succeeded.
                 return Step::Earlier(unsafe { earlier.sent(queue.qpn) });
@@ -194,7 +194,7 @@ impl Poller {
             self.add_credits(u64::MAX);
         }
         // SAFETY: the device is done with the request, and none before it gives a completion.
-        let completion = unsafe { named.failed(queue.qpn, cause) };
+        let completion = unsafe { request.failed(queue.qpn, cause) };
         if let Err(failure) = completion.result() {
             queue.state.observe(direction, self.consumed(), failure);
         }
@@ -209,7 +209,7 @@ impl Poller {
     /// whether it stopped at such a one.
     fn read_messages(&mut self) -> bool {
         while self.shared.slow_path().contains(SlowPath::MESSAGES) {
-            self.hold();
+            self.end_batch();
             // A stopped queue has completions that do not come from the provider.
             self.fetched.iter_mut().for_each(|fetched| fetched.expect_more());
             match &self.flush {
@@ -226,7 +226,7 @@ impl Poller {
                 None => match self.shared.next_message() {
                     Some(Message::Attach(queue, larger)) => {
                         larger.into_iter().for_each(|larger| self.table.grow(*larger));
-                        self.shared.open_gate(&queue);
+                        self.shared.enable_fast_path(&queue);
                         // SAFETY: the queue was attached to this poller's CQ.
                         unsafe { self.table.attach(queue, self.shared.space.has_credits()) };
                     }
@@ -241,11 +241,11 @@ impl Poller {
     fn flush_one(&mut self) -> Option<Completion> {
         let (_, flush) = self.flush.as_ref()?;
         let retirer = retirer(flush);
-        let named = retirer.outstanding().next_among(flush.requests.clone())?;
+        let request = retirer.outstanding().next_among(flush.requests.clone())?;
         let syndrome =
-            if flush.rejected || named.is_rejected() { GENERAL } else { Syndrome::FLUSHED };
+            if flush.rejected || request.is_rejected() { GENERAL } else { Syndrome::FLUSHED };
         // SAFETY: the message says that the device is done with the request, which is the oldest.
-        let completion = unsafe { named.failed(flush.queue.qpn, (syndrome, 0)) };
+        let completion = unsafe { request.failed(flush.queue.qpn, (syndrome, 0)) };
         self.add_credits((!flush.queue.is_srq()).into());
         self.release();
         Some(completion)
@@ -263,12 +263,12 @@ impl Poller {
             }
             self.shared.space.give_back(reserved);
         } else {
-            self.shared.open_gate(&flush.queue);
+            self.shared.enable_fast_path(&flush.queue);
         }
     }
 }
 
-fn retirer(flush: &Flush) -> Retirer {
+fn retirer(flush: &Flush) -> PolledQueue {
     // SAFETY: only the poller of the queue's CQ reads the message, and it keeps the result to itself.
-    unsafe { Retirer::new(flush.queue.clone()) }
+    unsafe { PolledQueue::new(flush.queue.clone()) }
 }

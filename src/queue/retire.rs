@@ -22,22 +22,22 @@ use crate::util::cold;
 
 /// The poller's handle to a queue. Its methods touch what only the poller may.
 #[derive(Clone)]
-pub(super) struct Retirer(Arc<WorkQueue>, PhantomData<std::cell::Cell<()>>);
+pub(super) struct PolledQueue(Arc<WorkQueue>, PhantomData<std::cell::Cell<()>>);
 
 /// The requests of a queue that has slots, as its poller sees them.
 #[derive(Clone, Copy)]
-pub(super) struct Outstanding<'q>(&'q WorkQueue);
+pub(super) struct ShadowRing<'q>(&'q WorkQueue);
 
 /// An outstanding request, whose slot the poller owns.
 #[derive(Clone, Copy)]
-pub(super) struct Named<'q> {
+pub(super) struct Outstanding<'q> {
     queue: &'q WorkQueue,
     slot: &'q Slot,
     seq: u64,
     tail: u64,
 }
 
-impl Retirer {
+impl PolledQueue {
     /// # Safety
     /// The result and its clones must stay with the poller of the queue's CQ.
     pub(super) unsafe fn new(queue: Arc<WorkQueue>) -> Self {
@@ -54,24 +54,24 @@ impl Retirer {
     }
 
     /// The queue's own, or those of its SRQ.
-    pub(super) fn outstanding(&self) -> Outstanding<'_> {
-        Outstanding(self.0.owner_of_slots())
+    pub(super) fn outstanding(&self) -> ShadowRing<'_> {
+        ShadowRing(self.0.owner_of_slots())
     }
 
-    /// As [`Retirer::outstanding`], or none if a control message must be read first.
+    /// As [`PolledQueue::outstanding`], or none if a control message must be read first.
     ///
     /// # Safety
     /// The gate must have been set.
     #[inline(always)]
-    pub(super) unsafe fn gated(&self) -> Outstanding<'_> {
+    pub(super) unsafe fn fast_path(&self) -> ShadowRing<'_> {
         // SAFETY: it leads to this queue, to the SRQ that it keeps, or to one that the poller keeps.
-        Outstanding(unsafe { &*self.0.poller.gate.load(Acquire) })
+        ShadowRing(unsafe { &*self.0.poller.fast_path.load(Acquire) })
     }
 
     /// Moves on to the slots that the poster has used since a reset.
     ///
     /// # Safety
-    /// No [`Named`] of this queue may be alive.
+    /// No [`Outstanding`] of this queue may be alive.
     pub(super) unsafe fn renew(&self, slots: Slots) {
         let poller = &self.queue().poller;
         poller.view.set(slots.view());
@@ -80,7 +80,7 @@ impl Retirer {
     }
 }
 
-impl<'q> Outstanding<'q> {
+impl<'q> ShadowRing<'q> {
     #[inline(always)]
     fn queue(self) -> &'q WorkQueue {
         self.0
@@ -92,36 +92,37 @@ impl<'q> Outstanding<'q> {
 
     /// `offset` is a counter times [`SLOT_BYTES`], plus anything below that.
     #[inline(always)]
-    fn named(self, offset: usize) -> Named<'q> {
+    fn request(self, offset: usize) -> Outstanding<'q> {
         let queue = self.queue();
-        // SAFETY: the queue keeps its slots until `renew`, which no `Named` outlives. This thread is
+        // SAFETY: the queue keeps its slots until `renew`, which no `Outstanding` outlives. This thread is
         // the only one that writes the tail.
         let (slot, tail) =
             unsafe { (queue.poller.view.get().at(offset), *queue.poller.tail.as_ptr()) };
-        Named { queue, slot, seq: slot.seq(), tail }
+        Outstanding { queue, slot, seq: slot.seq(), tail }
     }
 
     /// The outstanding send request whose WQE starts at a counter.
     #[inline(always)]
-    pub(super) fn send(self, offset: usize) -> Option<Named<'q>> {
+    pub(super) fn send(self, offset: usize) -> Option<Outstanding<'q>> {
         // The head first: a slot beyond it may still be taken back by a chain.
-        let (head, named) = (self.queue().head(), self.named(offset));
-        if named.seq >= head || named.seq < named.tail {
+        let (head, request) = (self.queue().head(), self.request(offset));
+        if request.seq >= head || request.seq < request.tail {
             cold();
             return None;
         }
-        Some(named)
+        Some(request)
     }
 
     /// The outstanding receive at a counter. Only on an SRQ can it be another than the oldest.
     #[inline(always)]
-    pub(super) fn receive(self, offset: usize) -> Option<Named<'q>> {
-        let named = self.named(offset);
-        (named.is_oldest() || self.queue().is_srq() && named.seq != Slot::FREE).then_some(named)
+    pub(super) fn receive(self, offset: usize) -> Option<Outstanding<'q>> {
+        let request = self.request(offset);
+        (request.is_oldest() || self.queue().is_srq() && request.seq != Slot::FREE)
+            .then_some(request)
     }
 
     /// The oldest outstanding request if it is one of `requests`, or on an SRQ any of them.
-    pub(super) fn next_among(self, requests: Range<u64>) -> Option<Named<'q>> {
+    pub(super) fn next_among(self, requests: Range<u64>) -> Option<Outstanding<'q>> {
         let (queue, poller) = (self.queue(), &self.queue().poller);
         let tail = queue.tail();
         let wanted = if queue.is_srq() {
@@ -132,11 +133,11 @@ impl<'q> Outstanding<'q> {
         let after_last = poller.view.get().offset_of(poller.last.get()) / SLOT_BYTES + 1;
         let slots = Some(poller.slots.borrow()).filter(|_| !wanted.is_empty())?;
         let (index, _) = slots.from(after_last).find(|(_, slot)| wanted.contains(&slot.seq()))?;
-        Some(self.named(index.wrapping_mul(SLOT_BYTES)))
+        Some(self.request(index.wrapping_mul(SLOT_BYTES)))
     }
 }
 
-impl Named<'_> {
+impl Outstanding<'_> {
     #[inline(always)]
     pub(super) fn is_oldest(self) -> bool {
         self.seq == self.tail
@@ -188,7 +189,7 @@ impl Named<'_> {
     /// Retires this send request, and all before it, as successes.
     ///
     /// # Safety
-    /// The device must have completed it, and [`Named::earlier`] must give `None`. No copy of `self`
+    /// The device must have completed it, and [`Outstanding::earlier`] must give `None`. No copy of `self`
     /// may be used afterwards.
     #[inline(always)]
     pub(super) unsafe fn sent(self, qpn: u32) -> Completion {
@@ -203,10 +204,10 @@ impl Named<'_> {
         Completion::new(id, qpn, operation, len, buffer)
     }
 
-    /// As [`Named::sent`], but a quiet request gives no completion.
+    /// As [`Outstanding::sent`], but a quiet request gives no completion.
     ///
     /// # Safety
-    /// As for [`Named::sent`].
+    /// As for [`Outstanding::sent`].
     #[inline(always)]
     pub(super) unsafe fn sent_unless_quiet(self, qpn: u32) -> Option<Completion> {
         let Metadata { id, len, operation, flags, .. } = self.metadata();
@@ -319,7 +320,7 @@ impl Named<'_> {
     /// Retires this request as a failure, and any send requests before it as successes.
     ///
     /// # Safety
-    /// As for [`Named::sent`], but the device need only be done with the request.
+    /// As for [`Outstanding::sent`], but the device need only be done with the request.
     pub(super) unsafe fn failed(self, qpn: u32, cause: Cause) -> Completion {
         let Metadata { id, operation, .. } = self.metadata();
         // SAFETY: passed on to the caller.

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, Opcode, Transport, WQEBB_BYTES, wqebbs};
 
-use super::doorbell::Ringing;
-use super::slot::{Held, Metadata, SLOT_BYTES, Slot, SlotFlags, SlotsView};
+use super::doorbell::DoorbellState;
+use super::slot::{Metadata, SLOT_BYTES, Slot, SlotFlags, SlotMemory, SlotsView};
 use super::{
-    Origin, Path, QueueCounters, Reservation, Ringer, SendLimits, SharedState, Via, WorkQueue,
-    WqeTrace, Writer,
+    Path, PdAndMtu, QueueCounters, Reservation, SendBackend, SendLimits, SharedState, Via,
+    WorkQueue, WqeTrace, Writer,
 };
 use crate::error::{Failure, PostError, QpState};
 use crate::hw::Ring;
@@ -60,12 +60,12 @@ pub(crate) struct SendQueue {
     /// The last place in the ring where the largest WQE ends before the ring does.
     pub(super) last_start: usize,
     /// Where the slot of a WQEBB at address 0 would be. A slot is half a WQEBB.
-    slot_origin: *const Slot,
+    slot_base: *const Slot,
     pub(super) state: Arc<SharedState>,
     /// The QP's number, as it lies in the first word of a control segment.
     pub(super) qpn_bits: u64,
     /// That of the destinations that need no more thought. On verbs, none has it.
-    pub(super) direct_origin: Origin,
+    pub(super) direct_pd_and_mtu: PdAndMtu,
     /// Every queue takes one SGE, and these types let a list of one skip the test.
     pub(super) sges: NonZeroUsize,
     pub(super) read_sges: NonZeroUsize,
@@ -75,10 +75,10 @@ pub(crate) struct SendQueue {
     /// On verbs, requests refer to the provider's objects.
     pub(crate) is_verbs: bool,
     pub(super) transport: Transport,
-    pub(super) ringing: Ringing,
+    pub(super) doorbell_state: DoorbellState,
     pub(crate) reservation: Reservation,
     /// That of the destinations that this QP makes.
-    pub(super) origin: Origin,
+    pub(super) pd_and_mtu: PdAndMtu,
     /// The size of the largest WQE.
     pub(super) wqe_bytes: usize,
     /// In a chain, the producer at its start. Otherwise, `signaled_end` is above every sequence number.
@@ -107,7 +107,7 @@ impl SendQueue {
     /// The reservation's queue must have a slot for each WQEBB of `ring`.
     pub(crate) fn new(
         ring: Ring,
-        ringer: Ringer,
+        backend: SendBackend,
         reservation: Reservation,
         limits: SendLimits,
         transport: Transport,
@@ -126,19 +126,19 @@ impl SendQueue {
         );
         let [qpn_bits, _]: [u64; 2] =
             zerocopy::transmute!(CtrlSeg::new(Opcode::NOP, 0, queue.qpn, 0, CtrlFlags::empty(), 0));
-        let is_verbs = matches!(ringer, Ringer::Verbs(_));
+        let is_verbs = matches!(backend, SendBackend::Verbs(_));
         // On verbs, nothing can stand in for the NOP that signals a raw QP's tail.
         let signals_all = reservation.takes_credits || transport == Transport::Ethernet && is_verbs;
-        let mtu = if transport == Transport::Ud { limits.message } else { Origin::DC };
+        let mtu = if transport == Transport::Ud { limits.message } else { PdAndMtu::DC };
         let producer = Producer::at(queue.head(), 0);
         Self {
             producer,
             ring,
             last_start: ring.size() - limits.ring_bytes(1),
-            slot_origin: Self::slot_origin(ring, slots),
+            slot_base: Self::slot_base(ring, slots),
             state: queue.state.clone(),
             qpn_bits,
-            direct_origin: Origin::new(domain, if is_verbs { 0 } else { mtu }),
+            direct_pd_and_mtu: PdAndMtu::new(domain, if is_verbs { 0 } else { mtu }),
             sges: NonZeroUsize::new(limits.sges).unwrap_or(NonZeroUsize::MIN),
             read_sges: NonZeroUsize::new(limits.read_sges).unwrap_or(NonZeroUsize::MIN),
             domain,
@@ -146,8 +146,8 @@ impl SendQueue {
             takes_scatter: queue.takes_scatter(),
             is_verbs,
             transport,
-            ringing: Ringing::new(ringer),
-            origin: Origin::new(domain, mtu),
+            doorbell_state: DoorbellState::new(backend),
+            pd_and_mtu: PdAndMtu::new(domain, mtu),
             wqe_bytes: limits.ds * DS_BYTES,
             chain_start: Producer { signaled_end: u64::MAX, ..producer },
             signal_interval: if signals_all { 1 } else { reservation.depth.div_ceil(2) },
@@ -203,11 +203,11 @@ impl SendQueue {
     #[inline(always)]
     unsafe fn slot_of(&self, block: *const u8) -> &Slot {
         // SAFETY: the queue's reservation keeps one slot for each WQEBB.
-        unsafe { &*self.slot_origin.wrapping_byte_add(block.addr() / (WQEBB_BYTES / SLOT_BYTES)) }
+        unsafe { &*self.slot_base.wrapping_byte_add(block.addr() / (WQEBB_BYTES / SLOT_BYTES)) }
     }
 
     /// `slots` must have one for each WQEBB of `ring`.
-    fn slot_origin(ring: Ring, slots: SlotsView) -> *const Slot {
+    fn slot_base(ring: Ring, slots: SlotsView) -> *const Slot {
         slots.as_ptr().wrapping_byte_sub(ring.block(0).addr() / (WQEBB_BYTES / SLOT_BYTES))
     }
 
@@ -222,17 +222,17 @@ impl SendQueue {
         bytes: usize,
         flags: CtrlFlags,
         metadata: Metadata,
-        held: Held,
+        memory: SlotMemory,
     ) {
         let Producer { seq, offset, quiet_from, .. } = self.producer;
-        let is_quiet =
-            !metadata.flags.contains(SlotFlags::SIGNALED) && !matches!(held, Held::Buffer(_));
+        let is_quiet = !metadata.flags.contains(SlotFlags::SIGNALED)
+            && !matches!(memory, SlotMemory::Buffer(_));
         // SAFETY: this is the poster, and the slot is free since there is room.
         unsafe {
             self.slot_of(start).fill(
                 seq,
                 Metadata { quiet_from: quiet_from as u16, ..metadata },
-                held,
+                memory,
             )
         };
         let producer = &mut self.producer;
@@ -325,7 +325,7 @@ impl SendQueue {
     pub(crate) fn post_hidden_nop(&mut self) -> Result<(), PostError> {
         let Self { ring, producer, .. } = *self;
         let av = [1, 2, 3].map(|ds| ring.load(producer.last.wrapping_add(ds * DS_BYTES)));
-        let path = Path { av, origin: self.origin, mtu: 0 };
+        let path = Path { av, pd_and_mtu: self.pd_and_mtu, mtu: 0 };
         let via = if self.transport == Transport::Dc { Via::Dc(&path) } else { Via::Peer };
         self.writer().via(via).nop().post_hidden()
     }
@@ -363,16 +363,17 @@ impl SendQueue {
         let seq = self.seq();
         self.give_back(seq);
         self.after_umr = None;
-        (self.producer, self.ringing.rung, self.first) = (Producer::at(seq, offset), offset, seq);
+        (self.producer, self.doorbell_state.rung, self.first) =
+            (Producer::at(seq, offset), offset, seq);
         self.queue().set_head(seq);
     }
 
     /// Has the rewound queue flushed, and makes it ready for new requests. Gives the CQ index where
     /// its old CQEs end.
     pub(crate) fn renew(&mut self) -> u64 {
-        let floor = self.reservation.renew();
-        self.slot_origin = Self::slot_origin(self.ring, self.reservation.slots().0);
-        floor
+        let end = self.reservation.renew();
+        self.slot_base = Self::slot_base(self.ring, self.reservation.slots().0);
+        end
     }
 
     pub(crate) fn outstanding(&self) -> usize {
@@ -384,7 +385,7 @@ impl SendQueue {
     }
 
     pub(crate) fn counters(&self) -> QueueCounters {
-        self.reservation.counters(self.seq(), self.ringing.doorbells)
+        self.reservation.counters(self.seq(), self.doorbell_state.doorbells)
     }
 
     /// Leaves out those from before a reset, which may have been overwritten.

@@ -62,22 +62,22 @@ pub(crate) struct Metadata {
 }
 
 /// What a request leaves of its memory, beside [`Metadata`].
-pub(crate) enum Held {
+pub(crate) enum SlotMemory {
     Nothing,
     Buffer(Buffer),
     /// Where the CPU copies data that arrives inside the CQE, for a request of one SGE.
     Target(usize),
 }
 
-impl Held {
+impl SlotMemory {
     #[inline(always)]
     pub(super) fn into_buffer(self) -> Option<Buffer> {
         if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
     }
 }
 
-/// [`Held`] in one word. [`SlotFlags::BUFFER`] tells which it is.
-union HeldWord {
+/// [`SlotMemory`] in one word. [`SlotFlags::BUFFER`] tells which it is.
+union MemoryWord {
     buffer: ManuallyDrop<Option<Buffer>>,
     target: usize,
 }
@@ -90,7 +90,7 @@ union HeldWord {
 pub(crate) struct Slot {
     seq: AtomicU64,
     metadata: UnsafeCell<Metadata>,
-    held: UnsafeCell<HeldWord>,
+    memory: UnsafeCell<MemoryWord>,
 }
 
 // SAFETY: every access to a cell demands that the caller own the slot.
@@ -106,7 +106,7 @@ impl Slot {
         Self {
             seq: Self::FREE.into(),
             metadata: metadata.into(),
-            held: HeldWord { target: 0 }.into(),
+            memory: MemoryWord { target: 0 }.into(),
         }
     }
 
@@ -120,17 +120,19 @@ impl Slot {
     /// The caller must be the poster, and the slot's last request must have been retired. The flags must
     /// lack [`SlotFlags::BUFFER`].
     #[inline(always)]
-    pub(crate) unsafe fn fill(&self, seq: u64, mut metadata: Metadata, held: Held) {
-        if matches!(held, Held::Buffer(_)) {
+    pub(crate) unsafe fn fill(&self, seq: u64, mut metadata: Metadata, memory: SlotMemory) {
+        if matches!(memory, SlotMemory::Buffer(_)) {
             metadata.flags |= SlotFlags::BUFFER;
         }
         // SAFETY: the slot is the caller's. Retiring took its buffer, so there is none to drop.
         unsafe {
             self.metadata.get().write(metadata);
-            match held {
-                Held::Nothing => {}
-                Held::Buffer(buffer) => (*self.held.get()).buffer = ManuallyDrop::new(Some(buffer)),
-                Held::Target(target) => (*self.held.get()).target = target,
+            match memory {
+                SlotMemory::Nothing => {}
+                SlotMemory::Buffer(buffer) => {
+                    (*self.memory.get()).buffer = ManuallyDrop::new(Some(buffer))
+                }
+                SlotMemory::Target(target) => (*self.memory.get()).target = target,
             }
         }
         self.seq.store(seq, Release);
@@ -158,7 +160,7 @@ impl Slot {
         // SAFETY: passed on to the caller, and the flag tells the field.
         unsafe {
             let has_buffer = self.metadata().flags.contains(SlotFlags::BUFFER);
-            has_buffer.then(|| (*(*self.held.get()).buffer).as_mut().unwrap_unchecked())
+            has_buffer.then(|| (*(*self.memory.get()).buffer).as_mut().unwrap_unchecked())
         }
     }
 
@@ -169,16 +171,16 @@ impl Slot {
         // SAFETY: as in `buffer`.
         unsafe {
             self.buffer()?;
-            Some((*(*self.held.get()).buffer).take().unwrap_unchecked())
+            Some((*(*self.memory.get()).buffer).take().unwrap_unchecked())
         }
     }
 
     /// # Safety
-    /// The caller must own the slot, which must have been filled with [`Held::Target`].
+    /// The caller must own the slot, which must have been filled with [`SlotMemory::Target`].
     #[inline(always)]
     pub(crate) unsafe fn target(&self) -> usize {
         // SAFETY: passed on to the caller.
-        unsafe { (*self.held.get()).target }
+        unsafe { (*self.memory.get()).target }
     }
 }
 
@@ -186,7 +188,7 @@ impl Drop for Slot {
     fn drop(&mut self) {
         if self.metadata.get_mut().flags.contains(SlotFlags::BUFFER) {
             // SAFETY: the flag tells the field.
-            unsafe { ManuallyDrop::drop(&mut self.held.get_mut().buffer) };
+            unsafe { ManuallyDrop::drop(&mut self.memory.get_mut().buffer) };
         }
     }
 }

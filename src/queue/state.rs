@@ -19,7 +19,7 @@ struct History {
     /// On verbs, the errno with which the provider refused to post.
     rejection: Option<i32>,
     /// For each direction, the CQ index before which CQEs date from before the last reset.
-    floors: [u64; 2],
+    reset_indexes: [u64; 2],
 }
 
 impl SharedState {
@@ -70,7 +70,7 @@ impl SharedState {
     /// Notes the error CQE at `index`.
     pub(crate) fn observe(&self, direction: Direction, index: u64, failure: Failure) {
         let mut history = lock(&self.history);
-        if index >= history.floors[direction as usize] {
+        if index >= history.reset_indexes[direction as usize] {
             self.fail_locked(&mut history, Some(failure));
         }
     }
@@ -92,10 +92,10 @@ impl SharedState {
         }
     }
 
-    /// Starts over as `Unconnected`, and disregards the CQEs before `floors` from now on.
-    pub(crate) fn restart(&self, floors: [u64; 2]) {
+    /// Starts over as `Unconnected`, and disregards the CQEs before `reset_indexes` from now on.
+    pub(crate) fn restart(&self, reset_indexes: [u64; 2]) {
         let mut history = lock(&self.history);
-        *history = History { floors, ..History::default() };
+        *history = History { reset_indexes, ..History::default() };
         self.state.store(QpState::Unconnected.code(), Ordering::Relaxed);
     }
 }

@@ -4,30 +4,30 @@
 
 use mlx5_hwdefs::{Cqe, CqeOpcode};
 
-use super::retire::Outstanding;
+use super::retire::ShadowRing;
 use super::slot::SLOT_BYTES;
-use super::table::{Entry, Kind};
+use super::table::{CqeKind, QpEntry};
 use super::{Completion, Poller};
 use crate::hw::CqeRef;
 
 /// A success, and the QP that it is of.
 #[derive(Clone, Copy)]
-pub(super) struct Found<'p> {
-    pub(super) entry: &'p Entry,
-    pub(super) kind: Kind,
+pub(super) struct Success<'p> {
+    pub(super) entry: &'p QpEntry,
+    pub(super) kind: CqeKind,
     /// The WQE counter times [`SLOT_BYTES`], plus anything below that or far above.
     pub(super) offset: usize,
     /// It means something only for a receive.
     pub(super) bytes: u32,
 }
 
-impl Found<'_> {
+impl Success<'_> {
     /// # Safety
     /// The success must come from the device.
     #[inline(always)]
     unsafe fn received(
         self,
-        queue: Outstanding<'_>,
+        queue: ShadowRing<'_>,
         is_write: bool,
         cqe: impl Fn() -> Cqe,
     ) -> Option<Completion> {
@@ -59,29 +59,29 @@ impl Poller {
     #[inline(always)]
     pub(super) unsafe fn scatter(
         &self,
-        entry: &Entry,
-        [sq, rq]: [Outstanding<'_>; 2],
+        entry: &QpEntry,
+        [sq, rq]: [ShadowRing<'_>; 2],
         cqe: CqeRef,
     ) -> bool {
         // SAFETY: passed on to the caller.
         let whole = unsafe { cqe.load() };
         let (opcode, counter) = (whole.op_own.opcode(), whole.wqe_counter.get());
         let offset = usize::from(counter) * SLOT_BYTES;
-        let (named, len) = match opcode {
-            CqeOpcode::REQ => match sq.send(offset).map(|named| (named, named.metadata())) {
-                Some((named, request)) if request.operation.fills() => (named, request.len),
+        let (request, len) = match opcode {
+            CqeOpcode::REQ => match sq.send(offset).map(|request| (request, request.metadata())) {
+                Some((request, sent)) if sent.operation.fills() => (request, sent.len),
                 other => return other.is_some(),
             },
             CqeOpcode::RESP_WRITE_IMM => return true,
             _ => match rq.receive(offset).filter(|_| opcode.is_receive() && entry.holds(counter)) {
-                Some(named) => (named, whole.byte_cnt.get()),
+                Some(request) => (request, whole.byte_cnt.get()),
                 None => return false,
             },
         };
         // SAFETY: passed on to the caller. The request is one that the device fills.
         unsafe {
             let data = self.ring.scattered(cqe, whole.op_own.format()).get(..len as usize);
-            data.is_some_and(|data| named.scatter(data))
+            data.is_some_and(|data| request.scatter(data))
         }
     }
 
@@ -93,18 +93,18 @@ impl Poller {
     #[inline(always)]
     pub(super) unsafe fn retire<'p>(
         &self,
-        found: Found<'p>,
+        found: Success<'p>,
         cqe: impl Fn() -> Cqe,
-        queue: impl Fn(&'p Entry, Kind) -> Outstanding<'p>,
+        queue: impl Fn(&'p QpEntry, CqeKind) -> ShadowRing<'p>,
     ) -> Step {
-        let Found { entry, kind, offset, .. } = found;
+        let Success { entry, kind, offset, .. } = found;
         match kind {
             // SAFETY: passed on to the caller.
-            Kind::Received => match unsafe { found.received(queue(entry, kind), false, cqe) } {
+            CqeKind::Received => match unsafe { found.received(queue(entry, kind), false, cqe) } {
                 Some(completion) => Step::Consumed(completion),
                 None => Step::Unresolved,
             },
-            Kind::OtherReceive => {
+            CqeKind::OtherReceive => {
                 let is_write = cqe().op_own.opcode() == CqeOpcode::RESP_WRITE_IMM;
                 // SAFETY: passed on to the caller.
                 let received = unsafe { found.received(queue(entry, kind), is_write, cqe) };
@@ -112,19 +112,21 @@ impl Poller {
                 self.add_credits(u64::from(entry.lacks_credits).wrapping_neg());
                 Step::Consumed(completion)
             }
-            Kind::Sent => {
-                let Some(named) = queue(entry, kind).send(offset) else { return Step::Unresolved };
-                if !named.is_oldest() {
+            CqeKind::Sent => {
+                let Some(request) = queue(entry, kind).send(offset) else {
+                    return Step::Unresolved;
+                };
+                if !request.is_oldest() {
                     // Those before it succeeded, or the device would have written a CQE for them.
-                    if let Some(earlier) = named.earlier() {
+                    if let Some(earlier) = request.earlier() {
                         self.add_credits(earlier.skipped() + 1);
                         // SAFETY: a send queue runs in order, and nothing before this gives a completion.
                         return Step::Earlier(unsafe { earlier.sent(entry.number()) });
                     }
-                    self.add_credits(named.skipped());
+                    self.add_credits(request.skipped());
                 }
                 // SAFETY: as above.
-                match unsafe { named.sent_unless_quiet(entry.number()) } {
+                match unsafe { request.sent_unless_quiet(entry.number()) } {
                     Some(completion) => Step::Consumed(completion),
                     None => Step::Hidden,
                 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use mlx5_hwdefs::{CqeFormat, CqeOpcode, CqeTail, OpOwn, QUEUE_NUMBER_MASK};
 
-use super::retire::{Outstanding, Retirer};
+use super::retire::{PolledQueue, ShadowRing};
 use super::{Carrier, Direction, Role, WorkQueue};
 
 /// The last 8 bytes of a CQE as one big-endian number. From the low bits they are `op_own`, the
@@ -39,7 +39,7 @@ pub(super) mod tail {
 /// The queues of one QP that complete in a CQ. A queue that does not has an empty stand-in.
 #[derive(Clone)]
 #[repr(C, align(64))]
-pub(super) struct Entry {
+pub(super) struct QpEntry {
     /// The [`tail`] of a send CQE of this QP, with a counter of 0. A tail is compared with its owner bit
     /// cleared, and here that is set, so no CQE matches in a set of bits that has it.
     pub(super) expected: u64,
@@ -47,8 +47,8 @@ pub(super) struct Entry {
     send_bits: u64,
     /// The bits in which a plain receive CQE differs by only its opcode.
     recv_bits: u64,
-    pub(super) sq: Retirer,
-    pub(super) rq: Retirer,
+    pub(super) sq: PolledQueue,
+    pub(super) rq: PolledQueue,
     /// What the completion of a receive gives as the QP's number.
     pub(super) qpn: u32,
     pub(super) grh_bytes: u32,
@@ -57,7 +57,7 @@ pub(super) struct Entry {
     pub(super) lacks_credits: bool,
 }
 
-const _: () = assert!(size_of::<Entry>() == 64);
+const _: () = assert!(size_of::<QpEntry>() == 64);
 
 /// SEND and SEND with immediate differ in this bit alone, and take the same path.
 const IMMEDIATE: u64 = tail::opcode(CqeOpcode::RESP_SEND) ^ tail::opcode(CqeOpcode::RESP_SEND_IMM);
@@ -65,14 +65,14 @@ const PLAIN: u64 = tail::QPN | tail::OPCODE | tail::FORMAT;
 
 /// The CQEs that the poll loop retires for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum CqeKind {
     Sent,
     Received,
     /// A WRITE with immediate, or a receive that returns no credit.
     OtherReceive,
 }
 
-impl Kind {
+impl CqeKind {
     /// The kind that takes any success of a direction.
     pub(super) fn any(direction: Direction) -> Self {
         if direction == Direction::Send { Self::Sent } else { Self::OtherReceive }
@@ -90,7 +90,7 @@ impl Kind {
     }
 }
 
-impl Entry {
+impl QpEntry {
     /// Whether a CQE that differs from the expected one by `diff` is a send request's success, and of this
     /// QP, with its data where it belongs.
     #[inline(always)]
@@ -98,37 +98,37 @@ impl Entry {
         diff & self.send_bits == 0
     }
 
-    /// As [`Entry::is_sent`], for [`Kind::Received`].
+    /// As [`QpEntry::is_sent`], for [`CqeKind::Received`].
     #[inline(always)]
     pub(super) fn is_received(&self, diff: u64) -> bool {
         diff & self.recv_bits == tail::opcode(CqeOpcode::RESP_SEND)
     }
 
-    /// Whether a CQE that is neither of those is a [`Kind::OtherReceive`].
+    /// Whether a CQE that is neither of those is a [`CqeKind::OtherReceive`].
     #[inline(always)]
     pub(super) fn is_other_receive(&self, diff: u64) -> bool {
         diff & self.recv_bits & !(tail::opcode(CqeOpcode::RESP_SEND_IMM) | tail::OWNER) == 0
     }
 
     /// The send requests and the receives.
-    pub(super) fn queues(&self) -> [Outstanding<'_>; 2] {
+    pub(super) fn queues(&self) -> [ShadowRing<'_>; 2] {
         [self.sq.outstanding(), self.rq.outstanding()]
     }
 
-    pub(super) fn queue_for(&self, kind: Kind) -> Outstanding<'_> {
-        self.queues()[usize::from(kind != Kind::Sent)]
+    pub(super) fn queue_for(&self, kind: CqeKind) -> ShadowRing<'_> {
+        self.queues()[usize::from(kind != CqeKind::Sent)]
     }
 
-    /// As [`Entry::queues`], through their gates.
+    /// As [`QpEntry::queues`], through their gates.
     #[inline(always)]
-    pub(super) fn gated(&self) -> [Outstanding<'_>; 2] {
-        [Kind::Sent, Kind::Received].map(|kind| self.gated_for(kind))
+    pub(super) fn fast_path(&self) -> [ShadowRing<'_>; 2] {
+        [CqeKind::Sent, CqeKind::Received].map(|kind| self.fast_path_for(kind))
     }
 
     #[inline(always)]
-    pub(super) fn gated_for(&self, kind: Kind) -> Outstanding<'_> {
+    pub(super) fn fast_path_for(&self, kind: CqeKind) -> ShadowRing<'_> {
         // SAFETY: a queue's gate is set before the queue is put in the table.
-        unsafe { if kind == Kind::Sent { &self.sq } else { &self.rq }.gated() }
+        unsafe { if kind == CqeKind::Sent { &self.sq } else { &self.rq }.fast_path() }
     }
 
     /// Whether a receive CQE can have this counter.
@@ -148,26 +148,26 @@ impl Entry {
 }
 
 /// An open-addressed table. QP numbers are mostly consecutive, so their low bits hash well.
-pub(super) struct Table {
-    entries: Box<[Entry]>,
+pub(super) struct QpTable {
+    entries: Box<[QpEntry]>,
     /// The offset of the last entry, in bytes.
     mask: usize,
-    vacant: Entry,
+    vacant: QpEntry,
 }
 
-impl Table {
+impl QpTable {
     /// No QP has this number, which is wider than 24 bits.
     const VACANT: u32 = u32::MAX;
 
     /// So that the CQ of a few QPs never takes another table.
-    pub(super) const FIRST_ROOM: usize = 8;
+    pub(super) const INITIAL_CAPACITY: usize = 8;
 
     /// Makes a table that stays at least half empty with this many QPs. `closed` is the CQ's queue that
     /// has no request.
-    pub(super) fn with_room_for(qps: usize, closed: &Arc<WorkQueue>) -> Self {
+    pub(super) fn with_capacity(qps: usize, closed: &Arc<WorkQueue>) -> Self {
         // SAFETY: the table goes to that CQ's poller, and nothing is ever retired from the queue.
-        let none = unsafe { Retirer::new(closed.clone()) };
-        let mut vacant = Entry {
+        let none = unsafe { PolledQueue::new(closed.clone()) };
+        let mut vacant = QpEntry {
             expected: 0,
             send_bits: PLAIN,
             recv_bits: PLAIN & !IMMEDIATE,
@@ -182,7 +182,7 @@ impl Table {
         let len = (2 * qps.max(1)).next_power_of_two();
         Self {
             entries: vec![vacant.clone(); len].into(),
-            mask: (len - 1) * size_of::<Entry>(),
+            mask: (len - 1) * size_of::<QpEntry>(),
             vacant,
         }
     }
@@ -193,27 +193,28 @@ impl Table {
 
     /// The first place to look for the QP that a [`tail`] names. Another QP may be there.
     #[inline(always)]
-    pub(super) fn first_choice(&self, tail: u64) -> &Entry {
-        let offset = (tail >> (tail::QPN_SHIFT - size_of::<Entry>().ilog2())) as usize & self.mask;
+    pub(super) fn bucket(&self, tail: u64) -> &QpEntry {
+        let offset =
+            (tail >> (tail::QPN_SHIFT - size_of::<QpEntry>().ilog2())) as usize & self.mask;
         // SAFETY: the mask leaves a multiple of an entry's size that is inside the array.
         unsafe { self.at(offset) }
     }
 
     #[inline(always)]
-    pub(super) fn first_choice_of(&self, number: u32) -> &Entry {
-        self.first_choice(u64::from(number) << tail::QPN_SHIFT)
+    pub(super) fn bucket_of(&self, number: u32) -> &QpEntry {
+        self.bucket(u64::from(number) << tail::QPN_SHIFT)
     }
 
     /// # Safety
     /// An entry must start at `offset`.
     #[inline(always)]
-    pub(super) unsafe fn at(&self, offset: usize) -> &Entry {
+    pub(super) unsafe fn at(&self, offset: usize) -> &QpEntry {
         // SAFETY: passed on to the caller.
         unsafe { &*self.entries.as_ptr().byte_add(offset) }
     }
 
     #[inline(always)]
-    pub(super) fn offset_of(&self, entry: &Entry) -> usize {
+    pub(super) fn offset_of(&self, entry: &QpEntry) -> usize {
         std::ptr::from_ref(entry).addr() - self.entries.as_ptr().addr()
     }
 
@@ -228,12 +229,12 @@ impl Table {
     }
 
     #[inline]
-    pub(super) fn get(&self, number: u32) -> Option<&Entry> {
+    pub(super) fn get(&self, number: u32) -> Option<&QpEntry> {
         Some(&self.entries[self.search(number)]).filter(|entry| entry.number() == number)
     }
 
     /// The entry that takes a CQE with this number. The flow tag of a frame may be any number.
-    pub(super) fn find(&self, number: u32, direction: Direction) -> Option<&Entry> {
+    pub(super) fn find(&self, number: u32, direction: Direction) -> Option<&QpEntry> {
         let attached = self
             .get(number)
             .filter(|entry| direction == Direction::Send || !self.is_none(&entry.rq));
@@ -244,7 +245,7 @@ impl Table {
         attached.or_else(frames)
     }
 
-    fn is_none(&self, retirer: &Retirer) -> bool {
+    fn is_none(&self, retirer: &PolledQueue) -> bool {
         std::ptr::eq(retirer.queue(), self.vacant.sq.queue())
     }
 
@@ -262,7 +263,7 @@ impl Table {
         let entry = &mut self.entries[self.search(number)];
         entry.set_number(number);
         // SAFETY: passed on to the caller.
-        let retirer = |queue: &Arc<WorkQueue>| unsafe { Retirer::new(queue.clone()) };
+        let retirer = |queue: &Arc<WorkQueue>| unsafe { PolledQueue::new(queue.clone()) };
         match &queue.role {
             Role::Sq => return entry.sq = retirer(&queue),
             Role::SrqMember(srq) => {
@@ -290,8 +291,10 @@ impl Table {
         let mut place = self.search(Self::number_of(queue));
         let old = std::mem::replace(&mut self.entries[place], self.vacant.clone());
         let rest = match queue.direction() {
-            Direction::Send => Entry { sq: self.vacant.sq.clone(), ..old },
-            Direction::Recv => Entry { expected: old.expected, sq: old.sq, ..self.vacant.clone() },
+            Direction::Send => QpEntry { sq: self.vacant.sq.clone(), ..old },
+            Direction::Recv => {
+                QpEntry { expected: old.expected, sq: old.sq, ..self.vacant.clone() }
+            }
         };
         if !self.is_none(&rest.sq) || !self.is_none(&rest.rq) {
             return self.entries[place] = rest;
@@ -307,7 +310,7 @@ impl Table {
         }
     }
 
-    fn insert(&mut self, entry: Entry) {
+    fn insert(&mut self, entry: QpEntry) {
         let place = self.search(entry.number());
         self.entries[place] = entry;
     }

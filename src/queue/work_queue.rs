@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, 
 use std::sync::{Arc, Mutex};
 
 use super::SharedState;
-use super::slot::{Held, Metadata, Slot, SlotFlags, Slots, SlotsView};
+use super::slot::{Metadata, Slot, SlotFlags, SlotMemory, Slots, SlotsView};
 use crate::error::{Failure, GENERAL, QpState};
 use crate::memory::{Progress, ProtectionDomain, Sge};
 use crate::util::lock;
@@ -54,7 +54,7 @@ struct PosterSide {
 #[repr(align(64))]
 pub(super) struct PollerSide {
     /// Where the poll loop finds the slots: see [`control`](super::control).
-    pub(super) gate: AtomicPtr<WorkQueue>,
+    pub(super) fast_path: AtomicPtr<WorkQueue>,
     pub(super) tail: AtomicU64,
     pub(super) view: Cell<SlotsView>,
     /// The slot of the last request that was retired. The search for the oldest starts after it.
@@ -65,7 +65,7 @@ pub(super) struct PollerSide {
 
 // SAFETY: the pointers are into `slots`.
 unsafe impl Send for PollerSide {}
-// SAFETY: only `Retirer` touches the cells, and all those of one queue belong to one poller.
+// SAFETY: only `PolledQueue` touches the cells, and all those of one queue belong to one poller.
 unsafe impl Sync for PollerSide {}
 
 pub(crate) struct WorkQueue {
@@ -117,7 +117,7 @@ impl WorkQueue {
             _pd: None,
             poster: PosterSide::default(),
             poller: PollerSide {
-                gate: AtomicPtr::default(),
+                fast_path: AtomicPtr::default(),
                 tail: 0.into(),
                 view: slots.view().into(),
                 last: ptr::from_ref(slots.get(usize::MAX)).into(),
@@ -155,8 +155,8 @@ impl WorkQueue {
     }
 
     /// `queue` must live as long as the poller holds this one.
-    pub(super) fn set_gate(&self, queue: &Self) {
-        self.poller.gate.store(ptr::from_ref(queue).cast_mut(), Release);
+    pub(super) fn set_fast_path(&self, queue: &Self) {
+        self.poller.fast_path.store(ptr::from_ref(queue).cast_mut(), Release);
     }
 
     pub(crate) fn direction(&self) -> Direction {
@@ -207,16 +207,16 @@ impl WorkQueue {
         request: u64,
         mut list: impl ExactSizeIterator<Item = (Sge, usize)>,
         flags: &mut SlotFlags,
-    ) -> Held {
+    ) -> SlotMemory {
         if list.len() <= 1 {
-            return Held::Target(list.next().map_or(0, |(_, host)| host));
+            return SlotMemory::Target(list.next().map_or(0, |(_, host)| host));
         }
         for ((sge, host), target) in list.zip(self.targets(request)) {
             target.host.store(host, Relaxed);
             target.len.store(sge.len, Relaxed);
         }
         *flags |= SlotFlags::LIST;
-        Held::Nothing
+        SlotMemory::Nothing
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use std::iter;
 
 use mlx5_hwdefs::{Be32, CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, WQEBB_BYTES};
 
-use super::slot::{Held, Metadata};
+use super::slot::{Metadata, SlotMemory};
 use super::{Path, SendQueue, SlotFlags};
 use crate::error::{Operation, PostError};
 use crate::hw::{Segment, copy_short};
@@ -85,11 +85,11 @@ impl<'q> Writer<'q> {
         wqe.push(zerocopy::transmute!([first | u64::from(index.raw()) | wqe.sq.qpn_bits, 0]));
         if let Via::Datagram(path) | Via::Dc(path) = via {
             path.av.iter().for_each(|&segment| wqe.push(segment));
-            if path.origin != wqe.sq.direct_origin {
+            if path.pd_and_mtu != wqe.sq.direct_pd_and_mtu {
                 cold();
-                if path.origin != wqe.sq.origin {
+                if path.pd_and_mtu != wqe.sq.pd_and_mtu {
                     cold();
-                    wqe.require(path.origin.domain() == wqe.sq.domain, PostError::WrongDomain);
+                    wqe.require(path.pd_and_mtu.domain() == wqe.sq.domain, PostError::WrongDomain);
                     wqe.limit_room();
                 }
                 // Some providers look the address handle up only when the packet leaves.
@@ -330,7 +330,7 @@ impl Wqe<'_> {
 
     /// Ends the control segment, and posts the request or refuses it.
     #[inline(always)]
-    fn commit(mut self, len: u64, data: Data, held: Held) -> Result<(), Refused> {
+    fn commit(mut self, len: u64, data: Data, memory: SlotMemory) -> Result<(), Refused> {
         let slot_flags = data.flags | SlotFlags::from_ctrl(self.flags);
         // A reply that arrives inside a CQE needs a CQE.
         if data.is_hidden || data.fills && self.sq.takes_scatter {
@@ -345,17 +345,17 @@ impl Wqe<'_> {
             || Metadata { id, len: len as u32, operation, flags: slot_flags, quiet_from: 0 };
         if len.cast_signed() > room {
             // SAFETY: the WQE is whole.
-            unsafe { self.sq.commit_staged(start, len, room, metadata(), held) }?;
+            unsafe { self.sq.commit_staged(start, len, room, metadata(), memory) }?;
         } else {
             // SAFETY: the request started below the limit, and its WQE is in the ring.
-            unsafe { self.sq.advance(start, bytes, flags, metadata(), held) };
+            unsafe { self.sq.advance(start, bytes, flags, metadata(), memory) };
         }
         Ok(())
     }
 
     #[inline(always)]
     fn commit_alone(self, len: u64, data: Data) -> Result<(), PostError> {
-        self.commit(len, data, Held::Nothing).map_err(Refused::into_error)
+        self.commit(len, data, SlotMemory::Nothing).map_err(Refused::into_error)
     }
 
     /// Checks a message of `len` inline bytes, after `header` that are in the WQE already.
@@ -431,7 +431,7 @@ impl Wqe<'_> {
         self.commit_alone(0, Data::GATHER)
     }
 
-    /// As [`Wqe::post_segments`]. The next request is fenced, and the [lent](crate::domain::Lent) values
+    /// As [`Wqe::post_segments`]. The next request is fenced, and the [lent](crate::domain::Deferred) values
     /// that the segments name are kept until this one has been retired.
     ///
     /// # Safety
@@ -461,7 +461,11 @@ impl Wqe<'_> {
         if data.header != 0
             && (count > limits.sges_after_header || self.len + count * DS_BYTES > self.sq.wqe_bytes)
         {
-            return self.refuse(self.sq.crowded(self.len, data.header as usize, count));
+            return self.refuse(self.sq.no_room_after_header(
+                self.len,
+                data.header as usize,
+                count,
+            ));
         }
         Ok(())
     }
@@ -491,8 +495,8 @@ impl Wqe<'_> {
             self.admit(len)?;
         }
         data.flags.set(SlotFlags::REGION, borrows);
-        let held = self.sq.queue().set_targets(self.seq(), list, &mut data.flags);
-        self.commit(len, data, held).map_err(Refused::into_error)
+        let memory = self.sq.queue().set_targets(self.seq(), list, &mut data.flags);
+        self.commit(len, data, memory).map_err(Refused::into_error)
     }
 
     /// Posts a list that the device reduces to a message of `len` bytes. The regions behind it are
@@ -546,7 +550,7 @@ impl Wqe<'_> {
             }
             Part::ContentsFrom(skip) => self.push_list(contents(buffer.list().take(count), skip)),
         };
-        self.commit(u64::from(data.header) + bytes, data, Held::Buffer(buffer))
+        self.commit(u64::from(data.header) + bytes, data, SlotMemory::Buffer(buffer))
     }
 
     #[inline(always)]

@@ -13,12 +13,12 @@ use super::{Channel, Context, Mlx5};
 
 /// The time that a provider's extended CQ gives with each completion.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stamps {
+pub(crate) enum Timestamps {
     WallClock,
     Cycles,
 }
 
-impl Stamps {
+impl Timestamps {
     fn wc_flags(self) -> u64 {
         IBV_WC_STANDARD_FLAGS
             | match self {
@@ -32,7 +32,7 @@ impl Stamps {
 #[derive(Clone, Copy)]
 pub(crate) enum CqKind {
     Plain,
-    Stamped(Stamps),
+    Timestamped(Timestamps),
     /// Without `cqe_size` the library chooses.
     Mlx5 {
         mlx5: &'static Mlx5,
@@ -44,8 +44,8 @@ pub(crate) enum CqKind {
 
 pub(crate) struct Cq {
     handle: Handle<ibv_cq>,
-    /// Present if it is to be read with [`Cq::poll_stamped`].
-    pub(crate) stamps: Option<Stamps>,
+    /// Present if it is to be read with [`Cq::poll_timestamped`].
+    pub(crate) stamps: Option<Timestamps>,
     _channel: Option<Arc<Channel>>,
     pub(crate) context: Arc<Context>,
 }
@@ -75,7 +75,7 @@ impl Cq {
                     attr.channel,
                     0,
                 ),
-                CqKind::Stamped(stamps) => {
+                CqKind::Timestamped(stamps) => {
                     let create = context.extension().and_then(|extension| extension.create_cq_ex);
                     attr.wc_flags = stamps.wc_flags();
                     create.ok_or_else(unsupported)?(raw, &mut attr).cast()
@@ -90,14 +90,14 @@ impl Cq {
                         dv.cqe_comp_res_format = MLX5DV_CQE_RES_FORMAT_HASH;
                     }
                     if cycles {
-                        attr.wc_flags = Stamps::Cycles.wc_flags();
+                        attr.wc_flags = Timestamps::Cycles.wc_flags();
                     }
                     (mlx5.mlx5dv_create_cq)(raw, &mut attr, &mut dv).cast()
                 }
             };
             Handle::own(cq, verbs.ibv_destroy_cq)
         }?;
-        let stamps = if let CqKind::Stamped(stamps) = kind { Some(stamps) } else { None };
+        let stamps = if let CqKind::Timestamped(stamps) = kind { Some(stamps) } else { None };
         Ok(Self { handle, stamps, _channel: channel, context })
     }
 
@@ -153,7 +153,7 @@ impl Cq {
     }
 
     /// As [`Cq::poll`], through the extended interface, and with the time of each completion.
-    pub(crate) fn poll_stamped<'a>(
+    pub(crate) fn poll_timestamped<'a>(
         &self,
         completions: &'a mut [ibv_wc],
         times: &mut [u64],
@@ -196,7 +196,7 @@ impl Cq {
 
 /// # Safety
 /// `cq` must be an extended CQ that was made with `stamps`, and be at a completion.
-unsafe fn current(cq: *mut ibv_cq_ex, stamps: Stamps) -> (ibv_wc, u64) {
+unsafe fn current(cq: *mut ibv_cq_ex, stamps: Timestamps) -> (ibv_wc, u64) {
     // SAFETY: passed on to the caller. Only the fields that the completion has are read.
     unsafe {
         macro_rules! read {
@@ -216,8 +216,8 @@ unsafe fn current(cq: *mut ibv_cq_ex, stamps: Stamps) -> (ibv_wc, u64) {
             (wc.sl, wc.dlid_path_bits) = (read!(read_sl), read!(read_dlid_path_bits));
         }
         match stamps {
-            Stamps::WallClock => (wc, read!(read_completion_wallclock_ns)),
-            Stamps::Cycles => (wc, read!(read_completion_ts)),
+            Timestamps::WallClock => (wc, read!(read_completion_wallclock_ns)),
+            Timestamps::Cycles => (wc, read!(read_completion_ts)),
         }
     }
 }

@@ -31,7 +31,7 @@ mod verbs_ex;
 #[cfg(feature = "rdmacm")]
 pub(crate) use cm_id::{CmEvent, CmId};
 pub(crate) use context::{Channel, Context, DeviceList, RawEvent};
-pub(crate) use cq::{Cq, CqKind, Stamps};
+pub(crate) use cq::{Cq, CqKind, Timestamps};
 pub(crate) use domain::{Ah, Mr, Pd, ThreadDomain};
 pub(crate) use flow::{Flow, FlowSpecs};
 pub(crate) use key::KeyHandle;

@@ -6,7 +6,7 @@ use std::sync::Weak;
 
 use super::Dice;
 use crate::hw::{self, DoorbellRecord, Ring};
-use crate::memory::buffer::Cut;
+use crate::memory::buffer::BufferLayout;
 use crate::memory::{Buffer, DomainId, Registration, Sge};
 
 const LINE: usize = 64;
@@ -81,8 +81,8 @@ pub(super) fn buffers(dice: &mut Dice, count: usize, domain: DomainId) -> Option
         let (headroom, capacity) = (dice.noise() as usize % 3, dice.pick(&[64, 8, 24, 7, 100]));
         let key = dice.noise() as u32 | 1;
         let memory = Registration::unregistered(vec![0; headroom + capacity].into(), key);
-        let cut = Cut { offset: 0, stride: headroom + capacity, headroom, capacity };
-        let mut buffer = cut.apply(memory, domain, Weak::new()).remove(0);
+        let cut = BufferLayout { offset: 0, stride: headroom + capacity, headroom, capacity };
+        let mut buffer = cut.split(memory, domain, Weak::new()).remove(0);
         let len = dice.noise() as usize % (capacity + 1);
         buffer.extend_from_slice(&dice.bytes(len)).unwrap();
         Buffer::join(list, Some(buffer))

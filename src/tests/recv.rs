@@ -12,7 +12,7 @@ use super::world::Owner;
 use super::{Dice, plain};
 use crate::error::{Operation, PostError};
 use crate::memory::{Buffer, DomainId, Refused, Sge};
-use crate::queue::{Publisher, RecvLayout, RecvQueue, Reservation, Role, WorkQueue};
+use crate::queue::{RecvBackend, RecvLayout, RecvQueue, Reservation, Role, WorkQueue};
 
 #[derive(Clone, Copy)]
 pub(super) struct RecvShape {
@@ -82,8 +82,8 @@ impl Receiver {
         let entries = (depth as usize + usize::from(linked)).next_power_of_two();
         let (ring, record) = (Plain::new(entries * stride, 0xa5), Plain::new(8, 0));
         // SAFETY: the memory is kept beside the queue, and dropped after it.
-        let (view, publisher) =
-            unsafe { (ring.ring(), Publisher::Direct(record.record(DBREC_RECV))) };
+        let (view, backend) =
+            unsafe { (ring.ring(), RecvBackend::Direct(record.record(DBREC_RECV))) };
         let (layout, domain) =
             (RecvLayout { ring: view, stride, linked, sges }, DomainId::unique());
 
@@ -99,7 +99,7 @@ impl Receiver {
         let reservation = Reservation::open(&cq.shared, shared, depth).ok().map(Arc::new);
         let queue = books.open(depth.into(), linked, position);
         assert_eq!(reservation.is_some(), queue.is_some());
-        let mut driver = RecvQueue::new(layout, reservation?, publisher, domain);
+        let mut driver = RecvQueue::new(layout, reservation?, backend, domain);
         driver.start_at(counter);
         Some(Self {
             driver,

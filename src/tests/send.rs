@@ -17,7 +17,7 @@ use crate::error::{Operation, PostError, QpState};
 use crate::hw::{Half, Register, Threads};
 use crate::memory::{Buffer, DomainId, Refused};
 use crate::queue::{
-    Doorbell, Reservation, Ringer, Role, SendLimits, SendQueue, WorkQueue, WqeTrace, Writer,
+    Doorbell, Reservation, Role, SendBackend, SendLimits, SendQueue, WorkQueue, WqeTrace, Writer,
 };
 
 const HALF_BYTES: usize = 256;
@@ -172,9 +172,9 @@ impl Sender {
             let register = Register::new(register.ptr(), usize::from(shape.blueflame) * HALF_BYTES);
             (ring.ring(), Doorbell { record: record.record(DBREC_SEND), register })
         };
-        let (domain, ringer) = (DomainId::unique(), Ringer::Direct(doorbell));
+        let (domain, backend) = (DomainId::unique(), SendBackend::Direct(doorbell));
         let mut driver =
-            SendQueue::new(view, ringer, reservation?, limits, shape.transport, domain);
+            SendQueue::new(view, backend, reservation?, limits, shape.transport, domain);
         driver.restart_at(usize::from(counter) * WQEBB_BYTES);
         assert_eq!(driver.has_blueflame(), shape.blueflame);
         let (sink, traces) = mpsc::channel();

@@ -41,12 +41,12 @@ pub(super) fn run(Manager { qp, members, pending, .. }: &mut Manager) {
 pub(super) struct Calcs {
     /// One for each request that can be outstanding.
     results: Region<Shared>,
-    held: VecDeque<Held>,
+    held: VecDeque<SlotMemory>,
     /// Where the CPU finds the operands of those, in order.
     operands: VecDeque<usize>,
 }
 
-struct Held {
+struct SlotMemory {
     seq: u64,
     opmod: CalcOpmod,
     operands: usize,
@@ -82,11 +82,11 @@ impl Calcs {
     ) {
         let before = self.operands.len();
         self.operands.extend(operands);
-        self.held.push_back(Held { seq, opmod, operands: self.operands.len() - before });
+        self.held.push_back(SlotMemory { seq, opmod, operands: self.operands.len() - before });
     }
 
     fn reduce_until(&mut self, qp: &QueuePair<Rc>, end: u64) {
-        while let Some(&Held { seq, opmod, operands }) = self.held.front()
+        while let Some(&SlotMemory { seq, opmod, operands }) = self.held.front()
             && seq < end
         {
             self.held.pop_front();

@@ -76,7 +76,7 @@ impl AttachedQp {
     /// Takes it to RTS, with the timers that an RC QP has by default.
     pub(super) fn connect(&self, egress: &Egress, peer: &Address, info: &DeviceInfo) -> Result<()> {
         let attr = ibv_qp_attr {
-            ah_attr: egress.towards(peer)?,
+            ah_attr: egress.ah_attr(peer)?,
             path_mtu: egress.mtu.min(peer.mtu()).code(),
             dest_qp_num: peer.qpn(),
             rq_psn: peer.psn(),

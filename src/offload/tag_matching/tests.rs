@@ -12,7 +12,7 @@ use super::list::List;
 use super::matching::{Matching, Outcome};
 use super::queues::Entry;
 use super::{Peer, Received, TagEvent};
-use crate::memory::buffer::Cut;
+use crate::memory::buffer::BufferLayout;
 use crate::memory::{Buffer, DomainId, Registration};
 
 const TAGS: u16 = 3;
@@ -74,7 +74,7 @@ proptest! {
         noise in any::<[u8; 64]>(),
     ) {
         let memory = Registration::unregistered(vec![0; 16 * 64].into(), 1);
-        let mut ours = Cut::plain(48, 64).apply(memory, DomainId::unique(), Weak::new());
+        let mut ours = BufferLayout::plain(48, 64).split(memory, DomainId::unique(), Weak::new());
         let addresses = |buffers: &[Buffer]| {
             buffers.iter().map(|buffer| buffer.room().addr).collect::<BTreeSet<_>>()
         };

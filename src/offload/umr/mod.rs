@@ -13,7 +13,7 @@ pub use requests::Change;
 
 use crate::device::Feature;
 use crate::error::{PostError, Result, at_most};
-use crate::memory::{DomainId, Lent, ProtectionDomain, RemoteRegion, Sink, Slice};
+use crate::memory::{Deferred, DomainId, ProtectionDomain, RemoteRegion, Sink, Slice};
 use crate::qp::MAX_PIECES;
 use crate::sys::KeyHandle;
 
@@ -37,7 +37,7 @@ struct Key {
     /// Whether the start address in the device may be other than 0.
     was_aliased: bool,
     domain: DomainId,
-    mappings: Lent<Mappings>,
+    mappings: Deferred<Mappings>,
 }
 
 impl Key {
@@ -48,7 +48,7 @@ impl Key {
             is_writable: false,
             was_aliased: false,
             domain: pd.id(),
-            mappings: pd.lend(Mappings::new(handle)),
+            mappings: pd.defer_drop(Mappings::new(handle)),
         })
     }
 }

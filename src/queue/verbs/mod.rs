@@ -22,14 +22,14 @@ use crate::error::{Error, ErrorKind};
 
 pub(crate) use offloads::bind_objects;
 pub(crate) use poll::VerbsCq;
-pub(super) use poll::{Fetched, as_cqe, decode, receive_cqe};
-pub(crate) use reader::{Reader, address_vector};
+pub(super) use poll::{WcBatch, as_cqe, decode, receive_cqe};
+pub(crate) use reader::{WqeReader, address_vector};
 pub(crate) use recv::RecvTranslator;
 pub(super) use recv::write_receive;
 pub(crate) use send::SendTranslator;
 
 /// The most work requests in one call. A longer batch takes several.
-const CHAIN: usize = 64;
+const MAX_LIST: usize = 64;
 
 /// The provider took only the requests before `seq`.
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +62,7 @@ impl WrId {
         if self.0 < Self::RECEIVE { Direction::Send } else { Direction::Recv }
     }
 
-    /// As [`Found::offset`](super::success::Found::offset).
+    /// As [`Success::offset`](super::success::Success::offset).
     #[inline(always)]
     fn offset(self) -> usize {
         (self.0 >> (Self::COUNTER_SHIFT - SLOT_BYTES.ilog2())) as usize

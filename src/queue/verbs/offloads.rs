@@ -4,7 +4,7 @@ use std::{array, ptr};
 
 use mlx5_hwdefs::{ChecksumFlags, CtrlSeg, EthSeg, KlmSeg, MkeyAccess, MkeyContextSeg, Umr};
 
-use super::Reader;
+use super::WqeReader;
 use crate::hw::Segment;
 use crate::memory::Registration;
 use crate::sys::KeyHandle;
@@ -18,7 +18,7 @@ pub(crate) fn bind_objects(window: &KeyHandle, region: &Registration) -> Segment
     ])
 }
 
-impl Reader {
+impl WqeReader {
     /// Fills in a bind or an invalidation, and gives its opcode.
     ///
     /// # Safety

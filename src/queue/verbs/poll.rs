@@ -10,10 +10,10 @@ use mlx5_hwdefs::{
     Syndrome,
 };
 
-use super::{CHAIN, WrId};
+use super::{MAX_LIST, WrId};
 use crate::error::GENERAL;
-use crate::queue::success::{Found, Step};
-use crate::queue::table::{Entry, Kind, Table};
+use crate::queue::success::{Step, Success};
+use crate::queue::table::{CqeKind, QpEntry, QpTable};
 use crate::queue::{Direction, Poller};
 use crate::sys::Cq;
 use crate::sys::verbs::*;
@@ -58,7 +58,7 @@ impl VerbsCq {
     fn take(&self, wcs: &mut [ibv_wc], stamps: &mut [u64]) -> usize {
         self.count(match self.cq.stamps {
             None => self.cq.poll(wcs),
-            Some(_) => self.cq.poll_stamped(wcs, stamps).map(<[_]>::len),
+            Some(_) => self.cq.poll_timestamped(wcs, stamps).map(<[_]>::len),
         })
     }
 
@@ -84,13 +84,13 @@ impl VerbsCq {
             return self.taken.load(Relaxed);
         }
         self.mark_busy();
-        let (mut wcs, mut stamps) = ([ibv_wc::default(); CHAIN], [0; CHAIN]);
+        let (mut wcs, mut stamps) = ([ibv_wc::default(); MAX_LIST], [0; MAX_LIST]);
         let mut collected = lock(&self.collected);
         // Bounded, in case other queues never stop completing.
-        for _ in 0..=self.cq.entries() as usize / CHAIN {
+        for _ in 0..=self.cq.entries() as usize / MAX_LIST {
             let count = self.take(&mut wcs, &mut stamps);
             collected.extend(wcs.into_iter().zip(stamps).take(count));
-            if count < CHAIN {
+            if count < MAX_LIST {
                 break;
             }
         }
@@ -120,24 +120,30 @@ impl VerbsCq {
 
 /// The work completions that the poller took last. One is named by how many are `left` from it to the end.
 #[repr(C)]
-pub(crate) struct Fetched {
-    wcs: [ibv_wc; CHAIN],
+pub(crate) struct WcBatch {
+    wcs: [ibv_wc; MAX_LIST],
     cq: Arc<VerbsCq>,
     len: usize,
     /// The number that was asked for.
     room: usize,
-    stamps: [u64; CHAIN],
+    stamps: [u64; MAX_LIST],
 }
 
-impl Fetched {
+impl WcBatch {
     pub(crate) fn new(cq: Arc<VerbsCq>) -> Box<Self> {
-        Box::new(Self { cq, len: 0, room: 0, wcs: [ibv_wc::default(); CHAIN], stamps: [0; CHAIN] })
+        Box::new(Self {
+            cq,
+            len: 0,
+            room: 0,
+            wcs: [ibv_wc::default(); MAX_LIST],
+            stamps: [0; MAX_LIST],
+        })
     }
 
     /// Takes up to `wanted` in place of the last, and gives their number.
     #[inline(always)]
     pub(crate) fn fill(&mut self, wanted: usize) -> usize {
-        let (cq, wcs) = (&*self.cq, &mut self.wcs[..wanted.min(CHAIN)]);
+        let (cq, wcs) = (&*self.cq, &mut self.wcs[..wanted.min(MAX_LIST)]);
         cq.mark_busy();
         let count = match cq.is_plain.load(Relaxed) {
             true => cq.count(cq.cq.poll(wcs)),
@@ -151,7 +157,7 @@ impl Fetched {
     }
 
     #[inline(always)]
-    pub(crate) fn fell_short(&self) -> bool {
+    pub(crate) fn was_short(&self) -> bool {
         self.len < self.room
     }
 
@@ -176,14 +182,14 @@ impl Fetched {
 
 /// Decodes a success of a QP that is at its first choice in the table.
 #[inline(always)]
-pub(in crate::queue) fn decode<'t>(table: &'t Table, wc: &ibv_wc) -> Option<Found<'t>> {
-    let entry = table.first_choice_of(wc.qp_num);
+pub(in crate::queue) fn decode<'t>(table: &'t QpTable, wc: &ibv_wc) -> Option<Success<'t>> {
+    let entry = table.bucket_of(wc.qp_num);
     if entry.number() != wc.qp_num {
         return None;
     }
     let kind = match wc.status {
-        IBV_WC_SUCCESS if wc.opcode == IBV_WC_RECV && !entry.lacks_credits => Kind::Received,
-        IBV_WC_SUCCESS => Kind::any(WrId(wc.wr_id).direction()),
+        IBV_WC_SUCCESS if wc.opcode == IBV_WC_RECV && !entry.lacks_credits => CqeKind::Received,
+        IBV_WC_SUCCESS => CqeKind::any(WrId(wc.wr_id).direction()),
         _ => return None,
     };
     Some(found(entry, kind, wc))
@@ -194,7 +200,7 @@ impl Poller {
         let id = WrId(wc.wr_id);
         match self.table.find(wc.qp_num, id.direction()) {
             Some(entry) if wc.status == IBV_WC_SUCCESS => {
-                self.succeeded(found(entry, Kind::any(id.direction()), wc), &receive_cqe(wc))
+                self.succeeded(found(entry, CqeKind::any(id.direction()), wc), &receive_cqe(wc))
             }
             Some(entry) => self.failed(
                 entry,
@@ -208,8 +214,8 @@ impl Poller {
 }
 
 #[inline(always)]
-fn found<'t>(entry: &'t Entry, kind: Kind, wc: &ibv_wc) -> Found<'t> {
-    Found { entry, kind, offset: WrId(wc.wr_id).offset(), bytes: wc.byte_len }
+fn found<'t>(entry: &'t QpEntry, kind: CqeKind, wc: &ibv_wc) -> Success<'t> {
+    Success { entry, kind, offset: WrId(wc.wr_id).offset(), bytes: wc.byte_len }
 }
 
 /// What a [`Completion`](crate::Completion) keeps of a receive. The compiler drops what no caller reads.

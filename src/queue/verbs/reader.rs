@@ -33,7 +33,7 @@ pub(crate) fn address_vector(ah: &Ah, peer: &Address) -> AddressVector {
     AddressVector { rgid, ..AddressVector::default() }
 }
 
-pub(crate) struct Reader {
+pub(crate) struct WqeReader {
     pub(crate) ring: Ring,
     /// The ring, and after it room for the wrapped part of one WQE.
     pub(super) memory: Registration,
@@ -41,10 +41,10 @@ pub(crate) struct Reader {
     device_inline: usize,
     /// For each opcode of a SEND, WRITE or READ, that of verbs and the offset of the data. For the others,
     /// an offset of 0.
-    forms: [(u8, u8); 256],
+    opcodes: [(u8, u8); 256],
     is_ethernet: bool,
     /// On UD: a handle for the datagrams that stand in for NOPs.
-    nowhere: Option<Ah>,
+    nop_ah: Option<Ah>,
 }
 
 /// The verbs flags for each flags byte.
@@ -62,14 +62,14 @@ const SEND_FLAGS: [u8; 256] = {
     table
 };
 
-impl Reader {
+impl WqeReader {
     /// Makes a ring of at least `bytes`, which lives as long as the result.
     pub(crate) fn new(
         pd: &ProtectionDomain,
         bytes: usize,
         device_inline: u32,
         transport: Transport,
-        nowhere: Option<Ah>,
+        nop_ah: Option<Ah>,
     ) -> Result<Self> {
         let size = bytes.next_power_of_two();
         let memory = Memory::zeroed(size + MAX_DS * DS_BYTES)?;
@@ -78,8 +78,8 @@ impl Reader {
         let ring = unsafe { Ring::new(memory.ptr(), size) }.expect("fresh pages are aligned");
         let (device_inline, is_ethernet) =
             (MAX_INLINE.min(device_inline as usize), transport == Transport::Ethernet);
-        let (mut forms, send_ds) =
-            ([(0, 0); 256], if nowhere.is_some() { 4 } else { u8::from(!is_ethernet) });
+        let (mut opcodes, send_ds) =
+            ([(0, 0); 256], if nop_ah.is_some() { 4 } else { u8::from(!is_ethernet) });
         for (ours, theirs, ds) in [
             (Opcode::SEND, IBV_WR_SEND, send_ds),
             (Opcode::SEND_IMM, IBV_WR_SEND_WITH_IMM, send_ds),
@@ -87,18 +87,22 @@ impl Reader {
             (Opcode::RDMA_WRITE_IMM, IBV_WR_RDMA_WRITE_WITH_IMM, 2),
             (Opcode::RDMA_READ, IBV_WR_RDMA_READ, 2),
         ] {
-            forms[usize::from(ours.0)] = (theirs as u8, ds * DS_BYTES as u8);
+            opcodes[usize::from(ours.0)] = (theirs as u8, ds * DS_BYTES as u8);
         }
-        Ok(Self { ring, memory, device_inline, forms, is_ethernet, nowhere })
+        Ok(Self { ring, memory, device_inline, opcodes, is_ethernet, nop_ah })
     }
 
     /// Reads a WQE from `offset` on into each request of a chain, and gives the offset after the last.
     ///
     /// # Safety
-    /// The builder must have written the WQEs, [`Reader::unwrap`] must have seen them, and the requests'
+    /// The builder must have written the WQEs, [`WqeReader::unwrap`] must have seen them, and the requests'
     /// lists must have room for them.
     #[inline(never)]
-    pub(super) unsafe fn read_chain(&self, mut offset: usize, mut next: *mut ibv_send_wr) -> usize {
+    pub(super) unsafe fn read_requests(
+        &self,
+        mut offset: usize,
+        mut next: *mut ibv_send_wr,
+    ) -> usize {
         // SAFETY: passed on to the caller.
         while let Some(request) = unsafe { next.as_mut() } {
             // SAFETY: as above.
@@ -111,7 +115,7 @@ impl Reader {
     /// Reads the WQE at `start` in the ring, and gives its bytes.
     ///
     /// # Safety
-    /// As for [`Reader::read_chain`].
+    /// As for [`WqeReader::read_requests`].
     #[inline(always)]
     unsafe fn read(&self, start: *const u8, request: &mut ibv_send_wr) -> usize {
         // SAFETY: a block of the ring is four initialised segments, which nothing writes now.
@@ -119,7 +123,7 @@ impl Reader {
         let ctrl = CtrlSeg::from_bytes(first[0]);
         (request.wr_id, request.imm_data) = (WrId::send(ctrl).0, ctrl.imm.raw());
         request.send_flags = SEND_FLAGS[usize::from(ctrl.flags.bits())].into();
-        let (opcode, data_offset) = self.forms[usize::from(ctrl.opcode().0)];
+        let (opcode, data_offset) = self.opcodes[usize::from(ctrl.opcode().0)];
         let len = ctrl.ds() * DS_BYTES;
         // SAFETY: the WQE lies in one piece, and the caller vouches for the rest.
         unsafe {
@@ -129,7 +133,7 @@ impl Reader {
                 return len;
             }
             request.opcode = opcode.into();
-            if self.nowhere.is_some() {
+            if self.nop_ah.is_some() {
                 request.wr.ud = ptr::from_ref(&first[3]).cast::<UdTarget>().read();
             } else {
                 // A SEND has no target, and its provider does not look.
@@ -190,7 +194,7 @@ impl Reader {
     /// Fills in a request that is no SEND, WRITE or READ.
     ///
     /// # Safety
-    /// As for [`Reader::read`].
+    /// As for [`WqeReader::read`].
     #[inline(never)]
     unsafe fn read_other(&self, wqe: &[Segment], request: &mut ibv_send_wr) {
         let ds;
@@ -217,11 +221,11 @@ impl Reader {
 
     /// Verbs has no NOP. An empty write has its key ignored, and QP 0 takes no datagram. Gives the opcode.
     fn nop(&self, request: &mut ibv_send_wr) -> u32 {
-        let Some(nowhere) = &self.nowhere else {
+        let Some(nop_ah) = &self.nop_ah else {
             request.wr.rdma = RdmaTarget { remote_addr: 0, rkey: 0 };
             return IBV_WR_RDMA_WRITE;
         };
-        request.wr.ud = UdTarget { ah: nowhere.as_ptr(), remote_qpn: 0, remote_qkey: 0 };
+        request.wr.ud = UdTarget { ah: nop_ah.as_ptr(), remote_qpn: 0, remote_qkey: 0 };
         IBV_WR_SEND
     }
 

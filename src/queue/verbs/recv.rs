@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
-use super::{CHAIN, Rejected, WrId, unsupported};
+use super::{MAX_LIST, Rejected, WrId, unsupported};
 use crate::error::Result;
 use crate::hw::{Ring, Segment};
 use crate::memory::{Memory, Sge};
 use crate::queue::entries::Entries;
-use crate::queue::{Publisher, RecvLayout};
+use crate::queue::{RecvBackend, RecvLayout};
 use crate::sys::verbs::*;
 use crate::sys::{Qp, Srq};
 use crate::util::lock;
@@ -34,7 +34,7 @@ impl RecvTranslator {
         qp: &Arc<Qp>,
         depth: usize,
         sges: usize,
-    ) -> Result<(RecvLayout, Publisher)> {
+    ) -> Result<(RecvLayout, RecvBackend)> {
         let post = qp
             .spec
             .pd
@@ -49,7 +49,7 @@ impl RecvTranslator {
         srq: &Arc<Srq>,
         depth: usize,
         sges: usize,
-    ) -> Result<(RecvLayout, Publisher)> {
+    ) -> Result<(RecvLayout, RecvBackend)> {
         let post = srq
             .pd
             .context
@@ -59,7 +59,7 @@ impl RecvTranslator {
         Self::with_ring(Target::Srq(srq.clone(), post), depth + 1, sges)
     }
 
-    fn with_ring(target: Target, entries: usize, sges: usize) -> Result<(RecvLayout, Publisher)> {
+    fn with_ring(target: Target, entries: usize, sges: usize) -> Result<(RecvLayout, RecvBackend)> {
         let linked = matches!(target, Target::Srq(..));
         let (entries, stride) = (
             entries.next_power_of_two(),
@@ -80,7 +80,7 @@ impl RecvTranslator {
             unsafe { ring.at(entry * stride).cast::<ibv_recv_wr>().write(request) };
         }
         let translator = Self { target, stopped: None, _ring: memory };
-        Ok((RecvLayout { ring, stride, linked, sges }, Publisher::Verbs(Box::new(translator))))
+        Ok((RecvLayout { ring, stride, linked, sges }, RecvBackend::Verbs(Box::new(translator))))
     }
 
     /// Posts the entries of the receives `new`.
@@ -93,7 +93,7 @@ impl RecvTranslator {
         let stopped = self.stopped.as_deref().map(lock);
         let at = |seq| request(entries.list(entries.of(seq)));
         while !new.is_empty() && stopped.as_deref() != Some(&true) {
-            let chain = new.start..new.end.min(new.start + CHAIN as u64);
+            let chain = new.start..new.end.min(new.start + MAX_LIST as u64);
             let (first, last, mut bad) = (at(chain.start), at(chain.end - 1), ptr::null_mut());
             // SAFETY: the requests are linked in order, the queue is live, and whoever pushed the entries
             // vouched for their memory.

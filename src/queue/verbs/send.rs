@@ -4,13 +4,13 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
-use super::{CHAIN, Reader, Rejected, unsupported};
+use super::{MAX_LIST, Rejected, WqeReader, unsupported};
 use crate::error::Result;
 use crate::sys::Qp;
 use crate::sys::verbs::*;
 
 pub(crate) struct SendTranslator {
-    reader: Reader,
+    reader: WqeReader,
     /// They are linked in order once and for all, so that the last few are a chain as they stand.
     requests: Vec<ibv_send_wr>,
     _lists: Vec<ibv_sge>,
@@ -24,10 +24,10 @@ unsafe impl Send for SendTranslator {}
 impl SendTranslator {
     /// `depth` is the most requests in one call, and `sges` the longest list in a WQE, not counting
     /// an inline header.
-    pub(crate) fn new(qp: &Arc<Qp>, reader: Reader, depth: usize, sges: usize) -> Result<Self> {
+    pub(crate) fn new(qp: &Arc<Qp>, reader: WqeReader, depth: usize, sges: usize) -> Result<Self> {
         let operations = qp.spec.pd.context.operations();
         let post = operations.post_send.ok_or_else(|| unsupported("ibv_post_send"))?;
-        let (len, sges) = (depth.clamp(1, CHAIN), sges + 1);
+        let (len, sges) = (depth.clamp(1, MAX_LIST), sges + 1);
         let mut requests = Vec::<ibv_send_wr>::with_capacity(len);
         let mut lists = vec![ibv_sge::default(); len * sges];
         for nth in 1..=len {
@@ -51,7 +51,7 @@ impl SendTranslator {
             // SAFETY: each request has room for the longest list. The QP is live, and whoever posted the
             // WQEs vouched for their memory.
             let errno = unsafe {
-                offset = self.reader.read_chain(offset, first);
+                offset = self.reader.read_requests(offset, first);
                 (self.post)(self.qp.as_ptr(), first, &mut bad)
             };
             if errno != 0 {

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use super::*;
 use crate::error::PostError;
+use crate::memory::buffer::BufferLayout;
 use crate::memory::{Progress, Registration};
-use crate::memory::buffer::Cut;
 use crate::queue::{Checksums, CqSpace, Reservation, Role, WorkQueue};
 use crate::sys::os::Notifier;
 
@@ -154,7 +154,7 @@ fn qps_that_come_and_go_do_not_grow_the_table() {
         world.add(qpn, 0);
         world.destroy(qpn);
         world.poll_all(&mut poller);
-        poller.table_room()
+        poller.table_capacity()
     };
     let room = room_after_a_visit(QPN + 1);
     assert!((QPN + 2..QPN + 50).all(|qpn| room_after_a_visit(qpn) == room));
@@ -168,7 +168,7 @@ fn many_qps_with_colliding_numbers_share_a_cq() {
         world.add(qpn, 0);
         world.complete(qpns[count / 2]);
         world.poll_all(&mut poller);
-        assert!((count..=(8 * count)).contains(&poller.table_room()));
+        assert!((count..=(8 * count)).contains(&poller.table_capacity()));
     }
     for (&gone, &qpn) in qpns.iter().zip(&qpns[1..]) {
         world.destroy(gone);
@@ -284,7 +284,7 @@ fn buffers_that_no_poll_gave_back_are_freed_with_their_queue() {
     let (mut world, poller) = world(cq_shape());
     let (strays, domain) = (Arc::new(Mutex::default()), world.sender().domain);
     let memory = Registration::unregistered(vec![0; 16].into(), 1);
-    for buffer in Cut::plain(8, 8).apply(memory, domain, Arc::downgrade(&strays)) {
+    for buffer in BufferLayout::plain(8, 8).split(memory, domain, Arc::downgrade(&strays)) {
         world.sender().writer().send().buffer(buffer).unwrap();
     }
     drop(poller);

@@ -10,7 +10,7 @@ use super::*;
 use crate::error::PostError;
 use crate::memory::{self, DomainId, Progress, Sge, Sink, Slice};
 use crate::qp::Ethernet;
-use crate::queue::{OffloadLimits, Origin, Path, SendLimits, Via, Writer};
+use crate::queue::{OffloadLimits, Path, PdAndMtu, SendLimits, Via, Writer};
 use crate::tests::plain;
 use crate::tests::plain::Plain;
 use crate::tests::request::Form;
@@ -119,7 +119,7 @@ fn a_datagram_fits_both_its_path_and_its_qp() {
     let (mut world, _poller) = world_of(Transport::Ud);
     let own = world.sender().domain;
     let send = |world: &mut World, domain, made_at, mtu, len| {
-        let path = Path { av: AV, origin: Origin::new(domain, made_at), mtu };
+        let path = Path { av: AV, pd_and_mtu: PdAndMtu::new(domain, made_at), mtu };
         let request = world.sender().writer().via(Via::Datagram(&path)).send();
         // SAFETY: no device reads the queue.
         unsafe { request.gather_raw(&[Sge::new(8, len, 1)]) }
@@ -142,8 +142,8 @@ fn a_datagram_fits_both_its_path_and_its_qp() {
 #[test]
 fn the_hidden_nop_of_a_dc_initiator_goes_where_the_last_request_went() {
     let (mut world, _poller) = world_of(Transport::Dc);
-    let origin = Origin::new(world.sender().domain, Origin::DC);
-    let path = Path { av: AV, origin, mtu: 0 };
+    let pd_and_mtu = PdAndMtu::new(world.sender().domain, PdAndMtu::DC);
+    let path = Path { av: AV, pd_and_mtu, mtu: 0 };
     // The largest that the queue takes.
     let remote = crate::memory::RemoteRegion::new(8, 64, 1);
     world.sender().writer().via(Via::Dc(&path)).write(remote).inline(&[1; 64]).unwrap();

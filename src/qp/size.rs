@@ -35,7 +35,7 @@ pub struct QpLimits {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Shape {
+pub(super) struct QpSize {
     pub(super) limits: QpLimits,
     /// The longest list that can follow an inline header.
     pub(super) sges_after_header: usize,
@@ -45,7 +45,7 @@ pub(super) struct Shape {
     pub(super) device_inline: u32,
 }
 
-impl Shape {
+impl QpSize {
     fn new(settings: &Settings, limits: QpLimits) -> Self {
         let ds = SendLimits::largest_ds(settings.transport, limits.max_inline, limits.send_sges);
         Self {
@@ -143,10 +143,10 @@ fn shrink_to_fit(
 }
 
 /// Makes a QP of the size that `settings` asks for, or names the setting that is too large.
-pub(super) fn negotiate(settings: &Settings, spec: &QpSpec) -> Result<(Qp, Shape)> {
+pub(super) fn negotiate(settings: &Settings, spec: &QpSpec) -> Result<(Qp, QpSize)> {
     let info = settings.pd.device().info();
     let mut limits = requested(settings, info)?;
-    let attempt = |limits| create(settings, spec, Shape::new(settings, limits));
+    let attempt = |limits| create(settings, spec, QpSize::new(settings, limits));
     let error = match attempt(limits) {
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => error,
         result => return result.map_err(|error| failed(settings, limits, error)),
@@ -208,9 +208,9 @@ fn requested(settings: &Settings, info: &DeviceInfo) -> Result<QpLimits> {
 }
 
 /// Gives `EINVAL` if the shape is too large.
-fn create(settings: &Settings, spec: &QpSpec, mut shape: Shape) -> io::Result<(Qp, Shape)> {
-    let QpLimits { send_depth, send_sges, max_inline, .. } = shape.limits;
-    if shape.ds > MAX_DS || send_depth > shape.max_depth() {
+fn create(settings: &Settings, spec: &QpSpec, mut size: QpSize) -> io::Result<(Qp, QpSize)> {
+    let QpLimits { send_depth, send_sges, max_inline, .. } = size.limits;
+    if size.ds > MAX_DS || send_depth > size.max_depth() {
         return Err(io::Error::from_raw_os_error(libc::EINVAL));
     }
     let device = settings.pd.device();
@@ -223,8 +223,8 @@ fn create(settings: &Settings, spec: &QpSpec, mut shape: Shape) -> io::Result<(Q
     };
     if !is_verbs {
         // libmlx5 sizes the ring by the inline data alone, so ask for as much as fills a WQE.
-        let room = (shape.ds - SendLimits::prefix_ds(settings.transport)) * DS_BYTES;
-        return Ok((make(shape.cap(send_sges, room - size_of::<InlineSeg>()))?, shape));
+        let room = (size.ds - SendLimits::prefix_ds(settings.transport)) * DS_BYTES;
+        return Ok((make(size.cap(send_sges, room - size_of::<InlineSeg>()))?, size));
     }
     // An inline header takes an SGE. The ring serves what the provider cannot take inline.
     let sges = send_sges + usize::from(max_inline != 0);
@@ -234,12 +234,12 @@ fn create(settings: &Settings, spec: &QpSpec, mut shape: Shape) -> io::Result<(Q
     // A frame has two parts in the ring, which a provider might not take inline together.
     let mut inline = if settings.transport == Transport::Ethernet { 0 } else { max_inline };
     loop {
-        match make(shape.cap(sges, inline)) {
+        match make(size.cap(sges, inline)) {
             Err(error) if inline != 0 && error.raw_os_error() == Some(libc::EINVAL) => inline /= 2,
             result => {
                 let qp = result?;
-                shape.device_inline = qp.max_inline.min(inline as u32);
-                return Ok((qp, shape));
+                size.device_inline = qp.max_inline.min(inline as u32);
+                return Ok((qp, size));
             }
         }
     }
@@ -267,7 +267,7 @@ fn failed(settings: &Settings, limits: QpLimits, error: io::Error) -> Error {
         "make a {transport} QP of depths {} and {} on {name}",
         limits.send_depth, limits.recv_depth
     );
-    match Error::pinning(action, Shape::new(settings, limits).ring_bytes(), error) {
+    match Error::pinning(action, QpSize::new(settings, limits).ring_bytes(), error) {
         error if error.kind() == ErrorKind::Unsupported => {
             error.note("the device may lack this transport")
         }
