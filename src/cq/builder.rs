@@ -1,4 +1,4 @@
-//! Making or adopting a CQ.
+//! Creating or adopting a CQ.
 
 #![allow(unsafe_code)]
 
@@ -18,7 +18,7 @@ use crate::queue::verbs::VerbsCq;
 use crate::queue::{Accounting, Clock, CqShared, CqSpace, Poller, Source};
 use crate::sys::{Channel, Cq, CqKind, Mlx5, Timestamps};
 
-/// The most that a 24-bit consumer index can tell apart.
+/// The most entries that a 24-bit consumer index can tell apart.
 const MAX_ENTRIES: u32 = (1 << 24) - 1;
 
 /// Settings for a [`CompletionQueue`].
@@ -34,13 +34,14 @@ pub struct CqBuilder {
 }
 
 impl Device {
-    /// Makes a CQ for queues whose depths add up to at most `entries`.
+    /// Creates a CQ, as `ibv_create_cq` does, for queues whose depths add up to at most `entries`.
     #[doc(alias("ibv_create_cq"))]
     pub fn completion_queue(&self, entries: usize) -> Result<CompletionQueue> {
         self.cq_builder().build(entries)
     }
 
-    /// Starts a CQ with more settings.
+    /// Starts a CQ with more settings, as for `ibv_create_cq_ex`.
+    #[doc(alias("ibv_create_cq_ex", "mlx5dv_create_cq"))]
     pub fn cq_builder(&self) -> CqBuilder {
         CqBuilder {
             device: self.clone(),
@@ -71,8 +72,8 @@ impl CqBuilder {
     ///
     /// # Safety
     /// The CQEs that have been written and not yet polled must never be more than the CQ's
-    /// [capacity](CompletionQueue::capacity). After an overrun, an old CQE can pass for a new one and
-    /// return a buffer that the device still uses. Count one CQE for:
+    /// [capacity](CompletionQueue::capacity). After an overrun, an old CQE can pass for a new one
+    /// and return a buffer that the device still uses. Count one CQE for:
     ///
     /// - each receive, each signalled request, and each outstanding request of a QP that fails;
     /// - each half of a send queue's depth, since the driver [signals by itself](crate::Request::signaled);
@@ -84,24 +85,25 @@ impl CqBuilder {
         Self { accounting: Accounting::Unchecked, ..self }
     }
 
-    /// The bytes in one entry: 64, or 128 so that up to 64 bytes of data can arrive inside it.
-    /// By default `MLX5_CQE_SIZE` decides. It has no effect on verbs.
+    /// The bytes in one entry: 64, or 128 so that up to 64 bytes of data can arrive inside the CQE.
+    /// By default `MLX5_CQE_SIZE` decides. The size has no effect on verbs.
     pub fn cqe_size(self, bytes: usize) -> Self {
         Self { cqe_size: Some(bytes), ..self }
     }
 
-    /// Lets the device compress runs of like receives, eight to a cache line, which saves it PCIe
-    /// writes. Polling gives the same completions. It needs [`Feature::CqeCompression`] and 64-byte
-    /// CQEs, and rules out timestamps, since a run has only one.
+    /// Lets the device compress runs of similar receive CQEs, eight to a cache line, which saves
+    /// PCIe writes. Polling returns the same completions. Compression needs
+    /// [`Feature::CqeCompression`] and 64-byte CQEs, and rules out timestamps, since a run has only
+    /// one.
     pub fn compressed(self) -> Self {
         Self { compressed: true, ..self }
     }
 
     /// Gives each completion a [timestamp](crate::Completion::timestamp), which makes polling
-    /// slower. It needs [`Feature::Timestamps`].
+    /// slower. Timestamps need [`Feature::Timestamps`].
     ///
     /// On mlx5 the time is that of the card's PTP clock, which starts out as the wall clock. On a
-    /// device whose provider gives only cycles, it counts from the device's start.
+    /// device whose provider reports only cycles, the time counts from the device's start.
     pub fn timestamps(self) -> Self {
         Self { timestamps: true, ..self }
     }
@@ -111,7 +113,7 @@ impl CqBuilder {
         Self { channel: Some(channel.listener().clone()), ..self }
     }
 
-    /// Makes the CQ, with room for `entries` outstanding requests.
+    /// Creates the CQ, with room for `entries` outstanding requests.
     pub fn build(self, entries: usize) -> Result<CompletionQueue> {
         let info = self.device.info();
         if entries == 0 {
@@ -147,14 +149,15 @@ impl CqBuilder {
         self.assemble(raw, CqSpace::new(entries, self.accounting), CqSpace::BATCH)
     }
 
-    /// Takes an application's `struct ibv_cq *`, and never destroys it. On the direct path one in 64
-    /// of its entries, and at most 64, is kept back for a poll's batch. To sleep on it, adopt its channel too.
+    /// Takes an application's `struct ibv_cq *`, and never destroys it. On the direct path the
+    /// driver keeps back one entry in 64, and at most 64, for a poll's batch. To sleep on the CQ,
+    /// adopt its channel too.
     ///
     /// # Safety
-    /// The CQ must be fresh: never polled, armed or written. It may be compressed only if that is
-    /// set here too. From now on only this crate may poll or arm it, and post to the queues that
-    /// complete in it. It must stay alive until the result and those queues have been dropped, and
-    /// can then only be destroyed.
+    /// The CQ must be fresh: never polled, armed or written. The CQ may be compressed only if this
+    /// builder says so too. From now on only this crate may poll or arm it, and post to the queues
+    /// that complete in it. The CQ must stay alive until the result and those queues have been
+    /// dropped, and can then only be destroyed.
     pub unsafe fn adopt(self, cq: NonNull<c_void>) -> Result<CompletionQueue> {
         self.check_features()?;
         if self.timestamps && self.device.direct().is_none() {
@@ -168,7 +171,7 @@ impl CqBuilder {
             Error::invalid("the CQ belongs to another context or channel: adopt those first")
         })?;
         let total = raw.entries().min(MAX_ENTRIES);
-        // A provider frees an entry before it gives the work completion.
+        // A provider frees an entry before it returns the work completion.
         let is_direct = self.device.direct().is_some();
         let batch = if is_direct { CqSpace::adopted_batch(total) } else { 0 };
         if total <= batch {
@@ -245,7 +248,8 @@ fn export(mlx5: &Mlx5, raw: &Cq) -> Result<(CqRing, DoorbellRecord, DirectArming
         };
         let ring = CqRing::new(cq.buf, cq.cqe_cnt, cq.cqe_size)
             .filter(|ring| ring.entries() > raw.entries())?;
-        // libmlx5 leaves them with the first lap's owner bit. No queue of the CQ has been posted to.
+        // libmlx5 initialises the entries with the owner bit of the first pass. No queue of the CQ
+        // has been posted to yet.
         ring.invalidate(0, ring.entries() as usize);
         Some((ring, DoorbellRecord::new(cq.dbrec, DBREC_CQ_CONSUMER)?, arming))
     };

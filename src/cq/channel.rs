@@ -19,11 +19,11 @@ use crate::sys::os::Notifier;
 use crate::sys::{Channel, Cq, os};
 use crate::util::{Deadline, lock};
 
-/// Which completions wake a sleeper.
+/// Which completions raise an event.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WakeOn {
-    /// Any.
+    /// Any completion.
     #[default]
     Any,
     /// A failure, or the receive of a message that was sent [solicited](crate::Request::solicited).
@@ -56,11 +56,12 @@ impl Wait {
     }
 }
 
-/// What one thread sleeps on, for any number of CQs.
+/// An `ibv_comp_channel`: what one thread sleeps on, for any number of CQs.
 ///
-/// [`wait`](Self::wait) does it all. For an event loop of your own, watch the descriptor for
-/// reading. When it is ready, [`acknowledge`](Self::acknowledge); then poll and
-/// [`arm`](CompletionQueue::arm) each CQ until arming gives `true`.
+/// [`wait`](Self::wait) arms, sleeps and acknowledges. For an event loop of your own, watch the
+/// descriptor for reading. When the descriptor is readable, [`acknowledge`](Self::acknowledge);
+/// then poll and [`arm`](CompletionQueue::arm) each CQ until arming returns `true`.
+#[doc(alias("ibv_comp_channel"))]
 #[derive(Debug)]
 pub struct CompletionChannel(Arc<Listener>);
 
@@ -68,7 +69,7 @@ pub(super) struct Listener {
     pub(super) raw: Arc<Channel>,
     /// Also wakes for completions that the driver makes itself, when a queue is stopped.
     pub(super) notifier: Arc<Notifier>,
-    /// The events taken so far, by the address of the CQ.
+    /// The number of events taken so far, by the address of the CQ.
     events: Mutex<HashMap<usize, Arc<AtomicU64>>>,
 }
 
@@ -79,7 +80,8 @@ impl fmt::Debug for Listener {
 }
 
 impl Device {
-    /// Makes a completion channel.
+    /// Creates a completion channel, as `ibv_create_comp_channel` does.
+    #[doc(alias("ibv_create_comp_channel"))]
     pub fn completion_channel(&self) -> Result<CompletionChannel> {
         CompletionChannel::new(Channel::new(self.context().clone()))
     }
@@ -88,8 +90,8 @@ impl Device {
     /// never destroys it.
     ///
     /// # Safety
-    /// It must belong to this device, and stay alive until the result and its CQs have been
-    /// dropped. Only this crate may take events from it.
+    /// The channel must belong to this device, and stay alive until the result and its CQs have
+    /// been dropped. Only this crate may take events from it.
     #[allow(unsafe_code)]
     pub unsafe fn adopt_completion_channel(
         &self,
@@ -115,7 +117,9 @@ impl CompletionChannel {
         &self.0
     }
 
-    /// Takes every event that has arrived, without waiting. A CQ that fired must be armed again.
+    /// Takes every event that has arrived, as `ibv_get_cq_event` and `ibv_ack_cq_events` do,
+    /// without waiting. A CQ that fired must be armed again.
+    #[doc(alias("ibv_get_cq_event", "ibv_ack_cq_events"))]
     pub fn acknowledge(&mut self) -> Result<()> {
         self.0.notifier.clear();
         while let Some(cq) =
@@ -128,9 +132,10 @@ impl CompletionChannel {
         Ok(())
     }
 
-    /// Waits until one of `cqs` has something to poll, and gives `false` if the time ran out first.
+    /// Waits until one of `cqs` has something to poll, and returns `false` if the time ran out
+    /// first.
     ///
-    /// That something may be a CQE that only frees slots, so a poll can still give no completion.
+    /// The CQE may be one that only frees slots, so a poll can still yield no completion.
     pub fn wait(&mut self, cqs: &mut [&mut CompletionQueue], wait: Wait) -> Result<bool> {
         let is_ours = |cq: &&mut CompletionQueue| {
             cq.arming.as_ref().is_some_and(|a| Arc::ptr_eq(&a.listener, &self.0))
@@ -178,7 +183,8 @@ impl AsRawFd for CompletionChannel {
     }
 }
 
-/// `ibv_req_notify_cq` would arm with libmlx5's consumer index, which stays at 0.
+/// What arms an exported CQ. `ibv_req_notify_cq` would use libmlx5's consumer index, which stays at
+/// 0.
 pub(super) struct DirectArming {
     pub(super) record: DoorbellRecord,
     pub(super) register: ArmRegister,
@@ -212,8 +218,9 @@ impl Drop for Arming {
 }
 
 impl CompletionQueue {
-    /// Asks for one event on the CQ's channel, and gives whether it is safe to sleep. After `false`
-    /// there is something to poll already, for which no event may come.
+    /// Asks for one event on the CQ's channel, as `ibv_req_notify_cq` does, and returns whether it
+    /// is safe to sleep. `false` means that there is something to poll already, for which no event
+    /// may come.
     #[doc(alias("ibv_req_notify_cq"))]
     pub fn arm(&mut self, wake_on: WakeOn) -> Result<bool> {
         let arming = self
@@ -238,7 +245,8 @@ impl CompletionQueue {
                 .request_event(solicited_only)
                 .map_err(|error| Error::os("arm a CQ", error))?,
         }
-        // The look below must not pass the arming, or a CQE between the two would wake nobody.
+        // The check below must not be reordered before the arming, or a CQE between the two would
+        // wake nobody.
         std::sync::atomic::fence(Ordering::SeqCst);
         Ok(!self.poller.is_ready())
     }

@@ -20,13 +20,16 @@ use crate::device::{Device, QueueId};
 use crate::queue::{Completion, CqShared, CqeTrace, Poller};
 use crate::sys::Cq;
 
-/// Where the requests of any number of queues complete. Whichever thread holds it polls it.
+/// An `ibv_cq`, where the requests of any number of queues complete. The thread that owns the CQ
+/// polls it.
 ///
-/// It cannot overrun: each queue reserves an entry for every request that it can hold, or takes
-/// [credits](CqBuilder::credits), unless the caller [keeps count](CqBuilder::unchecked). If it is dropped before its queues, they can complete nothing
-/// more, and their buffers are freed with them.
+/// The CQ cannot overrun: each queue reserves an entry for every request that it can hold, or takes
+/// [credits](CqBuilder::credits), unless the caller [keeps count](CqBuilder::unchecked). If the CQ
+/// is dropped before its queues, they can complete nothing more, and their buffers are freed with
+/// them.
+#[doc(alias("ibv_cq"))]
 pub struct CompletionQueue {
-    poller: Poller,
+    pub(crate) poller: Poller,
     arming: Option<Arming>,
     handle: CqHandle,
 }
@@ -37,25 +40,26 @@ pub struct CompletionQueue {
 pub struct CqCounters {
     /// The CQEs that were consumed.
     pub cqes: u64,
-    /// Those that named no outstanding request, and were dropped. A sound device writes none.
+    /// The CQEs that matched no outstanding request, and were dropped. A sound device writes none.
     pub strays: u64,
-    /// The completion events that its channel has taken for it.
+    /// The completion events that the CQ's channel has taken for it.
     pub events: u64,
     /// On verbs, the calls to `ibv_poll_cq` that failed.
     pub poll_errors: u64,
 }
 
 impl CompletionQueue {
-    /// Passes each completion that is ready to `handle`, up to 64, and gives their number.
+    /// Passes each completion that is ready to `handle`, up to 64, and returns their number, as
+    /// `ibv_poll_cq` does.
     ///
-    /// It never waits. Polling is also what frees the slots of send and receive queues.
+    /// A poll never waits. Polling also frees the slots of send and receive queues.
     #[doc(alias("ibv_poll_cq"))]
     #[inline(always)]
     pub fn poll(&mut self, handle: impl FnMut(Completion)) -> usize {
         self.poll_at_most(usize::MAX, handle)
     }
 
-    /// As [`poll`](Self::poll), but gives no more than `max`.
+    /// As [`poll`](Self::poll), for at most `max` completions.
     #[inline(always)]
     pub fn poll_at_most(&mut self, max: usize, mut handle: impl FnMut(Completion)) -> usize {
         let Ok(count) = self.poller.poll::<_, Infallible>(
@@ -70,8 +74,8 @@ impl CompletionQueue {
         count
     }
 
-    /// As [`poll_at_most`](Self::poll_at_most), for a handler that can fail. Its first error ends the
-    /// poll, and the later completions stay in the CQ.
+    /// As [`poll_at_most`](Self::poll_at_most), for a handler that can fail. The handler's first
+    /// error ends the poll, and the later completions stay in the CQ.
     #[inline(always)]
     pub fn try_poll<E>(
         &mut self,
@@ -87,8 +91,8 @@ impl CompletionQueue {
         self.poller.poll_one()
     }
 
-    /// Appends up to `max` completions, and no more than 64, to a `Vec` or any other collection. Gives
-    /// their number.
+    /// Appends up to `max` completions, and no more than 64, to a `Vec` or any other collection.
+    /// Returns their number.
     #[inline(always)]
     pub fn poll_into(&mut self, completions: &mut impl Extend<Completion>, max: usize) -> usize {
         let Ok(count) = self.poller.poll::<_, Infallible>(
@@ -100,15 +104,16 @@ impl CompletionQueue {
         count
     }
 
-    /// Whether a poll would certainly find nothing. It only looks, so it takes no registers from its
-    /// caller. Where only a poll can tell it gives `false`: on verbs, and at times after a poll that gave
-    /// completions.
+    /// Whether a poll would certainly find nothing. The check makes no call, so it takes no
+    /// registers from its caller. It returns `false` where only a poll can tell: on verbs, and at
+    /// times after a poll that yielded completions.
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.poller.is_idle()
     }
 
-    /// What another thread needs to make queues on this CQ while it is being polled.
+    /// A handle with which another thread can create queues on this CQ while the CQ is being
+    /// polled.
     pub fn handle(&self) -> CqHandle {
         self.handle.clone()
     }
@@ -118,7 +123,7 @@ impl CompletionQueue {
         self.poller.shared.space.capacity as usize
     }
 
-    /// Those that are not reserved or taken now.
+    /// The entries that are not reserved or taken now.
     pub fn available(&self) -> usize {
         self.poller.shared.space.available() as usize
     }
@@ -128,7 +133,7 @@ impl CompletionQueue {
         self.poller.entry_bytes()
     }
 
-    /// Its counters.
+    /// The CQ's counters.
     pub fn counters(&self) -> CqCounters {
         CqCounters {
             cqes: self.poller.consumed(),
@@ -148,7 +153,7 @@ impl CompletionQueue {
         self.poller.set_tracer(None);
     }
 
-    /// What an [`Event`](crate::Event) calls it.
+    /// The CQ's name in an [`Event`](crate::Event).
     pub fn id(&self) -> QueueId {
         QueueId(self.as_raw().addr())
     }
@@ -168,13 +173,14 @@ impl fmt::Debug for CompletionQueue {
     }
 }
 
-/// A reference to a [`CompletionQueue`] that can make queues on it, but not poll it.
+/// A reference to a [`CompletionQueue`] with which queues can be created on the CQ. The handle
+/// cannot poll.
 #[derive(Clone)]
 pub struct CqHandle {
     pub(crate) shared: Arc<CqShared>,
     pub(crate) raw: Arc<Cq>,
     pub(crate) device: Device,
-    /// What a WAIT calls it. 0 on verbs.
+    /// The CQ number, by which a WAIT names the CQ. 0 on verbs.
     pub(crate) number: u32,
 }
 

@@ -11,12 +11,12 @@ use super::{CompletionChannel, CompletionQueue, Wait, WakeOn};
 use crate::error::{Error, Result};
 use crate::queue::Completion;
 
-/// A [`CompletionChannel`] that one Tokio task awaits, for any number of CQs. It needs the `tokio`
-/// feature.
+/// A [`CompletionChannel`] that one Tokio task awaits, for any number of CQs. This type needs the
+/// `tokio` feature.
 ///
-/// Its futures are cancel-safe: one that is dropped has taken no completion and lost no wake-up.
-/// So they may be branches of `select!`, and `tokio::time::timeout` bounds them. A CQ that is never
-/// empty does not starve the runtime's other tasks.
+/// The futures are cancel-safe: a future that is dropped has taken no completion and lost no
+/// wake-up. So they may be branches of `select!`, and `tokio::time::timeout` bounds them. A CQ that
+/// is never empty does not starve the runtime's other tasks.
 ///
 /// ```no_run
 /// use mlx5_direct::{AsyncChannel, Device, Result};
@@ -52,12 +52,12 @@ impl AsyncChannel {
 
     /// Waits until one of `cqs` has something to poll.
     ///
-    /// That something may be a CQE that only frees slots, so a poll can still give no completion.
-    /// This is therefore also the way to wait for room in a full queue.
+    /// The CQE may be one that only frees slots, so a poll can still yield no completion. This is
+    /// therefore also the way to wait for free slots in a full queue.
     pub async fn ready(&mut self, cqs: &mut [&mut CompletionQueue], wake_on: WakeOn) -> Result<()> {
         consume_budget().await;
         while self.arm(cqs, wake_on)? {
-            // Readiness is forgotten before the events are taken, so a later one sets it anew.
+            // Readiness is cleared before the events are taken, so a later event sets it again.
             let readable = self.0.readable().await;
             readable.map_err(|error| Error::os("wait for a completion", error))?.clear_ready();
         }
@@ -87,7 +87,7 @@ impl AsyncChannel {
         self.0.into_inner()
     }
 
-    /// Gives whether it is safe to sleep.
+    /// Returns whether it is safe to sleep.
     fn arm(&mut self, cqs: &mut [&mut CompletionQueue], wake_on: WakeOn) -> Result<bool> {
         let channel = self.0.get_mut();
         if channel.wait(cqs, Wait::up_to(Duration::ZERO))? {

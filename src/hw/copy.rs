@@ -52,7 +52,7 @@ pub(crate) unsafe fn copy_in(mut bytes: &[u8], mut to: *mut u8) {
 }
 
 /// Writes host memory that other threads may be copying from. These stores stand in for a DMA
-/// write, so like one they are kept from the compiler's sight, and cannot be a data race.
+/// write, so they are hidden from the compiler as DMA is, and cannot be a data race.
 ///
 /// # Safety
 /// `to` must be writable for `bytes.len()` bytes, and no Rust reference may point there.
@@ -88,7 +88,7 @@ pub(crate) unsafe fn read_as_device(from: *const u8, out: &mut [u8]) {
     }
 }
 
-/// Copies a message's bytes. It makes no call, around which its caller would keep much on the stack.
+/// Copies a message's bytes without a call, around which the caller would spill its registers.
 ///
 /// # Safety
 /// `to` must be writable for `bytes.len()` bytes, and no Rust reference may point there.
@@ -113,7 +113,7 @@ pub(crate) unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
             while offset < len - STEP {
                 copy(offset, STEP);
                 offset += STEP;
-                // Or the compiler would make a call of the loop.
+                // The fence keeps the compiler from turning the loop into a call of `memcpy`.
                 compiler_fence(Ordering::SeqCst);
             }
             copy(len - STEP, STEP);

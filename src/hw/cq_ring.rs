@@ -10,7 +10,7 @@ use super::from_device_barrier;
 /// A CQ's ring, indexed by a count that never wraps.
 #[derive(Clone, Copy)]
 pub(crate) struct CqRing {
-    /// The first CQE proper, which is the second half of a 128-byte entry.
+    /// The first 64-byte CQE, which is the second half of a 128-byte entry.
     first: NonNull<u8>,
     /// The number of entries, less one.
     mask: usize,
@@ -23,7 +23,7 @@ unsafe impl Send for CqRing {}
 unsafe impl Sync for CqRing {}
 
 impl CqRing {
-    /// Gives `None` unless it is a power of two of aligned 64- or 128-byte entries.
+    /// Returns `None` unless the ring has a power of two of aligned 64- or 128-byte entries.
     ///
     /// # Safety
     /// The entries must be initialised and live while the result is used.
@@ -32,7 +32,7 @@ impl CqRing {
             && matches!(entry_bytes, 64 | 128)
             && base.addr().is_multiple_of(CQE_BYTES);
         let base = NonNull::new(base).filter(|_| fits)?;
-        // SAFETY: the CQE proper lies inside the first entry.
+        // SAFETY: the CQE lies inside the first entry.
         let first = unsafe { base.add(entry_bytes as usize - CQE_BYTES) };
         Some(Self { first, mask: entries as usize - 1, entry_bytes: entry_bytes as usize })
     }
@@ -61,7 +61,7 @@ impl CqRing {
         index as usize & (self.mask + 1) != 0
     }
 
-    /// The entries from `index` to the end of the ring.
+    /// The number of entries from `index` to the end of the ring.
     #[inline(always)]
     pub(crate) fn until_wrap(self, index: u64) -> usize {
         self.mask + 1 - (index as usize & self.mask)
@@ -69,7 +69,7 @@ impl CqRing {
 
     #[inline(always)]
     pub(crate) fn entry(self, index: u64) -> CqeRef {
-        // SAFETY: the mask keeps it inside the ring.
+        // SAFETY: the mask keeps the address inside the ring.
         CqeRef(unsafe { self.first.add((index as usize & self.mask) * self.entry_bytes) })
     }
 
@@ -100,7 +100,8 @@ impl CqRing {
         unsafe { self.entry(index).load() }
     }
 
-    /// The bytes of an entry that hold data in this format. There are none if the entry is too small.
+    /// The bytes of an entry that hold data in this format. There are none if the entry is too
+    /// small.
     ///
     /// # Safety
     /// As for [`CqeRef::load`], for as long as the result is used.
@@ -121,8 +122,9 @@ impl CqRing {
         (Cqe::MIN_RUN..self.entries()).contains(&len)
     }
 
-    /// The completions that have been written from `index` on in one go: 0, 1 or a compressed run's.
-    /// Any thread may ask, but the answer means nothing if the entry has been released by then.
+    /// The number of completions that the device wrote at `index`: 0, 1 or the length of a
+    /// compressed run. Any thread may ask, but the answer means nothing if the entry has been
+    /// released by then.
     pub(crate) fn written_at(self, index: u64) -> u32 {
         if !self.is_ready(index) {
             return 0;
@@ -137,21 +139,21 @@ impl CqRing {
         if is_title && self.is_run(count) { count } else { 1 }
     }
 
-    /// Makes `count` entries from `index` on look unwritten on every lap, and on an even lap by their
-    /// owner bit alone.
+    /// Makes `count` entries from `index` on look unwritten in either owner phase. In phase 0 their
+    /// owner bit alone shows that.
     ///
     /// # Safety
     /// The entries must be the poller's.
     #[inline(always)]
     pub(crate) unsafe fn invalidate(self, mut index: u64, mut count: usize) {
         while count != 0 {
-            let (mut cqe, stretch) = (self.entry(index), count.min(self.until_wrap(index)));
-            for _ in 0..stretch {
+            let (mut cqe, batch) = (self.entry(index), count.min(self.until_wrap(index)));
+            for _ in 0..batch {
                 cqe.word(CqeTail::OFFSET).store(u64::MAX, Ordering::Relaxed);
-                // SAFETY: the stretch ends with the ring at the latest.
+                // SAFETY: the loop ends with the ring at the latest.
                 cqe = unsafe { self.step(cqe, 1) };
             }
-            (index, count) = (index + stretch as u64, count - stretch);
+            (index, count) = (index + batch as u64, count - batch);
         }
     }
 }
@@ -164,7 +166,8 @@ impl CqeRef {
     /// The word that holds the byte at `offset`.
     #[inline(always)]
     fn word<'a>(self, offset: usize) -> &'a AtomicU64 {
-        // SAFETY: the word is aligned and inside the entry, and Rust code writes it only through this.
+        // SAFETY: the word is aligned and inside the entry, and Rust code writes it only through
+        // this.
         unsafe { self.0.cast().add(offset % CQE_BYTES / size_of::<u64>()).as_ref() }
     }
 
@@ -173,10 +176,12 @@ impl CqeRef {
         CqeTail::from_bytes(self.word(CqeTail::OFFSET).load(Ordering::Acquire).to_ne_bytes())
     }
 
-    /// Only for a look that [`CqeRef::tail`] follows before anything else of the entry is read.
+    /// A quick check of the owner bit. Call [`CqeRef::tail`] before reading anything else of the
+    /// entry.
     #[inline(always)]
     pub(crate) fn op_own(self) -> OpOwn {
-        // SAFETY: the byte is inside the entry, and only the poller's thread and the device write it.
+        // SAFETY: the byte is inside the entry, and only the poller's thread and the device write
+        // it.
         OpOwn(unsafe { self.0.add(CQE_BYTES - 1).read_volatile() })
     }
 

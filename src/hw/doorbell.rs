@@ -23,14 +23,15 @@ impl DoorbellRecord {
         NonNull::new(record).map(|record| Self(unsafe { record.add(word) }.cast()))
     }
 
-    /// Hands the device what was stored before this.
+    /// Writes the record, after all earlier stores are visible to the device.
     #[inline(always)]
     pub(crate) fn publish(self, value: Be32) {
         to_device_barrier();
         self.store(value);
     }
 
-    /// Hands the device back what was loaded before this.
+    /// Writes the record, after all earlier loads are done, since the device may then overwrite
+    /// what they read.
     #[inline(always)]
     pub(crate) fn release(self, value: Be32) {
         from_device_barrier();
@@ -54,8 +55,8 @@ type Vector = std::arch::aarch64::uint8x16_t;
 /// The size of one half of a BlueFlame register on every known device.
 const HALF_BYTES: usize = 256;
 
-/// Which half of a register took the last doorbell, as its offset. It belongs to the register, not
-/// to a QP.
+/// The offset of the half of a register that took the last doorbell. This state belongs to the
+/// register, not to a QP.
 #[derive(Debug)]
 pub struct Half(u32);
 
@@ -67,7 +68,8 @@ impl Default for Half {
 }
 
 impl Half {
-    /// With 0 for `half_bytes`, the turn stays where it is for the other QPs of a shared register.
+    /// Switches to the other half. With 0 for `half_bytes` nothing changes, so the other QPs of a
+    /// shared register still alternate.
     #[inline(always)]
     fn take_turn(&mut self, half_bytes: usize) -> usize {
         self.0 ^= half_bytes as u32;
@@ -78,11 +80,12 @@ impl Half {
 /// Which threads may write a register.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Threads {
-    /// Any, one after another. A copy must leave this CPU before the next thread's can begin.
+    /// Any thread, one after another. A copy must leave this CPU before the next thread's copy can
+    /// begin.
     Any,
-    /// Only ever this one. On x86-64 a whole line leaves the CPU by itself, and the barrier before the
-    /// next doorbell keeps the two in order. UCX draws the same line, between the modes `BF_POST_MT`
-    /// and `BF_POST` of `uct_ib_mlx5_txwq_ring_doorbell`.
+    /// Only this thread. On x86-64 a whole cache line leaves the CPU by itself, and the barrier
+    /// before the next doorbell keeps the two doorbells in order. UCX makes the same distinction,
+    /// between the modes `BF_POST_MT` and `BF_POST` of `uct_ib_mlx5_txwq_ring_doorbell`.
     One,
 }
 
@@ -94,8 +97,8 @@ pub(crate) struct Register {
     half_bytes: usize,
 }
 
-// SAFETY: a doorbell ends with a barrier unless one thread keeps the register, so none lingers when
-// another thread takes over.
+// SAFETY: a doorbell ends with a barrier unless one thread keeps the register, so no store is
+// pending when another thread takes over.
 unsafe impl Send for Register {}
 
 impl Register {
@@ -106,13 +109,13 @@ impl Register {
         Self { base, half_bytes: if half_bytes == HALF_BYTES { HALF_BYTES } else { 0 } }
     }
 
-    /// The longest WQE that it takes whole, or 0.
+    /// The longest WQE that BlueFlame can copy to the register, or 0.
     pub(crate) fn copy_limit(self) -> usize {
         self.half_bytes
     }
 
-    /// Announces the WQE at `offset` in `ring`, and all before it. The doorbell record must cover
-    /// it already.
+    /// Rings an 8-byte doorbell for the WQE at `offset` in `ring`, and all before it. The doorbell
+    /// record must cover the WQE already.
     #[inline(always)]
     pub(crate) fn ring(self, half: &mut Half, ring: Ring, offset: usize) {
         let to = self.base.as_ptr().wrapping_add(half.take_turn(self.half_bytes) & self.half_bytes);
@@ -122,7 +125,8 @@ impl Register {
         write_combining_barrier();
     }
 
-    /// As [`Register::ring`], for a WQE of `len` bytes that is the only new one, and is copied.
+    /// As [`Register::ring`], with a BlueFlame copy of a WQE of `len` bytes that is the only new
+    /// one.
     ///
     /// # Safety
     /// `len` must be whole WQEBBs, from 1 to the [limit](Register::copy_limit).
@@ -154,7 +158,7 @@ impl Register {
 /// instruction lies between them, as Linux's `arch/arm64/include/asm/io.h` explains.
 ///
 /// # Safety
-/// Both must be aligned WQEBBs.
+/// Both addresses must be aligned WQEBBs.
 #[inline(always)]
 unsafe fn copy_block(from: *const u8, to: *mut u8) {
     // SAFETY: passed on to the caller.

@@ -11,7 +11,7 @@ pub(crate) type Segment = [u8; DS_BYTES];
 #[derive(Clone, Copy)]
 pub(crate) struct Ring {
     base: NonNull<u8>,
-    /// The size less one WQEBB.
+    /// The ring's size less one WQEBB.
     block_mask: usize,
 }
 
@@ -19,7 +19,7 @@ pub(crate) struct Ring {
 unsafe impl Send for Ring {}
 
 impl Ring {
-    /// Gives `None` unless the ring is whole, aligned WQEBBs and a power of two in size.
+    /// Returns `None` unless the ring is whole, aligned WQEBBs and a power of two in size.
     ///
     /// # Safety
     /// The range must be initialised, and ours to write while the result is used.
@@ -35,7 +35,7 @@ impl Ring {
         self.block_mask + WQEBB_BYTES
     }
 
-    /// Where in the ring the WQEBB that holds `offset` starts.
+    /// The offset in the ring of the WQEBB that holds `offset`.
     #[inline(always)]
     pub(crate) fn block_offset(self, offset: usize) -> usize {
         offset & self.block_mask
@@ -51,13 +51,6 @@ impl Ring {
     #[inline(always)]
     pub(crate) fn block(self, offset: usize) -> *mut u8 {
         self.base.as_ptr().wrapping_add(self.block_offset(offset))
-    }
-
-    /// Stores the segment that holds `offset`.
-    #[inline(always)]
-    pub(crate) fn store(self, offset: usize, segment: Segment) {
-        // SAFETY: the address is aligned and inside the ring.
-        unsafe { self.at(offset & !(DS_BYTES - 1)).cast::<Segment>().write(segment) }
     }
 
     /// Loads the segment that holds `offset`.

@@ -44,18 +44,3 @@ fn a_staged_wqe_continues_at_the_start_of_its_ring() {
         }
     }
 }
-
-#[test]
-fn a_segment_is_stored_whole_wherever_inside_it_the_offset_lies() {
-    #[repr(align(64))]
-    struct Block([u8; 64]);
-
-    let mut block = Block([UNTOUCHED; 64]);
-    // SAFETY: the ring is used only in the next line.
-    let ring = unsafe { Ring::new(block.0.as_mut_ptr(), 64) }.unwrap();
-    ring.store(64 + 47, [1; 16]);
-    assert_eq!(
-        block.0,
-        *[[UNTOUCHED; 16], [UNTOUCHED; 16], [1; 16], [UNTOUCHED; 16]].as_flattened()
-    );
-}

@@ -36,7 +36,7 @@ pub(super) struct Settings {
     pub(super) offloads: Offloads,
 }
 
-/// A reliable QP's timers and windows, in the specification's codes.
+/// A reliable QP's timers and retry counts, in the specification's codes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Reliability {
     pub(super) ack_timeout: u8,
@@ -47,10 +47,11 @@ pub(super) struct Reliability {
 }
 
 /// Settings for a [`QueuePair`].
+#[doc(alias("ibv_qp_init_attr"))]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct QpBuilder<T> {
-    settings: Settings,
+    pub(super) settings: Settings,
     transport: PhantomData<T>,
 }
 
@@ -80,7 +81,7 @@ impl ProtectionDomain {
         self.qp(cq)
     }
 
-    /// Starts a QP of any transport that completes in `cq`.
+    /// Starts a QP of any transport that completes in `cq`, as for `ibv_create_qp`.
     #[doc(alias("ibv_create_qp"))]
     pub fn qp<T: Transport>(&self, cq: impl AsRef<CqHandle>) -> QpBuilder<T> {
         let settings = Settings {
@@ -120,37 +121,44 @@ impl<T> QpBuilder<T> {
         self
     }
 
-    /// The send requests that can be outstanding, whatever their size. Default 128.
+    /// The number of send requests that can be outstanding, whatever their size: `max_send_wr`.
+    /// Default 128.
+    #[doc(alias("max_send_wr"))]
     pub fn send_depth(self, depth: usize) -> Self {
         self.with(|settings| settings.send_depth = Some(depth))
     }
 
-    /// The receives that can be posted, which may be 0. Default 128.
+    /// The number of receives that can be posted, which may be 0: `max_recv_wr`. Default 128.
+    #[doc(alias("max_recv_wr"))]
     pub fn recv_depth(self, depth: usize) -> Self {
         self.with(|settings| settings.recv_depth = Some(depth))
     }
 
-    /// The longest gather list, and a READ's longest scatter list. Default 1.
+    /// The longest gather list, and a READ's longest scatter list: `max_send_sge`. Default 1.
+    #[doc(alias("max_send_sge"))]
     pub fn send_sges(self, sges: usize) -> Self {
         self.with(|settings| settings.send_sges = sges.max(1))
     }
 
-    /// A receive's longest scatter list. Default 1.
+    /// A receive's longest scatter list: `max_recv_sge`. Default 1.
+    #[doc(alias("max_recv_sge"))]
     pub fn recv_sges(self, sges: usize) -> Self {
         self.with(|settings| settings.recv_sges = sges.max(1))
     }
 
-    /// The most inline bytes in a request. By default 64, or what the device allows if that is less.
+    /// The most inline bytes in a request: `max_inline_data`. By default 64, or what the device
+    /// allows if that is less.
+    #[doc(alias("max_inline_data"))]
     pub fn max_inline(self, bytes: usize) -> Self {
         self.with(|settings| settings.max_inline = Some(bytes))
     }
 
-    /// Has receives complete in another CQ than sends.
+    /// Sets another CQ for receives than for sends.
     pub fn recv_cq(self, cq: impl AsRef<CqHandle>) -> Self {
         self.with(|settings| settings.recv_cq = Some(cq.as_ref().clone()))
     }
 
-    /// Takes receives from an SRQ, and has them complete in its CQ.
+    /// Takes receives from an SRQ. They complete in the SRQ's CQ.
     pub fn srq(self, srq: &SharedReceiveQueue) -> Self {
         self.with(|settings| settings.srq = Some(srq.core.clone()))
     }
@@ -160,34 +168,36 @@ impl<T> QpBuilder<T> {
         self.with(|settings| settings.route = route)
     }
 
-    /// The first packet's 24-bit sequence number. By default it is random, and new at each reset.
+    /// The first packet's 24-bit sequence number. By default the PSN is random, and new at each
+    /// reset.
+    #[doc(alias("sq_psn"))]
     pub fn psn(self, psn: u32) -> Self {
         self.with(|settings| settings.psn = Some(psn))
     }
 
-    /// Whether to use BlueFlame, on a register that the QP takes for itself. It is on by default,
-    /// unless the QP is adopted, and `MLX5_SHUT_UP_BF=1` turns it off whatever is set here.
-    /// [`QueuePair::doorbell`] tells what came of it.
+    /// Whether to use BlueFlame, on a register that the QP takes for itself. BlueFlame is on by
+    /// default, unless the QP is adopted, and `MLX5_SHUT_UP_BF=1` turns it off whatever is set
+    /// here. [`QueuePair::doorbell`] tells whether the QP got a register.
     pub fn blueflame(self, on: bool) -> Self {
         self.with(|settings| settings.blueflame = Some(on))
     }
 
-    /// Lets an mlx5 device deliver a small message inside its CQE, which saves it a DMA write.
-    /// Polling then copies the bytes to the receive's memory, so the CPU must be able to write
-    /// that. It is off by default. For an adopted QP it is assumed on, unless set off here.
+    /// Lets an mlx5 device deliver a small message inside its CQE, which saves a DMA write. Polling
+    /// then copies the bytes to the receive's memory, so the CPU must be able to write that memory.
+    /// The default is off, but an adopted QP is assumed to have it on unless told otherwise here.
     pub fn scatter_to_cqe(self, on: bool) -> Self {
         self.with(|settings| settings.scatter_to_cqe = Some(on))
     }
 
-    /// Makes the QP. It takes receives at once. RC and UC send once they are connected, and the
-    /// others at once.
+    /// Creates the QP, which takes receives at once. An RC or UC QP can send once it is connected,
+    /// and a QP of another transport at once.
     pub fn build(self) -> Result<QueuePair<T>> {
         let Settings { pd, blueflame, .. } = &self.settings;
         let thread_domain = if *blueflame == Some(false) { None } else { pd.thread_domain() };
         Ok(QueuePair::new(create::build(self.settings, thread_domain)?, OwnRegister::default()))
     }
 
-    /// Makes a QP that shares `register`, and needs it to ring.
+    /// Creates a QP that shares `register`, and needs that register to ring.
     pub fn build_sharing(
         self,
         register: &BlueFlameRegister,
@@ -204,16 +214,17 @@ impl<T> QpBuilder<T> {
     }
 
     /// Takes an application's `struct ibv_qp *`, which may be connected already, and never destroys
-    /// it. Its CQs and SRQ must be the builder's. Its limits are the QP's own, but for a smaller
-    /// depth set here. Verbs rounds depths up, so one that is not set is lowered, by less than half, if
-    /// the CQ is too small for it. Dropping the result resets the QP, so that buffers in flight are safe.
+    /// it. The QP's CQs and SRQ must be the builder's. The limits are the QP's own, but for a
+    /// smaller depth set here. Verbs rounds depths up, so a depth that is not set is lowered, by
+    /// less than half, if the CQ is too small for it. Dropping the result resets the QP, so that
+    /// buffers in flight are safe.
     ///
     /// # Safety
     /// The QP must be in the builder's PD, and nothing may have been posted to it since it was made
-    /// or reset. It must have no signatures and no out-of-order receives. Until the result is
-    /// dropped it must stay alive, and only this crate may post to it or reset it. With
+    /// or reset. The QP must have no signatures and no out-of-order receives. Until the result is
+    /// dropped the QP must stay alive, and only this crate may post to it or reset it. With
     /// `blueflame(true)`, it must be the only QP of a thread domain. With `scatter_to_cqe(false)`,
-    /// it must have been created so. One of the driver's own type must be a DC initiator.
+    /// it must have been created so. A QP of type `IBV_QPT_DRIVER` must be a DC initiator.
     #[allow(unsafe_code)]
     pub unsafe fn adopt(self, qp: NonNull<c_void>) -> Result<QueuePair<T>> {
         // SAFETY: passed on to the caller.
@@ -231,44 +242,49 @@ impl<T: Reliable> QpBuilder<T> {
     }
 
     /// How often to resend after that time-out: up to 7. Default 7.
+    #[doc(alias("retry_cnt"))]
     pub fn retries(self, retries: u8) -> Self {
         self.with(|settings| settings.reliability.retries = retries)
     }
 
-    /// How often to resend when the peer has no receive: up to 6, and 7 for ever. Default 7.
+    /// How often to resend when the peer has no receive posted: up to 6, and 7 for ever. Default 7.
+    #[doc(alias("rnr_retry"))]
     pub fn rnr_retries(self, retries: u8) -> Self {
         self.with(|settings| settings.reliability.rnr_retries = retries)
     }
 
     /// How long the peer is told to wait when this QP has no receive, as the specification's code:
     /// 1 is 0.01 ms, 31 is 492 ms and 0 is 655 ms. Default 12, which is 0.64 ms.
+    #[doc(alias("min_rnr_timer"))]
     pub fn rnr_timer(self, code: u8) -> Self {
         self.with(|settings| settings.reliability.rnr_timer = code)
     }
 
     /// The READs and atomics that may be on the wire at once, which the peer's device must be able
     /// to serve. By default 16, or what this device allows if that is less.
+    #[doc(alias("max_rd_atomic"))]
     pub fn read_depth(self, depth: u8) -> Self {
         self.with(|settings| settings.reliability.read_depth = Some(depth))
     }
 
-    /// For the QP that finds out whether the device has atomics.
+    /// Skips the probe for atomics, for the QP that runs that probe.
     pub(crate) fn assume_atomics(self) -> Self {
         self.with(|settings| settings.assume_atomics = true)
     }
 }
 
 impl QpBuilder<Rc> {
-    /// Says that the QP to be [adopted](Self::adopt) was made with cross-channel rights, so that
-    /// the NIC can run [chains](crate::cross_channel) on it: `cd_master`, and for a managed QP
-    /// `cd_slave_send` and `cd_slave_receive` too. It has no effect on verbs, or on a QP that is built.
+    /// Says that the QP to be [adopted](Self::adopt) was created with the cross-channel bits of the
+    /// QP context, so that the NIC can run [chains](crate::cross_channel) on it: `cd_master`, and
+    /// for a managed QP `cd_slave_send` and `cd_slave_receive` too. The setting has no effect on
+    /// verbs, or on a QP that is built.
     pub fn cross_channel_rights(self, granted: bool) -> Self {
         self.with(|settings| settings.cross_channel_rights = granted)
     }
 }
 
 impl QpBuilder<Ud> {
-    /// The key that datagrams for this QP must carry. Default [`Address::DEFAULT_QKEY`].
+    /// The Q_Key that datagrams for this QP must carry. Default [`Address::DEFAULT_QKEY`].
     pub fn qkey(self, qkey: u32) -> Self {
         self.with(|settings| settings.qkey = qkey)
     }

@@ -33,11 +33,14 @@ impl<T> fmt::Debug for Chain<'_, T> {
 }
 
 impl<T, R> QueuePair<T, R> {
-    /// Posts all the requests that `build` makes, or if it gives an error, none. The error then
-    /// holds every buffer that they had taken. This is also the cheapest way to post a batch.
+    /// Posts all the requests that `build` makes, or none if `build` returns an error. The error
+    /// then holds every buffer that the requests had taken. A chain is also the cheapest way to
+    /// post a batch.
     ///
-    /// A chain of up to half the queue's depth always fits in the end. A longer one may find the
-    /// rest held by unsignalled requests, and is refused with [`PostError::ChainTooLong`].
+    /// A chain of at most `send_depth / 2` requests succeeds once you have polled. A longer chain
+    /// may find the other slots held by unsignalled requests, and is refused with
+    /// [`PostError::ChainTooLong`].
+    #[doc(alias("ibv_wr_start", "ibv_wr_abort"))]
     #[inline(always)]
     pub fn chain<V>(
         &mut self,
@@ -50,8 +53,9 @@ impl<T, R> QueuePair<T, R> {
         )
     }
 
-    /// As [`chain`](Self::chain), with an error type of the caller's. After an error the buffers that
-    /// the requests had taken are dropped, which returns those of a [pool](crate::Pool) to it.
+    /// As [`chain`](Self::chain), with an error type of the caller's. After an error the buffers
+    /// that the requests had taken are dropped, which returns pooled buffers to their
+    /// [pool](crate::Pool).
     #[inline(always)]
     pub fn try_chain<V, E: From<PostError>>(
         &mut self,

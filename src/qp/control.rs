@@ -1,70 +1,48 @@
-//! A QP's life: initialising, connecting, stopping.
+//! A QP's state machine: the calls to `ibv_modify_qp` that initialise, connect and stop it.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use mlx5_hwdefs::Transport;
 
-use super::QpLimits;
 use super::builder::Settings;
 use crate::device::{Address, Egress};
 use crate::error::{Error, ErrorKind, QpState, Result};
-use crate::queue::verbs::Rejected;
-use crate::queue::{Direction, RecvQueue, Reservation, SendQueue, SharedState};
+use crate::queue::{Reservation, SharedState};
 use crate::sys::Qp;
 use crate::sys::verbs::*;
-use crate::util::lock;
 
 const DEFAULT_READ_DEPTH: u8 = 16;
-/// What a reliable requester needs for RTS.
+/// The attributes that a reliable requester needs for RTS.
 const RETRIES: i32 = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
 
-/// A QP of any transport.
-///
-/// The reservations are dropped before `raw`, so the poller is told of this QP's end before its number
-/// can be given to another.
-pub(super) struct Core {
-    pub(super) sq: SendQueue,
-    pub(super) rq: Option<RecvQueue>,
+/// A QP of any transport, without its rings.
+pub(super) struct Control {
+    /// Declared before `raw`, so that the poller learns of the QP's end before its number is
+    /// reused.
     pub(super) receives: Arc<Reservation>,
-    /// Shared with the receive queue if that has been taken out: whether the QP has been stopped since.
-    pub(super) taken: Option<Arc<Mutex<bool>>>,
     pub(super) raw: Arc<Qp>,
-    pub(super) limits: QpLimits,
     pub(super) egress: Egress,
     pub(super) address: Address,
     pub(super) peer: Option<Address>,
-    /// Whether it has reached RTR since its last reset.
-    receiving: bool,
+    /// Whether the QP has reached RTR since its last reset.
+    pub(super) receiving: bool,
+    has_atomics: bool,
     pub(super) settings: Settings,
 }
 
-impl Core {
+impl Control {
     pub(super) fn new(
-        sq: SendQueue,
-        rq: Option<RecvQueue>,
-        receives: Arc<Reservation>,
         raw: Arc<Qp>,
-        limits: QpLimits,
+        receives: Arc<Reservation>,
         egress: Egress,
+        has_atomics: bool,
         settings: Settings,
     ) -> Self {
         let address = egress.address(raw.number(), 0);
-        Self {
-            sq,
-            rq,
-            receives,
-            taken: None,
-            raw,
-            limits,
-            egress,
-            address,
-            peer: None,
-            receiving: false,
-            settings,
-        }
+        Self { receives, raw, egress, address, peer: None, receiving: false, has_atomics, settings }
     }
 
     pub(super) fn state(&self) -> &SharedState {
@@ -82,13 +60,13 @@ impl Core {
             port_num: self.egress.port.number,
             pkey_index: self.egress.pkey_index(),
             qkey: self.settings.qkey,
-            // These only cap what a region's key allows, and by default that is nothing.
+            // These flags only cap what an rkey allows, and by default an rkey allows nothing.
             qp_access_flags: IBV_ACCESS_REMOTE_WRITE,
             ..Default::default()
         };
         if self.settings.transport == Transport::Rc {
             attr.qp_access_flags |= IBV_ACCESS_REMOTE_READ;
-            if self.sq.limits.has_atomics() {
+            if self.has_atomics {
                 attr.qp_access_flags |= IBV_ACCESS_REMOTE_ATOMIC;
             }
         }
@@ -102,18 +80,19 @@ impl Core {
         self.resume_initialised()
     }
 
-    /// Goes on from INIT.
+    /// As [`Control::initialise`], for a QP that is in INIT already.
     pub(super) fn resume_initialised(&mut self) -> Result<()> {
-        self.set_psn(
-            self.settings.psn.unwrap_or_else(|| RandomState::new().hash_one(self.address) as u32),
-        );
+        let random = || RandomState::new().hash_one(self.address) as u32;
+        self.set_psn(self.settings.psn.unwrap_or_else(random));
         let (attr, to_rtr, to_rts) = match self.settings.transport {
             Transport::Ud => (self.local_attr(), 0, IBV_QP_SQ_PSN),
             Transport::Ethernet => (ibv_qp_attr::default(), 0, 0),
-            // The path names only the port and its GID: each request brings its own.
-            Transport::Dc => {
-                (self.towards(&self.address)?, IBV_QP_AV | IBV_QP_PATH_MTU, IBV_QP_SQ_PSN | RETRIES)
-            }
+            // The path names only the port and its GID, since each request has an address vector.
+            Transport::Dc => (
+                self.attr_for(&self.address)?,
+                IBV_QP_AV | IBV_QP_PATH_MTU,
+                IBV_QP_SQ_PSN | RETRIES,
+            ),
             _ => return Ok(()),
         };
         for (qp_state, mask) in [(IBV_QPS_RTR, to_rtr), (IBV_QPS_RTS, to_rts)] {
@@ -124,34 +103,7 @@ impl Core {
         Ok(())
     }
 
-    /// The attributes for RTR and RTS that do not depend on a peer.
-    pub(super) fn local_attr(&self) -> ibv_qp_attr {
-        let (info, reliability) = (self.settings.pd.device().info(), self.settings.reliability);
-        ibv_qp_attr {
-            sq_psn: self.address.psn(),
-            max_dest_rd_atomic: info.max_responder_depth,
-            max_rd_atomic: reliability
-                .read_depth
-                .unwrap_or(DEFAULT_READ_DEPTH.min(info.max_read_depth)),
-            min_rnr_timer: reliability.rnr_timer,
-            timeout: reliability.ack_timeout,
-            retry_cnt: reliability.retries,
-            rnr_retry: reliability.rnr_retries,
-            ..Default::default()
-        }
-    }
-
-    fn towards(&self, peer: &Address) -> Result<ibv_qp_attr> {
-        Ok(ibv_qp_attr {
-            ah_attr: self.egress.ah_attr(peer)?,
-            path_mtu: self.egress.mtu.min(peer.mtu()).code(),
-            dest_qp_num: peer.qpn(),
-            rq_psn: peer.psn(),
-            ..self.local_attr()
-        })
-    }
-
-    /// Goes on from RTS.
+    /// Records that the QP is in RTS.
     pub(super) fn resume_connected(&mut self, psn: u32) {
         self.set_psn(psn);
         self.receiving = true;
@@ -162,16 +114,35 @@ impl Core {
         Error::os(format_args!("set up QP {:#x} on {}", self.address.qpn(), self.egress), error)
     }
 
-    pub(super) fn connect(&mut self, peer: &Address) -> Result<()> {
-        let state = self.state().get();
-        if state != QpState::Unconnected {
-            return Err(Error::new(ErrorKind::WrongState, state.refusal()));
+    /// The attributes for RTR and RTS that do not depend on a peer.
+    pub(super) fn local_attr(&self) -> ibv_qp_attr {
+        let (info, reliability) = (self.settings.pd.device().info(), self.settings.reliability);
+        let default_depth = DEFAULT_READ_DEPTH.min(info.max_read_depth);
+        ibv_qp_attr {
+            sq_psn: self.address.psn(),
+            max_dest_rd_atomic: info.max_responder_depth,
+            max_rd_atomic: reliability.read_depth.unwrap_or(default_depth),
+            min_rnr_timer: reliability.rnr_timer,
+            timeout: reliability.ack_timeout,
+            retry_cnt: reliability.retries,
+            rnr_retry: reliability.rnr_retries,
+            ..Default::default()
         }
-        self.connect_with(peer, self.towards(peer)?, 0)
+    }
+
+    /// All the attributes for RTR and RTS.
+    pub(super) fn attr_for(&self, peer: &Address) -> Result<ibv_qp_attr> {
+        Ok(ibv_qp_attr {
+            ah_attr: self.egress.ah_attr(peer)?,
+            path_mtu: self.egress.mtu.min(peer.mtu()).code(),
+            dest_qp_num: peer.qpn(),
+            rq_psn: peer.psn(),
+            ..self.local_attr()
+        })
     }
 
     /// Takes an unconnected QP to RTS. `to_rtr` names the optional attributes for RTR.
-    pub(super) fn connect_with(
+    pub(super) fn connect(
         &mut self,
         peer: &Address,
         attr: ibv_qp_attr,
@@ -183,20 +154,16 @@ impl Core {
             to_rtr |= IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
             to_rts |= RETRIES;
         }
-        let ends = self.ends(Some(peer));
+        let ends = self.describe(Some(peer));
         let failed = |error| Error::os(format_args!("connect {ends}"), error);
         self.raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTR, ..attr }, to_rtr).map_err(failed)?;
         (self.peer, self.receiving) = (Some(*peer), true);
-        if let Err(error) = self.raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attr }, to_rts) {
-            // There is no way back from RTR but through RESET.
-            self.abort()?;
-            return Err(failed(error).note("reset the QP before trying again"));
-        }
+        self.raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attr }, to_rts).map_err(failed)?;
         self.state().connected();
         Ok(())
     }
 
-    fn ends(&self, peer: Option<&Address>) -> String {
+    fn describe(&self, peer: Option<&Address>) -> String {
         let peer = peer.map_or(String::new(), |peer| format!(" to {}", peer.describe()));
         format!("QP {:#x} ({}){peer}", self.address.qpn(), self.egress)
     }
@@ -205,7 +172,7 @@ impl Core {
         if !self.state().is(QpState::Failed) {
             return Ok(());
         }
-        let ends = self.ends(self.peer.as_ref());
+        let ends = self.describe(self.peer.as_ref());
         Err(match (self.state().cause(), self.state().rejection()) {
             (Some(failure), Some(errno)) => {
                 Error::failed(failure, format!("{failure}; verbs refused it: {errno}; {ends}"))
@@ -216,90 +183,35 @@ impl Core {
     }
 
     /// Moves the QP to RESET, after which the device touches none of its memory and writes no CQE.
-    fn halt(&mut self) -> io::Result<()> {
-        let device = self.settings.pd.device();
-        self.taken.iter().for_each(|stopped| *lock(stopped) = true);
+    pub(super) fn stop(&mut self) -> Result<()> {
+        let (device, qpn) = (self.settings.pd.device(), self.address.qpn());
         // A reset loses the SRQ entry that the QP has taken, and on verbs the completions that have
         // not been collected. The error state keeps both, and lets no more messages in.
         let has_srq = self.settings.srq.is_some();
-        let quiesced = self.receiving
+        let is_in_error = self.receiving
             && (has_srq || device.direct().is_none())
             && self.raw.set_state(IBV_QPS_ERR).is_ok();
-        if quiesced && has_srq {
-            // Not every other provider raises the event.
+        if is_in_error && has_srq {
+            // Some other providers never raise the event.
             let timeout = Duration::from_millis(if device.mlx5().is_some() { 1000 } else { 20 });
-            device.events().await_last_wqe(self.address.qpn(), timeout);
+            device.events().await_last_wqe(qpn, timeout);
         }
-        self.sq.reservation.cq.collect();
+        self.settings.send_cq.shared.collect();
         self.receives.cq.collect();
         match self.raw.set_state(IBV_QPS_RESET) {
-            Err(error) if !device.is_removed(&error) => return Err(error),
-            _ => {}
+            Err(error) if !device.is_removed(&error) => {
+                return Err(Error::os(format_args!("stop QP {qpn:#x}"), error));
+            }
+            _ => self.receiving = false,
         }
-        self.receiving = false;
-        self.sq.rewind();
-        self.rq.iter_mut().for_each(RecvQueue::rewind);
         Ok(())
     }
 
-    fn stop(&mut self) -> Result<()> {
-        self.halt()
-            .map_err(|error| Error::os(format_args!("stop QP {:#x}", self.address.qpn()), error))
-    }
-
-    pub(super) fn abort(&mut self) -> Result<()> {
-        self.state().fail(None);
-        self.stop()?;
-        self.sq.reservation.flush();
-        self.receives.flush();
-        Ok(())
-    }
-
-    pub(super) fn reset(&mut self) -> Result<()> {
-        if self.taken.as_ref().is_some_and(|stopped| Arc::strong_count(stopped) > 1) {
-            let message = "the QP's receive queue has been taken out: restore it before a reset";
-            return Err(Error::new(ErrorKind::WrongState, message));
-        }
-        self.state().fail(None);
-        self.stop()?;
-        let reset_indexes = [
-            self.sq.renew(),
-            self.rq.as_mut().map_or_else(|| self.receives.flush(), RecvQueue::renew),
-        ];
-        self.state().restart(reset_indexes);
-        self.peer = None;
-        self.initialise().inspect_err(|_| self.state().fail(None))
-    }
-
-    /// Fails the QP, because verbs took only a part of what was rung.
-    #[cold]
-    #[inline(never)]
-    pub(super) fn reject(&mut self, direction: Direction, rejected: Rejected) {
-        let failure = match &self.rq {
-            Some(rq) if direction == Direction::Recv => rq.note_rejected(rejected.seq),
-            _ => self.sq.note_rejected(rejected.seq),
-        };
-        self.state().reject(failure, rejected.errno);
-        // If even stopping fails, the requests stay outstanding until a reset or the drop.
-        let _ = self.abort();
-    }
-}
-
-impl Drop for Core {
-    fn drop(&mut self) {
-        let is_inherited = self.raw.is_inherited();
-        if self.taken.is_some() && !is_inherited {
-            self.state().fail(None);
-        }
-        if is_inherited || self.halt().is_err() {
-            // The device may still use the buffers and the rings, and its CQEs carry the QP's
-            // number, so none of them may be reused.
-            std::mem::forget(self.raw.clone());
-            self.sq.reservation.abandon();
-            self.receives.abandon();
-            self.settings.srq.iter().for_each(|srq| srq.reservation.abandon());
-        } else if self.taken.is_some() {
-            self.receives.flush();
-        }
+    /// Leaks the QP and its receives, because it could not be stopped. The device may still use the
+    /// buffers and the rings, and its CQEs carry the QP's number, so none of those may be reused.
+    pub(super) fn abandon(&self) {
+        std::mem::forget(self.raw.clone());
+        self.receives.abandon();
+        self.settings.srq.iter().for_each(|srq| srq.reservation.abandon());
     }
 }

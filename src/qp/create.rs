@@ -1,4 +1,4 @@
-//! Making or adopting a QP, and putting its queues together.
+//! Creating or adopting a QP, and putting its queues together.
 
 #![allow(unsafe_code)]
 
@@ -9,7 +9,8 @@ use mlx5_hwdefs::doorbell::{DBREC_RECV, DBREC_SEND};
 use mlx5_hwdefs::{GRH_BYTES, QUEUE_NUMBER_MASK, Transport, WQEBB_BYTES};
 
 use super::builder::Settings;
-use super::control::Core;
+use super::control::Control;
+use super::queues::Core;
 use super::size::{QpSize, negotiate};
 use super::transport::qp_type;
 use crate::cq::CqHandle;
@@ -32,10 +33,11 @@ pub(super) fn build(
     settings.cross_channel_rights = false;
     let (spec, egress) = (settings.check(thread_domain)?, settings.egress()?);
     let (raw, size) = negotiate(&settings, &spec)?;
-    // Replies are scattered only on a QP that was made to signal everything, and ours is not.
+    // The device scatters replies to CQEs only on a QP that was created to signal everything, and
+    // ours is not.
     let scatter = Scatter { replies: false, receives: settings.scatter_to_cqe == Some(true) };
     let mut core = assemble(settings, raw, size, egress, scatter)?;
-    core.initialise()?;
+    core.control.initialise()?;
     Ok(core)
 }
 
@@ -69,9 +71,9 @@ pub(super) unsafe fn adopt(mut settings: Settings, qp: NonNull<ibv_qp>) -> Resul
     let mut core =
         assemble(settings, raw, size, egress, Scatter { replies: possible, receives: possible })?;
     match attr.qp_state {
-        IBV_QPS_RESET => core.initialise()?,
-        IBV_QPS_INIT => core.resume_initialised()?,
-        _ => core.resume_connected(attr.sq_psn),
+        IBV_QPS_RESET => core.control.initialise()?,
+        IBV_QPS_INIT => core.control.resume_initialised()?,
+        _ => core.control.resume_connected(attr.sq_psn),
     }
     Ok(core)
 }
@@ -81,16 +83,24 @@ impl Settings {
         self.srq.is_none() && self.transport != Transport::Dc
     }
 
-    fn recv_cq(&self) -> &CqHandle {
+    pub(super) fn recv_cq(&self) -> &CqHandle {
         self.srq.as_ref().map(|srq| &srq.cq).or(self.recv_cq.as_ref()).unwrap_or(&self.send_cq)
     }
 
-    /// Those of the CQs for sends and for receives.
+    pub(super) fn recv_role(&self, recv_depth: usize) -> Role {
+        match &self.srq {
+            Some(srq) => Role::SrqMember(srq.reservation.queue.clone()),
+            None if self.transport == Transport::Ethernet && recv_depth != 0 => Role::EthernetRq,
+            None => Role::Rq,
+        }
+    }
+
+    /// The space of the send CQ and of the receive CQ.
     pub(super) fn spaces(&self) -> [&CqSpace; 2] {
         [&self.send_cq.shared.space, &self.recv_cq().shared.space]
     }
 
-    fn check(&self, thread_domain: Option<Arc<ThreadDomain>>) -> Result<QpSpec> {
+    pub(super) fn check(&self, thread_domain: Option<Arc<ThreadDomain>>) -> Result<QpSpec> {
         let (device, reliability) = (self.pd.device(), self.reliability);
         if !self.send_cq.device.is(device) || !self.recv_cq().device.is(device) {
             return Err(Error::invalid("the CQ belongs to another device than the QP"));
@@ -187,7 +197,7 @@ fn assemble(
     let [space, recv_space] = settings.spaces();
     let both = (limits.send_depth + limits.recv_depth) as u64;
     if std::ptr::eq(space, recv_space) && both > space.reservable() {
-        return Err(space.shortage(both));
+        return Err(space.too_small(both));
     }
     let (state, is_direct) =
         (Arc::new(SharedState::new(QpState::Unconnected)), pd.device().direct().is_some());
@@ -196,13 +206,7 @@ fn assemble(
     if scatter.replies && is_direct {
         sends.expect_scatter(limits.send_depth, limits.send_sges, Some(pd.clone()));
     }
-    let role = match &settings.srq {
-        Some(srq) => Role::SrqMember(srq.reservation.queue.clone()),
-        None if settings.transport == Transport::Ethernet && limits.recv_depth != 0 => {
-            Role::EthernetRq
-        }
-        None => Role::Rq,
-    };
+    let role = settings.recv_role(limits.recv_depth);
     let entries = rings.recv.as_ref().map_or(0, |(layout, _)| layout.entries());
     let mut receives = WorkQueue::new(role, raw.number(), entries, state);
     if settings.transport == Transport::Ud {
@@ -212,7 +216,7 @@ fn assemble(
         receives.expect_scatter(limits.recv_depth, limits.recv_sges, Some(pd.clone()));
     }
     let recv_cq = &settings.recv_cq().shared;
-    // In turn, since QPs that cross two CQs could deadlock with both held.
+    // One lock at a time, since two QPs with their CQs swapped could deadlock with both held.
     drop(settings.send_cq.shared.qpn_lock());
     let qpn_lock = recv_cq.qpn_lock();
     if matches!(receives.role, Role::EthernetRq) && recv_cq.has_ethernet_rq() {
@@ -230,7 +234,8 @@ fn assemble(
     let rq = rings
         .recv
         .map(|(layout, backend)| RecvQueue::new(layout, receives.clone(), backend, pd.id()));
-    Ok(Core::new(sq, rq, receives, raw, limits, egress, settings))
+    let control = Control::new(raw, receives, egress, send_limits.has_atomics(), settings);
+    Ok(Core { sq, rq, taken: None, limits, control })
 }
 
 fn export(
@@ -292,7 +297,7 @@ fn translate(
     let bytes = send_limits.ring_bytes(limits.send_depth as u32);
     let reader = WqeReader::new(pd, bytes, size.device_inline, settings.transport, nop_ah)?;
     let send = reader.ring;
-    // A bind takes the window's current key from the `ibv_mw`, which holds only one at a time.
+    // A bind takes the window's current rkey from the `ibv_mw`, which holds only one at a time.
     let chain = if settings.offloads.windows { 1 } else { limits.send_depth };
     let translator = SendTranslator::new(raw, reader, chain, limits.send_sges)?;
     let recv = (limits.recv_depth != 0)

@@ -14,13 +14,15 @@ use crate::memory::{Deferred, ProtectionDomain};
 use crate::queue::{Path, PdAndMtu, verbs};
 use crate::sys::Ah;
 
-/// An address handle, with the QP and the key behind it. Any QP of its transport, protection domain
-/// and port can send to it. Clones share the handle, and it may be dropped with sends in flight.
+/// An `ibv_ah`, with the remote QP number and its Q_Key or DC key. Any QP of the same transport, PD
+/// and port can send to the destination. Clones share the AH, and a destination may be dropped with
+/// sends in flight.
+#[doc(alias("ibv_ah"))]
 #[derive(Clone)]
 pub struct Destination<T = Ud> {
     pub(crate) path: Path,
     peer: Address,
-    /// That of the route, whatever the peer's.
+    /// The route's MTU, whatever the peer's is.
     own_mtu: Mtu,
     ah: Option<Arc<Deferred<Ah>>>,
     is_direct: bool,
@@ -41,7 +43,7 @@ impl Destination {
             None => verbs::address_vector(&ah, peer),
         };
         let ah = pd.defer_drop(ah);
-        // The direct path copies the vector into the WQE, and needs the handle no more.
+        // The direct path copies the address vector into the WQE, and does not need the AH again.
         let is_direct = pd.device().direct().is_some();
         if !is_direct {
             ah.note_borrow();
@@ -57,8 +59,9 @@ impl Destination {
 }
 
 impl<T> Destination<T> {
-    /// A destination for a DC target on the same port as this one. It shares the address handle, so
-    /// it takes no allocation and no system call. The target's MTU must not be below the route's.
+    /// A destination for a DC target on the same port as this destination. The two share the AH, so
+    /// this call makes no allocation and no system call. The target's MTU must not be below the
+    /// route's.
     pub fn with_dc_target(&self, target: &Address) -> Result<Destination<Dc>> {
         if (target.lid(), target.gid()) != (self.peer.lid(), self.peer.gid()) {
             return Err(Error::invalid(format!(
@@ -67,7 +70,8 @@ impl<T> Destination<T> {
                 self.peer.describe()
             )));
         }
-        // An initiator has one MTU for all its targets, and a packet that is too long fails it.
+        // An initiator has one MTU for all its targets, and a packet that is too long fails the
+        // initiator.
         if target.mtu() < self.own_mtu {
             return Err(Error::invalid(format!(
                 "{} cannot take packets of {} bytes: give the initiator's route the target's MTU",
@@ -86,19 +90,19 @@ impl<T> Destination<T> {
         Ok(Destination { path, peer: *target, own_mtu, ah, is_direct, transport: PhantomData })
     }
 
-    /// The address that it was made from.
+    /// The address that the destination was made from.
     pub fn address(&self) -> Address {
         self.peer
     }
 
-    /// Lets go of the address handle where sending does not need it, which is on the direct path.
-    /// That saves about 200 bytes of heap for each peer, and on RoCE an object in the kernel.
+    /// Destroys the AH where sending does not need it, which is on the direct path. That saves
+    /// about 200 bytes of heap for each peer, and on RoCE an object in the kernel.
     #[must_use]
     pub fn compact(self) -> Self {
         Self { ah: self.ah.filter(|_| !self.is_direct), ..self }
     }
 
-    /// The `struct ibv_ah *`; null if [`compact`](Self::compact) has let go of it.
+    /// The `struct ibv_ah *`; null if [`compact`](Self::compact) has destroyed it.
     pub fn as_raw(&self) -> *mut c_void {
         self.ah.as_ref().map_or(std::ptr::null_mut(), |ah| ah.as_ptr().cast())
     }
@@ -111,8 +115,10 @@ impl<T> fmt::Debug for Destination<T> {
 }
 
 impl ProtectionDomain {
-    /// Makes a destination on a route of its own, such as another service level.
-    /// [`QueuePair::destination`](crate::QueuePair::destination) takes the QP's route.
+    /// Creates a destination, as `ibv_create_ah` does, on a route of its own, such as another
+    /// service level. [`QueuePair::destination`](crate::QueuePair::destination) takes the QP's
+    /// route.
+    #[doc(alias("ibv_create_ah"))]
     pub fn destination(&self, route: Route, peer: &Address) -> Result<Destination> {
         Destination::new(self, &route.resolve(self.device())?, peer)
     }

@@ -10,15 +10,15 @@ use crate::queue::{Direction, WorkQueue};
 
 impl QueuePair<Rc> {
     pub(crate) fn pd(&self) -> &ProtectionDomain {
-        &self.core.settings.pd
+        &self.core.control.settings.pd
     }
 
     pub(crate) fn has_cross_channel_rights(&self) -> bool {
-        self.core.settings.cross_channel_rights && self.pd().device().direct().is_some()
+        self.core.control.settings.cross_channel_rights && self.pd().device().direct().is_some()
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
-        self.core.raw.is_inherited()
+        self.core.control.raw.is_inherited()
     }
 
     pub(crate) fn is_receive_queue_taken(&self) -> bool {
@@ -26,7 +26,7 @@ impl QueuePair<Rc> {
     }
 
     pub(crate) fn completes_in(&self, cq: &CompletionQueue) -> bool {
-        Arc::ptr_eq(&cq.as_ref().raw, &self.core.settings.send_cq.raw)
+        Arc::ptr_eq(&cq.as_ref().raw, &self.core.control.settings.send_cq.raw)
     }
 
     fn queue(&self, direction: Direction) -> Option<&Arc<WorkQueue>> {
@@ -36,15 +36,15 @@ impl QueuePair<Rc> {
         }
     }
 
-    /// Whether data may arrive inside its CQEs.
+    /// Whether data may arrive inside the QP's CQEs.
     pub(crate) fn takes_scatter(&self) -> bool {
         let queues = [Direction::Send, Direction::Recv].map(|direction| self.queue(direction));
         queues.into_iter().flatten().any(|queue| queue.takes_scatter())
     }
 
-    /// Gives every send request a CQE, so that a wait can count them.
+    /// Signals every send request, so that a WAIT can count the CQEs.
     pub(crate) fn signal_everything(&mut self) {
-        self.core.sq.signal_each();
+        self.core.sq.set_signal_interval(1);
     }
 
     /// The sequence number of the next request.
@@ -55,7 +55,7 @@ impl QueuePair<Rc> {
         }
     }
 
-    /// The sequence number of the first request that the poller does not have.
+    /// The sequence number of the first request that has not been published to the poller.
     pub(crate) fn handed_over(&self, direction: Direction) -> u64 {
         self.queue(direction).map_or(0, |queue| queue.head())
     }
@@ -69,14 +69,14 @@ impl QueuePair<Rc> {
         }
     }
 
-    /// Gives the poller the requests before `end`, which the device will release by itself.
+    /// Publishes the requests before `end` to the poller. The device will enable them by itself.
     pub(crate) fn hand_over_until(&mut self, direction: Direction, end: u64) {
         if let Some(queue) = self.queue(direction).filter(|queue| queue.head() < end) {
             queue.set_head(end);
         }
     }
 
-    /// Gives the device the requests before `end`, unless it has them or they were flushed.
+    /// Rings for the requests before `end`, unless they have been rung or flushed.
     pub(crate) fn release_until(&mut self, direction: Direction, end: u64) {
         if end <= self.handed_over(direction) {
             return;

@@ -44,7 +44,7 @@ impl<'q> Writer<'q> {
         };
         let kind = kind::Atomic { bytes: size_of::<W>() as u8, replies };
         let segments = [remote.segment(), operands, more.unwrap_or_default()];
-        // A QP that was not built for them has no room for them either.
+        // A QP that was not built for masked atomics has no room for their segments.
         let count =
             if replies == AtomicReplies::None { 0 } else { 2 + usize::from(more.is_some()) };
         let mut request = self.atomic(operation, opcode, remote, &segments[..count], kind);
@@ -81,7 +81,7 @@ macro_rules! masked {
     ($this:ty, $q:lifetime) => {
         /// Starts an atomic that stores `new` in the aligned word at the start of `remote`. The QP
         /// must be built with [`masked_atomics`](crate::QpBuilder::masked_atomics), as for the
-        /// two below.
+        /// masked forms.
         #[inline(always)]
         pub fn swap<W: Word>(
             self: $this,
@@ -92,8 +92,8 @@ macro_rules! masked {
             self.writer().masked::<W>(Operation::Swap, Opcode::ATOMIC_MASKED_CS, remote, operands)
         }
 
-        /// Starts a compare-and-swap that compares only the bits of `expected_mask`, and stores only
-        /// those of `new_mask`.
+        /// Starts a compare-and-swap that compares only the bits of `expected_mask`, and stores
+        /// only those of `new_mask`.
         #[inline(always)]
         pub fn masked_compare_swap<W: Word>(
             self: $this,

@@ -10,11 +10,14 @@ mod masked;
 #[cfg(feature = "rdmacm")]
 mod negotiated;
 mod offloads;
+mod post_send;
 mod probes;
+mod queues;
 mod receive_queue;
 mod recv;
 mod register;
 mod request;
+mod responder;
 mod send;
 mod size;
 mod srq;
@@ -24,190 +27,77 @@ use std::ffi::c_void;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use builder::QpBuilder;
 pub use chain::Chain;
-use control::Core;
 pub use destination::Destination;
 pub use masked::Word;
 pub(crate) use offloads::MAX_PIECES;
+pub use post_send::PostSend;
+use queues::Core;
 pub use receive_queue::ReceiveQueue;
 pub use recv::PostRecv;
-use register::Exclusive;
 pub use register::{BlueFlameRegister, DoorbellKind, OwnRegister, SharedRegister, ThreadRegister};
 pub use request::Request;
 pub(crate) use request::kind;
-pub use send::{PostSend, Towards};
+pub(crate) use responder::Responder;
+pub use send::Towards;
 pub use size::QpLimits;
 pub(crate) use srq::SrqCore;
 pub use srq::{SharedReceiveQueue, SrqBuilder};
 pub use transport::{Connected, Dc, Ethernet, Rc, Reliable, Transport, Uc, Ud};
 
-use crate::cq::CompletionQueue;
 use crate::device::Address;
-use crate::error::{Error, ErrorKind, PostError, QpState, Result};
-use crate::hw::{Half, Threads};
-use crate::queue::{Completion, Direction, QueueCounters, RecvQueue, WqeTrace, Writer};
+use crate::error::{PostError, QpState, Result};
+use crate::queue::{Direction, QueueCounters, RecvQueue, WqeTrace, Writer};
 use crate::sys::Qp;
-use crate::util::Deadline;
 
 const NO_RECEIVE_QUEUE: PostError = PostError::Unsupported(
     "the QP has no receive queue: post to its SRQ or to the queue that was taken out, or set recv_depth",
 );
 
-/// A send queue and a receive queue, of transport `T`. Whichever thread holds it posts to it, while
-/// another may poll its CQ.
+/// An `ibv_qp` of transport `T`: a send queue and a receive queue. The thread that owns the QP
+/// posts to it, while another thread may poll its CQ.
 ///
-/// Dropping it stops it at once, without waiting for the peer. What was outstanding still comes
-/// out of the CQ, completed or flushed, and so do its buffers.
+/// Dropping the QP stops it at once, without waiting for the peer. The outstanding requests still
+/// come out of the CQ, completed or flushed, with their buffers.
+#[doc(alias("ibv_qp"))]
 pub struct QueuePair<T, R = OwnRegister> {
     core: Core,
     register: R,
     transport: PhantomData<T>,
 }
 
-impl Core {
-    #[inline(always)]
-    fn ring(&mut self, half: &mut Half, threads: Threads) {
-        if !self.sq.ring(half, threads) {
-            self.ring_out_of_line(half);
-        }
-    }
-
-    #[inline(never)]
-    fn ring_out_of_line(&mut self, half: &mut Half) {
-        if let Err(rejected) = self.sq.ring_all(half) {
-            self.reject(Direction::Send, rejected);
-        }
-    }
-
-    fn signal_tail(&mut self, half: &mut Half) -> Result<(), PostError> {
-        let posted = match self.sq.has_unsignaled_tail() && self.state().is(QpState::Ready) {
-            true => self.sq.post_hidden_nop(),
-            false => Ok(()),
-        };
-        self.ring(half, Threads::Any);
-        posted
-    }
-
-    fn drain(
-        &mut self,
-        half: &mut Half,
-        cq: &mut CompletionQueue,
-        timeout: Duration,
-        handle: &mut dyn FnMut(Completion),
-    ) -> Result<()> {
-        if !Arc::ptr_eq(&cq.as_ref().raw, &self.settings.send_cq.raw) {
-            return Err(Error::invalid("drain needs the CQ that the QP's sends complete in"));
-        }
-        let deadline = Deadline::after(timeout);
-        loop {
-            // A full queue has a CQE due, so polling makes room for the next try.
-            let _ = self.signal_tail(half);
-            let idle = cq.poll(&mut *handle) == 0;
-            match self.sq.outstanding() {
-                0 => return self.check(),
-                left if deadline.left().is_none() => {
-                    self.check()?;
-                    let message = format!(
-                        "{left} request(s) are still outstanding after {timeout:?}: wait on, or abort the QP"
-                    );
-                    return Err(Error::new(ErrorKind::TimedOut, message));
-                }
-                _ if idle => std::thread::yield_now(),
-                _ => {}
-            }
-        }
-    }
-}
-
 impl<T> QueuePair<T> {
-    /// Makes it a QP that cannot be sent to another thread. On x86-64 that saves the barrier after each
-    /// BlueFlame copy, which on a card waits for the copy to leave the CPU.
+    /// Turns the QP into one that cannot be sent to another thread. On x86-64 that saves the
+    /// barrier after each BlueFlame copy, which on a card waits for the copy to leave the CPU.
     pub fn pin_to_thread(self) -> QueuePair<T, ThreadRegister> {
         QueuePair::new(self.core, ThreadRegister(self.register.0, PhantomData))
     }
 }
 
-impl<T, R: Exclusive> QueuePair<T, R> {
-    /// Hands the device every request posted since the last call, with one doorbell.
-    #[inline(always)]
-    pub fn ring(&mut self) {
-        self.core.ring(self.register.half(), R::THREADS);
-    }
-
-    /// Rings, and if the newest request is unsignalled adds a hidden NOP, so that polling will
-    /// retire them all. It is the part of [`drain`](Self::drain) for when another thread polls.
-    pub fn signal_tail(&mut self) -> Result<(), PostError> {
-        self.core.signal_tail(self.register.half())
-    }
-
-    /// Rings, and polls `cq` until no send request is outstanding, signalled or not. Every
-    /// completion on the way goes to `handle`, other QPs' too. Gives the first cause if the QP has
-    /// failed.
-    pub fn drain(
-        &mut self,
-        cq: &mut CompletionQueue,
-        timeout: Duration,
-        mut handle: impl FnMut(Completion),
-    ) -> Result<()> {
-        self.core.drain(self.register.half(), cq, timeout, &mut handle)
-    }
-}
-
-impl<T> QueuePair<T, SharedRegister> {
-    #[inline(always)]
-    fn half<'r>(&self, register: &'r mut BlueFlameRegister) -> Result<&'r mut Half, PostError> {
-        if Arc::ptr_eq(&self.register.0, &register.id) {
-            Ok(&mut register.half)
-        } else {
-            Err(PostError::WrongRegister)
-        }
-    }
-
-    /// As [`ring`](QueuePair::ring), through the register that the QP was built to share.
-    #[inline(always)]
-    pub fn ring_on(&mut self, register: &mut BlueFlameRegister) -> Result<(), PostError> {
-        self.half(register).map(|half| self.core.ring(half, Threads::Any))
-    }
-
-    /// As [`signal_tail`](QueuePair::signal_tail), through the shared register.
-    pub fn signal_tail_on(&mut self, register: &mut BlueFlameRegister) -> Result<(), PostError> {
-        self.core.signal_tail(self.half(register)?)
-    }
-
-    /// As [`drain`](QueuePair::drain), through the shared register.
-    pub fn drain_on(
-        &mut self,
-        register: &mut BlueFlameRegister,
-        cq: &mut CompletionQueue,
-        timeout: Duration,
-        mut handle: impl FnMut(Completion),
-    ) -> Result<()> {
-        let half = self.half(register)?;
-        self.core.drain(half, cq, timeout, &mut handle)
-    }
-}
-
 impl<T: Connected, R> QueuePair<T, R> {
-    /// Connects to the QP at `peer`, which must connect back before it can receive.
+    /// Connects to the QP at `peer`, with the calls to `ibv_modify_qp` for RTR and RTS. The peer
+    /// must connect back before it can receive.
+    #[doc(alias("ibv_modify_qp"))]
     pub fn connect(&mut self, peer: &Address) -> Result<()> {
         self.core.connect(peer)
     }
 }
 
 impl<R> QueuePair<Ud, R> {
-    /// Makes a destination for `peer` on this QP's route.
+    /// Creates a destination for `peer` on this QP's route, as `ibv_create_ah` does.
+    #[doc(alias("ibv_create_ah"))]
     pub fn destination(&self, peer: &Address) -> Result<Destination> {
-        Destination::new(&self.core.settings.pd, &self.core.egress, peer)
+        Destination::new(&self.core.control.settings.pd, &self.core.control.egress, peer)
     }
 }
 
 impl<R> QueuePair<Dc, R> {
-    /// Makes a destination for the DC target at `target`, on this QP's route.
+    /// Creates a destination for the DC target at `target`, on this QP's route.
     pub fn destination(&self, target: &Address) -> Result<Destination<Dc>> {
-        Destination::new(&self.core.settings.pd, &self.core.egress, target)?.with_dc_target(target)
+        Destination::new(&self.core.control.settings.pd, &self.core.control.egress, target)?
+            .with_dc_target(target)
     }
 }
 
@@ -221,9 +111,9 @@ impl<T, R> QueuePair<T, R> {
         self.core.sq.writer()
     }
 
-    /// The verbs object, and the port that it is on.
+    /// The verbs QP, and its port.
     pub(crate) fn placement(&self) -> (&Arc<Qp>, u8) {
-        (&self.core.raw, self.core.egress.port.number)
+        (&self.core.control.raw, self.core.control.egress.port.number)
     }
 
     #[inline(always)]
@@ -239,64 +129,70 @@ impl<T, R> QueuePair<T, R> {
         }
     }
 
-    /// What a peer needs to reach it. A reset changes the PSN, so exchange it again.
+    /// The address that a peer needs to reach the QP. A reset changes the PSN, so exchange the
+    /// address again after one.
     pub fn address(&self) -> Address {
-        self.core.address
+        self.core.control.address
     }
 
-    /// Its number, as its completions give it.
+    /// The QP number, as completions report it.
+    #[doc(alias("qp_num"))]
     pub fn qpn(&self) -> u32 {
-        self.core.address.qpn()
+        self.core.control.address.qpn()
     }
 
-    /// Its state, as far as polling has shown.
+    /// The QP's state, as far as polling has shown.
     pub fn state(&self) -> QpState {
-        self.core.state().get()
+        self.core.control.state().get()
     }
 
-    /// If it has failed, gives the first cause, apart from the flushes that followed, and both ends
-    /// of its path.
+    /// Returns an error if the QP has failed. The error names the first failure, not the flushes
+    /// that followed, and both ends of the path.
     pub fn check(&self) -> Result<()> {
-        self.core.check()
+        self.core.control.check()
     }
 
-    /// Stops it at once, and leaves it failed. All that is outstanding completes at the next polls.
+    /// Stops the QP at once, and leaves it failed. Every outstanding request completes at the next
+    /// polls.
     pub fn abort(&mut self) -> Result<()> {
         self.core.abort()
     }
 
-    /// Stops it as [`abort`](Self::abort) does, and makes it as new. The old requests keep their
-    /// slots until they have been polled.
+    /// Stops the QP as [`abort`](Self::abort) does, and initialises it again. The old requests keep
+    /// their slots until they have been polled.
     pub fn reset(&mut self) -> Result<()> {
         self.core.reset()
     }
 
-    /// Its limits.
+    /// The QP's limits.
     pub fn limits(&self) -> QpLimits {
         self.core.limits
     }
 
-    /// How it is rung.
+    /// The kind of doorbell that the QP uses.
     pub fn doorbell(&self) -> DoorbellKind {
-        DoorbellKind::new(self.core.settings.pd.device().backend(), self.core.sq.has_blueflame())
+        DoorbellKind::new(
+            self.core.control.settings.pd.device().backend(),
+            self.core.sq.has_blueflame(),
+        )
     }
 
-    /// The send requests that it has room for now.
+    /// The number of send requests that can be posted now.
     pub fn send_free(&self) -> usize {
         self.core.sq.free()
     }
 
-    /// The send requests that have been posted and not yet retired by a poll.
+    /// The number of send requests that have been posted and not yet retired by a poll.
     pub fn send_outstanding(&self) -> usize {
         self.core.sq.outstanding()
     }
 
-    /// The receives that it has room for now.
+    /// The number of receives that can be posted now.
     pub fn recv_free(&self) -> usize {
         self.core.rq.as_ref().map_or(0, RecvQueue::free)
     }
 
-    /// The receives that have been posted and not yet polled.
+    /// The number of receives that have been posted and not yet polled.
     pub fn recv_outstanding(&self) -> usize {
         self.core.rq.as_ref().map_or(0, RecvQueue::outstanding)
     }
@@ -326,17 +222,17 @@ impl<T, R> QueuePair<T, R> {
         self.core.sq.set_tracer(None);
     }
 
-    /// The `struct ibv_qp *`, for settings such as ECE or the LAG port. Never change its state
-    /// through verbs, nor post to it both there and here.
+    /// The `struct ibv_qp *`, for settings such as ECE or the LAG port. Never change the QP's state
+    /// through verbs, and never post to it both through verbs and through this crate.
     pub fn as_raw(&self) -> *mut c_void {
-        self.core.raw.as_ptr().cast()
+        self.core.control.raw.as_ptr().cast()
     }
 }
 
 impl<T, R> fmt::Debug for QueuePair<T, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("QueuePair")
-            .field("transport", &self.core.settings.transport)
+            .field("transport", &self.core.control.settings.transport)
             .field("qpn", &format_args!("{:#x}", self.qpn()))
             .field("state", &self.state())
             .finish_non_exhaustive()

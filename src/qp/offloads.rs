@@ -32,7 +32,7 @@ impl<T: Reliable> QpBuilder<T> {
 
 impl<T: Connected> QpBuilder<T> {
     /// Makes room for binding and invalidating windows, which needs [`Feature::Windows`]. On verbs,
-    /// such a QP takes one call for each request.
+    /// such a QP makes one call of `ibv_post_send` for each request.
     pub fn windows(self) -> Self {
         self.with(|settings| settings.offloads.windows = true)
     }
@@ -59,8 +59,9 @@ impl QpBuilder<Ethernet> {
         self.with(|settings| settings.offloads.multi_packet = true)
     }
 
-    /// Lets it receive the frames that this same [`Device`](crate::Device) sends, its own too. An
-    /// mlx5 card otherwise holds those back. It needs libmlx5, and has no effect on an adopted QP.
+    /// Lets the QP receive the frames that this same [`Device`](crate::Device) sends, the QP's own
+    /// included. An mlx5 card otherwise holds those frames back. The setting needs libmlx5, and has
+    /// no effect on an adopted QP.
     pub fn self_loopback(self) -> Self {
         self.with(|settings| settings.offloads.self_loopback = true)
     }
@@ -95,7 +96,7 @@ impl Settings {
             .try_for_each(|(_, feature)| device.probe(feature))
     }
 
-    /// The flags with which libmlx5 makes the QP.
+    /// The flags with which libmlx5 creates the QP.
     pub(super) fn mlx5_flags(&self) -> u32 {
         let mut flags = 0;
         if self.scatter_to_cqe != Some(true) {

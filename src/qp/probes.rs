@@ -1,8 +1,8 @@
-//! Finding out by trial what a QP can be built for, where verbs has no query.
+//! Probes for the capabilities that verbs has no query for.
 //!
 //! An mlx5 device that can only reply big-endian is reported by the kernel as having no atomics,
 //! just like one that has none, and masked atomics are not reported at all. A fetch-add on a
-//! looped-back QP tells.
+//! loopback QP shows which it is.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -53,7 +53,7 @@ impl Device {
         self.mlx5().and_then(|_| remember(&self.probed().atomics, trial)).unwrap_or_default()
     }
 
-    /// Only for the direct path. Gives `None` if the trial could not be run.
+    /// Only for the direct path. Returns `None` if the probe could not be run.
     pub(crate) fn masked_replies(&self) -> Option<MaskedReplies> {
         let trial = || {
             Some(MaskedReplies {
@@ -65,7 +65,7 @@ impl Device {
     }
 }
 
-/// Has `increment` add one to a word of `bytes`. Gives `None` if that could not be tried.
+/// Has `increment` add one to a word of `bytes`. Returns `None` if that could not be tried.
 fn try_atomic(
     device: &Device,
     bytes: usize,
@@ -96,7 +96,8 @@ fn try_atomic(
     })
 }
 
-/// Whether the device must find the L2 header of a frame inside its WQE. Only libmlx5 is told.
+/// Whether the device must find the L2 header of a frame inside its WQE. The kernel tells only
+/// libmlx5.
 fn needs_inline_header(device: &Device) -> Result<bool> {
     let ethernet = device.ports()?.into_iter().find(|port| port.link_layer == LinkLayer::Ethernet);
     let Some(port) = ethernet else { return Ok(false) };

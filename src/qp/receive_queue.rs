@@ -15,39 +15,43 @@ use crate::util::lock;
 /// The receive queue of a [`QueuePair`], [taken out](QueuePair::take_receive_queue) so that another
 /// thread can post to it. On a card the halves share no lock.
 ///
-/// When the QP is aborted or dropped, this refuses further receives, and those that it holds are
-/// flushed. One that is posted at that very moment is flushed when this is restored, or when both
-/// halves have been dropped.
+/// When the QP is aborted or dropped, the queue refuses further receives, and its outstanding
+/// receives are flushed. A receive that is posted at that very moment is flushed when the queue is
+/// restored, or when both halves have been dropped.
 ///
 /// On verbs, a receive that the provider refuses fails the QP, and completes after the earlier
 /// receives have been flushed.
 pub struct ReceiveQueue {
-    /// Boxed, so that a refusal can give it back cheaply. Present until it is restored.
+    /// Boxed, so that a refusal can return the queue cheaply. `None` once the queue has been
+    /// restored.
     queue: Option<Box<RecvQueue>>,
     stopped: Arc<Mutex<bool>>,
-    /// After the queue, which tells the poller of its end before the QP's number is free.
+    /// Declared after the queue, so that the poller learns of the queue's end before the QP's
+    /// number is free.
     raw: Arc<Qp>,
     /// Keeps dropped regions registered while receives may write them.
     _pd: ProtectionDomain,
 }
 
 impl<T, R> QueuePair<T, R> {
-    /// Takes out the receive queue, which leaves the send half. Gives `None` if the QP has no receive
-    /// queue of its own, or if that has been taken.
+    /// Takes out the receive queue, which leaves the send half. Returns `None` if the QP has no
+    /// receive queue of its own, or if the queue is out already.
     ///
-    /// The QP cannot be [reset](Self::reset) until the queue is [restored](Self::restore_receive_queue)
-    /// or dropped. An [adopted](crate::QpBuilder::adopt) QP must stay alive until both halves are dropped.
+    /// The QP cannot be [reset](Self::reset) until the queue is
+    /// [restored](Self::restore_receive_queue) or dropped. An [adopted](crate::QpBuilder::adopt) QP
+    /// must stay alive until both halves are dropped.
     pub fn take_receive_queue(&mut self) -> Option<ReceiveQueue> {
         let (mut queue, stopped) = (Box::new(self.core.rq.take()?), Arc::<Mutex<bool>>::default());
         queue.share_stop(Some(stopped.clone()));
         self.core.taken = Some(stopped.clone());
-        let (raw, _pd) = (self.core.raw.clone(), self.core.settings.pd.clone());
+        let (raw, _pd) = (self.core.control.raw.clone(), self.core.control.settings.pd.clone());
         Some(ReceiveQueue { queue: Some(queue), stopped, raw, _pd })
     }
 
-    /// Puts back the receive queue that was taken out. That of another QP is given back.
+    /// Puts back the receive queue that was taken out. The queue of another QP is returned as the
+    /// error.
     pub fn restore_receive_queue(&mut self, mut half: ReceiveQueue) -> Result<(), ReceiveQueue> {
-        let is_ours = Arc::ptr_eq(&half.raw, &self.core.raw);
+        let is_ours = Arc::ptr_eq(&half.raw, &self.core.control.raw);
         let Some(mut queue) = half.queue.take_if(|_| is_ours) else { return Err(half) };
         queue.share_stop(None);
         if *lock(&half.stopped) {
@@ -73,8 +77,8 @@ impl ReceiveQueue {
         }
     }
 
-    /// Fails the QP, because verbs took only the receives before `seq`. Only the other half can stop
-    /// it, but a thread that just polls must come to see the failure.
+    /// Fails the QP, because verbs took only the receives before `seq`. Only the other half can
+    /// stop the QP, but a thread that only polls must still see the failure.
     #[cold]
     #[inline(never)]
     fn reject(&self, Rejected { seq, errno }: Rejected) {
@@ -82,19 +86,20 @@ impl ReceiveQueue {
         let (reservation, stopped) = (&queue.reservation, lock(&self.stopped));
         reservation.queue.state.reject(queue.note_rejected(seq), errno);
         if !*stopped {
-            // The provider then flushes what it has. If this fails too, an abort still will.
+            // The provider then flushes its receives. If this call fails too, an abort still
+            // flushes them.
             let _ = self.raw.set_state(IBV_QPS_ERR);
         }
         // If the provider has yet to flush earlier receives, the poller asks again after the last.
         reservation.cq.flush_rejected(&reservation.queue);
     }
 
-    /// The receives that it would take now.
+    /// The number of receives that can be posted now.
     pub fn free(&self) -> usize {
         self.queue.as_deref().map_or(0, RecvQueue::free)
     }
 
-    /// Its counters.
+    /// The queue's counters.
     pub fn counters(&self) -> QueueCounters {
         self.queue.as_deref().map(RecvQueue::counters).unwrap_or_default()
     }

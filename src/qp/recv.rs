@@ -15,12 +15,14 @@ macro_rules! receives {
             #[inline(always)]
             fn receives(&mut self) -> Result<&mut RecvQueue, PostError> {
                 let queue = self.recv_queue()?;
-                // This always holds. Knowing it, the compiler drops the code for the other kind of queue.
+                // The check always passes. It lets the compiler drop the code for the other kind of
+                // queue.
                 if queue.is_srq() == $is_srq { Ok(queue) } else { refuse(super::NO_RECEIVE_QUEUE) }
             }
 
-            /// Posts a receive into a buffer, and on into those linked to it. It takes effect at
-            /// once, with no doorbell. A datagram needs 40 bytes for its GRH before the payload.
+            /// Posts a receive into a buffer and those linked to it, as `ibv_post_recv` does. The
+            /// receive takes effect at once, with no doorbell. A datagram needs 40 bytes for its
+            /// GRH before the payload.
             #[doc(alias("recv", "post_recv", "ibv_post_recv"))]
             #[inline]
             pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused> {
@@ -32,11 +34,11 @@ macro_rules! receives {
                 Ok(())
             }
 
-            /// Posts a receive into a range of a region. If the region is dropped, it is kept until the
-            /// receive has been polled.
+            /// Posts a receive into a range of a region. If the region is dropped, it is kept until
+            /// the receive has been polled.
             ///
-            /// On the direct path, an SRQ and a QP with scatter-to-CQE refuse an [opaque](crate::Opaque)
-            /// region, since the CPU may have to copy the message there.
+            /// On the direct path, an SRQ and a QP with scatter-to-CQE refuse an
+            /// [opaque](crate::Opaque) region, since the CPU may have to copy the message there.
             #[inline]
             pub fn receive_into(&mut self, id: u64, sink: Sink<'_>) -> Result<(), PostError> {
                 self.receives()?.push_sink(id, sink)?;
@@ -44,7 +46,7 @@ macro_rules! receives {
                 Ok(())
             }
 
-            /// Posts a receive with no room, for a WRITE with immediate or an empty SEND.
+            /// Posts a receive with no buffer, for a WRITE with immediate or an empty SEND.
             #[inline]
             pub fn receive_empty(&mut self, id: u64) -> Result<(), PostError> {
                 // SAFETY: there is no memory.
@@ -66,9 +68,10 @@ macro_rules! receives {
                 Ok(())
             }
 
-            /// Posts receives from pairs of id and buffer as one batch, and gives their number. It
-            /// stops taking pairs when the queue is full. If it refuses one, those before it stay.
-            /// If the iterator panics they do too, and take effect with the next receive.
+            /// Posts receives from pairs of id and buffer as one batch, and returns their number.
+            /// The call stops taking pairs when the queue is full. If a buffer is refused, the
+            /// receives before it stay posted. They also stay if the iterator panics, and then take
+            /// effect with the next receive.
             #[inline]
             pub fn refill(&mut self, buffers: impl IntoIterator<Item = (u64, Buffer)>) -> Result<usize, Refused> {
                 let result = self.receives()?.push_buffers(buffers.into_iter());
@@ -143,7 +146,8 @@ mod sealed {
     pub trait Sealed {}
 }
 
-/// A [`QueuePair`], a [`ReceiveQueue`] or a [`SharedReceiveQueue`], for code that posts receives to any.
+/// A [`QueuePair`], a [`ReceiveQueue`] or a [`SharedReceiveQueue`], for code that posts receives to
+/// any.
 #[doc(alias("ibv_post_recv", "ibv_post_srq_recv"))]
 pub trait PostRecv: sealed::Sealed {
     /// As [`QueuePair::receive`].

@@ -16,8 +16,8 @@ use crate::sys::ThreadDomain;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DoorbellKind {
-    /// A lone WQE of up to 256 bytes is copied to the device, which saves it a DMA read. Larger
-    /// ones and batches take the 8-byte doorbell.
+    /// A lone WQE of up to 256 bytes is copied to the device, which saves a DMA read. Larger WQEs
+    /// and batches take the 8-byte doorbell.
     BlueFlame,
     /// Always the 8-byte doorbell: BlueFlame is off, or there is no register to own.
     Plain,
@@ -45,15 +45,16 @@ impl fmt::Display for DoorbellKind {
     }
 }
 
-/// Marks a QP that rings by itself.
+/// Marks a QP that has a register of its own.
 #[derive(Debug, Default)]
 pub struct OwnRegister(pub(super) Half);
 
-/// Marks a QP that rings by itself, and [stays on its thread](crate::QueuePair::pin_to_thread).
+/// Marks a QP that has a register of its own, and
+/// [stays on its thread](crate::QueuePair::pin_to_thread).
 #[derive(Debug)]
 pub struct ThreadRegister(pub(super) Half, pub(super) PhantomData<*const ()>);
 
-/// A register that a QP has to itself. No other crate can name this.
+/// A register that a QP has to itself. No other crate can name this trait.
 pub trait Exclusive {
     const THREADS: Threads;
 
@@ -95,7 +96,8 @@ impl fmt::Debug for RegisterId {
 
 /// One register for many QPs, since a context has only about a thousand.
 ///
-/// It is not `Clone`, and ringing any of its QPs borrows it mutably, so only one thread can.
+/// The register is not `Clone`, and ringing any of its QPs borrows it mutably, so only one thread
+/// at a time can ring them.
 #[derive(Debug)]
 pub struct BlueFlameRegister {
     pub(super) id: Arc<RegisterId>,
@@ -103,8 +105,8 @@ pub struct BlueFlameRegister {
 }
 
 impl ProtectionDomain {
-    /// Takes a register to [share](crate::QpBuilder::build_sharing). If the device has none to
-    /// give, its QPs use the 8-byte doorbell.
+    /// Takes a register to [share](crate::QpBuilder::build_sharing). If the device has no register
+    /// left, the QPs that share the result use the 8-byte doorbell.
     pub fn blueflame_register(&self) -> BlueFlameRegister {
         let id = RegisterId { pd: self.clone(), thread_domain: self.thread_domain() };
         BlueFlameRegister { id: Arc::new(id), half: Half::default() }
@@ -115,7 +117,8 @@ impl ProtectionDomain {
     }
 }
 
-/// libmlx5's switch, which it does not always show in what it exports.
+/// Whether `MLX5_SHUT_UP_BF` allows BlueFlame. libmlx5 does not always show that switch in what it
+/// exports.
 pub(super) fn is_allowed() -> bool {
     std::env::var_os("MLX5_SHUT_UP_BF").is_none_or(|value| value == "0")
 }

@@ -45,9 +45,11 @@ pub(crate) mod kind {
     pub struct Nop;
 }
 
-/// A send request that is being built. Naming its data posts it: the WQE is then in the ring, and
-/// leaves with the next [`ring`](crate::QueuePair::ring). Its first segments are in the ring already, so it is
+/// A send request that is being built, in place of an `ibv_send_wr`. The call that names the data
+/// posts the request: the WQE is then in the ring, and leaves with the next
+/// [`ring`](crate::QueuePair::ring). The first segments are in the ring already, so a request is
 /// cheap to pass to a function.
+#[doc(alias("ibv_send_wr"))]
 #[must_use = "a request is posted only by the call that names its data"]
 pub struct Request<'q, K> {
     pub(crate) wqe: Wqe<'q>,
@@ -57,25 +59,30 @@ pub struct Request<'q, K> {
 const _: () = assert!(size_of::<Request<'_, kind::Message>>() <= size_of::<[usize; 6]>());
 
 impl<'q, K> Request<'q, K> {
-    /// Asks for a completion, with this id.
+    /// Asks for a completion with this `wr_id`, as `IBV_SEND_SIGNALED` does.
     ///
-    /// Without it, success is silent. The driver then signals one request in every half of the
-    /// queue's depth by itself, so that slots are freed, and hides those completions.
+    /// An unsignalled request yields no completion when it succeeds. The driver signals one request
+    /// in every half of the queue's depth by itself, so that slots are freed, and hides those
+    /// completions.
+    #[doc(alias("IBV_SEND_SIGNALED"))]
     #[inline(always)]
     pub fn signaled(mut self, id: u64) -> Self {
         self.wqe.flags |= CtrlFlags::SIGNALED;
         self.id(id)
     }
 
-    /// Sets the id without asking for a completion. It shows if the request fails, or when its
-    /// buffer comes back.
+    /// Sets the `wr_id` without asking for a completion. The id shows if the request fails, or when
+    /// its buffer comes back.
+    #[doc(alias("wr_id"))]
     #[inline(always)]
     pub fn id(mut self, id: u64) -> Self {
         self.wqe.id = id;
         self
     }
 
-    /// Holds the request back until the READs and atomics before it have completed.
+    /// Holds the request back until the READs and atomics before it have completed, as
+    /// `IBV_SEND_FENCE` does.
+    #[doc(alias("IBV_SEND_FENCE"))]
     #[inline(always)]
     pub fn fence(mut self) -> Self {
         self.wqe.flags |= CtrlFlags::FENCE;
@@ -84,7 +91,9 @@ impl<'q, K> Request<'q, K> {
 }
 
 impl<'q> Request<'q, kind::Message> {
-    /// Adds 32 bits for the peer's completion. With them, a WRITE consumes a receive too.
+    /// Adds 32 bits of immediate data for the peer's completion. With an immediate, a WRITE
+    /// consumes a receive too.
+    #[doc(alias("imm_data"))]
     #[inline(always)]
     pub fn immediate(mut self, immediate: u32) -> Self {
         self.wqe.set_opcode(match self.wqe.operation {
@@ -99,14 +108,17 @@ impl<'q> Request<'q, kind::Message> {
 macro_rules! messages {
     ($($kind:ty),+) => {$(
         impl<'q> Request<'q, $kind> {
-            /// Wakes a peer that sleeps until a [solicited](crate::WakeOn::Solicited) message arrives.
+            /// Wakes a peer that sleeps until a [solicited](crate::WakeOn::Solicited) message
+            /// arrives, as `IBV_SEND_SOLICITED` does.
+            #[doc(alias("IBV_SEND_SOLICITED"))]
             #[inline(always)]
             pub fn solicited(mut self) -> Self {
                 self.wqe.flags |= CtrlFlags::SOLICITED;
                 self
             }
 
-            /// Starts the message with inline bytes, to be followed by a payload that is not copied.
+            /// Starts the message with inline bytes, to be followed by a payload that is not
+            /// copied.
             #[inline(always)]
             pub fn header(mut self, header: &'q [u8]) -> Request<'q, kind::Payload> {
                 let header = self.wqe.header(header);
@@ -119,7 +131,8 @@ macro_rules! messages {
                 self.inline(&[])
             }
 
-            /// Posts bytes by copying them into the WQE.
+            /// Posts bytes by copying them into the WQE, as `IBV_SEND_INLINE` does.
+            #[doc(alias("IBV_SEND_INLINE", "ibv_wr_set_inline_data"))]
             #[inline(always)]
             pub fn inline(self, bytes: &[u8]) -> Result<(), PostError> {
                 self.wqe.post_inline(0, &[bytes])
@@ -131,8 +144,9 @@ macro_rules! messages {
                 self.wqe.post_inline(0, pieces)
             }
 
-            /// Posts an inline message that `fill` writes in place. It gets `max` bytes with leftovers of
-            /// earlier WQEs in them, and gives the number that it wrote. It is not called on a refusal.
+            /// Posts an inline message that `fill` writes in place. `fill` gets `max` bytes with
+            /// leftovers of earlier WQEs in them, and returns the number that it wrote. `fill` is
+            /// not called if the post is refused.
             #[inline(always)]
             pub fn inline_with(
                 self,
@@ -156,8 +170,8 @@ macro_rules! payloads {
                 Data { header: header(&self.kind), ..Data::GATHER }
             }
 
-            /// Posts the contents of a buffer, and of those linked to it. It comes back in a
-            /// completion, signalled or not, when a later CQE shows that the request has ended.
+            /// Posts the contents of a buffer, and of those linked to it. The buffer comes back in
+            /// a completion, signalled or not, when a later CQE shows that the request has ended.
             #[inline(always)]
             pub fn buffer(self, buffer: Buffer) -> Result<(), Refused> {
                 let data = self.data();
@@ -173,7 +187,7 @@ macro_rules! payloads {
                 unsafe { self.wqe.post_list(data, list.iter().map(|slice| (slice.sge, 0)), true) }
             }
 
-            /// Posts a range of a send buffer's contents, which stays with the caller.
+            /// Posts a range of a send buffer's contents, and leaves the buffer with the caller.
             #[inline(always)]
             pub fn range(mut self, buffer: &mut SendBuffer, range: impl RangeBounds<usize>) -> Result<(), PostError> {
                 let slice = buffer.slice(range).or_else(|error| self.wqe.refuse(error))?;
@@ -187,6 +201,7 @@ macro_rules! payloads {
             /// # Safety
             /// The entries must stay registered and unchanged until this request, or a later one,
             /// has completed, or the QP has been reset or dropped.
+            #[doc(alias("ibv_wr_set_sge_list"))]
             #[inline(always)]
             pub unsafe fn gather_raw(self, list: &[Sge]) -> Result<(), PostError> {
                 let data = self.data();
@@ -200,7 +215,7 @@ macro_rules! payloads {
 payloads!(kind::Message: |_| 0, kind::Plain: |_| 0, kind::Payload: |kind| kind.header);
 
 impl Request<'_, kind::Read> {
-    /// Reads `len` bytes into a buffer, and on into those linked to it. It comes back in a
+    /// Reads `len` bytes into a buffer and those linked to it. The buffer comes back in a
     /// completion, signalled or not.
     #[inline(always)]
     pub fn into_buffer(self, buffer: Buffer, len: usize) -> Result<(), Refused> {
@@ -247,8 +262,8 @@ const NO_ATOMICS: PostError =
     PostError::Unsupported("this device has no atomics: see Device::has_atomics");
 
 impl Request<'_, kind::Atomic> {
-    /// Posts it with a buffer that has room for the old value, which the completion gives as
-    /// [`fetched`](crate::Completion::fetched), in host order whatever the device's.
+    /// Posts the atomic with a buffer that has room for the old value. The completion reports that
+    /// value as [`fetched`](crate::Completion::fetched), in host order on every device.
     #[inline(always)]
     pub fn into_buffer(self, buffer: Buffer) -> Result<(), Refused> {
         let Self { wqe, kind: kind::Atomic { bytes, replies } } = self;
@@ -266,9 +281,9 @@ impl Request<'_, kind::Atomic> {
         wqe.post_buffer(Data { flags, ..Data::SCATTER }, buffer, Part::Room(bytes.into()))
     }
 
-    /// Posts it with a raw address for the old value. A device that replies big-endian refuses this
-    /// form, since the driver may not touch the address to correct it. To an atomic of 4 bytes,
-    /// every known device does.
+    /// Posts the atomic with a raw address for the old value. This form is refused where the device
+    /// replies big-endian, since the driver may not touch the address to correct the value. Every
+    /// known device replies big-endian to an atomic of 4 bytes.
     ///
     /// # Safety
     /// As for a READ's `scatter_raw`.
@@ -288,7 +303,7 @@ impl Request<'_, kind::Atomic> {
 }
 
 impl Request<'_, kind::Nop> {
-    /// Posts it.
+    /// Posts the NOP.
     #[inline(always)]
     pub fn post(self) -> Result<(), PostError> {
         self.wqe.post_inline(0, &[])

@@ -1,14 +1,23 @@
-//! The operations that each transport has: on a QP, in a chain, and towards a DC target.
+//! Starting the requests that each transport has, and ringing the doorbell for them.
 
 use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
 
 use mlx5_hwdefs::{AtomicSeg, Opcode};
 
-use super::{Chain, Connected, Dc, Destination, QueuePair, Rc, Request, Ud, kind};
-use crate::error::{Operation, PostError};
-use crate::hw::Segment;
+use super::queues::Core;
+use super::register::Exclusive;
+use super::{
+    BlueFlameRegister, Chain, Connected, Dc, Destination, QueuePair, Request, SharedRegister, Ud,
+    kind,
+};
+use crate::cq::CompletionQueue;
+use crate::error::{Error, ErrorKind, Operation, PostError, QpState, Result};
+use crate::hw::{Half, Segment, Threads};
 use crate::memory::RemoteRegion;
-use crate::queue::{Via, Writer};
+use crate::queue::{Completion, Direction, Via, Writer};
+use crate::util::Deadline;
 
 impl<'q> Writer<'q> {
     #[inline(always)]
@@ -84,7 +93,7 @@ impl<'q> Writer<'q> {
     }
 }
 
-/// Gives the operations that `$methods` declares to RC's QP and chain, and to DC.
+/// Adds the operations that `$methods` declares to RC's QP and chain, and to DC.
 macro_rules! on_reliable {
     ($methods:ident) => {
         impl<R> $crate::qp::QueuePair<$crate::qp::Rc, R> {
@@ -105,7 +114,7 @@ pub(super) use on_reliable;
 
 macro_rules! nop {
     ($this:ty, $q:lifetime) => {
-        /// Starts a NOP. Signalled, it retires the unsignalled requests before it.
+        /// Starts a NOP. A signalled NOP retires the unsignalled requests before it.
         #[inline(always)]
         pub fn nop(self: $this) -> Request<$q, kind::Nop> {
             Request { wqe: self.writer().nop(), kind: kind::Nop }
@@ -117,7 +126,7 @@ macro_rules! messages {
     ($this:ty, $q:lifetime) => {
         nop!($this, $q);
 
-        /// Starts a SEND, which fills the peer's next receive.
+        /// Starts a SEND, as for `ibv_post_send`, which fills the peer's next receive.
         #[doc(alias("post_send", "ibv_post_send"))]
         #[inline(always)]
         pub fn send(self: $this) -> Request<$q, kind::Message> {
@@ -125,6 +134,7 @@ macro_rules! messages {
         }
 
         /// Starts an RDMA WRITE to the start of `remote`.
+        #[doc(alias("IBV_WR_RDMA_WRITE", "ibv_wr_rdma_write"))]
         #[inline(always)]
         pub fn write(self: $this, remote: RemoteRegion) -> Request<$q, kind::Message> {
             self.writer().write(remote)
@@ -135,12 +145,14 @@ macro_rules! messages {
 macro_rules! fetches {
     ($this:ty, $q:lifetime) => {
         /// Starts an RDMA READ from the start of `remote`.
+        #[doc(alias("IBV_WR_RDMA_READ", "ibv_wr_rdma_read"))]
         #[inline(always)]
         pub fn read(self: $this, remote: RemoteRegion) -> Request<$q, kind::Read> {
             self.writer().read(remote)
         }
 
         /// Starts an atomic that adds `value` to the aligned word at the start of `remote`.
+        #[doc(alias("IBV_WR_ATOMIC_FETCH_AND_ADD"))]
         #[inline(always)]
         pub fn fetch_add(
             self: $this,
@@ -150,8 +162,9 @@ macro_rules! fetches {
             self.writer().fetch_add(remote, value)
         }
 
-        /// Starts an atomic that stores `new` in the aligned word at the start of `remote`, if
-        /// that holds `expected`.
+        /// Starts an atomic that stores `new` in the aligned word at the start of `remote`, if the
+        /// word holds `expected`.
+        #[doc(alias("IBV_WR_ATOMIC_CMP_AND_SWP"))]
         #[inline(always)]
         pub fn compare_swap(
             self: $this,
@@ -169,6 +182,7 @@ macro_rules! datagrams {
         nop!(&mut Self, '_);
 
         /// Starts a datagram of at most one MTU.
+        #[doc(alias("ibv_wr_set_ud_addr"))]
         #[inline(always)]
         pub fn send_to<'q>(&'q mut self, destination: &'q Destination) -> Request<'q, kind::Message> {
             self.writer().via(Via::Datagram(&destination.path)).send()
@@ -217,6 +231,7 @@ impl fmt::Debug for Towards<'_> {
 
 impl<R> QueuePair<Dc, R> {
     /// Starts a request to `target`. Requests to all targets complete in the order of posting.
+    #[doc(alias("mlx5dv_wr_set_dc_addr"))]
     #[inline(always)]
     pub fn to<'q>(&'q mut self, target: &'q Destination<Dc>) -> Towards<'q> {
         Towards(self.writer().via(Via::Dc(&target.path)))
@@ -231,111 +246,119 @@ impl Chain<'_, Dc> {
     }
 }
 
-mod sealed {
-    /// A way in to a send queue, which no other crate can name.
-    #[derive(Debug)]
-    pub struct Access<'q>(pub(super) super::Towards<'q>);
-
-    pub trait Sealed {
-        fn access(&mut self) -> Access<'_>;
-    }
-}
-
-/// A [`QueuePair`] or a [`Chain`] of transport `T`, for code that posts to either. Each method is the
-/// QP's own of that name.
-///
-/// ```
-/// use mlx5_direct::{PostError, PostSend, Rc, RemoteRegion};
-///
-/// fn put(queue: &mut impl PostSend<Rc>, to: RemoteRegion, bytes: &[u8]) -> Result<(), PostError> {
-///     queue.write(to).inline(bytes)
-/// }
-/// ```
-#[doc(alias("ibv_post_send"))]
-pub trait PostSend<T>: sealed::Sealed {
-    /// Starts a SEND.
+impl<T, R: Exclusive> QueuePair<T, R> {
+    /// Rings one doorbell for every request posted since the last call.
+    #[doc(alias("ibv_wr_complete"))]
     #[inline(always)]
-    fn send(&mut self) -> Request<'_, kind::Message>
-    where
-        T: Connected,
-    {
-        self.access().0.send()
+    pub fn ring(&mut self) {
+        self.core.ring(self.register.half(), R::THREADS);
     }
 
-    /// Starts an RDMA WRITE.
-    #[inline(always)]
-    fn write(&mut self, remote: RemoteRegion) -> Request<'_, kind::Message>
-    where
-        T: Connected,
-    {
-        self.access().0.write(remote)
+    /// Rings, and adds a hidden NOP if the newest request is unsignalled, so that polling will
+    /// retire every request. Use this in place of [`drain`](Self::drain) when another thread polls.
+    pub fn signal_tail(&mut self) -> Result<(), PostError> {
+        self.core.signal_tail(self.register.half())
     }
 
-    /// Starts an RDMA READ.
-    #[inline(always)]
-    fn read(&mut self, remote: RemoteRegion) -> Request<'_, kind::Read>
-    where
-        Self: PostSend<Rc>,
-    {
-        self.access().0.read(remote)
-    }
-
-    /// Starts a fetch-and-add.
-    #[inline(always)]
-    fn fetch_add(&mut self, remote: RemoteRegion, value: u64) -> Request<'_, kind::Atomic>
-    where
-        Self: PostSend<Rc>,
-    {
-        self.access().0.fetch_add(remote, value)
-    }
-
-    /// Starts a compare-and-swap.
-    #[inline(always)]
-    fn compare_swap(
+    /// Rings, and polls `cq` until no send request is outstanding, signalled or not. Every
+    /// completion on the way goes to `handle`, other QPs' too. Returns the first cause if the QP
+    /// has failed.
+    pub fn drain(
         &mut self,
-        remote: RemoteRegion,
-        expected: u64,
-        new: u64,
-    ) -> Request<'_, kind::Atomic>
-    where
-        Self: PostSend<Rc>,
-    {
-        self.access().0.compare_swap(remote, expected, new)
-    }
-
-    /// Starts a datagram.
-    #[inline(always)]
-    fn send_to<'q>(&'q mut self, destination: &'q Destination) -> Request<'q, kind::Message>
-    where
-        Self: PostSend<Ud>,
-    {
-        self.access().0.writer().via(Via::Datagram(&destination.path)).send()
-    }
-
-    /// Starts a request to a DC target.
-    #[inline(always)]
-    fn to<'q>(&'q mut self, target: &'q Destination<Dc>) -> Towards<'q>
-    where
-        Self: PostSend<Dc>,
-    {
-        Towards(self.access().0.writer().via(Via::Dc(&target.path)))
+        cq: &mut CompletionQueue,
+        timeout: Duration,
+        mut handle: impl FnMut(Completion),
+    ) -> Result<()> {
+        self.core.drain(self.register.half(), cq, timeout, &mut handle)
     }
 }
 
-impl<T, R> sealed::Sealed for QueuePair<T, R> {
+impl<T> QueuePair<T, SharedRegister> {
     #[inline(always)]
-    fn access(&mut self) -> sealed::Access<'_> {
-        sealed::Access(Towards(self.writer()))
+    fn half<'r>(&self, register: &'r mut BlueFlameRegister) -> Result<&'r mut Half, PostError> {
+        if Arc::ptr_eq(&self.register.0, &register.id) {
+            Ok(&mut register.half)
+        } else {
+            Err(PostError::WrongRegister)
+        }
+    }
+
+    /// As [`ring`](QueuePair::ring), through the register that the QP was built to share.
+    #[inline(always)]
+    pub fn ring_on(&mut self, register: &mut BlueFlameRegister) -> Result<(), PostError> {
+        self.half(register).map(|half| self.core.ring(half, Threads::Any))
+    }
+
+    /// As [`signal_tail`](QueuePair::signal_tail), through the shared register.
+    pub fn signal_tail_on(&mut self, register: &mut BlueFlameRegister) -> Result<(), PostError> {
+        self.core.signal_tail(self.half(register)?)
+    }
+
+    /// As [`drain`](QueuePair::drain), through the shared register.
+    pub fn drain_on(
+        &mut self,
+        register: &mut BlueFlameRegister,
+        cq: &mut CompletionQueue,
+        timeout: Duration,
+        mut handle: impl FnMut(Completion),
+    ) -> Result<()> {
+        let half = self.half(register)?;
+        self.core.drain(half, cq, timeout, &mut handle)
     }
 }
 
-impl<T> sealed::Sealed for Chain<'_, T> {
+impl Core {
     #[inline(always)]
-    fn access(&mut self) -> sealed::Access<'_> {
-        sealed::Access(Towards(self.writer()))
+    fn ring(&mut self, half: &mut Half, threads: Threads) {
+        if !self.sq.ring(half, threads) {
+            self.ring_out_of_line(half);
+        }
+    }
+
+    #[inline(never)]
+    fn ring_out_of_line(&mut self, half: &mut Half) {
+        if let Err(rejected) = self.sq.ring_all(half) {
+            self.reject(Direction::Send, rejected);
+        }
+    }
+
+    fn signal_tail(&mut self, half: &mut Half) -> Result<(), PostError> {
+        let posted = match self.sq.has_unsignaled_tail() && self.control.state().is(QpState::Ready)
+        {
+            true => self.sq.post_hidden_nop(),
+            false => Ok(()),
+        };
+        self.ring(half, Threads::Any);
+        posted
+    }
+
+    fn drain(
+        &mut self,
+        half: &mut Half,
+        cq: &mut CompletionQueue,
+        timeout: Duration,
+        handle: &mut dyn FnMut(Completion),
+    ) -> Result<()> {
+        if !Arc::ptr_eq(&cq.as_ref().raw, &self.control.settings.send_cq.raw) {
+            return Err(Error::invalid("drain needs the CQ that the QP's sends complete in"));
+        }
+        let deadline = Deadline::after(timeout);
+        loop {
+            // A full queue has a CQE due, so polling frees slots for the next try.
+            let _ = self.signal_tail(half);
+            let idle = cq.poll(&mut *handle) == 0;
+            match self.sq.outstanding() {
+                0 => return self.control.check(),
+                left if deadline.left().is_none() => {
+                    self.control.check()?;
+                    let message = format!(
+                        "{left} request(s) are still outstanding after {timeout:?}: wait on, or abort the QP"
+                    );
+                    return Err(Error::new(ErrorKind::TimedOut, message));
+                }
+                _ if idle => std::thread::yield_now(),
+                _ => {}
+            }
+        }
     }
 }
-
-impl<T, R> PostSend<T> for QueuePair<T, R> {}
-
-impl<T> PostSend<T> for Chain<'_, T> {}

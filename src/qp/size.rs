@@ -19,12 +19,13 @@ const DEFAULT_TSO_INLINE: usize = 128;
 const MAX_WQEBBS: usize = 1 << 15;
 
 /// The limits of a QP.
+#[doc(alias("ibv_qp_cap"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QpLimits {
-    /// The send requests that can be outstanding.
+    /// The number of send requests that can be outstanding.
     pub send_depth: usize,
-    /// The receives that can be posted; 0 with an SRQ.
+    /// The number of receives that can be posted; 0 with an SRQ.
     pub recv_depth: usize,
     /// The longest gather list.
     pub send_sges: usize,
@@ -77,7 +78,7 @@ impl QpSize {
             + recv_depth * RecvLayout::stride_for(recv_sges, false)
     }
 
-    /// The shape of a QP that someone else made, and that was granted `cap`.
+    /// The size of a QP that an application created, and that was granted `cap`.
     pub(super) fn adopted(settings: &Settings, cap: ibv_qp_cap) -> Result<Self> {
         let transport = settings.transport;
         let room = MAX_DS - SendLimits::prefix_ds(transport);
@@ -123,8 +124,9 @@ impl QpSize {
     }
 }
 
-/// Lowers the depths that a provider granted, in proportion, if that makes them fit a CQ. Each comes
-/// with whether the caller has set it. Rounding up less than doubles a depth, so none loses half.
+/// Lowers the depths that a provider granted, in proportion, if that makes them fit a CQ. Each
+/// depth comes with whether the caller has set it. Rounding up less than doubles a depth, so no
+/// depth loses half.
 fn shrink_to_fit(
     space: &CqSpace,
     [(first, is_first_set), (second, is_second_set)]: [(&mut usize, bool); 2],
@@ -142,7 +144,7 @@ fn shrink_to_fit(
     }
 }
 
-/// Makes a QP of the size that `settings` asks for, or names the setting that is too large.
+/// Creates a QP of the size that `settings` asks for, or names the setting that is too large.
 pub(super) fn negotiate(settings: &Settings, spec: &QpSpec) -> Result<(Qp, QpSize)> {
     let info = settings.pd.device().info();
     let mut limits = requested(settings, info)?;
@@ -207,7 +209,7 @@ fn requested(settings: &Settings, info: &DeviceInfo) -> Result<QpLimits> {
     })
 }
 
-/// Gives `EINVAL` if the shape is too large.
+/// Returns `EINVAL` if the size is too large.
 fn create(settings: &Settings, spec: &QpSpec, mut size: QpSize) -> io::Result<(Qp, QpSize)> {
     let QpLimits { send_depth, send_sges, max_inline, .. } = size.limits;
     if size.ds > MAX_DS || send_depth > size.max_depth() {
@@ -226,7 +228,7 @@ fn create(settings: &Settings, spec: &QpSpec, mut size: QpSize) -> io::Result<(Q
         let room = (size.ds - SendLimits::prefix_ds(settings.transport)) * DS_BYTES;
         return Ok((make(size.cap(send_sges, room - size_of::<InlineSeg>()))?, size));
     }
-    // An inline header takes an SGE. The ring serves what the provider cannot take inline.
+    // An inline header takes an SGE. What the provider cannot take inline is sent from the ring.
     let sges = send_sges + usize::from(max_inline != 0);
     if sges > device.info().max_sges as usize {
         return Err(io::Error::from_raw_os_error(libc::EINVAL));
@@ -245,7 +247,7 @@ fn create(settings: &Settings, spec: &QpSpec, mut size: QpSize) -> io::Result<(Q
     }
 }
 
-/// The largest value from `low`, which works, to `high` that works.
+/// The largest value up to `high` that works, given that `low` does.
 fn largest(mut low: usize, mut high: usize, works: impl Fn(usize) -> bool) -> usize {
     if works(high) {
         return high;

@@ -3,9 +3,9 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
-use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use mlx5_hwdefs::doorbell::DBREC_RECV;
 
@@ -32,7 +32,7 @@ pub struct SrqBuilder {
 }
 
 impl ProtectionDomain {
-    /// Starts an SRQ. The receives of all its QPs complete in `cq`.
+    /// Starts an SRQ, as for `ibv_create_srq`. The receives of all its QPs complete in `cq`.
     #[doc(alias("ibv_create_srq"))]
     pub fn srq(&self, cq: impl AsRef<CqHandle>) -> SrqBuilder {
         SrqBuilder { pd: self.clone(), cq: cq.as_ref().clone(), depth: 128, sges: 1 }
@@ -40,7 +40,7 @@ impl ProtectionDomain {
 }
 
 impl SrqBuilder {
-    /// The receives that it can hold. Default 128.
+    /// The number of receives that the SRQ can hold. Default 128.
     pub fn depth(self, depth: usize) -> Self {
         Self { depth, ..self }
     }
@@ -50,7 +50,7 @@ impl SrqBuilder {
         Self { sges: sges.max(1), ..self }
     }
 
-    /// Makes the SRQ.
+    /// Creates the SRQ.
     pub fn build(self) -> Result<SharedReceiveQueue> {
         let info = self.pd.device().info();
         if info.max_srq_depth == 0 {
@@ -70,19 +70,31 @@ impl SrqBuilder {
         )?;
         let sges =
             at_most("the SRQ's SGE count", self.sges, info.max_srq_sges as usize, &info.name)?;
-        let raw = Srq::new(self.pd.raw().clone(), depth as u32, sges as u32).map_err(|error| {
-            let bytes = (2 * depth + 1).next_power_of_two() * RecvLayout::stride_for(sges, true);
-            Error::pinning(format_args!("make an SRQ of depth {depth}"), bytes, error)
-        })?;
+        let raw = Srq::new(self.pd.raw().clone(), depth as u32, sges as u32);
+        let raw = raw.map_err(|error| self.creation_error(error))?;
         self.assemble(raw)
     }
 
-    /// Takes an application's `struct ibv_srq *`, and never destroys it. The depth and the SGE count
-    /// are the builder's, or the SRQ's own where those are smaller.
+    /// Creates an SRQ of one SGE with a tag list. The caller has checked the depth.
+    pub(crate) fn build_tag_matching(self, tags: u16) -> Result<SharedReceiveQueue> {
+        let (pd, cq) = (self.pd.raw().clone(), self.cq.raw.clone());
+        let raw = Srq::tag_matching(pd, cq, self.depth as u32, tags.into());
+        let raw = raw.map_err(|error| self.creation_error(error))?;
+        self.assemble(raw)
+    }
+
+    fn creation_error(&self, error: io::Error) -> Error {
+        let bytes =
+            (2 * self.depth + 1).next_power_of_two() * RecvLayout::stride_for(self.sges, true);
+        Error::pinning(format_args!("make an SRQ of depth {}", self.depth), bytes, error)
+    }
+
+    /// Takes an application's `struct ibv_srq *`, and never destroys it. The depth and the SGE
+    /// count are the builder's, or the SRQ's own where those are smaller.
     ///
     /// # Safety
     /// The SRQ must be fresh, and in the builder's PD. From now on only this crate may post to it,
-    /// and only QPs that this crate drives may use it. It must stay alive until the result and
+    /// and only QPs that this crate drives may use it. The SRQ must stay alive until the result and
     /// those QPs have been dropped, and can then only be destroyed.
     pub unsafe fn adopt(mut self, srq: NonNull<c_void>) -> Result<SharedReceiveQueue> {
         // SAFETY: passed on to the caller.
@@ -136,7 +148,7 @@ fn export(mlx5: &Mlx5, raw: &Srq, sges: usize) -> Result<(RecvLayout, RecvBacken
     })
 }
 
-/// What an SRQ's QPs share with it. The last to go flushes the receives that are left.
+/// What an SRQ shares with its QPs. The last of them to be dropped flushes the remaining receives.
 #[derive(Clone)]
 pub(crate) struct SrqCore {
     pub(crate) reservation: Arc<Reservation>,
@@ -151,10 +163,12 @@ impl fmt::Debug for SrqCore {
     }
 }
 
-/// Receives that any of several QPs may consume. They complete in any order, all in one CQ.
+/// An `ibv_srq`: receives that any of several QPs may consume. The receives complete in any order,
+/// all in one CQ.
 ///
-/// A QP that fails or is dropped leaves them posted. They are flushed when the SRQ and all its QPs
-/// have been dropped.
+/// A QP that fails or is dropped leaves the receives posted. They are flushed when the SRQ and all
+/// its QPs have been dropped.
+#[doc(alias("ibv_srq"))]
 pub struct SharedReceiveQueue {
     queue: RecvQueue,
     pub(crate) core: SrqCore,
@@ -173,29 +187,30 @@ impl SharedReceiveQueue {
         }
     }
 
-    /// The device never saw these, so they can fail alone.
+    /// The device never saw the rejected receives, so they can fail without the others.
     #[cold]
     fn complete_rejected(&self, rejected: Rejected) {
         self.core.reservation.reject(rejected.seq..self.queue.seq());
     }
 
-    /// The receives that it can hold.
+    /// The number of receives that the SRQ can hold.
     pub fn depth(&self) -> usize {
         self.core.reservation.depth as usize
     }
 
-    /// The receives that it would take now.
+    /// The number of receives that can be posted now.
     pub fn free(&self) -> usize {
         self.queue.free()
     }
 
-    /// Its counters.
+    /// The SRQ's counters.
     pub fn counters(&self) -> QueueCounters {
         self.queue.counters()
     }
 
     /// Asks for one [`Event::SrqLimitReached`](crate::Event::SrqLimitReached) when fewer than
-    /// `limit` receives are left.
+    /// `limit` receives are left, as `ibv_modify_srq` does.
+    #[doc(alias("ibv_modify_srq"))]
     pub fn set_limit(&self, limit: usize) -> Result<()> {
         let limit = at_most("the SRQ's limit", limit, self.depth(), "its depth")?;
         self.core
@@ -204,7 +219,7 @@ impl SharedReceiveQueue {
             .map_err(|error| Error::os("set the SRQ's limit", error))
     }
 
-    /// What an [`Event`](crate::Event) calls it.
+    /// The SRQ's name in an [`Event`](crate::Event).
     pub fn id(&self) -> QueueId {
         QueueId(self.as_raw().addr())
     }

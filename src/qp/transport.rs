@@ -1,4 +1,4 @@
-//! The transports, as types, so that an operation that one lacks does not compile.
+//! The transports, as types, so that an operation does not compile on a transport that lacks it.
 
 use mlx5_hwdefs::Transport as Kind;
 
@@ -42,15 +42,15 @@ transports! {
     /// Unreliable datagram: sends of one packet to any peer, which may be lost.
     Ud;
     /// Dynamically connected: an initiator with all that RC has, [to](crate::QueuePair::to) any
-    /// number of [targets](crate::DcTarget). It takes no receives.
+    /// number of [targets](crate::DcTarget). An initiator takes no receives.
     ///
-    /// A wrong key or a dead target fails the initiator, and flushes its requests to other targets
-    /// too. A [reset](crate::QueuePair::reset) makes it ready again.
+    /// A wrong DC key or a dead target fails the initiator, and flushes its requests to other
+    /// targets too. A [reset](crate::QueuePair::reset) makes the initiator ready again.
     Dc: Reliable;
-    /// Raw Ethernet: whole frames, which may be lost. It receives those that a
-    /// [rule](crate::QueuePair::steer) steers to it. Making one takes `CAP_NET_RAW`.
+    /// Raw Ethernet: whole frames, which may be lost. The QP receives the frames that a
+    /// [rule](crate::QueuePair::steer) steers to it. Creating the QP takes `CAP_NET_RAW`.
     ///
-    /// A frame's CQE does not name its QP, so a CQ can take the receives of only one.
+    /// A frame's CQE does not name its QP, so a CQ can take the receives of only one Ethernet QP.
     Ethernet;
 }
 

@@ -1,7 +1,7 @@
-//! The decision on a request that is not simply below its queue's limit.
+//! The slow path of a post: refusing a request, or copying it from the staging area into the ring.
 //!
-//! A post compares its sequence number with one limit. Whatever needs more thought lowers that limit:
-//! a full queue, a forced signal, CQ credits, or the fence after a UMR.
+//! A post compares its sequence number with one limit. Whatever needs the slow path lowers that
+//! limit: a full queue, a forced signal, CQ credits, or the fence after a UMR.
 
 #![allow(unsafe_code)]
 
@@ -58,7 +58,7 @@ impl SendQueue {
         Ok(())
     }
 
-    /// Remembers the room of a request whose own is about to be [`DEFERRED`].
+    /// Saves the real `room` of a request that is about to have [`DEFERRED`] in its place.
     #[inline(always)]
     pub(super) fn defer(&mut self, room: i64) {
         self.deferred_room = room;
@@ -75,7 +75,7 @@ impl SendQueue {
         }
     }
 
-    /// The longest message that a request's target takes.
+    /// The real `room` of a request, which may have been [deferred](Self::defer).
     fn real(&self, room: i64) -> i64 {
         if room == DEFERRED { self.deferred_room } else { room }
     }
@@ -84,11 +84,11 @@ impl SendQueue {
     #[cold]
     #[inline(never)]
     pub(super) fn refusal(&self, room: i64, error: PostError) -> PostError {
-        self.give_back(self.seq());
+        self.release_from(self.seq());
         self.fault.filter(|_| room == DEFERRED).unwrap_or(error)
     }
 
-    /// Decides whether the queue takes the next request. Asking again gives the same answer.
+    /// Decides whether the queue takes the next request. Asking again returns the same answer.
     #[cold]
     pub(super) fn admit(&self, len: u64, room: i64) -> Result<(), PostError> {
         let Self { reservation, state, .. } = self;
@@ -120,23 +120,25 @@ impl SendQueue {
         Err(self.refusal(room, error))
     }
 
-    /// Gives back what the requests from `seq` on have taken, since they were not posted after all.
-    pub(super) fn give_back(&self, seq: u64) {
+    /// Releases the credits and borrows of the requests from `seq` on, since those were not posted
+    /// after all.
+    pub(super) fn release_from(&self, seq: u64) {
         if self.credit_end.get() > seq {
-            self.reservation.cq.space.give_back(self.credit_end.replace(seq) - seq);
+            self.reservation.cq.space.release(self.credit_end.replace(seq) - seq);
         }
         if self.queue().borrowed_until().is_some_and(|end| end > seq) {
             self.queue().borrow_until(seq);
         }
     }
 
-    /// The error of a message that is longer than its `room`: what the port carries and the target takes.
+    /// The error of a message that is longer than its `room`: what the port carries and the target
+    /// takes.
     fn too_long(&self, len: u64, room: u32) -> PostError {
         let (max, max_tso) = (self.limits.message, self.limits.offloads.max_tso);
         match self.transport {
             Transport::Ud => PostError::AboveMtu { len, mtu: room },
             _ if len > max.into() => PostError::MessageTooLong { len, max },
-            // The room of a TSO request is its header and the most payload.
+            // The `room` of a TSO request is its header plus the largest payload.
             Transport::Ethernet => {
                 PostError::MessageTooLong { len: len - u64::from(room - max_tso), max: max_tso }
             }
@@ -144,7 +146,8 @@ impl SendQueue {
         }
     }
 
-    /// The error of `count` entries that do not fit after a header of `len` bytes, which ends at `end`.
+    /// The error of `count` entries that do not fit after a header of `len` bytes, which ends at
+    /// `end`.
     #[cold]
     pub(super) fn no_room_after_header(&self, end: usize, len: usize, count: usize) -> PostError {
         if count > self.limits.sges_after_header {

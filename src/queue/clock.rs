@@ -12,16 +12,16 @@ use crate::sys::{Mlx5, Timestamps};
 
 /// Turns the timestamp of a CQE into nanoseconds.
 pub(crate) enum Clock {
-    /// The provider has done so.
+    /// The provider converts the timestamp itself.
     Converted,
-    /// The provider gives only cycles, of which there are this many in a millisecond.
+    /// The provider reports only cycles, of which there are this many in a millisecond.
     Cycles(NonZeroU64),
     /// The kernel keeps a recent cycle count and its time in a shared page.
     Mlx5(Device, &'static Mlx5, ClockInfo),
 }
 
 impl Clock {
-    /// `stamps` is what the provider gives, on verbs.
+    /// `stamps` is what the provider reports, on verbs.
     pub(crate) fn new(device: &Device, stamps: Option<Timestamps>) -> io::Result<Self> {
         match (device.direct(), stamps) {
             (Some(mlx5), _) => Ok(Self::Mlx5(device.clone(), mlx5, read(device, mlx5)?)),
@@ -44,7 +44,7 @@ impl Clock {
             Self::Converted => stamp,
             Self::Cycles(khz) => (u128::from(stamp) * 1_000_000 / u128::from(khz.get())) as u64,
             Self::Mlx5(device, mlx5, info) => {
-                // While the kernel is rewriting the page, the last reading is as good.
+                // While the kernel is rewriting the page, the last reading serves as well.
                 *info = read(device, mlx5).unwrap_or(*info);
                 info.nanoseconds(stamp)
             }

@@ -1,4 +1,4 @@
-//! What polling gives back.
+//! Completions, which polling returns.
 
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -17,11 +17,11 @@ use crate::util::flags;
 pub struct Sender {
     /// The sending QP's number.
     pub qpn: u32,
-    /// The sending port's LID. It means nothing on RoCE.
+    /// The sending port's LID. The LID means nothing on RoCE.
     pub lid: u16,
-    /// The service level. It means nothing on RoCE.
+    /// The service level. The level means nothing on RoCE.
     pub service_level: u8,
-    /// The path bits of the LID that it was sent to.
+    /// The path bits of the LID that the datagram was sent to.
     pub path_bits: u8,
     /// Whether the 40 bytes before the payload hold a GRH.
     pub has_grh: bool,
@@ -30,8 +30,8 @@ pub struct Sender {
 flags! {
     /// The checksums of a received frame that the device has found right.
     ///
-    /// A missing flag means wrong or not checked, so check that one in software. On verbs, both
-    /// are set or neither, and only for IPv4.
+    /// A missing flag means wrong or not checked, so check that checksum in software. On verbs,
+    /// both are set or neither, and only for IPv4.
     Checksums: u8 {
         /// The IP header is sound, and for IPv4 its checksum is right.
         IP = ChecksumVerdict::L3_OK.bits();
@@ -47,7 +47,7 @@ impl Checksums {
     }
 }
 
-/// Which of the fields of a receive's CQE mean something.
+/// What carried a receive, which decides the fields of its CQE that are valid.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Carrier {
     Connection,
@@ -55,10 +55,12 @@ pub(crate) enum Carrier {
     Frame,
 }
 
-/// A request that has ended.
+/// A request that has ended, in place of an `ibv_wc`.
 ///
-/// There is one for each receive, and for each send request that was signalled, had a buffer moved
-/// in, or failed. Those of one send queue, or one QP's receives, come in order.
+/// There is a completion for each receive, and for each send request that was signalled, had a
+/// buffer moved in, or failed. The completions of one send queue, or of one QP's receives, come in
+/// order.
+#[doc(alias("ibv_wc"))]
 pub struct Completion {
     id: u64,
     pub(crate) buffer: Option<Buffer>,
@@ -71,11 +73,11 @@ pub struct Completion {
     op_own: OpOwn,
     carrier: Carrier,
     operation: Operation,
-    /// If so, `len` holds the syndrome and the vendor's.
+    /// In a failure, `len` holds the syndrome and the vendor syndrome.
     is_failure: bool,
 }
 
-// The compiler would carry padding through the poll loop in registers.
+// The struct has no padding, which the compiler would carry through the poll loop in registers.
 const _: () = assert!(size_of::<Completion>() == 56);
 
 impl fmt::Debug for Completion {
@@ -142,31 +144,34 @@ impl Completion {
         }
     }
 
-    /// A CQE that has the fields which tell of the sender and of checksums.
+    /// A CQE with only the fields that describe the sender and the checksums.
     #[inline(always)]
     fn source(&self) -> Cqe {
         zerocopy::transmute!([0, 0, self.source[0], self.source[1], 0, 0, 0, 0])
     }
 
-    /// The id that the request was posted with; 0 if it had none.
+    /// The `wr_id` that the request was posted with; 0 if the request had none.
+    #[doc(alias("wr_id"))]
     #[inline]
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// The number of its QP; 0 for a receive flushed from a dropped SRQ.
+    /// The number of the request's QP; 0 for a receive flushed from a dropped SRQ.
     #[inline]
     pub fn qpn(&self) -> u32 {
         self.qpn
     }
 
-    /// What the request was.
+    /// The kind of request.
     #[inline]
     pub fn operation(&self) -> Operation {
         self.operation
     }
 
-    /// The bytes that were sent, read or received, without a datagram's GRH; or why it failed.
+    /// The number of bytes that were sent, read or received, without a datagram's GRH; or why the
+    /// request failed.
+    #[doc(alias("byte_len"))]
     #[inline]
     pub fn result(&self) -> Result<usize, Failure> {
         let Self { id, qpn, operation, .. } = *self;
@@ -180,6 +185,7 @@ impl Completion {
     }
 
     /// The immediate that came with a received message.
+    #[doc(alias("imm_data"))]
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
         let Self { op_own, immediate, .. } = *self;
@@ -188,7 +194,7 @@ impl Completion {
         (op_own.opcode().0 & 1 != 0).then(|| immediate.get())
     }
 
-    /// The key of the [window](crate::Window) that a received message has invalidated.
+    /// The rkey of the [window](crate::Window) that a received message has invalidated.
     #[inline]
     pub fn invalidated(&self) -> Option<u32> {
         (self.op_own.opcode() == CqeOpcode::RESP_SEND_INVAL).then(|| self.immediate.get())
@@ -200,9 +206,9 @@ impl Completion {
         Checksums::new(if self.carrier == Carrier::Frame { self.source().hds_ip_ext } else { 0 })
     }
 
-    /// When the device completed it, in nanoseconds, on a CQ with
-    /// [timestamps](crate::CqBuilder::timestamps). A failed request has none, and nor has one that
-    /// was retired by a later request's CQE.
+    /// When the device completed the request, in nanoseconds, on a CQ with
+    /// [timestamps](crate::CqBuilder::timestamps). A failed request has none, and nor has a request
+    /// that was retired by a later request's CQE.
     #[inline]
     pub fn timestamp(&self) -> Option<u64> {
         self.timestamp.map(NonZeroU64::get)
@@ -224,8 +230,8 @@ impl Completion {
         })
     }
 
-    /// The address at which to answer a datagram that was received into a buffer. It has the
-    /// default Q_Key, since a packet does not tell its sender's.
+    /// The address at which to answer a datagram that was received into a buffer. The address has
+    /// the default Q_Key, since a packet does not tell its sender's.
     pub fn reply_address(&self) -> Option<Address> {
         let sender = self.sender()?;
         let address = Address::new(sender.qpn, 0).with_lid(sender.lid);
@@ -235,7 +241,7 @@ impl Completion {
         Some(address.with_gid(source_gid(self.buffer.as_ref()?.headroom().last_chunk()?)))
     }
 
-    /// The value that an atomic found at its target, if it was posted with a buffer.
+    /// The value that an atomic found at its target, if the atomic was posted with a buffer.
     #[inline]
     pub fn fetched(&self) -> Option<u64> {
         let reply = self.buffer.as_ref().filter(|_| self.operation.is_atomic())?;
@@ -243,14 +249,15 @@ impl Completion {
         wide.or_else(|| Some(u32::from_ne_bytes(*reply.first_chunk()?).into()))
     }
 
-    /// The buffer that moved in with the request. After a receive, READ or atomic its contents are
-    /// what arrived, which is nothing after a failure. A send leaves them as they were.
+    /// The buffer that moved in with the request. After a receive, READ or atomic the buffer's
+    /// contents are what arrived, which is nothing after a failure. A send leaves the contents as
+    /// they were.
     #[inline]
     pub fn buffer(&self) -> Option<&Buffer> {
         self.buffer.as_ref()
     }
 
-    /// Takes that buffer.
+    /// Takes the buffer that moved in with the request.
     #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
         self.buffer

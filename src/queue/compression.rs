@@ -1,29 +1,30 @@
 //! Compressed runs of CQEs.
 //!
 //! A run takes one entry for each completion: a title, arrays of mini CQEs, and entries that the
-//! device leaves as they were. The poller copies a whole run out at once, so the ring never holds half
-//! a run, and no stale entry can pass for a CQE on a later lap.
+//! device leaves as they were. The poller copies a whole run out at once, so the ring never holds
+//! half a run, and no stale entry can pass for a CQE on a later pass through the ring.
 
 #![allow(unsafe_code)]
 
 use mlx5_hwdefs::{Cqe, CqeFormat, CqeTail, MiniCqe};
 
+use super::retire::Success;
 use super::slot::SLOT_BYTES;
-use super::success::Success;
 use super::table::{CqeKind, QpTable, tail};
 use crate::hw::CqRing;
 
 const PER_ARRAY: usize = MiniCqe::PER_ARRAY as usize;
 
-/// The run that was opened last. A mini CQE is named by how many are `left` from it to the run's end.
+/// The run that was opened last. A mini CQE is named by how many are `left` from it to the run's
+/// end.
 #[derive(Default)]
 pub(super) struct Run {
-    /// With a plain format.
+    /// The title CQE, with its format changed to plain.
     title: Cqe,
     /// Empty unless the CQ is compressed.
     arrays: Box<[[MiniCqe; PER_ARRAY]]>,
     len: usize,
-    /// The title's counter, and where its QP is in the table.
+    /// The title's WQE counter, and the offset of its QP in the table.
     counter: usize,
     entry: usize,
 }
@@ -36,7 +37,7 @@ impl Run {
         Self { arrays: arrays.into(), ..Self::default() }
     }
 
-    /// Takes the run at `index` out of the ring, and gives its length, or 0 if no title is there.
+    /// Takes the run at `index` out of the ring, and returns its length, or 0 if no title is there.
     ///
     /// # Safety
     /// The entry must have been seen ready, and not yet released. Only the poller may call this.
@@ -60,9 +61,9 @@ impl Run {
         len
     }
 
-    /// Finds the run's QP for [`Run::decode`]. Gives whether the run is one of plain receives.
+    /// Finds the run's QP for [`Run::decode`]. Returns whether the run is one of plain receives.
     #[inline]
-    pub(super) fn aim(&mut self, table: &QpTable) -> bool {
+    pub(super) fn find_qp(&mut self, table: &QpTable) -> bool {
         let Cqe { sop_drop_qpn, wqe_counter, signature, op_own, .. } = self.title;
         let Some(entry) = table.get(self.title.qpn()) else { return false };
         self.entry = table.offset_of(entry);
@@ -71,7 +72,8 @@ impl Run {
     }
 
     /// # Safety
-    /// The table must be as it was for [`Run::aim`], and `left` from 1 to the length of the run.
+    /// The table must be as it was for [`Run::find_qp`], and `left` from 1 to the length of the
+    /// run.
     #[inline(always)]
     pub(super) unsafe fn decode<'t>(&self, table: &'t QpTable, left: usize) -> Success<'t> {
         let nth = self.len - left;
@@ -82,7 +84,7 @@ impl Run {
         Success { entry, kind: CqeKind::Received, offset, bytes: mini.byte_cnt.get() }
     }
 
-    /// What the receives of a run have in common.
+    /// The CQE fields that the receives of a run have in common.
     #[inline(always)]
     pub(super) fn title(&self) -> Cqe {
         Cqe { op_own: CqeKind::Received.op_own(self.title.op_own), ..self.title }

@@ -1,13 +1,14 @@
 //! How other threads attach queues to a CQ, and stop them, while it is being polled.
 //!
 //! A stopped queue leaves CQEs behind, and its QP number may be back in use before they are polled.
-//! So a control message carries the CQ index where those CQEs end. The poller handles them as usual,
-//! at that index flushes what is left, and only then reads the next message, which may attach the
-//! number's new owner. No CQE is ever purged, and none can reach the wrong queue.
+//! So a control message carries the CQ index where those CQEs end. The poller handles them as
+//! usual, at that index flushes what is left, and only then reads the next message, which may
+//! attach the number's new owner. No CQE is ever purged, and none can reach the wrong queue.
 //!
-//! A poll looks for messages only when it opens a batch or finds the ring empty. So stopping a queue also
-//! closes its *gate*, the pointer through which the poll loop finds the queue's slots, and a batch that
-//! is open by then leaves that queue's CQEs to [`resolve`](super::resolve).
+//! A poll looks for messages only when it opens a batch or finds the ring empty. The poll loop
+//! finds a queue's slots through the queue's `fast_path` pointer, so stopping a queue also points
+//! that at an empty queue. A batch that is open by then leaves the stopped queue's CQEs to
+//! [`resolve`](super::resolve).
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -38,7 +39,7 @@ bitflags::bitflags! {
 pub(super) struct Flush {
     pub(super) queue: Arc<WorkQueue>,
     pub(super) requests: Range<u64>,
-    /// Whether verbs refused them all.
+    /// Whether verbs refused all these requests.
     pub(super) rejected: bool,
     /// After a reset, the slots of the later requests.
     pub(super) renewed: Option<Slots>,
@@ -54,9 +55,10 @@ impl Flush {
 }
 
 pub(super) enum Message {
-    /// With a larger table if one is needed, so that the poller never allocates.
+    /// Adds a queue. The message brings a larger table if one is needed, so that the poller never
+    /// allocates.
     Attach(Arc<WorkQueue>, Option<Box<QpTable>>),
-    /// Due at this CQ index.
+    /// A flush that is due at this CQ index.
     Flush(u64, Flush),
 }
 
@@ -79,7 +81,7 @@ pub(crate) struct CqShared {
     state: Mutex<State>,
     qpn_lock: Mutex<()>,
     notifier: Option<Arc<Notifier>>,
-    /// Has no request, ever. A closed gate leads here.
+    /// A queue that never has a request. The `fast_path` of a stopped queue points here.
     empty_queue: Arc<WorkQueue>,
 }
 
@@ -115,8 +117,8 @@ impl CqShared {
         &self.empty_queue
     }
 
-    /// Under the lock, so that either this comes before the next stop, or that stop's message is
-    /// already keeping the poller on the slow path.
+    /// Lets the poll loop retire the queue's requests. Under the lock, this either comes before the
+    /// next stop, or that stop's message already keeps the poller on the slow path.
     pub(super) fn enable_fast_path(&self, queue: &WorkQueue) {
         let _state = lock(&self.state);
         queue.set_fast_path(queue.owner_of_slots());
@@ -132,8 +134,9 @@ impl CqShared {
         matches!(self.source, Source::Ring { is_compressed: true, .. })
     }
 
-    /// To be held while a queue is attached. A DC target can be stopped only by destroying it,
-    /// which frees its number, so it holds this from before then until its message is sent.
+    /// The lock to hold while a queue is attached. A DC target can be stopped only by destroying
+    /// it, which frees its number, so the target holds the lock from before then until its control
+    /// message is sent.
     pub(crate) fn qpn_lock(&self) -> MutexGuard<'_, ()> {
         lock(&self.qpn_lock)
     }
@@ -171,7 +174,8 @@ impl CqShared {
         self.send(&mut state, Message::Attach(queue, table.map(Box::new)));
     }
 
-    /// The device must have stopped writing CQEs for the requests. Gives the index where those end.
+    /// Sends the poller a flush, and returns the CQ index where the requests' CQEs end. The device
+    /// must have stopped writing those CQEs.
     pub(super) fn flush(&self, flush: Flush) -> u64 {
         let collected = self.collect();
         let has_completions = flush.queue.tail() < flush.requests.end;
@@ -196,13 +200,14 @@ impl CqShared {
         self.flush(Flush { requests: queue.rejected(), ..Flush::all(queue) });
     }
 
-    /// On verbs, takes every work completion from the provider, so that a reset cannot discard it.
-    /// Gives the number that the provider has given so far.
+    /// On verbs, takes every work completion from the provider, so that a reset cannot discard any.
+    /// Returns the number that the provider has returned so far.
     pub(crate) fn collect(&self) -> u64 {
         self.verbs().map_or(0, VerbsCq::collect)
     }
 
-    /// Whether it has had `cqes` CQEs, polled or not. It must not be compressed.
+    /// Whether the device has written `cqes` CQEs in all, polled or not. The CQ must not be
+    /// compressed.
     pub(crate) fn has_produced(&self, cqes: u64) -> bool {
         let consumed = self.space.consumed();
         let ring = match self.source {
@@ -210,7 +215,8 @@ impl CqShared {
             Source::Verbs(_) => return cqes <= self.collect(),
             Source::Ring { ring, .. } => ring,
         };
-        // An owner bit tells only two laps apart, and the poller may pass the entry meanwhile.
+        // An owner bit tells only two passes through the ring apart, and the poller may pass the
+        // entry meanwhile.
         let is_near = cqes - consumed <= u64::from(ring.entries());
         let is_there = is_near && ring.is_ready(cqes - 1) || cqes <= self.space.consumed();
         from_device_barrier();
@@ -244,7 +250,7 @@ impl CqShared {
         message
     }
 
-    /// The poller is gone.
+    /// Discards the control messages, because the poller is gone.
     pub(super) fn close(&self) {
         let mut state = lock(&self.state);
         state.closed = true;

@@ -1,4 +1,5 @@
-//! Handing new WQEs to the device. A lone WQE that fits is copied, and otherwise 8 bytes are written.
+//! Ringing the doorbell for new WQEs. BlueFlame copies a lone WQE that fits, and otherwise 8 bytes
+//! are written.
 
 #![allow(unsafe_code)]
 
@@ -9,7 +10,7 @@ use super::verbs::{Rejected, SendTranslator};
 use super::{SendQueue, Tracer, WqeTrace};
 use crate::hw::{DoorbellRecord, Half, Register, Threads};
 
-/// Where an mlx5 send queue is rung.
+/// The doorbell record and the register of an mlx5 send queue.
 #[derive(Clone, Copy)]
 pub(crate) struct Doorbell {
     pub(crate) record: DoorbellRecord,
@@ -21,14 +22,14 @@ pub(crate) enum SendBackend {
     Verbs(Box<SendTranslator>),
 }
 
-/// How a queue is rung, and how far it has been.
+/// How a queue is rung, and how far it has been rung.
 pub(super) struct DoorbellState {
     /// The producer's offset at the last doorbell.
     pub(super) rung: usize,
     pub(super) doorbells: u64,
     /// The doorbell, unless ringing takes a call: to verbs, or to a tracer.
     inline: Option<Doorbell>,
-    /// The longest WQE that BlueFlame takes there, or 0.
+    /// The longest WQE that BlueFlame can copy without a call, or 0.
     copy_limit: usize,
     backend: SendBackend,
     tracer: Option<Tracer<WqeTrace>>,
@@ -49,20 +50,21 @@ impl DoorbellState {
     fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
         self.inline = self.doorbell().filter(|_| tracer.is_none());
         self.copy_limit = self.inline.map_or(0, |doorbell| doorbell.register.copy_limit());
-        // Last, since dropping the old one may panic.
+        // The tracer is replaced last, since dropping the old one may panic.
         self.tracer = tracer;
     }
 }
 
 impl SendQueue {
-    /// Hands the device every request posted since the last call, unless that takes a call to
-    /// [`SendQueue::ring_all`]. Gives whether it is done.
+    /// Rings for every request posted since the last call. Returns `false` if that needs
+    /// [`SendQueue::ring_all`] instead.
     #[inline(always)]
     pub(crate) fn ring(&mut self, half: &mut Half, threads: Threads) -> bool {
         let Producer { offset, last, .. } = self.producer;
         if last == self.doorbell_state.rung {
             if offset - last <= self.doorbell_state.copy_limit {
-                // SAFETY: a WQE has bytes, so the limit is not 0, and is that of the doorbell.
+                // SAFETY: a WQE is never empty, so the limit is not 0, and only an inline doorbell
+                // has such a limit.
                 unsafe {
                     self.copy(
                         self.doorbell_state.inline.unwrap_unchecked(),
@@ -118,7 +120,7 @@ impl SendQueue {
         record.publish(Be32::new(counter(end.offset).into()));
     }
 
-    /// As [`SendQueue::ring`], where that takes a call.
+    /// As [`SendQueue::ring`], on verbs or with a tracer.
     #[inline(always)]
     pub(crate) fn ring_all(&mut self, half: &mut Half) -> Result<(), Rejected> {
         match self.doorbell_state.tracer {
@@ -127,7 +129,7 @@ impl SendQueue {
         }
     }
 
-    /// Hands the device the requests before `seq` that it lacks.
+    /// Rings for the requests before `seq` that have not been rung.
     pub(crate) fn ring_until(&mut self, seq: u64, half: &mut Half) -> Result<(), Rejected> {
         let end = self.walk(self.queue().head(), seq);
         self.ring_to(end, half)
@@ -153,8 +155,8 @@ impl SendQueue {
         }
     }
 
-    /// Finds where the requests from `first` to `seq` end, and shows them to the tracer. That may
-    /// panic, and then all this is done again.
+    /// Finds where the requests from `first` to `seq` end, and shows them to the tracer. If the
+    /// tracer panics, the next doorbell walks them again.
     fn walk(&mut self, first: u64, seq: u64) -> Producer {
         let offset = self.doorbell_state.rung;
         let mut end = Producer { seq, offset, ..self.producer };

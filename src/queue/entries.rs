@@ -16,7 +16,7 @@ use crate::error::Operation;
 use crate::hw::{Ring, Segment};
 use crate::memory::{Buffer, Sge};
 
-/// The shape of a ring's entries.
+/// The layout of a receive ring's entries.
 #[derive(Clone, Copy)]
 pub(crate) struct RecvLayout {
     pub(crate) ring: Ring,
@@ -43,19 +43,21 @@ impl RecvLayout {
     }
 }
 
-/// Where receives go. It is `Copy`, so that a refill keeps it in registers.
+/// The entries that receives are written to. The struct is `Copy`, so that a refill keeps it in
+/// registers.
 #[derive(Clone, Copy)]
 pub(super) struct Entries {
     /// The scatter list of entry 0.
     first: *mut Segment,
     stride: usize,
-    /// The segments that a scatter list has room for, or 0 on verbs, where an entry is a work request.
+    /// The segments that a scatter list has room for, or 0 on verbs, where an entry is a work
+    /// request.
     segments: usize,
     /// The number of entries, less one.
     mask: usize,
     /// The sequence number at which the device's counter was 0.
-    pub(super) origin: u64,
-    /// An SRQ's, or else null.
+    pub(super) first_seq: u64,
+    /// An SRQ's free list, or else null.
     free_list: *const AtomicU16,
     pub(super) slots: SlotsView,
 }
@@ -115,7 +117,7 @@ impl Entries {
             stride,
             segments: if is_verbs { 0 } else { stride / DS_BYTES - link },
             mask: len - 1,
-            origin: queue.head(),
+            first_seq: queue.head(),
             free_list: if linked { queue.free_list.as_ptr() } else { std::ptr::null() },
             slots,
         }
@@ -130,8 +132,9 @@ impl Entries {
     #[inline(always)]
     pub(super) fn of(&self, seq: u64) -> usize {
         match self.free_list.is_null() {
-            true => (seq - self.origin) as usize & self.mask,
-            // SAFETY: the queue keeps the list, which has a place for each entry and holds only entries.
+            true => (seq - self.first_seq) as usize & self.mask,
+            // SAFETY: the queue keeps the list, which has a place for each entry and holds only
+            // entries.
             false => unsafe { &*self.free_list.add(seq as usize & self.mask) }.load(Relaxed).into(),
         }
     }
@@ -141,7 +144,8 @@ impl Entries {
         Place { seq, entry: self.of(seq) }
     }
 
-    /// An SRQ always holds one entry back, so this is known as soon as `place` is free.
+    /// The place of the next receive. An SRQ always holds one entry back, so that place is known as
+    /// soon as this one is free.
     #[inline(always)]
     fn after(&self, Place { seq, entry }: Place) -> Place {
         match self.free_list.is_null() {
@@ -157,7 +161,7 @@ impl Entries {
     }
 
     /// # Safety
-    /// This must be the poster, and the queue must have room at the place.
+    /// The caller must be the poster, and the place must be free.
     #[inline(always)]
     pub(super) unsafe fn fill_slot(
         &self,
@@ -169,11 +173,11 @@ impl Entries {
         unsafe { self.slots.at_unmasked(entry * SLOT_BYTES).fill(seq, metadata, memory) };
     }
 
-    /// Writes the entry of a receive, and gives the place of the next.
+    /// Writes the entry of a receive, and returns the place of the next.
     ///
     /// # Safety
-    /// As for [`Entries::fill_slot`], and the list must fit an entry. The device may write the list's
-    /// memory until the receive is polled.
+    /// As for [`Entries::fill_slot`], and the list must fit an entry. The device may write the
+    /// list's memory until the receive is polled.
     #[inline(always)]
     pub(super) unsafe fn write(
         &self,
@@ -214,7 +218,7 @@ impl Entries {
     }
 
     /// # Safety
-    /// As for [`Entries::write`]. The buffer must be of the queue's domain, and not linked.
+    /// As for [`Entries::write`]. The buffer must be of the queue's PD, and not linked.
     #[inline(always)]
     pub(super) unsafe fn write_buffer(&self, place: Place, id: u64, buffer: Buffer) -> Place {
         let metadata = receive(id, buffer.capacity() as u32);
@@ -227,7 +231,8 @@ impl Entries {
     }
 
     /// # Safety
-    /// As for [`Entries::write`]. The poller may write the list at the CPU's addresses that come with it.
+    /// As for [`Entries::write`]. The poller may write the list at the CPU's addresses that come
+    /// with it.
     #[inline(always)]
     pub(super) unsafe fn write_raw(
         &self,
@@ -247,8 +252,8 @@ impl Entries {
         }
     }
 
-    /// Has `write` write a receive for each item from `seq`, which it moves on, up to `limit`. Breaks if the
-    /// items end, or with one that is declined. It makes no call, so its values stay in registers.
+    /// Calls `write` for each item, and advances `seq` up to `limit`. Breaks when the items end, or
+    /// with an item that `write` declines. The loop makes no call, so its values stay in registers.
     #[inline(always)]
     pub(super) fn write_all<I>(
         self,

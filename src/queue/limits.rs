@@ -11,9 +11,10 @@ pub(crate) struct SendLimits {
     pub(crate) sges: usize,
     pub(crate) read_sges: usize,
     pub(crate) sges_after_header: usize,
-    /// The ring has room for the queue's depth in WQEs of this size, so only requests are counted.
+    /// The size of the largest WQE. The ring holds the queue's depth in WQEs of this size, so a
+    /// post counts only requests.
     pub(crate) ds: usize,
-    /// Below 2^31. For datagrams, the MTU.
+    /// The longest message, which is below 2^31. For datagrams, the MTU.
     pub(crate) message: u32,
     pub(crate) atomics: AtomicReplies,
     pub(crate) offloads: OffloadLimits,
@@ -39,8 +40,8 @@ impl OffloadLimits {
 }
 
 impl SendLimits {
-    /// The most ds before a WQE's data: control, and an address vector, a remote address or an
-    /// Ethernet segment with the L2 header.
+    /// The most 16-byte segments (ds) before a WQE's data: the control segment, and an address
+    /// vector, a remote address or an Ethernet segment with the L2 header.
     pub(crate) fn prefix_ds(transport: Transport) -> usize {
         match transport {
             Transport::Ethernet => 3,

@@ -1,9 +1,10 @@
 //! The data path: writing WQEs, ringing doorbells and turning CQEs into completions.
 //!
-//! A post goes through [`send`], [`wqe`] and [`doorbell`], or through [`recv`] and [`entries`]. It
-//! leaves a [`slot`] for the poller. A poll goes through [`poll`], which finds the queue in the
-//! [`table`] and has [`retire`] complete the request in that slot. Errors and control messages are left
-//! to [`resolve`]. On other devices, [`verbs`] posts the same requests and retires the same slots.
+//! A send is written by [`wqe`] and rung by [`doorbell`]. A receive goes through [`recv`] and
+//! [`entries`]. Each post fills a [`slot`] for the poller. [`poll`] reads a CQE, finds its QP in
+//! the [`table`], and has [`retire`] complete the request in the slot that the CQE names. The slow
+//! paths are in [`admit`] and [`resolve`]. On other devices, [`verbs`] posts the same requests and
+//! retires the same slots.
 
 mod admit;
 mod clock;
@@ -19,20 +20,21 @@ mod recv;
 mod reservation;
 mod resolve;
 mod retire;
+mod scatter;
 mod send;
 mod send_buffer;
 mod slot;
 mod space;
 mod state;
-mod success;
 mod table;
+mod tag_matching;
 mod trace;
 pub(crate) mod verbs;
 mod work_queue;
 mod wqe;
 
 pub(crate) use clock::Clock;
-pub(crate) use completion::Carrier;
+use completion::Carrier;
 pub use completion::{Checksums, Completion, Sender};
 pub(crate) use control::{CqShared, Source};
 pub(crate) use doorbell::{Doorbell, SendBackend};
@@ -48,7 +50,8 @@ pub use send_buffer::SendBuffer;
 pub(crate) use slot::SlotFlags;
 pub(crate) use space::{Accounting, CqSpace};
 pub(crate) use state::SharedState;
-pub(crate) use trace::Tracer;
+pub(crate) use tag_matching::TagCqe;
+use trace::Tracer;
 pub use trace::{CqeTrace, WqeTrace};
 pub(crate) use work_queue::{Direction, Role, WorkQueue};
 pub(crate) use wqe::{Data, Part, Via, Wqe, Writer};

@@ -11,13 +11,13 @@ pub(crate) struct Path {
     pub(crate) mtu: u32,
 }
 
-/// The protection domain of the QP that made a destination, and that QP's MTU. They share a word, so that
-/// one comparison shows that a QP can take the destination as it is.
+/// The PD and the MTU of the QP that made a destination. The two share a word, so that one
+/// comparison shows that a QP can use the destination with no further check.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct PdAndMtu(u64);
 
 impl PdAndMtu {
-    /// It stands for the MTU on DC, where that does not limit a message.
+    /// Stands in for the MTU on DC, where the MTU does not limit a message.
     pub(crate) const DC: u32 = 1;
 
     pub(crate) fn new(domain: DomainId, mtu: u32) -> Self {

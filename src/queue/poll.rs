@@ -1,11 +1,12 @@
 //! The poll loop: one path for the successes of every SQ, RQ and SRQ.
 //!
-//! A CQE, a mini CQE or a work completion is first [decoded](Success), and the same step then retires
-//! for any of them. Whatever is not a success is left to [`resolve`](super::resolve).
+//! A CQE, a mini CQE or a work completion is first [decoded](Success), and the same step then
+//! retires the request that any of them names. Whatever is not a success is left to
+//! [`resolve`](super::resolve).
 //!
 //! The loop is inlined into its caller, and calls the handler from one place so that the handler is
-//! inlined too. No call lies between finding a slot and retiring it, since the compiler would keep all
-//! that lives across such a call on the stack.
+//! inlined too. No call lies between finding a slot and retiring it, since the compiler would keep
+//! all that lives across such a call on the stack.
 
 #![allow(unsafe_code)]
 
@@ -15,12 +16,12 @@ use std::mem;
 use std::sync::Arc;
 
 use mlx5_hwdefs::doorbell::CQ_INDEX_MASK;
-use mlx5_hwdefs::{Be32, Cqe, CqeFormat, CqeOpcode, OpOwn};
+use mlx5_hwdefs::{Be32, Cqe, CqeOpcode, OpOwn};
 
 use super::compression::Run;
 use super::control::{Flush, SlowPath};
+use super::retire::{Step, Success};
 use super::slot::SLOT_BYTES;
-use super::success::{Step, Success};
 use super::table::{CqeKind, QpEntry, QpTable, tail};
 use super::verbs::WcBatch;
 use super::{Clock, Completion, CqShared, CqSpace, CqeTrace, Source, Tracer, verbs};
@@ -28,16 +29,18 @@ use crate::hw::{self, CqRing, CqeRef, DoorbellRecord};
 use crate::util::cold;
 
 pub(crate) struct Poller {
-    /// The consumer index. It counts what has been copied out as consumed.
+    /// The consumer index. Buffered CQEs count as consumed here.
     pub(super) index: u64,
-    /// The entry at that index, and the owner bit that it has once it is written.
+    /// The entry at the consumer index, and the owner bit that the entry has once it is written.
     next: CqeRef,
-    phase: u64,
-    /// The loop reads the ring up to this entry, which is `next` if it must not read it at all.
+    pub(super) phase: u64,
+    /// The end of the batch. The loop reads the ring up to this entry, which is `next` while the
+    /// loop must not read the ring.
     end: CqeRef,
-    /// A power of two that divides the ring, so that no batch crosses the ring's end.
+    /// The size of a batch: a power of two that divides the ring, so that no batch crosses the
+    /// ring's end.
     batch: u64,
-    /// On verbs, a ring that stays empty.
+    /// On verbs, this ring stays empty.
     pub(super) ring: CqRing,
     pub(super) table: QpTable,
     /// The requests that have returned a credit, less the CQEs consumed.
@@ -45,17 +48,18 @@ pub(crate) struct Poller {
     /// Absent on verbs.
     record: Option<DoorbellRecord>,
     pub(crate) shared: Arc<CqShared>,
-    /// The mini CQEs or work completions that have been copied out and not yet consumed.
+    /// The number of mini CQEs or work completions that have been copied out and not yet consumed.
     pub(super) buffered: usize,
-    /// The loop takes those while there are more than this: 0, or else it must take none.
+    /// The loop takes buffered CQEs while there are more than this: 0, or `usize::MAX` to keep the
+    /// loop from them.
     buffered_limit: usize,
     pub(super) run: Run,
     /// Present on verbs.
     pub(super) fetched: Option<Box<WcBatch>>,
-    /// The control message in hand, and the CQ index at which it is due.
+    /// The flush that the poller has read, and the CQ index at which it is due.
     pub(super) flush: Option<(u64, Flush)>,
-    /// Where [`Poller::resolve`] leaves its result. If it returned that, every completion would be built
-    /// on the stack, and not in registers.
+    /// Where [`Poller::resolve`] leaves its result. If `resolve` returned the result, every
+    /// completion would be built on the stack, and not in registers.
     pub(super) resolved: Option<Completion>,
     pub(crate) unmatched: u64,
     pub(super) clock: Option<Clock>,
@@ -66,7 +70,7 @@ pub(crate) struct Poller {
 unsafe impl Send for Poller {}
 
 impl Poller {
-    /// `batch` is the most CQEs to read before the device hears of it.
+    /// `batch` is the most CQEs to read before the doorbell record is updated.
     pub(crate) fn new(
         shared: Arc<CqShared>,
         record: Option<DoorbellRecord>,
@@ -127,8 +131,9 @@ impl Poller {
             && self.shared.slow_path().is_empty()
     }
 
-    /// Passes up to `max` completions through `convert` to `handle`, or until that fails, and gives their
-    /// number. Each kind of CQE has a call of `convert` of its own, where what that kind fixes folds away.
+    /// Passes up to `max` completions through `convert` to `handle`, or until `handle` fails, and
+    /// returns their number. Each kind of CQE has a call of `convert` of its own, in which the
+    /// fields that the kind fixes fold away.
     #[inline(always)]
     pub(crate) fn poll<V, E>(
         &mut self,
@@ -167,7 +172,7 @@ impl Poller {
         Some(completion)
     }
 
-    /// Gives the next of the `wanted` completions that are left of a poll for `max`.
+    /// Returns the next of the `wanted` completions that are left of a poll for `max`.
     #[inline(always)]
     fn next<V>(
         &mut self,
@@ -203,8 +208,8 @@ impl Poller {
         Some(convert(self.resolved.take()?))
     }
 
-    /// Has `consume` move past the CQE if the step consumed it, and only then converts the completion,
-    /// which may panic.
+    /// Has `consume` move past the CQE if the step consumed it, and only then converts the
+    /// completion, which may panic.
     #[inline(always)]
     fn finish<V>(
         &mut self,
@@ -229,13 +234,14 @@ impl Poller {
 
     #[inline(always)]
     fn advance(&mut self) {
-        // SAFETY: it is read only if it is before the end of the batch, which ends with the ring.
+        // SAFETY: the entry is read only if it is before the end of the batch, which ends with the
+        // ring.
         self.next = unsafe { self.ring.step(self.next, 1) };
         self.index += 1;
     }
 
-    /// Gives the loop its next batch of CQEs or copies. Gives whether it may take them, or `None` if the
-    /// poll is over. `has_some` tells whether the poll has given a completion.
+    /// Opens the next batch of the ring or of buffered CQEs. Returns whether the loop may take it,
+    /// or `None` if the poll is over. `has_some` tells whether the poll has yielded a completion.
     #[inline(always)]
     fn next_batch(&mut self, wanted: usize, has_some: bool) -> Option<bool> {
         match &self.fetched {
@@ -249,7 +255,8 @@ impl Poller {
     #[inline(never)]
     fn next_verbs_batch(&mut self, wanted: usize) -> Option<bool> {
         self.fetch(wanted);
-        // After that: a control message that a completion depends on was sent before it.
+        // The flags are read after the fetch, since a control message that a completion depends on
+        // was sent before that completion.
         if self.shared.slow_path().bits() != SlowPath::VERBS.bits() {
             return Some(false);
         }
@@ -266,7 +273,7 @@ impl Poller {
             self.release();
         }
         self.seek();
-        self.next != self.end || self.aim()
+        self.next != self.end || self.resume_run()
     }
 
     /// On verbs, takes up to `wanted` work completions from the provider if none is left.
@@ -280,20 +287,22 @@ impl Poller {
         }
     }
 
-    /// Opens the run that the next entry, which is ready, is the title of. Gives whether it is one.
+    /// Opens the compressed run that starts at the next entry, which is ready. Returns whether a
+    /// run starts there.
     #[inline(never)]
     fn enter_run(&mut self) -> bool {
         let is_run = self.open_run();
-        // The run's slots may be in use again before the poll ends, and a small ring has no room for both.
+        // The run's slots may be in use again before the poll ends, and a small ring cannot hold
+        // both the run and their new CQEs.
         if self.batch < CqSpace::BATCH.into() {
             self.release();
         }
-        self.aim();
+        self.resume_run();
         is_run
     }
 
-    /// Takes the next compressed run out of the ring, if the next entry, which is ready, opens one.
-    /// Gives whether it did.
+    /// Copies the compressed run at the next entry, which is ready, out of the ring. Returns
+    /// whether a run starts there.
     #[inline(always)]
     pub(super) fn open_run(&mut self) -> bool {
         // SAFETY: the entry is ready.
@@ -303,16 +312,18 @@ impl Poller {
         self.buffered != 0
     }
 
-    /// Lets the loop take what is left of the open run, if it can. Gives whether it may.
+    /// Lets the loop take the rest of the open run, unless that needs the slow path. Returns
+    /// whether the loop may.
     #[inline(always)]
-    fn aim(&mut self) -> bool {
-        let may =
-            self.buffered != 0 && self.shared.slow_path().is_empty() && self.run.aim(&self.table);
+    fn resume_run(&mut self) -> bool {
+        let may = self.buffered != 0
+            && self.shared.slow_path().is_empty()
+            && self.run.find_qp(&self.table);
         self.buffered_limit = if may { 0 } else { usize::MAX };
         may
     }
 
-    /// Keeps the loop from the ring and the copies until its next [`Poller::next_batch`].
+    /// Keeps the loop from the ring and the buffered CQEs until the next [`Poller::next_batch`].
     #[inline(always)]
     pub(super) fn end_batch(&mut self) {
         (self.end, self.buffered_limit) = (self.next, usize::MAX);
@@ -333,7 +344,8 @@ impl Poller {
     pub(super) fn release(&self) {
         let Self { index, record, .. } = *self;
         let returned = self.consumed().wrapping_add(self.credit_bias.get());
-        // Before the device can reuse an entry, so that `CqShared::produced` can tell when it has.
+        // The index is published before the device can reuse an entry, so that `CqShared::produced`
+        // can tell when the device has.
         self.shared.space.publish(index, returned);
         if let Some(record) = record {
             hw::to_device_barrier();
@@ -341,7 +353,7 @@ impl Poller {
         }
     }
 
-    /// As [`Poller::release`], where a poll seldom does.
+    /// As [`Poller::release`], out of line, for the rare paths of a poll.
     #[cold]
     #[inline(never)]
     fn release_early(&self) {
@@ -353,7 +365,8 @@ impl Poller {
         self.credit_bias.set(self.credit_bias.get().wrapping_add(credits));
     }
 
-    /// Retires for the next entry of the ring, or gives `None` if it is not written.
+    /// Retires the request that the ring's next entry names, or returns `None` if the entry is not
+    /// written.
     #[inline(always)]
     fn retire_next<V>(&mut self, convert: &mut impl FnMut(Completion) -> V) -> Option<Step<V>> {
         let cqe = self.next;
@@ -363,10 +376,12 @@ impl Poller {
         }
         hw::from_device_barrier();
         let mut entry = self.table.bucket(bits);
-        // What is left of a match is the counter, and for a receive the opcode.
+        // If the CQE is this QP's, the difference holds only the counter and, for a receive, the
+        // opcode.
         let mut diff = bits ^ entry.expected;
         loop {
-            // Each kind has a call of its own, so that the compiler joins no paths before the handler.
+            // Each kind has a call of its own, so that the compiler joins no paths before the
+            // handler.
             // SAFETY: the owner bit and the opcode show that the device has written the entry.
             unsafe {
                 if entry.is_sent(diff) {
@@ -410,11 +425,12 @@ impl Poller {
         }
     }
 
-    /// Retires for the next mini CQE or work completion.
+    /// Retires the request that the next mini CQE or work completion names.
     #[inline(always)]
     fn retire_buffered<V>(&mut self, convert: &mut impl FnMut(Completion) -> V) -> Step<V> {
         let consume = |this: &mut Self| this.buffered -= 1;
-        // SAFETY: there is a copy, and it comes from the device. The loop is held if the table changes.
+        // SAFETY: a CQE is buffered, and it comes from the device. A change of the table ends the
+        // batch.
         unsafe {
             let Some(fetched) = &self.fetched else {
                 let found = self.run.decode(&self.table, self.buffered);
@@ -436,30 +452,6 @@ impl Poller {
             );
             self.finish(step, consume, convert)
         }
-    }
-
-    /// Finds the QP of a CQE that is not at its first choice in the table, and copies out the data that
-    /// is inside the CQE. Gives the QP's entry and how a plain CQE would differ from what that expects,
-    /// if it is a success.
-    ///
-    /// # Safety
-    /// The CQE must be ready and unreleased.
-    #[inline(never)]
-    unsafe fn locate_and_scatter(&self, cqe: CqeRef) -> Option<(&QpEntry, u64)> {
-        let tail = cqe.tail();
-        hw::from_device_barrier();
-        let entry = self.table.get(tail.qpn())?;
-        let diff = (tail::bits(tail) ^ self.phase ^ entry.expected) & !tail::FORMAT;
-        let is_success =
-            entry.is_sent(diff) || entry.is_received(diff) || entry.is_other_receive(diff);
-        let is_placed = is_success
-            && match tail.op_own.format() {
-                CqeFormat::Plain => true,
-                CqeFormat::Compressed => false,
-                // SAFETY: passed on to the caller.
-                _ => unsafe { self.scatter(entry, entry.fast_path(), cqe) },
-            };
-        is_placed.then_some((entry, diff))
     }
 }
 

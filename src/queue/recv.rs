@@ -27,24 +27,27 @@ pub(crate) enum RecvBackend {
 pub(crate) struct RecvQueue {
     /// The sequence number of the next receive.
     seq: u64,
-    /// The first sequence number that is not known to have room. With credits, those before it hold one.
+    /// The first sequence number that is not known to have a free slot. With credits, each receive
+    /// before it holds a credit.
     limit: u64,
     entries: Entries,
     sges: usize,
     publications: u64,
     domain: DomainId,
     backend: RecvBackend,
-    /// The reservation has these too, but further away.
+    /// Copies of the reservation's pointers, which save the post a load.
     state: Arc<SharedState>,
     queue: Arc<WorkQueue>,
     pub(crate) reservation: Arc<Reservation>,
 }
 
-// SAFETY: the entries point to what the reservation keeps, and into a ring that only this queue writes.
+// SAFETY: the entries point to what the reservation keeps, and into a ring that only this queue
+// writes.
 unsafe impl Send for RecvQueue {}
 
 impl RecvQueue {
-    /// The reservation's queue must have a slot for each entry of an RQ, and at most as many for an SRQ.
+    /// The reservation's queue must have a slot for each entry of an RQ, and at most as many for an
+    /// SRQ.
     pub(crate) fn new(
         layout: RecvLayout,
         reservation: Arc<Reservation>,
@@ -71,7 +74,7 @@ impl RecvQueue {
     /// Starts the device's counter near its wrap.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn start_at(&mut self, counter: u16) {
-        self.entries.origin = self.seq - u64::from(counter);
+        self.entries.first_seq = self.seq - u64::from(counter);
     }
 
     /// The sequence number of the next receive.
@@ -92,7 +95,7 @@ impl RecvQueue {
     /// What the doorbell record holds when it covers the receives before `end`.
     #[inline(always)]
     pub(crate) fn counter_at(&self, end: u64) -> u16 {
-        end.wrapping_sub(self.entries.origin) as u16
+        end.wrapping_sub(self.entries.first_seq) as u16
     }
 
     #[inline(always)]
@@ -104,7 +107,7 @@ impl RecvQueue {
         }
     }
 
-    /// Makes sure that there is room for the receive `seq`, which is the next.
+    /// Makes sure that there is a free slot for the receive `seq`, which is the next.
     #[inline(always)]
     fn reserve(&mut self, seq: u64) -> Result<(), PostError> {
         if seq == self.limit {
@@ -119,7 +122,7 @@ impl RecvQueue {
         Ok(())
     }
 
-    /// Checks a list, takes room for it, and gives its capacity.
+    /// Checks a scatter list, reserves a slot for it, and returns its capacity.
     #[inline(always)]
     fn admit(&mut self, list: impl Iterator<Item = Sge>) -> Result<u32, PostError> {
         let (count, len) = extent(list);
@@ -153,7 +156,8 @@ impl RecvQueue {
         if let Err(error) = admitted {
             return Err(Refused::new(error, Some(buffer)));
         }
-        // A message of no bytes sets the contents of only the first.
+        // Each buffer is emptied now, since a message of no bytes sets the contents of only the
+        // first.
         buffer.set_filled(0, 0);
         // SAFETY: the list was admitted.
         unsafe {
@@ -185,7 +189,8 @@ impl RecvQueue {
         }
         let capacity = self.admit(iter::once(sink.slice.sge))?;
         let metadata = Metadata { flags: SlotFlags::REGION, ..receive(id, capacity) };
-        // SAFETY: a sink's memory is never lent to Rust code, and is kept until the receive is retired.
+        // SAFETY: a sink's memory is never lent to Rust code, and is kept until the receive is
+        // retired.
         unsafe {
             self.entries.write_raw(
                 &self.queue,
@@ -199,11 +204,12 @@ impl RecvQueue {
         Ok(())
     }
 
-    /// Posts receives while there are both room and items, and gives their number. `write` may decline
-    /// an item, which `push` then gets.
+    /// Posts receives while there are both free slots and items, and returns their number. `write`
+    /// may decline an item, which `push` then gets.
     ///
     /// # Safety
-    /// `write` must write a receive at the place that it is given and give the next, unless it declines.
+    /// `write` must write a receive at the place that it is given and return the next place, unless
+    /// it declines.
     #[inline(always)]
     unsafe fn refill<I, E>(
         &mut self,
@@ -218,14 +224,14 @@ impl RecvQueue {
             #[inline(always)]
             fn drop(&mut self) {
                 self.0.seq = self.1;
-                self.0.give_back();
+                self.0.release_credit();
             }
         }
 
         let (entries, first) = (self.entries, self.seq);
         let mut progress = Progress(self, first);
         let Progress(this, seq) = &mut progress;
-        // Room first, so that no item is taken that cannot be posted.
+        // The slot is reserved first, so that no item is taken that cannot be posted.
         while this.reserve(*seq).is_ok() {
             let stopped = entries.write_all(&this.queue, (seq, this.limit), &mut items, &write);
             let ControlFlow::Break(declined) = stopped else { continue };
@@ -260,14 +266,14 @@ impl RecvQueue {
         }
     }
 
-    /// Pushes up to `count` of a pool's free buffers, with id 0, and gives their number.
+    /// Pushes up to `count` of a pool's free buffers, with id 0, and returns their number.
     #[inline(always)]
     pub(crate) fn push_pooled(&mut self, pool: &mut Pool, count: usize) -> Result<usize, Refused> {
         if pool.domain() != self.domain {
             cold();
             return self.push_buffers(pool.take(count.min(1)).map(|buffer| (0, buffer)));
         }
-        // SAFETY: `refill` has found room, and a pool's free buffers are of its domain and not linked.
+        // SAFETY: `refill` has found room, and a pool's free buffers are of its PD and not linked.
         unsafe {
             self.refill(
                 pool.take(count),
@@ -293,7 +299,8 @@ impl RecvQueue {
                 |entries, queue, place, (id, sge)| {
                     let (list, metadata) =
                         (iter::once((sge, sge.addr as usize)), receive(id, sge.len));
-                    // One test finds both the lengths that are too long and 0, which takes no segment.
+                    // One test finds both the lengths that are too long and 0, which takes no
+                    // segment.
                     if sge.len.cast_signed() > 0 {
                         return Ok(entries.write_raw(queue, place, list, metadata));
                     }
@@ -308,19 +315,19 @@ impl RecvQueue {
         }
     }
 
-    /// Gives back a credit that was taken in vain.
+    /// Releases a credit that was taken for a receive that was never posted.
     #[inline(always)]
-    fn give_back(&mut self) {
+    fn release_credit(&mut self) {
         if self.reservation.takes_credits {
             cold();
             self.reservation
                 .cq
                 .space
-                .give_back(std::mem::replace(&mut self.limit, self.seq) - self.seq);
+                .release(std::mem::replace(&mut self.limit, self.seq) - self.seq);
         }
     }
 
-    /// Hands the device every entry pushed since the last call.
+    /// Publishes to the device every entry pushed since the last call.
     #[inline(always)]
     pub(crate) fn publish(&mut self) -> Result<(), Rejected> {
         self.publish_until(self.seq)
@@ -343,7 +350,8 @@ impl RecvQueue {
         }
     }
 
-    /// Notes that verbs refused to post the receive `seq`, and gives the failure that it will be.
+    /// Notes that verbs refused to post the receive `seq`, and returns the failure that the receive
+    /// will complete with.
     pub(crate) fn note_rejected(&self, seq: u64) -> Failure {
         // SAFETY: this is the poster, and each entry has a slot.
         self.queue.reject(seq, unsafe {
@@ -351,7 +359,8 @@ impl RecvQueue {
         })
     }
 
-    /// While another thread can stop the QP, `stopped` keeps that from meeting a call to verbs here.
+    /// While another thread can stop the QP, `stopped` keeps the stop apart from this queue's calls
+    /// to verbs.
     pub(crate) fn share_stop(&mut self, stopped: Option<Arc<Mutex<bool>>>) {
         if let RecvBackend::Verbs(translator) = &mut self.backend {
             translator.stopped = stopped;
@@ -361,8 +370,8 @@ impl RecvQueue {
     /// Prepares for the QP's reset, which puts the device's counter back to 0.
     pub(crate) fn rewind(&mut self) {
         self.queue.set_head(self.seq);
-        self.give_back();
-        self.entries.origin = self.seq;
+        self.release_credit();
+        self.entries.first_seq = self.seq;
     }
 
     /// As [`SendQueue::renew`](super::SendQueue::renew).

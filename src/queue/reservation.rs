@@ -1,4 +1,4 @@
-//! A queue's claim on its CQ: how many requests it may have outstanding.
+//! A queue's reservation in its CQ, which bounds the queue's outstanding requests.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
@@ -11,17 +11,17 @@ use super::{Accounting, CqShared, WorkQueue};
 use crate::error::{PostError, Result};
 use crate::util::lock;
 
-/// The counters of a send queue, a receive queue or an SRQ. They run on across resets.
+/// The counters of a send queue, a receive queue or an SRQ. The counters run on across resets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QueueCounters {
     /// The requests that were accepted.
     pub posted: u64,
-    /// Those that polling has retired, with or without an error.
+    /// The requests that polling has retired, with or without an error.
     pub completed: u64,
-    /// Those that failed for a cause of their own.
+    /// The requests that failed for a cause of their own.
     pub failed: u64,
-    /// Those that were flushed.
+    /// The requests that were flushed.
     pub flushed: u64,
     /// The doorbells, or for receives the updates of the doorbell record.
     pub doorbells: u64,
@@ -30,15 +30,16 @@ pub struct QueueCounters {
 /// Every outstanding request may come to need a CQE, since a failed QP flushes them all. So a queue
 /// reserves an entry for each, or takes a credit at each post.
 ///
-/// Dropping it gives the poller what is still outstanding, so the device must have stopped by then.
+/// Dropping the reservation has the poller flush the outstanding requests, so the device must have
+/// stopped by then.
 pub(crate) struct Reservation {
     pub(crate) queue: Arc<WorkQueue>,
     pub(crate) depth: u64,
     pub(crate) cq: Arc<CqShared>,
     pub(crate) takes_credits: bool,
-    /// The entries that it took when it was made.
+    /// The CQ entries that were reserved when the queue was created.
     reserved: u64,
-    /// Those that the poster uses. After a reset the poller may still be at earlier ones.
+    /// The slots that the poster uses. After a reset the poller may still use the earlier slots.
     slots: Mutex<Slots>,
     abandoned: AtomicBool,
 }
@@ -65,7 +66,7 @@ impl Reservation {
         (slots.view(), slots.len())
     }
 
-    /// The first sequence number that the queue itself has no room for.
+    /// The first sequence number that the queue itself has no slot for.
     #[inline(always)]
     pub(crate) fn end(&self) -> u64 {
         self.queue.tail() + self.depth
@@ -76,7 +77,8 @@ impl Reservation {
         self.cq.space.take(1).then_some(()).ok_or(PostError::CqFull)
     }
 
-    /// The requests from `seq` on that would be accepted now, if `credits` are held for them.
+    /// The number of requests from `seq` on that would be accepted now, if `credits` are held for
+    /// them.
     pub(crate) fn free(&self, seq: u64, credits: u64) -> usize {
         let credits =
             if self.takes_credits { credits + self.cq.space.available() } else { u64::MAX };
@@ -92,8 +94,8 @@ impl Reservation {
         QueueCounters { posted, completed: self.queue.tail(), failed, flushed, doorbells }
     }
 
-    /// Has the poller flush what the stopped device left outstanding, once it has consumed the CQEs
-    /// that are there now. Gives the CQ index where those end.
+    /// Has the poller flush the requests that the stopped device left outstanding, after the CQEs
+    /// that are in the ring now. Returns the CQ index where those CQEs end.
     pub(crate) fn flush(&self) -> u64 {
         self.cq.flush(Flush::all(&self.queue))
     }
@@ -110,10 +112,14 @@ impl Reservation {
         self.cq.flush(Flush { requests, rejected: true, ..Flush::all(&self.queue) });
     }
 
-    /// Leaks what is outstanding, because the device could not be stopped.
+    /// Leaks the outstanding requests and their buffers, because the device could not be stopped.
     pub(crate) fn abandon(&self) {
         self.abandoned.store(true, Relaxed);
         std::mem::forget((self.queue.clone(), lock(&self.slots).clone()));
+    }
+
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Relaxed)
     }
 }
 
@@ -125,7 +131,7 @@ impl Drop for Reservation {
         self.queue.is_destroyed.store(true, Release);
         // Entries that may hold a CQE stay reserved until the poller has passed them.
         let kept = self.outstanding(self.queue.head()).min(self.reserved);
-        self.cq.space.give_back(self.reserved - kept);
+        self.cq.space.release(self.reserved - kept);
         self.cq.flush(Flush { detach: Some(kept), ..Flush::all(&self.queue) });
     }
 }

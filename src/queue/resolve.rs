@@ -1,4 +1,4 @@
-//! What the poll loop leaves out: errors, control messages, tracing and timestamps.
+//! The slow path of a poll: errors, control messages, tracing and timestamps.
 
 #![allow(unsafe_code)]
 
@@ -6,13 +6,13 @@ use mlx5_hwdefs::{Cqe, CqeFormat, CqeOpcode, Syndrome};
 
 use super::control::{Flush, Message, SlowPath};
 use super::retire::PolledQueue;
+use super::retire::{Step, Success};
 use super::slot::SLOT_BYTES;
-use super::success::{Step, Success};
 use super::table::{CqeKind, QpEntry};
 use super::{Completion, CqeTrace, Direction, Poller, verbs};
 use crate::error::GENERAL;
 
-/// A syndrome, and the vendor's.
+/// A syndrome and a vendor syndrome.
 pub(super) type Cause = (Syndrome, u8);
 
 const TOO_LONG: Cause = (Syndrome::LOCAL_LENGTH, 0);
@@ -23,16 +23,18 @@ impl Poller {
         self.resolved = self.next_of_any_kind(wanted);
     }
 
-    /// On verbs, it takes up to `wanted` work completions from the provider at a time.
+    /// Returns the next completion. On verbs, the poller takes up to `wanted` work completions from
+    /// the provider at a time.
     fn next_of_any_kind(&mut self, wanted: usize) -> Option<Completion> {
-        // Bounded, in case the device never stops writing CQEs that yield nothing.
+        // The loop is bounded, in case the device never stops writing CQEs that yield nothing.
         for _ in 0..=2 * self.shared.space.capacity + u64::from(self.ring.entries()) {
-            // The CQE first: any control message that it depends on was sent before it was written.
+            // The CQE is checked first, since any control message that it depends on was sent
+            // before it was written.
             let is_ready = self.has_next(wanted);
             if self.read_messages() {
                 return self.flush_one();
             } else if !is_ready {
-                // So that `is_idle` can tell.
+                // `is_idle` needs an open batch.
                 if self.fetched.is_none() {
                     self.seek();
                 }
@@ -61,12 +63,7 @@ impl Poller {
                     None
                 }
             };
-            match self.buffered {
-                0 => self.index += 1,
-                _ => self.buffered -= 1,
-            }
-            self.end_batch();
-            self.release();
+            self.consume();
             if let Some((clock, completion)) = self.clock.as_mut().zip(completion.as_mut()) {
                 clock.stamp(completion, stamp);
             }
@@ -78,6 +75,16 @@ impl Poller {
             }
         }
         None
+    }
+
+    /// Moves past the next CQE, outside the poll loop.
+    pub(super) fn consume(&mut self) {
+        match self.buffered {
+            0 => self.index += 1,
+            _ => self.buffered -= 1,
+        }
+        self.end_batch();
+        self.release();
     }
 
     /// Starts a new poller's index near its wrap.
@@ -104,7 +111,7 @@ impl Poller {
     }
 
     /// The next CQE, which must be ready.
-    fn next_cqe(&mut self) -> Cqe {
+    pub(super) fn next_cqe(&mut self) -> Cqe {
         match self.buffered != 0 || self.shared.is_compressed() && self.open_run() {
             true => self.run.expand(self.buffered),
             // SAFETY: the entry is ready, and not yet released.
@@ -112,7 +119,7 @@ impl Poller {
         }
     }
 
-    fn retire_cqe(&self, cqe: &Cqe) -> Step {
+    pub(super) fn retire_cqe(&self, cqe: &Cqe) -> Step {
         let (counter, opcode, format) =
             (cqe.wqe_counter.get(), cqe.op_own.opcode(), cqe.op_own.format());
         let direction = match opcode {
@@ -127,7 +134,7 @@ impl Poller {
             return Step::Unresolved;
         }
         if format != CqeFormat::Plain
-            // SAFETY: a run has only plain CQEs, so this one is in the ring. It is this QP's.
+            // SAFETY: a run has only plain CQEs, so this one is in the ring. The CQE is this QP's.
             && !unsafe { self.scatter(entry, entry.queues(), self.ring.entry(self.index)) }
         {
             return self.fail(entry, direction, Some(counter), TOO_LONG);
@@ -137,14 +144,14 @@ impl Poller {
         self.succeeded(found, cqe)
     }
 
-    /// Retires for a success that comes from the device.
+    /// Retires the request that a success from the device names.
     pub(super) fn succeeded(&self, found: Success<'_>, cqe: &Cqe) -> Step {
         let (entry, is_receive, counter) =
             (found.entry, found.kind != CqeKind::Sent, (found.offset / SLOT_BYTES) as u16);
         if is_receive && !entry.holds(counter) {
             return Step::Unresolved;
         }
-        // SAFETY: it comes from the device.
+        // SAFETY: the success comes from the device.
         match unsafe { self.retire(found, || *cqe, QpEntry::queue_for) } {
             Step::Unresolved if is_receive => {
                 self.fail(entry, Direction::Recv, Some(counter), TOO_LONG)
@@ -153,7 +160,7 @@ impl Poller {
         }
     }
 
-    /// Retires for an error that comes from the device.
+    /// Retires the request that an error from the device names.
     pub(super) fn failed(
         &self,
         entry: &QpEntry,
@@ -193,7 +200,7 @@ impl Poller {
         } else if entry.lacks_credits {
             self.add_credits(u64::MAX);
         }
-        // SAFETY: the device is done with the request, and none before it gives a completion.
+        // SAFETY: the device is done with the request, and none before it yields a completion.
         let completion = unsafe { request.failed(queue.qpn, cause) };
         if let Err(failure) = completion.result() {
             queue.state.observe(direction, self.consumed(), failure);
@@ -205,23 +212,16 @@ impl Poller {
         Step::Consumed(completion)
     }
 
-    /// Acts on the control messages that are due, up to one that has a request to flush. Gives
-    /// whether it stopped at such a one.
-    fn read_messages(&mut self) -> bool {
+    /// Acts on the control messages that are due, up to one that has a request to flush. Returns
+    /// whether there is such a request.
+    pub(super) fn read_messages(&mut self) -> bool {
         while self.shared.slow_path().contains(SlowPath::MESSAGES) {
             self.end_batch();
             // A stopped queue has completions that do not come from the provider.
             self.fetched.iter_mut().for_each(|fetched| fetched.expect_more());
             match &self.flush {
                 Some((due, _)) if *due > self.consumed() => break,
-                Some((_, flush))
-                    if retirer(flush)
-                        .outstanding()
-                        .next_among(flush.requests.clone())
-                        .is_some() =>
-                {
-                    return true;
-                }
+                Some((_, flush)) if has_requests(flush) => return true,
                 Some(_) => self.finish_flush(),
                 None => match self.shared.next_message() {
                     Some(Message::Attach(queue, larger)) => {
@@ -238,10 +238,10 @@ impl Poller {
         false
     }
 
-    fn flush_one(&mut self) -> Option<Completion> {
+    pub(super) fn flush_one(&mut self) -> Option<Completion> {
         let (_, flush) = self.flush.as_ref()?;
-        let retirer = retirer(flush);
-        let request = retirer.outstanding().next_among(flush.requests.clone())?;
+        let polled = polled(flush);
+        let request = polled.outstanding().next_among(flush.requests.clone())?;
         let syndrome =
             if flush.rejected || request.is_rejected() { GENERAL } else { Syndrome::FLUSHED };
         // SAFETY: the message says that the device is done with the request, which is the oldest.
@@ -255,20 +255,25 @@ impl Poller {
         let Some((_, mut flush)) = self.flush.take() else { return };
         if let Some(slots) = flush.renewed.take() {
             // SAFETY: `&mut self` shows that no request is being retired.
-            unsafe { retirer(&flush).renew(slots) };
+            unsafe { polled(&flush).renew(slots) };
         }
         if let Some(reserved) = flush.detach {
             if !flush.queue.is_srq() {
                 self.table.detach(&flush.queue);
             }
-            self.shared.space.give_back(reserved);
+            self.shared.space.release(reserved);
         } else {
             self.shared.enable_fast_path(&flush.queue);
         }
     }
 }
 
-fn retirer(flush: &Flush) -> PolledQueue {
-    // SAFETY: only the poller of the queue's CQ reads the message, and it keeps the result to itself.
+fn polled(flush: &Flush) -> PolledQueue {
+    // SAFETY: only the poller of the queue's CQ reads the message, and it keeps the result to
+    // itself.
     unsafe { PolledQueue::new(flush.queue.clone()) }
+}
+
+fn has_requests(flush: &Flush) -> bool {
+    polled(flush).outstanding().next_among(flush.requests.clone()).is_some()
 }

@@ -7,33 +7,128 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use mlx5_hwdefs::Syndrome;
+use mlx5_hwdefs::{Cqe, CqeOpcode, Syndrome};
 
 use super::resolve::Cause;
 use super::slot::{Metadata, SLOT_BYTES, Slot, Slots};
-use super::{Completion, SlotFlags, WorkQueue};
-use crate::hw;
+use super::table::{CqeKind, QpEntry};
+use super::{Completion, Poller, SlotFlags, WorkQueue};
 use crate::memory::Buffer;
 use crate::util::cold;
 
-/// The poller's handle to a queue. Its methods touch what only the poller may.
+/// A successful CQE, mini CQE or work completion, and its QP.
+#[derive(Clone, Copy)]
+pub(super) struct Success<'p> {
+    pub(super) entry: &'p QpEntry,
+    pub(super) kind: CqeKind,
+    /// The WQE counter times [`SLOT_BYTES`]. The bits below and far above the counter may have any
+    /// value.
+    pub(super) offset: usize,
+    /// The byte count, which is valid only for a receive.
+    pub(super) bytes: u32,
+}
+
+impl Success<'_> {
+    /// # Safety
+    /// The success must come from the device.
+    #[inline(always)]
+    unsafe fn received(
+        self,
+        queue: ShadowRing<'_>,
+        is_write: bool,
+        cqe: impl Fn() -> Cqe,
+    ) -> Option<Completion> {
+        let Self { entry, offset, bytes, .. } = self;
+        let len = bytes.checked_sub(entry.grh_bytes)?;
+        let (placed, grh_bytes) = if is_write { (0, 0) } else { (bytes, entry.grh_bytes) };
+        // SAFETY: passed on to the caller.
+        let (id, buffer) = unsafe { queue.receive(offset)?.received(placed, grh_bytes) }?;
+        Some(Completion::received(id, entry.qpn, len, is_write, (cqe(), entry.carrier), buffer))
+    }
+}
+
+/// The result of retiring a request for a CQE.
+pub(super) enum Step<V = Completion> {
+    Consumed(V),
+    /// The CQE is consumed. It only freed slots.
+    Hidden,
+    /// A request before the CQE's own was retired, so the CQE must be read again.
+    Earlier(V),
+    /// Nothing has changed, and the CQE needs the slow path.
+    Unresolved,
+}
+
+impl Poller {
+    /// Retires the request that a success names, or first an earlier request that must yield a
+    /// completion. `cqe` is called late, so that few values are live. `queue` chooses the QP's
+    /// queue for a kind.
+    ///
+    /// # Safety
+    /// The success must come from the device.
+    #[inline(always)]
+    pub(super) unsafe fn retire<'p>(
+        &self,
+        found: Success<'p>,
+        cqe: impl Fn() -> Cqe,
+        queue: impl Fn(&'p QpEntry, CqeKind) -> ShadowRing<'p>,
+    ) -> Step {
+        let Success { entry, kind, offset, .. } = found;
+        match kind {
+            // SAFETY: passed on to the caller.
+            CqeKind::Received => match unsafe { found.received(queue(entry, kind), false, cqe) } {
+                Some(completion) => Step::Consumed(completion),
+                None => Step::Unresolved,
+            },
+            CqeKind::OtherReceive => {
+                let is_write = cqe().op_own.opcode() == CqeOpcode::RESP_WRITE_IMM;
+                // SAFETY: passed on to the caller.
+                let received = unsafe { found.received(queue(entry, kind), is_write, cqe) };
+                let Some(completion) = received else { return Step::Unresolved };
+                self.add_credits(u64::from(entry.lacks_credits).wrapping_neg());
+                Step::Consumed(completion)
+            }
+            CqeKind::Sent => {
+                let Some(request) = queue(entry, kind).send(offset) else {
+                    return Step::Unresolved;
+                };
+                if !request.is_oldest() {
+                    // The earlier requests succeeded, or the device would have written a CQE for
+                    // them.
+                    if let Some(earlier) = request.earlier() {
+                        self.add_credits(earlier.skipped() + 1);
+                        // SAFETY: a send queue runs in order, and nothing before this yields a
+                        // completion.
+                        return Step::Earlier(unsafe { earlier.sent(entry.number()) });
+                    }
+                    self.add_credits(request.skipped());
+                }
+                // SAFETY: as above.
+                match unsafe { request.sent_unless_quiet(entry.number()) } {
+                    Some(completion) => Step::Consumed(completion),
+                    None => Step::Hidden,
+                }
+            }
+        }
+    }
+}
+
+/// The poller's handle to a queue. Only this type's methods touch the queue's poller side.
 #[derive(Clone)]
 pub(super) struct PolledQueue(Arc<WorkQueue>, PhantomData<std::cell::Cell<()>>);
 
-/// The requests of a queue that has slots, as its poller sees them.
+/// A queue's slots, as its poller sees them.
 #[derive(Clone, Copy)]
 pub(super) struct ShadowRing<'q>(&'q WorkQueue);
 
 /// An outstanding request, whose slot the poller owns.
 #[derive(Clone, Copy)]
 pub(super) struct Outstanding<'q> {
-    queue: &'q WorkQueue,
-    slot: &'q Slot,
-    seq: u64,
+    pub(super) queue: &'q WorkQueue,
+    pub(super) slot: &'q Slot,
+    pub(super) seq: u64,
     tail: u64,
 }
 
@@ -53,18 +148,20 @@ impl PolledQueue {
         &self.0
     }
 
-    /// The queue's own, or those of its SRQ.
+    /// The queue's own slots, or those of its SRQ.
     pub(super) fn outstanding(&self) -> ShadowRing<'_> {
         ShadowRing(self.0.owner_of_slots())
     }
 
-    /// As [`PolledQueue::outstanding`], or none if a control message must be read first.
+    /// As [`PolledQueue::outstanding`], or an empty queue's if a control message must be read
+    /// first.
     ///
     /// # Safety
-    /// The gate must have been set.
+    /// The queue's `fast_path` must have been set.
     #[inline(always)]
     pub(super) unsafe fn fast_path(&self) -> ShadowRing<'_> {
-        // SAFETY: it leads to this queue, to the SRQ that it keeps, or to one that the poller keeps.
+        // SAFETY: the pointer leads to this queue, to the SRQ that this queue keeps, or to the
+        // empty queue that the poller keeps.
         ShadowRing(unsafe { &*self.0.poller.fast_path.load(Acquire) })
     }
 
@@ -90,12 +187,12 @@ impl<'q> ShadowRing<'q> {
         self.0.is_srq()
     }
 
-    /// `offset` is a counter times [`SLOT_BYTES`], plus anything below that.
+    /// `offset` is a counter times [`SLOT_BYTES`]. The bits below the counter may have any value.
     #[inline(always)]
     fn request(self, offset: usize) -> Outstanding<'q> {
         let queue = self.queue();
-        // SAFETY: the queue keeps its slots until `renew`, which no `Outstanding` outlives. This thread is
-        // the only one that writes the tail.
+        // SAFETY: the queue keeps its slots until `renew`, which no `Outstanding` outlives. This
+        // thread is the only one that writes the tail.
         let (slot, tail) =
             unsafe { (queue.poller.view.get().at(offset), *queue.poller.tail.as_ptr()) };
         Outstanding { queue, slot, seq: slot.seq(), tail }
@@ -104,7 +201,7 @@ impl<'q> ShadowRing<'q> {
     /// The outstanding send request whose WQE starts at a counter.
     #[inline(always)]
     pub(super) fn send(self, offset: usize) -> Option<Outstanding<'q>> {
-        // The head first: a slot beyond it may still be taken back by a chain.
+        // The head is loaded first, since a chain may still take back a slot beyond it.
         let (head, request) = (self.queue().head(), self.request(offset));
         if request.seq >= head || request.seq < request.tail {
             cold();
@@ -113,7 +210,8 @@ impl<'q> ShadowRing<'q> {
         Some(request)
     }
 
-    /// The outstanding receive at a counter. Only on an SRQ can it be another than the oldest.
+    /// The outstanding receive at a counter. Only on an SRQ can that be a later receive than the
+    /// oldest.
     #[inline(always)]
     pub(super) fn receive(self, offset: usize) -> Option<Outstanding<'q>> {
         let request = self.request(offset);
@@ -143,7 +241,7 @@ impl Outstanding<'_> {
         self.seq == self.tail
     }
 
-    /// The outstanding requests before this one.
+    /// The number of outstanding requests before this one.
     #[inline(always)]
     pub(super) fn skipped(self) -> u64 {
         self.seq - self.tail
@@ -159,14 +257,15 @@ impl Outstanding<'_> {
         self.seq == self.queue.rejected().start
     }
 
-    /// The oldest send request before this one that must give a completion, if there is one.
+    /// The oldest send request before this one that must yield a completion, if there is one.
     #[inline(always)]
     pub(super) fn earlier(self) -> Option<Self> {
         let view = self.queue.poller.view.get();
         let (mut offset, mut seq) = (view.offset_of(self.queue.poller.last.get()), self.tail);
         // The requests lie in order after the last that was retired.
         while seq != self.seq {
-            // The slots inside a WQE of several blocks hold sequence numbers from earlier laps.
+            // The slots inside a WQE of several blocks hold sequence numbers from earlier passes
+            // through the ring.
             let other = loop {
                 offset += SLOT_BYTES;
                 // SAFETY: the queue keeps its slots.
@@ -189,8 +288,8 @@ impl Outstanding<'_> {
     /// Retires this send request, and all before it, as successes.
     ///
     /// # Safety
-    /// The device must have completed it, and [`Outstanding::earlier`] must give `None`. No copy of `self`
-    /// may be used afterwards.
+    /// The device must have completed the request, and [`Outstanding::earlier`] must return `None`.
+    /// No copy of `self` may be used afterwards.
     #[inline(always)]
     pub(super) unsafe fn sent(self, qpn: u32) -> Completion {
         let Metadata { id, len, operation, flags, .. } = self.metadata();
@@ -204,7 +303,7 @@ impl Outstanding<'_> {
         Completion::new(id, qpn, operation, len, buffer)
     }
 
-    /// As [`Outstanding::sent`], but a quiet request gives no completion.
+    /// As [`Outstanding::sent`], but a quiet request yields no completion.
     ///
     /// # Safety
     /// As for [`Outstanding::sent`].
@@ -230,11 +329,12 @@ impl Outstanding<'_> {
         self.queue.poller.tail.store(self.seq + 1, Release);
     }
 
-    /// Retires this receive, into which the device put `bytes`, of which the first `grh_bytes` are
-    /// not contents. Gives its id and its buffer, or `None` if it cannot have taken that many.
+    /// Retires this receive. The device wrote `bytes` into it, and the first `grh_bytes` of those
+    /// are not contents. Returns the `wr_id` and the buffer, or `None` if the receive cannot hold
+    /// that many bytes.
     ///
     /// # Safety
-    /// The device must have completed it. After `Some`, no copy of `self` may be used.
+    /// The device must have completed the receive. After `Some`, no copy of `self` may be used.
     #[inline(always)]
     pub(super) unsafe fn received(
         self,
@@ -243,8 +343,8 @@ impl Outstanding<'_> {
     ) -> Option<(u64, Option<Buffer>)> {
         let Metadata { id, len: capacity, .. } = self.metadata();
         let len = bytes.checked_sub(grh_bytes)?;
-        // SAFETY: passed on to the caller. Contents that end inside the capacity that the slot has from a
-        // buffer are inside that buffer.
+        // SAFETY: passed on to the caller. Contents that end inside the capacity that the slot has
+        // from a buffer are inside that buffer.
         let buffer = unsafe {
             if bytes <= capacity {
                 let mut buffer = self.slot.take_buffer();
@@ -264,7 +364,8 @@ impl Outstanding<'_> {
     fn free_receive(self) {
         let queue = self.queue;
         self.slot.clear();
-        // The oldest entry is at this place in the free list already, since the poster took it there.
+        // The oldest entry is at this place in the free list already, since the poster took it
+        // there.
         if !self.is_oldest() {
             let place = self.tail as usize & queue.free_list.len().wrapping_sub(1);
             if let Some(place) = queue.free_list.get(place) {
@@ -275,46 +376,8 @@ impl Outstanding<'_> {
     }
 
     #[inline(always)]
-    fn index(self) -> usize {
+    pub(super) fn index(self) -> usize {
         self.queue.poller.view.get().offset_of(self.slot) / SLOT_BYTES
-    }
-
-    /// Copies data from a CQE to where the device would have put it. Gives whether there is room.
-    ///
-    /// # Safety
-    /// The device must have completed the request, which must be one that it fills.
-    #[inline(always)]
-    pub(super) unsafe fn scatter(self, data: &[u8]) -> bool {
-        let Metadata { len, flags, .. } = self.metadata();
-        // SAFETY: passed on to the caller.
-        if let Some(buffer) = unsafe { self.slot.buffer() } {
-            return buffer.scatter(data);
-        }
-        if data.len() > len as usize || !self.queue.takes_scatter() {
-            return false;
-        }
-        // SAFETY: the poster vouched that the targets stay writable until the request is retired.
-        let copy = |part: &[u8], target: usize| unsafe {
-            let target = ptr::with_exposed_provenance_mut(target);
-            match flags.contains(SlotFlags::REGION) {
-                true => hw::write_as_device(part, target),
-                false => hw::copy_short(part, target),
-            }
-        };
-        if !flags.contains(SlotFlags::LIST) {
-            // SAFETY: a request that the device fills has a buffer, a list or a target.
-            copy(data, unsafe { self.slot.target() });
-            return true;
-        }
-        let request = if self.queue.is_srq() { self.index() as u64 } else { self.seq };
-        self.queue.targets(request).iter().fold(data, |data, target| {
-            let (part, rest) = data.split_at(data.len().min(target.len.load(Relaxed) as usize));
-            if !part.is_empty() {
-                copy(part, target.host.load(Relaxed));
-            }
-            rest
-        });
-        true
     }
 
     /// Retires this request as a failure, and any send requests before it as successes.
@@ -340,7 +403,7 @@ impl Outstanding<'_> {
     }
 }
 
-/// Turns an atomic's reply of 4 or 8 bytes round.
+/// Swaps the bytes of an atomic's reply of 4 or 8 bytes.
 #[inline(always)]
 fn swap(reply: &mut [u8]) {
     if let Some(wide) = reply.first_chunk_mut() {

@@ -9,15 +9,18 @@ use std::sync::Arc;
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, Opcode, Transport, WQEBB_BYTES, wqebbs};
 
 use super::doorbell::DoorbellState;
-use super::slot::{Metadata, SLOT_BYTES, Slot, SlotFlags, SlotMemory, SlotsView};
+use super::slot::{SLOT_BYTES, Slot, SlotsView};
 use super::{
     Path, PdAndMtu, QueueCounters, Reservation, SendBackend, SendLimits, SharedState, Via,
-    WorkQueue, WqeTrace, Writer,
+    WorkQueue, WqeTrace,
 };
 use crate::error::{Failure, PostError, QpState};
 use crate::hw::Ring;
 use crate::memory::{Buffer, DomainId};
 use crate::util::refuse;
+
+/// Above every sequence number. An `Option` in its place would cost each chain another store.
+const NO_CHAIN: u64 = u64::MAX;
 
 /// The producer counter at an offset in the ring.
 #[inline(always)]
@@ -25,12 +28,12 @@ pub(super) fn counter(offset: usize) -> u16 {
     (offset / WQEBB_BYTES) as u16
 }
 
-/// What a post changes.
+/// The fields of a send queue that a post changes.
 #[derive(Clone, Copy)]
 pub(super) struct Producer {
     /// The sequence number of the next request.
     pub(super) seq: u64,
-    /// A request before this needs no more than to be written.
+    /// A request before this sequence number takes the fast path.
     pub(super) limit: u64,
     /// The bytes of ring that have been used since the last reset, in whole WQEBBs.
     pub(super) offset: usize,
@@ -38,7 +41,7 @@ pub(super) struct Producer {
     pub(super) last: usize,
     /// The sequence number after the last request that was signalled.
     pub(super) signaled_end: u64,
-    /// The sequence number after the last request whose success gives a completion.
+    /// The sequence number after the last request whose success yields a completion.
     pub(super) quiet_from: u64,
 }
 
@@ -52,21 +55,23 @@ impl Producer {
 #[repr(C, align(64))]
 struct Block(UnsafeCell<[u8; WQEBB_BYTES]>);
 
-/// The fields that every post uses come first, so that they share cache lines.
+/// A send queue. The fields that every post uses come first, so that they share cache lines.
 #[repr(C, align(64))]
 pub(crate) struct SendQueue {
     pub(super) producer: Producer,
     pub(super) ring: Ring,
     /// The last place in the ring where the largest WQE ends before the ring does.
     pub(super) last_start: usize,
-    /// Where the slot of a WQEBB at address 0 would be. A slot is half a WQEBB.
+    /// Where the slot of a WQEBB at address 0 would be. A slot has half the size of a WQEBB, so a
+    /// shift and an add find a WQEBB's slot.
     slot_base: *const Slot,
     pub(super) state: Arc<SharedState>,
     /// The QP's number, as it lies in the first word of a control segment.
     pub(super) qpn_bits: u64,
-    /// That of the destinations that need no more thought. On verbs, none has it.
+    /// The value in a destination that needs no further check. On verbs, no destination has it.
     pub(super) direct_pd_and_mtu: PdAndMtu,
-    /// Every queue takes one SGE, and these types let a list of one skip the test.
+    /// Copies of the limits. Every queue takes one SGE, and the nonzero type lets a list of one
+    /// skip the test.
     pub(super) sges: NonZeroUsize,
     pub(super) read_sges: NonZeroUsize,
     pub(crate) domain: DomainId,
@@ -77,11 +82,11 @@ pub(crate) struct SendQueue {
     pub(super) transport: Transport,
     pub(super) doorbell_state: DoorbellState,
     pub(crate) reservation: Reservation,
-    /// That of the destinations that this QP makes.
+    /// The value in the destinations that this QP makes.
     pub(super) pd_and_mtu: PdAndMtu,
     /// The size of the largest WQE.
     pub(super) wqe_bytes: usize,
-    /// In a chain, the producer at its start. Otherwise, `signaled_end` is above every sequence number.
+    /// In a chain, the producer at its start. Otherwise its `signaled_end` is [`NO_CHAIN`].
     pub(super) chain_start: Producer,
     /// Only a CQE frees slots, so one request in this many is signalled whether asked or not.
     pub(super) signal_interval: u64,
@@ -89,10 +94,11 @@ pub(crate) struct SendQueue {
     pub(super) after_umr: Option<u64>,
     /// The requests before this have taken a credit.
     pub(super) credit_end: Cell<u64>,
-    /// The real room of the request whose own is [`DEFERRED`](super::wqe::DEFERRED), and its first fault.
+    /// The real `room` of a [`DEFERRED`](super::wqe::DEFERRED) request, and the request's first
+    /// fault.
     pub(super) deferred_room: i64,
     pub(super) fault: Option<PostError>,
-    /// Room for the largest WQE.
+    /// The staging area, which holds the largest WQE.
     staging: Box<[Block]>,
     /// Where [`SendQueue::offset_of`] last ended.
     found: Cell<usize>,
@@ -149,7 +155,7 @@ impl SendQueue {
             doorbell_state: DoorbellState::new(backend),
             pd_and_mtu: PdAndMtu::new(domain, mtu),
             wqe_bytes: limits.ds * DS_BYTES,
-            chain_start: Producer { signaled_end: u64::MAX, ..producer },
+            chain_start: Producer { signaled_end: NO_CHAIN, ..producer },
             signal_interval: if signals_all { 1 } else { reservation.depth.div_ceil(2) },
             after_umr: None,
             credit_end: 0.into(),
@@ -178,19 +184,6 @@ impl SendQueue {
         self.producer.seq
     }
 
-    #[inline(always)]
-    pub(crate) fn writer(&mut self) -> Writer<'_> {
-        let is_below_limit = self.state.admits(self.producer.seq, self.producer.limit);
-        Writer { sq: self, is_below_limit, via: Via::Peer }
-    }
-
-    /// As [`SendQueue::writer`], in a chain, which has checked the QP's state already.
-    #[inline(always)]
-    pub(crate) fn chain_writer(&mut self) -> Writer<'_> {
-        let is_below_limit = self.producer.seq < self.producer.limit;
-        Writer { sq: self, is_below_limit, via: Via::Peer }
-    }
-
     /// The slot of the WQEBB at `offset`.
     #[inline(always)]
     pub(super) fn slot(&self, offset: usize) -> &Slot {
@@ -201,7 +194,7 @@ impl SendQueue {
     /// # Safety
     /// `block` must be a WQEBB of the ring.
     #[inline(always)]
-    unsafe fn slot_of(&self, block: *const u8) -> &Slot {
+    pub(super) unsafe fn slot_of(&self, block: *const u8) -> &Slot {
         // SAFETY: the queue's reservation keeps one slot for each WQEBB.
         unsafe { &*self.slot_base.wrapping_byte_add(block.addr() / (WQEBB_BYTES / SLOT_BYTES)) }
     }
@@ -211,56 +204,29 @@ impl SendQueue {
         slots.as_ptr().wrapping_byte_sub(ring.block(0).addr() / (WQEBB_BYTES / SLOT_BYTES))
     }
 
-    /// Fills the slot of a WQE of `bytes` with these flags, and moves the producer counter past it.
-    ///
-    /// # Safety
-    /// The WQE must `start` in the ring at the producer counter, and the queue must have room for its request.
-    #[inline(always)]
-    pub(super) unsafe fn advance(
-        &mut self,
-        start: *const u8,
-        bytes: usize,
-        flags: CtrlFlags,
-        metadata: Metadata,
-        memory: SlotMemory,
-    ) {
-        let Producer { seq, offset, quiet_from, .. } = self.producer;
-        let is_quiet = !metadata.flags.contains(SlotFlags::SIGNALED)
-            && !matches!(memory, SlotMemory::Buffer(_));
-        // SAFETY: this is the poster, and the slot is free since there is room.
-        unsafe {
-            self.slot_of(start).fill(
-                seq,
-                Metadata { quiet_from: quiet_from as u16, ..metadata },
-                memory,
-            )
-        };
-        let producer = &mut self.producer;
-        if flags.contains(CtrlFlags::SIGNALED) {
-            producer.signaled_end = seq + 1;
-        }
-        if !is_quiet {
-            producer.quiet_from = seq + 1;
-        }
-        (producer.seq, producer.last) = (seq + 1, offset);
-        producer.offset = offset + ((bytes + WQEBB_BYTES - 1) & !(WQEBB_BYTES - 1));
+    fn ctrl_at(&self, offset: usize) -> CtrlSeg {
+        CtrlSeg::from_bytes(self.ring.load(offset))
+    }
+
+    /// The offset of each WQEBB of the ring, once, from `start` on.
+    fn blocks_from(&self, start: usize) -> impl Iterator<Item = usize> {
+        (start..).step_by(WQEBB_BYTES).take(self.ring.size() / WQEBB_BYTES)
     }
 
     /// The offset after the WQE at `offset`.
     pub(super) fn after(&self, offset: usize) -> usize {
-        offset + wqebbs(CtrlSeg::from_bytes(self.ring.load(offset)).ds()) * WQEBB_BYTES
+        offset + wqebbs(self.ctrl_at(offset).ds()) * WQEBB_BYTES
     }
 
     pub(super) fn trace(&self, offset: usize) -> WqeTrace {
-        let bytes =
-            self.ring.to_vec(offset, CtrlSeg::from_bytes(self.ring.load(offset)).ds() * DS_BYTES);
-        // SAFETY: this is the poster.
+        let bytes = self.ring.to_vec(offset, self.ctrl_at(offset).ds() * DS_BYTES);
+        // SAFETY: this thread is the poster.
         let id = unsafe { self.slot(offset).metadata() }.id;
         WqeTrace { id, bytes, transport: self.transport }
     }
 
-    /// Lets `build` post, and keeps what it posted unless it fails. Then `undone` gets its error, and the
-    /// buffers that the requests had taken. `build` must not ring.
+    /// Lets `build` post, and keeps the requests unless `build` fails. In that case `undone` gets
+    /// the error, and the buffers that the requests had taken. `build` must not ring.
     #[inline(always)]
     pub(crate) fn chain<V, E: From<PostError>>(
         &mut self,
@@ -286,21 +252,21 @@ impl SendQueue {
         std::mem::forget(undo);
         match result {
             Ok(value) => {
-                self.chain_start.signaled_end = u64::MAX;
+                self.chain_start.signaled_end = NO_CHAIN;
                 Ok(value)
             }
             Err(error) => Err(undone(error, self.undo())),
         }
     }
 
-    /// Takes back the requests of the chain, and gives their buffers as one list.
+    /// Takes back the requests of the chain, and returns their buffers as one list.
     #[cold]
     #[inline(never)]
     fn undo(&mut self) -> Option<Buffer> {
         let (requests, mut offset) = (self.chain_start.seq..self.seq(), self.chain_start.offset);
-        self.give_back(requests.start);
+        self.release_from(requests.start);
         self.producer = Producer { limit: 0, ..self.chain_start };
-        self.chain_start.signaled_end = u64::MAX;
+        self.chain_start.signaled_end = NO_CHAIN;
         Buffer::join_all(requests.filter_map(|_| {
             let slot = self.slot(offset);
             slot.clear();
@@ -310,9 +276,14 @@ impl SendQueue {
         }))
     }
 
-    /// From now on, every request is signalled.
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn signal_each(&mut self) {
-        self.signal_interval = 1;
+        self.set_signal_interval(1);
+    }
+
+    /// From now on, one request in `interval` is signalled whether asked or not.
+    pub(crate) fn set_signal_interval(&mut self, interval: u32) {
+        self.signal_interval = interval.into();
         self.producer.limit = 0;
     }
 
@@ -321,7 +292,8 @@ impl SendQueue {
         self.producer.signaled_end < self.seq() && self.outstanding() > 0
     }
 
-    /// Posts a NOP whose CQE gives no completion. On DC it goes where the request before it went.
+    /// Posts a NOP whose CQE yields no completion. On DC the NOP goes where the request before it
+    /// went.
     pub(crate) fn post_hidden_nop(&mut self) -> Result<(), PostError> {
         let Self { ring, producer, .. } = *self;
         let av = [1, 2, 3].map(|ds| ring.load(producer.last.wrapping_add(ds * DS_BYTES)));
@@ -330,46 +302,47 @@ impl SendQueue {
         self.writer().via(via).nop().post_hidden()
     }
 
-    /// Where in the ring the request `seq` starts, which has not been retired. The search is quickest
-    /// for requests in the order of posting.
+    /// The offset in the ring of the outstanding request `seq`. The search is quickest for requests
+    /// in the order of posting.
     fn offset_of(&self, seq: u64) -> usize {
-        let blocks = (self.found.get()..).step_by(WQEBB_BYTES).take(self.ring.size() / WQEBB_BYTES);
-        let mut found = blocks.filter(|&offset| self.slot(offset).seq() == seq);
-        self.found.set(found.next().unwrap_or(0));
+        let found =
+            self.blocks_from(self.found.get()).find(|&offset| self.slot(offset).seq() == seq);
+        self.found.set(found.unwrap_or(0));
         self.found.get()
     }
 
-    /// The producer counter at the request `seq`, which has not been retired, or is the next.
+    /// The producer counter at the request `seq`, which is outstanding or the next.
     pub(crate) fn counter_at(&self, seq: u64) -> u16 {
         match seq == self.seq() {
             true => counter(self.producer.offset),
-            false => CtrlSeg::from_bytes(self.ring.load(self.offset_of(seq))).index(),
+            false => self.ctrl_at(self.offset_of(seq)).index(),
         }
     }
 
-    /// Notes that verbs refused to post the request `seq`, and gives the failure that it will be.
+    /// Notes that verbs refused to post the request `seq`, and returns the failure that the request
+    /// will complete with.
     pub(crate) fn note_rejected(&self, seq: u64) -> Failure {
-        // SAFETY: this is the poster.
+        // SAFETY: this thread is the poster.
         self.queue().reject(seq, unsafe { self.slot(self.offset_of(seq)).metadata() })
     }
 
-    /// Prepares for the QP's reset, which puts the device's counter back to 0. What was never rung
-    /// goes to the poller too, to be flushed.
+    /// Prepares for the QP's reset, which puts the device's counter back to 0. Requests that were
+    /// never rung go to the poller too, to be flushed.
     pub(crate) fn rewind(&mut self) {
         self.restart_at(0);
     }
 
     pub(crate) fn restart_at(&mut self, offset: usize) {
         let seq = self.seq();
-        self.give_back(seq);
+        self.release_from(seq);
         self.after_umr = None;
         (self.producer, self.doorbell_state.rung, self.first) =
             (Producer::at(seq, offset), offset, seq);
         self.queue().set_head(seq);
     }
 
-    /// Has the rewound queue flushed, and makes it ready for new requests. Gives the CQ index where
-    /// its old CQEs end.
+    /// Has the rewound queue flushed, and makes it ready for new requests. Returns the CQ index
+    /// where its old CQEs end.
     pub(crate) fn renew(&mut self) -> u64 {
         let end = self.reservation.renew();
         self.slot_base = Self::slot_base(self.ring, self.reservation.slots().0);
@@ -388,12 +361,10 @@ impl SendQueue {
         self.reservation.counters(self.seq(), self.doorbell_state.doorbells)
     }
 
-    /// Leaves out those from before a reset, which may have been overwritten.
+    /// Leaves out the WQEs from before a reset, which may have been overwritten.
     pub(crate) fn outstanding_wqes(&self) -> Vec<WqeTrace> {
         let live = self.queue().tail().max(self.first)..self.seq();
-        let blocks =
-            (self.producer.offset..).step_by(WQEBB_BYTES).take(self.ring.size() / WQEBB_BYTES);
-        blocks
+        self.blocks_from(self.producer.offset)
             .filter(|&offset| live.contains(&self.slot(offset).seq()))
             .map(|offset| self.trace(offset))
             .collect()

@@ -9,31 +9,33 @@ use super::WorkQueue;
 use crate::error::PostError;
 use crate::memory::{Buffer, Progress, ProtectionDomain, Slice};
 
-/// A [`Buffer`] whose [ranges](crate::Request::range) can be in any number of send requests at once:
-/// the packets of one message, and their retransmissions. It derefs to the buffer, and can be written
-/// again once no request is in flight.
+/// A [`Buffer`] whose [ranges](crate::Request::range) can be in any number of send requests at
+/// once: the packets of one message, and their retransmissions. The type derefs to the buffer, and
+/// can be written again once no request is in flight.
 ///
 /// A request is in flight until it, or a later one of its QP, has been polled. So signal the last
-/// packet, or call [`signal_tail`](crate::QueuePair::signal_tail). If it is dropped before then, the
-/// buffer is freed later: see [`ProtectionDomain::reclaim`].
+/// packet, or call [`signal_tail`](crate::QueuePair::signal_tail). If the buffer is dropped before
+/// then, it is freed later: see [`ProtectionDomain::reclaim`].
 pub struct SendBuffer {
-    /// Present until the end.
+    /// `None` only while the buffer is being taken out or dropped.
     buffer: Option<Buffer>,
-    /// Each queue that has sent from it, with the sequence number after the last request that did.
+    /// Each queue that has sent from the buffer, with the sequence number after its last such
+    /// request.
     queues: Vec<(Arc<WorkQueue>, u64)>,
     pd: ProtectionDomain,
 }
 
 impl ProtectionDomain {
-    /// Makes a buffer of this domain one that can be sent in ranges. To avoid an allocation and two
-    /// atomic operations for each message, keep the result and [fill it again](SendBuffer::get_mut).
+    /// Wraps a buffer of this PD so that it can be sent in ranges. To avoid an allocation and two
+    /// atomic operations for each message, keep the result and
+    /// [fill it again](SendBuffer::get_mut).
     pub fn send_buffer(&self, buffer: Buffer) -> SendBuffer {
         SendBuffer { buffer: Some(buffer), queues: Vec::new(), pd: self.clone() }
     }
 }
 
-/// Where the requests that may read the buffer end, unless none is outstanding. A chain may have taken
-/// the last back, and then the queue borrows less.
+/// The sequence number after the last request that may read the buffer, if any such request is
+/// outstanding. A chain may have taken that request back, which lowers the queue's own mark.
 #[inline]
 fn in_flight_until((queue, end): &(Arc<WorkQueue>, u64)) -> Option<u64> {
     let end = queue.borrowed_until()?.min(*end);
@@ -41,7 +43,7 @@ fn in_flight_until((queue, end): &(Arc<WorkQueue>, u64)) -> Option<u64> {
 }
 
 impl SendBuffer {
-    /// Whether the device may still read it.
+    /// Whether the device may still read the buffer.
     #[inline]
     pub fn is_in_flight(&self) -> bool {
         self.queues.iter().any(|queue| in_flight_until(queue).is_some())
@@ -63,10 +65,12 @@ impl SendBuffer {
         self.buffer.take_if(|_| is_free).ok_or(self)
     }
 
-    /// A range of the contents. Whoever posts it must [note](SendBuffer::note) that.
+    /// A range of the contents. The caller must [note](SendBuffer::note) the request that posts the
+    /// range.
     #[inline(always)]
     pub(crate) fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
-        // The domain that would free it later must be the queue's, which keeps that domain alive.
+        // The PD that would free the buffer later must be the queue's, since the queue keeps that
+        // PD alive.
         if self.domain() != self.pd.id() {
             return Err(PostError::WrongDomain);
         }
@@ -74,7 +78,7 @@ impl SendBuffer {
         Slice::new(contents.addr, contents.len as usize, contents.lkey, self.domain(), range)
     }
 
-    /// Notes that the requests of `queue` before `end` may read it.
+    /// Notes that the requests of `queue` before `end` may read the buffer.
     #[inline(always)]
     pub(crate) fn note(&mut self, queue: &Arc<WorkQueue>, end: u64) {
         match self.queues.last_mut() {
@@ -85,7 +89,8 @@ impl SendBuffer {
 
     #[inline(never)]
     fn note_another(&mut self, queue: &Arc<WorkQueue>, end: u64) {
-        // Only before the list would grow, so that sending to many QPs takes linear time.
+        // The list is pruned only before it would grow, so that sending to many QPs takes linear
+        // time.
         if self.queues.len() == self.queues.capacity() {
             self.queues.retain(|queue| in_flight_until(queue).is_some());
             self.queues.reserve(self.queues.len());

@@ -1,4 +1,5 @@
-//! The shadow ring: what the driver remembers of each request, at the index that its CQE will carry.
+//! The shadow ring: what the driver remembers of each request, at the index that its CQE will
+//! carry.
 
 #![allow(unsafe_code)]
 
@@ -31,7 +32,8 @@ bitflags::bitflags! {
 }
 
 impl SlotFlags {
-    /// The other flags that a caller can set come along, and mean nothing here.
+    /// Takes `SIGNALED` from a control segment's flags. The other flags that a caller can set come
+    /// along, and mean nothing here.
     #[inline(always)]
     pub(crate) fn from_ctrl(flags: CtrlFlags) -> Self {
         const SETTABLE: CtrlFlags =
@@ -40,28 +42,29 @@ impl SlotFlags {
         Self::from_bits_retain(flags.bits())
     }
 
-    /// Whether the success of this send request gives no completion.
+    /// Whether the success of this send request yields no completion.
     #[inline(always)]
     pub(crate) fn is_quiet(self) -> bool {
         !self.intersects(Self::SIGNALED | Self::BUFFER)
     }
 }
 
-/// What a completion needs of its request, and a CQE does not tell.
+/// What a completion must report of its request, and a CQE does not carry.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Metadata {
     pub(crate) id: u64,
     /// A send request's length, or a receive's capacity. A receive into linked buffers has 0 here,
-    /// so that the test for a message that is too long finds it too.
+    /// so that the test for a message that is too long sends that receive to the slow path too.
     pub(crate) len: u32,
     pub(crate) operation: Operation,
     pub(crate) flags: SlotFlags,
-    /// The low bits of a sequence number. From there to this request, all are [quiet](SlotFlags::is_quiet).
+    /// The low bits of a sequence number. From there to this one, all requests are
+    /// [quiet](SlotFlags::is_quiet).
     pub(crate) quiet_from: u16,
 }
 
-/// What a request leaves of its memory, beside [`Metadata`].
+/// What a slot keeps of its request's memory.
 pub(crate) enum SlotMemory {
     Nothing,
     Buffer(Buffer),
@@ -76,7 +79,7 @@ impl SlotMemory {
     }
 }
 
-/// [`SlotMemory`] in one word. [`SlotFlags::BUFFER`] tells which it is.
+/// [`SlotMemory`] in one word. [`SlotFlags::BUFFER`] tells which field is valid.
 union MemoryWord {
     buffer: ManuallyDrop<Option<Buffer>>,
     target: usize,
@@ -117,8 +120,8 @@ impl Slot {
     }
 
     /// # Safety
-    /// The caller must be the poster, and the slot's last request must have been retired. The flags must
-    /// lack [`SlotFlags::BUFFER`].
+    /// The caller must be the poster, and the slot's last request must have been retired. The flags
+    /// must lack [`SlotFlags::BUFFER`].
     #[inline(always)]
     pub(crate) unsafe fn fill(&self, seq: u64, mut metadata: Metadata, memory: SlotMemory) {
         if matches!(memory, SlotMemory::Buffer(_)) {
@@ -152,8 +155,8 @@ impl Slot {
     }
 
     /// # Safety
-    /// The caller must own the slot while the result is used, and its buffer must not have been taken.
-    /// The device must be done with the buffer, or never have heard of it.
+    /// The caller must own the slot while the result is used, and its buffer must not have been
+    /// taken. The device must be done with the buffer, or never have been given it.
     #[inline(always)]
     #[allow(clippy::mut_from_ref)]
     pub(crate) unsafe fn buffer(&self) -> Option<&mut Buffer> {
@@ -193,7 +196,8 @@ impl Drop for Slot {
     }
 }
 
-/// The slots of one ring. A reset starts the device's counter at 0 again, so it takes new slots.
+/// The slots of one ring. A reset starts the device's counter at 0 again, so the queue then takes
+/// new slots.
 #[derive(Clone)]
 pub(crate) struct Slots(Arc<[Slot]>);
 
@@ -253,7 +257,7 @@ impl SlotsView {
         self.first.as_ptr()
     }
 
-    /// The offset of one of its slots.
+    /// The offset of one of the view's slots.
     #[inline(always)]
     pub(crate) fn offset_of(self, slot: *const Slot) -> usize {
         slot.addr().wrapping_sub(self.first.addr().get())

@@ -16,11 +16,11 @@ pub(crate) enum Accounting {
     Unchecked,
 }
 
-/// The entries of a CQ that no request can come to need.
+/// The accounts of a CQ's entries.
 pub(crate) struct CqSpace {
     pub(crate) capacity: u64,
     pub(crate) accounting: Accounting,
-    /// Whether an application made the ring, so that a batch is taken out of its entries.
+    /// Whether an application created the ring, so that a batch is taken out of the ring's entries.
     pub(crate) adopted: bool,
     taken: AtomicU64,
     poller: PollerSide,
@@ -30,17 +30,17 @@ pub(crate) struct CqSpace {
 #[repr(align(64))]
 struct PollerSide {
     consumed: AtomicU64,
-    /// The credits that completed requests have returned. Only this side writes it, so that
-    /// returning one is a plain store.
+    /// The credits that completed requests have returned. Only the poller writes the count, so
+    /// returning a credit is a plain store.
     returned: AtomicU64,
 }
 
 impl CqSpace {
-    /// The most CQEs that a poll reads before it tells the device. Their requests' slots may be in use
-    /// again by then, so a ring needs as many entries beyond its capacity.
+    /// The most CQEs that a poll reads before it updates the doorbell record. Their requests' slots
+    /// may be in use again by then, so a ring needs as many entries beyond its capacity.
     pub(crate) const BATCH: u32 = 64;
 
-    /// What stands in for [`CqSpace::BATCH`] in a ring of `entries` that an application made.
+    /// The size of a batch in a ring of `entries` that an application created.
     pub(crate) fn adopted_batch(entries: u32) -> u32 {
         entries.div_ceil(Self::BATCH).min(Self::BATCH)
     }
@@ -72,18 +72,18 @@ impl CqSpace {
         self.taken.fetch_update(Acquire, Acquire, add).is_ok()
     }
 
-    /// The total depth of queues that can still be made.
+    /// The total depth of queues that can still be created.
     pub(crate) fn reservable(&self) -> u64 {
         if self.accounting == Accounting::Reserved { self.available() } else { u64::MAX }
     }
 
-    /// Sets `entries` aside for queues that are being made.
+    /// Sets `entries` aside for queues that are being created.
     pub(crate) fn reserve(&self, entries: u64) -> Result<()> {
-        if self.take(entries) { Ok(()) } else { Err(self.shortage(entries)) }
+        if self.take(entries) { Ok(()) } else { Err(self.too_small(entries)) }
     }
 
     /// The refusal of queues whose depths add up to `entries`.
-    pub(crate) fn shortage(&self, entries: u64) -> Error {
+    pub(crate) fn too_small(&self, entries: u64) -> Error {
         let (available, capacity) = (self.available(), self.capacity);
         let needed = capacity - available + entries;
         let fitting = match self.adopted {
@@ -97,7 +97,7 @@ impl CqSpace {
         Error::new(ErrorKind::Limit, message)
     }
 
-    pub(crate) fn give_back(&self, entries: u64) {
+    pub(crate) fn release(&self, entries: u64) {
         self.taken.fetch_sub(entries, Release);
     }
 

@@ -32,7 +32,7 @@ impl SharedState {
         self.state.load(Ordering::Relaxed) == state.code()
     }
 
-    /// In one compare: whether the QP is ready and `seq` is below `limit`.
+    /// Tests in one comparison whether the QP is ready and `seq` is below `limit`.
     #[inline(always)]
     pub(crate) fn admits(&self, seq: u64, limit: u64) -> bool {
         self.state.load(Ordering::Relaxed) | seq < limit
@@ -92,7 +92,8 @@ impl SharedState {
         }
     }
 
-    /// Starts over as `Unconnected`, and disregards the CQEs before `reset_indexes` from now on.
+    /// Restarts the QP as `Unconnected`, and disregards the CQEs before `reset_indexes` from now
+    /// on.
     pub(crate) fn restart(&self, reset_indexes: [u64; 2]) {
         let mut history = lock(&self.history);
         *history = History { reset_indexes, ..History::default() };

@@ -36,24 +36,27 @@ pub(super) mod tail {
     }
 }
 
-/// The queues of one QP that complete in a CQ. A queue that does not has an empty stand-in.
+/// The queues of one QP that complete in a CQ. An empty queue stands in for one that completes
+/// elsewhere.
 #[derive(Clone)]
 #[repr(C, align(64))]
 pub(super) struct QpEntry {
-    /// The [`tail`] of a send CQE of this QP, with a counter of 0. A tail is compared with its owner bit
-    /// cleared, and here that is set, so no CQE matches in a set of bits that has it.
+    /// The [`tail`] of a send CQE of this QP, with a counter of 0. The poller clears a CQE's owner
+    /// bit before comparing, and the bit is set here. So a mask that includes the owner bit makes
+    /// every comparison fail.
     pub(super) expected: u64,
-    /// The bits of a tail in which a plain send CQE is as expected.
+    /// The mask under which a plain send CQE equals `expected`. Every entry has the same value, but
+    /// as a field it is a memory operand of the test, and takes no register in the poll loop.
     send_bits: u64,
-    /// The bits in which a plain receive CQE differs by only its opcode.
+    /// The mask under which a plain receive CQE differs from `expected` only by its opcode.
     recv_bits: u64,
     pub(super) sq: PolledQueue,
     pub(super) rq: PolledQueue,
-    /// What the completion of a receive gives as the QP's number.
+    /// The QP number that the completion of a receive reports.
     pub(super) qpn: u32,
     pub(super) grh_bytes: u32,
     pub(super) carrier: Carrier,
-    /// Whether its receives come from an SRQ on a CQ with credits, and so return none.
+    /// Whether the QP's receives come from an SRQ on a CQ with credits, and so return no credit.
     pub(super) lacks_credits: bool,
 }
 
@@ -63,7 +66,7 @@ const _: () = assert!(size_of::<QpEntry>() == 64);
 const IMMEDIATE: u64 = tail::opcode(CqeOpcode::RESP_SEND) ^ tail::opcode(CqeOpcode::RESP_SEND_IMM);
 const PLAIN: u64 = tail::QPN | tail::OPCODE | tail::FORMAT;
 
-/// The CQEs that the poll loop retires for.
+/// The kinds of CQE that the poll loop handles itself.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum CqeKind {
     Sent,
@@ -78,7 +81,8 @@ impl CqeKind {
         if direction == Direction::Send { Self::Sent } else { Self::OtherReceive }
     }
 
-    /// The last byte of a CQE of this kind, in a form that shows the compiler which opcodes it can have.
+    /// The last byte of a CQE of this kind, in a form that shows the compiler which opcodes it can
+    /// have.
     #[inline(always)]
     pub(super) fn op_own(self, op_own: OpOwn) -> OpOwn {
         match self {
@@ -91,8 +95,8 @@ impl CqeKind {
 }
 
 impl QpEntry {
-    /// Whether a CQE that differs from the expected one by `diff` is a send request's success, and of this
-    /// QP, with its data where it belongs.
+    /// Whether a CQE that differs from the expected one by `diff` is the success of one of this
+    /// QP's send requests, with no data inside.
     #[inline(always)]
     pub(super) fn is_sent(&self, diff: u64) -> bool {
         diff & self.send_bits == 0
@@ -104,13 +108,14 @@ impl QpEntry {
         diff & self.recv_bits == tail::opcode(CqeOpcode::RESP_SEND)
     }
 
-    /// Whether a CQE that is neither of those is a [`CqeKind::OtherReceive`].
+    /// Whether a CQE that is neither a plain send nor a plain receive is a
+    /// [`CqeKind::OtherReceive`].
     #[inline(always)]
     pub(super) fn is_other_receive(&self, diff: u64) -> bool {
         diff & self.recv_bits & !(tail::opcode(CqeOpcode::RESP_SEND_IMM) | tail::OWNER) == 0
     }
 
-    /// The send requests and the receives.
+    /// The slots of the send queue and of the receive queue.
     pub(super) fn queues(&self) -> [ShadowRing<'_>; 2] {
         [self.sq.outstanding(), self.rq.outstanding()]
     }
@@ -119,7 +124,7 @@ impl QpEntry {
         self.queues()[usize::from(kind != CqeKind::Sent)]
     }
 
-    /// As [`QpEntry::queues`], through their gates.
+    /// As [`QpEntry::queues`], through each queue's `fast_path`.
     #[inline(always)]
     pub(super) fn fast_path(&self) -> [ShadowRing<'_>; 2] {
         [CqeKind::Sent, CqeKind::Received].map(|kind| self.fast_path_for(kind))
@@ -127,7 +132,7 @@ impl QpEntry {
 
     #[inline(always)]
     pub(super) fn fast_path_for(&self, kind: CqeKind) -> ShadowRing<'_> {
-        // SAFETY: a queue's gate is set before the queue is put in the table.
+        // SAFETY: a queue's `fast_path` is set before the queue is put in the table.
         unsafe { if kind == CqeKind::Sent { &self.sq } else { &self.rq }.fast_path() }
     }
 
@@ -159,14 +164,14 @@ impl QpTable {
     /// No QP has this number, which is wider than 24 bits.
     const VACANT: u32 = u32::MAX;
 
-    /// So that the CQ of a few QPs never takes another table.
+    /// Enough that the CQ of a few QPs never needs a larger table.
     pub(super) const INITIAL_CAPACITY: usize = 8;
 
-    /// Makes a table that stays at least half empty with this many QPs. `closed` is the CQ's queue that
-    /// has no request.
-    pub(super) fn with_capacity(qps: usize, closed: &Arc<WorkQueue>) -> Self {
+    /// Makes a table that stays at least half empty with this many QPs. `empty` is the CQ's empty
+    /// queue.
+    pub(super) fn with_capacity(qps: usize, empty: &Arc<WorkQueue>) -> Self {
         // SAFETY: the table goes to that CQ's poller, and nothing is ever retired from the queue.
-        let none = unsafe { PolledQueue::new(closed.clone()) };
+        let none = unsafe { PolledQueue::new(empty.clone()) };
         let mut vacant = QpEntry {
             expected: 0,
             send_bits: PLAIN,
@@ -218,7 +223,7 @@ impl QpTable {
         std::ptr::from_ref(entry).addr() - self.entries.as_ptr().addr()
     }
 
-    /// The place of `number`, or the vacant one where the search ends.
+    /// The index of the entry for `number`, or of the vacant entry where the search ends.
     #[inline]
     fn search(&self, number: u32) -> usize {
         let (mut place, last) = (number as usize, self.entries.len() - 1);
@@ -245,8 +250,8 @@ impl QpTable {
         attached.or_else(frames)
     }
 
-    fn is_none(&self, retirer: &PolledQueue) -> bool {
-        std::ptr::eq(retirer.queue(), self.vacant.sq.queue())
+    fn is_none(&self, polled: &PolledQueue) -> bool {
+        std::ptr::eq(polled.queue(), self.vacant.sq.queue())
     }
 
     /// The number in a queue's CQEs. The flow tag of a frame is 0 unless a rule sets one.
@@ -254,31 +259,32 @@ impl QpTable {
         if matches!(queue.role, Role::EthernetRq) { 0 } else { queue.qpn }
     }
 
-    /// There must be room.
+    /// Adds a queue to its QP's entry. The table must have a vacant entry.
     ///
     /// # Safety
-    /// This must be the table of the queue's CQ, and the queue's gate must have been set.
+    /// This must be the table of the queue's CQ, and the queue's `fast_path` must have been set.
     pub(super) unsafe fn attach(&mut self, queue: Arc<WorkQueue>, has_credits: bool) {
         let number = Self::number_of(&queue);
         let entry = &mut self.entries[self.search(number)];
         entry.set_number(number);
         // SAFETY: passed on to the caller.
-        let retirer = |queue: &Arc<WorkQueue>| unsafe { PolledQueue::new(queue.clone()) };
+        let polled = |queue: &Arc<WorkQueue>| unsafe { PolledQueue::new(queue.clone()) };
         match &queue.role {
-            Role::Sq => return entry.sq = retirer(&queue),
+            Role::Sq => return entry.sq = polled(&queue),
             Role::SrqMember(srq) => {
                 // An SRQ's counter is an index, so no higher bit of it may be set.
                 let beyond = !(srq.free_list.len() - 1) as u16;
                 entry.recv_bits |= u64::from(beyond) << tail::COUNTER_SHIFT;
                 entry.lacks_credits = has_credits;
                 if has_credits {
-                    // No CQE is plain then, so the poller counts each.
+                    // With the owner bit in the mask no receive is plain, so the poller counts the
+                    // credit of each.
                     entry.recv_bits |= tail::OWNER;
                 }
             }
             _ => {}
         }
-        (entry.rq, entry.qpn) = (retirer(&queue), queue.qpn);
+        (entry.rq, entry.qpn) = (polled(&queue), queue.qpn);
         entry.grh_bytes = queue.grh_bytes;
         entry.carrier = match queue.role {
             Role::EthernetRq => Carrier::Frame,
@@ -315,7 +321,7 @@ impl QpTable {
         self.entries[place] = entry;
     }
 
-    /// Moves into `larger`, which is vacant.
+    /// Moves the entries into `larger`, which is empty.
     pub(super) fn grow(&mut self, larger: Self) {
         let old = std::mem::replace(&mut self.entries, larger.entries);
         self.mask = larger.mask;

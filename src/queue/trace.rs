@@ -1,4 +1,4 @@
-//! Views of WQEs and CQEs, for people.
+//! Copies of WQEs and CQEs that print decoded.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use mlx5_hwdefs::{Cqe, Transport, WqeDump};
 
 pub(crate) type Tracer<T> = Box<dyn FnMut(&T) + Send>;
 
-/// A copy of a send WQE. It prints decoded: on one line, or with `{:#}` a segment to a line.
+/// A copy of a send WQE. The copy prints decoded: on one line, or with `{:#}` a segment to a line.
 #[derive(Clone, PartialEq, Eq)]
 pub struct WqeTrace {
     pub(crate) id: u64,
@@ -15,12 +15,12 @@ pub struct WqeTrace {
 }
 
 impl WqeTrace {
-    /// The id that it was posted with.
+    /// The `wr_id` that the request was posted with.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// Its segments, as they lie in the ring.
+    /// The WQE's segments, as they lie in the ring.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
@@ -38,12 +38,12 @@ impl fmt::Debug for WqeTrace {
     }
 }
 
-/// A copy of a CQE. It prints decoded. On verbs, it is what a work completion was turned into.
+/// A copy of a CQE, which prints decoded. On verbs, the CQE is made from a work completion.
 #[derive(Clone, PartialEq, Eq)]
 pub struct CqeTrace(pub(crate) Cqe);
 
 impl CqeTrace {
-    /// Its 64 bytes.
+    /// The CQE's 64 bytes.
     pub fn bytes(&self) -> &[u8] {
         zerocopy::IntoBytes::as_bytes(&self.0)
     }

@@ -1,7 +1,7 @@
 //! What the thread that posts to a queue shares with the thread that polls for it.
 //!
-//! Each request has a sequence number, which never wraps, not even across a reset. The requests from
-//! `tail` to `head` are outstanding. Each side moves its own counter with a release store.
+//! Each request has a sequence number, which never wraps, not even across a reset. The requests
+//! from `tail` to `head` are outstanding. Each side moves its own counter with a release store.
 
 #![allow(unsafe_code)]
 
@@ -24,7 +24,7 @@ pub(crate) enum Direction {
     Recv,
 }
 
-/// What a queue is to its CQ.
+/// A queue's role in its CQ.
 pub(crate) enum Role {
     Sq,
     Rq,
@@ -37,7 +37,7 @@ pub(crate) enum Role {
 
 /// Where the CPU copies one SGE's share of the data that arrives inside a CQE.
 #[derive(Default)]
-pub(super) struct Target {
+pub(super) struct ScatterTarget {
     pub(super) host: AtomicUsize,
     pub(super) len: AtomicU32,
 }
@@ -50,10 +50,11 @@ struct PosterSide {
     borrowed_until: AtomicU64,
 }
 
-/// All that retiring needs but for the head, in one cache line.
+/// All that retiring needs, except the head, in one cache line.
 #[repr(align(64))]
 pub(super) struct PollerSide {
-    /// Where the poll loop finds the slots: see [`control`](super::control).
+    /// The queue whose slots the poll loop retires: this one, its SRQ, or an empty one. See
+    /// [`control`](super::control).
     pub(super) fast_path: AtomicPtr<WorkQueue>,
     pub(super) tail: AtomicU64,
     pub(super) view: Cell<SlotsView>,
@@ -70,7 +71,7 @@ unsafe impl Sync for PollerSide {}
 
 pub(crate) struct WorkQueue {
     pub(crate) role: Role,
-    /// 0 for an SRQ.
+    /// The QP number; 0 for an SRQ.
     pub(crate) qpn: u32,
     /// The bytes of GRH before each received message.
     pub(crate) grh_bytes: u32,
@@ -81,14 +82,15 @@ pub(crate) struct WorkQueue {
     pub(crate) is_destroyed: AtomicBool,
     failed: AtomicU64,
     flushed: AtomicU64,
-    /// For an SRQ, the entry that each sequence number takes. The poller appends those that it frees.
+    /// For an SRQ, the entry that each sequence number takes. The poller appends the entries that
+    /// it frees.
     pub(super) free_list: Box<[AtomicU16]>,
     /// An SRQ is never reset, so any thread may look at its slots.
     srq_slots: Option<Slots>,
-    targets: Box<[Target]>,
+    targets: Box<[ScatterTarget]>,
     targets_each: usize,
     target_mask: usize,
-    /// Keeps dropped regions alive for as long as the poller may copy data into one.
+    /// Keeps dropped regions alive for as long as the poller may copy data into them.
     _pd: Option<ProtectionDomain>,
     poster: PosterSide,
     pub(super) poller: PollerSide,
@@ -139,7 +141,7 @@ impl WorkQueue {
         pd: Option<ProtectionDomain>,
     ) {
         let requests = depth.next_power_of_two().max(self.free_list.len());
-        self.targets = (0..requests * sges).map(|_| Target::default()).collect();
+        self.targets = (0..requests * sges).map(|_| ScatterTarget::default()).collect();
         (self.targets_each, self.target_mask, self._pd) = (sges, requests - 1, pd);
     }
 
@@ -154,7 +156,7 @@ impl WorkQueue {
         if let Role::SrqMember(srq) = &self.role { srq } else { self }
     }
 
-    /// `queue` must live as long as the poller holds this one.
+    /// `queue` must live as long as the poller holds `self`.
     pub(super) fn set_fast_path(&self, queue: &Self) {
         self.poller.fast_path.store(ptr::from_ref(queue).cast_mut(), Release);
     }
@@ -193,14 +195,14 @@ impl WorkQueue {
 
     /// `request` is an SRQ's entry, or else a sequence number.
     #[inline(always)]
-    pub(super) fn targets(&self, request: u64) -> &[Target] {
+    pub(super) fn targets(&self, request: u64) -> &[ScatterTarget] {
         let first = (request as usize & self.target_mask) * self.targets_each;
-        // SAFETY: there are as many targets for each value that the mask leaves.
+        // SAFETY: there are `targets_each` targets for each value that the mask leaves.
         unsafe { self.targets.get_unchecked(first..first + self.targets_each) }
     }
 
-    /// Notes the CPU's address and the length of each SGE of a request that has no buffer. The slot takes
-    /// the address of a lone one.
+    /// Notes the CPU's address and the length of each SGE of a request that has no buffer. The
+    /// address of a lone SGE goes in the slot.
     #[inline(always)]
     pub(super) fn set_targets(
         &self,
@@ -224,7 +226,8 @@ impl WorkQueue {
         self.poster.borrowed_until.store(end, Relaxed);
     }
 
-    /// Notes that verbs refused to post the request `seq`, and gives the failure that it will be.
+    /// Notes that verbs refused to post the request `seq`, and returns the failure that the request
+    /// will complete with.
     pub(super) fn reject(&self, seq: u64, Metadata { id, operation, .. }: Metadata) -> Failure {
         *lock(&self.rejected) = seq..self.head();
         Failure { id, qpn: self.qpn, operation, syndrome: GENERAL, vendor_syndrome: 0 }
@@ -239,7 +242,7 @@ impl WorkQueue {
         counter.store(counter.load(Relaxed) + 1, Relaxed);
     }
 
-    /// The requests that failed, and those that were flushed.
+    /// The number of requests that failed, and the number that were flushed.
     pub(crate) fn errors(&self) -> (u64, u64) {
         (self.failed.load(Relaxed), self.flushed.load(Relaxed))
     }

@@ -1,12 +1,12 @@
 //! Writing a request into the send ring.
 //!
-//! Starting a request writes the segments before its data, so little is left to carry until the data is
-//! named. A WQE lies beyond the producer counter and counts only once that moves past it, so a refusal
-//! leaves the queue as it was.
+//! Starting a request writes the segments before its data, so little is left to carry until the
+//! data is named. A WQE lies beyond the producer counter and counts only once the counter moves
+//! past it, so a refusal leaves the queue as it was.
 //!
-//! The code here only ever writes straight on. A request that needs more thought, or that might cross
-//! the end of the ring, is written to the queue's staging area by the same code, and
-//! [`SendQueue::commit_staged`] decides on it at the end.
+//! The code here never wraps. A request that needs the slow path, or that might cross the end of
+//! the ring, is written to the queue's staging area by the same code. [`SendQueue::commit_staged`]
+//! then posts or refuses the request.
 
 #![allow(unsafe_code)]
 
@@ -14,6 +14,7 @@ use std::iter;
 
 use mlx5_hwdefs::{Be32, CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, WQEBB_BYTES};
 
+use super::send::Producer;
 use super::slot::{Metadata, SlotMemory};
 use super::{Path, SendQueue, SlotFlags};
 use crate::error::{Operation, PostError};
@@ -22,8 +23,8 @@ use crate::memory::{Buffer, DomainId, Refused, Sge};
 use crate::util::cold;
 
 const INLINE_HEADER: usize = size_of::<InlineSeg>();
-/// The room of a request that is staged or has a fault. No message fits it, so the test of a message's
-/// length finds those requests too.
+/// The `room` of a request that is staged or has a fault. No message fits in it, so the test of a
+/// message's length also sends those requests to the slow path.
 pub(super) const DEFERRED: i64 = i64::MIN;
 
 /// A send queue or a chain, about to take one request.
@@ -36,14 +37,65 @@ pub(crate) struct Writer<'q> {
 /// Where a request goes.
 #[derive(Clone, Copy)]
 pub(crate) enum Via<'q> {
-    /// The QP knows.
+    /// To the QP's peer, or to the wire.
     Peer,
     Datagram(&'q Path),
     Dc(&'q Path),
 }
 
+impl SendQueue {
+    #[inline(always)]
+    pub(crate) fn writer(&mut self) -> Writer<'_> {
+        let is_below_limit = self.state.admits(self.producer.seq, self.producer.limit);
+        Writer { sq: self, is_below_limit, via: Via::Peer }
+    }
+
+    /// As [`SendQueue::writer`], in a chain, which has checked the QP's state already.
+    #[inline(always)]
+    pub(crate) fn chain_writer(&mut self) -> Writer<'_> {
+        let is_below_limit = self.producer.seq < self.producer.limit;
+        Writer { sq: self, is_below_limit, via: Via::Peer }
+    }
+
+    /// Fills the slot of a WQE of `bytes` with these flags, and moves the producer counter past it.
+    ///
+    /// # Safety
+    /// The WQE must `start` in the ring at the producer counter, and the queue must have a free
+    /// slot for the request.
+    #[inline(always)]
+    pub(super) unsafe fn advance(
+        &mut self,
+        start: *const u8,
+        bytes: usize,
+        flags: CtrlFlags,
+        metadata: Metadata,
+        memory: SlotMemory,
+    ) {
+        let Producer { seq, offset, quiet_from, .. } = self.producer;
+        let is_quiet = !metadata.flags.contains(SlotFlags::SIGNALED)
+            && !matches!(memory, SlotMemory::Buffer(_));
+        // SAFETY: this thread is the poster, and the caller vouches that the slot is free.
+        unsafe {
+            self.slot_of(start).fill(
+                seq,
+                Metadata { quiet_from: quiet_from as u16, ..metadata },
+                memory,
+            )
+        };
+        let producer = &mut self.producer;
+        if flags.contains(CtrlFlags::SIGNALED) {
+            producer.signaled_end = seq + 1;
+        }
+        if !is_quiet {
+            producer.quiet_from = seq + 1;
+        }
+        (producer.seq, producer.last) = (seq + 1, offset);
+        producer.offset = offset + ((bytes + WQEBB_BYTES - 1) & !(WQEBB_BYTES - 1));
+    }
+}
+
 impl<'q> Writer<'q> {
-    /// The room of a target that takes any message.
+    /// The `room` of a target that takes any message.
     pub(crate) const ANY: i64 = i64::MAX;
 
     #[inline(always)]
@@ -56,8 +108,8 @@ impl<'q> Writer<'q> {
         self.start(Operation::Nop, Opcode::NOP, Self::ANY, &[])
     }
 
-    /// Writes the control segment, the address vector and then `segments`, which must be among those
-    /// that the queue's limits count. `room` is the longest message that the target takes.
+    /// Writes the control segment, the address vector and then `segments`, which must be among
+    /// those that the queue's limits count. `room` is the longest message that the target takes.
     #[inline(always)]
     pub(crate) fn start(
         self,
@@ -105,9 +157,9 @@ impl<'q> Writer<'q> {
 pub(crate) struct Wqe<'q> {
     pub(crate) sq: &'q mut SendQueue,
     /// There is room for the queue's largest WQE from here on. Each writer first checks the limits
-    /// that keep it inside.
+    /// that keep the WQE inside.
     start: *mut u8,
-    /// The longest message that can be posted with no more thought. It is below 2^31.
+    /// The longest message that the fast path takes, which is below 2^31.
     room: i64,
     pub(crate) id: u64,
     /// The bytes that have been written, in whole segments.
@@ -124,7 +176,7 @@ pub(crate) struct Data {
     pub(crate) header: u32,
     /// Whether the device writes the list.
     pub(crate) fills: bool,
-    /// Whether it has a CQE even though it gives no completion.
+    /// Whether the request has a CQE even though it yields no completion.
     pub(crate) is_hidden: bool,
     pub(crate) flags: SlotFlags,
 }
@@ -138,7 +190,7 @@ impl Data {
 /// The part of a buffer's list that a request names.
 #[derive(Clone, Copy)]
 pub(crate) enum Part {
-    /// The contents, less as many of the first buffer's first bytes as this, or all that it has.
+    /// The contents, without this many bytes at the start of the first buffer.
     ContentsFrom(u32),
     /// This many bytes for the device to fill, which then are the contents.
     Room(usize),
@@ -156,7 +208,7 @@ fn contents<'b>(
     })
 }
 
-/// The entries in a list, and their bytes.
+/// The number of entries in a list, and their total length.
 #[inline(always)]
 pub(super) fn extent(list: impl Iterator<Item = Sge>) -> (usize, u64) {
     list.fold((0, 0), |(count, bytes), sge| (count + 1, bytes.wrapping_add(sge.len.into())))
@@ -175,7 +227,7 @@ impl Wqe<'_> {
         Wqe { sq: self.sq, ..*self }
     }
 
-    /// Its sequence number.
+    /// The request's sequence number.
     #[inline(always)]
     pub(crate) fn seq(&self) -> u64 {
         self.sq.producer.seq
@@ -203,7 +255,7 @@ impl Wqe<'_> {
         self.first_word()[0] = opmod;
     }
 
-    /// Sets the control segment's last word: an immediate, or the key that the request is about.
+    /// Sets the control segment's last word: an immediate, or the mkey that the request is about.
     #[inline(always)]
     pub(crate) fn set_immediate(&mut self, immediate: u32) {
         self.ctrl().imm = Be32::new(immediate);
@@ -221,7 +273,7 @@ impl Wqe<'_> {
         self.len += DS_BYTES;
     }
 
-    /// Adds a data segment for each entry, and gives their bytes.
+    /// Adds a data segment for each entry, and returns their total length.
     #[inline(always)]
     fn push_list(&mut self, list: impl Iterator<Item = Sge>) -> u64 {
         let mut bytes = 0;
@@ -269,7 +321,7 @@ impl Wqe<'_> {
         }
     }
 
-    /// Cuts its room down to what the port carries.
+    /// Lowers the request's `room` to the longest message that the port carries.
     #[inline(always)]
     fn limit_room(&mut self) {
         let message = self.sq.limits.message.into();
@@ -288,7 +340,7 @@ impl Wqe<'_> {
         if domain == self.sq.domain { Ok(()) } else { self.refuse(PostError::WrongDomain) }
     }
 
-    /// Whether a header fits the queue. One that does not has the post refused.
+    /// Whether a header fits the queue. A header that does not fit has the post refused.
     #[inline(always)]
     fn takes(&mut self, header: &[u8]) -> bool {
         let (len, max) = (header.len(), self.sq.limits.inline);
@@ -296,7 +348,7 @@ impl Wqe<'_> {
         len <= max
     }
 
-    /// Writes inline bytes that a list will follow, and gives their number.
+    /// Writes inline bytes that a list will follow, and returns their number.
     #[inline(always)]
     pub(crate) fn header(&mut self, header: &[u8]) -> u32 {
         if self.takes(header) {
@@ -305,7 +357,7 @@ impl Wqe<'_> {
         header.len() as u32
     }
 
-    /// Writes an Ethernet segment with the first bytes of a frame, and gives their number.
+    /// Writes an Ethernet segment with the first bytes of a frame, and returns their number.
     #[inline(always)]
     pub(crate) fn ethernet(&mut self, segment: EthSeg, header: &[u8]) -> u32 {
         let to = self.end().wrapping_add(EthSeg::HEADER_OFFSET);
@@ -313,7 +365,8 @@ impl Wqe<'_> {
         if !self.takes(header) {
             return 0;
         }
-        // SAFETY: the segment takes no more room than an inline segment after the queue's prefix would.
+        // SAFETY: the segment takes no more room than an inline segment after the queue's prefix
+        // would.
         unsafe { copy_short(header, to) };
         self.len += (EthSeg::ds(header.len()) - 1) * DS_BYTES;
         header.len() as u32
@@ -376,7 +429,7 @@ impl Wqe<'_> {
         self.commit_alone(total, Data::GATHER)
     }
 
-    /// Posts a request with no data that has a CQE, but gives no completion.
+    /// Posts a request with no data that has a CQE, but yields no completion.
     pub(super) fn post_hidden(self) -> Result<(), PostError> {
         self.commit_alone(0, Data { is_hidden: true, ..Data::GATHER })
     }
@@ -431,8 +484,9 @@ impl Wqe<'_> {
         self.commit_alone(0, Data::GATHER)
     }
 
-    /// As [`Wqe::post_segments`]. The next request is fenced, and the [lent](crate::domain::Deferred) values
-    /// that the segments name are kept until this one has been retired.
+    /// As [`Wqe::post_segments`]. The next request is fenced, and the
+    /// [deferred](crate::memory::Deferred) objects that the segments name are kept until this
+    /// request has been retired.
     ///
     /// # Safety
     /// As for [`Wqe::post_segments`].
@@ -441,7 +495,7 @@ impl Wqe<'_> {
         segments: impl Iterator<Item = Segment>,
     ) -> Result<(), PostError> {
         self.sq.queue().borrow_until(self.seq() + 1);
-        // So that `commit_staged` sees it.
+        // A UMR always takes the slow path, which fences the next request.
         if self.room != DEFERRED {
             self.sq.defer(std::mem::replace(&mut self.room, DEFERRED));
         }
@@ -474,7 +528,8 @@ impl Wqe<'_> {
     /// If `borrows`, the regions behind it are kept until the request has been retired.
     ///
     /// # Safety
-    /// The device, and if it fills them the poller, may use the entries until then.
+    /// The device may use the entries until the request has been retired. So may the poller, if the
+    /// device fills them.
     #[inline(always)]
     pub(crate) unsafe fn post_list(
         mut self,
@@ -490,7 +545,7 @@ impl Wqe<'_> {
         if !data.fills {
             return self.commit_alone(len, data);
         }
-        // The targets are another request's until this one is known to have room.
+        // The targets belong to an earlier request until this one is known to have a free slot.
         if list.len() > 1 {
             self.admit(len)?;
         }
@@ -503,7 +558,7 @@ impl Wqe<'_> {
     /// kept until the request has been retired.
     ///
     /// # Safety
-    /// The device may read the entries until then.
+    /// The device may read the entries until the request has been retired.
     pub(crate) unsafe fn post_reduced(
         mut self,
         list: impl Iterator<Item = Sge> + Clone,
@@ -518,7 +573,7 @@ impl Wqe<'_> {
     /// Posts a buffer's list.
     #[inline(always)]
     pub(crate) fn post_buffer(self, data: Data, buffer: Buffer, part: Part) -> Result<(), Refused> {
-        // A lone buffer gets a copy of its own, in which the loops fold away.
+        // A lone buffer gets its own copy of the code, in which the loops fold away.
         if buffer.is_linked() {
             cold();
             return self.post_first(usize::MAX, data, buffer, part);

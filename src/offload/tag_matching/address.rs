@@ -21,11 +21,11 @@ struct Body {
     gid: [u8; 16],
 }
 
-/// Where one end of a connection is: two QPs on one port. Send it to the peer over any channel, as
-/// text or as [bytes](Self::to_bytes).
+/// The address of one end of a connection: two QPs on one port. Send the address to the peer over
+/// any channel, as text or as [bytes](Self::to_bytes).
 ///
-/// Each end's *sending* QP is connected to the other's *matching* QP. That one has no send queue:
-/// the device owns its send side, for the READs and "finished" messages of rendezvous.
+/// Each end's *sending* QP is connected to the other's *matching* QP. The matching QP has no send
+/// queue: the device owns its send side, for the READs and "finished" messages of rendezvous.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TagAddress {
     sending: Address,

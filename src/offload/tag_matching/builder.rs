@@ -1,4 +1,4 @@
-//! What a device offers, and the settings of a matcher.
+//! The settings of a matcher.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -7,7 +7,7 @@ use mlx5_hwdefs::Rendezvous;
 use super::TagMatcher;
 use super::matching::Matching;
 use super::peers::Peers;
-use super::queues::{Custody, Queues};
+use super::srq::TagSrq;
 use crate::device::{Feature, Route};
 use crate::error::{Error, Result, at_most};
 use crate::memory::ProtectionDomain;
@@ -44,17 +44,18 @@ impl ProtectionDomain {
 }
 
 impl TagMatcherBuilder {
-    /// The tags that it can hold. By default, as many as the device allows.
+    /// The number of tags that the matcher can hold. By default, as many as the device allows.
     pub fn tags(self, tags: usize) -> Self {
         Self { tags: Some(tags), ..self }
     }
 
-    /// The buffers that it can hold for unexpected messages: at least 33. Default 128.
+    /// The number of buffers that the matcher can hold for unexpected messages: at least 33.
+    /// Default 128.
     pub fn unexpected(self, unexpected: usize) -> Self {
         Self { unexpected, ..self }
     }
 
-    /// The connections that it can hold. Default 1.
+    /// The number of connections that the matcher can hold. Default 1.
     pub fn peers(self, peers: usize) -> Self {
         Self { peers, ..self }
     }
@@ -75,13 +76,14 @@ impl TagMatcherBuilder {
         Self { route, ..self }
     }
 
-    /// Makes the matcher, which has no peer and no buffer yet.
+    /// Creates the matcher, as `ibv_create_srq_ex` does with `IBV_SRQT_TM`. The matcher has no peer
+    /// and no buffer yet.
     pub fn build(self) -> Result<TagMatcher> {
         let Self { pd, tags, unexpected, peers, send_depth, max_inline, route } = self;
         let (device, name) = (pd.device(), &pd.device().info().name);
-        let mlx5 = device.direct_for(Feature::TagMatching)?;
-        let lacking = || Feature::TagMatching.refusal(device, "the device lacks the feature");
-        let limits = device.tag_limits().ok_or_else(lacking)?;
+        device.direct_for(Feature::TagMatching)?;
+        let unsupported = || Feature::TagMatching.refusal(device, Feature::LACKING);
+        let limits = device.tag_limits().ok_or_else(unsupported)?;
         let tags = at_most("tags", tags.unwrap_or(limits.max_tags), limits.max_tags, name)?;
         at_most("unexpected", unexpected, limits.max_unexpected, name)?;
         for (setting, value, least) in [
@@ -97,25 +99,25 @@ impl TagMatcherBuilder {
                 )));
             }
         }
-        let (tags, unexpected, egress) = (tags as u16, unexpected as u16, route.resolve(device)?);
+        let max_message = route.resolve(device)?.port.max_message.min(i32::MAX as u32);
         let cq = device
             .completion_queue(peers.saturating_mul(send_depth).saturating_mul(2))
             .map_err(|error| error.note("a matcher needs 2 × peers × send_depth"))?;
         let sending = pd.rc(&cq).route(route).send_depth(send_depth).recv_depth(send_depth);
-        let queues = Queues::new((mlx5, &pd, &egress), tags, unexpected)?;
+        let srq = TagSrq::new(&pd, route, tags as u16, unexpected as u16)?;
 
-        // Each matcher numbers its peers and tags in a range of its own, so it knows another's.
+        // Each matcher numbers its peers and tags in a range of its own, so it can refuse the
+        // handles of another matcher.
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         Ok(TagMatcher {
             peers: Peers::new(peers),
-            custody: Custody::new(&queues, Matching::new(tags, unexpected)),
-            queues,
+            srq,
+            matching: Matching::new(tags as u16),
             cq,
             sends_first: false,
             serial: SERIALS.fetch_add(1 << 44, Ordering::Relaxed),
             sending: sending.max_inline(max_inline),
-            egress,
-            mlx5,
+            max_message,
             pd,
         })
     }

@@ -1,4 +1,4 @@
-//! What polling gives back.
+//! The events that a matcher reports.
 
 use mlx5_hwdefs::{Rendezvous, Tmh, TmhOp};
 
@@ -19,9 +19,9 @@ pub enum TagEvent {
     /// A message has been delivered, or has failed.
     Sent(Sent),
     /// The connection has failed, and [`check`](super::TagMatcher::check) tells why. What was
-    /// outstanding on it still ends with an event.
+    /// outstanding on the connection still ends with an event.
     PeerFailed(Peer),
-    /// [`close`](super::TagMatcher::close) gives back a buffer for unexpected messages.
+    /// [`close`](super::TagMatcher::close) returns a buffer for unexpected messages.
     Unused(Buffer),
 }
 
@@ -50,12 +50,12 @@ pub enum TagError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Envelope {
-    /// The connection that it came on.
+    /// The connection that the message came on.
     pub peer: Peer,
     /// The sender's tag, with the bits that a mask ignored.
     pub tag: u64,
-    /// The sender's [context](super::Message::context). In a rendezvous it is the sender's own name
-    /// for the transfer.
+    /// The sender's [context](super::Message::context). In a rendezvous the context is the sender's
+    /// own name for the transfer.
     pub context: u32,
 }
 
@@ -76,7 +76,7 @@ pub struct Received {
 }
 
 impl Received {
-    /// One with nothing in its buffer yet.
+    /// Starts a receive with an empty buffer.
     pub(super) fn new(id: u64, mut buffer: Buffer) -> Self {
         buffer.clear();
         Self { id, envelope: None, error: None, offloaded: false, buffer }
@@ -88,7 +88,7 @@ impl Received {
         self.end(data.len())
     }
 
-    /// Ends it, now that its buffer holds what fits of `len` bytes.
+    /// Ends the receive, whose buffer holds what fits of `len` bytes.
     pub(super) fn end(mut self, len: usize) -> TagEvent {
         self.error = (len > self.buffer.len()).then_some(TagError::Truncated { len });
         TagEvent::Received(self)
@@ -124,7 +124,7 @@ impl Received {
         &self.buffer
     }
 
-    /// Takes that buffer.
+    /// Takes the buffer.
     pub fn into_buffer(self) -> Buffer {
         self.buffer
     }
@@ -132,8 +132,8 @@ impl Received {
 
 /// A message that matched none of the tags added so far.
 ///
-/// It holds one of the buffers for unexpected messages, which [`accept`](super::TagMatcher::accept)
-/// posts again. The sender of a rendezvous waits until then.
+/// The message holds one of the buffers for unexpected messages, which
+/// [`accept`](super::TagMatcher::accept) posts again. The sender of a rendezvous waits until then.
 #[derive(Debug)]
 pub struct Unexpected {
     pub(super) envelope: Envelope,
@@ -142,7 +142,8 @@ pub struct Unexpected {
 }
 
 impl Unexpected {
-    /// Takes the headers off a message. Gives the buffer back if they are not a tagged message's.
+    /// Takes the headers off a message. Returns the buffer if they are not those of a tagged
+    /// message.
     pub(super) fn parse(peer: Peer, mut buffer: Buffer) -> Result<Self, Buffer> {
         let (tmh, rendezvous) = match (Tmh::parse(&buffer), Rendezvous::parse(&buffer)) {
             (_, Some(request)) => (request.tmh, Some(request)),
@@ -153,17 +154,17 @@ impl Unexpected {
         Ok(Self { envelope: Envelope::new(peer, tmh), rendezvous, buffer })
     }
 
-    /// Its sender and tag.
+    /// The message's sender and tag.
     pub fn envelope(&self) -> Envelope {
         self.envelope
     }
 
-    /// The length of its data, wherever that is.
+    /// The length of the message's data, whether that has arrived or is still with the sender.
     pub fn data_len(&self) -> usize {
         self.rendezvous.map_or(self.buffer.len(), |request| request.rvh.len.get() as usize)
     }
 
-    /// Whether its data is still with the sender.
+    /// Whether the message's data is still with the sender.
     pub fn is_rendezvous(&self) -> bool {
         self.rendezvous.is_some()
     }
@@ -173,7 +174,7 @@ impl Unexpected {
         &self.buffer
     }
 
-    /// Gives the message up, and takes the buffer with the [payload](Self::payload) in it.
+    /// Discards the message, and takes the buffer with the [payload](Self::payload) in it.
     pub fn into_buffer(self) -> Buffer {
         self.buffer
     }
@@ -189,22 +190,22 @@ pub struct Sent {
 }
 
 impl Sent {
-    /// The id that it was sent with.
+    /// The id that the message was sent with.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// Where it was sent.
+    /// The peer that the message was sent to.
     pub fn peer(&self) -> Peer {
         self.peer
     }
 
-    /// Whether it arrived.
+    /// Whether the message arrived.
     pub fn result(&self) -> Result<(), TagError> {
         self.result
     }
 
-    /// Takes the buffer that moved in with it.
+    /// Takes the buffer that moved in with the message.
     pub fn into_buffer(self) -> Option<Buffer> {
         self.buffer
     }

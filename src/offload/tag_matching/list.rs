@@ -11,11 +11,13 @@ const MAX_UNREPORTED: u16 = 0x3fff;
 
 #[derive(Debug)]
 pub(super) enum Phase {
-    /// It waits for a message.
+    /// The tag waits for a message.
     Listed,
-    /// A remove is under way: for the caller, or to give it to a message that came unexpected.
+    /// A remove is outstanding: for the caller, or to give the tag to a message that came
+    /// unexpected.
     Removing(Option<Unexpected>),
-    /// A message has matched, and its data is on the way. With `true`, that is only its headers.
+    /// A message has matched, and its data is on the way. With `true`, only the headers of a
+    /// rendezvous will arrive.
     Matched(bool),
 }
 
@@ -30,11 +32,12 @@ pub(super) struct Tag {
 #[derive(Debug, Default)]
 struct Entry {
     tag: Option<Tag>,
-    /// Its operations that have not completed. It is free only with none, and no tag.
+    /// The entry's outstanding operations. The entry is free only when it has no operation and no
+    /// tag.
     operations: u8,
 }
 
-/// What is searched for an unexpected message.
+/// A listed tag, in the form that unexpected messages are compared with.
 #[derive(Clone, Copy, Debug)]
 struct Pattern {
     tag: u64,
@@ -51,19 +54,19 @@ struct Operation {
 #[derive(Debug)]
 pub(super) struct List {
     entries: Box<[Entry]>,
-    /// Never empty: an append names the entry after its own.
+    /// The free entries. One always stays, since an append names the entry after its own.
     free: VecDeque<u16>,
     /// The tags in [`Phase::Listed`], oldest first.
     listed: VecDeque<Pattern>,
-    /// Oldest first. The last `unposted` are not in the ring yet.
+    /// The outstanding operations, oldest first. The last `unposted` are not in the send queue yet.
     operations: VecDeque<Operation>,
     unposted: usize,
-    /// The unexpected messages that have been compared with every tag.
+    /// The number of unexpected messages that have been compared with every tag.
     handled: u16,
-    /// What the newest operation says of those.
+    /// The value of `handled` that the newest operation reports.
     reported: u16,
-    /// The device may be holding tags back until it hears the right count.
-    held_back: bool,
+    /// Whether the device may be holding tags back until an operation reports the right count.
+    out_of_sync: bool,
 }
 
 impl List {
@@ -76,11 +79,12 @@ impl List {
             unposted: 0,
             handled: 0,
             reported: 0,
-            held_back: false,
+            out_of_sync: false,
         }
     }
 
-    /// An append and a remove for each tag, and one report of the count.
+    /// Each tag may have an append and a remove outstanding, and one more operation may report the
+    /// count.
     pub(super) const fn max_operations(tags: usize) -> usize {
         2 * tags + 1
     }
@@ -94,7 +98,7 @@ impl List {
         self.free.len() - 1
     }
 
-    /// Gives the entry's index, or the receive back if the list is full.
+    /// Returns the entry's index, or the receive if the list is full.
     pub(super) fn append(
         &mut self,
         (tag, mask): (u64, u64),
@@ -123,7 +127,7 @@ impl List {
         waits
     }
 
-    /// Gives `message` to the oldest tag that matches it, or else back.
+    /// Gives `message` to the oldest tag that matches it. Returns the message if no tag does.
     ///
     /// Such a tag was appended after the message had passed, with a count that lacks it. So the
     /// device holds it back, and its remove is in the ring before any count that would release it.
@@ -143,7 +147,7 @@ impl List {
         self.start(TmWqe::remove(index), Some(index));
     }
 
-    /// Moves a tag on from where it is, and gives the message that had claimed it.
+    /// Moves a tag to `phase`, and returns the message that had claimed the tag.
     pub(super) fn advance(&mut self, index: u16, phase: Phase) -> Option<Unexpected> {
         match std::mem::replace(&mut self.tag(index)?.phase, phase) {
             Phase::Listed => {
@@ -162,10 +166,11 @@ impl List {
         self.report_if_due();
     }
 
-    /// Every operation reports the count, so one is made for that alone only when none is due.
+    /// Every operation reports the count, so a NOP is posted for that only when no other operation
+    /// is outstanding.
     fn report_if_due(&mut self) {
         let unreported = self.handled.wrapping_sub(self.reported);
-        let due = unreported > if self.held_back { 0 } else { MAX_UNREPORTED };
+        let due = unreported > if self.out_of_sync { 0 } else { MAX_UNREPORTED };
         if due && self.operations.is_empty() {
             self.start(TmWqe::nop(), None);
         }
@@ -177,14 +182,15 @@ impl List {
         (self.reported, self.unposted) = (self.handled, self.unposted + 1);
     }
 
-    /// The next operation for the ring.
+    /// The next operation for the send queue.
     pub(super) fn next_unposted(&mut self) -> Option<TmWqe> {
         let wqe = self.operations.get(self.operations.len() - self.unposted)?.wqe;
         self.unposted -= 1;
         Some(wqe)
     }
 
-    /// Ends the oldest operation, unless it is not `op`. Gives the tag if that removed one.
+    /// Ends the oldest operation, or returns `None` if that is not `op`. The inner value is the tag
+    /// that the operation removed.
     pub(super) fn complete(
         &mut self,
         op: TmOp,
@@ -195,12 +201,12 @@ impl List {
         let Operation { wqe, entry } =
             *self.operations.front().filter(|oldest| is_posted && oldest.wqe.seg.opcode == op)?;
         self.operations.pop_front();
-        let in_step = wqe.seg.sw_cnt.get() == phase;
-        self.held_back = !in_step && (self.held_back || op == TmOp::APPEND);
+        let is_in_sync = wqe.seg.sw_cnt.get() == phase;
+        self.out_of_sync = !is_in_sync && (self.out_of_sync || op == TmOp::APPEND);
         self.report_if_due();
 
         let Some(index) = entry else { return Some(None) };
-        // A remove fails if a message came first, whose own CQEs end the tag.
+        // A remove fails if a message came first. That message's CQEs then end the tag.
         let removed = |tag: &mut Tag| {
             op == TmOp::REMOVE && succeeded && matches!(tag.phase, Phase::Removing(_))
         };
@@ -226,6 +232,11 @@ impl List {
         if let Entry { tag: None, operations: 0 } = self.entries[usize::from(index)] {
             self.free.push_back(index);
         }
+    }
+
+    /// Leaks the tags' buffers, which the device may still write.
+    pub(super) fn leak(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.entries));
     }
 
     pub(super) fn indexes(&self) -> impl Iterator<Item = u16> + use<> {

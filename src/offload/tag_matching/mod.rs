@@ -1,8 +1,9 @@
 //! Hardware tag matching: the device puts each message in the oldest buffer whose tag matches.
 //!
-//! A [`TagMatcher`] holds a list of tags for any number of peers. Matches keep MPI's order, provided
-//! that before each [`add`](TagMatcher::add) you look through the [`Unexpected`] messages that you
-//! hold, oldest first. The matcher settles every race with the messages that you have not seen.
+//! A [`TagMatcher`] holds a list of tags for any number of peers. Matches keep MPI's order,
+//! provided that before each [`add`](TagMatcher::add) you look through the [`Unexpected`] messages
+//! that you hold, oldest first. The matcher settles every race with the messages that you have not
+//! seen.
 //!
 //! ```no_run
 //! use mlx5_direct::Device;
@@ -29,14 +30,13 @@
 
 mod address;
 mod builder;
+mod connection;
 mod event;
-mod link;
 mod list;
 mod matching;
 mod peers;
-mod queues;
 mod send;
-mod spares;
+mod srq;
 #[cfg(test)]
 mod tests;
 
@@ -46,25 +46,23 @@ pub use crate::device::TagLimits;
 pub use address::TagAddress;
 pub use builder::TagMatcherBuilder;
 pub use event::{Envelope, Received, Sent, TagError, TagEvent, Unexpected};
-use matching::Outcome;
+use matching::{Matching, Outcome};
 use mlx5_hwdefs::Rendezvous;
 pub use peers::Peer;
 use peers::Peers;
-use queues::{Custody, Queues};
 pub use send::Message;
+use srq::TagSrq;
 
 use crate::cq::CompletionQueue;
-use crate::device::Egress;
 use crate::error::{PostError, QpState};
 use crate::memory::{Buffer, ProtectionDomain, Refused};
 use crate::qp::{QpBuilder, Rc};
 use crate::queue::WqeTrace;
-use crate::sys::Mlx5;
 
 /// The most CQEs that one poll takes without finding anything to report.
 const CQES_PER_POLL: usize = 64;
 
-/// Names a tag for [`TagMatcher::remove`]. It never comes to name another.
+/// Names a tag for [`TagMatcher::remove`]. A handle is never reused for another tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TagHandle {
     index: u16,
@@ -74,28 +72,27 @@ pub struct TagHandle {
 /// A tag-matching SRQ with its list, its connections and their CQs.
 ///
 /// Every buffer that moves in comes back exactly once: in an event, or from [`close`](Self::close).
-/// Dropping the matcher stops it, and then frees them.
+/// Dropping the matcher stops it, and then frees its buffers.
 pub struct TagMatcher {
-    // All QPs go before the SRQ, and that before the buffers.
     peers: Peers,
-    queues: Queues,
-    custody: Custody,
-    /// Where the sending QPs complete.
+    srq: TagSrq,
+    matching: Matching,
+    /// The CQ of the sending QPs.
     cq: CompletionQueue,
     /// The two CQs take turns, so that neither starves.
     sends_first: bool,
     serial: u64,
     sending: QpBuilder<Rc>,
-    egress: Egress,
-    mlx5: &'static Mlx5,
+    max_message: u32,
     pd: ProtectionDomain,
 }
 
 impl TagMatcher {
-    /// Adds a tag at the end of the list. It takes the first message whose tag agrees with `tag` in
-    /// the bits of `mask`, and ends in a [`Received`] with this id.
+    /// Adds a tag at the end of the list, as `IBV_WR_TAG_ADD` does. The tag takes the first message
+    /// whose own agrees with `tag` in the bits of `mask`, and ends in a [`Received`] with this id.
     ///
     /// An eager message that is longer than `buffer` may fail its connection.
+    #[doc(alias("IBV_WR_TAG_ADD", "ibv_post_srq_ops"))]
     pub fn add(
         &mut self,
         tag: u64,
@@ -104,37 +101,40 @@ impl TagMatcher {
         id: u64,
     ) -> Result<TagHandle, Refused> {
         let (receive, serial) = (Received::new(id, self.admit(buffer, 0)?), self.next_serial());
-        let appended = self.custody.matching.list.append((tag, mask), receive, serial);
+        let appended = self.matching.list.append((tag, mask), receive, serial);
         let index =
             appended.map_err(|receive| Refused::new(PostError::Full, Some(receive.buffer)))?;
         self.publish();
         Ok(TagHandle { index, serial })
     }
 
-    /// Asks for a tag to be removed, and says whether it was still waiting as far as polling has
-    /// shown. Its [`Received`] then has [`TagError::Removed`], or a message that came first.
+    /// Asks for a tag to be removed, as `IBV_WR_TAG_DEL` does. Returns whether the tag was still
+    /// waiting, as far as polling has shown. The tag's [`Received`] then has [`TagError::Removed`],
+    /// or a message that came first.
+    #[doc(alias("IBV_WR_TAG_DEL"))]
     pub fn remove(&mut self, handle: TagHandle) -> bool {
-        let asked = self.custody.matching.list.remove(handle.index, handle.serial);
+        let asked = self.matching.list.remove(handle.index, handle.serial);
         self.publish();
         asked
     }
 
     /// Posts a buffer of at least 32 bytes for a message that matches no tag, headers included.
     ///
-    /// It comes back only in an [`Unexpected`] or [`TagEvent::Untagged`]. After any other use the
-    /// matcher posts it again. While none is posted, such messages wait at their senders.
+    /// The buffer comes back only in an [`Unexpected`] or [`TagEvent::Untagged`]. After any other
+    /// use the matcher posts the buffer again. While no buffer is posted, unexpected messages wait
+    /// at their senders.
     pub fn post_unexpected(&mut self, buffer: Buffer) -> Result<(), Refused> {
         let buffer = self.admit(buffer, size_of::<Rendezvous>())?;
         if self.unexpected_free() == 0 {
             return Err(Refused::new(PostError::Full, Some(buffer)));
         }
-        self.custody.matching.spares.push(buffer);
+        self.matching.unposted.push_back(buffer);
         self.publish();
         Ok(())
     }
 
-    /// Receives an unexpected message into `buffer`: by a copy, or for a rendezvous by a READ. It
-    /// ends in a [`Received`] with this id. A refusal gives the message back too.
+    /// Receives an unexpected message into `buffer`: by a copy, or for a rendezvous by a READ. The
+    /// transfer ends in a [`Received`] with this id. A refusal returns the message too.
     #[allow(clippy::result_large_err)]
     pub fn accept(
         &mut self,
@@ -146,13 +146,13 @@ impl TagMatcher {
             return Err((message, Refused::new(PostError::WrongDomain, Some(buffer))));
         }
         match self.admit(buffer, 0) {
-            Ok(buffer) => self.custody.matching.accept(message, Received::new(id, buffer)),
+            Ok(buffer) => self.matching.accept(message, Received::new(id, buffer)),
             Err(refused) => return Err((message, refused)),
         }
         // A READ starts now, and not at the next poll.
-        let newest = self.custody.matching.outcomes.pop_back();
+        let newest = self.matching.outcomes.pop_back();
         if let Some(event) = newest.and_then(|outcome| self.resolve(outcome)) {
-            self.custody.matching.emit(event);
+            self.matching.emit(event);
         }
         self.publish();
         Ok(())
@@ -160,7 +160,7 @@ impl TagMatcher {
 
     fn admit(&self, buffer: Buffer, least: usize) -> Result<Buffer, Refused> {
         let error = match (buffer.list().count(), buffer.capacity()) {
-            _ if self.custody.matching.failure.is_some() => PostError::WrongState(QpState::Failed),
+            _ if self.matching.failure.is_some() => PostError::WrongState(QpState::Failed),
             _ if buffer.domain() != self.pd.id() => PostError::WrongDomain,
             (2.., _) => {
                 PostError::Unsupported("tag matching takes single buffers: unlink the list")
@@ -173,18 +173,18 @@ impl TagMatcher {
         Err(Refused::new(error, Some(buffer)))
     }
 
-    /// Gives the next event, if one is ready. It never waits for a peer.
+    /// Returns the next event, if one is ready. A poll never waits for a peer.
     ///
-    /// Polling is also what keeps the device matching after an unexpected message, and what moves
-    /// a rendezvous on that the device has left to software.
+    /// Polling also keeps the device matching after an unexpected message, and advances each
+    /// rendezvous that the device has left to software.
     pub fn poll(&mut self) -> Option<TagEvent> {
         self.next_event(CQES_PER_POLL)
     }
 
     fn next_event(&mut self, mut budget: usize) -> Option<TagEvent> {
         let event = loop {
-            // No CQE is taken while an earlier message has yet to meet the tags.
-            match self.custody.matching.outcomes.pop_front() {
+            // No CQE is taken while an earlier message has yet to be compared with the tags.
+            match self.matching.outcomes.pop_front() {
                 Some(outcome) => match self.resolve(outcome) {
                     None => {}
                     event => break event,
@@ -199,16 +199,17 @@ impl TagMatcher {
 
     fn step(&mut self) -> bool {
         self.sends_first ^= true;
-        // A stopped link comes first, or the traffic of the others could hold it up for ever.
-        self.peers.settle(self.queues.polled, &mut self.custody.matching)
+        // A stopped connection comes first, or the traffic of the others could delay it for ever.
+        self.peers.finish(self.srq.cq.poller.consumed(), &mut self.matching)
             || self.sends_first && self.poll_sends()
             || self.poll_srq()
             || !self.sends_first && self.poll_sends()
     }
 
     fn poll_srq(&mut self) -> bool {
-        let Some(entry) = self.queues.poll() else { return false };
-        self.custody.matching.handle(&entry, self.peers.of_qpn(entry.cqe.qpn()));
+        let Some(polled) = self.srq.poll() else { return false };
+        let peer = self.peers.of_qpn(polled.cqe.qpn());
+        self.matching.handle(polled, peer);
         true
     }
 
@@ -216,31 +217,31 @@ impl TagMatcher {
         let mut next = None;
         self.cq.poll_at_most(1, |completion| next = Some(completion));
         let Some(completion) = next else { return false };
-        if let Some(link) = self.peers.at(completion.id())
-            && let Some(failure) = link.complete(completion, &mut self.custody.matching)
+        if let Some(connection) = self.peers.at(completion.id())
+            && let Some(failure) = connection.complete(completion, &mut self.matching)
         {
-            let peer = link.peer;
+            let peer = connection.peer;
             self.fail(peer, Some(failure));
         }
         true
     }
 
     fn resolve(&mut self, outcome: Outcome) -> Option<TagEvent> {
-        let matching = &mut self.custody.matching;
+        let matching = &mut self.matching;
         match outcome {
             Outcome::Event(event) => return Some(event),
             Outcome::Unmatched(message, is_counted) => {
-                return matching.offer(message, is_counted).map(TagEvent::Unexpected);
+                return matching.match_in_software(message, is_counted).map(TagEvent::Unexpected);
             }
-            Outcome::Fetch(receive, request) => {
+            Outcome::Read(receive, request) => {
                 match receive.envelope.and_then(|envelope| self.peers.get(envelope.peer)) {
-                    Some(link) => link.fetch(receive, request, matching),
+                    Some(connection) => connection.read(receive, request, matching),
                     None => return Some(receive.fail(TagError::Cancelled)),
                 }
             }
             Outcome::Finished(peer, tmh) => self.peers.get(peer)?.finished(Some(tmh), matching),
-            Outcome::Suspect(peer, failure) => {
-                if failure.is_some() || self.peers.get(peer)?.is_broken() {
+            Outcome::CheckPeer(peer, failure) => {
+                if failure.is_some() || self.peers.get(peer)?.is_in_error() {
                     self.fail(peer, failure);
                 }
             }
@@ -249,7 +250,7 @@ impl TagMatcher {
     }
 
     fn publish(&mut self) {
-        self.queues.publish(&mut self.custody.matching);
+        self.srq.post(&mut self.matching);
     }
 
     fn next_serial(&mut self) -> u64 {
@@ -257,55 +258,69 @@ impl TagMatcher {
         self.serial
     }
 
-    /// Stops every connection at once, and gives the last events, which hold every buffer.
+    /// Stops every connection at once, and returns the last events, which hold every buffer.
     ///
-    /// If the kernel refuses to destroy the SRQ, the buffers that it can reach are leaked instead.
+    /// If the kernel refuses to stop a QP, the buffers that the device can still write are leaked
+    /// instead.
     pub fn close(mut self) -> Vec<TagEvent> {
-        for peer in self.peers.links().map(|link| link.peer).collect::<Vec<_>>() {
-            // One that cannot be stopped is destroyed below.
+        for peer in self.peers.connections().map(|connection| connection.peer).collect::<Vec<_>>() {
+            // `stop` tries again for a connection that cannot be stopped here.
             let _ = self.disconnect(peer);
         }
         let mut events: Vec<_> = iter::from_fn(|| self.next_event(usize::MAX)).collect();
-        let Self { peers, queues, mut custody, .. } = self;
-        drop((peers, queues));
-        if custody.release() {
-            let matching = &mut custody.matching;
-            matching.end_all();
-            events.extend(matching.outcomes.drain(..).filter_map(|outcome| match outcome {
+        if self.stop() {
+            self.matching.end_all();
+            events.extend(self.matching.outcomes.drain(..).filter_map(|outcome| match outcome {
                 Outcome::Event(event) => Some(event),
-                Outcome::Fetch(receive, _) => Some(receive.fail(TagError::Cancelled)),
+                Outcome::Read(receive, _) => Some(receive.fail(TagError::Cancelled)),
                 _ => None,
             }));
-            events.extend(matching.spares.drain().map(TagEvent::Unused));
+            let unused = self.srq.flush().chain(self.matching.unposted.drain(..));
+            events.extend(unused.map(TagEvent::Unused));
         }
         events
     }
 
-    /// The tags that it has room for now.
+    /// Destroys every connection. Returns whether the device has lost its access to the buffers.
+    fn stop(&mut self) -> bool {
+        self.peers = Peers::new(0);
+        let srq = &self.srq.srq.core;
+        !srq.raw.is_inherited() && !srq.reservation.is_abandoned()
+    }
+
+    /// The number of tags that can be added now.
     pub fn tags_free(&self) -> usize {
-        self.custody.matching.list.free()
+        self.matching.list.free()
     }
 
-    /// The buffers for unexpected messages that it has room for now.
+    /// The number of buffers for unexpected messages that can be posted now.
     pub fn unexpected_free(&self) -> usize {
-        self.custody.matching.spares.free()
+        self.srq.srq.free().saturating_sub(self.matching.unposted.len())
     }
 
-    /// The CQEs and messages that made no sense, and were dropped.
+    /// The number of CQEs and messages that made no sense, and were dropped.
     pub fn strays(&self) -> u64 {
-        self.custody.matching.strays
+        self.matching.unmatched_cqes
     }
 
     /// Shows `tracer` each list operation as it is posted.
     pub fn trace(&mut self, tracer: impl FnMut(&WqeTrace) + Send + 'static) {
-        self.queues.tracer = Some(Box::new(tracer));
+        self.srq.command_qp.trace(tracer);
+    }
+}
+
+impl Drop for TagMatcher {
+    fn drop(&mut self) {
+        if !self.stop() {
+            self.matching.list.leak();
+        }
     }
 }
 
 impl fmt::Debug for TagMatcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("TagMatcher")
-            .field("peers", &self.peers.links().count())
+            .field("peers", &self.peers.connections().count())
             .field("tags_free", &self.tags_free())
             .field("unexpected_free", &self.unexpected_free())
             .finish_non_exhaustive()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use mlx5_hwdefs::Rendezvous;
 
-use super::link::Link;
+use super::connection::Connection;
 use super::matching::Matching;
 use super::{TagAddress, TagEvent, TagMatcher};
 use crate::error::{Error, ErrorKind, Failure, PostError, Result};
@@ -14,7 +14,7 @@ const FINISHED_BYTES: usize = 2 * size_of::<Rendezvous>();
 
 const UNKNOWN: &str = "the peer has been disconnected, or belongs to another matcher";
 
-/// Names one connection of a [`TagMatcher`]. It never comes to name another.
+/// Names one connection of a [`TagMatcher`]. A value is never reused for another connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Peer {
     pub(super) slot: u32,
@@ -22,10 +22,11 @@ pub struct Peer {
 }
 
 pub(super) struct Peers {
-    slots: Box<[Option<Link>]>,
-    /// By the number of the matching QP. A closed link keeps its QP while CQEs may name it.
+    slots: Box<[Option<Connection>]>,
+    /// The peers by the number of their matching QP. A closed connection keeps its QP while CQEs
+    /// may name that.
     by_qpn: BTreeMap<u32, Peer>,
-    /// The links that have stopped, each with the CQ index where its CQEs end.
+    /// The connections that have stopped, each with the CQ index where its CQEs end.
     stopped: Vec<(Peer, u64)>,
 }
 
@@ -35,39 +36,44 @@ impl Peers {
         Self { slots, by_qpn: BTreeMap::new(), stopped: Vec::new() }
     }
 
-    pub(super) fn at(&mut self, slot: u64) -> Option<&mut Link> {
+    pub(super) fn at(&mut self, slot: u64) -> Option<&mut Connection> {
         self.slots.get_mut(slot as usize)?.as_mut()
     }
 
-    pub(super) fn get(&mut self, peer: Peer) -> Option<&mut Link> {
-        self.at(peer.slot.into()).filter(|link| link.peer == peer)
+    pub(super) fn get(&mut self, peer: Peer) -> Option<&mut Connection> {
+        self.at(peer.slot.into()).filter(|connection| connection.peer == peer)
     }
 
     pub(super) fn of_qpn(&self, qpn: u32) -> Option<Peer> {
         self.by_qpn.get(&qpn).copied()
     }
 
-    pub(super) fn links(&self) -> impl Iterator<Item = &Link> {
+    pub(super) fn connections(&self) -> impl Iterator<Item = &Connection> {
         self.slots.iter().flatten()
     }
 
-    fn open(&mut self, peer: Peer) -> Result<&mut Link> {
-        self.get(peer).filter(|link| !link.closed).ok_or_else(|| Error::invalid(UNKNOWN))
+    fn open(&mut self, peer: Peer) -> Result<&mut Connection> {
+        self.get(peer)
+            .filter(|connection| !connection.closed)
+            .ok_or_else(|| Error::invalid(UNKNOWN))
     }
 
-    pub(super) fn sender(&mut self, peer: Peer) -> Result<&mut Link, PostError> {
-        self.get(peer).filter(|link| !link.closed).ok_or(PostError::Unsupported(UNKNOWN))
+    pub(super) fn sender(&mut self, peer: Peer) -> Result<&mut Connection, PostError> {
+        self.get(peer)
+            .filter(|connection| !connection.closed)
+            .ok_or(PostError::Unsupported(UNKNOWN))
     }
 
-    /// Settles one stopped link whose CQEs have all been polled, if there is one.
-    pub(super) fn settle(&mut self, polled: u64, out: &mut Matching) -> bool {
-        let is_flushed = |peer: Peer| self.slots[peer.slot as usize].iter().all(Link::is_flushed);
+    /// Finishes one stopped connection whose CQEs have all been polled, if there is one.
+    pub(super) fn finish(&mut self, polled: u64, out: &mut Matching) -> bool {
+        let is_flushed =
+            |peer: Peer| self.slots[peer.slot as usize].iter().all(Connection::is_flushed);
         let due = self.stopped.iter().position(|&(peer, end)| end <= polled && is_flushed(peer));
         let Some((peer, _)) = due.map(|due| self.stopped.swap_remove(due)) else { return false };
-        if let Some(link) = self.get(peer) {
-            link.settle(out);
-            if link.closed {
-                let qpn = link.address().matching().qpn();
+        if let Some(connection) = self.get(peer) {
+            connection.finish(out);
+            if connection.closed {
+                let qpn = connection.address().matching().qpn();
                 self.by_qpn.remove(&qpn);
                 self.slots[peer.slot as usize] = None;
             }
@@ -77,7 +83,7 @@ impl Peers {
 }
 
 impl TagMatcher {
-    /// Makes the two QPs of a connection, and gives the address that the other end needs.
+    /// Creates the two QPs of a connection, and returns the address that the other end needs.
     pub fn add_peer(&mut self) -> Result<(Peer, TagAddress)> {
         let Some(slot) = self.peers.slots.iter().position(Option::is_none) else {
             let message = format!(
@@ -86,76 +92,79 @@ impl TagMatcher {
             );
             return Err(Error::new(ErrorKind::Limit, message));
         };
-        // Whatever can fail comes before the receives, whose flushes would fail the slot's next peer.
-        let matching = self.queues.matching_qp(self.mlx5, &self.egress)?;
+        // Whatever can fail comes before the receives, whose flushes would fail the slot's next
+        // peer.
+        let matching = self.srq.matching_qp()?;
         let mut sending = self.sending.clone().build()?;
         for buffer in self.pd.buffers(sending.limits().recv_depth, FINISHED_BYTES)? {
             let posted = sending.receive(slot as u64, buffer);
             posted.map_err(|refused| Error::invalid(refused.to_string()))?;
         }
         let peer = Peer { slot: slot as u32, serial: self.next_serial() };
-        let link = Link::new(peer, sending, matching, self.pd.device().clone());
-        let address = link.address();
+        let connection = Connection::new(peer, sending, matching);
+        let address = connection.address();
         self.peers.by_qpn.insert(address.matching().qpn(), peer);
-        self.peers.slots[slot] = Some(link);
+        self.peers.slots[slot] = Some(connection);
         Ok((peer, address))
     }
 
     /// Connects both QPs to those at `address`, which must connect back before messages pass.
     pub fn connect(&mut self, peer: Peer, address: &TagAddress) -> Result<()> {
-        let link = self.peers.open(peer)?;
-        if !link.is_unconnected() {
+        let connection = self.peers.open(peer)?;
+        if !connection.is_unconnected() {
             let message = "the peer has been connected already: disconnect it, and add another";
             return Err(Error::new(ErrorKind::WrongState, message));
         }
-        let connected = link.connect(&self.egress, address);
-        if connected.is_err() && !link.is_unconnected() {
+        let connected = connection.connect(address);
+        if connected.is_err() && !connection.is_unconnected() {
             self.fail(peer, None);
         }
         connected
     }
 
-    /// Stops a connection at once, without waiting for the other end. What was under way on it
-    /// ends at the next polls, which also free its place. Tags that wait stay in the list.
+    /// Stops a connection at once, without waiting for the other end. The connection's outstanding
+    /// transfers end at the next polls, which also free its slot. Tags that wait stay in the list.
     pub fn disconnect(&mut self, peer: Peer) -> Result<()> {
-        let link = self.peers.open(peer)?;
-        link.stop()?;
-        link.closed = true;
+        let connection = self.peers.open(peer)?;
+        let end = connection.stop()?;
+        connection.closed = true;
         self.peers.stopped.retain(|&(failed, _)| failed != peer);
-        self.peers.stopped.push((peer, self.queues.written()));
+        self.peers.stopped.push((peer, end));
         Ok(())
     }
 
-    /// Gives the first cause if the connection has failed, or the list has.
+    /// Returns the first cause if the connection has failed, or the list has.
     ///
-    /// It asks the kernel too, since a matching QP can fail without a CQE.
+    /// This call asks the kernel too, since a matching QP can fail without a CQE.
     pub fn check(&mut self, peer: Peer) -> Result<()> {
-        if let Some(failure) = self.custody.matching.failure {
+        if let Some(failure) = self.matching.failure {
             let message = format!("the command QP has failed: {failure}; close the matcher");
             return Err(Error::failed(failure, message));
         }
-        if self.peers.open(peer)?.is_broken() {
+        if self.peers.open(peer)?.is_in_error() {
             self.fail(peer, None);
         }
         self.peers.open(peer)?.check()
     }
 
-    /// The messages, READs and "finished" messages that have not ended. Poll until there is none
-    /// before an orderly end, or a peer may wait for ever.
+    /// The number of messages, READs and "finished" messages that have not ended. Before an orderly
+    /// end, poll until it is 0, or a peer may wait for ever.
     pub fn sends_outstanding(&self) -> usize {
-        self.peers.links().map(Link::sends_outstanding).sum()
+        self.peers.connections().map(Connection::sends_outstanding).sum()
     }
 
     /// Stops both QPs of a connection when one has failed.
     #[cold]
     pub(super) fn fail(&mut self, peer: Peer, cause: Option<Failure>) {
-        let Some(link) = self.peers.get(peer).filter(|link| !link.closed) else { return };
-        link.note_cause(cause);
-        if !std::mem::replace(&mut link.failed, true) {
-            self.custody.matching.emit(TagEvent::PeerFailed(peer));
-            // If even stopping fails, what is under way stays so until the matcher is closed.
-            if link.stop().is_ok() {
-                self.peers.stopped.push((peer, self.queues.written()));
+        let Some(connection) = self.peers.get(peer).filter(|connection| !connection.closed) else {
+            return;
+        };
+        connection.note_cause(cause);
+        if !std::mem::replace(&mut connection.failed, true) {
+            self.matching.emit(TagEvent::PeerFailed(peer));
+            // If even stopping fails, the transfers stay outstanding until the matcher is closed.
+            if let Ok(end) = connection.stop() {
+                self.peers.stopped.push((peer, end));
             }
         }
     }

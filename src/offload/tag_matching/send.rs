@@ -1,30 +1,31 @@
-//! Sending. The device has no part in it: the headers are ordinary data.
+//! Sending tagged messages. To the sending device, the headers are ordinary data.
 
 use std::fmt;
 
 use mlx5_hwdefs::{Be32, Tmh, TmhOp};
 
-use super::link::Link;
+use super::connection::Connection;
 use super::{Peer, TagMatcher};
 use crate::error::PostError;
 use crate::memory::{Buffer, Refused, RemoteRegion};
 
 impl TagMatcher {
-    /// Starts a message whose data follows its 16-byte header. If no tag matches, all of it must
-    /// fit in the peer's buffers for unexpected messages.
+    /// Starts a message whose data follows its 16-byte header. If no tag matches, the whole message
+    /// must fit in the peer's buffers for unexpected messages.
     pub fn eager(&mut self, peer: Peer, tag: u64) -> Message<'_> {
-        Message { link: self.peers.sender(peer), tmh: Tmh::new(TmhOp::EAGER, 0, tag), id: 0 }
+        Message { connection: self.peers.sender(peer), tmh: Tmh::new(TmhOp::EAGER, 0, tag), id: 0 }
     }
 
-    /// Starts a message that passes every tag by. Its header is one zero byte.
+    /// Starts a message that matches no tag. Its header is one zero byte.
     pub fn untagged(&mut self, peer: Peer) -> Message<'_> {
-        Message { link: self.peers.sender(peer), tmh: Tmh::new(TmhOp::NO_TAG, 0, 0), id: 0 }
+        Message { connection: self.peers.sender(peer), tmh: Tmh::new(TmhOp::NO_TAG, 0, 0), id: 0 }
     }
 
-    /// Sends only the tag, and has the peer read `data` once that has matched.
+    /// Sends only the tag, and has the peer read `data` once the tag has matched.
     ///
-    /// `data` names memory of this domain with [`Access::REMOTE_READ`](crate::Access::REMOTE_READ).
-    /// Keep its region until [`Sent`](super::Sent) says that it was read, or the connection fails.
+    /// `data` names memory of this PD with [`Access::REMOTE_READ`](crate::Access::REMOTE_READ).
+    /// Keep its region until [`Sent`](super::Sent) says that the data was read, or the connection
+    /// fails.
     pub fn rendezvous(
         &mut self,
         peer: Peer,
@@ -32,24 +33,25 @@ impl TagMatcher {
         data: RemoteRegion,
         id: u64,
     ) -> Result<(), PostError> {
-        let (len, max) = (data.len(), self.egress.port.max_message.min(i32::MAX as u32));
+        let (len, max) = (data.len(), self.max_message);
         if len > max.into() {
             return Err(PostError::MessageTooLong { len, max });
         }
-        self.peers.sender(peer)?.offer(tag, data, id)
+        self.peers.sender(peer)?.send_rendezvous(tag, data, id)
     }
 }
 
-/// A message that is being built. Naming its data sends it, and a [`Sent`](super::Sent) follows.
+/// A message that is being built. The call that names the data sends the message, and a
+/// [`Sent`](super::Sent) follows.
 #[must_use = "a message is sent only by the call that names its data"]
 pub struct Message<'m> {
-    link: Result<&'m mut Link, PostError>,
+    connection: Result<&'m mut Connection, PostError>,
     tmh: Tmh,
     id: u64,
 }
 
 impl Message<'_> {
-    /// The id for its [`Sent`](super::Sent). Default 0.
+    /// The id for the message's [`Sent`](super::Sent). Default 0.
     pub fn id(self, id: u64) -> Self {
         Self { id, ..self }
     }
@@ -66,16 +68,16 @@ impl Message<'_> {
     /// Sends bytes by copying them into the WQE.
     pub fn inline(self, bytes: &[u8]) -> Result<(), PostError> {
         let header = &self.tmh.to_bytes()[..self.header_len()];
-        self.link?.send(self.id, |qp, id| qp.send().signaled(id).inline_pieces(&[header, bytes]))
+        self.connection?
+            .send(self.id, |qp, id| qp.send().signaled(id).inline_pieces(&[header, bytes]))
     }
 
     /// Sends the contents of a buffer, which comes back in the [`Sent`](super::Sent).
     pub fn buffer(self, buffer: Buffer) -> Result<(), Refused> {
         let header = &self.tmh.to_bytes()[..self.header_len()];
-        match self.link {
-            Ok(link) => {
-                link.send(self.id, |qp, id| qp.send().signaled(id).header(header).buffer(buffer))
-            }
+        match self.connection {
+            Ok(connection) => connection
+                .send(self.id, |qp, id| qp.send().signaled(id).header(header).buffer(buffer)),
             Err(error) => Err(Refused::new(error, Some(buffer))),
         }
     }

@@ -1,8 +1,8 @@
 //! The verbs back end.
 //!
-//! Send requests are written as on a card, into a ring in plain memory, and ringing turns the new WQEs
-//! into work requests. Receives are written as work requests. Polling retires the slot that each work
-//! completion names.
+//! Send requests are written as on a card, into a ring in plain memory, and ringing turns the new
+//! WQEs into work requests. Receives are written as work requests. Polling retires the slot that
+//! each work completion names.
 
 #![allow(unsafe_code)]
 
@@ -28,7 +28,7 @@ pub(crate) use recv::RecvTranslator;
 pub(super) use recv::write_receive;
 pub(crate) use send::SendTranslator;
 
-/// The most work requests in one call. A longer batch takes several.
+/// The most work requests in one call. A longer batch takes several calls.
 const MAX_LIST: usize = 64;
 
 /// The provider took only the requests before `seq`.
@@ -38,8 +38,9 @@ pub(crate) struct Rejected {
     pub(crate) errno: c_int,
 }
 
-/// A failed work completion keeps only its `wr_id`, so that has the counter and the direction. It is laid
-/// out as the first word of a control segment, whose opcode a tracer is shown.
+/// A failed work completion keeps only its `wr_id`, so the `wr_id` holds the counter and the
+/// direction. The value is laid out as the first word of a control segment, so that a tracer can be
+/// shown the opcode.
 #[derive(Clone, Copy)]
 struct WrId(u64);
 
@@ -62,7 +63,7 @@ impl WrId {
         if self.0 < Self::RECEIVE { Direction::Send } else { Direction::Recv }
     }
 
-    /// As [`Success::offset`](super::success::Success::offset).
+    /// As [`Success::offset`](super::retire::Success::offset).
     #[inline(always)]
     fn offset(self) -> usize {
         (self.0 >> (Self::COUNTER_SHIFT - SLOT_BYTES.ilog2())) as usize

@@ -19,10 +19,11 @@ pub(crate) fn bind_objects(window: &KeyHandle, region: &Registration) -> Segment
 }
 
 impl WqeReader {
-    /// Fills in a bind or an invalidation, and gives its opcode.
+    /// Fills in a bind or an invalidation, and returns its opcode.
     ///
     /// # Safety
-    /// The builder must have written the WQE, and the request must be posted before another is read.
+    /// The WQE writer must have written the WQE, and the request must be posted before another is
+    /// read.
     pub(super) unsafe fn umr(&self, wqe: &[Segment], request: &mut ibv_send_wr) -> u32 {
         let ctrl = CtrlSeg::from_bytes(wqe[0]);
         let context: [Segment; 4] = array::from_fn(|ds| wqe[Umr::FIXED_DS - 4 + ds]);
@@ -34,15 +35,17 @@ impl WqeReader {
         let klm = KlmSeg::from_bytes(wqe[Umr::FIXED_DS]);
         let [window, region]: [usize; 2] = zerocopy::transmute!(wqe[Umr::FIXED_DS + 1]);
         let mw = ptr::with_exposed_provenance_mut::<ibv_mw>(window);
-        // Providers take the current key from the window, and leave it to us to keep that right.
-        // SAFETY: the window is kept until the request has been retired, and is with one QP at a time.
+        // Providers take the current rkey from the `ibv_mw`, and leave it to us to update that.
+        // SAFETY: the window is kept until the request has been retired, and only one QP at a time
+        // has requests on it.
         unsafe { (*mw).rkey = key };
-        let rights = [
+        let access_flags = [
             (MkeyAccess::REMOTE_READ, IBV_ACCESS_REMOTE_READ),
             (MkeyAccess::REMOTE_WRITE, IBV_ACCESS_REMOTE_WRITE),
             (MkeyAccess::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC),
         ];
-        let granted = rights.into_iter().filter(|&(right, _)| context.access.contains(right));
+        let granted =
+            access_flags.into_iter().filter(|&(access, _)| context.access.contains(access));
         let bind_info = ibv_mw_bind_info {
             mr: ptr::with_exposed_provenance_mut(region),
             addr: klm.addr.get(),
@@ -55,10 +58,10 @@ impl WqeReader {
         IBV_WR_BIND_MW
     }
 
-    /// Makes a frame's header the first SGE, and gives the ds at which the rest starts.
+    /// Makes a frame's header the first SGE, and returns the ds at which the rest starts.
     ///
     /// # Safety
-    /// The builder must have written the WQE, and the request's list must have room for it.
+    /// The WQE writer must have written the WQE, and the request's list must have room for it.
     pub(super) unsafe fn frame(&self, wqe: &[Segment], request: &mut ibv_send_wr) -> usize {
         let segment = EthSeg::from_bytes(wqe[1]);
         let len = segment.inline_hdr_sz.get();

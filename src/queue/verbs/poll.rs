@@ -12,7 +12,7 @@ use mlx5_hwdefs::{
 
 use super::{MAX_LIST, WrId};
 use crate::error::GENERAL;
-use crate::queue::success::{Step, Success};
+use crate::queue::retire::{Step, Success};
 use crate::queue::table::{CqeKind, QpEntry, QpTable};
 use crate::queue::{Direction, Poller};
 use crate::sys::Cq;
@@ -23,15 +23,16 @@ use crate::util::{cold, lock};
 /// would discard that QP's work completions.
 pub(crate) struct VerbsCq {
     cq: Arc<Cq>,
-    /// Held around each call to the provider. It costs half of what a mutex does, and only a thread
-    /// that stops a QP ever contends for it.
+    /// A spin lock around each call to the provider. It costs half of what a mutex does, and only a
+    /// thread that stops a QP ever contends for it.
     is_busy: AtomicBool,
-    /// The work completions that the provider has given, and its calls that failed.
+    /// The number of work completions that the provider has returned, and of its calls that failed.
     taken: AtomicU64,
     errors: AtomicU64,
-    /// Those that another thread has taken for the poller, each with its timestamp.
+    /// The work completions that another thread has taken for the poller, each with its timestamp.
     collected: Mutex<VecDeque<(ibv_wc, u64)>>,
-    /// Whether a poll is one call of `ibv_poll_cq`: nothing has been collected, and there are no timestamps.
+    /// Whether a poll is one call of `ibv_poll_cq`: nothing has been collected, and there are no
+    /// timestamps.
     is_plain: AtomicBool,
 }
 
@@ -54,7 +55,7 @@ impl VerbsCq {
         }
     }
 
-    /// Polls the provider, and gives the number of work completions. It must be marked busy.
+    /// Polls the provider, and returns the number of work completions. The CQ must be marked busy.
     fn take(&self, wcs: &mut [ibv_wc], stamps: &mut [u64]) -> usize {
         self.count(match self.cq.stamps {
             None => self.cq.poll(wcs),
@@ -77,7 +78,8 @@ impl VerbsCq {
         polled.unwrap_or(0)
     }
 
-    /// Takes all that the provider has, and gives the number that it has given so far.
+    /// Takes every work completion that the provider has, and returns the number that it has
+    /// returned so far.
     pub(crate) fn collect(&self) -> u64 {
         // In a forked child, polling would take the parent's completions.
         if self.cq.is_inherited() {
@@ -86,7 +88,7 @@ impl VerbsCq {
         self.mark_busy();
         let (mut wcs, mut stamps) = ([ibv_wc::default(); MAX_LIST], [0; MAX_LIST]);
         let mut collected = lock(&self.collected);
-        // Bounded, in case other queues never stop completing.
+        // The loop is bounded, in case other queues never stop completing.
         for _ in 0..=self.cq.entries() as usize / MAX_LIST {
             let count = self.take(&mut wcs, &mut stamps);
             collected.extend(wcs.into_iter().zip(stamps).take(count));
@@ -101,7 +103,7 @@ impl VerbsCq {
         taken
     }
 
-    /// As [`VerbsCq::take`], but those that were collected come first.
+    /// As [`VerbsCq::take`], but the collected work completions come first.
     #[cold]
     #[inline(never)]
     fn take_collected(&self, wcs: &mut [ibv_wc], stamps: &mut [u64]) -> usize {
@@ -118,13 +120,14 @@ impl VerbsCq {
     }
 }
 
-/// The work completions that the poller took last. One is named by how many are `left` from it to the end.
+/// The work completions that the poller took last. Each is indexed by how many are `left` from it
+/// to the end.
 #[repr(C)]
 pub(crate) struct WcBatch {
     wcs: [ibv_wc; MAX_LIST],
     cq: Arc<VerbsCq>,
     len: usize,
-    /// The number that was asked for.
+    /// The number of work completions that was asked for.
     room: usize,
     stamps: [u64; MAX_LIST],
 }
@@ -140,7 +143,7 @@ impl WcBatch {
         })
     }
 
-    /// Takes up to `wanted` in place of the last, and gives their number.
+    /// Replaces the batch with up to `wanted` work completions, and returns their number.
     #[inline(always)]
     pub(crate) fn fill(&mut self, wanted: usize) -> usize {
         let (cq, wcs) = (&*self.cq, &mut self.wcs[..wanted.min(MAX_LIST)]);
@@ -161,12 +164,12 @@ impl WcBatch {
         self.len < self.room
     }
 
-    /// Keeps a shortfall from ending the poll.
+    /// Keeps a short batch from ending the poll.
     pub(crate) fn expect_more(&mut self) {
         self.room = 0;
     }
 
-    /// With its timestamp.
+    /// Returns a work completion with its timestamp.
     pub(crate) fn get(&self, left: usize) -> (&ibv_wc, u64) {
         (&self.wcs[self.len - left], self.stamps[self.len - left])
     }
@@ -180,7 +183,7 @@ impl WcBatch {
     }
 }
 
-/// Decodes a success of a QP that is at its first choice in the table.
+/// Decodes a success of a QP that is in its own bucket of the table.
 #[inline(always)]
 pub(in crate::queue) fn decode<'t>(table: &'t QpTable, wc: &ibv_wc) -> Option<Success<'t>> {
     let entry = table.bucket_of(wc.qp_num);
@@ -218,7 +221,8 @@ fn found<'t>(entry: &'t QpEntry, kind: CqeKind, wc: &ibv_wc) -> Success<'t> {
     Success { entry, kind, offset: WrId(wc.wr_id).offset(), bytes: wc.byte_len }
 }
 
-/// What a [`Completion`](crate::Completion) keeps of a receive. The compiler drops what no caller reads.
+/// What a [`Completion`](crate::Completion) keeps of a receive. The compiler drops what no caller
+/// reads.
 #[inline(always)]
 pub(crate) fn receive_cqe(wc: &ibv_wc) -> Cqe {
     // Soft-RoCE marks an invalidation with the kernel's flag, which to verbs is that of a frame's

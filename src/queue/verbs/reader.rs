@@ -25,7 +25,8 @@ use crate::util::cold;
 /// The smallest MTU. Some providers refuse inline data that does not fit in one packet.
 const MAX_INLINE: usize = 256;
 
-/// The stand-in for a vector that libmlx5 would build. A work request's target is where a GID would be.
+/// The stand-in for the address vector that libmlx5 would build. The work request's AH, QP number
+/// and Q_Key lie in place of the GID.
 pub(crate) fn address_vector(ah: &Ah, peer: &Address) -> AddressVector {
     let target = UdTarget { ah: ah.as_ptr(), remote_qpn: peer.qpn(), remote_qkey: peer.qkey() };
     // SAFETY: the target has no padding. Only the provider follows its pointer.
@@ -37,21 +38,21 @@ pub(crate) struct WqeReader {
     pub(crate) ring: Ring,
     /// The ring, and after it room for the wrapped part of one WQE.
     pub(super) memory: Registration,
-    /// What the provider takes inline.
+    /// The most bytes that the provider takes inline.
     device_inline: usize,
-    /// For each opcode of a SEND, WRITE or READ, that of verbs and the offset of the data. For the others,
-    /// an offset of 0.
+    /// For each opcode of a SEND, WRITE or READ, the verbs opcode and the offset of the data. The
+    /// other opcodes have an offset of 0.
     opcodes: [(u8, u8); 256],
     is_ethernet: bool,
-    /// On UD: a handle for the datagrams that stand in for NOPs.
+    /// On UD, the AH of the datagrams that stand in for NOPs.
     nop_ah: Option<Ah>,
 }
 
 /// The verbs flags for each flags byte.
 const SEND_FLAGS: [u8; 256] = {
     let (mut table, mut bits) = ([0; 256], 0);
-    const fn flag(bits: usize, ours: CtrlFlags, theirs: u32) -> u8 {
-        if bits as u8 & ours.bits() != 0 { theirs as u8 } else { 0 }
+    const fn flag(bits: usize, mlx5: CtrlFlags, verbs: u32) -> u8 {
+        if bits as u8 & mlx5.bits() != 0 { verbs as u8 } else { 0 }
     }
     while bits < table.len() {
         table[bits] = flag(bits, CtrlFlags::SIGNALED, IBV_SEND_SIGNALED)
@@ -80,23 +81,24 @@ impl WqeReader {
             (MAX_INLINE.min(device_inline as usize), transport == Transport::Ethernet);
         let (mut opcodes, send_ds) =
             ([(0, 0); 256], if nop_ah.is_some() { 4 } else { u8::from(!is_ethernet) });
-        for (ours, theirs, ds) in [
+        for (mlx5, verbs, ds) in [
             (Opcode::SEND, IBV_WR_SEND, send_ds),
             (Opcode::SEND_IMM, IBV_WR_SEND_WITH_IMM, send_ds),
             (Opcode::RDMA_WRITE, IBV_WR_RDMA_WRITE, 2),
             (Opcode::RDMA_WRITE_IMM, IBV_WR_RDMA_WRITE_WITH_IMM, 2),
             (Opcode::RDMA_READ, IBV_WR_RDMA_READ, 2),
         ] {
-            opcodes[usize::from(ours.0)] = (theirs as u8, ds * DS_BYTES as u8);
+            opcodes[usize::from(mlx5.0)] = (verbs as u8, ds * DS_BYTES as u8);
         }
         Ok(Self { ring, memory, device_inline, opcodes, is_ethernet, nop_ah })
     }
 
-    /// Reads a WQE from `offset` on into each request of a chain, and gives the offset after the last.
+    /// Reads a WQE from `offset` on into each work request of a list, and returns the offset after
+    /// the last WQE.
     ///
     /// # Safety
-    /// The builder must have written the WQEs, [`WqeReader::unwrap`] must have seen them, and the requests'
-    /// lists must have room for them.
+    /// The WQE writer must have written the WQEs, [`WqeReader::copy_wrapped`] must have seen them,
+    /// and the requests' lists must have room for them.
     #[inline(never)]
     pub(super) unsafe fn read_requests(
         &self,
@@ -112,7 +114,7 @@ impl WqeReader {
         offset
     }
 
-    /// Reads the WQE at `start` in the ring, and gives its bytes.
+    /// Reads the WQE at `start` in the ring, and returns its bytes.
     ///
     /// # Safety
     /// As for [`WqeReader::read_requests`].
@@ -144,11 +146,11 @@ impl WqeReader {
         len
     }
 
-    /// Reads the segments in `data` into the request's list from `to` on, and sets the list's length to
-    /// their number.
+    /// Reads the segments in `data` into the request's list from `to` on, and sets the list's
+    /// length to their number.
     ///
     /// # Safety
-    /// They must be the data of a WQE, and the list must have room for them.
+    /// The segments must be the data of a WQE, and the list must have room for them.
     #[inline(always)]
     unsafe fn read_list(
         &self,
@@ -177,12 +179,14 @@ impl WqeReader {
                     return;
                 }
             }
-            // From the last, so that the offset is also the count.
+            // The list is read backwards, so that the offset also counts the segments that are
+            // left.
             loop {
                 let segment = data.start.add(bytes).cast::<DataSeg>().sub(1).read();
                 to.byte_add(bytes).sub(1).write(sge(segment));
                 bytes -= DS_BYTES;
-                // Or the compiler would prepare for long lists, which are rare.
+                // The fence keeps the compiler from vectorising the loop for long lists, which are
+                // rare.
                 compiler_fence(SeqCst);
                 if bytes == 0 {
                     break;
@@ -219,7 +223,8 @@ impl WqeReader {
         request.num_sge += i32::from(headers);
     }
 
-    /// Verbs has no NOP. An empty write has its key ignored, and QP 0 takes no datagram. Gives the opcode.
+    /// Verbs has no NOP. An empty write has its rkey ignored, and QP 0 takes no datagram. Returns
+    /// the opcode.
     fn nop(&self, request: &mut ibv_send_wr) -> u32 {
         let Some(nop_ah) = &self.nop_ah else {
             request.wr.rdma = RdmaTarget { remote_addr: 0, rkey: 0 };
@@ -229,10 +234,11 @@ impl WqeReader {
         IBV_WR_SEND
     }
 
-    /// If the new WQEs at these offsets cross the ring's end, repeats its start after it, so that each lies
-    /// in one piece. The WQE that crossed it a lap ago has been retired.
+    /// If the new WQEs at these offsets cross the ring's end, repeats the ring's start after the
+    /// end, so that each WQE lies in one piece. The WQE that crossed the end on the last pass has
+    /// been retired.
     #[inline(always)]
-    pub(super) fn unwrap(&self, new: Range<usize>) {
+    pub(super) fn copy_wrapped(&self, new: Range<usize>) {
         let (base, size) = (self.memory.ptr(), self.ring.size());
         if let Some(wrapped @ 1..) = new.len().checked_sub(self.ring.until_wrap(new.start)) {
             // SAFETY: the memory has that much room after the ring, and only this thread writes it.
@@ -249,7 +255,7 @@ fn remote(segment: Segment) -> RdmaTarget {
     RdmaTarget { remote_addr: remote.addr.get(), rkey: remote.rkey.get() }
 }
 
-/// Fills in the remote address and the operands, and gives the ds at which the data starts.
+/// Fills in the remote address and the operands, and returns the ds at which the data starts.
 fn atomic(wqe: &[Segment], request: &mut ibv_send_wr, is_swap: bool) -> usize {
     let (RdmaTarget { remote_addr, rkey }, operands) =
         (remote(wqe[1]), AtomicSeg::from_bytes(wqe[2]));

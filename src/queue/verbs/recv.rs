@@ -14,14 +14,15 @@ use crate::sys::verbs::*;
 use crate::sys::{Qp, Srq};
 use crate::util::lock;
 
-enum Target {
+enum Queue {
     Qp(Arc<Qp>, PostRecv<ibv_qp>),
     Srq(Arc<Srq>, PostRecv<ibv_srq>),
 }
 
 pub(crate) struct RecvTranslator {
-    target: Target,
-    /// While another thread can reset the QP: whether it has. No provider takes both calls at once.
+    queue: Queue,
+    /// Whether the QP has been reset, while another thread can do that. No provider allows a reset
+    /// and a post at once.
     pub(crate) stopped: Option<Arc<Mutex<bool>>>,
     _ring: Memory,
 }
@@ -42,7 +43,7 @@ impl RecvTranslator {
             .operations()
             .post_recv
             .ok_or_else(|| unsupported("ibv_post_recv"))?;
-        Self::with_ring(Target::Qp(qp.clone(), post), depth, sges)
+        Self::with_ring(Queue::Qp(qp.clone(), post), depth, sges)
     }
 
     pub(crate) fn for_srq(
@@ -56,11 +57,11 @@ impl RecvTranslator {
             .operations()
             .post_srq_recv
             .ok_or_else(|| unsupported("ibv_post_srq_recv"))?;
-        Self::with_ring(Target::Srq(srq.clone(), post), depth + 1, sges)
+        Self::with_ring(Queue::Srq(srq.clone(), post), depth + 1, sges)
     }
 
-    fn with_ring(target: Target, entries: usize, sges: usize) -> Result<(RecvLayout, RecvBackend)> {
-        let linked = matches!(target, Target::Srq(..));
+    fn with_ring(queue: Queue, entries: usize, sges: usize) -> Result<(RecvLayout, RecvBackend)> {
+        let linked = matches!(queue, Queue::Srq(..));
         let (entries, stride) = (
             entries.next_power_of_two(),
             (Self::LIST_OFFSET + sges * size_of::<ibv_sge>()).next_power_of_two(),
@@ -79,7 +80,7 @@ impl RecvTranslator {
             // SAFETY: the entry is inside the ring, and aligned.
             unsafe { ring.at(entry * stride).cast::<ibv_recv_wr>().write(request) };
         }
-        let translator = Self { target, stopped: None, _ring: memory };
+        let translator = Self { queue, stopped: None, _ring: memory };
         Ok((RecvLayout { ring, stride, linked, sges }, RecvBackend::Verbs(Box::new(translator))))
     }
 
@@ -95,13 +96,13 @@ impl RecvTranslator {
         while !new.is_empty() && stopped.as_deref() != Some(&true) {
             let chain = new.start..new.end.min(new.start + MAX_LIST as u64);
             let (first, last, mut bad) = (at(chain.start), at(chain.end - 1), ptr::null_mut());
-            // SAFETY: the requests are linked in order, the queue is live, and whoever pushed the entries
-            // vouched for their memory.
+            // SAFETY: the requests are linked in order, the queue is live, and whoever pushed the
+            // entries vouched for their memory.
             let errno = unsafe {
                 let next = (&raw mut (*last).next).replace(ptr::null_mut());
-                let errno = match &self.target {
-                    Target::Qp(qp, post) => post(qp.as_ptr(), first, &mut bad),
-                    Target::Srq(srq, post) => post(srq.as_ptr(), first, &mut bad),
+                let errno = match &self.queue {
+                    Queue::Qp(qp, post) => post(qp.as_ptr(), first, &mut bad),
+                    Queue::Srq(srq, post) => post(srq.as_ptr(), first, &mut bad),
                 };
                 (*last).next = next;
                 errno
@@ -122,7 +123,8 @@ fn request(list: *mut Segment) -> *mut ibv_recv_wr {
     list.wrapping_byte_sub(RecvTranslator::LIST_OFFSET).cast()
 }
 
-/// Fills the entry whose list is at `to`. On an SRQ, `next` is the list of the entry that follows it.
+/// Fills the entry whose list is at `to`. On an SRQ, `next` is the list of the entry that follows
+/// it.
 ///
 /// # Safety
 /// The entry must be free, and have room for the list.

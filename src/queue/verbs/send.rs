@@ -1,4 +1,4 @@
-//! Posting new send WQEs as chains of work requests.
+//! Posting new send WQEs as lists of work requests.
 
 use std::ops::Range;
 use std::ptr;
@@ -11,7 +11,7 @@ use crate::sys::verbs::*;
 
 pub(crate) struct SendTranslator {
     reader: WqeReader,
-    /// They are linked in order once and for all, so that the last few are a chain as they stand.
+    /// The requests are linked in order once and for all, so the last few always form a list.
     requests: Vec<ibv_send_wr>,
     _lists: Vec<ibv_sge>,
     post: PostSend,
@@ -43,13 +43,13 @@ impl SendTranslator {
     #[inline(always)]
     pub(crate) fn post(&mut self, wqes: Range<usize>, mut new: Range<u64>) -> Result<(), Rejected> {
         let mut offset = wqes.start;
-        self.reader.unwrap(wqes);
+        self.reader.copy_wrapped(wqes);
         while !new.is_empty() {
             let (len, mut bad) = (self.requests.len(), ptr::null_mut());
             let count = len.min((new.end - new.start) as usize);
             let first = self.requests.as_mut_ptr().wrapping_add(len - count);
-            // SAFETY: each request has room for the longest list. The QP is live, and whoever posted the
-            // WQEs vouched for their memory.
+            // SAFETY: each request has room for the longest list. The QP is live, and whoever
+            // posted the WQEs vouched for their memory.
             let errno = unsafe {
                 offset = self.reader.read_requests(offset, first);
                 (self.post)(self.qp.as_ptr(), first, &mut bad)

@@ -1,22 +1,15 @@
 //! One connection: a sending QP, a matching QP, and what is under way on them.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use mlx5_hwdefs::{Rendezvous, Tmh, TmhOp};
 
 use super::matching::Matching;
-use super::queues::AttachedQp;
 use super::{Envelope, Peer, Received, Sent, TagAddress, TagError, TagEvent};
-use crate::device::{Device, Egress};
 use crate::error::{Error, ErrorKind, Failure, PostError, QpState, Result, Status};
 use crate::memory::{Refused, RemoteRegion};
-use crate::qp::{QueuePair, Rc, Request, kind};
+use crate::qp::{QueuePair, Rc, Request, Responder, kind};
 use crate::queue::Completion;
-use crate::sys::verbs::{IBV_QPS_ERR, IBV_QPS_RESET};
-
-/// The longest wait for the device to finish with a stopped QP.
-const LAST_WQE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A request in the send queue. All are signalled, so they complete in this order.
 #[derive(Debug)]
@@ -27,7 +20,7 @@ enum Posted {
         envelope: Option<Envelope>,
         len: usize,
     },
-    /// The headers of a rendezvous, either way.
+    /// A rendezvous request, or its "finished" message.
     Headers,
 }
 
@@ -38,43 +31,33 @@ enum Step {
     Finish(Rendezvous),
 }
 
-pub(super) struct Link {
+pub(super) struct Connection {
     pub(super) peer: Peer,
     sending: QueuePair<Rc>,
-    matching: AttachedQp,
-    device: Device,
+    matching: Responder,
     posted: VecDeque<Posted>,
     backlog: VecDeque<Step>,
-    /// The ids of the rendezvous that are not finished, by the context that they were sent with.
-    offered: Box<[Option<u64>]>,
+    /// The ids of the unfinished rendezvous, by the `app_ctx` that they were sent with.
+    rendezvous: Box<[Option<u64>]>,
     free_contexts: VecDeque<u32>,
-    /// Whether the matching QP may have reached RTR, and has not been reset.
-    receiving: bool,
     cause: Option<Failure>,
     pub(super) failed: bool,
-    /// The caller has disconnected it.
+    /// Whether the caller has disconnected the peer.
     pub(super) closed: bool,
 }
 
-impl Link {
+impl Connection {
     /// `sending` has a receive for each "finished" message that the peer's device may send.
-    pub(super) fn new(
-        peer: Peer,
-        sending: QueuePair<Rc>,
-        matching: AttachedQp,
-        device: Device,
-    ) -> Self {
+    pub(super) fn new(peer: Peer, sending: QueuePair<Rc>, matching: Responder) -> Self {
         let contexts = sending.recv_outstanding() as u32;
         Self {
             peer,
             posted: VecDeque::with_capacity(sending.limits().send_depth),
             sending,
             matching,
-            device,
             backlog: VecDeque::new(),
-            offered: (0..contexts).map(|_| None).collect(),
+            rendezvous: (0..contexts).map(|_| None).collect(),
             free_contexts: (0..contexts).collect(),
-            receiving: false,
             cause: None,
             failed: false,
             closed: false,
@@ -82,7 +65,7 @@ impl Link {
     }
 
     pub(super) fn address(&self) -> TagAddress {
-        let matching = self.matching.address;
+        let matching = self.matching.address();
         TagAddress::new(self.sending.address(), matching.qpn(), matching.psn())
     }
 
@@ -90,14 +73,13 @@ impl Link {
         self.sending.state() == QpState::Unconnected
     }
 
-    pub(super) fn connect(&mut self, egress: &Egress, to: &TagAddress) -> Result<()> {
+    pub(super) fn connect(&mut self, to: &TagAddress) -> Result<()> {
         self.sending.connect(&to.matching())?;
-        self.receiving = true;
-        self.matching.connect(egress, &to.sending(), self.device.info())
+        self.matching.connect(&to.sending())
     }
 
     pub(super) fn sends_outstanding(&self) -> usize {
-        self.posted.len() + self.backlog.len() + self.offered.len() - self.free_contexts.len()
+        self.posted.len() + self.backlog.len() + self.rendezvous.len() - self.free_contexts.len()
     }
 
     /// Posts and rings the message that `post` names.
@@ -116,13 +98,18 @@ impl Link {
         self.sending.send().signaled(self.peer.slot.into())
     }
 
-    pub(super) fn offer(&mut self, tag: u64, data: RemoteRegion, id: u64) -> Result<(), PostError> {
+    pub(super) fn send_rendezvous(
+        &mut self,
+        tag: u64,
+        data: RemoteRegion,
+        id: u64,
+    ) -> Result<(), PostError> {
         let context = *self.free_contexts.front().ok_or(PostError::Full)?;
         let request = Rendezvous::new(context, tag, data.addr(), data.rkey(), data.len() as u32);
         self.headers().inline(&request.to_bytes())?;
         self.posted.push_back(Posted::Headers);
         self.free_contexts.pop_front();
-        self.offered[context as usize] = Some(id);
+        self.rendezvous[context as usize] = Some(id);
         self.sending.ring();
         Ok(())
     }
@@ -130,25 +117,25 @@ impl Link {
     /// Ends the rendezvous that a "finished" message names.
     pub(super) fn finished(&mut self, tmh: Option<Tmh>, out: &mut Matching) {
         let context = tmh.filter(|tmh| tmh.opcode == TmhOp::FINISHED).map(|tmh| tmh.app_ctx.get());
-        if context.and_then(|context| self.end_offer(context, Ok(()), out)).is_none() {
-            out.strays += 1;
+        if context.and_then(|context| self.end_rendezvous(context, Ok(()), out)).is_none() {
+            out.unmatched_cqes += 1;
         }
     }
 
-    fn end_offer(
+    fn end_rendezvous(
         &mut self,
         context: u32,
         result: Result<(), TagError>,
         out: &mut Matching,
     ) -> Option<()> {
-        let id = self.offered.get_mut(context as usize)?.take()?;
+        let id = self.rendezvous.get_mut(context as usize)?.take()?;
         self.free_contexts.push_back(context);
         out.emit(TagEvent::Sent(Sent { id, peer: self.peer, result, buffer: None }));
         Some(())
     }
 
     /// Reads what fits of a rendezvous's data, and tells the sender.
-    pub(super) fn fetch(&mut self, receive: Received, request: Rendezvous, out: &mut Matching) {
+    pub(super) fn read(&mut self, receive: Received, request: Rendezvous, out: &mut Matching) {
         self.backlog.push_back(Step::Read(receive, request));
         self.post_backlog(out);
     }
@@ -185,7 +172,7 @@ impl Link {
         self.sending.ring();
     }
 
-    /// Takes in a completion of the sending QP. Gives its failure, if it is one.
+    /// Handles a completion of the sending QP, and returns its failure if it has one.
     pub(super) fn complete(&mut self, done: Completion, out: &mut Matching) -> Option<Failure> {
         let failure = done.result().err();
         let error = failure.map(|failure| match failure.status() {
@@ -196,7 +183,7 @@ impl Link {
             let buffer = done.into_buffer().filter(|_| failure.is_none());
             if let Some(buffer) = buffer {
                 self.finished(Tmh::parse(&buffer), out);
-                // It is refused only if the QP has failed, and then needs none.
+                // Only a failed QP refuses the receive, and a failed QP needs none.
                 let _ = self.sending.receive(self.peer.slot.into(), buffer);
             }
             return failure;
@@ -221,9 +208,10 @@ impl Link {
         failure
     }
 
-    /// Whether the device has moved the matching QP to the error state, which needs no CQE.
-    pub(super) fn is_broken(&self) -> bool {
-        self.matching.raw.query().is_ok_and(|(attr, _)| attr.qp_state == IBV_QPS_ERR)
+    /// Whether the device has moved the matching QP to the error state, which it can do without a
+    /// CQE.
+    pub(super) fn is_in_error(&self) -> bool {
+        self.matching.is_in_error()
     }
 
     pub(super) fn note_cause(&mut self, failure: Option<Failure>) {
@@ -231,61 +219,39 @@ impl Link {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let (sending, matching) = (self.sending.qpn(), self.matching.address.qpn());
+        let (sending, matching) = (self.sending.qpn(), self.matching.address().qpn());
         let what = format!("the connection of QPs {sending:#x} and {matching:#x} has failed");
-        let cure = "disconnect it and connect anew";
+        let fix = "disconnect it and connect anew";
         match self.cause {
             _ if !self.failed => Ok(()),
-            Some(cause) => Err(Error::failed(cause, format!("{what}: {cause}; {cure}"))),
+            Some(cause) => Err(Error::failed(cause, format!("{what}: {cause}; {fix}"))),
             None => {
                 let usual = "an eager message was longer than its buffer, the data of a \
                              rendezvous could not be read, or the peer is gone";
-                Err(Error::new(ErrorKind::Failed, format!("{what}: {usual}; {cure}")))
+                Err(Error::new(ErrorKind::Failed, format!("{what}: {usual}; {fix}")))
             }
         }
     }
 
-    /// Stops both QPs. Afterwards the device writes no buffer and no CQE for them.
-    pub(super) fn stop(&mut self) -> Result<()> {
-        let stopped = self.sending.abort();
-        self.stop_matching().and(stopped)
-    }
-
-    fn stop_matching(&mut self) -> Result<()> {
-        let (raw, qpn) = (&self.matching.raw, self.matching.address.qpn());
-        // A reset alone would lose the SRQ entry or the tag that the QP has taken.
-        if self.receiving && raw.set_state(IBV_QPS_ERR).is_ok() {
-            self.device.events().await_last_wqe(qpn, LAST_WQE_TIMEOUT);
-        }
-        self.receiving = false;
-        match raw.set_state(IBV_QPS_RESET) {
-            Err(error) if !self.device.is_removed(&error) => {
-                Err(Error::os(format_args!("stop QP {qpn:#x}"), error))
-            }
-            _ => Ok(()),
-        }
+    /// Stops both QPs, and returns the index in the SRQ's CQ where the matching QP's CQEs end.
+    pub(super) fn stop(&mut self) -> Result<u64> {
+        let aborted = self.sending.abort();
+        let end = self.matching.stop()?;
+        aborted.map(|()| end)
     }
 
     pub(super) fn is_flushed(&self) -> bool {
         self.sending.send_outstanding() + self.sending.recv_outstanding() == 0
     }
 
-    /// Ends what still waits, once the link has stopped and all its CQEs have been polled.
-    pub(super) fn settle(&mut self, out: &mut Matching) {
+    /// Ends the rendezvous that still wait, once the connection has stopped and all its CQEs have
+    /// been polled.
+    pub(super) fn finish(&mut self, out: &mut Matching) {
         let error = self.cause.map_or(TagError::Cancelled, TagError::Failed);
-        for context in 0..self.offered.len() as u32 {
-            self.end_offer(context, Err(error), out);
+        for context in 0..self.rendezvous.len() as u32 {
+            self.end_rendezvous(context, Err(error), out);
         }
         self.post_backlog(out);
         out.cancel_from(self.peer);
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        if self.receiving && !self.matching.raw.is_inherited() {
-            // If this fails, so does destroying the SRQ, and its buffers are leaked.
-            let _ = self.stop_matching();
-        }
     }
 }
