@@ -1,10 +1,11 @@
 //! Choosing between the direct path and verbs.
 
+use std::env;
 use std::str::FromStr;
-use std::{env, fmt};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{Context, Mlx5};
+use crate::util::display;
 
 const VARIABLE: &str = "MLX5_DIRECT_BACKEND";
 
@@ -21,49 +22,35 @@ pub enum Backend {
     Verbs,
 }
 
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Direct => "direct",
-            Self::Verbs => "verbs",
-        })
-    }
-}
+display! { Backend { Direct => "direct", Verbs => "verbs" } }
 
 impl FromStr for Backend {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        [Self::Direct, Self::Verbs]
-            .into_iter()
-            .find(|backend| text.trim().eq_ignore_ascii_case(&backend.to_string()))
-            .ok_or_else(|| {
-                Error::invalid(format!("{text:?} is not a back end: use direct or verbs"))
-            })
-    }
-}
-
-pub(crate) struct Choice {
-    /// Present on the direct path.
-    pub(crate) direct: Option<&'static Mlx5>,
-    pub(crate) reason: String,
-}
-
-pub(crate) fn choose(context: &Context, forced: Option<Backend>) -> Result<Choice> {
-    let wish = match forced {
-        Some(backend) => Some((backend, "the program")),
-        None => from_environment()?.map(|backend| (backend, VARIABLE)),
-    };
-    if let Some((Backend::Verbs, who)) = wish {
-        return Ok(Choice { direct: None, reason: format!("{who} asks for verbs") });
-    }
-    match (direct(context), wish) {
-        (Ok(mlx5), _) => {
-            Ok(Choice { direct: Some(mlx5), reason: "libmlx5 drives this device".into() })
+        match text.trim().to_ascii_lowercase().as_str() {
+            "direct" => Ok(Self::Direct),
+            "verbs" => Ok(Self::Verbs),
+            _ => Err(Error::invalid(format!("{text:?} is not a back end: use direct or verbs"))),
         }
-        (Err(error), None) => Ok(Choice { direct: None, reason: error.to_string() }),
-        (Err(error), Some((_, who))) => {
-            Err(error.note(format_args!("{who} asks for the direct path, but only verbs can work")))
+    }
+}
+
+/// Returns libmlx5 if the device is to take the direct path, and the reason for the choice.
+pub(super) fn choose(
+    context: &Context,
+    forced: Option<Backend>,
+) -> Result<(Option<&'static Mlx5>, String)> {
+    let (wanted, who) =
+        if forced.is_some() { (forced, "the program") } else { (from_environment()?, VARIABLE) };
+    if wanted == Some(Backend::Verbs) {
+        return Ok((None, format!("{who} asks for verbs")));
+    }
+    match direct(context) {
+        Ok(mlx5) => Ok((Some(mlx5), "libmlx5 drives this device".into())),
+        Err(error) if wanted.is_none() => Ok((None, error.to_string())),
+        Err(error) => {
+            Err(error.note(format!("{who} asks for the direct path, but only verbs can work")))
         }
     }
 }
@@ -72,10 +59,9 @@ fn from_environment() -> Result<Option<Backend>> {
     let value = env::var_os(VARIABLE).unwrap_or_default();
     match value.to_string_lossy().trim() {
         auto if auto.is_empty() || auto.eq_ignore_ascii_case("auto") => Ok(None),
-        name => name
-            .parse()
-            .map(Some)
-            .map_err(|error: Error| error.note(format_args!("see {VARIABLE}"))),
+        name => {
+            Backend::from_str(name).map(Some).map_err(|error| error.note(format!("see {VARIABLE}")))
+        }
     }
 }
 
@@ -85,10 +71,10 @@ fn direct(context: &Context) -> Result<&'static Mlx5> {
     if !context.is_mlx5(mlx5) {
         return unsupported(format!("{} is not an mlx5 device", context.name()));
     }
-    match SIGNATURE_VARIABLES.into_iter().find(|name| env::var_os(name).is_some()) {
-        Some(name) => {
-            unsupported(format!("{name} turns WQE signatures on: unset it for the direct path"))
-        }
-        None => Ok(mlx5),
+    if let Some(name) = SIGNATURE_VARIABLES.into_iter().find(|name| env::var_os(name).is_some()) {
+        return unsupported(format!(
+            "{name} turns WQE signatures on: unset it for the direct path"
+        ));
     }
+    Ok(mlx5)
 }

@@ -60,6 +60,10 @@ impl Format {
 
     /// Reads text as people paste it: in any case, in quotes, with spaces or a line break.
     pub(crate) fn read(&self, text: &str) -> Result<Vec<u8>> {
+        Self::parse_hex(self.prefix, text).map_err(|fault| self.error(fault))
+    }
+
+    fn parse_hex(prefix: &str, text: &str) -> Result<Vec<u8>, String> {
         const LONGEST: usize = 1024;
         let invisible = |c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}' | '\0');
         let quote = |c: char| matches!(c, '"' | '\'' | '`' | '‘' | '’' | '“' | '”');
@@ -67,29 +71,18 @@ impl Format {
             text.trim_matches(|c| invisible(c) || quote(c)).chars().filter(|&c| !invisible(c));
         let text: String = visible.take(LONGEST + 1).map(|c| c.to_ascii_lowercase()).collect();
         if text.chars().count() > LONGEST {
-            return Err(self.error(format_args!(
-                "is too long: it has over {LONGEST} characters; copy it alone"
-            )));
+            return Err(format!("is too long: it has over {LONGEST} characters; copy it alone"));
         }
-        let hex = match text.strip_prefix(self.prefix) {
-            Some(hex) => hex,
-            None if self.prefix.starts_with(&text) => "",
-            None => {
-                return Err(self.error(format_args!(
-                    "is something else: it does not start with {:?}",
-                    self.prefix
-                )));
-            }
-        };
-        let digit = |c: char| {
-            c.to_digit(16).ok_or_else(|| {
-                self.error(format_args!("is damaged: {c:?} is not a hex digit; copy it again"))
-            })
-        };
-        let digits = hex.chars().map(digit).collect::<Result<Vec<u32>>>()?;
+        // Text that ends inside the prefix has no bytes, and so is reported as truncated.
+        let hex = text.strip_prefix(prefix).or(prefix.starts_with(&text).then_some(""));
+        let hex = hex.ok_or(format!("is something else: it does not start with {prefix:?}"))?;
+        let digits: Result<Vec<_>, _> = hex.chars().map(|c| c.to_digit(16).ok_or(c)).collect();
+        let digits =
+            digits.map_err(|c| format!("is damaged: {c:?} is not a hex digit; copy it again"))?;
         if digits.len() % 2 != 0 {
-            return Err(self
-                .error("is truncated or damaged: it has an odd number of digits; copy it again"));
+            return Err(
+                "is truncated or damaged: it has an odd number of digits; copy it again".into()
+            );
         }
         Ok(digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect())
     }
@@ -117,7 +110,10 @@ macro_rules! text_form {
         #[cfg(feature = "serde")]
         impl ::serde::Serialize for $type {
             fn serialize<S: ::serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                $crate::device::serde::serialize(self, &self.to_bytes(), serializer)
+                match serializer.is_human_readable() {
+                    true => serializer.collect_str(self),
+                    false => serializer.serialize_bytes(&self.to_bytes()),
+                }
             }
         }
 

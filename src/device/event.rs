@@ -106,7 +106,7 @@ pub(crate) struct Events {
 struct State {
     unread: VecDeque<Event>,
     /// QPs that have reached their last WQE and have not been reset since.
-    quiet: Vec<u32>,
+    last_wqe_reached: Vec<u32>,
 }
 
 impl Events {
@@ -140,7 +140,7 @@ impl Events {
             if let Event::QpLastWqeReached(qpn) = event
                 && !self.context.is_adopted()
             {
-                state.quiet.push(qpn);
+                state.last_wqe_reached.push(qpn);
             }
             if state.unread.len() == BACKLOG {
                 state.unread.pop_front();
@@ -157,8 +157,8 @@ impl Events {
     }
 
     pub(crate) fn next(&self, timeout: Duration) -> Result<Option<Event>> {
-        let (deadline, failed) =
-            (Deadline::after(timeout), |error| Error::os("read an event", error));
+        let deadline = Deadline::after(timeout);
+        let failed = |error| Error::os("read an event", error);
         loop {
             match (self.take(|state| state.unread.pop_front()).map_err(failed)?, deadline.left()) {
                 (None, Some(left)) => os::sleep_on(self.fd()?, left).map_err(failed)?,
@@ -178,9 +178,9 @@ impl Events {
         let deadline = Deadline::after(timeout);
         let reached = |state: &mut State| {
             state.unread.retain(|&event| event != Event::QpLastWqeReached(qpn));
-            let before = state.quiet.len();
-            state.quiet.retain(|&quiet| quiet != qpn);
-            state.quiet.len() < before
+            let before = state.last_wqe_reached.len();
+            state.last_wqe_reached.retain(|&other| other != qpn);
+            state.last_wqe_reached.len() < before
         };
         while matches!(self.take(reached), Ok(false))
             && deadline.left().is_some()

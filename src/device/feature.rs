@@ -8,6 +8,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sys::Mlx5;
 use crate::sys::mlx5dv::*;
 use crate::sys::verbs::*;
+use crate::util::display;
 
 macro_rules! features {
     ($($(#[$doc:meta])* $name:ident = $key:literal $words:literal,)+) => {
@@ -30,13 +31,7 @@ macro_rules! features {
             }
         }
 
-        impl fmt::Display for Feature {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self {
-                    $(Self::$name => $words,)+
-                })
-            }
-        }
+        display! { Feature { $($name => $words),+ } }
     };
 }
 
@@ -86,20 +81,6 @@ impl Feature {
         }
         error.note(format_args!("it is for {self} on {}", device.info().name))
     }
-
-    fn is_direct_only(self) -> bool {
-        use Feature::*;
-        matches!(
-            self,
-            Dc | MaskedAtomics
-                | IndirectKeys
-                | Tso
-                | MultiPacketSend
-                | CqeCompression
-                | CrossChannel
-                | TagMatching
-        )
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -123,7 +104,7 @@ impl MaskedReplies {
     }
 }
 
-/// The answers of the trials that are too slow to repeat.
+/// The answers of the probes that are too slow to repeat.
 #[derive(Default)]
 pub(crate) struct Probed {
     pub(crate) atomics: OnceLock<AtomicReplies>,
@@ -131,54 +112,43 @@ pub(crate) struct Probed {
     pub(crate) needs_inline_header: OnceLock<bool>,
 }
 
-/// A trial that could not be run gives `None`, and is run again the next time.
+/// A probe that could not be run gives `None`, and is run again the next time.
 pub(crate) fn remember<T: Copy>(
     cell: &OnceLock<T>,
-    trial: impl FnOnce() -> Option<T>,
+    probe: impl FnOnce() -> Option<T>,
 ) -> Option<T> {
-    cell.get().copied().or_else(|| trial().map(|answer| *cell.get_or_init(|| answer)))
+    cell.get().copied().or_else(|| probe().map(|answer| *cell.get_or_init(|| answer)))
 }
 
 impl Device {
     /// Refuses a feature that the back end or a query rules out. The higher layers probe for the rest.
     pub(crate) fn offers(&self, feature: Feature) -> Result<()> {
-        let refuse = |why: &str| Err(feature.refusal(self, why));
-        if feature.is_direct_only() {
-            self.direct_for(feature)?;
-        }
-        let attributes = self.attributes();
-        let flags = attributes.orig_attr.device_cap_flags;
-        let mlx5 = || self.direct().and_then(|mlx5| self.context().query_mlx5(mlx5).ok());
-        let is_there = match feature {
-            // No query tells of these.
-            Feature::Dc
-            | Feature::CrossChannel
-            | Feature::IndirectKeys
-            | Feature::MaskedAtomics => true,
-            Feature::Windows => {
-                flags & (IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0
-            }
-            Feature::Ethernet => {
-                if !self.ports()?.iter().any(|port| port.link_layer == LinkLayer::Ethernet) {
-                    return refuse("it has no Ethernet port");
-                }
+        use Feature::*;
+        let (caps, direct) = (self.attributes(), || self.direct_for(feature));
+        let flags = caps.orig_attr.device_cap_flags;
+        let dv = || direct().map(|mlx5| self.context().query_mlx5(mlx5).unwrap_or_default());
+        let is_offered = match feature {
+            // No query reports these.
+            Dc | CrossChannel | IndirectKeys | MaskedAtomics => return direct().map(drop),
+            Ethernet if self.ports()?.iter().any(|port| port.link_layer == LinkLayer::Ethernet) => {
                 true
             }
-            Feature::ChecksumOffload => flags & IBV_DEVICE_RAW_IP_CSUM != 0,
-            Feature::Tso => {
-                attributes.max_tso != 0 && attributes.tso_qp_types & 1 << IBV_QPT_RAW_PACKET != 0
+            Ethernet => return Err(feature.refusal(self, "it has no Ethernet port")),
+            Windows => flags & (IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0,
+            ChecksumOffload => flags & IBV_DEVICE_RAW_IP_CSUM != 0,
+            Timestamps => caps.completion_timestamp_mask != 0,
+            Tso => {
+                direct()?;
+                caps.max_tso != 0 && caps.tso_qp_types & 1 << IBV_QPT_RAW_PACKET != 0
             }
-            Feature::MultiPacketSend => {
-                mlx5().is_some_and(|mlx5| mlx5.flags & MLX5DV_CONTEXT_FLAGS_ENHANCED_MPW != 0)
+            MultiPacketSend => dv()?.flags & MLX5DV_CONTEXT_FLAGS_ENHANCED_MPW != 0,
+            CqeCompression => {
+                let (dv, hash) = (dv()?, u32::from(MLX5DV_CQE_RES_FORMAT_HASH));
+                dv.max_compressed != 0 && dv.compressed_formats & hash != 0
             }
-            Feature::CqeCompression => mlx5().is_some_and(|mlx5| {
-                mlx5.max_compressed != 0
-                    && mlx5.compressed_formats & u32::from(MLX5DV_CQE_RES_FORMAT_HASH) != 0
-            }),
-            Feature::Timestamps => attributes.completion_timestamp_mask != 0,
-            Feature::TagMatching => self.tag_limits().is_some(),
+            TagMatching => direct().map(|_| self.tag_limits().is_some())?,
         };
-        if is_there { Ok(()) } else { refuse(Feature::LACKING) }
+        if is_offered { Ok(()) } else { Err(feature.refusal(self, Feature::LACKING)) }
     }
 
     /// libmlx5, for a feature that only the direct path has.

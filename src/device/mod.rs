@@ -19,7 +19,6 @@ use std::time::Duration;
 
 pub use address::Address;
 pub use backend::Backend;
-use backend::Choice;
 use event::Events;
 pub use event::{Event, QueueId};
 use feature::Probed;
@@ -77,7 +76,9 @@ pub struct Device(Arc<Inner>);
 
 struct Inner {
     info: DeviceInfo,
-    choice: Choice,
+    /// libmlx5, on the direct path.
+    direct: Option<&'static Mlx5>,
+    backend_reason: String,
     events: Events,
     attributes: ibv_device_attr_ex,
     probed: Probed,
@@ -141,15 +142,11 @@ impl Device {
             max_responder_depth: small(attr.max_qp_rd_atom),
             max_region: attr.max_mr_size,
         };
-        let context = Arc::new(context);
-        Ok(Self(Arc::new(Inner {
-            info,
-            choice: backend::choose(&context, forced)?,
-            events: Events::new(context.clone()),
-            attributes,
-            probed: Probed::default(),
-            context,
-        })))
+        let (direct, backend_reason) = backend::choose(&context, forced)?;
+        let (context, probed) = (Arc::new(context), Probed::default());
+        let events = Events::new(context.clone());
+        let inner = Inner { info, direct, backend_reason, events, attributes, probed, context };
+        Ok(Self(Arc::new(inner)))
     }
 
     /// Its name and limits.
@@ -164,7 +161,7 @@ impl Device {
 
     /// Why it takes that path, in words.
     pub fn backend_reason(&self) -> &str {
-        &self.0.choice.reason
+        &self.0.backend_reason
     }
 
     /// Queries one port. The first is 1.
@@ -206,7 +203,7 @@ impl Device {
 
     /// libmlx5, on the direct path.
     pub(crate) fn direct(&self) -> Option<&'static Mlx5> {
-        self.0.choice.direct
+        self.0.direct
     }
 
     pub(crate) fn events(&self) -> &Events {
@@ -284,37 +281,29 @@ impl DeviceOptions {
     pub fn open(&self) -> Result<Device> {
         let not_found = |message: String| Err(Error::new(ErrorKind::NotFound, message));
         let Some(list) = device_list()?.filter(|list| !list.names().is_empty()) else {
-            let wanted = self
-                .name
-                .as_ref()
-                .map_or(String::new(), |name| format!(" named {name:?}, or any other"));
+            let wanted = self.name.as_ref().map(|name| format!(" named {name:?}, or any other"));
+            let wanted = wanted.unwrap_or_default();
             return not_found(format!(
                 "there is no RDMA device{wanted}: load the card's kernel driver (modprobe mlx5_ib) and \
                  install ibverbs-providers, or run under `mlx5-direct emulate`"
             ));
         };
         let names = list.names();
+        let fix = "check that /dev/infiniband is there and that this user may write its nodes";
         let open = |index: usize| {
-            let context = list.open(index).map_err(|error| {
-                Error::os(format_args!("open {}", names[index]), error).note(
-                    "check that /dev/infiniband is there and that this user may write its nodes",
-                )
-            })?;
-            Device::new(context, self.backend)
+            let failed = |error| Error::os(format_args!("open {}", names[index]), error).note(fix);
+            Device::new(list.open(index).map_err(failed)?, self.backend)
         };
-        match &self.name {
-            Some(name) => match names.iter().position(|candidate| candidate == name) {
-                Some(index) => open(index),
-                None => not_found(format!(
-                    "there is no RDMA device named {name:?}: choose {}",
-                    names.join(" or ")
-                )),
-            },
-            None => (0..names.len())
-                .filter_map(|index| open(index).ok())
-                .find(|device| device.first_active_port().is_ok())
-                .map_or_else(|| open(0), Ok),
-        }
+        let Some(name) = &self.name else {
+            let mut devices = (0..names.len()).flat_map(open);
+            let active = devices.find(|device| device.first_active_port().is_ok());
+            return active.map_or_else(|| open(0), Ok);
+        };
+        let Some(index) = names.iter().position(|candidate| candidate == name) else {
+            let names = names.join(" or ");
+            return not_found(format!("there is no RDMA device named {name:?}: choose {names}"));
+        };
+        open(index)
     }
 
     /// Takes an application's `struct ibv_context *`, and never closes it.

@@ -6,6 +6,7 @@ use std::net::Ipv6Addr;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::Context;
 use crate::sys::verbs::*;
+use crate::util::display;
 
 /// The largest payload of one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -86,16 +87,6 @@ pub enum GidKind {
     RoceV2,
 }
 
-macro_rules! display {
-    ($($type:ident { $($variant:ident => $text:literal),+ })+) => {$(
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self { $(Self::$variant => $text),+ })
-            }
-        }
-    )+};
-}
-
 display! {
     LinkLayer { InfiniBand => "InfiniBand", Ethernet => "Ethernet" }
     PortState { Down => "down", Initializing => "initializing", Armed => "armed", Active => "active" }
@@ -116,7 +107,7 @@ pub struct GidEntry {
 
 impl GidEntry {
     /// Higher is more likely to reach a peer.
-    fn reach(&self) -> impl Ord + use<> {
+    fn preference(&self) -> impl Ord + use<> {
         let ipv4 = self.gid.to_ipv4_mapped();
         let link_local = ipv4.map_or(self.gid.is_unicast_link_local(), |ip| ip.is_link_local());
         (self.kind == GidKind::RoceV2, !link_local, ipv4.is_some(), std::cmp::Reverse(self.index))
@@ -163,7 +154,7 @@ impl Port {
     pub fn default_gid(&self) -> Option<GidEntry> {
         match self.link_layer {
             LinkLayer::InfiniBand => self.gids.first().copied(),
-            LinkLayer::Ethernet => self.gids.iter().copied().max_by_key(GidEntry::reach),
+            LinkLayer::Ethernet => self.gids.iter().copied().max_by_key(GidEntry::preference),
         }
     }
 
@@ -181,11 +172,8 @@ impl Port {
                 IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
                 _ => GidKind::InfiniBand,
             };
-            (entry.port_num == u32::from(number) && !gid.is_unspecified()).then_some(GidEntry {
-                index,
-                gid,
-                kind,
-            })
+            let is_used = entry.port_num == u32::from(number) && !gid.is_unspecified();
+            is_used.then_some(GidEntry { index, gid, kind })
         };
         let gids = entries.iter().filter_map(entry).collect();
         let ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
@@ -210,13 +198,13 @@ impl Port {
     }
 
     pub(crate) fn require_active(self, device: &str) -> Result<Self> {
-        let cure = match (self.state, self.link_layer) {
+        let fix = match (self.state, self.link_layer) {
             (PortState::Active, _) => return Ok(self),
             (PortState::Down, LinkLayer::InfiniBand) => "check its cable and the switch",
             (_, LinkLayer::InfiniBand) => "start a subnet manager, such as opensm",
             (_, LinkLayer::Ethernet) => "check its cable, and bring its network interface up",
         };
-        let message = format!("port {} of {device} is {}: {cure}", self.number, self.state);
+        let message = format!("port {} of {device} is {}: {fix}", self.number, self.state);
         Err(Error::new(ErrorKind::PortDown, message))
     }
 }

@@ -3,8 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::de::{self, SeqAccess, Visitor};
-use serde::{Deserializer, Serializer};
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
 
 use crate::error::{Error, Result};
 
@@ -12,12 +11,12 @@ use crate::error::{Error, Result};
 const LONGEST: usize = 512;
 
 /// Takes either form, since a buffering deserializer may not say truly which it holds.
-struct Forms<T> {
+struct TextOrBytes<T> {
     noun: &'static str,
     from_bytes: fn(&[u8]) -> Result<T>,
 }
 
-impl<'de, T: FromStr<Err = Error>> Visitor<'de> for Forms<T> {
+impl<'de, T: FromStr<Err = Error>> Visitor<'de> for TextOrBytes<T> {
     type Value = T;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -39,25 +38,14 @@ impl<'de, T: FromStr<Err = Error>> Visitor<'de> for Forms<T> {
     }
 }
 
-pub(crate) fn serialize<S: Serializer>(
-    text: &impl fmt::Display,
-    bytes: &[u8],
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
-    match serializer.is_human_readable() {
-        true => serializer.collect_str(text),
-        false => serializer.serialize_bytes(bytes),
-    }
-}
-
 pub(crate) fn deserialize<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
     noun: &'static str,
     from_bytes: fn(&[u8]) -> Result<T>,
     deserializer: D,
 ) -> Result<T, D::Error> {
-    let forms = Forms { noun, from_bytes };
+    let visitor = TextOrBytes { noun, from_bytes };
     match deserializer.is_human_readable() {
-        true => deserializer.deserialize_str(forms),
-        false => deserializer.deserialize_bytes(forms),
+        true => deserializer.deserialize_str(visitor),
+        false => deserializer.deserialize_bytes(visitor),
     }
 }

@@ -1,10 +1,8 @@
 //! Failed requests, as values.
 
-use std::fmt;
-
 use mlx5_hwdefs::Syndrome;
 
-use super::Operation;
+use super::operation::Operation;
 
 /// Why a request failed. The names follow `enum ibv_wc_status`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,17 +74,17 @@ impl Status {
                 "the QP failed or was stopped earlier; the cause is in another completion or an event"
             }
             Self::MemoryWindowBind => {
-                "the window is bound already, or its range or rights exceed its region's"
+                "the window is bound already, or its range or access flags exceed its region's"
             }
             Self::BadResponse => "the two ends disagree about the connection; was one reset alone?",
             Self::LocalAccess => {
-                "the peer wrote with a wrong key, or outside the region's range or rights"
+                "the peer wrote with a wrong key, or outside the region's range or access flags"
             }
             Self::RemoteInvalidRequest => {
                 "the peer's receive buffer is too small, its QP forbids the operation, or the MTUs differ"
             }
             Self::RemoteAccess => {
-                "the remote key is stale, its region lacks the range or the right, or the DC key is wrong"
+                "the remote key is stale, its region lacks the range or the access flag, or the DC key is wrong"
             }
             Self::RemoteOperation => "the peer's receive buffer has a bad key or range",
             Self::RetryExceeded => {
@@ -105,7 +103,11 @@ impl Status {
 pub(crate) const GENERAL: Syndrome = Syndrome(0xff);
 
 /// A request that failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{operation} {id} on QP {qpn:#x} failed: {} (syndrome {:#04x}, vendor {vendor_syndrome:#04x}): {}",
+    .syndrome.name().unwrap_or("general error"), .syndrome.0, self.status().hint()
+)]
 pub struct Failure {
     pub(crate) id: u64,
     pub(crate) qpn: u32,
@@ -145,18 +147,3 @@ impl Failure {
         self.vendor_syndrome
     }
 }
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { id, qpn, operation, syndrome, vendor_syndrome } = self;
-        write!(
-            f,
-            "{operation} {id} on QP {qpn:#x} failed: {} (syndrome {:#04x}, vendor {vendor_syndrome:#04x}): {}",
-            syndrome.name().unwrap_or("general error"),
-            syndrome.0,
-            self.status().hint(),
-        )
-    }
-}
-
-impl std::error::Error for Failure {}

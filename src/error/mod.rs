@@ -4,7 +4,7 @@ mod failure;
 mod operation;
 mod post;
 
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io;
 
 pub(crate) use failure::GENERAL;
@@ -48,25 +48,12 @@ pub enum ErrorKind {
 /// An error outside the data path. Its message names the cause and, where there is one, the cure.
 ///
 /// `?` makes one of a [`PostError`], a [`Refused`](crate::Refused) or a [`Failure`] too.
-#[derive(Clone, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.message)]
 // Boxed, so that a `Result` that may hold one stays small.
 pub struct Error(Box<Details>);
 
-impl fmt::Debug for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Details { kind, message, errno, failure, private_data } = &*self.0;
-        f.debug_struct("Error")
-            .field("kind", kind)
-            .field("message", message)
-            .field("errno", errno)
-            .field("failure", failure)
-            .field("private_data", private_data)
-            .finish()
-    }
-}
-
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct Details {
     kind: ErrorKind,
     message: String,

@@ -1,6 +1,6 @@
 //! The kinds of work request.
 
-use std::fmt;
+use crate::util::display;
 
 /// The kind of request that completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,24 +57,22 @@ impl Operation {
     }
 }
 
-impl fmt::Display for Operation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Send => "send",
-            Self::Write => "write",
-            Self::Read => "read",
-            Self::CompareSwap => "compare-swap",
-            Self::FetchAdd => "fetch-add",
-            Self::Nop => "NOP",
-            Self::Receive => "receive",
-            Self::ReceiveWrite => "receive of a write",
-            Self::Swap => "swap",
-            Self::Map => "map",
-            Self::Bind => "bind",
-            Self::Invalidate => "invalidate",
-            Self::Wait => "wait",
-            Self::EnableSends => "send enable",
-            Self::EnableReceives => "receive enable",
-        })
+display! {
+    Operation {
+        Send => "send",
+        Write => "write",
+        Read => "read",
+        CompareSwap => "compare-swap",
+        FetchAdd => "fetch-add",
+        Nop => "NOP",
+        Receive => "receive",
+        ReceiveWrite => "receive of a write",
+        Swap => "swap",
+        Map => "map",
+        Bind => "bind",
+        Invalidate => "invalidate",
+        Wait => "wait",
+        EnableSends => "send enable",
+        EnableReceives => "receive enable",
     }
 }

@@ -1,13 +1,14 @@
 //! Memory that is about to be registered.
 
+use std::io;
 use std::ptr::{self, NonNull};
-use std::{fmt, io};
 
 use crate::error::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Host memory to register: fresh pages, a `Vec<u8>`, or someone else's.
+#[derive(Debug)]
 pub struct Memory {
     ptr: NonNull<u8>,
     len: usize,
@@ -15,6 +16,7 @@ pub struct Memory {
     owner: Owner,
 }
 
+#[derive(Debug)]
 enum Owner {
     /// A mapping of this many bytes.
     Mapping(usize),
@@ -39,10 +41,8 @@ impl Memory {
     pub fn huge(len: usize) -> Result<Self> {
         let mapped = Self::huge_len(len);
         Self::map(len, mapped, libc::MAP_HUGETLB | libc::MAP_HUGE_2MB).map_err(|error| {
-            Error::os(format_args!("allocate {len} bytes on huge pages"), error).note(format_args!(
-                "reserve {} more with `sysctl vm.nr_hugepages`",
-                mapped / HUGE_PAGE
-            ))
+            let fix = format!("reserve {} more with `sysctl vm.nr_hugepages`", mapped / HUGE_PAGE);
+            Error::os(format_args!("allocate {len} bytes on huge pages"), error).note(fix)
         })
     }
 
@@ -121,20 +121,11 @@ impl Drop for Memory {
         match self.owner {
             // SAFETY: `map` made this mapping, and nothing refers to it now.
             Owner::Mapping(mapped) => _ = unsafe { libc::munmap(ptr.cast(), mapped) },
+            // SAFETY: this is the box that `from` leaked.
             Owner::Heap => {
-                // SAFETY: this is the box that `from` leaked.
-                drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(ptr, self.len)) })
+                _ = unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(ptr, self.len)) }
             }
             Owner::Foreign => {}
         }
-    }
-}
-
-impl fmt::Debug for Memory {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Memory")
-            .field("ptr", &self.ptr)
-            .field("len", &self.len)
-            .finish_non_exhaustive()
     }
 }

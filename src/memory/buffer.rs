@@ -150,12 +150,8 @@ impl ProtectionDomain {
             return Ok(Vec::new());
         }
         let stride = capacity.next_multiple_of(64);
-        let registration = Registration::new(
-            self,
-            Memory::zeroed(stride.saturating_mul(count))?,
-            Access::empty(),
-            true,
-        )?;
+        let memory = Memory::zeroed(stride.saturating_mul(count))?;
+        let registration = Registration::new(self, memory, Access::empty(), true)?;
         Ok(BufferLayout::plain(capacity, stride).split(registration, self.id(), Weak::new()))
     }
 

@@ -93,12 +93,8 @@ impl ProtectionDomain {
     }
 
     pub(crate) fn defer_drop<T: Send + 'static>(&self, value: T) -> Deferred<T> {
-        Deferred {
-            value: Some(value),
-            was_borrowed: AtomicBool::new(false),
-            receives: Receives::default(),
-            pd: self.clone(),
-        }
+        let (was_borrowed, receives) = Default::default();
+        Deferred { value: Some(value), was_borrowed, receives, pd: self.clone() }
     }
 
     /// Notes a send queue, whose requests may borrow from now on.
@@ -123,15 +119,15 @@ impl ProtectionDomain {
     /// the domain when it was dropped, and for the receives into it. Until then its keys stay valid,
     /// for peers too.
     pub fn reclaim(&self) -> usize {
-        let is_returned = |(deferred, _): &mut PendingDrop| {
-            deferred.retain(|(queue, end)| {
+        let is_unused = |(waits, _): &mut PendingDrop| {
+            waits.retain(|(queue, end)| {
                 queue.upgrade().is_some_and(|queue| !queue.has_retired(*end))
             });
-            deferred.is_empty()
+            waits.is_empty()
         };
         // Deregistering under the lock is slow, but then 0 means that every key is gone.
         let pending = &mut lock(&self.0.deferred).pending;
-        pending.extract_if(.., is_returned).for_each(drop);
+        pending.extract_if(.., is_unused).for_each(drop);
         pending.len()
     }
 }
@@ -156,12 +152,11 @@ impl Receives {
     /// Notes that the receives of `queue` before `end` may write the region.
     pub(crate) fn note(&self, queue: &Arc<impl Progress + 'static>, end: u64) {
         let waits = &mut *lock(&self.0);
-        match waits
-            .binary_search_by_key(&Arc::as_ptr(queue).addr(), |(known, _)| known.as_ptr().addr())
-        {
-            Ok(place) => waits[place].1 = end,
-            Err(place) => {
-                waits.insert(place, (Arc::downgrade(queue) as _, end));
+        let address = Arc::as_ptr(queue).addr();
+        match waits.binary_search_by_key(&address, |(known, _)| known.as_ptr().addr()) {
+            Ok(index) => waits[index].1 = end,
+            Err(index) => {
+                waits.insert(index, (Arc::downgrade(queue) as _, end));
                 waits.retain(|(known, _)| known.strong_count() > 0);
             }
         }

@@ -95,10 +95,9 @@ impl Registration {
         access: Access,
         writable: bool,
     ) -> Result<Self, RegisterError> {
-        // SAFETY: the result owns the memory, and frees it only after the key.
-        match unsafe {
-            Self::raw(pd, memory.ptr().as_ptr(), memory.len(), memory.iova(), access, writable)
-        } {
+        let (addr, len, iova) = (memory.ptr().as_ptr(), memory.len(), memory.iova());
+        // SAFETY: the result owns the memory, and frees it only after deregistering it.
+        match unsafe { Self::raw(pd, addr, len, iova, access, writable) } {
             Ok(mut registration) => {
                 registration.memory = Some(memory);
                 Ok(registration)
@@ -142,12 +141,8 @@ impl Registration {
                 "cannot register 0 bytes: an empty message needs no memory",
             ));
         }
-        at_most(
-            "the region's length",
-            len as u64,
-            info.max_region.min(u64::MAX - iova),
-            &info.name,
-        )?;
+        let max_len = info.max_region.min(u64::MAX - iova);
+        at_most("the region's length", len as u64, max_len, &info.name)?;
         pd.reclaim();
         let local = if writable { IBV_ACCESS_LOCAL_WRITE } else { 0 };
         let mut mr = register(access.bits() | local);
@@ -172,17 +167,9 @@ impl Registration {
     /// Memory under a made-up key, for queues that no device reads.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn unregistered(memory: Memory, lkey: u32) -> Self {
-        let (iova, len) = (memory.iova(), memory.len());
-        Self {
-            mr: None,
-            memory: Some(memory),
-            iova,
-            len,
-            lkey,
-            rkey: lkey,
-            access: Access::empty(),
-            is_writable: true,
-        }
+        let (iova, len, access) = (memory.iova(), memory.len(), Access::empty());
+        let (mr, memory) = (None, Some(memory));
+        Self { mr, memory, iova, len, lkey, rkey: lkey, access, is_writable: true }
     }
 
     /// The first byte, or null if the CPU cannot reach the memory.

@@ -11,7 +11,7 @@ use crate::device::encoding::{Format, text_form};
 use crate::error::Result;
 use crate::hw::Segment;
 
-const FORMAT: Format = Format { noun: "region token", prefix: "mlx5-mr-", tag: b'M', version: 1 };
+const FORMAT: Format = Format { noun: "remote region", prefix: "mlx5-mr-", tag: b'M', version: 1 };
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -32,7 +32,7 @@ pub struct RemoteRegion {
     /// The length, which is negative past the end, so that one compare checks an offset and a size.
     room: i64,
     /// The second half of a remote-address segment, ready to store.
-    key: u64,
+    rkey_word: u64,
 }
 
 impl RemoteRegion {
@@ -43,7 +43,7 @@ impl RemoteRegion {
         Self {
             addr,
             room: signed(addr.saturating_add(len) - addr),
-            key: Be32::new(rkey).raw() as u64,
+            rkey_word: Be32::new(rkey).raw() as u64,
         }
     }
 
@@ -86,30 +86,29 @@ impl RemoteRegion {
     /// The remote key.
     #[inline]
     pub const fn rkey(&self) -> u32 {
-        Be32::from_raw(self.key as u32).get()
+        Be32::from_raw(self.rkey_word as u32).get()
     }
 
     /// The token as bytes, with a version and a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
-        FORMAT.encode(
-            Body { addr: self.addr.into(), len: self.len().into(), rkey: self.rkey().into() }
-                .as_bytes(),
-        )
+        let body =
+            Body { addr: self.addr.into(), len: self.len().into(), rkey: self.rkey().into() };
+        FORMAT.encode(body.as_bytes())
     }
 
     /// Reads what [`RemoteRegion::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let body: Body = zerocopy::transmute!(FORMAT.decode::<{ size_of::<Body>() }>(bytes)?);
-        let token = Self::new(body.addr.get(), body.len.get(), body.rkey.get());
-        if token.len() != body.len.get() {
+        let remote = Self::new(body.addr.get(), body.len.get(), body.rkey.get());
+        if remote.len() != body.len.get() {
             return Err(FORMAT.error("is invalid: it runs past the end of the address space"));
         }
-        Ok(token)
+        Ok(remote)
     }
 
     #[inline(always)]
     pub(crate) fn segment(&self) -> Segment {
-        zerocopy::transmute!([self.addr.to_be(), self.key])
+        zerocopy::transmute!([self.addr.to_be(), self.rkey_word])
     }
 
     /// The length, which is negative past the end.
@@ -121,19 +120,14 @@ impl RemoteRegion {
 
 impl fmt::Debug for RemoteRegion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "RemoteRegion {{ addr: {:#x}, len: {}, rkey: {:#x} }}",
-            self.addr,
-            self.len(),
-            self.rkey()
-        )
+        let (addr, len, rkey) = (self.addr, self.len(), self.rkey());
+        write!(f, "RemoteRegion {{ addr: {addr:#x}, len: {len}, rkey: {rkey:#x} }}")
     }
 }
 
 impl PartialEq for RemoteRegion {
     fn eq(&self, other: &Self) -> bool {
-        (self.addr, self.len(), self.key) == (other.addr, other.len(), other.key)
+        (self.addr, self.len(), self.rkey_word) == (other.addr, other.len(), other.rkey_word)
     }
 }
 
@@ -141,7 +135,7 @@ impl Eq for RemoteRegion {}
 
 impl Hash for RemoteRegion {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.addr, self.len(), self.key).hash(state);
+        (self.addr, self.len(), self.rkey_word).hash(state);
     }
 }
 
@@ -150,4 +144,4 @@ const fn signed(len: u64) -> i64 {
     if len > i64::MAX as u64 { i64::MAX } else { len as i64 }
 }
 
-text_form!(RemoteRegion, FORMAT, "a region token");
+text_form!(RemoteRegion, FORMAT, "a remote region");

@@ -17,14 +17,14 @@ impl Device {
     pub fn require(&self, feature: Feature) -> Result<()> {
         self.probe(feature)?;
         match feature {
-            Feature::Dc => self.try_transport::<Dc>(),
+            Feature::Dc => self.probe_transport::<Dc>(),
             Feature::Ethernet
             | Feature::ChecksumOffload
             | Feature::Tso
-            | Feature::MultiPacketSend => self.try_transport::<Ethernet>(),
+            | Feature::MultiPacketSend => self.probe_transport::<Ethernet>(),
             Feature::Windows => self.protection_domain()?.window().map(drop),
             Feature::Timestamps => self.cq_builder().timestamps().build(1).map(drop),
-            Feature::CrossChannel => cross_channel::try_rights(self),
+            Feature::CrossChannel => cross_channel::probe(self),
             Feature::MaskedAtomics
             | Feature::IndirectKeys
             | Feature::CqeCompression
@@ -32,7 +32,7 @@ impl Device {
         }
     }
 
-    fn try_transport<T: Transport>(&self) -> Result<()> {
+    fn probe_transport<T: Transport>(&self) -> Result<()> {
         let smallest = self.protection_domain()?.qp::<T>(self.completion_queue(1)?);
         smallest.send_depth(1).recv_depth(0).max_inline(0).blueflame(false).build().map(drop)
     }
@@ -44,7 +44,7 @@ impl Device {
 
     /// Whether it has QPs of this transport. It needs an active port to find out.
     pub fn has_transport<T: Transport>(&self) -> Result<bool> {
-        match self.try_transport::<T>() {
+        match self.probe_transport::<T>() {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
             result => result.map(|()| true),
         }

@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
-use super::endpoint;
 use super::endpoint::Endpoint;
 use crate::error::{Error, ErrorKind, Result};
 use crate::qp::{QueuePair, Rc};
@@ -21,13 +20,12 @@ use crate::util::Deadline;
 pub struct Connection {
     end: Endpoint,
     qpn: u32,
-    private_data: Vec<u8>,
     is_closed: bool,
 }
 
 impl Connection {
-    pub(super) fn new<R>(end: Endpoint, qp: &QueuePair<Rc, R>, private_data: Vec<u8>) -> Self {
-        Self { end, qpn: qp.qpn(), private_data, is_closed: false }
+    pub(super) fn new<R>(end: Endpoint, qp: &QueuePair<Rc, R>) -> Self {
+        Self { end, qpn: qp.qpn(), is_closed: false }
     }
 
     /// This end's address.
@@ -42,7 +40,7 @@ impl Connection {
 
     /// What the peer sent with its request or its acceptance, padded with zeros.
     pub fn private_data(&self) -> &[u8] {
-        &self.private_data
+        &self.end.private_data
     }
 
     /// Waits up to `timeout` for the connection to end, and gives whether it has. It ends when the
@@ -51,12 +49,10 @@ impl Connection {
     /// The QP is left as it is. [`disconnect`](Self::disconnect) or drop it, to get its buffers back.
     pub fn wait_closed(&mut self, timeout: Duration) -> Result<bool> {
         let deadline = Deadline::after(timeout);
+        let failed = |error| Error::os("watch a connection", error);
         while !self.is_closed {
-            let event = endpoint::next_event(&mut self.end.id, deadline);
-            match event.map_err(|error| Error::os("watch a connection", error))? {
-                Some(event) => self.observe(&event),
-                None => break,
-            }
+            let Some(event) = self.end.id.next_event(deadline).map_err(failed)? else { break };
+            self.observe(&event);
         }
         Ok(self.is_closed)
     }
@@ -66,15 +62,12 @@ impl Connection {
     ///
     /// This end is closed even if the time runs out.
     pub fn disconnect<R>(mut self, qp: &mut QueuePair<Rc, R>, timeout: Duration) -> Result<()> {
-        let Endpoint { device, peer, .. } = &self.end;
-        if (qp.qpn(), &qp.device().info().name) != (self.qpn, device) {
+        let (device, peer, qpn, given) = (&self.end.device, self.end.peer, self.qpn, qp.qpn());
+        if (given, &qp.device().info().name) != (qpn, device) {
             return Err(Error::invalid(format!(
-                "QP {:#x} was left running: the connection to {peer} is that of QP {:#x} on {device}",
-                qp.qpn(),
-                self.qpn
+                "QP {given:#x} was left running: the connection to {peer} is that of QP {qpn:#x} on {device}"
             )));
         }
-        let peer = *peer;
         qp.abort()?;
         if !self.wait_closed(Duration::ZERO)? {
             let asked = self.end.id.disconnect();

@@ -3,8 +3,9 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::endpoint::{Endpoint, NEEDS_RDMA_ADDRESS};
-use super::{Connection, MAX_CONNECT_DATA, endpoint};
+use super::MAX_CONNECT_DATA;
+use super::connection::Connection;
+use super::endpoint::{self, Endpoint, NEEDS_RDMA_ADDRESS};
 use crate::device::Route;
 use crate::error::{Error, Result};
 use crate::qp::{QueuePair, Rc};
@@ -33,7 +34,7 @@ impl Connector {
         id.resolve_addr(local, peer, timeout)
             .map_err(|error| Error::os(&action, error).note(NEEDS_RDMA_ADDRESS))?;
         endpoint::expect(&mut id, &[RDMA_CM_EVENT_ADDR_RESOLVED], deadline, &action)?;
-        Endpoint::new(id, &action).map(Self)
+        Endpoint::new(id, Vec::new(), &action).map(Self)
     }
 
     /// The name of the device that the QP must be on.
@@ -75,9 +76,8 @@ impl Connector {
             endpoint::expect(&mut end.id, &[RDMA_CM_EVENT_CONNECT_RESPONSE], deadline, &action)?;
 
         end.connect_qp(qp, &action)?;
-        match end.id.establish() {
-            Ok(()) => Ok(Connection::new(end, qp, reply.private_data)),
-            Err(error) => Err(endpoint::abandon(qp, endpoint::withdrawn(&action, error))),
-        }
+        let established = end.id.establish().map_err(|error| endpoint::reply_error(&action, error));
+        established.map_err(|error| endpoint::abort_qp(qp, error))?;
+        Ok(Connection::new(Endpoint { private_data: reply.private_data, ..end }, qp))
     }
 }

@@ -1,22 +1,23 @@
 //! The passive side.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
-use super::endpoint::{Endpoint, NEEDS_RDMA_ADDRESS};
-use super::{Connection, MAX_ACCEPT_DATA, MAX_REJECT_DATA, endpoint};
+use super::connection::Connection;
+use super::endpoint::{self, Endpoint, NEEDS_RDMA_ADDRESS};
+use super::{MAX_ACCEPT_DATA, MAX_REJECT_DATA};
 use crate::device::Route;
 use crate::error::{Error, Result};
 use crate::qp::{QueuePair, Rc};
+use crate::sys::CmId;
 use crate::sys::rdma_cma::*;
-use crate::sys::{CmEvent, CmId};
 use crate::util::Deadline;
 
 /// Takes connect requests at an address. Its descriptor is readable when one may be waiting.
 ///
 /// The requests and connections that it has given outlive it.
+#[derive(Debug)]
 pub struct Listener {
     id: CmId,
     local: SocketAddr,
@@ -47,19 +48,15 @@ impl Listener {
     pub fn next_request(&mut self, timeout: Duration) -> Result<Option<Incoming>> {
         const ACTION: &str = "take a connect request";
         let deadline = Deadline::after(timeout);
-        loop {
-            let event = endpoint::next_event(&mut self.id, deadline);
-            match event.map_err(|error| Error::os(ACTION, error))? {
-                None => return Ok(None),
-                Some(CmEvent { request: Some(id), private_data, .. }) => {
-                    return Ok(Some(Incoming { end: Endpoint::new(id, ACTION)?, private_data }));
-                }
-                Some(CmEvent { kind: RDMA_CM_EVENT_DEVICE_REMOVAL, .. }) => {
-                    return Err(endpoint::removed(ACTION));
-                }
-                Some(_) => {}
+        let failed = |error| Error::os(ACTION, error);
+        while let Some(event) = self.id.next_event(deadline).map_err(failed)? {
+            if let Some(id) = event.request {
+                return Ok(Some(Incoming(Endpoint::new(id, event.private_data, ACTION)?)));
+            } else if event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
+                return Err(endpoint::removed(ACTION));
             }
         }
+        Ok(None)
     }
 }
 
@@ -75,38 +72,29 @@ impl AsRawFd for Listener {
     }
 }
 
-impl fmt::Debug for Listener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Listener").field(&self.local).finish()
-    }
-}
-
 /// A peer's request to connect. Dropping it rejects it, and so does an error in answering it.
 #[derive(Debug)]
-pub struct Incoming {
-    end: Endpoint,
-    private_data: Vec<u8>,
-}
+pub struct Incoming(Endpoint);
 
 impl Incoming {
     /// The name of the device that the QP must be on.
     pub fn device(&self) -> &str {
-        &self.end.device
+        &self.0.device
     }
 
     /// A route from the port that the QP must be on.
     pub fn route(&self) -> Route {
-        Route::new().port(self.end.port)
+        Route::new().port(self.0.port)
     }
 
     /// The address that the peer gave as its own.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.end.peer
+        self.0.peer
     }
 
     /// What the peer sent with its request, padded with zeros.
     pub fn private_data(&self) -> &[u8] {
-        &self.private_data
+        &self.0.private_data
     }
 
     /// Connects `qp`, shows the peer up to [`MAX_ACCEPT_DATA`] bytes, and waits for it to confirm.
@@ -119,19 +107,19 @@ impl Incoming {
         private_data: &[u8],
         timeout: Duration,
     ) -> Result<Connection> {
-        let (deadline, mut end) = (Deadline::after(timeout), self.end);
+        let (deadline, mut end) = (Deadline::after(timeout), self.0);
         endpoint::check_private_data(private_data, MAX_ACCEPT_DATA, "an acceptance")?;
         end.check_qp(qp)?;
         let action = format!("accept {}", end.peer);
 
-        let terms = end.connect_qp(qp, &action)?;
+        let param = end.connect_qp(qp, &action)?;
         // If its confirmation is lost, a peer that is brief can have come and gone without one.
         let kinds = [RDMA_CM_EVENT_ESTABLISHED, RDMA_CM_EVENT_DISCONNECTED];
-        let event = (end.id.accept(terms, private_data))
-            .map_err(|error| endpoint::withdrawn(&action, error))
+        let event = (end.id.accept(param, private_data))
+            .map_err(|error| endpoint::reply_error(&action, error))
             .and_then(|()| endpoint::expect(&mut end.id, &kinds, deadline, &action))
-            .map_err(|error| endpoint::abandon(qp, error))?;
-        let mut connection = Connection::new(end, qp, self.private_data);
+            .map_err(|error| endpoint::abort_qp(qp, error))?;
+        let mut connection = Connection::new(end, qp);
         connection.observe(&event);
         Ok(connection)
     }
@@ -139,7 +127,7 @@ impl Incoming {
     /// Says no, with up to [`MAX_REJECT_DATA`] bytes.
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         endpoint::check_private_data(private_data, MAX_REJECT_DATA, "a rejection")?;
-        let action = format!("reject {}", self.end.peer);
-        self.end.id.reject(private_data).map_err(|error| endpoint::withdrawn(&action, error))
+        let action = format!("reject {}", self.0.peer);
+        self.0.id.reject(private_data).map_err(|error| endpoint::reply_error(&action, error))
     }
 }

@@ -1,19 +1,20 @@
 //! An endpoint of the connection manager. It never holds a QP: we move ours through its states.
 
 use std::ffi::{c_int, c_uint};
-use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use socket2::SockAddr;
 
-use super::handle::{Handle, check, clear_errno};
+use super::handle::{Handle, check, non_null};
 use super::rdma_cma::*;
 use super::verbs::ibv_qp_attr;
 use super::{Context, Verbs, os};
+use crate::util::Deadline;
 
 /// A non-blocking event channel.
 struct EventChannel {
@@ -28,10 +29,9 @@ unsafe impl Sync for EventChannel {}
 
 impl EventChannel {
     fn new(library: &'static RdmaCm) -> io::Result<Arc<Self>> {
-        clear_errno();
         // SAFETY: it has no precondition.
-        let raw = NonNull::new(unsafe { (library.rdma_create_event_channel)() });
-        let channel = Self { raw: raw.ok_or_else(io::Error::last_os_error)?, library };
+        let raw = non_null(|| unsafe { (library.rdma_create_event_channel)() })?;
+        let channel = Self { raw, library };
         os::set_nonblocking(channel.fd()).map(|()| Arc::new(channel))
     }
 
@@ -71,7 +71,7 @@ impl CmId {
         // SAFETY: the channel is live, and the result keeps it so.
         unsafe {
             check((library.rdma_create_id)(raw, &mut id, context, RDMA_PS_TCP))?;
-            Ok(Self { handle: Handle::own(id, library.rdma_destroy_id)?, channel })
+            Ok(Self { handle: Handle::create(library.rdma_destroy_id, || id)?, channel })
         }
     }
 
@@ -144,22 +144,22 @@ impl CmId {
         check(unsafe { (library.rdma_init_qp_attr)(id, &mut attr, &mut 0) }).map(|()| attr)
     }
 
-    pub(crate) fn connect(&mut self, terms: rdma_conn_param, data: &[u8]) -> io::Result<()> {
-        let ((library, id), mut terms) = (self.parts(), carrying(terms, data)?);
+    pub(crate) fn connect(&mut self, param: rdma_conn_param, data: &[u8]) -> io::Result<()> {
+        let ((library, id), mut param) = (self.parts(), with_private_data(param, data)?);
         // SAFETY: the id and the data are live.
-        check(unsafe { (library.rdma_connect)(id, &mut terms) })
+        check(unsafe { (library.rdma_connect)(id, &mut param) })
     }
 
-    pub(crate) fn accept(&mut self, terms: rdma_conn_param, data: &[u8]) -> io::Result<()> {
-        let ((library, id), mut terms) = (self.parts(), carrying(terms, data)?);
+    pub(crate) fn accept(&mut self, param: rdma_conn_param, data: &[u8]) -> io::Result<()> {
+        let ((library, id), mut param) = (self.parts(), with_private_data(param, data)?);
         // SAFETY: the id and the data are live.
-        check(unsafe { (library.rdma_accept)(id, &mut terms) })
+        check(unsafe { (library.rdma_accept)(id, &mut param) })
     }
 
     pub(crate) fn reject(&mut self, data: &[u8]) -> io::Result<()> {
-        let ((library, id), terms) = (self.parts(), carrying(rdma_conn_param::default(), data)?);
+        let ((library, id), param) = (self.parts(), with_private_data(Default::default(), data)?);
         // SAFETY: the id and the data are live.
-        check(unsafe { (library.rdma_reject)(id, terms.private_data, terms.private_data_len) })
+        check(unsafe { (library.rdma_reject)(id, param.private_data, param.private_data_len) })
     }
 
     pub(crate) fn establish(&mut self) -> io::Result<()> {
@@ -175,13 +175,14 @@ impl CmId {
         check(unsafe { (library.rdma_disconnect)(id) })
     }
 
-    /// Takes an event if there is one. A request that cannot get a channel is rejected.
-    pub(crate) fn next_event(&mut self) -> io::Result<Option<CmEvent>> {
-        let (library, mut raw) = (self.channel.library, ptr::null_mut());
+    /// Waits until `deadline` for an event. A connect request that cannot get a channel is rejected.
+    pub(crate) fn next_event(&mut self, deadline: Deadline) -> io::Result<Option<CmEvent>> {
+        let (library, channel) = (self.channel.library, self.channel.raw.as_ptr());
+        let mut raw = ptr::null_mut();
         // SAFETY: the channel is live and `raw` is writable.
-        let read = unsafe { (library.rdma_get_cm_event)(self.channel.raw.as_ptr(), &mut raw) };
-        if !os::ready(check(read))? {
-            return Ok(None);
+        while !os::ready(check(unsafe { (library.rdma_get_cm_event)(channel, &mut raw) }))? {
+            let Some(left) = deadline.left() else { return Ok(None) };
+            os::sleep_on(self.as_fd(), left)?;
         }
         // SAFETY: the event and its private data are live until it is acknowledged.
         let (event, private_data) = unsafe {
@@ -194,15 +195,15 @@ impl CmId {
         };
         let request = (event.event == RDMA_CM_EVENT_CONNECT_REQUEST).then(|| {
             // SAFETY: a request's id is new, and ours to destroy.
-            let handle = unsafe { Handle::own(event.id, library.rdma_destroy_id) }?;
-            Self { handle, channel: self.channel.clone() }.alone()
+            let handle = unsafe { Handle::create(library.rdma_destroy_id, || event.id) }?;
+            Self { handle, channel: self.channel.clone() }.migrate()
         });
         let (kind, status) = (event.event, event.status);
         Ok(Some(CmEvent { kind, status, private_data, request: request.transpose()? }))
     }
 
     /// Moves it from its listener's channel to one of its own.
-    fn alone(mut self) -> io::Result<Self> {
+    fn migrate(mut self) -> io::Result<Self> {
         let (library, id) = self.parts();
         let channel = EventChannel::new(library)?;
         // SAFETY: both are live, and the id keeps its new channel so.
@@ -218,14 +219,20 @@ impl AsFd for CmId {
     }
 }
 
+impl fmt::Debug for CmId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.handle.as_ptr().fmt(f)
+    }
+}
+
 /// The kernel refuses 0.
 fn milliseconds(timeout: Duration) -> c_int {
     c_int::try_from(timeout.as_millis()).unwrap_or(c_int::MAX).max(1)
 }
 
-fn carrying(terms: rdma_conn_param, data: &[u8]) -> io::Result<rdma_conn_param> {
+fn with_private_data(param: rdma_conn_param, data: &[u8]) -> io::Result<rdma_conn_param> {
     let private_data_len = data.len().try_into().map_err(io::Error::other)?;
-    Ok(rdma_conn_param { private_data: data.as_ptr().cast(), private_data_len, ..terms })
+    Ok(rdma_conn_param { private_data: data.as_ptr().cast(), private_data_len, ..param })
 }
 
 fn socket_addr(raw: libc::sockaddr_storage) -> io::Result<SocketAddr> {

@@ -6,7 +6,9 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use super::handle::{Handle, check, clear_errno};
+use zerocopy::IntoBytes;
+
+use super::handle::{Handle, check, non_null};
 use super::library::CompatPortAttr;
 use super::mlx5dv::*;
 use super::verbs::*;
@@ -22,8 +24,7 @@ impl DeviceList {
     pub(crate) fn new(verbs: &'static Verbs) -> io::Result<Self> {
         let mut len = 0;
         // SAFETY: `len` is writable.
-        let list = unsafe { (verbs.ibv_get_device_list)(&mut len) };
-        let list = NonNull::new(list).ok_or_else(io::Error::last_os_error)?;
+        let list = non_null(|| unsafe { (verbs.ibv_get_device_list)(&mut len) })?;
         Ok(Self { verbs, list, len: len.try_into().unwrap_or(0) })
     }
 
@@ -39,10 +40,9 @@ impl DeviceList {
 
     pub(crate) fn open(&self, index: usize) -> io::Result<Context> {
         let (verbs, device) = (self.verbs, self.devices()[index]);
-        clear_errno();
         // SAFETY: the device is alive, and a context keeps it so after the list is freed.
         let handle =
-            unsafe { Handle::own((verbs.ibv_open_device)(device), verbs.ibv_close_device) }?;
+            unsafe { Handle::create(verbs.ibv_close_device, || (verbs.ibv_open_device)(device)) }?;
         Ok(Context { handle, verbs })
     }
 }
@@ -55,9 +55,8 @@ impl Drop for DeviceList {
 }
 
 fn text(chars: &[c_char]) -> String {
-    let bytes: Vec<u8> =
-        chars.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&byte| byte != 0).collect();
-    String::from_utf8_lossy(&bytes).into_owned()
+    let bytes = chars.as_bytes().split(|&byte| byte == 0).next().unwrap_or_default();
+    String::from_utf8_lossy(bytes).into_owned()
 }
 
 /// An asynchronous event, already acknowledged.
@@ -160,14 +159,10 @@ impl Context {
 
     /// The provider's data-path calls, which have no symbols.
     pub(crate) fn operations(&self) -> Operations {
-        let context = self.as_ptr();
         // SAFETY: the context is open, and these fields do not change.
         unsafe {
-            Operations {
-                post_send: (*context).post_send,
-                post_recv: (*context).post_recv,
-                post_srq_recv: (*context).post_srq_recv,
-            }
+            let ibv_context { post_send, post_recv, post_srq_recv, .. } = *self.as_ptr();
+            Operations { post_send, post_recv, post_srq_recv }
         }
     }
 
@@ -192,9 +187,8 @@ impl Context {
     pub(crate) fn next_event(&self) -> io::Result<Option<RawEvent>> {
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open and `event` is writable.
-        if !os::ready(check(unsafe {
-            (self.verbs.ibv_get_async_event)(self.as_ptr(), &mut event)
-        }))? {
+        let result = unsafe { (self.verbs.ibv_get_async_event)(self.as_ptr(), &mut event) };
+        if !os::ready(check(result))? {
             return Ok(None);
         }
         let (kind, element) = (event.event_type, event.element);
@@ -202,13 +196,10 @@ impl Context {
             kind,
             IBV_EVENT_QP_FATAL..=IBV_EVENT_PATH_MIG_ERR | IBV_EVENT_QP_LAST_WQE_REACHED
         );
+        let qp = ptr::with_exposed_provenance::<ibv_qp>(element);
         // SAFETY: destroying a QP waits for the acknowledgement, so the QP is alive until then.
         unsafe {
-            let qpn = if about_qp {
-                (*ptr::with_exposed_provenance::<ibv_qp>(element)).qp_num
-            } else {
-                0
-            };
+            let qpn = if about_qp { (*qp).qp_num } else { 0 };
             (self.verbs.ibv_ack_async_event)(&mut event);
             Ok(Some(RawEvent { kind, element, qpn }))
         }
@@ -231,14 +222,10 @@ pub(crate) struct Channel {
 
 impl Channel {
     pub(crate) fn new(context: Arc<Context>) -> io::Result<Self> {
-        let verbs = context.verbs;
+        let (create, destroy) =
+            (context.verbs.ibv_create_comp_channel, context.verbs.ibv_destroy_comp_channel);
         // SAFETY: the context is open, and the channel keeps it so.
-        let handle = unsafe {
-            Handle::own(
-                (verbs.ibv_create_comp_channel)(context.as_ptr()),
-                verbs.ibv_destroy_comp_channel,
-            )
-        }?;
+        let handle = unsafe { Handle::create(destroy, || create(context.as_ptr())) }?;
         Ok(Self { handle, context })
     }
 
@@ -261,12 +248,11 @@ impl Channel {
     /// Takes and acknowledges an event, and gives the address of its CQ. The descriptor must have
     /// been made non-blocking.
     pub(crate) fn next_event(&self) -> io::Result<Option<usize>> {
-        let (verbs, mut cq, mut cq_context) =
-            (self.context.verbs, ptr::null_mut(), ptr::null_mut());
+        let (verbs, mut cq) = (self.context.verbs, ptr::null_mut());
         // SAFETY: the channel is live and both results are writable.
-        if !os::ready(check(unsafe {
-            (verbs.ibv_get_cq_event)(self.as_ptr(), &mut cq, &mut cq_context)
-        }))? {
+        let result =
+            unsafe { (verbs.ibv_get_cq_event)(self.as_ptr(), &mut cq, &mut ptr::null_mut()) };
+        if !os::ready(check(result))? {
             return Ok(None);
         }
         // SAFETY: destroying a CQ waits for this acknowledgement, so the CQ is alive.

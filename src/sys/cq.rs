@@ -6,26 +6,17 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::context::export;
-use super::handle::{Handle, check, clear_errno, unsupported};
+use super::handle::{Handle, check, unsupported};
 use super::mlx5dv::*;
 use super::verbs::*;
 use super::{Channel, Context, Mlx5};
 
 /// The time that a provider's extended CQ gives with each completion.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u64)]
 pub(crate) enum Timestamps {
-    WallClock,
-    Cycles,
-}
-
-impl Timestamps {
-    fn wc_flags(self) -> u64 {
-        IBV_WC_STANDARD_FLAGS
-            | match self {
-                Self::WallClock => IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
-                Self::Cycles => IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
-            }
-    }
+    WallClock = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
+    Cycles = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
 }
 
 /// Which call makes a CQ.
@@ -63,41 +54,38 @@ impl Cq {
             channel: channel.as_ref().map_or(ptr::null_mut(), |channel| channel.as_ptr()),
             ..Default::default()
         };
-        clear_errno();
-        // SAFETY: the context and the channel are live, and the CQ keeps them so. An `ibv_cq_ex`
-        // starts with an `ibv_cq`.
-        let handle = unsafe {
-            let cq = match kind {
-                CqKind::Plain => (verbs.ibv_create_cq)(
-                    raw,
-                    entries.cast_signed(),
-                    ptr::null_mut(),
-                    attr.channel,
-                    0,
-                ),
-                CqKind::Timestamped(stamps) => {
-                    let create = context.extension().and_then(|extension| extension.create_cq_ex);
-                    attr.wc_flags = stamps.wc_flags();
-                    create.ok_or_else(unsupported)?(raw, &mut attr).cast()
+        let (destroy, mut stamps) = (verbs.ibv_destroy_cq, None);
+        let handle = match kind {
+            CqKind::Plain => {
+                let (create, cqe) = (verbs.ibv_create_cq, entries.cast_signed());
+                // SAFETY: the context and the channel are live, and the CQ keeps them so.
+                unsafe {
+                    Handle::create(destroy, || create(raw, cqe, ptr::null_mut(), attr.channel, 0))
                 }
-                CqKind::Mlx5 { mlx5, cqe_size, compressed, cycles } => {
-                    let mut dv = mlx5dv_cq_init_attr::default();
-                    if let Some(cqe_size) = cqe_size {
-                        (dv.comp_mask, dv.cqe_size) = (MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE, cqe_size);
-                    }
-                    if compressed {
-                        dv.comp_mask |= MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE;
-                        dv.cqe_comp_res_format = MLX5DV_CQE_RES_FORMAT_HASH;
-                    }
-                    if cycles {
-                        attr.wc_flags = Timestamps::Cycles.wc_flags();
-                    }
-                    (mlx5.mlx5dv_create_cq)(raw, &mut attr, &mut dv).cast()
+            }
+            CqKind::Timestamped(clock) => {
+                let create = context.extension().and_then(|extension| extension.create_cq_ex);
+                let create = create.ok_or_else(unsupported)?;
+                (stamps, attr.wc_flags) = (Some(clock), IBV_WC_STANDARD_FLAGS | clock as u64);
+                // SAFETY: as above, and an `ibv_cq_ex` starts with an `ibv_cq`.
+                unsafe { Handle::create(destroy, || create(raw, &mut attr).cast()) }
+            }
+            CqKind::Mlx5 { mlx5, cqe_size, compressed, cycles } => {
+                let (create, mut dv) = (mlx5.mlx5dv_create_cq, mlx5dv_cq_init_attr::default());
+                if let Some(cqe_size) = cqe_size {
+                    (dv.comp_mask, dv.cqe_size) = (MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE, cqe_size);
                 }
-            };
-            Handle::own(cq, verbs.ibv_destroy_cq)
+                if compressed {
+                    dv.comp_mask |= MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE;
+                    dv.cqe_comp_res_format = MLX5DV_CQE_RES_FORMAT_HASH;
+                }
+                if cycles {
+                    attr.wc_flags = IBV_WC_STANDARD_FLAGS | Timestamps::Cycles as u64;
+                }
+                // SAFETY: as above.
+                unsafe { Handle::create(destroy, || create(raw, &mut attr, &mut dv).cast()) }
+            }
         }?;
-        let stamps = if let CqKind::Timestamped(stamps) = kind { Some(stamps) } else { None };
         Ok(Self { handle, stamps, _channel: channel, context })
     }
 
@@ -164,11 +152,8 @@ impl Cq {
         unsafe {
             let (start, next, end) = ((*cq).start_poll?, (*cq).next_poll?, (*cq).end_poll?);
             for (completion, time) in completions.iter_mut().zip(times) {
-                match if count == 0 {
-                    start(cq, &mut ibv_poll_cq_attr::default())
-                } else {
-                    next(cq)
-                } {
+                let result = if count == 0 { start(cq, &mut Default::default()) } else { next(cq) };
+                match result {
                     0 => (*completion, *time) = current(cq, stamps),
                     errno if errno == libc::ENOENT || count != 0 => break,
                     _ => return None,
@@ -185,12 +170,10 @@ impl Cq {
     /// `ibv_req_notify_cq`. Not for an exported CQ.
     pub(crate) fn request_event(&self, solicited_only: bool) -> io::Result<()> {
         // SAFETY: the CQ and its context are live.
-        let result = unsafe {
-            (*self.context.as_ptr())
-                .req_notify_cq
-                .map(|arm| arm(self.as_ptr(), solicited_only.into()))
-        };
-        check(result.unwrap_or(libc::EOPNOTSUPP))
+        unsafe {
+            let arm = (*self.context.as_ptr()).req_notify_cq.ok_or_else(unsupported)?;
+            check(arm(self.as_ptr(), solicited_only.into()))
+        }
     }
 }
 

@@ -64,7 +64,7 @@ macro_rules! c_constants {
 macro_rules! c_library {
     (
         $(#[$doc:meta])*
-        struct $library:ident {
+        struct $library:ident from $file:literal in $package:literal {
             $($version:literal fn $name:ident($($argument:ty),*) -> $result:ty;)+
         } optional {
             $($late_version:literal fn $late:ident($($late_argument:ty),*) -> $late_result:ty;)*
@@ -77,6 +77,13 @@ macro_rules! c_library {
         }
 
         impl $library {
+            /// Loads the library on the first call.
+            pub fn get() -> $crate::error::Result<&'static Self> {
+                static LOADED: OnceLock<Result<$library, String>> = OnceLock::new();
+                let loaded = LOADED.get_or_init(|| Self::bind(&Loaded::open($file)?));
+                loaded.as_ref().map_err(|why| missing($file, why, $package))
+            }
+
             fn bind(library: &Loaded) -> Result<Self, String> {
                 // SAFETY: each symbol has the declared type at that version. A test holds the
                 // types against the installed headers.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use mlx5_hwdefs::AddressVector;
 
 use super::context::export;
-use super::handle::{Handle, clear_errno, unsupported};
+use super::handle::{Handle, unsupported};
 use super::mlx5dv::*;
 use super::verbs::*;
 use super::{Context, Mlx5};
@@ -21,10 +21,9 @@ pub(crate) struct Pd {
 
 impl Pd {
     pub(crate) fn new(context: Arc<Context>) -> io::Result<Self> {
-        let verbs = context.verbs;
-        // SAFETY: the context is open, and the domain keeps it so.
-        let handle =
-            unsafe { Handle::own((verbs.ibv_alloc_pd)(context.as_ptr()), verbs.ibv_dealloc_pd) }?;
+        let (verbs, raw) = (context.verbs, context.as_ptr());
+        // SAFETY: the context is open, and the PD keeps it so.
+        let handle = unsafe { Handle::create(verbs.ibv_dealloc_pd, || (verbs.ibv_alloc_pd)(raw)) }?;
         Ok(Self { handle, context })
     }
 
@@ -34,10 +33,8 @@ impl Pd {
     /// `pd` must be a protection domain that outlives the result.
     pub(crate) unsafe fn adopt(context: Arc<Context>, pd: NonNull<ibv_pd>) -> Option<Self> {
         // SAFETY: passed on to the caller.
-        unsafe {
-            ((*pd.as_ptr()).context == context.as_ptr())
-                .then(|| Self { handle: Handle::adopt(pd), context })
-        }
+        let (handle, owner) = unsafe { (Handle::adopt(pd), (*pd.as_ptr()).context) };
+        (owner == context.as_ptr()).then(|| Self { handle, context })
     }
 
     pub(crate) fn as_ptr(&self) -> *mut ibv_pd {
@@ -55,32 +52,18 @@ pub(crate) struct ThreadDomain {
 
 impl ThreadDomain {
     pub(crate) fn new(pd: Arc<Pd>) -> io::Result<Self> {
-        let context = &pd.context;
-        let Some(&ContextExtension {
-            alloc_parent_domain: Some(alloc_parent),
-            alloc_td: Some(alloc_td),
-            dealloc_td: Some(dealloc_td),
-            ..
-        }) = context.extension()
-        else {
-            return Err(unsupported());
-        };
+        let (context, dealloc_pd) = (pd.context.as_ptr(), pd.context.verbs.ibv_dealloc_pd);
+        let calls = pd.context.extension().and_then(|extension| {
+            Some((extension.alloc_td?, extension.dealloc_td?, extension.alloc_parent_domain?))
+        });
+        let (alloc_td, dealloc_td, alloc_parent) = calls.ok_or_else(unsupported)?;
         // SAFETY: the context and the PD are live, and the result keeps them so. The parent domain
-        // is declared first, so it goes before the thread domain.
+        // is declared first, so it is dropped before the thread domain.
         unsafe {
-            let td = Handle::own(
-                alloc_td(context.as_ptr(), &mut ibv_td_init_attr::default()),
-                dealloc_td,
-            )?;
-            let mut attr = ibv_parent_domain_init_attr {
-                pd: pd.as_ptr(),
-                td: td.as_ptr(),
-                ..Default::default()
-            };
-            let parent = Handle::own(
-                alloc_parent(context.as_ptr(), &mut attr),
-                context.verbs.ibv_dealloc_pd,
-            )?;
+            let td = Handle::create(dealloc_td, || alloc_td(context, &mut Default::default()))?;
+            let mut attr = ibv_parent_domain_init_attr::default();
+            (attr.pd, attr.td) = (pd.as_ptr(), td.as_ptr());
+            let parent = Handle::create(dealloc_pd, || alloc_parent(context, &mut attr))?;
             Ok(Self { parent, _td: td, _pd: pd })
         }
     }
@@ -108,16 +91,9 @@ impl Mr {
         iova: u64,
         access: c_uint,
     ) -> io::Result<Self> {
-        let verbs = pd.context.verbs;
-        clear_errno();
+        let register = pd.context.verbs.ibv_reg_mr_iova2;
         // SAFETY: the PD is live, and the caller vouches for the range.
-        let handle = unsafe {
-            Handle::own(
-                (verbs.ibv_reg_mr_iova2)(pd.as_ptr(), addr.cast(), len, iova, access),
-                verbs.ibv_dereg_mr,
-            )
-        }?;
-        Ok(Self::wrap(pd, handle))
+        unsafe { Self::create(pd, || register(pd.as_ptr(), addr.cast(), len, iova, access)) }
     }
 
     /// # Safety
@@ -130,22 +106,24 @@ impl Mr {
         iova: u64,
         access: c_uint,
     ) -> io::Result<Self> {
-        let verbs = pd.context.verbs;
-        let register = verbs.ibv_reg_dmabuf_mr.ok_or_else(unsupported)?;
-        clear_errno();
+        let register = pd.context.verbs.ibv_reg_dmabuf_mr.ok_or_else(unsupported)?;
+        let (fd, access) = (fd.as_raw_fd(), access.cast_signed());
         // SAFETY: the PD is live, and the kernel takes its own reference to the dma-buf.
-        let handle = unsafe {
-            let mr = register(pd.as_ptr(), offset, len, iova, fd.as_raw_fd(), access.cast_signed());
-            Handle::own(mr, verbs.ibv_dereg_mr)
-        }?;
-        Ok(Self::wrap(pd, handle))
+        unsafe { Self::create(pd, || register(pd.as_ptr(), offset, len, iova, fd, access)) }
+    }
+
+    /// # Safety
+    /// `register` must return null or a new MR of `pd`.
+    unsafe fn create(pd: &Arc<Pd>, register: impl FnOnce() -> *mut ibv_mr) -> io::Result<Self> {
+        // SAFETY: passed on to the caller.
+        Ok(Self::wrap(pd, unsafe { Handle::create(pd.context.verbs.ibv_dereg_mr, register) }?))
     }
 
     /// Offers a descriptor that is no dma-buf: only a device that takes them looks at it.
     pub(crate) fn takes_dmabuf(pd: &Arc<Pd>) -> bool {
         // SAFETY: the descriptor has no memory to give access to.
-        let trial = unsafe { Self::dmabuf(pd, pd.context.async_fd(), 0, 4096, 0, 0) };
-        !trial.is_err_and(|error| {
+        let probe = unsafe { Self::dmabuf(pd, pd.context.async_fd(), 0, 4096, 0, 0) };
+        !probe.is_err_and(|error| {
             matches!(error.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT))
         })
     }
@@ -187,12 +165,9 @@ pub(crate) struct Ah {
 
 impl Ah {
     pub(crate) fn new(pd: &Arc<Pd>, mut attr: ibv_ah_attr) -> io::Result<Self> {
-        let verbs = pd.context.verbs;
-        clear_errno();
-        // SAFETY: the PD is live, and the handle keeps it so.
-        let handle = unsafe {
-            Handle::own((verbs.ibv_create_ah)(pd.as_ptr(), &mut attr), verbs.ibv_destroy_ah)
-        }?;
+        let (create, destroy) = (pd.context.verbs.ibv_create_ah, pd.context.verbs.ibv_destroy_ah);
+        // SAFETY: the PD is live, and the AH keeps it so.
+        let handle = unsafe { Handle::create(destroy, || create(pd.as_ptr(), &mut attr)) }?;
         Ok(Self { handle, _pd: pd.clone() })
     }
 

@@ -6,10 +6,10 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use super::Qp;
-use super::handle::{Handle, clear_errno, unsupported};
+use super::handle::{Handle, unsupported};
 use super::verbs::*;
 
-/// What a rule matches, layer by layer.
+/// What a rule matches, layer by layer. [`Flow::new`] fills in the size of each specification.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct FlowSpecs {
     pub(crate) eth: Option<ibv_flow_spec_eth>,
@@ -18,7 +18,7 @@ pub(crate) struct FlowSpecs {
     pub(crate) ports: Option<ibv_flow_spec_tcp_udp>,
 }
 
-/// The attributes, and room for the specifications that follow them end to end.
+/// An `ibv_flow_attr`, and room for the specifications that follow it end to end.
 #[repr(C)]
 struct Attributes {
     attr: ibv_flow_attr,
@@ -26,13 +26,15 @@ struct Attributes {
 }
 
 impl Attributes {
-    fn push<S: Copy>(&mut self, spec: Option<S>) {
+    /// Appends `spec`, after `complete` has been given its size.
+    fn push<S: Copy>(&mut self, spec: Option<S>, complete: fn(S, u16) -> S) {
         let Some(spec) = spec else { return };
-        let start = usize::from(self.attr.size) - size_of::<ibv_flow_attr>();
-        let room = &mut self.specs[start..start + size_of::<S>()];
+        let (start, size) =
+            (usize::from(self.attr.size) - size_of::<ibv_flow_attr>(), size_of::<S>());
+        let room = &mut self.specs[start..start + size];
         // SAFETY: the slice has the size of one `S`.
-        unsafe { room.as_mut_ptr().cast::<S>().write_unaligned(spec) };
-        self.attr.size += size_of::<S>() as u16;
+        unsafe { room.as_mut_ptr().cast::<S>().write_unaligned(complete(spec, size as u16)) };
+        self.attr.size += size as u16;
         self.attr.num_of_specs += 1;
     }
 }
@@ -56,16 +58,14 @@ impl Flow {
             .ok_or_else(unsupported)?;
         let size = size_of::<ibv_flow_attr>() as u16;
         let attr = ibv_flow_attr { kind, size, priority, port, ..Default::default() };
-        let mut attributes =
-            Attributes { attr, specs: [MaybeUninit::new(0); size_of::<FlowSpecs>()] };
-        attributes.push(specs.eth);
-        attributes.push(specs.ipv4);
-        attributes.push(specs.ipv6);
-        attributes.push(specs.ports);
-        clear_errno();
+        let mut rule = Attributes { attr, specs: [MaybeUninit::new(0); size_of::<FlowSpecs>()] };
+        rule.push(specs.eth, |spec, size| ibv_flow_spec_eth { size, ..spec });
+        rule.push(specs.ipv4, |spec, size| ibv_flow_spec_ipv4 { size, ..spec });
+        rule.push(specs.ipv6, |spec, size| ibv_flow_spec_ipv6 { size, ..spec });
+        rule.push(specs.ports, |spec, size| ibv_flow_spec_tcp_udp { size, ..spec });
         // SAFETY: the QP is live, and the rule keeps it so.
         let handle =
-            unsafe { Handle::own(create(qp.as_ptr(), (&raw mut attributes).cast()), destroy) }?;
+            unsafe { Handle::create(destroy, || create(qp.as_ptr(), (&raw mut rule).cast())) }?;
         Ok(Self { _handle: handle, _qp: qp.clone() })
     }
 }

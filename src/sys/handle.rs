@@ -20,12 +20,15 @@ unsafe impl<T> Send for Handle<T> {}
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
-    /// Takes the result of a creating call, which is null with `errno` set on failure.
+    /// Owns the object that `create` returns. On failure `create` returns null, and may set `errno`.
     ///
     /// # Safety
-    /// `object` must be null, or valid until `destroy` is called on it.
-    pub(super) unsafe fn own(object: *mut T, destroy: Destroy<T>) -> io::Result<Self> {
-        let object = NonNull::new(object).ok_or_else(last_error)?;
+    /// The object must stay valid until `destroy` is called on it.
+    pub(super) unsafe fn create(
+        destroy: Destroy<T>,
+        create: impl FnOnce() -> *mut T,
+    ) -> io::Result<Self> {
+        let object = non_null(create)?;
         Ok(Self { object, destroy: Some(destroy), creator: std::process::id() })
     }
 
@@ -79,10 +82,11 @@ pub(super) fn check(result: c_int) -> io::Result<()> {
     }
 }
 
-/// Some provider paths fail without setting `errno`; call this before those.
-pub(super) fn clear_errno() {
+/// Makes a call that returns null on failure. Some providers then leave `errno` as it was.
+pub(super) fn non_null<T>(call: impl FnOnce() -> *mut T) -> io::Result<NonNull<T>> {
     // SAFETY: the pointer is this thread's `errno`.
     unsafe { *libc::__errno_location() = 0 };
+    NonNull::new(call()).ok_or_else(last_error)
 }
 
 pub(super) fn unsupported() -> io::Error {

@@ -8,7 +8,7 @@ use memoffset::{offset_of, span_of};
 
 use super::library::CompatPortAttr;
 use super::verbs::{AtomicTarget, BindMw, ContextExtension, RdmaTarget, UdTarget};
-use super::{Mlx5, Verbs, mlx5dv, verbs, verbs_ex};
+use super::{Mlx5, Verbs, mlx5dv, verbs};
 
 /// How C spells a type.
 pub(super) trait CType {
@@ -109,8 +109,6 @@ fn declarations_match_the_installed_headers() {
     let claims = [
         verbs::struct_claims(),
         verbs::constant_claims(),
-        verbs_ex::struct_claims(),
-        verbs_ex::constant_claims(),
         mlx5dv::struct_claims(),
         mlx5dv::constant_claims(),
         Verbs::claims(),

@@ -4,7 +4,7 @@ use std::io;
 use std::ptr;
 use std::sync::Arc;
 
-use super::handle::{Handle, clear_errno, unsupported};
+use super::handle::{Handle, unsupported};
 use super::mlx5dv::*;
 use super::verbs::*;
 use super::{Mlx5, Pd};
@@ -17,7 +17,7 @@ enum Object {
 pub(crate) struct KeyHandle {
     object: Object,
     /// The key as it was made. A bind changes a window's low byte.
-    pub(crate) first_key: u32,
+    pub(crate) initial_mkey: u32,
     _pd: Arc<Pd>,
 }
 
@@ -25,14 +25,13 @@ impl KeyHandle {
     /// Makes a window of type 2.
     pub(crate) fn window(pd: &Arc<Pd>) -> io::Result<Self> {
         let context = pd.context.as_ptr();
-        clear_errno();
         // SAFETY: the PD and its context are live, and the result keeps them so.
         unsafe {
             let (alloc, dealloc) =
                 (*context).alloc_mw.zip((*context).dealloc_mw).ok_or_else(unsupported)?;
-            let handle = Handle::own(alloc(pd.as_ptr(), IBV_MW_TYPE_2), dealloc)?;
-            let first_key = (*handle.as_ptr()).rkey;
-            Ok(Self { object: Object::Window(handle), first_key, _pd: pd.clone() })
+            let handle = Handle::create(dealloc, || alloc(pd.as_ptr(), IBV_MW_TYPE_2))?;
+            let initial_mkey = (*handle.as_ptr()).rkey;
+            Ok(Self { object: Object::Window(handle), initial_mkey, _pd: pd.clone() })
         }
     }
 
@@ -40,13 +39,12 @@ impl KeyHandle {
     pub(crate) fn indirect(mlx5: &Mlx5, pd: &Arc<Pd>, max_entries: u16) -> io::Result<Self> {
         let create_flags = MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT;
         let mut attr = mlx5dv_mkey_init_attr { pd: pd.as_ptr(), create_flags, max_entries };
-        clear_errno();
         // SAFETY: the PD is live, and the result keeps it so.
         unsafe {
             let handle =
-                Handle::own((mlx5.mlx5dv_create_mkey)(&mut attr), mlx5.mlx5dv_destroy_mkey)?;
-            let first_key = (*handle.as_ptr()).lkey;
-            Ok(Self { object: Object::Indirect(handle), first_key, _pd: pd.clone() })
+                Handle::create(mlx5.mlx5dv_destroy_mkey, || (mlx5.mlx5dv_create_mkey)(&mut attr))?;
+            let initial_mkey = (*handle.as_ptr()).lkey;
+            Ok(Self { object: Object::Indirect(handle), initial_mkey, _pd: pd.clone() })
         }
     }
 

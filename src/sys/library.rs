@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result};
 
 c_library! {
     /// libibverbs. The `IBVERBS_1.0` namesakes of the classic calls take older structs.
-    struct Verbs {
+    struct Verbs from "libibverbs" in "libibverbs1" {
         "IBVERBS_1.1" fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
         "IBVERBS_1.1" fn ibv_free_device_list(*mut *mut ibv_device) -> ();
         "IBVERBS_1.1" fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
@@ -49,7 +49,7 @@ c_library! {
 
 c_library! {
     /// libmlx5. `mlx5dv_init_obj` at `MLX5_1.0` gives a CQ's UAR behind one more pointer.
-    struct Mlx5 {
+    struct Mlx5 from "libmlx5" in "ibverbs-providers" {
         "MLX5_1.8" fn mlx5dv_is_supported(*mut ibv_device) -> bool;
         "MLX5_1.2" fn mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
         "MLX5_1.1" fn mlx5dv_create_cq(*mut ibv_context, *mut ibv_cq_init_attr_ex, *mut mlx5dv_cq_init_attr) -> *mut ibv_cq_ex;
@@ -67,12 +67,6 @@ c_library! {
 pub struct CompatPortAttr(pub(super) ibv_port_attr);
 
 impl Verbs {
-    pub fn get() -> Result<&'static Self> {
-        static VERBS: OnceLock<Result<Verbs, String>> = OnceLock::new();
-        let loaded = VERBS.get_or_init(|| Self::bind(&Loaded::open(c"libibverbs.so.1")?));
-        loaded.as_ref().map_err(|why| missing("libibverbs", why, "libibverbs1"))
-    }
-
     /// Makes `fork` safe for registered memory on kernels that do not do so themselves.
     pub(crate) fn prepare_for_fork(&self) -> std::io::Result<()> {
         // SAFETY: neither call has a precondition.
@@ -82,14 +76,6 @@ impl Verbs {
                 _ => super::handle::check((self.ibv_fork_init)()),
             }
         }
-    }
-}
-
-impl Mlx5 {
-    pub fn get() -> Result<&'static Self> {
-        static MLX5: OnceLock<Result<Mlx5, String>> = OnceLock::new();
-        let loaded = MLX5.get_or_init(|| Self::bind(&Loaded::open(c"libmlx5.so.1")?));
-        loaded.as_ref().map_err(|why| missing("libmlx5", why, "ibverbs-providers"))
     }
 }
 
@@ -104,7 +90,8 @@ pub(super) fn missing(library: &str, why: &str, package: &str) -> Error {
 pub(super) struct Loaded(NonNull<c_void>);
 
 impl Loaded {
-    pub(super) fn open(soname: &CStr) -> Result<Self, String> {
+    pub(super) fn open(library: &str) -> Result<Self, String> {
+        let soname = c_string(format!("{library}.so.1"))?;
         // SAFETY: the name is a C string, and rdma-core's initialisers have no precondition.
         let library = unsafe { libc::dlopen(soname.as_ptr(), libc::RTLD_NOW) };
         NonNull::new(library).map(Self).ok_or_else(|| {
@@ -117,14 +104,17 @@ impl Loaded {
     /// `F` must be the symbol's function pointer type.
     pub(super) unsafe fn function<F: Copy>(&self, name: &str, version: &str) -> Result<F, String> {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
-        let c = |text: &str| CString::new(text).map_err(|error| error.to_string());
+        let (c_name, c_version) = (c_string(name)?, c_string(version)?);
         // SAFETY: the handle is open and both strings are C strings.
-        let symbol =
-            unsafe { libc::dlvsym(self.0.as_ptr(), c(name)?.as_ptr(), c(version)?.as_ptr()) };
+        let symbol = unsafe { libc::dlvsym(self.0.as_ptr(), c_name.as_ptr(), c_version.as_ptr()) };
         if symbol.is_null() {
             return Err(format!("it has no {name}@{version}"));
         }
         // SAFETY: the caller vouches for the type.
         Ok(unsafe { std::mem::transmute_copy(&symbol) })
     }
+}
+
+fn c_string(text: impl Into<Vec<u8>>) -> Result<CString, String> {
+    CString::new(text).map_err(|error| error.to_string())
 }

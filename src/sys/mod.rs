@@ -26,7 +26,6 @@ mod queue;
 #[cfg(feature = "rdmacm")]
 pub(crate) mod rdma_cma;
 pub(crate) mod verbs;
-mod verbs_ex;
 
 #[cfg(feature = "rdmacm")]
 pub(crate) use cm_id::{CmEvent, CmId};

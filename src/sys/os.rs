@@ -40,27 +40,22 @@ impl Error {
         if !matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)) {
             return error;
         }
-        let cause = match locked_memory_limit() {
-            Some(limit) => format!(
-                "RLIMIT_MEMLOCK is {limit} bytes for the whole process: raise it with `ulimit -l`, \
-                 or LimitMEMLOCK= in a systemd unit"
-            ),
-            None => {
-                "RLIMIT_MEMLOCK is unlimited, so the host or the device is out of resources".into()
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        // SAFETY: `limit` is writable.
+        unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+        let limit = match limit.rlim_cur {
+            libc::RLIM_INFINITY => {
+                "unlimited, so the host or the device is out of resources".into()
             }
+            limit => format!(
+                "{limit} bytes for the whole process: raise it with `ulimit -l`, or LimitMEMLOCK= \
+                 in a systemd unit"
+            ),
         };
-        let error =
-            error.note(format_args!("it needs {bytes} bytes of locked memory, and {cause}"));
-        error.with_kind(ErrorKind::OutOfMemory)
+        let note =
+            format!("it needs {bytes} bytes of locked memory, and RLIMIT_MEMLOCK is {limit}");
+        error.note(note).with_kind(ErrorKind::OutOfMemory)
     }
-}
-
-/// `RLIMIT_MEMLOCK` in bytes, or `None` if there is no limit.
-fn locked_memory_limit() -> Option<u64> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: `limit` is writable.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
 /// One descriptor that is readable when a device's event descriptor is, or after [`Self::wake`].

@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::context::export;
-use super::handle::{Handle, check, clear_errno, unsupported};
+use super::handle::{Handle, check, unsupported};
 use super::mlx5dv::*;
 use super::verbs::*;
 use super::{Cq, Mlx5, Pd, ThreadDomain};
@@ -20,16 +20,11 @@ pub(crate) struct Srq {
 
 impl Srq {
     pub(crate) fn new(pd: Arc<Pd>, max_wr: u32, max_sge: u32) -> io::Result<Self> {
-        let verbs = pd.context.verbs;
-        let mut attr = ibv_srq_init_attr {
-            attr: ibv_srq_attr { max_wr, max_sge, srq_limit: 0 },
-            ..Default::default()
-        };
-        clear_errno();
+        let (create, destroy) = (pd.context.verbs.ibv_create_srq, pd.context.verbs.ibv_destroy_srq);
+        let attr = ibv_srq_attr { max_wr, max_sge, srq_limit: 0 };
+        let mut init = ibv_srq_init_attr { attr, ..Default::default() };
         // SAFETY: the PD is live, and the SRQ keeps it so.
-        let handle = unsafe {
-            Handle::own((verbs.ibv_create_srq)(pd.as_ptr(), &mut attr), verbs.ibv_destroy_srq)
-        }?;
+        let handle = unsafe { Handle::create(destroy, || create(pd.as_ptr(), &mut init)) }?;
         Ok(Self { handle, _cq: None, pd })
     }
 
@@ -40,8 +35,9 @@ impl Srq {
         max_wr: u32,
         tags: u32,
     ) -> io::Result<Self> {
-        let context = &pd.context;
-        let create = context.extension().and_then(|extension| extension.create_srq_ex);
+        let (context, destroy) = (pd.context.as_ptr(), pd.context.verbs.ibv_destroy_srq);
+        let create = pd.context.extension().and_then(|extension| extension.create_srq_ex);
+        let create = create.ok_or_else(unsupported)?;
         let mut attr = ibv_srq_init_attr_ex {
             attr: ibv_srq_attr { max_wr, max_sge: 1, srq_limit: 0 },
             comp_mask: IBV_SRQ_INIT_ATTR_TYPE
@@ -56,12 +52,8 @@ impl Srq {
             max_ops: 1,
             ..Default::default()
         };
-        clear_errno();
         // SAFETY: the PD and the CQ are live, and the SRQ keeps them so.
-        let handle = unsafe {
-            let srq = create.ok_or_else(unsupported)?(context.as_ptr(), &mut attr);
-            Handle::own(srq, context.verbs.ibv_destroy_srq)
-        }?;
+        let handle = unsafe { Handle::create(destroy, || create(context, &mut attr)) }?;
         Ok(Self { handle, _cq: Some(cq), pd })
     }
 
@@ -81,13 +73,8 @@ impl Srq {
     /// `srq` must be an SRQ that outlives the result.
     pub(crate) unsafe fn adopt(pd: Arc<Pd>, srq: NonNull<ibv_srq>) -> Option<Self> {
         // SAFETY: passed on to the caller.
-        unsafe {
-            ((*srq.as_ptr()).context == pd.context.as_ptr()).then(|| Self {
-                handle: Handle::adopt(srq),
-                _cq: None,
-                pd,
-            })
-        }
+        let (handle, owner) = unsafe { (Handle::adopt(srq), (*srq.as_ptr()).context) };
+        (owner == pd.context.as_ptr()).then(|| Self { handle, _cq: None, pd })
     }
 
     pub(crate) fn as_ptr(&self) -> *mut ibv_srq {
@@ -99,18 +86,16 @@ impl Srq {
     }
 
     pub(crate) fn query(&self) -> io::Result<ibv_srq_attr> {
-        let mut attr = ibv_srq_attr::default();
+        let (query, mut attr) = (self.pd.context.verbs.ibv_query_srq, ibv_srq_attr::default());
         // SAFETY: the SRQ is live and `attr` is writable.
-        check(unsafe { (self.pd.context.verbs.ibv_query_srq)(self.as_ptr(), &mut attr) })
-            .map(|()| attr)
+        check(unsafe { query(self.as_ptr(), &mut attr) }).map(|()| attr)
     }
 
     pub(crate) fn set_limit(&self, srq_limit: u32) -> io::Result<()> {
+        let modify = self.pd.context.verbs.ibv_modify_srq;
         let mut attr = ibv_srq_attr { srq_limit, ..Default::default() };
         // SAFETY: the SRQ is live.
-        check(unsafe {
-            (self.pd.context.verbs.ibv_modify_srq)(self.as_ptr(), &mut attr, IBV_SRQ_LIMIT)
-        })
+        check(unsafe { modify(self.as_ptr(), &mut attr, IBV_SRQ_LIMIT) })
     }
 
     /// `mlx5` must drive this device.
@@ -135,25 +120,16 @@ pub(crate) struct QpSpec {
 
 impl QpSpec {
     fn attributes(&self, cap: ibv_qp_cap) -> ibv_qp_init_attr_ex {
-        let (send_cq, recv_cq, srq) = self.raw_queues();
         ibv_qp_init_attr_ex {
-            send_cq,
-            recv_cq,
-            srq,
+            send_cq: self.send_cq.as_ptr(),
+            recv_cq: self.recv_cq.as_ptr(),
+            srq: self.srq.as_ref().map_or(ptr::null_mut(), |srq| srq.as_ptr()),
             cap,
             qp_type: self.qp_type,
             comp_mask: IBV_QP_INIT_ATTR_PD,
             pd: self.thread_domain.as_ref().map_or(self.pd.as_ptr(), |td| td.as_ptr()),
             ..Default::default()
         }
-    }
-
-    fn raw_queues(&self) -> (*mut ibv_cq, *mut ibv_cq, *mut ibv_srq) {
-        (
-            self.send_cq.as_ptr(),
-            self.recv_cq.as_ptr(),
-            self.srq.as_ref().map_or(ptr::null_mut(), |srq| srq.as_ptr()),
-        )
     }
 }
 
@@ -168,15 +144,14 @@ pub(crate) struct Qp {
 impl Qp {
     /// Creates a QP on any device.
     pub(crate) fn new(spec: QpSpec, cap: ibv_qp_cap) -> io::Result<Self> {
-        let (context, mut attr) = (spec.pd.context.clone(), spec.attributes(cap));
-        clear_errno();
+        let (verbs, mut attr) = (spec.pd.context.verbs, spec.attributes(cap));
         // SAFETY: `spec` keeps every object that the attributes name alive. The extended
         // attributes start with the plain ones.
-        unsafe {
-            let qp =
-                (context.verbs.ibv_create_qp)(attr.pd, (&raw mut attr).cast::<ibv_qp_init_attr>());
-            Self::own(qp, spec, &attr)
-        }
+        let handle = unsafe {
+            let create = || (verbs.ibv_create_qp)(attr.pd, (&raw mut attr).cast());
+            Handle::create(verbs.ibv_destroy_qp, create)
+        }?;
+        Ok(Self { handle, max_inline: attr.cap.max_inline_data, spec })
     }
 
     /// Creates a QP or a DC initiator with a compact ring, and the `MLX5DV_QP_CREATE_*` `flags`.
@@ -219,24 +194,11 @@ impl Qp {
             dv.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS;
             dv.create_flags = flags;
         }
-        clear_errno();
+        let (context, destroy) = (spec.pd.context.as_ptr(), spec.pd.context.verbs.ibv_destroy_qp);
+        let create = mlx5.mlx5dv_create_qp;
         // SAFETY: `spec` keeps every object that the attributes name alive.
-        unsafe {
-            let qp = (mlx5.mlx5dv_create_qp)(spec.pd.context.as_ptr(), &mut attr, &mut dv);
-            Self::own(qp, spec, &attr)
-        }
-    }
-
-    /// # Safety
-    /// `qp` must be what creating a QP from `spec` has just given.
-    unsafe fn own(
-        qp: *mut ibv_qp,
-        spec: QpSpec,
-        granted: &ibv_qp_init_attr_ex,
-    ) -> io::Result<Self> {
-        // SAFETY: passed on to the caller.
-        let handle = unsafe { Handle::own(qp, spec.pd.context.verbs.ibv_destroy_qp) }?;
-        Ok(Self { handle, max_inline: granted.cap.max_inline_data, spec })
+        let handle = unsafe { Handle::create(destroy, || create(context, &mut attr, &mut dv)) }?;
+        Ok(Self { handle, max_inline: attr.cap.max_inline_data, spec })
     }
 
     /// Destroys the QP, and says whether it is gone. If not, its parents are leaked with it.
@@ -257,12 +219,8 @@ impl Qp {
         let frame = [0u8; 14];
         let addr = frame.as_ptr().expose_provenance() as u64;
         let mut sge = ibv_sge { addr, length: frame.len() as u32, lkey: 0 };
-        let mut request = ibv_send_wr {
-            sg_list: &mut sge,
-            num_sge: 1,
-            opcode: IBV_WR_SEND,
-            ..Default::default()
-        };
+        let (sg_list, opcode) = (&raw mut sge, IBV_WR_SEND);
+        let mut request = ibv_send_wr { sg_list, num_sge: 1, opcode, ..Default::default() };
         // SAFETY: the QP is live, and flushes the request without reading the frame.
         match unsafe { post(self.as_ptr(), &mut request, &mut ptr::null_mut()) } {
             libc::EINVAL => Ok(true),
@@ -277,7 +235,7 @@ impl Qp {
     pub(crate) unsafe fn adopt(spec: QpSpec, qp: NonNull<ibv_qp>) -> Result<Self, &'static str> {
         // SAFETY: passed on to the caller.
         let (handle, raw) = unsafe { (Handle::adopt(qp), qp.read()) };
-        let (send_cq, recv_cq, srq) = spec.raw_queues();
+        let ibv_qp_init_attr_ex { send_cq, recv_cq, srq, .. } = spec.attributes(Default::default());
         let parts = [
             (raw.context == spec.pd.context.as_ptr(), "context"),
             (raw.qp_type == spec.qp_type, "transport"),
@@ -285,10 +243,8 @@ impl Qp {
             (raw.recv_cq == recv_cq, "receive CQ"),
             (raw.srq == srq, "SRQ"),
         ];
-        parts
-            .iter()
-            .find(|(same, _)| !same)
-            .map_or(Ok(Self { handle, max_inline: 0, spec }), |&(_, part)| Err(part))
+        let mismatch = parts.into_iter().find(|(same, _)| !same);
+        mismatch.map_or(Ok(Self { handle, max_inline: 0, spec }), |(_, part)| Err(part))
     }
 
     pub(crate) fn as_ptr(&self) -> *mut ibv_qp {
@@ -305,14 +261,9 @@ impl Qp {
     }
 
     pub(crate) fn modify(&self, mut attr: ibv_qp_attr, mask: c_int) -> io::Result<()> {
+        let modify = self.spec.pd.context.verbs.ibv_modify_qp;
         // SAFETY: the QP is live.
-        check(unsafe {
-            (self.spec.pd.context.verbs.ibv_modify_qp)(
-                self.as_ptr(),
-                &mut attr,
-                IBV_QP_STATE | mask,
-            )
-        })
+        check(unsafe { modify(self.as_ptr(), &mut attr, IBV_QP_STATE | mask) })
     }
 
     pub(crate) fn set_state(&self, qp_state: c_uint) -> io::Result<()> {
@@ -320,14 +271,12 @@ impl Qp {
     }
 
     pub(crate) fn query(&self) -> io::Result<(ibv_qp_attr, ibv_qp_init_attr)> {
+        let query = self.spec.pd.context.verbs.ibv_query_qp;
         let (mut attr, mut init) = Default::default();
         let mask =
             IBV_QP_STATE | IBV_QP_CAP | IBV_QP_PORT | IBV_QP_QKEY | IBV_QP_SQ_PSN | IBV_QP_PATH_MTU;
         // SAFETY: the QP is live and both results are writable.
-        check(unsafe {
-            (self.spec.pd.context.verbs.ibv_query_qp)(self.as_ptr(), &mut attr, mask, &mut init)
-        })?;
-        Ok((attr, init))
+        check(unsafe { query(self.as_ptr(), &mut attr, mask, &mut init) }).map(|()| (attr, init))
     }
 
     /// `mlx5` must drive this device.

@@ -9,7 +9,6 @@ use libc::{sockaddr, sockaddr_storage};
 
 use super::library::{Loaded, missing};
 use super::verbs::{ibv_context, ibv_qp_attr};
-use crate::error::Result;
 
 c_structs! {
     struct rdma_event_channel {
@@ -68,7 +67,7 @@ c_constants! {
 
 c_library! {
     /// librdmacm.
-    struct RdmaCm {
+    struct RdmaCm from "librdmacm" in "librdmacm1" {
         "RDMACM_1.0" fn rdma_create_event_channel() -> *mut rdma_event_channel;
         "RDMACM_1.0" fn rdma_destroy_event_channel(*mut rdma_event_channel) -> ();
         "RDMACM_1.0" fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, c_uint) -> c_int;
@@ -88,14 +87,6 @@ c_library! {
         "RDMACM_1.0" fn rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int;
         "RDMACM_1.0" fn rdma_ack_cm_event(*mut rdma_cm_event) -> c_int;
     } optional {}
-}
-
-impl RdmaCm {
-    pub(crate) fn get() -> Result<&'static Self> {
-        static RDMA_CM: OnceLock<Result<RdmaCm, String>> = OnceLock::new();
-        let loaded = RDMA_CM.get_or_init(|| Self::bind(&Loaded::open(c"librdmacm.so.1")?));
-        loaded.as_ref().map_err(|why| missing("librdmacm", why, "librdmacm1"))
-    }
 }
 
 #[cfg(test)]

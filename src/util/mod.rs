@@ -1,9 +1,11 @@
 //! Small helpers with no RDMA in them.
 
+mod display;
 mod flags;
 mod hint;
 mod sync;
 
+pub(crate) use display::display;
 pub(crate) use flags::flags;
 pub(crate) use hint::{cold, refuse};
 pub(crate) use sync::{Deadline, lock};

@@ -2,13 +2,14 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
+use std::collections::VecDeque;
 
 use mlx5_hwdefs::{CalcOperand, CalcOpmod};
 
-use super::managed::Member;
-use crate::error::PostError;
-use crate::memory::{Region, RemoteRegion, Shared};
+use crate::error::{PostError, Result};
+use crate::hw;
+use crate::memory::{Access, Memory, Region, RemoteRegion, Shared};
+use crate::qp::{QueuePair, Rc};
 use crate::queue::Direction;
 
 /// What a CALC makes of its operands, all of which have 64 bits.
@@ -110,29 +111,22 @@ impl From<f64> for Operand {
 }
 
 /// A CALC that is being built. Naming where its result goes posts it.
+#[derive(Debug)]
 #[must_use = "a CALC is posted only by `send` or `write`"]
 pub struct CalcRequest<'q> {
-    member: &'q mut Member,
-    calc: Calc,
-    region: &'q Region<Shared>,
-    offsets: &'q [usize],
-    id: u64,
-    reported: bool,
+    pub(super) qp: &'q mut QueuePair<Rc>,
+    pub(super) host: Option<&'q mut HostCalcs>,
+    pub(super) calc: Calc,
+    pub(super) region: &'q Region<Shared>,
+    pub(super) offsets: &'q [usize],
+    pub(super) id: u64,
+    pub(super) signaled: bool,
 }
 
 impl<'q> CalcRequest<'q> {
-    pub(super) fn new(
-        member: &'q mut Member,
-        calc: Calc,
-        region: &'q Region<Shared>,
-        offsets: &'q [usize],
-    ) -> Self {
-        Self { member, calc, region, offsets, id: 0, reported: false }
-    }
-
     /// Asks for a completion, with this id.
     pub fn signaled(self, id: u64) -> Self {
-        Self { id, reported: true, ..self }
+        Self { id, signaled: true, ..self }
     }
 
     /// Sets the id without asking for a completion. It shows if the request fails.
@@ -151,7 +145,7 @@ impl<'q> CalcRequest<'q> {
     }
 
     fn post(self, remote: Option<RemoteRegion>) -> Result<(), PostError> {
-        let Self { member: Member { qp, calcs, .. }, calc, region, offsets, id, reported } = self;
+        let Self { qp, host, calc, region, offsets, id, signaled } = self;
         let (count, max) = (offsets.len(), qp.limits().send_sges);
         if count == 0 {
             return Err(PostError::Unsupported("a CALC needs at least one operand"));
@@ -169,30 +163,82 @@ impl<'q> CalcRequest<'q> {
         let operands = offsets.iter().flat_map(operand);
 
         let seq = qp.seq(Direction::Send);
-        let request = match remote {
-            Some(remote) => qp.write(remote),
-            None => qp.send(),
-        };
-        let mut request = if reported { request.signaled(id) } else { request.id(id) };
-        let Some(calcs) = calcs else {
+        let request = if let Some(remote) = remote { qp.write(remote) } else { qp.send() };
+        let mut request = if signaled { request.signaled(id) } else { request.id(id) };
+        let Some(host) = host else {
             request.wqe.set_opmod(calc.opmod().0);
             let list = operands.map(|operand| operand.slice.sge);
             // SAFETY: the device only reads them, and they are slices of a region of this domain.
             return unsafe { request.wqe.post_reduced(list, Operand::BYTES as u32) };
         };
-        request.gather(&[calcs.result(seq)?])?;
-        // SAFETY: a request that gathers keeps every region of its domain that was ever sliced.
-        unsafe { calcs.hold(seq, calc.opmod(), operands.map(|operand| operand.host)) };
+        request.gather(&[host.results.slice(host.result_range(seq))?])?;
+        host.held.push_back(HeldCalc { seq, opmod: calc.opmod(), operands: count });
+        // A request with a gather list keeps every region of its PD that was ever sliced, so these
+        // addresses stay readable until the request is retired.
+        host.operands.extend(operands.map(|operand| operand.host));
         Ok(())
     }
 }
 
-impl fmt::Debug for CalcRequest<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CalcRequest")
-            .field("calc", &self.calc)
-            .field("offsets", &self.offsets)
-            .field("id", &self.id)
-            .finish_non_exhaustive()
+/// The CALCs that one QP holds on the host engine. Each is posted as a plain SEND or WRITE, whose
+/// data the CPU computes just before it rings the doorbell.
+#[derive(Debug)]
+pub(super) struct HostCalcs {
+    /// One result for each request that can be outstanding.
+    results: Region<Shared>,
+    held: VecDeque<HeldCalc>,
+    /// The virtual addresses of the held CALCs' operands, in order.
+    operands: VecDeque<usize>,
+}
+
+#[derive(Debug)]
+struct HeldCalc {
+    seq: u64,
+    opmod: CalcOpmod,
+    operands: usize,
+}
+
+impl HostCalcs {
+    pub(super) fn new(qp: &QueuePair<Rc>) -> Result<Self> {
+        let (depth, sges) = (qp.limits().send_depth, qp.limits().send_sges);
+        Ok(Self {
+            results: qp.pd().shared(Memory::zeroed(depth * Operand::BYTES)?, Access::empty())?,
+            held: VecDeque::with_capacity(depth),
+            operands: VecDeque::with_capacity(depth * sges),
+        })
+    }
+
+    fn result_range(&self, seq: u64) -> std::ops::Range<usize> {
+        let start = (seq % (self.results.len() / Operand::BYTES) as u64) as usize * Operand::BYTES;
+        start..start + Operand::BYTES
+    }
+
+    /// Computes the result of each held CALC before the sequence number `end`.
+    pub(super) fn reduce_until(&mut self, qp: &QueuePair<Rc>, end: u64) {
+        while let Some(&HeldCalc { seq, opmod, operands }) = self.held.front()
+            && seq < end
+        {
+            self.held.pop_front();
+            let operands = self.operands.drain(..operands);
+            // The QP was stopped, so the request may have been retired and its operands freed.
+            if seq < qp.handed_over(Direction::Send) {
+                continue;
+            }
+            let result = opmod.reduce(operands.map(|address| {
+                let mut bytes = [0; Operand::BYTES];
+                let from = std::ptr::with_exposed_provenance(address);
+                // SAFETY: the poller has yet to get the request, so it has not been retired.
+                unsafe { hw::read_as_device(from, &mut bytes) };
+                CalcOperand::from_bytes(bytes)
+            }));
+            let (offset, bytes) =
+                (self.result_range(seq).start, result.unwrap_or_default().to_bytes());
+            self.results.write(offset, &bytes).expect("an offset lies inside the results");
+        }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.held.clear();
+        self.operands.clear();
     }
 }

@@ -2,35 +2,35 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::ops::Deref;
 
-use super::host::Calcs;
-use super::{Calc, CalcRequest, Engine};
+use super::Engine;
+use super::calc::{Calc, CalcRequest, HostCalcs};
 use crate::device::Address;
 use crate::error::{PostError, Result};
 use crate::memory::{Buffer, Refused, Region, RemoteRegion, Shared, Sink};
 use crate::qp::{QueuePair, Rc, Request, kind};
 use crate::queue::Direction;
 
+#[derive(Debug)]
 pub(super) struct Member {
     pub(super) qp: QueuePair<Rc>,
     /// For each direction, the sequence number after the last request that a posted step enables.
     pub(super) enabled: [u64; 2],
     /// Present on the host engine.
-    pub(super) calcs: Option<Calcs>,
+    pub(super) calcs: Option<HostCalcs>,
 }
 
 impl Member {
     pub(super) fn new(mut qp: QueuePair<Rc>, engine: Engine) -> Result<Self> {
-        let calcs = (engine == Engine::Host).then(|| Calcs::new(&qp)).transpose()?;
+        let calcs = (engine == Engine::Host).then(|| HostCalcs::new(&qp)).transpose()?;
         qp.signal_everything();
         Ok(Self { enabled: seqs(&qp), qp, calcs })
     }
 
     pub(super) fn abort(&mut self) -> Result<()> {
         self.enabled = seqs(&self.qp);
-        self.calcs.iter_mut().for_each(Calcs::clear);
+        self.calcs.iter_mut().for_each(HostCalcs::clear);
         self.qp.abort()
     }
 }
@@ -43,6 +43,7 @@ fn seqs(qp: &QueuePair<Rc>) -> [u64; 2] {
 /// until a step enables it, and then completes as usual.
 ///
 /// It derefs to the [`QueuePair`], for its address, state, room and counters.
+#[derive(Debug)]
 pub struct Managed<'m>(pub(super) &'m mut Member);
 
 impl Managed<'_> {
@@ -92,7 +93,8 @@ impl Managed<'_> {
         region: &'q Region<Shared>,
         offsets: &'q [usize],
     ) -> CalcRequest<'q> {
-        CalcRequest::new(self.0, calc, region, offsets)
+        let Member { qp, calcs, .. } = &mut *self.0;
+        CalcRequest { qp, host: calcs.as_mut(), calc, region, offsets, id: 0, signaled: false }
     }
 
     /// As [`QueuePair::receive`], but held.
@@ -134,11 +136,5 @@ impl Deref for Managed<'_> {
 
     fn deref(&self) -> &QueuePair<Rc> {
         &self.0.qp
-    }
-}
-
-impl fmt::Debug for Managed<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Managed").field(&self.0.qp).finish()
     }
 }

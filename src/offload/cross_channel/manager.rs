@@ -1,23 +1,37 @@
 //! The management QP, and the life of the QPs that it manages.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fmt;
 use std::time::Duration;
 
+use super::Engine;
 use super::managed::{Managed, Member};
-use super::steps::{Action, Step, Steps};
-use super::{Engine, host};
-use crate::cq::CompletionQueue;
+use crate::cq::{CompletionQueue, CqHandle};
 use crate::error::{Error, ErrorKind, PostError, QpState, Result};
 use crate::qp::{QueuePair, Rc};
-use crate::queue::Completion;
+use crate::queue::{Completion, Direction};
 use crate::util::Deadline;
+
+#[derive(Debug)]
+pub(super) enum Action {
+    /// Waits until `cq` has had `cqes` CQEs.
+    Wait { cq: CqHandle, cqes: u64 },
+    /// Releases the requests before the sequence number `end`, whose WQE counter is `producer`.
+    Enable { qpn: u32, direction: Direction, end: u64, producer: u16 },
+}
+
+#[derive(Debug)]
+pub(super) struct Step {
+    pub(super) action: Action,
+    /// The `wr_id`, if the step is signalled.
+    pub(super) id: Option<u64>,
+}
 
 /// A management QP, with the QPs whose requests its chains release.
 ///
 /// It owns them all, because an ENABLE names a QP by its number and a request by its counter. One
 /// that outlived a QP's reset or drop would run whatever had those next. So they stop together,
 /// the management QP first.
+#[derive(Debug)]
 pub struct Manager {
     pub(super) engine: Engine,
     pub(super) qp: QueuePair<Rc>,
@@ -33,10 +47,10 @@ impl Manager {
     /// Makes `qp` a management QP, and connects it to itself if it is not connected. Its send depth
     /// is the most steps that can be outstanding, and they complete in its CQ.
     pub fn new(qp: QueuePair<Rc>) -> Result<Self> {
-        Self::on(engine_of(&qp), qp)
+        Self::with_engine(engine_of(&qp), qp)
     }
 
-    pub(super) fn on(engine: Engine, mut qp: QueuePair<Rc>) -> Result<Self> {
+    pub(super) fn with_engine(engine: Engine, mut qp: QueuePair<Rc>) -> Result<Self> {
         check_idle(&qp)?;
         if qp.state() == QpState::Unconnected {
             qp.connect(&qp.address())?;
@@ -82,11 +96,6 @@ impl Manager {
         &self.qp
     }
 
-    /// Starts a chain, which runs after those that were posted before it.
-    pub fn chain(&mut self) -> Steps<'_> {
-        Steps::new(self)
-    }
-
     /// Polls any CQ, and then [makes progress](Self::progress). If it gives 0 for each CQ that a
     /// chain waits for, the caller may sleep on them all.
     pub fn poll(&mut self, cq: &mut CompletionQueue, handle: impl FnMut(Completion)) -> usize {
@@ -98,14 +107,32 @@ impl Manager {
     /// Lets the host engine run every step that is not waiting. It consumes no completion, so other
     /// threads may be polling. The NIC engine needs no such call.
     pub fn progress(&mut self) {
-        match self.engine {
-            Engine::Host => host::run(self),
-            Engine::Nic => {
-                self.qp.ring();
-                let retired = self.pending.len().saturating_sub(self.qp.send_outstanding());
-                self.pending.drain(..retired);
-            }
+        let Self { engine, qp, members, pending, .. } = self;
+        if *engine == Engine::Nic {
+            qp.ring();
+            pending.drain(..pending.len().saturating_sub(qp.send_outstanding()));
+            return;
         }
+        if qp.state() == QpState::Failed {
+            // As on the NIC, the steps are flushed and have no effect.
+            pending.clear();
+        }
+        // The host engine holds the same WQEs in the same rings, and rings them where the NIC would.
+        while let Some(action) = pending.front() {
+            match *action {
+                Action::Wait { ref cq, cqes } if !cq.shared.has_produced(cqes) => break,
+                Action::Wait { .. } => {}
+                Action::Enable { qpn, direction, end, .. } => {
+                    let Some(member) = members.get_mut(&qpn) else { break };
+                    if let (Direction::Send, Some(calcs)) = (direction, &mut member.calcs) {
+                        calcs.reduce_until(&member.qp, end);
+                    }
+                    member.qp.release_until(direction, end);
+                }
+            }
+            pending.pop_front();
+        }
+        qp.release_until(Direction::Send, qp.seq(Direction::Send) - pending.len() as u64);
     }
 
     /// Polls `cq`, the management QP's, until every step has completed. Every completion on the way
@@ -126,7 +153,7 @@ impl Manager {
                 0 => return self.qp.check(),
                 left if deadline.left().is_none() => {
                     self.qp.check()?;
-                    return Err(self.overdue(left, timeout));
+                    return Err(self.timeout_error(left, timeout));
                 }
                 _ if idle => std::thread::yield_now(),
                 _ => {}
@@ -134,7 +161,7 @@ impl Manager {
         }
     }
 
-    fn overdue(&self, left: usize, timeout: Duration) -> Error {
+    fn timeout_error(&self, left: usize, timeout: Duration) -> Error {
         let cause = self.pending.iter().find_map(|action| match action {
             Action::Wait { cq, cqes } if !cq.shared.has_produced(*cqes) => {
                 Some(format!(", behind a wait for a CQ to have had {cqes} CQE(s)"))
@@ -173,20 +200,16 @@ fn engine_of(qp: &QueuePair<Rc>) -> Engine {
 
 fn check_idle(qp: &QueuePair<Rc>) -> Result<()> {
     qp.check()?;
-    // Receives that were posted to the other half would not be held.
-    if qp.is_receive_queue_taken() {
-        return Err(Error::invalid(format!(
-            "the receive queue of QP {:#x} has been taken out: restore it first",
-            qp.qpn()
-        )));
-    }
-    match qp.send_outstanding() + qp.recv_outstanding() {
-        0 => Ok(()),
-        count => Err(Error::invalid(format!(
-            "QP {:#x} has {count} request(s) outstanding: hand it over before posting to it",
-            qp.qpn()
-        ))),
-    }
+    let (qpn, count) = (qp.qpn(), qp.send_outstanding() + qp.recv_outstanding());
+    // Receives that are posted to a separate `ReceiveQueue` would not be held.
+    let fault = if qp.is_receive_queue_taken() {
+        format!("the receive queue of QP {qpn:#x} has been taken out: restore it first")
+    } else if count != 0 {
+        format!("QP {qpn:#x} has {count} request(s) outstanding: hand it over before posting to it")
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(fault))
 }
 
 impl Drop for Manager {
@@ -197,15 +220,5 @@ impl Drop for Manager {
             std::mem::forget(std::mem::take(&mut self.members));
             std::mem::forget(std::mem::take(&mut self.pending));
         }
-    }
-}
-
-impl fmt::Debug for Manager {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Manager")
-            .field("engine", &self.engine)
-            .field("qp", &self.qp)
-            .field("managed", &self.members.keys())
-            .finish_non_exhaustive()
     }
 }

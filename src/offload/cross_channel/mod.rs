@@ -29,7 +29,6 @@
 //! ```
 
 mod calc;
-mod host;
 mod managed;
 mod manager;
 mod steps;
@@ -44,8 +43,9 @@ pub use steps::Steps;
 
 use crate::device::{Device, Feature};
 use crate::error::Result;
+use crate::util::display;
 
-const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What runs a [`Manager`]'s chains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,23 +58,16 @@ pub enum Engine {
     Host,
 }
 
-impl fmt::Display for Engine {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Nic => "NIC",
-            Self::Host => "host",
-        })
-    }
-}
+display! { Engine { Nic => "NIC", Host => "host" } }
 
 /// Finds out whether a plain QP has the rights, which no query shows, by trying one WAIT.
-pub(crate) fn try_rights(device: &Device) -> Result<()> {
+pub(crate) fn probe(device: &Device) -> Result<()> {
     let (pd, mut cq) = (device.protection_domain()?, device.completion_queue(1)?);
     let qp = pd.rc(&cq).send_depth(1).recv_depth(0).blueflame(false).build()?;
-    let mut manager = Manager::on(Engine::Nic, qp)?;
+    let mut manager = Manager::with_engine(Engine::Nic, qp)?;
     let refusal = |why: &dyn fmt::Display| Feature::CrossChannel.refusal(device, why);
     manager.chain().wait(&cq, 0).post().map_err(|error| refusal(&error))?;
-    manager.drain(&mut cq, TRIAL_TIMEOUT, drop).map_err(|error| match error.failure() {
+    manager.drain(&mut cq, PROBE_TIMEOUT, drop).map_err(|error| match error.failure() {
         Some(_) => refusal(&"verbs does not grant them, so the host runs chains"),
         None => error,
     })

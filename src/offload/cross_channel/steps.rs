@@ -2,38 +2,17 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
-
 use mlx5_hwdefs::{Opcode, WaitEnableSeg};
 
-use super::{Engine, Manager};
+use super::Engine;
+use super::manager::{Action, Manager, Step};
 use crate::cq::CqHandle;
 use crate::error::{Operation, PostError};
 use crate::qp::{Request, kind};
 use crate::queue::{Direction, Writer};
 
-pub(super) enum Action {
-    Wait {
-        cq: CqHandle,
-        cqes: u64,
-    },
-    /// Releases the requests before the sequence number `end`.
-    Enable {
-        qpn: u32,
-        direction: Direction,
-        end: u64,
-        /// The device's counter at that sequence number.
-        producer: u16,
-    },
-}
-
-pub(super) struct Step {
-    action: Action,
-    /// Present if the caller wants to hear of its success.
-    id: Option<u64>,
-}
-
 /// A chain that is being built. Its steps run in order, and each starts when the last has ended.
+#[derive(Debug)]
 #[must_use = "a chain runs only once it is posted"]
 pub struct Steps<'m> {
     manager: &'m mut Manager,
@@ -41,12 +20,15 @@ pub struct Steps<'m> {
     refusal: Option<PostError>,
 }
 
-impl<'m> Steps<'m> {
-    pub(super) fn new(manager: &'m mut Manager) -> Self {
-        manager.staged.clear();
-        Self { manager, refusal: None }
+impl Manager {
+    /// Starts a chain, which runs after the chains that were posted before it.
+    pub fn chain(&mut self) -> Steps<'_> {
+        self.staged.clear();
+        Steps { manager: self, refusal: None }
     }
+}
 
+impl<'m> Steps<'m> {
     /// Waits until `cq` has had `cqes` CQEs since it was made, polled or not, with an error or not.
     ///
     /// Each step, each request of a managed QP and each receive writes one, and so do the sends of
@@ -81,14 +63,12 @@ impl<'m> Steps<'m> {
     }
 
     /// Asks for a completion of the last step, with this id. Without it, success is silent.
-    pub fn signaled(mut self, id: u64) -> Self {
-        match self.manager.staged.last_mut() {
-            Some(step) => step.id = Some(id),
-            None => {
-                let early = PostError::Unsupported("there is no step to signal: add it first");
-                self.refusal.get_or_insert(early);
-            }
-        }
+    pub fn signaled(self, id: u64) -> Self {
+        let Some(step) = self.manager.staged.last_mut() else {
+            return self
+                .add(Err(PostError::Unsupported("there is no step to signal: add it first")));
+        };
+        step.id = Some(id);
         self
     }
 
@@ -151,36 +131,28 @@ impl<'m> Steps<'m> {
 
 impl Step {
     fn write(&self, writer: Writer<'_>, engine: Engine) -> Result<(), PostError> {
-        let (operation, opcode, segment) = self.action.wqe();
-        // The host releases a NOP for each step, which then completes as the step would.
+        let (operation, opcode, segment) = match self.action {
+            Action::Wait { ref cq, cqes } => {
+                (Operation::Wait, Opcode::WAIT, WaitEnableSeg::wait(cq.number, cqes as u32))
+            }
+            Action::Enable { qpn, direction, producer, .. } => {
+                let segment = WaitEnableSeg::enable(qpn, producer);
+                match direction {
+                    Direction::Send => (Operation::EnableSends, Opcode::SEND_ENABLE, segment),
+                    Direction::Recv => (Operation::EnableReceives, Opcode::RECV_ENABLE, segment),
+                }
+            }
+        };
+        // The host engine posts a NOP for each step, which completes as the step would.
         let opcode = if engine == Engine::Nic { opcode } else { Opcode::NOP };
         let request =
             Request { wqe: writer.start(operation, opcode, Writer::ANY, &[]), kind: kind::Nop };
         let request = self.id.into_iter().fold(request, Request::signaled);
         match engine {
             Engine::Host => request.post(),
-            // SAFETY: it releases only whole requests that were posted, and its manager keeps the
-            // queue that it names as it is until the step is retired or stopped.
-            Engine::Nic => unsafe {
-                request.wqe.post_segments(std::iter::once(segment.to_bytes()))
-            },
-        }
-    }
-}
-
-impl Action {
-    fn wqe(&self) -> (Operation, Opcode, WaitEnableSeg) {
-        match *self {
-            Self::Wait { ref cq, cqes } => {
-                (Operation::Wait, Opcode::WAIT, WaitEnableSeg::wait(cq.number, cqes as u32))
-            }
-            Self::Enable { qpn, direction, producer, .. } => {
-                let (operation, opcode) = match direction {
-                    Direction::Send => (Operation::EnableSends, Opcode::SEND_ENABLE),
-                    Direction::Recv => (Operation::EnableReceives, Opcode::RECV_ENABLE),
-                };
-                (operation, opcode, WaitEnableSeg::enable(qpn, producer))
-            }
+            // SAFETY: the step releases only whole requests that were posted, and the manager
+            // neither resets nor drops the queue that it names until the step is retired or stopped.
+            Engine::Nic => unsafe { request.wqe.post_segments([segment.to_bytes()].into_iter()) },
         }
     }
 }
@@ -188,14 +160,5 @@ impl Action {
 impl Drop for Steps<'_> {
     fn drop(&mut self) {
         self.manager.staged.clear();
-    }
-}
-
-impl fmt::Debug for Steps<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Steps")
-            .field("len", &self.manager.staged.len())
-            .field("refusal", &self.refusal)
-            .finish()
     }
 }

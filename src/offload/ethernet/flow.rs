@@ -2,7 +2,7 @@
 
 use std::ffi::c_uint;
 use std::fmt;
-use std::net::IpAddr;
+use std::net::IpAddr::{self, V4, V6};
 
 use crate::error::{Error, Result, at_most};
 use crate::qp::{Ethernet, QueuePair};
@@ -59,145 +59,95 @@ impl Flow {
         Self { priority, ..self }
     }
 
-    fn with(mut self, change: impl FnOnce(&mut Fields)) -> Self {
-        change(&mut self.fields);
-        self
-    }
-
     /// The source MAC address.
     pub fn source_mac(self, mac: [u8; 6]) -> Self {
-        self.with(|fields| fields.source_mac = Some(mac))
+        Self { fields: Fields { source_mac: Some(mac), ..self.fields }, ..self }
     }
 
     /// The destination MAC address.
     pub fn destination_mac(self, mac: [u8; 6]) -> Self {
-        self.with(|fields| fields.destination_mac = Some(mac))
+        Self { fields: Fields { destination_mac: Some(mac), ..self.fields }, ..self }
     }
 
     /// The EtherType.
     pub fn ether_type(self, ether_type: u16) -> Self {
-        self.with(|fields| fields.ether_type = Some(ether_type))
+        Self { fields: Fields { ether_type: Some(ether_type), ..self.fields }, ..self }
     }
 
     /// The 12-bit VLAN number.
     pub fn vlan(self, id: u16) -> Self {
-        self.with(|fields| fields.vlan = Some(id))
+        Self { fields: Fields { vlan: Some(id), ..self.fields }, ..self }
     }
 
     /// The source IP address.
     pub fn source_ip(self, address: IpAddr) -> Self {
-        self.with(|fields| fields.source_ip = Some(address))
+        Self { fields: Fields { source_ip: Some(address), ..self.fields }, ..self }
     }
 
     /// The destination IP address.
     pub fn destination_ip(self, address: IpAddr) -> Self {
-        self.with(|fields| fields.destination_ip = Some(address))
+        Self { fields: Fields { destination_ip: Some(address), ..self.fields }, ..self }
     }
 
     /// TCP, from and to these ports or any.
     pub fn tcp(self, source: Option<u16>, destination: Option<u16>) -> Self {
-        self.with(|fields| fields.ports = Some((IBV_FLOW_SPEC_TCP, source, destination)))
+        Self {
+            fields: Fields { ports: Some((IBV_FLOW_SPEC_TCP, source, destination)), ..self.fields },
+            ..self
+        }
     }
 
     /// UDP, from and to these ports or any.
     pub fn udp(self, source: Option<u16>, destination: Option<u16>) -> Self {
-        self.with(|fields| fields.ports = Some((IBV_FLOW_SPEC_UDP, source, destination)))
+        Self {
+            fields: Fields { ports: Some((IBV_FLOW_SPEC_UDP, source, destination)), ..self.fields },
+            ..self
+        }
     }
 
     fn specs(&self) -> Result<FlowSpecs> {
-        let Fields { source_ip, destination_ip, ports, vlan, .. } = self.fields;
-        let mut specs = FlowSpecs::default();
+        let (fields, mut specs) = (self.fields, FlowSpecs::default());
         if self.kind != IBV_FLOW_ATTR_NORMAL {
-            return match self.fields == Fields::default() {
-                true => Ok(specs),
-                false => {
-                    Err(Error::invalid("only Flow::matching can match fields: start from that"))
-                }
-            };
+            let refusal =
+                || Error::invalid("only Flow::matching can match fields: start from that");
+            return (fields == Fields::default()).then_some(specs).ok_or_else(refusal);
         }
-        at_most("the VLAN number", vlan.unwrap_or(0), VLAN_ID_MASK, "a VLAN tag")?;
-        specs.eth = Some(self.fields.ethernet());
+        at_most("the VLAN number", fields.vlan.unwrap_or(0), VLAN_ID_MASK, "a VLAN tag")?;
+        let ibv_flow_spec_eth { kind, val, mask, .. } = specs.eth.insert(Default::default());
+        *kind = IBV_FLOW_SPEC_ETH;
+        (val.src_mac, mask.src_mac) = masked(fields.source_mac, [!0; 6]);
+        (val.dst_mac, mask.dst_mac) = masked(fields.destination_mac, [!0; 6]);
+        (val.ether_type, mask.ether_type) = masked(fields.ether_type.map(u16::to_be), !0);
+        (val.vlan_tag, mask.vlan_tag) = masked(fields.vlan.map(u16::to_be), VLAN_ID_MASK.to_be());
 
-        let addresses = [source_ip, destination_ip];
-        let v4 = addresses.map(|address| match address {
-            Some(IpAddr::V4(address)) => Some(address.to_bits().to_be()),
-            _ => None,
-        });
-        let v6 = addresses.map(|address| match address {
-            Some(IpAddr::V6(address)) => Some(address.octets()),
-            _ => None,
-        });
-        match (v4 != [None; 2], v6 != [None; 2]) {
-            (true, true) => {
-                return Err(Error::invalid("a rule cannot mix IPv4 and IPv6: make one for each"));
-            }
-            (true, _) => {
-                let filter = |[src_ip, dst_ip]: [u32; 2]| ibv_flow_ipv4_filter { src_ip, dst_ip };
-                let (val, mask) = value_and_mask(v4, u32::MAX, filter);
-                let size = size_of::<ibv_flow_spec_ipv4>() as u16;
-                specs.ipv4 = Some(ibv_flow_spec_ipv4 { kind: IBV_FLOW_SPEC_IPV4, size, val, mask });
-            }
-            (_, true) => {
-                let filter = |[src_ip, dst_ip]: [[u8; 16]; 2]| ibv_flow_ipv6_filter {
-                    src_ip,
-                    dst_ip,
-                    ..Default::default()
-                };
-                let (val, mask) = value_and_mask(v6, [u8::MAX; 16], filter);
-                let size = size_of::<ibv_flow_spec_ipv6>() as u16;
-                specs.ipv6 = Some(ibv_flow_spec_ipv6 { kind: IBV_FLOW_SPEC_IPV6, size, val, mask });
-            }
-            _ => {}
+        let ips = [fields.source_ip, fields.destination_ip];
+        let v4 = ips.map(|ip| if let V4(ip) = ip? { Some(ip.to_bits().to_be()) } else { None });
+        let v6 = ips.map(|ip| if let V6(ip) = ip? { Some(ip.octets()) } else { None });
+        if v4 != [None; 2] && v6 != [None; 2] {
+            return Err(Error::invalid("a rule cannot mix IPv4 and IPv6: make one for each"));
+        } else if v4 != [None; 2] {
+            let ibv_flow_spec_ipv4 { kind, val, mask, .. } = specs.ipv4.insert(Default::default());
+            *kind = IBV_FLOW_SPEC_IPV4;
+            [(val.src_ip, mask.src_ip), (val.dst_ip, mask.dst_ip)] = v4.map(|ip| masked(ip, !0));
+        } else if v6 != [None; 2] {
+            let ibv_flow_spec_ipv6 { kind, val, mask, .. } = specs.ipv6.insert(Default::default());
+            *kind = IBV_FLOW_SPEC_IPV6;
+            (val.src_ip, mask.src_ip) = masked(v6[0], [!0; 16]);
+            (val.dst_ip, mask.dst_ip) = masked(v6[1], [!0; 16]);
         }
-
-        specs.ports = ports.map(|(kind, source, destination)| {
-            let filter =
-                |[src_port, dst_port]: [u16; 2]| ibv_flow_tcp_udp_filter { src_port, dst_port };
-            let ports = [source, destination].map(|port| port.map(u16::to_be));
-            let (val, mask) = value_and_mask(ports, u16::MAX, filter);
-            ibv_flow_spec_tcp_udp {
-                kind,
-                size: size_of::<ibv_flow_spec_tcp_udp>() as u16,
-                val,
-                mask,
-            }
-        });
+        if let Some((protocol, source, destination)) = fields.ports {
+            let spec = specs.ports.insert(Default::default());
+            spec.kind = protocol;
+            (spec.val.src_port, spec.mask.src_port) = masked(source.map(u16::to_be), !0);
+            (spec.val.dst_port, spec.mask.dst_port) = masked(destination.map(u16::to_be), !0);
+        }
         Ok(specs)
     }
 }
 
-impl Fields {
-    fn ethernet(&self) -> ibv_flow_spec_eth {
-        let filter = |[src_mac, dst_mac]: [[u8; 6]; 2]| ibv_flow_eth_filter {
-            src_mac,
-            dst_mac,
-            ..Default::default()
-        };
-        let (mut val, mut mask) =
-            value_and_mask([self.source_mac, self.destination_mac], [u8::MAX; 6], filter);
-        if let Some(ether_type) = self.ether_type {
-            (val.ether_type, mask.ether_type) = (ether_type.to_be(), u16::MAX);
-        }
-        if let Some(id) = self.vlan {
-            (val.vlan_tag, mask.vlan_tag) = (id.to_be(), VLAN_ID_MASK.to_be());
-        }
-        ibv_flow_spec_eth {
-            kind: IBV_FLOW_SPEC_ETH,
-            size: size_of::<ibv_flow_spec_eth>() as u16,
-            val,
-            mask,
-        }
-    }
-}
-
-/// The two filters of a specification that matches a source and a destination, where they are set.
-fn value_and_mask<T: Copy + Default, F>(
-    ends: [Option<T>; 2],
-    ones: T,
-    filter: impl Fn([T; 2]) -> F,
-) -> (F, F) {
-    let mask = ends.map(|end| end.map_or_else(T::default, |_| ones));
-    (filter(ends.map(Option::unwrap_or_default)), filter(mask))
+/// Returns a filter's value and mask for one field. An unset field has an empty mask.
+fn masked<T: Default>(field: Option<T>, mask: T) -> (T, T) {
+    field.map(|value| (value, mask)).unwrap_or_default()
 }
 
 /// Steers frames to a QP until it is dropped. It holds across a reset of the QP.
@@ -221,10 +171,9 @@ impl<R> QueuePair<Ethernet, R> {
             return Err(Error::invalid("the QP has no receive queue: set recv_depth"));
         }
         let (qp, port) = self.placement();
+        let failed = |error| Error::os(format_args!("steer a flow to QP {:#x}", self.qpn()), error);
         let raw =
-            sys::Flow::new(qp, port, flow.kind, flow.priority, flow.specs()?).map_err(|error| {
-                Error::os(format_args!("steer a flow to QP {:#x}", self.qpn()), error)
-            })?;
+            sys::Flow::new(qp, port, flow.kind, flow.priority, flow.specs()?).map_err(failed)?;
         Ok(FlowRule { flow, _raw: raw })
     }
 }

@@ -2,12 +2,12 @@
 
 use mlx5_hwdefs::{KlmSeg, RepeatEntrySeg, RepeatHeaderSeg};
 
-use crate::error::PostError;
+use crate::error::PostError::{self, Invalid};
 use crate::hw::Segment;
 use crate::memory::{Piece, Sge};
 
 pub(super) const FROZEN: PostError =
-    PostError::Invalid("a frozen region cannot be written, through any key: use a shared one");
+    Invalid("a frozen region cannot be written, through any key: use a shared one");
 
 impl<'a> Piece<'a> {
     /// Its first `bytes` in every `stride`, for an [interleaved](Layout::interleaved) layout.
@@ -32,9 +32,7 @@ impl Strided<'_> {
     fn check(&self, cycles: u32) -> Result<(), PostError> {
         let Self { piece, bytes, stride } = *self;
         if bytes == 0 || stride < bytes {
-            return Err(PostError::Invalid(
-                "a strided piece must take from 1 byte to its whole stride",
-            ));
+            return Err(Invalid("a strided piece must take from 1 byte to its whole stride"));
         }
         let len = u64::from(cycles.saturating_sub(1)) * u64::from(stride) + u64::from(bytes);
         let room = piece.sge.len.into();
@@ -54,8 +52,9 @@ pub struct Layout<'a>(Shape<'a>);
 #[derive(Clone, Copy, Debug)]
 enum Shape<'a> {
     List(&'a [Piece<'a>]),
+    /// The pieces, and the number of cycles.
     Interleaved(&'a [Strided<'a>], u32),
-    /// With the address of its first byte.
+    /// The piece, and the address that the mkey gives its first byte.
     Alias(Piece<'a>, u64),
 }
 
@@ -75,25 +74,19 @@ impl<'a> Layout<'a> {
         Self(Shape::Alias(piece, piece.sge.addr.saturating_add(offset)))
     }
 
-    /// One piece at its own address, as a window has it.
-    pub(super) fn window(piece: Piece<'a>) -> Self {
-        Self::alias(piece, 0)
-    }
-
-    fn parts(&self) -> (&[Piece<'a>], &[Strided<'a>]) {
-        match &self.0 {
+    /// Returns the pieces that are mapped whole, without the empty ones, and the strided pieces.
+    fn parts(&self) -> (impl Iterator<Item = &Piece<'a>> + Clone, &[Strided<'a>]) {
+        let (whole, strided): (&[_], &[_]) = match &self.0 {
             Shape::List(pieces) => (pieces, &[]),
             Shape::Interleaved(pieces, _) => (&[], pieces),
             Shape::Alias(piece, _) => (std::slice::from_ref(piece), &[]),
-        }
+        };
+        (whole.iter().filter(|piece| piece.sge.len != 0), strided)
     }
 
     pub(super) fn pieces(&self) -> impl Iterator<Item = &Piece<'a>> + Clone {
         let (whole, strided) = self.parts();
-        whole
-            .iter()
-            .filter(|piece| piece.sge.len != 0)
-            .chain(strided.iter().map(|each| &each.piece))
+        whole.chain(strided.iter().map(|each| &each.piece))
     }
 
     /// The address of its first byte, if that is not simply 0.
@@ -113,15 +106,13 @@ impl<'a> Layout<'a> {
                 self.cycle_bytes() * u64::from(cycles)
             }
             _ if self.pieces().any(|piece| piece.sge.len > KlmSeg::MAX_LEN) => {
-                return Err(PostError::Invalid("a piece can have at most 2 GiB: split it"));
+                return Err(Invalid("a piece can have at most 2 GiB: split it"));
             }
             _ => self.pieces().map(|piece| u64::from(piece.sge.len)).sum(),
         };
         match self.start().unwrap_or(0).checked_add(len) {
-            _ if len == 0 => {
-                Err(PostError::Invalid("a key cannot map 0 bytes: invalidate it instead"))
-            }
-            None => Err(PostError::Invalid("the alias runs past the end of the address space")),
+            _ if len == 0 => Err(Invalid("a key cannot map 0 bytes: invalidate it instead")),
+            None => Err(Invalid("the alias runs past the end of the address space")),
             Some(_) => Ok(len),
         }
     }
@@ -129,14 +120,10 @@ impl<'a> Layout<'a> {
     /// The translation list, without its padding.
     pub(super) fn translation(&self) -> impl Iterator<Item = Segment> + Clone {
         let (whole, strided) = self.parts();
-        let header = match self.0 {
-            Shape::Interleaved(pieces, cycles) => Some(
-                RepeatHeaderSeg::new(self.cycle_bytes() as u32, cycles, pieces.len() as u16)
-                    .to_bytes(),
-            ),
-            _ => None,
-        };
-        let whole = whole.iter().filter(|piece| piece.sge.len != 0).map(Piece::segment);
-        header.into_iter().chain(whole).chain(strided.iter().map(Strided::segment))
+        let cycles = if let Shape::Interleaved(_, cycles) = self.0 { Some(cycles) } else { None };
+        let (bytes, count) = (self.cycle_bytes() as u32, strided.len() as u16);
+        let header = cycles.map(|cycles| RepeatHeaderSeg::new(bytes, cycles, count).to_bytes());
+        let entries = whole.map(Piece::segment).chain(strided.iter().map(Strided::segment));
+        header.into_iter().chain(entries)
     }
 }

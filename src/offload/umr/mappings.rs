@@ -29,9 +29,9 @@ struct Mapping {
 impl Mapping {
     fn has_succeeded(&self) -> bool {
         // An error is counted before its request is retired.
-        let is_clean =
+        let succeeded =
             |queue: Arc<WorkQueue>| queue.tail() > self.seq && queue.errors() == self.errors;
-        self.queue.upgrade().is_some_and(is_clean)
+        self.queue.upgrade().is_some_and(succeeded)
     }
 }
 
@@ -45,16 +45,16 @@ impl Mappings {
     }
 
     /// Requests on two queues may run in any order, so a key must be with one at a time.
-    pub(super) fn check_turn(&self, queue: &Arc<WorkQueue>) -> Result<(), PostError> {
-        let last = self.posted.last().and_then(|last| Some((last.queue.upgrade()?, last.seq)));
-        match last {
-            Some((other, seq)) if !Arc::ptr_eq(&other, queue) && other.tail() <= seq => {
-                Err(PostError::Invalid(
-                    "a request on this key is outstanding on another QP: drain that first",
-                ))
-            }
-            _ => Ok(()),
+    pub(super) fn check_queue(&self, queue: &Arc<WorkQueue>) -> Result<(), PostError> {
+        if let Some(last) = self.posted.last()
+            && let Some(other) = last.queue.upgrade()
+            && !Arc::ptr_eq(&other, queue)
+            && other.tail() <= last.seq
+        {
+            let why = "a request on this key is outstanding on another QP: drain that first";
+            return Err(PostError::Invalid(why));
         }
+        Ok(())
     }
 
     /// Notes the request at `seq`, which has not been rung yet.
@@ -64,12 +64,12 @@ impl Mappings {
         seq: u64,
         regions: Vec<Arc<Registration>>,
     ) {
-        self.settle();
+        self.release_replaced();
         let (queue, errors) = (Arc::downgrade(queue), queue.errors());
         self.posted.push(Mapping { _regions: regions, queue, seq, errors });
     }
 
-    pub(super) fn settle(&mut self) {
+    pub(super) fn release_replaced(&mut self) {
         if let Some(current) = self.posted.iter().rposition(Mapping::has_succeeded) {
             self.posted.drain(..current);
         }

@@ -32,7 +32,7 @@ pub trait MemoryKey: sealed::Sealed {}
 /// What the two kinds share. It describes the key as it will be once its requests have run.
 struct Key {
     /// The range and the current key. The range is empty while nothing is mapped.
-    token: RemoteRegion,
+    remote: RemoteRegion,
     is_writable: bool,
     /// Whether the start address in the device may be other than 0.
     was_aliased: bool,
@@ -44,7 +44,7 @@ impl Key {
     fn new(pd: &ProtectionDomain, feature: Feature, handle: io::Result<KeyHandle>) -> Result<Self> {
         let handle = handle.map_err(|error| feature.mkey_error(pd.device(), error))?;
         Ok(Self {
-            token: RemoteRegion::new(0, 0, handle.first_key),
+            remote: RemoteRegion::new(0, 0, handle.initial_mkey),
             is_writable: false,
             was_aliased: false,
             domain: pd.id(),
@@ -101,23 +101,21 @@ impl IndirectKey {
     /// The bytes that it maps, which are none until it is mapped and after it is invalidated.
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> u64 {
-        self.key.token.len()
+        self.key.remote.len()
     }
 
     /// A range to send or write from.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
-        let Key { token, domain, mappings, .. } = &self.key;
+        let Key { remote, domain, mappings, .. } = &self.key;
         mappings.note_borrow();
-        Slice::new(token.addr(), token.len() as usize, token.rkey(), *domain, range)
+        Slice::new(remote.addr(), remote.len() as usize, remote.rkey(), *domain, range)
     }
 
     /// A range for a READ to fill. No piece may be of a frozen region.
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
         let slice = self.slice(range)?;
-        self.key
-            .is_writable
-            .then_some(Sink { slice, host: 0, receives: self.key.mappings.receives() })
-            .ok_or(layout::FROZEN)
+        let sink = Sink { slice, host: 0, receives: self.key.mappings.receives() };
+        if self.key.is_writable { Ok(sink) } else { Err(layout::FROZEN) }
     }
 }
 
@@ -126,13 +124,13 @@ macro_rules! keys {
         impl $name {
             /// The token with which a peer reaches what it maps.
             pub fn remote(&self) -> RemoteRegion {
-                self.key.token
+                self.key.remote
             }
 
             /// Lets go of the regions that it mapped before, if polling has shown that a later
             /// request on it has succeeded. Each such request does this too.
             pub fn reclaim(&mut self) {
-                self.key.mappings.settle();
+                self.key.mappings.release_replaced();
             }
         }
 
@@ -146,7 +144,7 @@ macro_rules! keys {
 
         impl fmt::Debug for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_tuple(stringify!($name)).field(&self.key.token).finish()
+                f.debug_tuple(stringify!($name)).field(&self.key.remote).finish()
             }
         }
     )+};

@@ -11,10 +11,12 @@ use mlx5_hwdefs::{MkeyAccess, MkeyContextSeg, MkeyMask, Opcode, UmrCtrlSeg, UmrF
 
 use super::layout::FROZEN;
 use super::{IndirectKey, Key, Layout, MemoryKey, Window};
+use crate::error::Operation;
+use crate::error::PostError::{self, Invalid, Unsupported};
 use crate::hw::Segment;
-use crate::qp::kind;
+use crate::memory::{Access, Piece, RemoteRegion};
+use crate::qp::{Connected, QueuePair, Rc, Request, kind};
 use crate::queue::{SendQueue, Writer, verbs};
-use crate::{Access, Connected, Operation, Piece, PostError, QueuePair, Rc, RemoteRegion, Request};
 
 /// The mapping, binding or invalidation of a key.
 pub struct Change<'q> {
@@ -43,10 +45,8 @@ impl<'q> Writer<'q> {
             Action::Bind(..) => Operation::Bind,
             Action::Invalidate => Operation::Invalidate,
         };
-        Request {
-            wqe: self.start(operation, Opcode::UMR, Self::ANY, &[]),
-            kind: Change { key, action },
-        }
+        let wqe = self.start(operation, Opcode::UMR, Self::ANY, &[]);
+        Request { wqe, kind: Change { key, action } }
     }
 }
 
@@ -95,14 +95,6 @@ impl<R> QueuePair<Rc, R> {
     }
 }
 
-/// The parts of a UMR before its translation list, and what it makes of the key.
-struct Plan {
-    flags: UmrFlags,
-    mask: MkeyMask,
-    context: MkeyContextSeg,
-    token: RemoteRegion,
-}
-
 impl<'q> Request<'q, Change<'q>> {
     /// Posts it. Unlike other requests it allocates, to remember the regions.
     pub fn post(self) -> Result<(), PostError> {
@@ -111,10 +103,10 @@ impl<'q> Request<'q, Change<'q>> {
         let layout = action.layout();
         wqe.check_domain(key.domain)?;
         layout.pieces().try_for_each(|piece| wqe.check_domain(piece.domain))?;
-        key.mappings.check_turn(wqe.sq.queue())?;
-        let Plan { flags, mask, context, token } = action.plan(key, wqe.sq)?;
+        key.mappings.check_queue(wqe.sq.queue())?;
+        let (context, remote) = action.mkey_context(key, wqe.sq)?;
 
-        let entries = layout.translation().count();
+        let ((flags, mask), entries) = (action.control(key), layout.translation().count());
         let ctrl: [Segment; 3] = zerocopy::transmute!(UmrCtrlSeg::new(flags, entries, mask));
         let context: [Segment; 4] = zerocopy::transmute!(context);
         let objects = match action {
@@ -125,7 +117,7 @@ impl<'q> Request<'q, Change<'q>> {
         };
         let padded = layout.translation().chain(objects).chain(iter::repeat(Segment::default()));
         let list = padded.take(UmrCtrlSeg::list_ds(entries));
-        wqe.set_immediate(key.token.rkey());
+        wqe.set_immediate(key.remote.rkey());
         key.mappings.note_borrow();
         // SAFETY: the key is kept until the request has been retired, and the regions for as long
         // as the device may have this mapping. It gives no right to write what is frozen.
@@ -133,7 +125,7 @@ impl<'q> Request<'q, Change<'q>> {
 
         let regions = layout.pieces().map(|piece| piece.registration.clone());
         key.mappings.push(wqe.sq.queue(), seq, regions.collect());
-        (key.token, key.is_writable) = (token, is_writable(&layout));
+        (key.remote, key.is_writable) = (remote, is_writable(&layout));
         key.was_aliased |= layout.start().is_some();
         Ok(())
     }
@@ -143,73 +135,74 @@ impl<'q> Action<'q> {
     fn layout(self) -> Layout<'q> {
         match self {
             Self::Map(layout, ..) => layout,
-            Self::Bind(piece, _) => Layout::window(piece),
+            Self::Bind(piece, _) => Layout::alias(piece, 0),
             Self::Invalidate => Layout::list(&[]),
         }
     }
 
-    fn plan(self, key: &Key, queue: &SendQueue) -> Result<Plan, PostError> {
-        let (built_for, layout, rkey) = (queue.limits.offloads, self.layout(), key.token.rkey());
-        let (start, identity) = (layout.start().unwrap_or(0), MkeyMask::FREE | MkeyMask::KEY);
-        let refuse = |why| Err(PostError::Unsupported(why));
+    /// Returns the flags of the UMR control segment, and the fields of the mkey that it changes.
+    fn control(self, key: &Key) -> (UmrFlags, MkeyMask) {
+        let (mut flags, mut mask) = (UmrFlags::INLINE, MkeyMask::FREE | MkeyMask::KEY);
         match self {
-            Self::Map(..) if built_for.pieces == 0 => {
-                refuse("the QP maps no keys: build it with indirect_keys()")
+            Self::Map(layout, ..) => {
+                mask |= MkeyMask::LEN | MkeyMask::ACCESS;
+                mask.set(MkeyMask::START_ADDR, layout.start().is_some() || key.was_aliased);
             }
-            Self::Map(_, access, most) => {
-                let (count, max) = (layout.pieces().count(), most.min(built_for.pieces));
+            Self::Bind(..) => {
+                flags |= UmrFlags::TRANSLATION_OFFSET | UmrFlags::CHECK_FREE;
+                mask |= MkeyMask::QPN | MkeyMask::LEN | MkeyMask::START_ADDR | MkeyMask::ACCESS;
+            }
+            Self::Invalidate => {
+                flags |= UmrFlags::TRANSLATION_OFFSET | UmrFlags::CHECK_QPN;
+                mask |= MkeyMask::QPN;
+            }
+        }
+        (flags, mask)
+    }
+
+    /// Checks the request. Returns the mkey's new context, and the range that peers then reach.
+    fn mkey_context(
+        self,
+        key: &Key,
+        sq: &SendQueue,
+    ) -> Result<(MkeyContextSeg, RemoteRegion), PostError> {
+        let (built_for, layout, rkey) = (sq.limits.offloads, self.layout(), key.remote.rkey());
+        let (access, qpn, rkey) = match self {
+            Self::Map(..) if built_for.pieces == 0 => {
+                return Err(Unsupported("the QP maps no keys: build it with indirect_keys()"));
+            }
+            Self::Map(_, access, max_pieces) => {
+                let (count, max) = (layout.pieces().count(), max_pieces.min(built_for.pieces));
                 if count > max {
                     return Err(PostError::TooManyPieces { count, max });
                 }
-                let (len, mut rights) = (layout.check()?, rights(&layout, access)?);
-                rights.set(MkeyAccess::LOCAL_WRITE, is_writable(&layout));
-                let mut mask = identity | MkeyMask::LEN | MkeyMask::ACCESS;
-                mask.set(MkeyMask::START_ADDR, layout.start().is_some() || key.was_aliased);
-                let context =
-                    MkeyContextSeg::new(rights, MkeyContextSeg::ANY_QP, rkey as u8, start, len);
-                Ok(Plan {
-                    flags: UmrFlags::INLINE,
-                    mask,
-                    context,
-                    token: RemoteRegion::new(start, len, rkey),
-                })
+                (access, MkeyContextSeg::ANY_QP, rkey)
             }
             Self::Bind(..) if !built_for.windows => {
-                refuse("the QP binds no windows: build it with windows()")
+                return Err(Unsupported("the QP binds no windows: build it with windows()"));
             }
-            Self::Bind(piece, _) if !piece.registration.takes_windows() => Err(PostError::Invalid(
-                "the region takes no windows: register it with Access::WINDOWS",
-            )),
+            Self::Bind(piece, _) if !piece.registration.takes_windows() => {
+                return Err(Invalid(
+                    "the region takes no windows: register it with Access::WINDOWS",
+                ));
+            }
+            // The low byte changes, so that the rkey of the last binding no longer works.
             Self::Bind(_, access) => {
-                // A new low byte, so that the token of the last binding opens nothing.
-                let (len, tag) = (layout.check()?, (rkey as u8).wrapping_add(1));
-                Ok(Plan {
-                    flags: UmrFlags::INLINE | UmrFlags::TRANSLATION_OFFSET | UmrFlags::CHECK_FREE,
-                    mask: identity
-                        | MkeyMask::QPN
-                        | MkeyMask::LEN
-                        | MkeyMask::START_ADDR
-                        | MkeyMask::ACCESS,
-                    context: MkeyContextSeg::new(
-                        rights(&layout, access)?,
-                        queue.queue().qpn,
-                        tag,
-                        start,
-                        len,
-                    ),
-                    token: RemoteRegion::new(start, len, rkey & !0xff | u32::from(tag)),
-                })
+                (access, sq.queue().qpn, rkey & !0xff | rkey.wrapping_add(1) & 0xff)
             }
             Self::Invalidate if !built_for.has_umr() => {
-                refuse("the QP changes no keys: build it with windows() or indirect_keys()")
+                let why = "the QP changes no keys: build it with windows() or indirect_keys()";
+                return Err(Unsupported(why));
             }
-            Self::Invalidate => Ok(Plan {
-                flags: UmrFlags::INLINE | UmrFlags::TRANSLATION_OFFSET | UmrFlags::CHECK_QPN,
-                mask: identity | MkeyMask::QPN,
-                context: MkeyContextSeg::INVALID,
-                token: RemoteRegion::new(0, 0, rkey),
-            }),
-        }
+            Self::Invalidate => {
+                return Ok((MkeyContextSeg::INVALID, RemoteRegion::new(0, 0, rkey)));
+            }
+        };
+        let (start, len) = (layout.start().unwrap_or(0), layout.check()?);
+        let mut flags = remote_access(&layout, access)?;
+        flags.set(MkeyAccess::LOCAL_WRITE, matches!(self, Self::Map(..)) && is_writable(&layout));
+        let context = MkeyContextSeg::new(flags, qpn, rkey as u8, start, len);
+        Ok((context, RemoteRegion::new(start, len, rkey)))
     }
 }
 
@@ -218,17 +211,17 @@ fn is_writable(layout: &Layout<'_>) -> bool {
 }
 
 /// What `access` lets peers do to `layout`.
-fn rights(layout: &Layout<'_>, access: Access) -> Result<MkeyAccess, PostError> {
+fn remote_access(layout: &Layout<'_>, access: Access) -> Result<MkeyAccess, PostError> {
     let writes = Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
     if !(writes | Access::REMOTE_READ).contains(access) {
-        return Err(PostError::Invalid("a key can grant only remote reads, writes and atomics"));
+        return Err(Invalid("a key can grant only remote reads, writes and atomics"));
     }
     if access.intersects(writes) && !is_writable(layout) {
         return Err(FROZEN);
     }
-    let mut rights = MkeyAccess::empty();
-    rights.set(MkeyAccess::REMOTE_READ, access.contains(Access::REMOTE_READ));
-    rights.set(MkeyAccess::REMOTE_WRITE, access.contains(Access::REMOTE_WRITE));
-    rights.set(MkeyAccess::ATOMIC, access.contains(Access::REMOTE_ATOMIC));
-    Ok(rights)
+    let mut flags = MkeyAccess::empty();
+    flags.set(MkeyAccess::REMOTE_READ, access.contains(Access::REMOTE_READ));
+    flags.set(MkeyAccess::REMOTE_WRITE, access.contains(Access::REMOTE_WRITE));
+    flags.set(MkeyAccess::ATOMIC, access.contains(Access::REMOTE_ATOMIC));
+    Ok(flags)
 }
