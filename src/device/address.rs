@@ -24,7 +24,7 @@ struct Body {
     gid: [u8; 16],
 }
 
-/// Where a QP is. Send it to the peer over any channel, as text or as [bytes](Self::to_bytes).
+/// The address of a QP. Send it to the peer over any channel, as text or [bytes](Self::to_bytes).
 ///
 /// ```
 /// use mlx5_direct::{Address, Mtu};
@@ -46,11 +46,11 @@ pub struct Address {
 }
 
 impl Address {
-    /// The Q_Key of a UD QP unless another is set, and the one that the stock tools use.
+    /// The default Q_Key of a UD QP, which the upstream tools use too.
     pub const DEFAULT_QKEY: u32 = 0x1111_1111;
 
-    /// An address from its parts, for a peer with a handshake of its own. Both numbers have 24
-    /// bits. Add a LID or a GID; the MTU starts at the largest.
+    /// Builds an address from its parts, for a peer that has its own handshake. The QP number and
+    /// the PSN have 24 bits. Add a LID or a GID. The MTU starts at 4096.
     pub const fn new(qpn: u32, psn: u32) -> Self {
         Self {
             lid: 0,
@@ -75,7 +75,7 @@ impl Address {
         Self { gid, ..self }
     }
 
-    /// Sets the largest MTU that the QP takes.
+    /// Sets the largest MTU that the QP accepts.
     #[must_use]
     pub const fn with_mtu(self, mtu: Mtu) -> Self {
         Self { mtu, ..self }
@@ -87,48 +87,48 @@ impl Address {
         Self { qkey, ..self }
     }
 
-    /// Sets the key of a DC target.
+    /// Sets the DC key of a DC target.
     #[must_use]
     pub const fn with_dc_key(self, dc_key: u64) -> Self {
         Self { dc_key, ..self }
     }
 
-    /// The port's LID; 0 on RoCE.
+    /// Returns the port's LID, which is 0 on RoCE.
     pub const fn lid(&self) -> u16 {
         self.lid
     }
 
-    /// The port's GID.
+    /// Returns the port's GID.
     pub fn gid(&self) -> Option<Ipv6Addr> {
         Some(self.gid).filter(|gid| !gid.is_unspecified())
     }
 
-    /// The largest MTU that the QP takes. A connection uses the smaller of its two ends'.
+    /// Returns the largest MTU that the QP accepts. A connection uses the smaller of the two MTUs.
     pub const fn mtu(&self) -> Mtu {
         self.mtu
     }
 
-    /// The QP's number.
+    /// Returns the QP number.
     pub const fn qpn(&self) -> u32 {
         self.qpn
     }
 
-    /// The sequence number of the QP's first packet.
+    /// Returns the PSN of the QP's first packet.
     pub const fn psn(&self) -> u32 {
         self.psn
     }
 
-    /// The Q_Key, which matters only to a UD QP.
+    /// Returns the Q_Key, which only a UD QP uses.
     pub const fn qkey(&self) -> u32 {
         self.qkey
     }
 
-    /// The DC key, which matters only to a DC target.
+    /// Returns the DC key, which only a DC target uses.
     pub const fn dc_key(&self) -> u64 {
         self.dc_key
     }
 
-    /// The address as bytes, with a version and a checksum.
+    /// Returns the address as bytes, with a version and a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
         let body = Body {
             mtu: self.mtu.code() as u8,
@@ -146,21 +146,21 @@ impl Address {
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let body: Body = zerocopy::transmute!(FORMAT.decode::<{ size_of::<Body>() }>(bytes)?);
         let (qpn, psn) = (body.qpn.get(), body.psn.get());
-        match Mtu::from_code(body.mtu.into()) {
-            Some(mtu) if qpn.max(psn) <= QUEUE_NUMBER_MASK => Ok(Self {
-                lid: body.lid.get(),
-                gid: body.gid.into(),
-                mtu,
-                qpn,
-                psn,
-                qkey: body.qkey.get(),
-                dc_key: body.dc_key.get(),
-            }),
-            _ => Err(FORMAT.error("is invalid: its MTU, QP number or PSN is out of range")),
-        }
+        let mtu = Mtu::from_code(body.mtu.into()).filter(|_| qpn.max(psn) <= QUEUE_NUMBER_MASK);
+        let invalid = || FORMAT.error("is invalid: its MTU, QP number or PSN is out of range");
+        let (lid, qkey, dc_key) = (body.lid.get(), body.qkey.get(), body.dc_key.get());
+        Ok(Self {
+            lid,
+            gid: body.gid.into(),
+            mtu: mtu.ok_or_else(invalid)?,
+            qpn,
+            psn,
+            qkey,
+            dc_key,
+        })
     }
 
-    /// The address in words, for error messages.
+    /// Describes the address for an error message.
     pub(crate) fn describe(&self) -> String {
         let gid = self.gid().map_or("no GID".to_owned(), |gid| format!("GID {gid}"));
         format!("QP {:#x} (LID {}, {gid}, MTU {})", self.qpn, self.lid, self.mtu)

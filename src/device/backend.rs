@@ -9,7 +9,7 @@ use crate::util::display;
 
 const VARIABLE: &str = "MLX5_DIRECT_BACKEND";
 
-/// These make libmlx5 sign WQEs and shift the receive layout, and an export does not show it.
+/// These make libmlx5 sign WQEs and shift the receive layout, which `mlx5dv_init_obj` hides.
 const SIGNATURE_VARIABLES: [&str; 2] = ["MLX5_QP_SIGNATURE", "MLX5_SRQ_SIGNATURE"];
 
 /// How requests reach a device. The API and the completions are the same on both.

@@ -1,4 +1,4 @@
-//! The frame around a serialised address or token: tag, version, body and CRC-32, as bytes or hex.
+//! The framing of serialised addresses and remote regions: type tag, version, body and CRC-32.
 
 use std::fmt;
 
@@ -8,11 +8,11 @@ const HEAD: usize = 2;
 const CHECKSUM: usize = 4;
 
 pub(crate) struct Format {
-    /// What the value is called in messages.
+    /// The name of the value in error messages.
     pub(crate) noun: &'static str,
-    /// What its text starts with.
+    /// The start of the text form.
     pub(crate) prefix: &'static str,
-    /// What its bytes start with.
+    /// The first byte of the binary form.
     pub(crate) tag: u8,
     pub(crate) version: u8,
 }
@@ -24,7 +24,7 @@ impl Format {
         bytes
     }
 
-    /// Checks the frame and gives the body.
+    /// Checks the framing, and returns the body.
     pub(crate) fn decode<const BODY: usize>(&self, bytes: &[u8]) -> Result<[u8; BODY]> {
         let (len, expected) = (bytes.len(), HEAD + BODY + CHECKSUM);
         let fault = match *bytes {
@@ -106,7 +106,7 @@ macro_rules! text_form {
             }
         }
 
-        /// With the `serde` feature: its text in a human-readable format, and else its bytes.
+        /// With the `serde` feature. Writes text in a human-readable format, and else bytes.
         #[cfg(feature = "serde")]
         impl ::serde::Serialize for $type {
             fn serialize<S: ::serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -117,7 +117,7 @@ macro_rules! text_form {
             }
         }
 
-        /// With the `serde` feature. It checks the version and the checksum.
+        /// With the `serde` feature. Checks the version and the checksum.
         #[cfg(feature = "serde")]
         impl<'de> ::serde::Deserialize<'de> for $type {
             fn deserialize<D: ::serde::Deserializer<'de>>(

@@ -1,6 +1,6 @@
 //! Asynchronous events.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -12,18 +12,19 @@ use crate::sys::verbs::*;
 use crate::sys::{Context, RawEvent, os};
 use crate::util::{Deadline, lock};
 
-/// The most unread events that are kept while a QP's teardown reads past them.
+/// The most unread events that are kept while a QP's teardown waits for its own event.
 const BACKLOG: usize = 4096;
 
-/// Names a CQ or an SRQ in an [`Event`], for as long as that queue lives.
+/// Identifies a CQ or an SRQ in an [`Event`], for as long as that queue lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct QueueId(pub(crate) usize);
 
-/// Something that happened to a device, a port or a queue outside any completion.
+/// An asynchronous event of a device, a port or a queue, as `struct ibv_async_event`.
+#[doc(alias("ibv_async_event", "ibv_event_type"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The device has failed. Drop everything made from it, and open it again.
+    /// The device has failed. Drop every object of the device, and open the device again.
     DeviceFailed,
     /// This port became active.
     PortActive(u8),
@@ -35,17 +36,17 @@ pub enum Event {
     QpFailed(u32),
     /// The QP of this number failed on an invalid request from its peer.
     QpInvalidRequest(u32),
-    /// The QP of this number failed because its peer broke a key's range or rights.
+    /// The QP of this number failed because its peer violated an MR's range or access flags.
     QpAccessViolation(u32),
-    /// The failed QP of this number will take no more from its SRQ.
+    /// The failed QP of this number will consume no more entries of its SRQ.
     QpLastWqeReached(u32),
-    /// This CQ overran or failed, and gives no more completions.
+    /// This CQ overran or failed, and delivers no more completions.
     CqFailed(QueueId),
     /// This SRQ failed.
     SrqFailed(QueueId),
     /// This SRQ fell below its [limit](crate::SharedReceiveQueue::set_limit).
     SrqLimitReached(QueueId),
-    /// Another event, by its value in `enum ibv_event_type`. A later release may give it a name.
+    /// Another event, by its value in `enum ibv_event_type`. A later release may name it.
     Other(u32),
 }
 
@@ -94,8 +95,8 @@ impl fmt::Display for Event {
     }
 }
 
-/// A context's events. The application and a QP's teardown both need them, so whoever reads one
-/// notes it for the other.
+/// A context's events. The application and a QP's teardown both need events, so each reader records
+/// what it reads for the other.
 pub(crate) struct Events {
     context: Arc<Context>,
     notifier: OnceLock<Notifier>,
@@ -106,7 +107,7 @@ pub(crate) struct Events {
 struct State {
     unread: VecDeque<Event>,
     /// QPs that have reached their last WQE and have not been reset since.
-    last_wqe_reached: Vec<u32>,
+    last_wqe_reached: BTreeSet<u32>,
 }
 
 impl Events {
@@ -126,21 +127,21 @@ impl Events {
         self.notifier().map(Notifier::as_fd).map_err(|error| Error::os("watch for events", error))
     }
 
-    /// Reads all that the kernel has, then lets `pick` look at the state.
+    /// Reads every event that the kernel has, and then calls `pick` on the state.
     fn take<T>(&self, pick: impl FnOnce(&mut State) -> T) -> io::Result<T> {
         let (notifier, mut state) = (self.notifier()?, lock(&self.state));
         loop {
             let event = match self.context.next_event() {
                 Ok(Some(event)) => Event::new(event),
-                // A removed device fails every read after the event that says so.
+                // A removed device fails every read that follows the event of its removal.
                 Err(error) if state.unread.is_empty() => return Err(error),
                 _ => break,
             };
-            // No teardown waits on an adopted context, so none would clear the note.
+            // No teardown waits on an adopted context, so nothing would remove the entry.
             if let Event::QpLastWqeReached(qpn) = event
                 && !self.context.is_adopted()
             {
-                state.last_wqe_reached.push(qpn);
+                state.last_wqe_reached.insert(qpn);
             }
             if state.unread.len() == BACKLOG {
                 state.unread.pop_front();
@@ -167,20 +168,18 @@ impl Events {
         }
     }
 
-    /// Waits until a failed QP takes no more from its SRQ. The wait is on the device, not a peer.
+    /// Waits until a failed QP consumes no more SRQ entries. No peer can delay this wait.
     pub(crate) fn await_last_wqe(&self, qpn: u32, timeout: Duration) {
-        // Another thread may read the event, so look again this often.
+        // Another thread may read the event, so the wait checks again at this interval.
         const TICK: Duration = Duration::from_millis(1);
         if self.context.is_adopted() {
-            // The events are its owner's to read.
+            // Only the owner of an adopted context may read its events.
             return std::thread::sleep(TICK);
         }
         let deadline = Deadline::after(timeout);
         let reached = |state: &mut State| {
             state.unread.retain(|&event| event != Event::QpLastWqeReached(qpn));
-            let before = state.last_wqe_reached.len();
-            state.last_wqe_reached.retain(|&other| other != qpn);
-            state.last_wqe_reached.len() < before
+            state.last_wqe_reached.remove(&qpn)
         };
         while matches!(self.take(reached), Ok(false))
             && deadline.left().is_some()

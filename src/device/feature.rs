@@ -12,7 +12,7 @@ use crate::util::display;
 
 macro_rules! features {
     ($($(#[$doc:meta])* $name:ident = $key:literal $words:literal,)+) => {
-        /// Something that only some devices can do, or only on the direct path.
+        /// A feature that only some devices have, or that needs the direct path.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Feature {
@@ -23,7 +23,7 @@ macro_rules! features {
             /// Every feature.
             pub const ALL: &[Self] = &[$(Self::$name),+];
 
-            /// A name in snake case that never changes, for reports and scripts.
+            /// Returns a stable name in snake case, for reports and scripts.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$name => $key,)+
@@ -48,7 +48,7 @@ features! {
     Ethernet = "ethernet" "raw Ethernet",
     /// IP and L4 checksums of Ethernet frames.
     ChecksumOffload = "checksum_offload" "checksum offload",
-    /// [TCP segmentation](crate::QpBuilder::tso). Direct only, since libmlx5 misplaces the
+    /// [TCP segmentation](crate::QpBuilder::tso). Direct only, because libmlx5 misplaces the
     /// payload of a request whose headers wrap in its ring.
     Tso = "tso" "TSO",
     /// [Many frames in one WQE](crate::QpBuilder::multi_packet). Direct only.
@@ -57,8 +57,8 @@ features! {
     CqeCompression = "cqe_compression" "CQE compression",
     /// [Completion timestamps](crate::CqBuilder::timestamps).
     Timestamps = "timestamps" "completion timestamps",
-    /// [Cross-channel rights](crate::QpBuilder::cross_channel_rights) on every QP that verbs makes.
-    /// Direct only. Without them the host runs [chains](crate::cross_channel).
+    /// The [`cd_master` and `cd_slave_*` bits](crate::QpBuilder::cross_channel_rights) on every QP.
+    /// Direct only. Without these bits the host runs [chains](crate::cross_channel).
     CrossChannel = "cross_channel" "cross-channel rights",
     /// [Hardware tag matching](crate::tag_matching). Direct only.
     TagMatching = "tag_matching" "tag matching",
@@ -72,7 +72,7 @@ impl Feature {
         Error::new(ErrorKind::Unsupported, message)
     }
 
-    /// The error of a failure to make the mkey that the feature needs.
+    /// Explains a failure to create the mkey that the feature needs.
     pub(crate) fn mkey_error(self, device: &Device, error: io::Error) -> Error {
         let error = Error::os("make the key", error);
         // Linux returns EINVAL to a context without DEVX, and nothing else here can be invalid.
@@ -91,7 +91,7 @@ pub(crate) enum AtomicReplies {
     BigEndian,
 }
 
-/// The replies to masked atomics, which differ by size.
+/// The byte order of replies to masked atomics of 4 bytes (`narrow`) and of 8 bytes (`wide`).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct MaskedReplies {
     pub(crate) narrow: AtomicReplies,
@@ -104,7 +104,7 @@ impl MaskedReplies {
     }
 }
 
-/// The answers of the probes that are too slow to repeat.
+/// The results of the probes that are too slow to repeat.
 #[derive(Default)]
 pub(crate) struct Probed {
     pub(crate) atomics: OnceLock<AtomicReplies>,
@@ -112,7 +112,7 @@ pub(crate) struct Probed {
     pub(crate) needs_inline_header: OnceLock<bool>,
 }
 
-/// A probe that could not be run gives `None`, and is run again the next time.
+/// Caches the result of `probe`. A probe that cannot run returns `None`, and is retried next time.
 pub(crate) fn remember<T: Copy>(
     cell: &OnceLock<T>,
     probe: impl FnOnce() -> Option<T>,
@@ -121,7 +121,7 @@ pub(crate) fn remember<T: Copy>(
 }
 
 impl Device {
-    /// Refuses a feature that the back end or a query rules out. The higher layers probe for the rest.
+    /// Refuses a feature that the back end or a query rules out. Higher layers probe for the rest.
     pub(crate) fn offers(&self, feature: Feature) -> Result<()> {
         use Feature::*;
         let (caps, direct) = (self.attributes(), || self.direct_for(feature));
@@ -151,7 +151,7 @@ impl Device {
         if is_offered { Ok(()) } else { Err(feature.refusal(self, Feature::LACKING)) }
     }
 
-    /// libmlx5, for a feature that only the direct path has.
+    /// Returns libmlx5, or refuses a feature that only the direct path has.
     pub(crate) fn direct_for(&self, feature: Feature) -> Result<&'static Mlx5> {
         self.direct().ok_or_else(|| {
             let reason = self.backend_reason();
@@ -160,24 +160,25 @@ impl Device {
     }
 }
 
-/// With the unreported ones, fewer unexpected messages than a 16-bit count can tell apart.
+/// Keeps the unexpected messages, reported or not, within the range of a 16-bit counter.
 const MAX_UNEXPECTED: usize = 0x7fff;
 
-/// The limits of a device's tag matching.
+/// The limits of a device's tag matching, from `struct ibv_tm_caps`.
+#[doc(alias = "ibv_tm_caps")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TagLimits {
     /// The most tags that a matcher can hold.
     pub max_tags: usize,
-    /// The most buffers that it can hold for unexpected messages.
+    /// The most buffers that a matcher can hold for unexpected messages.
     pub max_unexpected: usize,
     /// The longest rendezvous request that the device serves itself, in bytes.
     pub max_rendezvous_header: usize,
 }
 
 impl Device {
-    /// The limits of [tag matching](crate::tag_matching), or `None` if the device has none, or is
-    /// driven through verbs.
+    /// Returns the limits of [tag matching](crate::tag_matching), or `None` if the device lacks the
+    /// feature or runs on the verbs back end.
     pub fn tag_limits(&self) -> Option<TagLimits> {
         self.direct()?;
         let caps = self.attributes();

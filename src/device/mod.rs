@@ -32,11 +32,12 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sys::verbs::ibv_device_attr_ex;
 use crate::sys::{Context, DeviceList, Mlx5, Verbs};
 
-/// What a device is, and how much it allows.
+/// A device's identity and limits, from `struct ibv_device_attr`.
+#[doc(alias = "ibv_device_attr")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// The kernel's name for it, such as `mlx5_0`.
+    /// The kernel's name for the device, such as `mlx5_0`.
     pub name: String,
     /// The node GUID.
     pub guid: u64,
@@ -48,9 +49,9 @@ pub struct DeviceInfo {
     pub part_id: u32,
     /// The number of ports.
     pub ports: u8,
-    /// The most QPs.
+    /// The maximum number of QPs.
     pub max_qps: u32,
-    /// The deepest send or receive queue. Large requests lower it on mlx5.
+    /// The maximum depth of a send or receive queue. On mlx5, large WQEs lower the real limit.
     pub max_depth: u32,
     /// The longest gather or scatter list.
     pub max_sges: u32,
@@ -58,19 +59,20 @@ pub struct DeviceInfo {
     pub max_read_sges: u32,
     /// The most entries in a CQ.
     pub max_cq_entries: u32,
-    /// The deepest SRQ; 0 if the device has none.
+    /// The maximum depth of an SRQ, or 0 if the device has no SRQs.
     pub max_srq_depth: u32,
     /// The longest scatter list in an SRQ.
     pub max_srq_sges: u32,
-    /// The most READs and atomics that a QP can have on the wire.
+    /// The most READs and atomics that a QP can have outstanding as the requester.
     pub max_read_depth: u8,
     /// The most READs and atomics that a QP can serve at once.
     pub max_responder_depth: u8,
-    /// The largest memory region, in bytes.
+    /// The size of the largest MR, in bytes.
     pub max_region: u64,
 }
 
-/// An open RDMA device. Clones share it, and it closes after everything made from it.
+/// An open RDMA device (`struct ibv_context`). Clones share it, and it outlives all its objects.
+#[doc(alias = "ibv_context")]
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
@@ -86,31 +88,33 @@ struct Inner {
 }
 
 impl Device {
-    /// The names of the RDMA devices, of any vendor.
+    /// Returns the names of the RDMA devices of every vendor, as `ibv_get_device_list` does.
+    #[doc(alias = "ibv_get_device_list")]
     pub fn list() -> Result<Vec<String>> {
         Ok(device_list()?.map(|list| list.names()).unwrap_or_default())
     }
 
-    /// Opens the first device that has an active port, or failing that the first.
+    /// Opens the first device that has an active port, or else the first device.
     pub fn open_default() -> Result<Self> {
         Self::options().open()
     }
 
-    /// Opens the device of this name.
+    /// Opens the device of this name, as `ibv_open_device` does.
     #[doc(alias("ibv_open_device"))]
     pub fn open(name: &str) -> Result<Self> {
         Self::options().name(name).open()
     }
 
-    /// Options for opening or adopting a device.
+    /// Returns options for opening or adopting a device.
     pub fn options() -> DeviceOptions {
         DeviceOptions::default()
     }
 
-    /// Makes it safe to `fork` while memory is registered. Call it before opening any device.
+    /// Makes `fork` safe for registered memory, as `ibv_fork_init` does. Call it before any `open`.
     ///
-    /// Linux 5.12 and later need nothing, and then this does nothing. A child must not use the
-    /// handles that it inherits, but it may drop them: that leaves the parent's objects alone.
+    /// On Linux 5.12 and later this does nothing. A child must not use the handles that it
+    /// inherits. It may drop them, which leaves the parent's objects alone.
+    #[doc(alias = "ibv_fork_init")]
     pub fn prepare_for_fork() -> Result<()> {
         Verbs::get()?.prepare_for_fork().map_err(|error| {
             Error::os("prepare for fork", error).note("do it before any memory is registered")
@@ -149,22 +153,24 @@ impl Device {
         Ok(Self(Arc::new(inner)))
     }
 
-    /// Its name and limits.
+    /// Returns the device's name and limits, as `ibv_query_device` does.
+    #[doc(alias = "ibv_query_device")]
     pub fn info(&self) -> &DeviceInfo {
         &self.0.info
     }
 
-    /// The path that its queues take.
+    /// Returns the back end that the device's queues use.
     pub fn backend(&self) -> Backend {
         if self.direct().is_some() { Backend::Direct } else { Backend::Verbs }
     }
 
-    /// Why it takes that path, in words.
+    /// Returns why that back end was chosen, in words.
     pub fn backend_reason(&self) -> &str {
         &self.0.backend_reason
     }
 
-    /// Queries one port. The first is 1.
+    /// Queries a port, as `ibv_query_port` does. Ports are numbered from 1.
+    #[doc(alias = "ibv_query_port")]
     pub fn port(&self, number: u8) -> Result<Port> {
         let DeviceInfo { name, ports, .. } = self.info();
         if !(1..=*ports).contains(&number) {
@@ -179,20 +185,21 @@ impl Device {
         (1..=self.info().ports).map(|number| self.port(number)).collect()
     }
 
-    /// Takes the next asynchronous event, waiting up to `timeout` for one.
+    /// Waits up to `timeout` for the next asynchronous event, as `ibv_get_async_event` does.
     ///
-    /// Events are acknowledged as they are read, so none can hold up a drop. On an adopted
-    /// context, this makes the `async_fd` non-blocking and competes with its owner for events.
+    /// Events are acknowledged as they are read, so none can block a drop. On an adopted context,
+    /// this makes `async_fd` non-blocking and competes with the context's owner for events.
+    #[doc(alias = "ibv_get_async_event")]
     pub fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
         self.0.events.next(timeout)
     }
 
-    /// A descriptor that is readable when [`Device::next_event`] has something.
+    /// Returns a descriptor that is readable when [`Device::next_event`] has an event.
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
         self.0.events.fd()
     }
 
-    /// The `struct ibv_context *`.
+    /// Returns the `struct ibv_context *`.
     pub fn as_raw(&self) -> *mut c_void {
         self.context().as_ptr().cast()
     }
@@ -214,7 +221,7 @@ impl Device {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// libmlx5, if it drives this device, on either path.
+    /// Returns libmlx5 if it drives this device, whichever back end is in use.
     pub(crate) fn mlx5(&self) -> Option<&'static Mlx5> {
         Mlx5::get().ok().filter(|mlx5| self.context().is_mlx5(mlx5))
     }
@@ -227,7 +234,7 @@ impl Device {
         &self.0.probed
     }
 
-    /// Whether a command failed because the device is gone. From a live one, EIO is a firmware error.
+    /// Returns whether a command failed because the device is gone. EIO alone does not prove that.
     pub(crate) fn is_removed(&self, error: &std::io::Error) -> bool {
         matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV))
             && self.context().query_port(1).is_err()
@@ -248,7 +255,7 @@ impl fmt::Debug for Device {
     }
 }
 
-/// Gives `None` if the kernel has no RDMA support loaded.
+/// Returns `None` if the kernel has no RDMA support loaded.
 fn device_list() -> Result<Option<DeviceList>> {
     match DeviceList::new(Verbs::get()?) {
         Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Ok(None),
@@ -271,7 +278,7 @@ impl DeviceOptions {
         self
     }
 
-    /// Forces a back end. Otherwise `MLX5_DIRECT_BACKEND` decides, and without that the device.
+    /// Forces a back end. Otherwise `MLX5_DIRECT_BACKEND` decides, or else the kind of device.
     pub fn backend(mut self, backend: Backend) -> Self {
         self.backend = Some(backend);
         self
@@ -306,7 +313,7 @@ impl DeviceOptions {
         open(index)
     }
 
-    /// Takes an application's `struct ibv_context *`, and never closes it.
+    /// Adopts an application's `struct ibv_context *`, and never closes it.
     ///
     /// # Safety
     /// `context` must stay open until the result and everything made from it have been dropped.

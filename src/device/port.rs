@@ -8,7 +8,8 @@ use crate::sys::Context;
 use crate::sys::verbs::*;
 use crate::util::display;
 
-/// The largest payload of one packet.
+/// The largest payload of one packet, as `enum ibv_mtu`.
+#[doc(alias = "ibv_mtu")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -23,17 +24,17 @@ pub enum Mtu {
 impl Mtu {
     const ALL: [Self; 5] = [Self::B256, Self::B512, Self::B1024, Self::B2048, Self::B4096];
 
-    /// The MTU of exactly this many bytes, if there is one.
+    /// Returns the MTU of exactly this many bytes, if there is one.
     pub fn from_bytes(bytes: u32) -> Option<Self> {
         Self::ALL.into_iter().find(|mtu| mtu.bytes() == bytes)
     }
 
-    /// The MTU in bytes.
+    /// Returns the MTU in bytes.
     pub const fn bytes(self) -> u32 {
         128 << self.code()
     }
 
-    /// The value of `enum ibv_mtu`.
+    /// Returns the value of `enum ibv_mtu`.
     pub(crate) const fn code(self) -> u32 {
         self as u32
     }
@@ -51,7 +52,7 @@ impl fmt::Display for Mtu {
     }
 }
 
-/// What a port is plugged into.
+/// The link layer of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LinkLayer {
@@ -61,21 +62,23 @@ pub enum LinkLayer {
     Ethernet,
 }
 
-/// The logical state of a port.
+/// The logical state of a port, as `enum ibv_port_state`.
+#[doc(alias = "ibv_port_state")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PortState {
     /// There is no link.
     Down,
-    /// There is a link, but no subnet manager has configured it.
+    /// The link is up, but no subnet manager has configured the port.
     Initializing,
-    /// The subnet manager is about to activate it.
+    /// The subnet manager is about to activate the port.
     Armed,
-    /// It carries traffic.
+    /// The port carries traffic.
     Active,
 }
 
-/// The protocol that a GID speaks.
+/// The protocol of a GID, as `enum ibv_gid_type`.
+#[doc(alias = "ibv_gid_type")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum GidKind {
@@ -93,20 +96,21 @@ display! {
     GidKind { InfiniBand => "InfiniBand", RoceV1 => "RoCE v1", RoceV2 => "RoCE v2" }
 }
 
-/// An entry of a port's GID table.
+/// An entry of a port's GID table, as `struct ibv_gid_entry`.
+#[doc(alias("ibv_gid_entry", "ibv_query_gid"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GidEntry {
-    /// Its place in the table.
+    /// The entry's index in the table.
     pub index: u8,
     /// The GID, which has the form of an IPv6 address.
     pub gid: Ipv6Addr,
-    /// Its protocol.
+    /// The GID's protocol.
     pub kind: GidKind,
 }
 
 impl GidEntry {
-    /// Higher is more likely to reach a peer.
+    /// Ranks the GID. A GID with a higher rank is more likely to reach a peer.
     fn preference(&self) -> impl Ord + use<> {
         let ipv4 = self.gid.to_ipv4_mapped();
         let link_local = ipv4.map_or(self.gid.is_unicast_link_local(), |ip| ip.is_link_local());
@@ -120,37 +124,38 @@ impl fmt::Display for GidEntry {
     }
 }
 
-/// A port, as it was when queried.
+/// A port's attributes at the time of the query, from `struct ibv_port_attr`.
+#[doc(alias = "ibv_port_attr")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Port {
-    /// Its number, from 1.
+    /// The port number, from 1.
     pub number: u8,
-    /// Its logical state.
+    /// The port's logical state.
     pub state: PortState,
     /// InfiniBand or Ethernet.
     pub link_layer: LinkLayer,
-    /// Its base LID; 0 on Ethernet.
+    /// The base LID, which is 0 on Ethernet.
     pub lid: u16,
-    /// The number of path bits in its LID.
+    /// The number of path bits in the LID.
     pub lmc: u8,
     /// The MTU in use.
     pub active_mtu: Mtu,
-    /// The largest MTU that it can have.
+    /// The largest MTU that the port supports.
     pub max_mtu: Mtu,
     /// The longest message, in bytes.
     pub max_message: u32,
-    /// The size of its P_Key table.
+    /// The size of the P_Key table.
     pub pkeys: u16,
     /// Whether every packet needs a GRH, as on Ethernet.
     pub needs_grh: bool,
-    /// The entries of its GID table that are in use.
+    /// The entries of the GID table that are in use.
     pub gids: Vec<GidEntry>,
 }
 
 impl Port {
-    /// The GID that a [`Route`](crate::Route) takes unless told otherwise. On Ethernet it prefers
-    /// RoCE v2, then an address that is not link-local, then IPv4, then the lowest index.
+    /// Returns the GID that a [`Route`](crate::Route) uses by default. On Ethernet the order of
+    /// preference is RoCE v2, an address that is not link-local, IPv4, and the lowest index.
     pub fn default_gid(&self) -> Option<GidEntry> {
         match self.link_layer {
             LinkLayer::InfiniBand => self.gids.first().copied(),

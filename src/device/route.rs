@@ -6,8 +6,9 @@ use super::{Address, Device, GidEntry, LinkLayer, Mtu, Port};
 use crate::error::{Error, ErrorKind, Result, at_most};
 use crate::sys::verbs::{Gid, ibv_ah_attr, ibv_global_route};
 
-/// The local half of a path. The default takes the first active port, its
-/// [default GID](Port::default_gid) and its active MTU.
+/// The local half of a path, as in `struct ibv_ah_attr`. The default route uses the first active
+/// port, with its [default GID](Port::default_gid) and its active MTU.
+#[doc(alias = "ibv_ah_attr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Route {
@@ -29,7 +30,7 @@ impl Default for Route {
 }
 
 impl Route {
-    /// The default route.
+    /// Returns the default route.
     pub const fn new() -> Self {
         Self {
             port: None,
@@ -44,12 +45,12 @@ impl Route {
         }
     }
 
-    /// The port, from 1.
+    /// Sets the port. Ports are numbered from 1.
     pub const fn port(self, port: u8) -> Self {
         Self { port: Some(port), ..self }
     }
 
-    /// The source GID. On InfiniBand, setting it also puts a GRH on packets to peers with a GID.
+    /// Sets the source GID. On InfiniBand this also puts a GRH on packets to peers that have a GID.
     pub const fn gid_index(self, index: u8) -> Self {
         Self { gid_index: Some(index), ..self }
     }
@@ -59,32 +60,32 @@ impl Route {
         Self { mtu: Some(mtu), ..self }
     }
 
-    /// The service level: up to 15 on InfiniBand, and up to 7 on Ethernet. Default 0.
+    /// Sets the service level: up to 15 on InfiniBand, and up to 7 on Ethernet. Default 0.
     pub const fn service_level(self, service_level: u8) -> Self {
         Self { service_level, ..self }
     }
 
-    /// The GRH's traffic class, which on RoCE v2 is the IP header's DSCP and ECN. Default 0.
+    /// Sets the GRH's traffic class, which on RoCE v2 is the IP header's DSCP and ECN. Default 0.
     pub const fn traffic_class(self, traffic_class: u8) -> Self {
         Self { traffic_class, ..self }
     }
 
-    /// The GRH's hop limit. Default 64. On RoCE the kernel may put the IP route's in its place.
+    /// Sets the GRH's hop limit. Default 64. On RoCE the kernel may use the IP route's instead.
     pub const fn hop_limit(self, hop_limit: u8) -> Self {
         Self { hop_limit, ..self }
     }
 
-    /// The GRH's 20-bit flow label. Default 0.
+    /// Sets the GRH's 20-bit flow label. Default 0.
     pub const fn flow_label(self, flow_label: u32) -> Self {
         Self { flow_label, ..self }
     }
 
-    /// The low bits of the source LID, as many as the port's LMC. Default 0.
+    /// Sets the low bits of the source LID, as many as the port's LMC. Default 0.
     pub const fn path_bits(self, path_bits: u8) -> Self {
         Self { path_bits, ..self }
     }
 
-    /// The partition, by its index in the port's P_Key table. Default 0.
+    /// Sets the partition, by its index in the port's P_Key table. Default 0.
     pub const fn pkey_index(self, pkey_index: u16) -> Self {
         Self { pkey_index, ..self }
     }
@@ -151,7 +152,7 @@ impl Egress {
         self.gid.map_or(address, |entry| address.with_gid(entry.gid)).with_mtu(self.mtu)
     }
 
-    /// The path to `peer`, as verbs takes it.
+    /// Returns the attributes of an AH for `peer`.
     pub(crate) fn ah_attr(&self, peer: &Address) -> Result<ibv_ah_attr> {
         let route = &self.route;
         let mut attr = ibv_ah_attr {

@@ -1,4 +1,4 @@
-//! Serde for addresses and tokens: their text where people read the format, and else their bytes.
+//! Deserialising addresses and remote regions, from text or from bytes.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,10 +7,10 @@ use serde::de::{self, Deserializer, SeqAccess, Visitor};
 
 use crate::error::{Error, Result};
 
-/// Far more bytes than any value has, so that one of a newer version is still named as such.
+/// Far more bytes than any value has, so that a value of a newer version is reported as such.
 const LONGEST: usize = 512;
 
-/// Takes either form, since a buffering deserializer may not say truly which it holds.
+/// Accepts either form, because a buffering deserializer may misreport which form it holds.
 struct TextOrBytes<T> {
     noun: &'static str,
     from_bytes: fn(&[u8]) -> Result<T>,
@@ -31,7 +31,7 @@ impl<'de, T: FromStr<Err = Error>> Visitor<'de> for TextOrBytes<T> {
         (self.from_bytes)(bytes).map_err(E::custom)
     }
 
-    /// For formats that have no byte strings.
+    /// Serves formats that have no byte strings.
     fn visit_seq<A: SeqAccess<'de>>(self, mut sequence: A) -> Result<T, A::Error> {
         let bytes = std::iter::from_fn(|| sequence.next_element().transpose());
         self.visit_bytes(&bytes.take(LONGEST).collect::<Result<Vec<u8>, _>>()?)

@@ -1,10 +1,11 @@
-//! Failed requests, as values.
+//! Requests that completed with an error.
 
 use mlx5_hwdefs::Syndrome;
 
 use super::operation::Operation;
 
-/// Why a request failed. The names follow `enum ibv_wc_status`.
+/// Why a request failed, as `enum ibv_wc_status`.
+#[doc(alias = "ibv_wc_status")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Status {
@@ -12,27 +13,27 @@ pub enum Status {
     LocalLength,
     /// The device found the WQE malformed.
     LocalQpOperation,
-    /// A local key is wrong, or the range or the access lies outside it.
+    /// An lkey is wrong, or the range or the access lies outside its MR.
     LocalProtection,
-    /// The request never ran, or not to its end, because its QP had failed or was stopped.
+    /// The request did not run to its end, because its QP had failed or was stopped.
     Flushed,
     /// A memory window could not be bound.
     MemoryWindowBind,
-    /// The responder's answer made no sense.
+    /// The responder's reply was invalid.
     BadResponse,
-    /// An incoming write with immediate broke the rights of local memory.
+    /// An incoming write with immediate violated the range or the access flags of a local MR.
     LocalAccess,
     /// The responder found the request invalid.
     RemoteInvalidRequest,
-    /// The responder refused the key, the range or the right.
+    /// The responder refused the rkey, the range or the kind of access.
     RemoteAccess,
-    /// The responder failed on its own side.
+    /// The responder had a local error.
     RemoteOperation,
     /// The responder never answered.
     RetryExceeded,
     /// The responder never posted a receive.
     RnrRetryExceeded,
-    /// The requester gave the operation up.
+    /// The requester aborted the operation.
     RemoteAborted,
     /// Any other failure, or on verbs a request that the provider refused to post.
     General,
@@ -58,7 +59,7 @@ impl Status {
         }
     }
 
-    /// The usual cause, in words.
+    /// Returns the usual cause, in words.
     pub fn hint(self) -> &'static str {
         match self {
             Self::LocalLength => {
@@ -99,7 +100,7 @@ impl Status {
     }
 }
 
-/// Stands for a failure that no mlx5 syndrome names.
+/// The syndrome of a failure that mlx5 has no syndrome for.
 pub(crate) const GENERAL: Syndrome = Syndrome(0xff);
 
 /// A request that failed.
@@ -117,32 +118,33 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// Why it failed.
+    /// Returns why the request failed.
     pub fn status(&self) -> Status {
         Status::new(self.syndrome)
     }
 
-    /// The id that the request was posted with.
+    /// Returns the `wr_id` that the request was posted with.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// The number of its QP.
+    /// Returns the number of the request's QP.
     pub fn qpn(&self) -> u32 {
         self.qpn
     }
 
-    /// What it was.
+    /// Returns the kind of request.
     pub fn operation(&self) -> Operation {
         self.operation
     }
 
-    /// The CQE's syndrome. On verbs, the one that stands for the status.
+    /// Returns the CQE's syndrome. On verbs, this is the syndrome that matches the status.
     pub fn syndrome(&self) -> u8 {
         self.syndrome.0
     }
 
-    /// The vendor's own code, whose meaning is not published.
+    /// Returns the vendor's syndrome (`vendor_err` in verbs), whose meaning is not published.
+    #[doc(alias = "vendor_err")]
     pub fn vendor_syndrome(&self) -> u8 {
         self.vendor_syndrome
     }

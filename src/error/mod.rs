@@ -1,4 +1,4 @@
-//! Errors of set-up, and refusals of the data path.
+//! Errors of set-up, refused posts and failed completions.
 
 mod failure;
 mod operation;
@@ -29,28 +29,28 @@ pub enum ErrorKind {
     Unsupported,
     /// An argument is out of range, or does not fit with another.
     InvalidInput,
-    /// More was asked for than the device, a CQ or a quota allows.
+    /// A setting exceeds what the device, a CQ or a quota allows.
     Limit,
-    /// Memory could not be had or pinned, usually because of `RLIMIT_MEMLOCK`.
+    /// Memory could not be allocated or pinned, usually because of `RLIMIT_MEMLOCK`.
     OutOfMemory,
     /// The QP is not in the state that the call needs.
     WrongState,
-    /// The QP has failed; [`Error::failure`] gives the first cause.
+    /// The QP has failed; [`Error::failure`] returns the first cause.
     Failed,
-    /// A wait ran out of time.
+    /// A wait timed out.
     TimedOut,
-    /// The peer said no to a connection by IP address.
+    /// The peer rejected a connection by IP address.
     Rejected,
-    /// The kernel or the device refused; [`Error::raw_os_error`] gives the errno.
+    /// The kernel or the device refused; [`Error::raw_os_error`] returns the errno.
     Os,
 }
 
-/// An error outside the data path. Its message names the cause and, where there is one, the cure.
+/// An error outside the data path. The message names the cause and, where there is one, the fix.
 ///
-/// `?` makes one of a [`PostError`], a [`Refused`](crate::Refused) or a [`Failure`] too.
+/// `?` converts a [`PostError`], a [`Refused`](crate::Refused) or a [`Failure`] into this type.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.message)]
-// Boxed, so that a `Result` that may hold one stays small.
+// The details are boxed to keep every `Result` small.
 pub struct Error(Box<Details>);
 
 #[derive(Clone, Debug)]
@@ -63,22 +63,22 @@ struct Details {
 }
 
 impl Error {
-    /// What kind of error this is.
+    /// Returns the kind of error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// The errno behind it, if there is one.
+    /// Returns the errno that caused the error, if any.
     pub fn raw_os_error(&self) -> Option<i32> {
         self.0.errno
     }
 
-    /// The failed completion behind it, if there is one.
+    /// Returns the failed completion that caused the error, if any.
     pub fn failure(&self) -> Option<Failure> {
         self.0.failure
     }
 
-    /// What a peer sent with its [rejection](ErrorKind::Rejected), padded with zeros.
+    /// Returns the private data of a peer's [rejection](ErrorKind::Rejected), padded with zeros.
     pub fn private_data(&self) -> Option<&[u8]> {
         self.0.private_data.as_deref()
     }
@@ -106,7 +106,7 @@ impl Error {
         Self::new(ErrorKind::Failed, message).with(|details| details.failure = Some(failure))
     }
 
-    /// `action` completes "cannot ...".
+    /// Wraps an OS error. `action` completes the sentence "cannot ...".
     pub(crate) fn os(action: impl Display, error: io::Error) -> Self {
         let errno = error.raw_os_error();
         let kind = match errno {

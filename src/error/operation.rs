@@ -2,7 +2,8 @@
 
 use crate::util::display;
 
-/// The kind of request that completed.
+/// The kind of request that completed, as `enum ibv_wc_opcode`.
+#[doc(alias = "ibv_wc_opcode")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Operation {
@@ -18,7 +19,7 @@ pub enum Operation {
     FetchAdd,
     /// A NOP.
     Nop,
-    /// A receive that took a SEND, or that failed.
+    /// A receive that a SEND consumed, or that failed.
     Receive,
     /// A receive that a WRITE with immediate consumed. The data is where the peer wrote it.
     ReceiveWrite,
@@ -26,9 +27,9 @@ pub enum Operation {
     Swap,
     /// The mapping of an indirect key.
     Map,
-    /// The binding of a window.
+    /// The binding of a memory window.
     Bind,
-    /// The invalidation of a window or an indirect key.
+    /// The invalidation of a memory window or an indirect key.
     Invalidate,
     /// A [step](crate::cross_channel::Steps) that waits for a CQ.
     Wait,
@@ -39,13 +40,13 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// Whether it came from a receive queue.
+    /// Returns whether the request was posted to a receive queue.
     #[inline]
     pub fn is_receive(self) -> bool {
         matches!(self, Self::Receive | Self::ReceiveWrite)
     }
 
-    /// Whether the device writes the request's local memory.
+    /// Returns whether the device writes the request's local memory.
     #[inline]
     pub(crate) fn fills(self) -> bool {
         self == Self::Read || self.is_atomic() || self.is_receive()

@@ -2,11 +2,11 @@
 
 use super::{Error, ErrorKind};
 
-/// Why a request was not posted. The queue is as it was, and stays usable.
+/// Why a request was not posted. The queue is unchanged, and stays usable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum PostError {
-    /// The queue holds as many requests as its depth.
+    /// The queue already holds as many requests as its depth.
     #[error("the queue is full: ring, poll for completions and try again")]
     Full,
     /// The CQ hands out [credits](crate::CqBuilder::credits), and all are taken.
@@ -20,31 +20,31 @@ pub enum PostError {
     /// There is more inline data than the QP was built for.
     #[error("{len} inline bytes are above the limit of {max}: raise max_inline, or send a buffer")]
     InlineTooLong {
-        /// The bytes offered.
+        /// The length of the data, in bytes.
         len: usize,
-        /// The most that fit.
+        /// The queue's limit.
         max: usize,
     },
     /// The list has more entries than the queue was built for.
     #[error("{count} SGEs are above the limit of {max}: build the queue with more")]
     TooManySges {
-        /// The entries offered.
+        /// The number of SGEs in the list.
         count: usize,
-        /// The most that fit.
+        /// The queue's limit.
         max: usize,
     },
-    /// The layout has more pieces than the key, or the QP, was made for.
+    /// The layout has more pieces than the indirect key or the QP was built for.
     #[error("{count} pieces are above the limit of {max}: make the key and the QP with more")]
     TooManyPieces {
-        /// The pieces offered.
+        /// The number of pieces in the layout.
         count: usize,
-        /// The most that fit both.
+        /// The smaller of the indirect key's limit and the QP's.
         max: usize,
     },
     /// A datagram must fit in one packet.
     #[error("a datagram of {len} bytes is above the MTU of {mtu}: split it")]
     AboveMtu {
-        /// The bytes offered.
+        /// The length of the data, in bytes.
         len: u64,
         /// The MTU in bytes.
         mtu: u32,
@@ -52,9 +52,9 @@ pub enum PostError {
     /// The message is longer than the port carries.
     #[error("a message of {len} bytes is above the port's limit of {max}: split it")]
     MessageTooLong {
-        /// The bytes offered.
+        /// The length of the data, in bytes.
         len: u64,
-        /// The longest message.
+        /// The port's limit, in bytes.
         max: u32,
     },
     /// The QP is not connected yet, or has failed.
@@ -63,44 +63,44 @@ pub enum PostError {
     /// The access runs past the end of a region or buffer, local or remote.
     #[error("{len} bytes do not fit in the {room} that the region or buffer has left")]
     OutOfBounds {
-        /// The bytes asked for.
+        /// The length of the access, in bytes.
         len: u64,
-        /// The bytes left.
+        /// The number of bytes from the start of the access to the end of the memory.
         room: u64,
     },
     /// The address of an atomic access is not a multiple of its size.
     #[error("an atomic access needs an address that is a multiple of its size")]
     Misaligned,
-    /// The buffer, region or destination belongs to another protection domain.
+    /// The buffer, region or destination (AH) belongs to another PD.
     #[error("the memory or destination belongs to another protection domain than the queue")]
     WrongDomain,
     /// The QP was built to share another BlueFlame register.
     #[error("the QP shares another BlueFlame register: ring it on the one that it was built with")]
     WrongRegister,
-    /// The request makes no sense as it stands.
+    /// The request is invalid, for the reason given.
     #[error("{0}")]
     Invalid(&'static str),
     /// The [manager](crate::cross_channel::Manager) has no such QP.
     #[error("QP {qpn:#x} is not managed here: use the number that manage gave")]
     NotManaged {
-        /// The number that was given.
+        /// The QP number that the caller passed.
         qpn: u32,
     },
     /// A step enables more requests than its queue holds back.
     #[error("cannot enable {count} request(s) when {held} are held: post them first")]
     NotHeld {
-        /// The requests to enable.
+        /// The number of requests to enable.
         count: usize,
-        /// Those that no earlier step enables.
+        /// The number of held requests that no earlier step enables.
         held: usize,
     },
-    /// The device or the queue cannot do this.
+    /// The device or the queue does not support the request.
     #[error("{0}")]
     Unsupported(&'static str),
 }
 
 impl PostError {
-    /// Whether the same request can succeed after polling.
+    /// Returns whether the same request can succeed after polling.
     pub fn is_retryable(&self) -> bool {
         matches!(self, Self::Full | Self::CqFull)
     }
@@ -125,20 +125,21 @@ impl From<PostError> for Error {
     }
 }
 
-/// What a QP can do, as far as polling has shown.
+/// The state of a QP as far as polling has shown it: a coarser `enum ibv_qp_state`.
+#[doc(alias = "ibv_qp_state")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum QpState {
-    /// It is connected, or needs no connection, and takes all requests.
+    /// The QP is connected or needs no connection, and accepts all requests (RTS).
     Ready,
-    /// It takes receives, and waits to be connected.
+    /// The QP accepts receives, and waits to be connected (INIT).
     Unconnected,
-    /// A completion reported an error, or it was aborted. It takes nothing until it is reset.
+    /// A completion reported an error, or the QP was aborted. Only a reset makes it usable (ERR).
     Failed,
 }
 
 impl QpState {
-    /// Above every sequence number, unless it is `Ready`.
+    /// Returns 0 for `Ready`, and for the other states a value above every sequence number.
     #[inline(always)]
     pub(crate) const fn code(self) -> u64 {
         (self as u64).wrapping_neg()

@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Host memory to register: fresh pages, a `Vec<u8>`, or someone else's.
+/// Host memory to register: fresh pages, a `Vec<u8>`, or memory that the caller owns.
 #[derive(Debug)]
 pub struct Memory {
     ptr: NonNull<u8>,
@@ -25,19 +25,19 @@ enum Owner {
     Foreign,
 }
 
-// SAFETY: it owns its bytes, or has been promised them, like a `Box<[u8]>`.
+// SAFETY: like a `Box<[u8]>`, a `Memory` has exclusive use of its bytes.
 unsafe impl Send for Memory {}
 // SAFETY: a shared reference gives no access to the bytes.
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    /// Fresh, page-aligned zeros.
+    /// Allocates zeroed, page-aligned memory.
     pub fn zeroed(len: usize) -> Result<Self> {
         Self::map(len, len.max(1), 0)
             .map_err(|error| Error::os(format_args!("allocate {len} bytes"), error))
     }
 
-    /// Fresh zeros on 2 MiB pages, which the system must have reserved.
+    /// Allocates zeroed memory on 2 MiB pages, which the system must have reserved.
     pub fn huge(len: usize) -> Result<Self> {
         let mapped = Self::huge_len(len);
         Self::map(len, mapped, libc::MAP_HUGETLB | libc::MAP_HUGE_2MB).map_err(|error| {
@@ -46,7 +46,7 @@ impl Memory {
         })
     }
 
-    /// `len` rounded up to whole huge pages.
+    /// Rounds `len` up to whole huge pages.
     pub(super) fn huge_len(len: usize) -> usize {
         len.div_ceil(HUGE_PAGE).max(1).saturating_mul(HUGE_PAGE)
     }
@@ -64,28 +64,29 @@ impl Memory {
         }
     }
 
-    /// Memory that someone else allocated and will free. For memory that the CPU cannot reach,
+    /// Wraps memory that the caller allocated and will free. For memory that the CPU cannot reach,
     /// see [`ProtectionDomain::register_raw`](crate::ProtectionDomain::register_raw).
     ///
     /// # Safety
-    /// The range must be initialised, readable and writable. Nothing else may use it until all
-    /// that was made from the result has been dropped, and for a region until
-    /// [`reclaim`](crate::ProtectionDomain::reclaim) has then given 0.
+    /// The range must be initialised, readable and writable. Nothing else may use the range until
+    /// every buffer or region made from the result has been dropped, and for a region until
+    /// [`reclaim`](crate::ProtectionDomain::reclaim) has then returned 0.
     pub unsafe fn foreign(ptr: NonNull<u8>, len: usize) -> Self {
         Self { ptr, len, iova: None, owner: Owner::Foreign }
     }
 
-    /// Makes the device and its peers know the first byte as `iova`, not by its virtual address.
-    /// Both must have the same offset within a page.
+    /// Sets the address by which the device and peers know the first byte, as `ibv_reg_mr_iova`
+    /// does. `iova` and the virtual address must have the same offset within a page.
+    #[doc(alias = "ibv_reg_mr_iova")]
     #[must_use]
     pub fn with_iova(mut self, iova: u64) -> Self {
         self.iova = Some(iova);
         self
     }
 
-    /// The bytes, to fill before they are registered.
+    /// Returns the bytes, so that they can be filled before registration.
     pub fn as_mut_slice(&mut self) -> &mut [u8] {
-        // SAFETY: the bytes are initialised and ours. Once registered, a `Memory` is out of reach.
+        // SAFETY: the bytes are initialised and ours. Registration consumes the `Memory`.
         unsafe { std::slice::from_raw_parts_mut(self.ptr.as_ptr(), self.len) }
     }
 

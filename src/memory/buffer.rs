@@ -17,9 +17,9 @@ pub(super) const MAX_CAPACITY: usize = i32::MAX as usize;
 
 /// Registered memory with one owner.
 ///
-/// Posting moves it into the queue, and the completion that retires the request moves it back, so
-/// nothing can touch it while the device does. It derefs to its *contents*: the bytes that a send
-/// takes, or that a receive or READ delivered. A new buffer has none.
+/// Posting moves a buffer into the queue, and the request's completion moves it back, so nothing
+/// can touch the buffer while the device does. A buffer derefs to its *contents*: the bytes to
+/// send, or the bytes that a receive or READ delivered. A new buffer is empty.
 ///
 /// ```text
 /// |<- headroom ->|<------------ capacity ------------>|
@@ -33,14 +33,14 @@ pub struct Buffer(ManuallyDrop<Box<Descriptor>>);
 struct Descriptor {
     /// The first byte after the headroom.
     ptr: *mut u8,
-    /// `ptr` as the device knows it.
+    /// The device's address for `ptr`.
     iova: u64,
     /// The contents, counted from `ptr`: `-headroom <= start` and `start + len <= capacity`.
     start: i32,
     len: u32,
     capacity: u32,
     lkey: u32,
-    /// The capacity as a receive entry, ready to store.
+    /// The whole capacity as a data segment, ready to store in a receive WQE.
     room: DataSeg,
     domain: DomainId,
     /// The address of the chunk's `pool`, which no other pool can have while the chunk lives, or
@@ -51,7 +51,7 @@ struct Descriptor {
     chunk: Arc<Chunk>,
 }
 
-/// The address of no pool, so that one compare tells whether a pool can take a buffer as it is.
+/// No pool has this address, so one comparison shows that a buffer is both unlinked and a pool's.
 const LINKED: usize = 0;
 
 // SAFETY: a buffer alone owns its headroom and its capacity, like a `Box<[u8]>`.
@@ -59,16 +59,16 @@ unsafe impl Send for Buffer {}
 // SAFETY: as above.
 unsafe impl Sync for Buffer {}
 
-/// Where a pool's buffers go when they are dropped instead of put back.
+/// The buffers of a pool that were dropped instead of put back.
 pub(super) type DroppedBuffers = Mutex<Vec<Buffer>>;
 
-/// One registration, cut into buffers.
+/// One MR that is split into buffers.
 struct Chunk {
     _registration: Registration,
     pool: Weak<DroppedBuffers>,
 }
 
-/// How a chunk is cut.
+/// How a chunk is split into buffers.
 #[derive(Clone, Copy)]
 pub(crate) struct BufferLayout {
     /// Where the first buffer's headroom starts.
@@ -83,7 +83,7 @@ impl BufferLayout {
         Self { offset: 0, stride, headroom: 0, capacity }
     }
 
-    /// Cuts as many buffers as fit.
+    /// Splits `registration` into as many buffers as fit.
     pub(crate) fn split(
         self,
         registration: Registration,
@@ -138,12 +138,13 @@ pub(super) fn check_capacity(capacity: usize, headroom: usize) -> Result<()> {
 }
 
 impl ProtectionDomain {
-    /// Allocates and registers one buffer. Registering is slow: for many, see [`Self::buffers`].
+    /// Allocates one buffer and registers it with `ibv_reg_mr`. For many, use [`Self::buffers`].
+    #[doc(alias = "ibv_reg_mr")]
     pub fn buffer(&self, capacity: usize) -> Result<Buffer> {
         Ok(self.buffers(1, capacity)?.remove(0))
     }
 
-    /// Allocates `count` buffers under one key, each on its own cache lines.
+    /// Allocates `count` buffers in one MR, each on its own cache lines. Registering is slow.
     pub fn buffers(&self, count: usize, capacity: usize) -> Result<Vec<Buffer>> {
         check_capacity(capacity, 0)?;
         if count == 0 {
@@ -155,8 +156,8 @@ impl ProtectionDomain {
         Ok(BufferLayout::plain(capacity, stride).split(registration, self.id(), Weak::new()))
     }
 
-    /// Registers `memory` and cuts it into as many buffers as fit, end to end. They start empty,
-    /// and [`Buffer::set_len`] shows what the memory held.
+    /// Registers `memory` and splits it into as many buffers as fit, end to end. The buffers start
+    /// empty, and [`Buffer::set_len`] uncovers what the memory held.
     pub fn buffers_in(
         &self,
         memory: impl Into<Memory>,
@@ -177,19 +178,19 @@ impl Buffer {
         Self(ManuallyDrop::new(Box::new(descriptor)))
     }
 
-    /// The most bytes that a receive or READ can put in it.
+    /// Returns the most bytes that a receive or READ can put in the buffer.
     #[inline]
     pub fn capacity(&self) -> usize {
         self.0.capacity as usize
     }
 
-    /// The bytes from the start of the contents to the end of the capacity.
+    /// Returns the number of bytes from the start of the contents to the end of the capacity.
     #[inline(always)]
     fn span(&self) -> u32 {
         self.0.capacity.wrapping_sub(self.0.start.cast_unsigned())
     }
 
-    /// The bytes before the contents.
+    /// Returns the number of bytes before the contents.
     #[inline(always)]
     fn before(&self) -> u32 {
         self.0.headroom.wrapping_add_signed(self.0.start)
@@ -200,13 +201,13 @@ impl Buffer {
         self.0.ptr.wrapping_offset(self.0.start as isize)
     }
 
-    /// Empties it, and puts the start of its contents back after the headroom.
+    /// Empties the buffer, and moves the start of the contents back to the end of the headroom.
     #[inline]
     pub fn clear(&mut self) {
         (self.0.start, self.0.len) = (0, 0);
     }
 
-    /// Sets the length of the contents. Bytes that this uncovers hold what they last held.
+    /// Sets the length of the contents. Uncovered bytes keep their previous values.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<(), PostError> {
         self.0.len = fit(len, self.span())?;
@@ -218,7 +219,7 @@ impl Buffer {
     pub fn extend_from_slice(&mut self, bytes: &[u8]) -> Result<(), PostError> {
         let end = self.0.len;
         self.0.len += fit(bytes.len(), self.span() - end)?;
-        // SAFETY: they fit after the old contents. The buffer alone owns that, so `bytes` lies elsewhere.
+        // SAFETY: the bytes fit after the old contents, in memory that `bytes` cannot overlap.
         unsafe {
             self.first().add(end as usize).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
         };
@@ -241,7 +242,7 @@ impl Buffer {
         (self.0.start, self.0.len) = (self.0.start + len.cast_signed(), self.0.len - len);
     }
 
-    /// The bytes before the contents: the headroom, and after a UD receive the 40 bytes of GRH.
+    /// Returns the bytes before the contents: the headroom, and after a UD receive the 40-byte GRH.
     #[inline]
     pub fn headroom(&self) -> &[u8] {
         // SAFETY: the buffer owns these initialised bytes.
@@ -250,13 +251,13 @@ impl Buffer {
         }
     }
 
-    /// The contents as a raw list entry.
+    /// Returns the contents as an SGE.
     #[inline]
     pub fn sge(&self) -> Sge {
         Sge::new(self.0.iova.wrapping_add_signed(self.0.start.into()), self.0.len, self.0.lkey)
     }
 
-    /// Adds `next`, and whatever is linked to it, to the end of this buffer's list.
+    /// Appends `next`, and the buffers that are linked to it, to this buffer's list.
     #[inline]
     pub fn link(&mut self, next: Buffer) {
         let mut last = &mut **self.0;
@@ -266,7 +267,7 @@ impl Buffer {
         (last.next, last.pool) = (Some(next), LINKED);
     }
 
-    /// Takes the rest of the list off this buffer.
+    /// Detaches and returns the rest of the list.
     #[inline]
     pub fn unlink(&mut self) -> Option<Buffer> {
         let rest = self.0.next.take()?;
@@ -274,14 +275,14 @@ impl Buffer {
         Some(rest)
     }
 
-    /// This buffer and those linked to it.
+    /// Iterates over this buffer and the buffers that are linked to it.
     #[inline]
     pub fn list(&self) -> impl Iterator<Item = &Buffer> + Clone {
         let mut next = Some(self);
         iter::from_fn(move || next.inspect(|buffer| next = buffer.0.next.as_ref()))
     }
 
-    /// Takes the list apart.
+    /// Splits the list into single buffers.
     #[inline]
     pub fn into_list(self) -> impl Iterator<Item = Buffer> {
         let mut next = Some(self);
@@ -325,13 +326,13 @@ impl Buffer {
         self.0.pool == LINKED
     }
 
-    /// [`Buffer::room`] as a segment. Its length is never 0.
+    /// Returns [`Buffer::room`] as a data segment, whose length is never 0.
     #[inline(always)]
     pub(crate) fn room_segment(&self) -> DataSeg {
         self.0.room
     }
 
-    /// All that follows the headroom, for the device to fill.
+    /// Returns the whole capacity as an SGE, for the device to fill.
     #[inline(always)]
     pub(crate) fn room(&self) -> Sge {
         Sge::new(self.0.iova, self.0.capacity, self.0.lkey)
@@ -346,17 +347,17 @@ impl Buffer {
         }
     }
 
-    /// Makes the contents `len` bytes from `start` after the headroom.
+    /// Sets the contents to `len` bytes, from `start` bytes after the headroom.
     ///
     /// # Safety
-    /// They must end inside the capacity.
+    /// The contents must end inside the capacity.
     #[inline(always)]
     pub(crate) unsafe fn set_contents(&mut self, start: u32, len: u32) {
         (self.0.start, self.0.len) = (start.cast_signed(), len);
     }
 
-    /// Makes the list's contents the first `len` bytes of its room, less the first `skip`. Gives
-    /// whether it has that much room.
+    /// Sets the list's contents to the first `len` bytes of its capacity, without the first `skip`.
+    /// Returns whether the list has room for `len` bytes.
     #[inline(always)]
     pub(crate) fn set_filled(&mut self, mut len: u32, mut skip: u32) -> bool {
         self.for_each(|buffer| {
@@ -369,7 +370,7 @@ impl Buffer {
         len == 0
     }
 
-    /// Spreads `bytes` over the list's room, as the device would have. Gives whether they all fit.
+    /// Scatters `bytes` over the list, as the device would have. Returns whether they all fit.
     #[inline]
     pub(crate) fn scatter(&mut self, mut bytes: &[u8]) -> bool {
         self.for_each(|buffer| {
@@ -384,13 +385,13 @@ impl Buffer {
         bytes.is_empty()
     }
 
-    /// Whether it is not linked, and is of the pool whose strays are at the address `pool`.
+    /// Returns whether the buffer is unlinked and belongs to the pool whose ID is `pool`.
     #[inline(always)]
     pub(super) fn is_lone_from(&self, pool: usize) -> bool {
         self.0.pool == pool
     }
 
-    /// The headroom and the capacity together.
+    /// Returns the headroom and the capacity together.
     pub(super) fn whole(&mut self) -> &mut [u8] {
         let Descriptor { ptr, headroom, capacity, .. } = **self.0;
         // SAFETY: the buffer alone owns these initialised bytes.
@@ -407,7 +408,7 @@ fn fit(len: usize, room: u32) -> Result<u32, PostError> {
 }
 
 impl Drop for Buffer {
-    /// Only a call, so that dropping a completion inlines, and vanishes where it has no buffer.
+    /// The body is one call, so a completion's drop inlines, and vanishes where there is no buffer.
     #[inline(always)]
     fn drop(&mut self) {
         #[cold]
@@ -421,7 +422,7 @@ impl Drop for Buffer {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        // One by one, since a long list would overflow the stack.
+        // The list is dropped in a loop, because recursion would overflow the stack on a long list.
         self.next.take().into_iter().flat_map(Buffer::into_list).for_each(mem::drop);
         if let Some(dropped) = self.chunk.pool.upgrade() {
             let recycled = Descriptor {

@@ -1,4 +1,4 @@
-//! Protection domains, and keeping alive what requests in flight have borrowed.
+//! Protection domains, and deferring the drop of objects that outstanding requests borrow.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::sys::Pd;
 use crate::util::lock;
 
-/// Tells protection domains apart, so that a key is never used outside its own.
+/// Identifies a PD, so that an lkey or an AH is never used outside its own PD.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DomainId(pub(crate) u64);
 
@@ -23,17 +23,18 @@ impl DomainId {
     }
 }
 
-/// What a protection domain knows of a work queue: how far its requests have been retired.
+/// What a PD knows of a work queue: how far the queue's requests have been retired.
 pub(crate) trait Progress: Send + Sync {
-    /// Whether every request before the sequence number `end` has been retired.
+    /// Returns whether every request before the sequence number `end` has been retired.
     fn has_retired(&self, end: u64) -> bool;
 
-    /// The sequence number after the last request that borrows, unless that has been retired.
+    /// Returns the sequence number after the last borrowing request, if that is outstanding.
     fn borrowed_until(&self) -> Option<u64>;
 }
 
-/// The scope of keys: a QP can use only memory and destinations of its own domain.
-/// Clones share it, and it is freed after everything made from it.
+/// A protection domain (PD), as `struct ibv_pd`. A QP can use only the MRs and AHs of its own PD.
+/// Clones share the PD, which is freed after all its objects.
+#[doc(alias("ibv_pd", "PD"))]
 #[derive(Clone)]
 pub struct ProtectionDomain(Arc<Inner>);
 
@@ -45,7 +46,7 @@ struct Inner {
 }
 
 impl Device {
-    /// Makes a protection domain.
+    /// Allocates a PD, as `ibv_alloc_pd` does.
     #[doc(alias("ibv_alloc_pd"))]
     pub fn protection_domain(&self) -> Result<ProtectionDomain> {
         let raw = Pd::new(self.context().clone())
@@ -53,7 +54,7 @@ impl Device {
         Ok(ProtectionDomain::new(self, raw))
     }
 
-    /// Takes an application's `struct ibv_pd *`, and never frees it.
+    /// Adopts an application's `struct ibv_pd *`, and never frees it.
     ///
     /// # Safety
     /// `pd` must stay alive until the result and everything made from it have been dropped.
@@ -73,12 +74,12 @@ impl ProtectionDomain {
         Self(Arc::new(Inner { id, deferred: Mutex::default(), raw: Arc::new(raw), device }))
     }
 
-    /// The device that it belongs to.
+    /// Returns the PD's device.
     pub fn device(&self) -> &Device {
         &self.0.device
     }
 
-    /// The `struct ibv_pd *`.
+    /// Returns the `struct ibv_pd *`.
     pub fn as_raw(&self) -> *mut c_void {
         self.raw().as_ptr().cast()
     }
@@ -97,7 +98,7 @@ impl ProtectionDomain {
         Deferred { value: Some(value), was_borrowed, receives, pd: self.clone() }
     }
 
-    /// Notes a send queue, whose requests may borrow from now on.
+    /// Records a send queue, whose requests may borrow from now on.
     pub(crate) fn add_send_queue(&self, queue: &Arc<impl Progress + 'static>) {
         let send_queues = &mut lock(&self.0.deferred).send_queues;
         if send_queues.len() == send_queues.capacity() {
@@ -106,18 +107,18 @@ impl ProtectionDomain {
         send_queues.push(Arc::downgrade(queue) as _);
     }
 
-    /// Frees `value` once each of these queues has retired its requests before a sequence number.
+    /// Frees `value` once no queue in `waits` can use it.
     pub(crate) fn free_after(&self, waits: Waits, value: impl Send + 'static) {
         lock(&self.0.deferred).pending.push((waits, Box::new(value)));
         self.reclaim();
     }
 
-    /// Frees the regions, keys, send buffers and destinations that were dropped while requests might still use them,
-    /// and gives the number that must wait on. Each registration and each such drop does this too.
+    /// Frees the dropped regions, mkeys, send buffers and destinations that no request can still
+    /// use, and returns how many remain. Each registration and each such drop does this too.
     ///
-    /// One that was ever in a request waits for all requests on regions that were outstanding in
-    /// the domain when it was dropped, and for the receives into it. Until then its keys stay valid,
-    /// for peers too.
+    /// A dropped object that a request ever borrowed waits for the receives into it, and for every
+    /// request on a region that was outstanding in the PD at the drop. Until then its lkey and rkey
+    /// stay valid, for peers too.
     pub fn reclaim(&self) -> usize {
         let is_unused = |(waits, _): &mut PendingDrop| {
             waits.retain(|(queue, end)| {
@@ -125,7 +126,7 @@ impl ProtectionDomain {
             });
             waits.is_empty()
         };
-        // Deregistering under the lock is slow, but then 0 means that every key is gone.
+        // Deregistering under the lock is slow, but then a result of 0 means that every MR is gone.
         let pending = &mut lock(&self.0.deferred).pending;
         pending.extract_if(.., is_unused).for_each(drop);
         pending.len()
@@ -138,18 +139,18 @@ impl fmt::Debug for ProtectionDomain {
     }
 }
 
-/// Each queue that may still use a value, with the sequence number where that ends.
+/// Each queue that may still use a value, with the sequence number at which that use ends.
 type Waits = Vec<(Weak<dyn Progress>, u64)>;
 
 /// A dropped value that may still be in use.
 type PendingDrop = (Waits, Box<dyn Send>);
 
-/// The receives into one region. They may stay posted for ever, so they must hold back no other.
+/// The receives into one region. A receive may stay posted for ever, so it defers only that region.
 #[derive(Debug, Default)]
 pub(crate) struct Receives(Mutex<Waits>);
 
 impl Receives {
-    /// Notes that the receives of `queue` before `end` may write the region.
+    /// Records that the receives of `queue` before `end` may write the region.
     pub(crate) fn note(&self, queue: &Arc<impl Progress + 'static>, end: u64) {
         let waits = &mut *lock(&self.0);
         let address = Arc::as_ptr(queue).addr();
@@ -169,10 +170,10 @@ struct DeferredDrops {
     pending: Vec<PendingDrop>,
 }
 
-/// A value that send requests refer to without owning it.
+/// A value that requests borrow without owning it, so that its drop may be deferred.
 ///
-/// Counting references would put an atomic on the data path. Instead a queue notes the sequence
-/// number of its last borrowing request, and a dropped value waits until every queue is past that.
+/// A reference count would put an atomic on the data path. Instead each queue records the sequence
+/// number of its last borrowing request, and a dropped value waits until every queue is past it.
 pub(crate) struct Deferred<T: Send + 'static> {
     value: Option<T>,
     was_borrowed: AtomicBool,
@@ -186,10 +187,10 @@ impl<T: Send> Deferred<T> {
         &self.receives
     }
 
-    /// Must be called before a request refers to the value.
+    /// Marks the value as borrowed. Call this before a request refers to the value.
     #[inline]
     pub(crate) fn note_borrow(&self) {
-        // Storing each time would bounce the line between the threads that share it.
+        // A store on every call would bounce the cache line between threads.
         if !self.was_borrowed.load(Ordering::Relaxed) {
             self.was_borrowed.store(true, Ordering::Relaxed);
         }

@@ -1,7 +1,7 @@
 //! Registered memory.
 //!
-//! Safe code can never make the device touch memory that Rust has freed or lent out. A [`Buffer`]
-//! moves into a queue and back. A [`Region`] is either never written, or never lent as a slice.
+//! Safe code can never make the device touch memory that Rust has freed or borrowed. A [`Buffer`]
+//! moves into a queue and back. A [`Region`] is either never written, or never borrowed as a slice.
 
 #![allow(unsafe_code)]
 
@@ -27,10 +27,11 @@ pub use remote::RemoteRegion;
 
 use mlx5_hwdefs::DataSeg;
 
-/// A raw address, length and local key: one entry of a list for the `unsafe` calls.
+/// A scatter/gather entry for the `unsafe` calls, as `struct ibv_sge`.
 ///
-/// The address is never dereferenced, so it may be a GPU's. The one exception is a queue with
+/// The CPU never dereferences the address, so it may be a GPU's, unless the queue has
 /// [`scatter_to_cqe`](crate::QpBuilder::scatter_to_cqe). An entry of length 0 is skipped.
+#[doc(alias = "ibv_sge")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Sge {
@@ -38,12 +39,12 @@ pub struct Sge {
     pub addr: u64,
     /// The length in bytes.
     pub len: u32,
-    /// The local key.
+    /// The lkey of the MR.
     pub lkey: u32,
 }
 
 impl Sge {
-    /// An entry.
+    /// Builds an entry.
     #[inline]
     pub const fn new(addr: u64, len: u32, lkey: u32) -> Self {
         Self { addr, len, lkey }

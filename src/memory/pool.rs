@@ -48,7 +48,7 @@ impl ProtectionDomain {
 }
 
 impl PoolBuilder {
-    /// Bytes before each buffer's contents, for [`Buffer::prepend`]. Default 0.
+    /// Sets the room before each buffer's contents, for [`Buffer::prepend`]. Default 0.
     pub fn headroom(self, headroom: usize) -> Self {
         Self { headroom, ..self }
     }
@@ -59,17 +59,17 @@ impl PoolBuilder {
         Self { align, align_offset: offset, ..self }
     }
 
-    /// The buffers that each growth adds. By default 256, or as many as fit in 1 MiB.
+    /// Sets the number of buffers that each growth adds. Default 256, or as many as fit in 1 MiB.
     pub fn chunk(self, buffers: usize) -> Self {
         Self { chunk: buffers, ..self }
     }
 
-    /// The most buffers that the pool may ever have. By default there is no limit.
+    /// Sets the most buffers that the pool may ever have. By default there is no limit.
     pub fn quota(self, buffers: usize) -> Self {
         Self { quota: buffers, ..self }
     }
 
-    /// Takes each chunk from [huge pages](Memory::huge), and fills those with buffers.
+    /// Allocates each chunk on [huge pages](Memory::huge), and fills those pages with buffers.
     pub fn huge_pages(self) -> Self {
         Self { huge_pages: true, ..self }
     }
@@ -79,12 +79,12 @@ impl PoolBuilder {
         Self { access: Access::RELAXED_ORDERING, ..self }
     }
 
-    /// Runs once on each new buffer's headroom and capacity, to write what never changes.
+    /// Runs `initializer` once on each new buffer's headroom and capacity, to write constant bytes.
     pub fn initializer(self, initializer: impl FnMut(&mut [u8]) + Send + 'static) -> Self {
         Self { initializer: Some(Box::new(initializer)), ..self }
     }
 
-    /// Makes the pool, with its first chunk.
+    /// Creates the pool, and registers its first chunk.
     pub fn build(self) -> Result<Pool> {
         check_capacity(self.capacity, self.headroom)?;
         if !self.align.is_power_of_two() || self.align > MAX_ALIGN {
@@ -128,34 +128,34 @@ impl fmt::Debug for PoolBuilder {
     }
 }
 
-/// What a [`Pool`] holds.
+/// The counters of a [`Pool`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolStats {
-    /// The buffers that it has made.
+    /// The number of buffers that the pool has allocated.
     pub buffers: usize,
-    /// Those that are in the pool now.
+    /// The number of buffers that are in the pool now.
     pub free: usize,
-    /// The chunks that it has registered.
+    /// The number of chunks that the pool has registered.
     pub chunks: usize,
-    /// The bytes that it has registered.
+    /// The number of bytes that the pool has registered.
     pub bytes: usize,
-    /// The calls to [`Pool::get`] that failed.
+    /// The number of calls to [`Pool::get`] that failed.
     pub refusals: u64,
 }
 
 /// Registered buffers of one size, for one thread.
 ///
 /// [`get`](Self::get) and [`put`](Self::put) take constant time and no lock. A buffer that is
-/// dropped instead, on any thread, finds its way back through a lock. Buffers may outlive the pool.
+/// dropped instead, on any thread, returns to the pool under a lock. Buffers may outlive the pool.
 #[derive(Debug)]
 pub struct Pool {
-    // First, so that the free buffers do not come back here when the pool is dropped.
+    // This field is dropped first, so that the free buffers are not recycled into it.
     dropped: Arc<DroppedBuffers>,
-    /// The address of `dropped`, by which a buffer knows its pool.
+    /// The address of `dropped`, which identifies the pool to its buffers.
     id: usize,
     domain: DomainId,
-    /// With the contents that they came back with.
+    /// The free buffers, which are cleared only when they are taken.
     free: Vec<Buffer>,
     stats: PoolStats,
     settings: PoolBuilder,
@@ -178,7 +178,7 @@ impl Pool {
         self.take(1).next().map(cleared)
     }
 
-    /// Gives back a buffer and all that are linked to it. One from elsewhere is dropped.
+    /// Puts back a buffer and the buffers linked to it. A buffer from elsewhere is dropped.
     #[inline(always)]
     pub fn put(&mut self, buffer: Buffer) {
         if buffer.is_lone_from(self.id) && self.free.len() < self.free.capacity() {
@@ -199,7 +199,7 @@ impl Pool {
         self.domain
     }
 
-    /// Takes free buffers one by one, up to `count`. None is linked, and none is cleared.
+    /// Takes up to `count` free buffers, one by one. The buffers are unlinked, and are not cleared.
     #[inline(always)]
     pub(crate) fn take(&mut self, count: usize) -> impl Iterator<Item = Buffer> {
         if self.free.len() < count {
@@ -209,7 +209,7 @@ impl Pool {
         iter::from_fn(move || if self.free.len() > kept { self.free.pop() } else { None })
     }
 
-    /// What it holds now.
+    /// Returns the pool's counters.
     pub fn stats(&self) -> PoolStats {
         PoolStats { free: self.free.len() + lock(&self.dropped).len(), ..self.stats }
     }
@@ -257,7 +257,7 @@ impl Pool {
         if let Some(initializer) = &mut settings.initializer {
             buffers.iter_mut().for_each(|buffer| initializer(buffer.whole()));
         }
-        // Room for every buffer, so that `put` never allocates.
+        // The list gets room for every buffer, so that `put` never allocates.
         self.free.reserve(self.stats.buffers - self.free.len());
         self.free.extend(buffers.into_iter().rev());
         Ok(())

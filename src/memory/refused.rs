@@ -17,24 +17,24 @@ impl Refused {
         Self { error, buffer }
     }
 
-    /// Why the call was refused.
+    /// Returns why the call was refused.
     pub fn error(&self) -> PostError {
         self.error
     }
 
-    /// Takes the buffer back. Several come [linked](Buffer::link), in the order of posting.
+    /// Takes the buffer back. Several buffers come [linked](Buffer::link), in the order of posting.
     pub fn into_buffer(self) -> Option<Buffer> {
         self.buffer
     }
 
-    /// For the refusal of a call that took no buffer, so that there is none to drop.
+    /// Returns the error of a call that took no buffer, without the code to drop one.
     #[inline(always)]
     pub(crate) fn into_error(self) -> PostError {
         debug_assert!(self.buffer.is_none());
         std::mem::ManuallyDrop::new(self).error
     }
 
-    /// Puts `earlier` before the buffers that it holds.
+    /// Links `earlier` in front of the refused buffers.
     pub(crate) fn after(self, earlier: Option<Buffer>) -> Self {
         Self { buffer: Buffer::join(earlier, self.buffer), ..self }
     }

@@ -16,7 +16,7 @@ use crate::error::{Error, PostError, Result};
 use crate::hw;
 use crate::sys::Mr;
 
-/// Marks a [`Region`] that nothing writes. It derefs to `[u8]`, and clones share it.
+/// Marks a [`Region`] that nothing writes. Such a region derefs to `[u8]`, and can be cloned.
 #[derive(Clone, Copy, Debug)]
 pub enum Frozen {}
 
@@ -28,11 +28,13 @@ pub enum Shared {}
 #[derive(Clone, Copy, Debug)]
 pub enum Opaque {}
 
-/// Registered memory whose [slices](Self::slice) can be in any number of requests at once.
+/// A memory region (MR), as `struct ibv_mr`. Any number of requests can use its
+/// [slices](Self::slice) at once.
 ///
-/// Dropping it revokes its keys. If it was ever sliced, that is put off while requests on regions
-/// are in flight: see [`ProtectionDomain::reclaim`]. So it is while an indirect key or a window
-/// may map it.
+/// Dropping a region deregisters the MR. If the region was ever sliced, that is deferred while
+/// requests on regions are outstanding: see [`ProtectionDomain::reclaim`]. Deregistration is also
+/// deferred while an indirect key or a memory window may map the region.
+#[doc(alias("ibv_mr", "MR"))]
 #[derive(Clone)]
 pub struct Region<K> {
     ptr: *mut u8,
@@ -40,7 +42,7 @@ pub struct Region<K> {
     len: usize,
     lkey: u32,
     domain: DomainId,
-    /// The inner count is that of the keys that map it.
+    /// The inner `Arc` counts the mkeys that map the region.
     registration: Arc<Deferred<Arc<Registration>>>,
     kind: PhantomData<K>,
 }
@@ -52,8 +54,10 @@ unsafe impl<K> Send for Region<K> {}
 unsafe impl<K> Sync for Region<K> {}
 
 impl ProtectionDomain {
-    /// Registers memory that will never change, so that it can be sent again and to many peers.
-    /// `access` may hold any but [`Access::REMOTE_WRITE`] and [`Access::REMOTE_ATOMIC`].
+    /// Registers read-only memory with `ibv_reg_mr`, so that it can be sent again and to many
+    /// peers. `access` may have any flag but [`Access::REMOTE_WRITE`] and
+    /// [`Access::REMOTE_ATOMIC`].
+    #[doc(alias = "ibv_reg_mr")]
     pub fn frozen(
         &self,
         memory: impl Into<Memory>,
@@ -68,7 +72,7 @@ impl ProtectionDomain {
         Ok(Region::new(self, Registration::new(self, memory.into(), access, false)?))
     }
 
-    /// Registers memory for peers, or for this side's READs, to write.
+    /// Registers memory with `ibv_reg_mr`, for peers or for this side's READs to write.
     #[doc(alias("register", "ibv_reg_mr"))]
     pub fn shared(
         &self,
@@ -78,15 +82,16 @@ impl ProtectionDomain {
         Ok(Region::new(self, Registration::new(self, memory.into(), access, true)?))
     }
 
-    /// Whether `region` was registered in this domain.
+    /// Returns whether `region` was registered in this PD.
     pub fn owns<K>(&self, region: &Region<K>) -> bool {
         region.domain == self.id()
     }
 
-    /// Registers `len` bytes of a dma-buf from `offset`, to be known as `iova`.
+    /// Registers `len` bytes of a dma-buf from `offset` at `iova`, as `ibv_reg_dmabuf_mr` does.
     ///
     /// # Safety
     /// While requests or peers can reach the range, no Rust reference may point into it.
+    #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub unsafe fn register_dmabuf(
         &self,
         dmabuf: BorrowedFd<'_>,
@@ -105,12 +110,13 @@ impl ProtectionDomain {
         Ok(Region::new(self, registration))
     }
 
-    /// Registers any address range, such as a GPU's, to be known as `iova`: usually `addr` itself.
+    /// Registers any range, such as a GPU's, as `ibv_reg_mr_iova` does. `iova` is usually `addr`.
     ///
     /// # Safety
-    /// The range must stay mapped until the result, and any key that was mapped to it, are dropped
-    /// and [`Self::reclaim`] has given 0.
-    /// While requests or peers can reach a part of it, no Rust reference may point there.
+    /// The range must stay mapped until the result and every mkey that maps it are dropped, and
+    /// [`Self::reclaim`] has returned 0. While requests or peers can reach a part of the range, no
+    /// Rust reference may point into that part.
+    #[doc(alias = "ibv_reg_mr_iova")]
     pub unsafe fn register_raw(
         &self,
         addr: *mut c_void,
@@ -124,13 +130,13 @@ impl ProtectionDomain {
         }?))
     }
 
-    /// Takes an application's `struct ibv_mr *`, and never deregisters it. `iova` is the address
-    /// by which the device knows its first byte: `mr->addr`, unless it was registered with another.
+    /// Adopts an application's `struct ibv_mr *`, and never deregisters it. `iova` is the address
+    /// of the first byte for the device: `mr->addr`, unless the MR was registered with another.
     ///
     /// # Safety
-    /// `mr` must stay registered until the result, and any key that was mapped to it, are dropped
-    /// and [`Self::reclaim`] has given 0.
-    /// While requests can reach a part of it, no Rust reference may point there.
+    /// `mr` must stay registered until the result and every mkey that maps it are dropped, and
+    /// [`Self::reclaim`] has returned 0. While requests can reach a part of the MR, no Rust
+    /// reference may point into that part.
     pub unsafe fn adopt_region(&self, mr: NonNull<c_void>, iova: u64) -> Result<Region<Opaque>> {
         // SAFETY: passed on to the caller.
         let mr = unsafe { Mr::adopt(self.raw(), mr.cast()) };
@@ -153,48 +159,50 @@ impl<K> Region<K> {
         }
     }
 
-    /// Its length in bytes, which is never 0.
+    /// Returns the length in bytes, which is never 0.
     #[inline]
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// The address by which the device knows its first byte.
+    /// Returns the address by which the device knows the first byte.
     #[inline]
     pub fn iova(&self) -> u64 {
         self.addr
     }
 
-    /// The local key.
+    /// Returns the lkey.
     #[inline]
     pub fn lkey(&self) -> u32 {
         self.lkey
     }
 
-    /// The access that the device granted; empty for an adopted region, whose rights are unknown.
+    /// Returns the access flags that the device granted, or no flags for an adopted MR.
     pub fn access(&self) -> Access {
         self.registration.access
     }
 
-    /// The token with which a peer reaches it.
+    /// Returns the address, length and rkey with which a peer reaches the region.
+    #[doc(alias = "rkey")]
     pub fn remote(&self) -> RemoteRegion {
         RemoteRegion::new(self.addr, self.len as u64, self.registration.rkey)
     }
 
-    /// The `struct ibv_mr *`.
+    /// Returns the `struct ibv_mr *`.
     pub fn as_raw(&self) -> *mut c_void {
         self.registration.as_raw().cast()
     }
 
-    /// A range to send or write from.
+    /// Returns a range to send or write from.
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
         self.registration.note_borrow();
         Slice::new(self.addr, self.len, self.lkey, self.domain, range)
     }
 
-    /// A range for an [`IndirectKey`](crate::IndirectKey) or a [`Window`](crate::Window) to map.
+    /// Returns a range to map with an [indirect key](crate::IndirectKey) or
+    /// [window](crate::Window).
     pub fn piece(&self, range: impl RangeBounds<usize>) -> Result<Piece<'_>, PostError> {
         let Slice { sge, domain, .. } =
             Slice::new(self.addr, self.len, self.lkey, self.domain, range)?;
@@ -210,7 +218,7 @@ impl<K> Region<K> {
     }
 }
 
-/// The start and length of a range that lies inside.
+/// Returns the start and length of `range`, if it lies within `total` bytes.
 #[inline]
 fn bounds(total: usize, range: impl RangeBounds<usize>) -> Result<(usize, usize), PostError> {
     let start = match range.start_bound() {
@@ -235,13 +243,13 @@ impl Deref for Region<Frozen> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the region owns these bytes, and its key does not let the device write them.
+        // SAFETY: the region owns these bytes, and its MR does not let the device write them.
         unsafe { std::slice::from_raw_parts(self.ptr, self.len) }
     }
 }
 
 impl Region<Opaque> {
-    /// A range for a READ or a receive to fill.
+    /// Returns a range for a READ or a receive to fill.
     #[inline]
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
         self.writable(range)
@@ -249,7 +257,7 @@ impl Region<Opaque> {
 }
 
 impl Region<Shared> {
-    /// A range for a READ or a receive to fill.
+    /// Returns a range for a READ or a receive to fill.
     #[inline]
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
         self.writable(range)
@@ -260,7 +268,7 @@ impl Region<Shared> {
         bounds(self.len, offset..offset.saturating_add(len)).map(|_| self.ptr.wrapping_add(offset))
     }
 
-    /// Copies bytes out. Those that a peer is writing at the time may be old or new.
+    /// Copies bytes out of the region. Bytes that a peer is writing at the time may be old or new.
     #[inline]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), PostError> {
         let from = self.at(offset, out.len())?;
@@ -269,7 +277,7 @@ impl Region<Shared> {
         Ok(())
     }
 
-    /// Copies bytes in.
+    /// Copies bytes into the region.
     #[inline]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<(), PostError> {
         let to = self.at(offset, bytes.len())?;
@@ -308,7 +316,7 @@ pub struct Slice<'a> {
 }
 
 impl Slice<'_> {
-    /// A range of the `total` bytes at `addr`, which the caller has noted as borrowed.
+    /// Takes a range of the `total` bytes at `addr`, which the caller has marked as borrowed.
     #[inline]
     pub(crate) fn new(
         addr: u64,
@@ -332,20 +340,20 @@ impl Slice<'_> {
 #[derive(Clone, Copy, Debug)]
 pub struct Sink<'a> {
     pub(crate) slice: Slice<'a>,
-    /// Where the CPU finds it, or 0 if it cannot.
+    /// The virtual address of the range, or 0 if the CPU cannot reach it.
     pub(crate) host: usize,
     pub(crate) receives: &'a Receives,
 }
 
 impl Sink<'_> {
-    /// The refusal of a sink that the CPU cannot write, by a queue whose data may arrive inside CQEs.
+    /// The error of a queue with scatter-to-CQE for a sink that the CPU cannot write.
     pub(crate) const UNREACHABLE: PostError = PostError::Unsupported(
         "this queue may put data inside a CQE, from where it cannot be copied to opaque memory: \
          create it without scatter-to-CQE, and say so when adopting it; on an SRQ use receive_raw",
     );
 }
 
-/// A range of a [`Region`] for a key to map, from [`piece`](Region::piece).
+/// A range of a [`Region`] for an mkey to map, from [`piece`](Region::piece).
 #[derive(Clone, Copy)]
 pub struct Piece<'a> {
     pub(crate) sge: Sge,

@@ -1,4 +1,4 @@
-//! A memory region's key, and the memory behind it.
+//! An MR, its access flags, and the memory behind it.
 
 use std::io;
 
@@ -9,41 +9,41 @@ use crate::sys::verbs::*;
 use crate::util::flags;
 
 flags! {
-    /// What peers may do to a region, and how the device orders its accesses. The default is no
-    /// remote access.
+    /// The access flags of a region, as `enum ibv_access_flags`. The default is no remote access.
+    #[doc(alias = "ibv_access_flags")]
     Access: u32 {
-        /// Peers may write it.
+        /// Peers may write the region.
         REMOTE_WRITE = IBV_ACCESS_REMOTE_WRITE;
-        /// Peers may read it.
+        /// Peers may read the region.
         REMOTE_READ = IBV_ACCESS_REMOTE_READ;
-        /// Peers may run atomics on it.
+        /// Peers may run atomics on the region.
         REMOTE_ATOMIC = IBV_ACCESS_REMOTE_ATOMIC;
-        /// [Windows](crate::Window) may be bound to it.
+        /// [Memory windows](crate::Window) may be bound to the region.
         WINDOWS = IBV_ACCESS_MW_BIND;
-        /// The device may reorder its writes, which is faster on some hosts. Then only a
-        /// completion shows that data has arrived, not a flag. Dropped if the device refuses it.
+        /// The device may reorder its writes, which is faster on some hosts. Only a completion then
+        /// shows that data has arrived. If the device refuses this flag, it is left out.
         RELAXED_ORDERING = IBV_ACCESS_RELAXED_ORDERING;
     }
 }
 
 impl Access {
-    /// Its bits, which are those of `enum ibv_access_flags`.
+    /// Returns the bits, which are those of `enum ibv_access_flags`.
     pub const fn bits(self) -> u32 {
         self.0
     }
 
-    /// The flags with these bits, if each has a name here.
+    /// Returns the flags with these bits, or `None` if any bit has no name here.
     pub const fn from_bits(bits: u32) -> Option<Self> {
         if Self::all().contains(Self(bits)) { Some(Self(bits)) } else { None }
     }
 
-    /// The flags with these bits. Those with no name here are passed on to the device.
+    /// Returns the flags with these bits. Bits with no name here are passed on to the device.
     pub const fn from_bits_retain(bits: u32) -> Self {
         Self(bits)
     }
 }
 
-/// A refused registration, with the memory that it had taken.
+/// A refused registration, with the memory that the call had taken.
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 pub struct RegisterError {
@@ -56,7 +56,7 @@ impl RegisterError {
         Self { error, memory }
     }
 
-    /// Why it was refused.
+    /// Returns why the registration was refused.
     pub fn error(&self) -> &Error {
         &self.error
     }
@@ -74,21 +74,21 @@ impl From<RegisterError> for Error {
 }
 
 pub(crate) struct Registration {
-    /// Present until the drop.
+    /// `None` only during the drop, and in tests.
     mr: Option<Mr>,
     memory: Option<Memory>,
     pub(crate) iova: u64,
     pub(crate) len: usize,
     pub(crate) lkey: u32,
     pub(super) rkey: u32,
-    /// What the device granted.
+    /// The access flags that the device granted.
     pub(super) access: Access,
-    /// Whether the device may be made to write it.
+    /// Whether the device may write the memory.
     pub(crate) is_writable: bool,
 }
 
 impl Registration {
-    /// Registers memory that it then owns. The device may write it only if `writable`.
+    /// Registers `memory` and owns it from then on. The device may write it only if `writable`.
     pub(crate) fn new(
         pd: &ProtectionDomain,
         memory: Memory,
@@ -159,12 +159,12 @@ impl Registration {
         Self { iova, len, lkey, rkey, access, is_writable, mr: Some(mr), memory: None }
     }
 
-    /// The rights of an adopted region are unknown, so it is left to the device to refuse.
+    /// The access flags of an adopted MR are unknown, so only the device can refuse a bind to it.
     pub(crate) fn takes_windows(&self) -> bool {
         self.access.contains(Access::WINDOWS) || self.mr.as_ref().is_some_and(Mr::is_adopted)
     }
 
-    /// Memory under a made-up key, for queues that no device reads.
+    /// Wraps memory under a made-up lkey, for queues that no device reads.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn unregistered(memory: Memory, lkey: u32) -> Self {
         let (iova, len, access) = (memory.iova(), memory.len(), Access::empty());
@@ -172,7 +172,7 @@ impl Registration {
         Self { mr, memory, iova, len, lkey, rkey: lkey, access, is_writable: true }
     }
 
-    /// The first byte, or null if the CPU cannot reach the memory.
+    /// Returns the first byte, or null if the CPU cannot reach the memory.
     pub(crate) fn ptr(&self) -> *mut u8 {
         self.memory.as_ref().map_or(std::ptr::null_mut(), |memory| memory.ptr().as_ptr())
     }

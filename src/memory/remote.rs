@@ -21,23 +21,24 @@ struct Body {
     rkey: U32,
 }
 
-/// A token for a range of a peer's registered memory. Send it over any channel, as text or as
-/// [bytes](Self::to_bytes).
+/// A range of a peer's MR: the `remote_addr` and `rkey` of verbs, with a length. Send it over any
+/// channel, as text or as [bytes](Self::to_bytes).
 ///
-/// A request is checked against its bounds when posted. Making one up is safe: the owner's device
-/// checks the key too, and memory open to peers is never lent to Rust code.
+/// A request is checked against these bounds when it is posted. Making up a value is safe: the
+/// owner's device checks the rkey too, and Rust code never borrows memory that peers can write.
+#[doc(alias("rkey", "remote_addr"))]
 #[derive(Clone, Copy)]
 pub struct RemoteRegion {
     addr: u64,
-    /// The length, which is negative past the end, so that one compare checks an offset and a size.
+    /// The length. It is negative past the end, so one comparison checks an offset and a size.
     room: i64,
     /// The second half of a remote-address segment, ready to store.
     rkey_word: u64,
 }
 
 impl RemoteRegion {
-    /// A token from its parts, for a peer with a handshake of its own. The range is cut off at
-    /// the end of the address space, and below 2^63 bytes.
+    /// Builds a remote region from its parts, for a peer that has its own handshake. The range is
+    /// cut off at the end of the address space, and below 2^63 bytes.
     #[inline]
     pub const fn new(addr: u64, len: u64, rkey: u32) -> Self {
         Self {
@@ -47,7 +48,7 @@ impl RemoteRegion {
         }
     }
 
-    /// The part from `offset` on, which is empty if `offset` is past the end.
+    /// Returns the part from `offset` on, which is empty if `offset` is past the end.
     #[inline]
     #[must_use]
     pub const fn at(self, offset: u64) -> Self {
@@ -58,38 +59,38 @@ impl RemoteRegion {
         }
     }
 
-    /// The first `len` bytes, or all if there are fewer.
+    /// Returns the first `len` bytes, or all if there are fewer.
     #[inline]
     #[must_use]
     pub fn take(self, len: u64) -> Self {
         Self { room: self.room.min(signed(len)), ..self }
     }
 
-    /// The address of its first byte, as the peer registered it.
+    /// Returns the address of the first byte, as the peer registered it.
     #[inline]
     pub const fn addr(&self) -> u64 {
         self.addr
     }
 
-    /// Its length in bytes.
+    /// Returns the length in bytes.
     #[inline]
     pub const fn len(&self) -> u64 {
         if self.room < 0 { 0 } else { self.room as u64 }
     }
 
-    /// Whether it has no bytes.
+    /// Returns whether the length is 0.
     #[inline]
     pub const fn is_empty(&self) -> bool {
         self.room <= 0
     }
 
-    /// The remote key.
+    /// Returns the rkey.
     #[inline]
     pub const fn rkey(&self) -> u32 {
         Be32::from_raw(self.rkey_word as u32).get()
     }
 
-    /// The token as bytes, with a version and a checksum.
+    /// Returns the remote region as bytes, with a version and a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
         let body =
             Body { addr: self.addr.into(), len: self.len().into(), rkey: self.rkey().into() };
@@ -111,7 +112,7 @@ impl RemoteRegion {
         zerocopy::transmute!([self.addr.to_be(), self.rkey_word])
     }
 
-    /// The length, which is negative past the end.
+    /// Returns the length, which is negative past the end.
     #[inline(always)]
     pub(crate) fn room(&self) -> i64 {
         self.room

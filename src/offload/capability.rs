@@ -1,4 +1,4 @@
-//! Asking whether a device has a feature, by making the object that needs it.
+//! Probing for a feature, by creating an object that needs the feature.
 
 use super::cross_channel;
 use crate::device::{AtomicReplies, Device, Feature};
@@ -7,13 +7,13 @@ use crate::qp::{Dc, Ethernet, Transport};
 use crate::sys::Mr;
 
 impl Device {
-    /// Whether `feature` can be used now, on the back end that the device has. Some need an active
-    /// port to find out.
+    /// Returns whether `feature` can be used now, on the device's back end. The probes of some
+    /// features need an active port.
     pub fn has(&self, feature: Feature) -> bool {
         self.require(feature).is_ok()
     }
 
-    /// As [`has`](Self::has), but says why not.
+    /// As [`has`](Self::has), but returns the reason if the feature cannot be used.
     pub fn require(&self, feature: Feature) -> Result<()> {
         self.probe(feature)?;
         match feature {
@@ -25,10 +25,8 @@ impl Device {
             Feature::Windows => self.protection_domain()?.window().map(drop),
             Feature::Timestamps => self.cq_builder().timestamps().build(1).map(drop),
             Feature::CrossChannel => cross_channel::probe(self),
-            Feature::MaskedAtomics
-            | Feature::IndirectKeys
-            | Feature::CqeCompression
-            | Feature::TagMatching => Ok(()),
+            // `probe` has settled the others.
+            _ => Ok(()),
         }
     }
 
@@ -37,12 +35,12 @@ impl Device {
         smallest.send_depth(1).recv_depth(0).max_inline(0).blueflame(false).build().map(drop)
     }
 
-    /// Whether RC QPs can post atomics.
+    /// Returns whether RC QPs can post atomics.
     pub fn has_atomics(&self) -> bool {
         self.atomic_replies() != AtomicReplies::None
     }
 
-    /// Whether it has QPs of this transport. It needs an active port to find out.
+    /// Returns whether the device has QPs of this transport. The probe needs an active port.
     pub fn has_transport<T: Transport>(&self) -> Result<bool> {
         match self.probe_transport::<T>() {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
@@ -50,7 +48,8 @@ impl Device {
         }
     }
 
-    /// Whether it can [register a dma-buf](crate::ProtectionDomain::register_dmabuf).
+    /// Returns whether the device can
+    /// [register a dma-buf](crate::ProtectionDomain::register_dmabuf).
     pub fn has_dmabuf(&self) -> Result<bool> {
         Ok(Mr::takes_dmabuf(self.protection_domain()?.raw()))
     }

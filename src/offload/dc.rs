@@ -25,7 +25,8 @@ pub struct DcTargetBuilder {
 }
 
 impl ProtectionDomain {
-    /// Starts a DC target whose messages go to `srq`.
+    /// Starts a DC target on `srq`, as `mlx5dv_create_qp` with `MLX5DV_DCTYPE_DCT` creates it.
+    #[doc(alias = "MLX5DV_DCTYPE_DCT")]
     pub fn dc_target(&self, srq: &SharedReceiveQueue) -> DcTargetBuilder {
         let (pd, srq) = (self.clone(), srq.core.clone());
         DcTargetBuilder { pd, srq, key: None, route: Route::new(), rnr_timer: 12 }
@@ -33,13 +34,14 @@ impl ProtectionDomain {
 }
 
 impl DcTargetBuilder {
-    /// The key that an initiator must present. By default it is random. It keeps strangers out by
-    /// accident, not by design: it crosses the wire in the clear.
+    /// Sets the DC key (`dct_access_key`) that an initiator must present. By default it is random.
+    /// The key guards against accidents only, because it crosses the wire in the clear.
+    #[doc(alias = "dct_access_key")]
     pub fn key(self, key: u64) -> Self {
         Self { key: Some(key), ..self }
     }
 
-    /// The port, GID and quality of service.
+    /// Sets the port, the GID and the quality of service.
     pub fn route(self, route: Route) -> Self {
         Self { route, ..self }
     }
@@ -49,15 +51,14 @@ impl DcTargetBuilder {
         Self { rnr_timer: code, ..self }
     }
 
-    /// Makes the target, which serves requests at once.
+    /// Creates the target, which serves requests at once.
     pub fn build(self) -> Result<DcTarget> {
         let Self { pd, srq, key, route, rnr_timer } = self;
         let device = pd.device();
         let mlx5 = device.direct_for(Feature::Dc)?;
         if srq.pd.id() != pd.id() {
-            return Err(Error::invalid(
-                "the SRQ belongs to another protection domain than the target",
-            ));
+            let why = "the SRQ belongs to another protection domain than the target";
+            return Err(Error::invalid(why));
         }
         at_most("rnr_timer", rnr_timer, 31, "the InfiniBand specification")?;
         let egress = route.resolve(device)?;
@@ -100,29 +101,30 @@ impl DcTargetBuilder {
     }
 }
 
-/// The receiving end of DC. It serves any initiator that has its [address](Self::address): sends
-/// go to its SRQ, and writes, reads and atomics to the regions of its protection domain.
+/// A DC target (DCT), which serves any initiator that has its [address](Self::address). Sends go to
+/// the target's SRQ, and writes, reads and atomics go to the MRs of its PD.
 ///
-/// An initiator's failure leaves it working. Its completions do not tell who sent a message.
+/// A target survives the failure of an initiator. Its completions do not name the sender.
+#[doc(alias = "DCT")]
 pub struct DcTarget {
     address: Address,
-    /// Present until the drop.
+    /// `None` only during the drop.
     live: Option<(Qp, Reservation)>,
     srq: SrqCore,
 }
 
 impl DcTarget {
-    /// What an initiator needs to reach it, the key included.
+    /// Returns the target's address, which includes the DC key.
     pub fn address(&self) -> Address {
         self.address
     }
 
-    /// Its number, as its completions give it.
+    /// Returns the DCT number, which completions report as their QP number.
     pub fn qpn(&self) -> u32 {
         self.address.qpn()
     }
 
-    /// The `struct ibv_qp *`.
+    /// Returns the `struct ibv_qp *`.
     pub fn as_raw(&self) -> *mut c_void {
         self.live.as_ref().map_or(std::ptr::null_mut(), |(raw, _)| raw.as_ptr().cast())
     }
@@ -131,7 +133,7 @@ impl DcTarget {
 impl Drop for DcTarget {
     fn drop(&mut self) {
         let Some((raw, reservation)) = self.live.take() else { return };
-        // In a forked child, another thread may have held the lock.
+        // A forked child must not lock: another thread may have held the lock at the fork.
         let _qpn_lock = (!raw.is_inherited()).then(|| self.srq.cq.shared.qpn_lock());
         if !raw.destroy() {
             // The device may still fill the SRQ's buffers.

@@ -1,4 +1,4 @@
-//! A connection, from its start to its end.
+//! An established connection, and disconnecting.
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -11,10 +11,11 @@ use crate::sys::CmEvent;
 use crate::sys::rdma_cma::*;
 use crate::util::Deadline;
 
-/// The manager's record of a connected QP. Keep it as long as the QP is in use: dropping it tells
-/// the peer that the connection is over, without waiting and without stopping the QP.
+/// The `rdma_cm_id` of a connected QP. Keep it while the QP is in use. Dropping it tells the peer
+/// that the connection is over, without waiting and without stopping the QP.
 ///
-/// Its descriptor is readable when [`wait_closed`](Self::wait_closed) may have news.
+/// The descriptor is readable when [`wait_closed`](Self::wait_closed) may have an event to read.
+#[doc(alias = "rdma_cm_id")]
 #[derive(Debug)]
 #[must_use = "dropping it disconnects"]
 pub struct Connection {
@@ -28,25 +29,27 @@ impl Connection {
         Self { end, qpn: qp.qpn(), is_closed: false }
     }
 
-    /// This end's address.
+    /// Returns this end's address, as `rdma_get_local_addr` does.
+    #[doc(alias = "rdma_get_local_addr")]
     pub fn local_addr(&self) -> SocketAddr {
         self.end.local
     }
 
-    /// The peer's address.
+    /// Returns the peer's address, as `rdma_get_peer_addr` does.
+    #[doc(alias = "rdma_get_peer_addr")]
     pub fn peer_addr(&self) -> SocketAddr {
         self.end.peer
     }
 
-    /// What the peer sent with its request or its acceptance, padded with zeros.
+    /// Returns the private data of the peer's request or reply, padded with zeros.
     pub fn private_data(&self) -> &[u8] {
         &self.end.private_data
     }
 
-    /// Waits up to `timeout` for the connection to end, and gives whether it has. It ends when the
-    /// peer disconnects or its process exits, or the device is removed. A dead host says nothing.
+    /// Waits up to `timeout` for the connection to end, and returns whether it has. A connection
+    /// ends when the peer disconnects or exits, or the device is removed. A dead host is silent.
     ///
-    /// The QP is left as it is. [`disconnect`](Self::disconnect) or drop it, to get its buffers back.
+    /// The QP is unchanged. [`disconnect`](Self::disconnect) or drop it to get its buffers back.
     pub fn wait_closed(&mut self, timeout: Duration) -> Result<bool> {
         let deadline = Deadline::after(timeout);
         let failed = |error| Error::os("watch a connection", error);
@@ -57,10 +60,11 @@ impl Connection {
         Ok(self.is_closed)
     }
 
-    /// [Aborts](QueuePair::abort) `qp`, tells the peer, and waits for its answer, which comes when
-    /// it sees the end or drops its side. Drain the QP first if its requests must arrive.
+    /// [Aborts](QueuePair::abort) `qp` and disconnects, as `rdma_disconnect` does. Then waits until
+    /// the peer notices or drops its end. Drain the QP first if its requests must arrive.
     ///
     /// This end is closed even if the time runs out.
+    #[doc(alias = "rdma_disconnect")]
     pub fn disconnect<R>(mut self, qp: &mut QueuePair<Rc, R>, timeout: Duration) -> Result<()> {
         let (device, peer, qpn, given) = (&self.end.device, self.end.peer, self.qpn, qp.qpn());
         if (given, &qp.device().info().name) != (qpn, device) {
@@ -87,7 +91,7 @@ impl Connection {
             RDMA_CM_EVENT_DISCONNECTED | RDMA_CM_EVENT_REJECTED | RDMA_CM_EVENT_DEVICE_REMOVAL
         ) {
             self.is_closed = true;
-            // This answers a peer that is waiting. It fails only if no answer is due.
+            // This sends the reply that the peer waits for, and fails only if no reply is due.
             let _ = self.end.id.disconnect();
         }
     }

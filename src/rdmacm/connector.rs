@@ -17,12 +17,13 @@ use crate::util::Deadline;
 pub struct Connector(Endpoint);
 
 impl Connector {
-    /// Finds the device that reaches `peer`, by the host's routing table.
+    /// Finds the device that reaches `peer` in the routing table, as `rdma_resolve_addr` does.
+    #[doc(alias = "rdma_resolve_addr")]
     pub fn resolve(peer: SocketAddr, timeout: Duration) -> Result<Self> {
         Self::new(None, peer, timeout)
     }
 
-    /// As [`resolve`](Self::resolve), from one of this host's addresses. Its port may be 0.
+    /// As [`resolve`](Self::resolve), from the address `local` of this host, whose port may be 0.
     pub fn resolve_from(local: SocketAddr, peer: SocketAddr, timeout: Duration) -> Result<Self> {
         Self::new(Some(local), peer, timeout)
     }
@@ -37,25 +38,26 @@ impl Connector {
         Endpoint::new(id, Vec::new(), &action).map(Self)
     }
 
-    /// The name of the device that the QP must be on.
+    /// Returns the name of the device that the QP must be on.
     pub fn device(&self) -> &str {
         &self.0.device
     }
 
-    /// A route from the port that the QP must be on.
+    /// Returns a route from the port that the QP must be on.
     pub fn route(&self) -> Route {
         Route::new().port(self.0.port)
     }
 
-    /// Connects `qp`, and shows the listener up to [`MAX_CONNECT_DATA`] bytes.
+    /// Connects `qp` as `rdma_connect` does, with up to [`MAX_CONNECT_DATA`] bytes of private data.
     ///
     /// | Error | Cause |
     /// |---|---|
     /// | [`NotFound`](crate::ErrorKind::NotFound) | Nothing listens there. |
-    /// | [`Rejected`](crate::ErrorKind::Rejected) | The peer said no, with [`Error::private_data`]. |
-    /// | [`TimedOut`](crate::ErrorKind::TimedOut) | It did not answer in time, or before the kernel gave up. |
+    /// | [`Rejected`](crate::ErrorKind::Rejected) | The peer rejected the request, with [`Error::private_data`]. |
+    /// | [`TimedOut`](crate::ErrorKind::TimedOut) | The peer did not reply within `timeout`, or within the kernel's limit. |
     ///
-    /// Unless the peer had accepted, an error leaves the QP as it was, with its receives.
+    /// Unless the peer had accepted, an error leaves the QP and its receives unchanged.
+    #[doc(alias = "rdma_connect")]
     pub fn connect<R>(
         self,
         qp: &mut QueuePair<Rc, R>,

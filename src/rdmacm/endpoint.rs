@@ -1,4 +1,4 @@
-//! What both sides of a connection do alike: waiting for events, and connecting the QP.
+//! What both sides of a connection share: waiting for events, and connecting the QP.
 
 use std::ffi::{c_int, c_uint};
 use std::io;
@@ -34,8 +34,8 @@ pub(super) fn check_private_data(data: &[u8], max: usize, message: &str) -> Resu
     at_most("the length of the private data", data.len(), max, message).map(drop)
 }
 
-/// Waits for an event of one of `kinds`, and makes an error of any that ends the attempt.
-/// `action` completes "cannot ...".
+/// Waits for an event of one of `kinds`. An event that ends the attempt becomes an error, in which
+/// `action` completes the sentence "cannot ...".
 pub(super) fn expect(
     id: &mut CmId,
     kinds: &[c_uint],
@@ -78,7 +78,7 @@ pub(super) fn removed(action: &str) -> Error {
     Error::os(action, io::Error::from_raw_os_error(libc::ENODEV)).note("the device was removed")
 }
 
-/// An id that is bound to a port and has a peer.
+/// A CM ID that is bound to a port and has a peer.
 #[derive(Debug)]
 pub(super) struct Endpoint {
     pub(super) id: CmId,
@@ -98,7 +98,7 @@ impl Endpoint {
         Ok(Self { id, device, port, local, peer, private_data })
     }
 
-    /// Refuses a QP that cannot be this connection's.
+    /// Refuses a QP that is on another port, or that is not waiting to be connected.
     pub(super) fn check_qp<R>(&self, qp: &QueuePair<Rc, R>) -> Result<()> {
         let Self { device, port, peer, .. } = self;
         let (qp_device, (_, qp_port)) = (&qp.device().info().name, qp.placement());
@@ -114,7 +114,7 @@ impl Endpoint {
         }
     }
 
-    /// Takes the QP to RTS, once the peer's request or reply is in. Gives its terms.
+    /// Moves the QP to RTS after the peer's request or reply, and returns the QP's parameters.
     pub(super) fn connect_qp<R>(
         &mut self,
         qp: &mut QueuePair<Rc, R>,
@@ -126,7 +126,7 @@ impl Endpoint {
     }
 }
 
-/// For a step that follows the peer's: the kernel says only EINVAL if the peer has left since.
+/// Explains a failure to reply to the peer. The kernel returns only EINVAL if the peer has left.
 pub(super) fn reply_error(action: &str, error: io::Error) -> Error {
     match error.raw_os_error() {
         Some(libc::EINVAL) => Error::new(TimedOut, format!("cannot {action}: {PEER_GAVE_UP}")),

@@ -14,9 +14,9 @@ use crate::sys::CmId;
 use crate::sys::rdma_cma::*;
 use crate::util::Deadline;
 
-/// Takes connect requests at an address. Its descriptor is readable when one may be waiting.
+/// A listener for connect requests. The descriptor is readable when a request may be waiting.
 ///
-/// The requests and connections that it has given outlive it.
+/// Requests and connections may outlive their listener.
 #[derive(Debug)]
 pub struct Listener {
     id: CmId,
@@ -24,8 +24,9 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Listens at `local`. The unspecified address means every device, and port 0 any free port.
-    /// These ports are apart from TCP's.
+    /// Listens at `local`, as `rdma_bind_addr` and `rdma_listen` do. The unspecified address means
+    /// every device, and port 0 means any free port. The port space is separate from TCP's.
+    #[doc(alias("rdma_bind_addr", "rdma_listen"))]
     pub fn bind(local: SocketAddr) -> Result<Self> {
         let mut id = endpoint::open()?;
         let local = id.listen(local).and_then(|()| id.local_addr()).map_err(|error| {
@@ -39,12 +40,13 @@ impl Listener {
         Ok(Self { id, local })
     }
 
-    /// The address that it listens at, with the port that it got.
+    /// Returns the listening address, with the port that was assigned.
     pub fn local_addr(&self) -> SocketAddr {
         self.local
     }
 
-    /// Takes the next request, waiting up to `timeout` for one.
+    /// Waits up to `timeout` for the next connect request, as `rdma_get_request` does.
+    #[doc(alias = "rdma_get_request")]
     pub fn next_request(&mut self, timeout: Duration) -> Result<Option<Incoming>> {
         const ACTION: &str = "take a connect request";
         let deadline = Deadline::after(timeout);
@@ -72,35 +74,36 @@ impl AsRawFd for Listener {
     }
 }
 
-/// A peer's request to connect. Dropping it rejects it, and so does an error in answering it.
+/// A peer's connect request. Dropping the request rejects it, and so does an error in the reply.
 #[derive(Debug)]
 pub struct Incoming(Endpoint);
 
 impl Incoming {
-    /// The name of the device that the QP must be on.
+    /// Returns the name of the device that the QP must be on.
     pub fn device(&self) -> &str {
         &self.0.device
     }
 
-    /// A route from the port that the QP must be on.
+    /// Returns a route from the port that the QP must be on.
     pub fn route(&self) -> Route {
         Route::new().port(self.0.port)
     }
 
-    /// The address that the peer gave as its own.
+    /// Returns the address that the peer claims as its own.
     pub fn peer_addr(&self) -> SocketAddr {
         self.0.peer
     }
 
-    /// What the peer sent with its request, padded with zeros.
+    /// Returns the private data of the request, padded with zeros.
     pub fn private_data(&self) -> &[u8] {
         &self.0.private_data
     }
 
-    /// Connects `qp`, shows the peer up to [`MAX_ACCEPT_DATA`] bytes, and waits for it to confirm.
-    /// The peer may send at once, so post receives first.
+    /// Connects `qp` as `rdma_accept` does, with up to [`MAX_ACCEPT_DATA`] bytes of private data,
+    /// and waits for the peer to confirm. The peer may send at once, so post receives first.
     ///
     /// If the peer does not confirm, the QP is [aborted](QueuePair::abort).
+    #[doc(alias = "rdma_accept")]
     pub fn accept<R>(
         self,
         qp: &mut QueuePair<Rc, R>,
@@ -113,7 +116,7 @@ impl Incoming {
         let action = format!("accept {}", end.peer);
 
         let param = end.connect_qp(qp, &action)?;
-        // If its confirmation is lost, a peer that is brief can have come and gone without one.
+        // If the peer's confirmation is lost, its disconnect may be the first event.
         let kinds = [RDMA_CM_EVENT_ESTABLISHED, RDMA_CM_EVENT_DISCONNECTED];
         let event = (end.id.accept(param, private_data))
             .map_err(|error| endpoint::reply_error(&action, error))
@@ -124,7 +127,8 @@ impl Incoming {
         Ok(connection)
     }
 
-    /// Says no, with up to [`MAX_REJECT_DATA`] bytes.
+    /// Rejects the request as `rdma_reject` does, with up to [`MAX_REJECT_DATA`] bytes of data.
+    #[doc(alias = "rdma_reject")]
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         endpoint::check_private_data(private_data, MAX_REJECT_DATA, "a rejection")?;
         let action = format!("reject {}", self.0.peer);

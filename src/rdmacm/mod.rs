@@ -1,8 +1,8 @@
-//! Connecting RC QPs by IP address, through the kernel's connection manager. It needs the `rdmacm`
-//! feature, and loads librdmacm at run time.
+//! Connecting RC QPs by IP address, through the kernel's connection manager (CM). This module needs
+//! the `rdmacm` feature, and loads librdmacm at run time.
 //!
-//! Either end may be any program that uses `rdma_connect` or `rdma_accept`. The address decides the
-//! device, so each end learns that first, then makes a QP there, posts receives and connects it.
+//! The peer may be any program that uses `rdma_connect` or `rdma_accept`. The address decides the
+//! device, so each end finds its device first, and then creates a QP, posts receives and connects.
 //!
 //! ```no_run
 //! use std::time::Duration;
@@ -22,11 +22,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The manager chooses the GID, partition, service level, MTU and PSNs, whatever the QP was built
-//! with. The QP's timers stay its own, each read depth is the smaller of the two ends', and the
-//! traffic class is that of the QP that connects.
+//! The CM chooses the GID, partition, service level, MTU and PSNs, whatever the QP was built with.
+//! Each QP keeps its own timers, each read depth is the smaller of the two ends' settings, and the
+//! traffic class comes from the connecting QP.
 //!
-//! Private data arrives padded with zeros to the size of its message, so give it a length of its own.
+//! Private data arrives padded with zeros to the size of the CM message, so include a length.
 
 mod connection;
 mod connector;

@@ -1,4 +1,4 @@
-//! An endpoint of the connection manager. It never holds a QP: we move ours through its states.
+//! An `rdma_cm_id`. The ID never owns a QP: the driver moves its own QP through the states.
 
 use std::ffi::{c_int, c_uint};
 use std::net::SocketAddr;
@@ -22,14 +22,14 @@ struct EventChannel {
     library: &'static RdmaCm,
 }
 
-// SAFETY: it is only a descriptor, which any thread may use.
+// SAFETY: the channel is only a descriptor, which any thread may use.
 unsafe impl Send for EventChannel {}
 // SAFETY: as above.
 unsafe impl Sync for EventChannel {}
 
 impl EventChannel {
     fn new(library: &'static RdmaCm) -> io::Result<Arc<Self>> {
-        // SAFETY: it has no precondition.
+        // SAFETY: the call has no precondition.
         let raw = non_null(|| unsafe { (library.rdma_create_event_channel)() })?;
         let channel = Self { raw, library };
         os::set_nonblocking(channel.fd()).map(|()| Arc::new(channel))
@@ -43,22 +43,22 @@ impl EventChannel {
 
 impl Drop for EventChannel {
     fn drop(&mut self) {
-        // SAFETY: its ids, which each held it, are gone.
+        // SAFETY: every ID on the channel held a reference to it, so none is left.
         unsafe { (self.library.rdma_destroy_event_channel)(self.raw.as_ptr()) }
     }
 }
 
-/// An event, already acknowledged, so that none can hold up a drop.
+/// A CM event. Events are acknowledged as they are read, so that none can block a drop.
 pub(crate) struct CmEvent {
     pub(crate) kind: c_uint,
     /// A negative errno, or the reason of a rejection.
     pub(crate) status: c_int,
     pub(crate) private_data: Vec<u8>,
-    /// The new endpoint of a connect request.
+    /// The new ID, if the event is a connect request.
     pub(crate) request: Option<CmId>,
 }
 
-/// An `rdma_cm_id` for reliable connections, alone on its channel.
+/// An `rdma_cm_id` for reliable connections, with an event channel of its own.
 pub(crate) struct CmId {
     handle: Handle<rdma_cm_id>,
     channel: Arc<EventChannel>,
@@ -80,7 +80,7 @@ impl CmId {
     }
 
     fn fields(&self) -> &rdma_cm_id {
-        // SAFETY: the id is live, and the library changes it only in calls that take `&mut self`.
+        // SAFETY: the ID is live, and the library changes it only in calls that take `&mut self`.
         unsafe { &*self.handle.as_ptr() }
     }
 
@@ -92,17 +92,17 @@ impl CmId {
         socket_addr(self.fields().dst)
     }
 
-    /// The name of the device that it is bound to, and the port.
+    /// Returns the name of the device that the ID is bound to, and the port.
     pub(crate) fn device(&self, verbs: &'static Verbs) -> io::Result<(String, u8)> {
         let context = NonNull::new(self.fields().verbs);
         let context = context.ok_or_else(|| io::Error::from_raw_os_error(libc::ENODEV))?;
-        // SAFETY: the library keeps the context open while an id is bound to it.
+        // SAFETY: the library keeps the context open while an ID is bound to it.
         Ok((unsafe { Context::adopt(verbs, context) }.name(), self.fields().port_num))
     }
 
     pub(crate) fn listen(&mut self, local: SocketAddr) -> io::Result<()> {
         let ((library, id), local) = (self.parts(), SockAddr::from(local));
-        // SAFETY: the id is live and the address is only read. A backlog of 0 is the system's most.
+        // SAFETY: the ID is live, and the address is only read. Backlog 0 means the maximum.
         unsafe {
             check((library.rdma_bind_addr)(id, local.as_ptr().cast_mut().cast()))?;
             check((library.rdma_listen)(id, 0))
@@ -119,14 +119,14 @@ impl CmId {
         let (local, peer) = (local.map(SockAddr::from), SockAddr::from(peer));
         let raw = |address: &SockAddr| address.as_ptr().cast_mut().cast();
         let (from, to) = (local.as_ref().map_or(ptr::null_mut(), raw), raw(&peer));
-        // SAFETY: the id and the addresses are live, and those are only read.
+        // SAFETY: the ID and the addresses are live, and the addresses are only read.
         check(unsafe { (library.rdma_resolve_addr)(id, from, to, milliseconds(timeout)) })
     }
 
-    /// With `None`, the type of service is the system's default.
+    /// If `tos` is `None`, the type of service is the system's default.
     pub(crate) fn resolve_route(&mut self, tos: Option<u8>, timeout: Duration) -> io::Result<()> {
         let (library, id) = self.parts();
-        // SAFETY: the id is live, and the option is one byte.
+        // SAFETY: the ID is live, and the option is one byte.
         unsafe {
             if let Some(mut tos) = tos {
                 let value = (&raw mut tos).cast();
@@ -136,42 +136,42 @@ impl CmId {
         }
     }
 
-    /// What the manager wants for a QP that enters `qp_state`.
+    /// Returns the attributes that the CM has chosen for a QP that enters `qp_state`.
     pub(crate) fn qp_attributes(&mut self, qp_state: c_uint) -> io::Result<ibv_qp_attr> {
         let (library, id) = self.parts();
         let mut attr = ibv_qp_attr { qp_state, ..Default::default() };
-        // SAFETY: the id is live and both results are writable.
+        // SAFETY: the ID is live and both results are writable.
         check(unsafe { (library.rdma_init_qp_attr)(id, &mut attr, &mut 0) }).map(|()| attr)
     }
 
     pub(crate) fn connect(&mut self, param: rdma_conn_param, data: &[u8]) -> io::Result<()> {
         let ((library, id), mut param) = (self.parts(), with_private_data(param, data)?);
-        // SAFETY: the id and the data are live.
+        // SAFETY: the ID and the data are live.
         check(unsafe { (library.rdma_connect)(id, &mut param) })
     }
 
     pub(crate) fn accept(&mut self, param: rdma_conn_param, data: &[u8]) -> io::Result<()> {
         let ((library, id), mut param) = (self.parts(), with_private_data(param, data)?);
-        // SAFETY: the id and the data are live.
+        // SAFETY: the ID and the data are live.
         check(unsafe { (library.rdma_accept)(id, &mut param) })
     }
 
     pub(crate) fn reject(&mut self, data: &[u8]) -> io::Result<()> {
         let ((library, id), param) = (self.parts(), with_private_data(Default::default(), data)?);
-        // SAFETY: the id and the data are live.
+        // SAFETY: the ID and the data are live.
         check(unsafe { (library.rdma_reject)(id, param.private_data, param.private_data_len) })
     }
 
     pub(crate) fn establish(&mut self) -> io::Result<()> {
         let (library, id) = self.parts();
-        // SAFETY: the id is live.
+        // SAFETY: the ID is live.
         check(unsafe { (library.rdma_establish)(id) })
     }
 
-    /// Asks the peer to disconnect, or answers it if it has asked.
+    /// Sends a disconnect request, or the reply if the peer has sent one.
     pub(crate) fn disconnect(&mut self) -> io::Result<()> {
         let (library, id) = self.parts();
-        // SAFETY: the id is live.
+        // SAFETY: the ID is live.
         check(unsafe { (library.rdma_disconnect)(id) })
     }
 
@@ -194,7 +194,7 @@ impl CmId {
             (event, data.unwrap_or_default())
         };
         let request = (event.event == RDMA_CM_EVENT_CONNECT_REQUEST).then(|| {
-            // SAFETY: a request's id is new, and ours to destroy.
+            // SAFETY: a connect request comes with a new ID, which its reader must destroy.
             let handle = unsafe { Handle::create(library.rdma_destroy_id, || event.id) }?;
             Self { handle, channel: self.channel.clone() }.migrate()
         });
@@ -202,11 +202,11 @@ impl CmId {
         Ok(Some(CmEvent { kind, status, private_data, request: request.transpose()? }))
     }
 
-    /// Moves it from its listener's channel to one of its own.
+    /// Moves the ID from its listener's channel to a channel of its own.
     fn migrate(mut self) -> io::Result<Self> {
         let (library, id) = self.parts();
         let channel = EventChannel::new(library)?;
-        // SAFETY: both are live, and the id keeps its new channel so.
+        // SAFETY: the ID and the channel are live, and the ID keeps the channel so.
         check(unsafe { (library.rdma_migrate_id)(id, channel.raw.as_ptr()) })?;
         self.channel = channel;
         Ok(self)
@@ -225,7 +225,7 @@ impl fmt::Debug for CmId {
     }
 }
 
-/// The kernel refuses 0.
+/// Converts a time-out for the kernel, which refuses 0.
 fn milliseconds(timeout: Duration) -> c_int {
     c_int::try_from(timeout.as_millis()).unwrap_or(c_int::MAX).max(1)
 }

@@ -39,11 +39,10 @@ impl DeviceList {
     }
 
     pub(crate) fn open(&self, index: usize) -> io::Result<Context> {
-        let (verbs, device) = (self.verbs, self.devices()[index]);
+        let (open, close) = (self.verbs.ibv_open_device, self.verbs.ibv_close_device);
         // SAFETY: the device is alive, and a context keeps it so after the list is freed.
-        let handle =
-            unsafe { Handle::create(verbs.ibv_close_device, || (verbs.ibv_open_device)(device)) }?;
-        Ok(Context { handle, verbs })
+        let handle = unsafe { Handle::create(close, || open(self.devices()[index])) }?;
+        Ok(Context { handle, verbs: self.verbs })
     }
 }
 
@@ -59,12 +58,12 @@ fn text(chars: &[c_char]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 
-/// An asynchronous event, already acknowledged.
+/// An asynchronous event that has been acknowledged.
 pub(crate) struct RawEvent {
     pub(crate) kind: c_uint,
     /// The address of the object, or the port number.
     pub(crate) element: usize,
-    /// The number of the QP, if the event is about one.
+    /// The QP number, if the event concerns a QP.
     pub(crate) qpn: u32,
 }
 
@@ -105,8 +104,7 @@ impl Context {
         unsafe { (mlx5.mlx5dv_is_supported)((*self.as_ptr()).device) }
     }
 
-    /// The device's attributes, and its firmware version as text. Those that the provider does not
-    /// know are 0.
+    /// Returns the device's attributes, with 0 for any that are unknown, and its firmware version.
     pub(crate) fn query(&self) -> io::Result<(ibv_device_attr_ex, String)> {
         let (context, mut attr) = (self.as_ptr(), ibv_device_attr_ex::default());
         let extended = self.extension().and_then(|extension| extension.query_device_ex);
@@ -129,7 +127,7 @@ impl Context {
         check(unsafe { (mlx5.mlx5dv_query_device)(self.as_ptr(), &mut attr) }).map(|()| attr)
     }
 
-    /// Reads a page that the kernel shares, with no system call. `mlx5` must drive this device.
+    /// Reads the clock from a shared page, with no system call. `mlx5` must drive this device.
     pub(crate) fn clock_info(&self, mlx5: &Mlx5) -> io::Result<mlx5dv_clock_info> {
         let mut info = mlx5dv_clock_info::default();
         // SAFETY: the context is open and `info` is writable.
@@ -143,7 +141,7 @@ impl Context {
         Ok(attr.0)
     }
 
-    /// The entries in use in all ports' GID tables, which together have no more than `room`.
+    /// Returns the used entries of all ports' GID tables, whose sizes add up to `room`.
     pub(crate) fn query_gids(&self, room: usize) -> io::Result<Vec<ibv_gid_entry>> {
         // The kernel takes the length of the reply in 16 bits.
         let most = usize::from(u16::MAX) / size_of::<ibv_gid_entry>();
@@ -157,7 +155,7 @@ impl Context {
         Ok(entries)
     }
 
-    /// The provider's data-path calls, which have no symbols.
+    /// Returns the provider's data-path functions, which have no symbols.
     pub(crate) fn operations(&self) -> Operations {
         // SAFETY: the context is open, and these fields do not change.
         unsafe {
@@ -168,8 +166,8 @@ impl Context {
 
     pub(super) fn extension(&self) -> Option<&ContextExtension> {
         let context = self.as_ptr();
-        // SAFETY: `abi_compat` of all ones says that a `verbs_context` surrounds the context. Its
-        // size is the word just before, and tells whether it reaches back to our first field.
+        // SAFETY: an `abi_compat` of all ones means that a `verbs_context` surrounds the context.
+        // The word before the context is that struct's size, which shows whether it has our fields.
         unsafe {
             let extended = (*context).abi_compat.addr() == usize::MAX;
             let needed = size_of::<ContextExtension>() + size_of::<ibv_context>();
@@ -245,7 +243,7 @@ impl Channel {
         unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).fd) }
     }
 
-    /// Takes and acknowledges an event, and gives the address of its CQ. The descriptor must have
+    /// Takes and acknowledges an event, and returns the address of its CQ. The descriptor must have
     /// been made non-blocking.
     pub(crate) fn next_event(&self) -> io::Result<Option<usize>> {
         let (verbs, mut cq) = (self.context.verbs, ptr::null_mut());

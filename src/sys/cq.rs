@@ -1,4 +1,4 @@
-//! CQs.
+//! Completion queues.
 
 use std::ffi::c_int;
 use std::io;
@@ -11,7 +11,7 @@ use super::mlx5dv::*;
 use super::verbs::*;
 use super::{Channel, Context, Mlx5};
 
-/// The time that a provider's extended CQ gives with each completion.
+/// The clock of the timestamps that a provider's extended CQ reports.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u64)]
 pub(crate) enum Timestamps {
@@ -19,12 +19,12 @@ pub(crate) enum Timestamps {
     Cycles = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
 }
 
-/// Which call makes a CQ.
+/// Selects the call that creates a CQ.
 #[derive(Clone, Copy)]
 pub(crate) enum CqKind {
     Plain,
     Timestamped(Timestamps),
-    /// Without `cqe_size` the library chooses.
+    /// `mlx5dv_create_cq`. If `cqe_size` is `None`, libmlx5 chooses the size.
     Mlx5 {
         mlx5: &'static Mlx5,
         cqe_size: Option<u16>,
@@ -35,7 +35,7 @@ pub(crate) enum CqKind {
 
 pub(crate) struct Cq {
     handle: Handle<ibv_cq>,
-    /// Present if it is to be read with [`Cq::poll_timestamped`].
+    /// Set if the CQ must be polled with [`Cq::poll_timestamped`].
     pub(crate) stamps: Option<Timestamps>,
     _channel: Option<Arc<Channel>>,
     pub(crate) context: Arc<Context>,
@@ -49,19 +49,14 @@ impl Cq {
         kind: CqKind,
     ) -> io::Result<Self> {
         let (verbs, raw) = (context.verbs, context.as_ptr());
-        let mut attr = ibv_cq_init_attr_ex {
-            cqe: entries,
-            channel: channel.as_ref().map_or(ptr::null_mut(), |channel| channel.as_ptr()),
-            ..Default::default()
-        };
+        let events = channel.as_ref().map_or(ptr::null_mut(), |channel| channel.as_ptr());
+        let mut attr = ibv_cq_init_attr_ex { cqe: entries, channel: events, ..Default::default() };
         let (destroy, mut stamps) = (verbs.ibv_destroy_cq, None);
         let handle = match kind {
             CqKind::Plain => {
                 let (create, cqe) = (verbs.ibv_create_cq, entries.cast_signed());
                 // SAFETY: the context and the channel are live, and the CQ keeps them so.
-                unsafe {
-                    Handle::create(destroy, || create(raw, cqe, ptr::null_mut(), attr.channel, 0))
-                }
+                unsafe { Handle::create(destroy, || create(raw, cqe, ptr::null_mut(), events, 0)) }
             }
             CqKind::Timestamped(clock) => {
                 let create = context.extension().and_then(|extension| extension.create_cq_ex);
@@ -89,7 +84,7 @@ impl Cq {
         Ok(Self { handle, stamps, _channel: channel, context })
     }
 
-    /// Gives `None` if the CQ belongs to another context, or not to the given channel.
+    /// Returns `None` if the CQ belongs to another context or another channel.
     ///
     /// # Safety
     /// `cq` must be a CQ that outlives the result.
@@ -114,13 +109,13 @@ impl Cq {
         self.handle.is_inherited()
     }
 
-    /// The completions that it can hold.
+    /// Returns the number of completions that the CQ can hold.
     pub(crate) fn entries(&self) -> u32 {
         // SAFETY: the CQ is live.
         unsafe { (*self.as_ptr()).cqe }.cast_unsigned()
     }
 
-    /// From now on libmlx5 leaves the ring alone. `mlx5` must drive this device.
+    /// Takes the ring over from libmlx5. `mlx5` must drive this device.
     pub(crate) fn export(&self, mlx5: &Mlx5) -> io::Result<mlx5dv_cq> {
         let mut out = mlx5dv_cq::default();
         let objects = mlx5dv_obj { cq_in: self.as_ptr(), cq_out: &mut out, ..Default::default() };
@@ -128,10 +123,10 @@ impl Cq {
         unsafe { export(mlx5, objects, MLX5DV_OBJ_CQ) }.map(|()| out)
     }
 
-    /// `ibv_poll_cq`. Not for an exported CQ.
+    /// Calls `ibv_poll_cq`. The CQ must not have been exported.
     #[inline]
     pub(crate) fn poll(&self, completions: &mut [ibv_wc]) -> Option<usize> {
-        // Cutting bits off can only ask for fewer.
+        // Truncating the length can only lower it.
         let room = completions.len() as c_int & c_int::MAX;
         // SAFETY: the CQ and its context are live, and the slice has `room` entries.
         let count = unsafe {
@@ -140,15 +135,15 @@ impl Cq {
         Some(count.cast_unsigned() as usize).filter(|&count| count <= completions.len())
     }
 
-    /// As [`Cq::poll`], through the extended interface, and with the time of each completion.
+    /// Polls through the extended interface, and stores each completion's timestamp in `times`.
     pub(crate) fn poll_timestamped<'a>(
         &self,
         completions: &'a mut [ibv_wc],
         times: &mut [u64],
     ) -> Option<&'a [ibv_wc]> {
         let (cq, stamps, mut count) = (self.as_ptr().cast::<ibv_cq_ex>(), self.stamps?, 0);
-        // SAFETY: a CQ with stamps is an extended one, and is live. The calls go in the order that
-        // ibv_create_cq_ex(3) gives.
+        // SAFETY: a CQ with timestamps is an extended CQ, and is live. The calls follow the order
+        // in ibv_create_cq_ex(3).
         unsafe {
             let (start, next, end) = ((*cq).start_poll?, (*cq).next_poll?, (*cq).end_poll?);
             for (completion, time) in completions.iter_mut().zip(times) {
@@ -167,7 +162,7 @@ impl Cq {
         completions.get(..count)
     }
 
-    /// `ibv_req_notify_cq`. Not for an exported CQ.
+    /// Calls `ibv_req_notify_cq`. The CQ must not have been exported.
     pub(crate) fn request_event(&self, solicited_only: bool) -> io::Result<()> {
         // SAFETY: the CQ and its context are live.
         unsafe {
@@ -178,7 +173,7 @@ impl Cq {
 }
 
 /// # Safety
-/// `cq` must be an extended CQ that was made with `stamps`, and be at a completion.
+/// `cq` must be an extended CQ that was created with `stamps`, and a poll must be in progress.
 unsafe fn current(cq: *mut ibv_cq_ex, stamps: Timestamps) -> (ibv_wc, u64) {
     // SAFETY: passed on to the caller. Only the fields that the completion has are read.
     unsafe {

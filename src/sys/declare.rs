@@ -1,8 +1,7 @@
-//! Macros for C declarations. Each also lists what it declared, for the test against the headers.
+//! Macros for C declarations. Each macro also lists its declarations for `header_check`.
 
-/// Declares C structs. `= "path"` names a field as C nests it, and `""` is padding for fields that
-/// we skip. A closing `">="` marks a struct that only the
-/// library allocates, whose tail we leave out.
+/// Declares C structs. `= "path"` names a field as C nests it, and `= ""` marks padding for skipped
+/// fields. A closing `">="` marks a struct that only the library allocates, whose tail is left out.
 macro_rules! c_structs {
     ($(struct $name:ident { $($field:ident $(= $path:literal)?: $type:ty,)* } $($tail:literal)?;)+) => {
         $(
@@ -59,8 +58,8 @@ macro_rules! c_constants {
     };
 }
 
-/// Declares a library's functions, each at the symbol version that matches our structs.
-/// Those under `optional` came after the oldest release that we support.
+/// Declares a library's functions, each at the symbol version that matches our structs. The
+/// `optional` functions are newer than the oldest supported rdma-core.
 macro_rules! c_library {
     (
         $(#[$doc:meta])*
@@ -85,7 +84,7 @@ macro_rules! c_library {
             }
 
             fn bind(library: &Loaded) -> Result<Self, String> {
-                // SAFETY: each symbol has the declared type at that version. A test holds the
+                // SAFETY: each symbol has the declared type at that version. A test checks the
                 // types against the installed headers.
                 unsafe {
                     Ok(Self {

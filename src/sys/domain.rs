@@ -1,4 +1,4 @@
-//! Protection domains, and the thread domains, keys and address handles inside them.
+//! PDs, and the thread domains, MRs and AHs inside them.
 
 use std::ffi::c_uint;
 use std::io;
@@ -27,10 +27,10 @@ impl Pd {
         Ok(Self { handle, context })
     }
 
-    /// Gives `None` if the domain belongs to another context.
+    /// Returns `None` if the PD belongs to another context.
     ///
     /// # Safety
-    /// `pd` must be a protection domain that outlives the result.
+    /// `pd` must be a PD that outlives the result.
     pub(crate) unsafe fn adopt(context: Arc<Context>, pd: NonNull<ibv_pd>) -> Option<Self> {
         // SAFETY: passed on to the caller.
         let (handle, owner) = unsafe { (Handle::adopt(pd), (*pd.as_ptr()).context) };
@@ -42,8 +42,8 @@ impl Pd {
     }
 }
 
-/// A thread domain and the parent domain that joins it to a PD. All its QPs share one doorbell
-/// register, which no other QP has.
+/// A thread domain, and the parent domain that joins it to a PD. The QPs of a thread domain share
+/// one doorbell register, which no other QP uses.
 pub(crate) struct ThreadDomain {
     parent: Handle<ibv_pd>,
     _td: Handle<ibv_td>,
@@ -83,7 +83,7 @@ pub(crate) struct Mr {
 
 impl Mr {
     /// # Safety
-    /// The device may use the range as `access` allows until the result is gone.
+    /// The device may use the range as `access` allows until the result is dropped.
     pub(crate) unsafe fn new(
         pd: &Arc<Pd>,
         addr: *mut u8,
@@ -119,7 +119,7 @@ impl Mr {
         Ok(Self::wrap(pd, unsafe { Handle::create(pd.context.verbs.ibv_dereg_mr, register) }?))
     }
 
-    /// Offers a descriptor that is no dma-buf: only a device that takes them looks at it.
+    /// Probes with a descriptor that is no dma-buf. Only a device that supports dma-bufs checks it.
     pub(crate) fn takes_dmabuf(pd: &Arc<Pd>) -> bool {
         // SAFETY: the descriptor has no memory to give access to.
         let probe = unsafe { Self::dmabuf(pd, pd.context.async_fd(), 0, 4096, 0, 0) };
@@ -128,17 +128,17 @@ impl Mr {
         })
     }
 
-    /// Gives `None` if the region belongs to another PD.
+    /// Returns `None` if the MR belongs to another PD.
     ///
     /// # Safety
-    /// `mr` must be a memory region that outlives the result.
+    /// `mr` must be an MR that outlives the result.
     pub(crate) unsafe fn adopt(pd: &Arc<Pd>, mr: NonNull<ibv_mr>) -> Option<Self> {
         // SAFETY: passed on to the caller.
         unsafe { ((*mr.as_ptr()).pd == pd.as_ptr()).then(|| Self::wrap(pd, Handle::adopt(mr))) }
     }
 
     fn wrap(pd: &Arc<Pd>, handle: Handle<ibv_mr>) -> Self {
-        // SAFETY: the region is live, and these fields do not change.
+        // SAFETY: the MR is live, and these fields do not change.
         let ibv_mr { lkey, rkey, length, .. } = unsafe { *handle.as_ptr() };
         Self { handle, lkey, rkey, len: length, _pd: pd.clone() }
     }
@@ -151,7 +151,7 @@ impl Mr {
         self.handle.is_adopted()
     }
 
-    /// Deregisters the region, and says whether the device has lost its access.
+    /// Deregisters the MR, and returns whether the device has lost its access.
     pub(crate) fn deregister(mut self) -> bool {
         // SAFETY: `self` is consumed.
         unsafe { self.handle.destroy() }
@@ -175,11 +175,11 @@ impl Ah {
         self.handle.as_ptr()
     }
 
-    /// The vector that libmlx5 built. `mlx5` must drive this device.
+    /// Returns the address vector that libmlx5 built. `mlx5` must drive this device.
     pub(crate) fn export(&self, mlx5: &Mlx5) -> io::Result<AddressVector> {
         let mut out = mlx5dv_ah::default();
         let objects = mlx5dv_obj { ah_in: self.as_ptr(), ah_out: &mut out, ..Default::default() };
-        // SAFETY: the handle is live, and on success `av` points at the 48 bytes inside it.
+        // SAFETY: the AH is live, and on success `av` points at 48 bytes inside it.
         unsafe {
             export(mlx5, objects, MLX5DV_OBJ_AH)?;
             Ok(AddressVector::from_bytes(out.av.cast::<[u8; 48]>().read()))

@@ -6,15 +6,15 @@ use std::ptr::NonNull;
 
 type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 
-/// A live verbs object. Dropping it destroys the object, unless it was adopted.
+/// A live verbs object. Dropping the handle destroys the object, unless the object was adopted.
 pub(super) struct Handle<T> {
     object: NonNull<T>,
     destroy: Option<Destroy<T>>,
     creator: u32,
 }
 
-// SAFETY: verbs calls may come from any thread. Those that a thread domain leaves unlocked are
-// posts, which the owning queue serialises.
+// SAFETY: verbs calls may come from any thread. A thread domain leaves only posts unlocked, and the
+// owning queue serialises those.
 unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Handle<T> {}
@@ -47,13 +47,13 @@ impl<T> Handle<T> {
         self.destroy.is_none()
     }
 
-    /// Whether this is a forked copy. It shares the creator's descriptor, so any command from
-    /// here would act on the creator's object.
+    /// Returns whether this process is a forked child of the creator. The two share a descriptor,
+    /// so a command from the child would act on the parent's object.
     pub(super) fn is_inherited(&self) -> bool {
         self.creator != std::process::id()
     }
 
-    /// Destroys the object now, and says whether it is gone.
+    /// Destroys the object now, and returns whether that succeeded.
     ///
     /// # Safety
     /// The object must not be used afterwards.

@@ -1,4 +1,4 @@
-//! Holds our declarations against the installed headers, by having the C compiler assert them.
+//! Checks the C declarations against the installed headers, with static assertions in C.
 
 use std::io::Write;
 use std::ops::Range;

@@ -1,4 +1,4 @@
-//! Keys whose translation is set by a work request: memory windows and indirect keys.
+//! Mkeys whose translation is set by a work request: memory windows and indirect mkeys.
 
 use std::io;
 use std::ptr;
@@ -16,13 +16,13 @@ enum Object {
 
 pub(crate) struct KeyHandle {
     object: Object,
-    /// The key as it was made. A bind changes a window's low byte.
+    /// The mkey at creation. Each bind changes the low byte of a memory window's rkey.
     pub(crate) initial_mkey: u32,
     _pd: Arc<Pd>,
 }
 
 impl KeyHandle {
-    /// Makes a window of type 2.
+    /// Allocates a memory window of type 2.
     pub(crate) fn window(pd: &Arc<Pd>) -> io::Result<Self> {
         let context = pd.context.as_ptr();
         // SAFETY: the PD and its context are live, and the result keeps them so.
@@ -48,12 +48,12 @@ impl KeyHandle {
         }
     }
 
-    /// Null for an indirect key.
+    /// Returns the memory window, or null for an indirect mkey.
     pub(crate) fn as_window(&self) -> *mut ibv_mw {
         if let Object::Window(handle) = &self.object { handle.as_ptr() } else { ptr::null_mut() }
     }
 
-    /// Destroys the key, and says whether the device has lost its access.
+    /// Destroys the mkey, and returns whether the device has lost its access.
     pub(crate) fn destroy(mut self) -> bool {
         // SAFETY: `self` is consumed.
         unsafe {

@@ -1,4 +1,4 @@
-//! Loading the libraries. They are never unloaded.
+//! Loading libibverbs and libmlx5. No library is ever unloaded.
 
 use std::ffi::{CStr, CString, c_int, c_uint, c_void};
 use std::ptr::NonNull;
@@ -9,7 +9,7 @@ use super::verbs::*;
 use crate::error::{Error, ErrorKind, Result};
 
 c_library! {
-    /// libibverbs. The `IBVERBS_1.0` namesakes of the classic calls take older structs.
+    /// libibverbs. The `IBVERBS_1.0` versions of the classic calls take older structs.
     struct Verbs from "libibverbs" in "libibverbs1" {
         "IBVERBS_1.1" fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
         "IBVERBS_1.1" fn ibv_free_device_list(*mut *mut ibv_device) -> ();
@@ -48,7 +48,7 @@ c_library! {
 }
 
 c_library! {
-    /// libmlx5. `mlx5dv_init_obj` at `MLX5_1.0` gives a CQ's UAR behind one more pointer.
+    /// libmlx5. At `MLX5_1.0`, `mlx5dv_init_obj` returns a CQ's UAR behind one more pointer.
     struct Mlx5 from "libmlx5" in "ibverbs-providers" {
         "MLX5_1.8" fn mlx5dv_is_supported(*mut ibv_device) -> bool;
         "MLX5_1.2" fn mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int;
@@ -95,7 +95,7 @@ impl Loaded {
         // SAFETY: the name is a C string, and rdma-core's initialisers have no precondition.
         let library = unsafe { libc::dlopen(soname.as_ptr(), libc::RTLD_NOW) };
         NonNull::new(library).map(Self).ok_or_else(|| {
-            // SAFETY: after a failed `dlopen`, `dlerror` gives this thread a C string.
+            // SAFETY: after a failed `dlopen`, `dlerror` returns a C string to this thread.
             unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy().into_owned()
         })
     }

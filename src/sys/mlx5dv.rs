@@ -1,4 +1,4 @@
-//! What we use of `<infiniband/mlx5dv.h>`.
+//! The part of `<infiniband/mlx5dv.h>` that the driver uses.
 
 #![allow(non_camel_case_types)]
 

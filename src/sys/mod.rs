@@ -3,7 +3,7 @@
 //! Nothing above this module calls C, except the verbs fallback's data path.
 
 #![allow(unsafe_code)]
-// For the C declarations, which `ffi` exports.
+// These are for the C declarations, which `ffi` exports.
 #![allow(missing_docs, missing_debug_implementations, unreachable_pub)]
 
 #[macro_use]

@@ -12,7 +12,7 @@ fn check(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// Whether a non-blocking read found something.
+/// Returns whether a non-blocking read found data.
 pub(super) fn ready(read: io::Result<()>) -> io::Result<bool> {
     match read {
         Err(error)
@@ -36,7 +36,7 @@ impl Error {
     /// As [`Error::os`], for a call that pins about `bytes` of memory.
     pub(crate) fn pinning(action: impl Display, bytes: usize, error: io::Error) -> Self {
         let error = Self::os(action, error);
-        // A limit of zero gives EPERM.
+        // A limit of zero causes EPERM.
         if !matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)) {
             return error;
         }
@@ -58,14 +58,14 @@ impl Error {
     }
 }
 
-/// One descriptor that is readable when a device's event descriptor is, or after [`Self::wake`].
+/// A descriptor that is readable when a device's event descriptor is, or after [`Self::wake`].
 pub(crate) struct Notifier {
     epoll: OwnedFd,
     eventfd: File,
 }
 
 impl Notifier {
-    /// Also makes `events` non-blocking.
+    /// Watches `events`, and makes that descriptor non-blocking.
     pub(crate) fn new(events: BorrowedFd<'_>) -> io::Result<Self> {
         set_nonblocking(events)?;
         // SAFETY: plain system calls on live descriptors; each new descriptor gets one owner.
@@ -82,13 +82,13 @@ impl Notifier {
     }
 
     pub(crate) fn wake(&self) {
-        // It fails only when the counter is full, and then the descriptor is readable already.
+        // The write fails only when the counter is full, and then the descriptor is readable.
         let _ = (&self.eventfd).write(&1u64.to_ne_bytes());
     }
 
     /// Undoes [`Self::wake`].
     pub(crate) fn clear(&self) {
-        // It fails only when there was nothing to clear.
+        // The read fails only when there is nothing to clear.
         let _ = (&self.eventfd).read(&mut [0; 8]);
     }
 }

@@ -13,7 +13,7 @@ use super::{Cq, Mlx5, Pd, ThreadDomain};
 
 pub(crate) struct Srq {
     handle: Handle<ibv_srq>,
-    /// Where a tag-matching SRQ completes.
+    /// The CQ of a tag-matching SRQ.
     _cq: Option<Arc<Cq>>,
     pub(crate) pd: Arc<Pd>,
 }
@@ -57,7 +57,7 @@ impl Srq {
         Ok(Self { handle, _cq: Some(cq), pd })
     }
 
-    /// Destroys the SRQ, and says whether it is gone. If not, its parents are leaked with it.
+    /// Destroys the SRQ, and returns whether that succeeded. If not, its PD and CQ are leaked.
     pub(crate) fn destroy(mut self) -> bool {
         // SAFETY: `self` is consumed.
         let is_gone = unsafe { self.handle.destroy() };
@@ -67,7 +67,7 @@ impl Srq {
         is_gone
     }
 
-    /// Gives `None` if the SRQ belongs to another context.
+    /// Returns `None` if the SRQ belongs to another context.
     ///
     /// # Safety
     /// `srq` must be an SRQ that outlives the result.
@@ -107,7 +107,7 @@ impl Srq {
     }
 }
 
-/// A QP's kind, and the objects that it keeps alive.
+/// A QP's type, and the objects that the QP keeps alive.
 #[derive(Clone)]
 pub(crate) struct QpSpec {
     pub(crate) qp_type: c_uint,
@@ -135,8 +135,8 @@ impl QpSpec {
 
 pub(crate) struct Qp {
     handle: Handle<ibv_qp>,
-    /// The inline size that creation granted, which some providers lower without an error.
-    /// 0 for an adopted QP.
+    /// The inline size that the provider granted, or 0 for an adopted QP. Some providers grant less
+    /// than was asked for, without an error.
     pub(crate) max_inline: u32,
     pub(crate) spec: QpSpec,
 }
@@ -163,7 +163,7 @@ impl Qp {
         flags: u32,
     ) -> io::Result<Self> {
         let mut attr = spec.attributes(cap);
-        // libmlx5 uses these only to size the ring. Unasked, it leaves room for a UMR in each WQE.
+        // libmlx5 uses these flags only to size the ring. By default each WQE has room for a UMR.
         attr.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         attr.send_ops_flags = match spec.qp_type {
             IBV_QPT_UD | IBV_QPT_RAW_PACKET => IBV_QP_EX_WITH_SEND,
@@ -201,7 +201,7 @@ impl Qp {
         Ok(Self { handle, max_inline: attr.cap.max_inline_data, spec })
     }
 
-    /// Destroys the QP, and says whether it is gone. If not, its parents are leaked with it.
+    /// Destroys the QP, and returns whether that succeeded. If not, its PD and queues are leaked.
     pub(crate) fn destroy(mut self) -> bool {
         // SAFETY: `self` is consumed.
         let is_gone = unsafe { self.handle.destroy() };
@@ -211,9 +211,9 @@ impl Qp {
         is_gone
     }
 
-    /// Whether libmlx5 refuses a frame that is too short to have its L2 header inline, which is
-    /// how it shows that the device needs one. The QP must be a raw one in the error state, so that
-    /// nothing is sent, and must not have been exported.
+    /// Returns whether the device needs the L2 header inline, which libmlx5 shows by refusing a
+    /// shorter frame. The QP must be a raw packet QP in the error state, so that nothing is sent,
+    /// and must not have been exported.
     pub(crate) fn needs_inline_header(&self) -> io::Result<bool> {
         let post = self.spec.pd.context.operations().post_send.ok_or_else(unsupported)?;
         let frame = [0u8; 14];
@@ -228,7 +228,7 @@ impl Qp {
         }
     }
 
-    /// On failure, names the part of `spec` that the QP does not match.
+    /// On failure, returns the part of `spec` that the QP does not match.
     ///
     /// # Safety
     /// `qp` must be a QP that outlives the result.

@@ -1,4 +1,4 @@
-//! What we use of `<rdma/rdma_cma.h>`.
+//! The part of `<rdma/rdma_cma.h>` that the driver uses.
 
 #![allow(non_camel_case_types)]
 

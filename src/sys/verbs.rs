@@ -1,4 +1,4 @@
-//! What we use of `<infiniband/verbs.h>`.
+//! The part of `<infiniband/verbs.h>` that the driver uses.
 
 #![allow(non_camel_case_types)]
 
@@ -460,7 +460,7 @@ pub struct BindMw {
 }
 
 /// The end of `struct verbs_context`, which lies just before an extended `ibv_context` and grows
-/// downwards. It holds the calls that have no symbol.
+/// downwards. The struct holds the functions that have no symbol.
 #[repr(C)]
 pub struct ContextExtension {
     pub alloc_parent_domain: Option<

@@ -1,4 +1,4 @@
-//! Public sets of flags. Those of `bitflags` would put its traits and iterators in our API.
+//! Public sets of flags. `bitflags` would put its own traits and iterators in this crate's API.
 
 macro_rules! flags {
     ($(#[$doc:meta])* $name:ident: $int:ty { $($(#[$about:meta])* $flag:ident = $bits:expr;)+ }) => {
@@ -9,37 +9,37 @@ macro_rules! flags {
         impl $name {
             $($(#[$about])* pub const $flag: Self = Self($bits);)+
 
-            /// No flag.
+            /// Returns the empty set.
             #[inline(always)]
             pub const fn empty() -> Self {
                 Self(0)
             }
 
-            /// Every flag that has a name in this release.
+            /// Returns every flag that has a name in this release.
             #[inline(always)]
             pub const fn all() -> Self {
                 Self($(Self::$flag.0)|+)
             }
 
-            /// Whether it has no flag.
+            /// Returns whether no flag is set.
             #[inline]
             pub const fn is_empty(self) -> bool {
                 self.0 == 0
             }
 
-            /// Whether it has all the flags of `other`.
+            /// Returns whether every flag of `other` is set.
             #[inline]
             pub const fn contains(self, other: Self) -> bool {
                 self.0 & other.0 == other.0
             }
 
-            /// Whether it has any flag of `other`.
+            /// Returns whether any flag of `other` is set.
             #[inline]
             pub const fn intersects(self, other: Self) -> bool {
                 self.0 & other.0 != 0
             }
 
-            /// The flags of both: `|` for constants.
+            /// Returns the flags of both sets. Unlike `|`, this works in constants.
             #[inline]
             #[must_use]
             pub const fn union(self, other: Self) -> Self {

@@ -1,11 +1,11 @@
 //! Hints to the compiler.
 
-/// Marks the path that calls it as rare, so that the common one falls through and keeps its registers.
+/// Marks the calling path as rare, so that the common path falls through and keeps its registers.
 #[cold]
 #[inline(always)]
 pub(crate) const fn cold() {}
 
-/// An `Err` on a rare path. Otherwise the common path may be made to prepare its fields.
+/// Returns an `Err` on a cold path, so that the common path does not prepare the error's fields.
 #[inline(always)]
 pub(crate) const fn refuse<T, E>(error: E) -> Result<T, E> {
     cold();

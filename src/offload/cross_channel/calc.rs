@@ -12,7 +12,7 @@ use crate::memory::{Access, Memory, Region, RemoteRegion, Shared};
 use crate::qp::{QueuePair, Rc};
 use crate::queue::Direction;
 
-/// What a CALC makes of its operands, all of which have 64 bits.
+/// The operation of a CALC. Every operand has 64 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Calc {
@@ -26,7 +26,7 @@ pub enum Calc {
     Or,
     /// The bitwise exclusive or of any type.
     Xor,
-    /// The largest unsigned integer, with its [location](Operand::at). The lowest wins a tie.
+    /// The largest unsigned integer, with its [location](Operand::at). Ties go to the lowest.
     MaxLocation,
 }
 
@@ -51,36 +51,36 @@ pub struct Operand {
 }
 
 impl Operand {
-    /// Its size in memory and in a message, and its alignment as an operand.
+    /// The size of an operand in memory and in a message, and its required alignment.
     pub const BYTES: usize = size_of::<CalcOperand>();
 
-    /// The same value with a location, such as a rank. By default that is 0.
+    /// Returns the same value with a location, such as a rank. The default location is 0.
     #[must_use]
     pub const fn at(self, location: u64) -> Self {
         Self { location, ..self }
     }
 
-    /// Its location.
+    /// Returns the location.
     pub const fn location(self) -> u64 {
         self.location
     }
 
-    /// Its bits as a signed integer.
+    /// Returns the value as a signed integer.
     pub const fn to_i64(self) -> i64 {
         self.bits.cast_signed()
     }
 
-    /// Its bits as an unsigned integer.
+    /// Returns the value as an unsigned integer.
     pub const fn to_u64(self) -> u64 {
         self.bits
     }
 
-    /// Its bits as a float.
+    /// Returns the value as a float.
     pub const fn to_f64(self) -> f64 {
         f64::from_bits(self.bits)
     }
 
-    /// What the device reads: the value and then the location, both big-endian.
+    /// Returns the bytes that the device reads: the value and then the location, both big-endian.
     pub const fn to_bytes(self) -> [u8; Self::BYTES] {
         CalcOperand::new(self.bits, self.location).to_bytes()
     }
@@ -110,7 +110,7 @@ impl From<f64> for Operand {
     }
 }
 
-/// A CALC that is being built. Naming where its result goes posts it.
+/// A CALC that is being built. [`send`](Self::send) or [`write`](Self::write) posts it.
 #[derive(Debug)]
 #[must_use = "a CALC is posted only by `send` or `write`"]
 pub struct CalcRequest<'q> {
@@ -124,22 +124,22 @@ pub struct CalcRequest<'q> {
 }
 
 impl<'q> CalcRequest<'q> {
-    /// Asks for a completion, with this id.
+    /// Asks for a completion, with `id` as its `wr_id`.
     pub fn signaled(self, id: u64) -> Self {
         Self { id, signaled: true, ..self }
     }
 
-    /// Sets the id without asking for a completion. It shows if the request fails.
+    /// Sets the `wr_id` without asking for a completion. The `wr_id` shows if the request fails.
     pub fn id(self, id: u64) -> Self {
         Self { id, ..self }
     }
 
-    /// Posts it as a SEND, which fills the peer's next receive.
+    /// Posts the CALC as a SEND, which fills the peer's next receive.
     pub fn send(self) -> Result<(), PostError> {
         self.post(None)
     }
 
-    /// Posts it as an RDMA WRITE to the start of `remote`.
+    /// Posts the CALC as an RDMA WRITE to the start of `remote`.
     pub fn write(self, remote: RemoteRegion) -> Result<(), PostError> {
         self.post(Some(remote))
     }
@@ -168,7 +168,7 @@ impl<'q> CalcRequest<'q> {
         let Some(host) = host else {
             request.wqe.set_opmod(calc.opmod().0);
             let list = operands.map(|operand| operand.slice.sge);
-            // SAFETY: the device only reads them, and they are slices of a region of this domain.
+            // SAFETY: the operands lie in a region of this PD, and the device only reads them.
             return unsafe { request.wqe.post_reduced(list, Operand::BYTES as u32) };
         };
         request.gather(&[host.results.slice(host.result_range(seq))?])?;
@@ -227,7 +227,7 @@ impl HostCalcs {
             let result = opmod.reduce(operands.map(|address| {
                 let mut bytes = [0; Operand::BYTES];
                 let from = std::ptr::with_exposed_provenance(address);
-                // SAFETY: the poller has yet to get the request, so it has not been retired.
+                // SAFETY: the request has not been handed to the poller, so it keeps its regions.
                 unsafe { hw::read_as_device(from, &mut bytes) };
                 CalcOperand::from_bytes(bytes)
             }));

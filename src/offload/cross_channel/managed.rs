@@ -17,7 +17,7 @@ pub(super) struct Member {
     pub(super) qp: QueuePair<Rc>,
     /// For each direction, the sequence number after the last request that a posted step enables.
     pub(super) enabled: [u64; 2],
-    /// Present on the host engine.
+    /// The held CALCs, on the host engine only.
     pub(super) calcs: Option<HostCalcs>,
 }
 
@@ -39,10 +39,10 @@ fn seqs(qp: &QueuePair<Rc>) -> [u64; 2] {
     [Direction::Send, Direction::Recv].map(|direction| qp.seq(direction))
 }
 
-/// A QP of a [`Manager`](super::Manager). It has no doorbell: each request is *held* in its queue
-/// until a step enables it, and then completes as usual.
+/// A QP of a [`Manager`](super::Manager). A managed QP has no doorbell: each request is *held* in
+/// its queue until a step enables it, and then completes as usual.
 ///
-/// It derefs to the [`QueuePair`], for its address, state, room and counters.
+/// This type derefs to the [`QueuePair`], for the QP's address, state, free slots and counters.
 #[derive(Debug)]
 pub struct Managed<'m>(pub(super) &'m mut Member);
 
@@ -82,10 +82,10 @@ impl Managed<'_> {
         self.0.qp.compare_swap(remote, expected, new)
     }
 
-    /// Starts a held SEND or WRITE of one [`Operand`](super::Operand): the result of `calc` on
-    /// those at `offsets` in `region`, each on a 16-byte boundary and each taking one SGE.
+    /// Starts a held SEND or WRITE of one [`Operand`](super::Operand): the result of `calc` on the
+    /// operands at `offsets` in `region`. Each is 16-byte aligned, and takes one SGE.
     ///
-    /// They are read once the request has been enabled, so an earlier step can wait for the
+    /// The operands are read once the request has been enabled, so an earlier step can wait for the
     /// receives or READs that deliver them.
     pub fn calc<'q>(
         &'q mut self,
@@ -107,21 +107,21 @@ impl Managed<'_> {
 
     /// As [`QueuePair::receive_empty`], but held.
     pub fn receive_empty(&mut self, id: u64) -> Result<(), PostError> {
-        // SAFETY: there is no memory.
+        // SAFETY: the list is empty, so the device writes no memory.
         unsafe { self.0.qp.recv_queue()?.push_raw(id, &[]) }
     }
 
-    /// Holds a receive into a region, from where a later request can send or reduce what arrived.
+    /// Holds a receive into a region, so that a later request can send or reduce the data.
     pub fn receive_into(&mut self, id: u64, sink: Sink<'_>) -> Result<(), PostError> {
         self.0.qp.recv_queue()?.push_sink(id, sink)
     }
 
-    /// The send requests that no posted step enables yet.
+    /// Returns the number of send requests that no posted step enables yet.
     pub fn held_sends(&self) -> usize {
         self.held(Direction::Send)
     }
 
-    /// The receives that no posted step enables yet.
+    /// Returns the number of receives that no posted step enables yet.
     pub fn held_receives(&self) -> usize {
         self.held(Direction::Recv)
     }

@@ -1,4 +1,4 @@
-//! The management QP, and the life of the QPs that it manages.
+//! The management QP, the QPs that it manages, and the host engine.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -28,24 +28,24 @@ pub(super) struct Step {
 
 /// A management QP, with the QPs whose requests its chains release.
 ///
-/// It owns them all, because an ENABLE names a QP by its number and a request by its counter. One
-/// that outlived a QP's reset or drop would run whatever had those next. So they stop together,
-/// the management QP first.
+/// The manager owns all these QPs, because an ENABLE names a QP by its number and a request by its
+/// counter. An ENABLE that outlived a QP's reset or drop would release an unrelated request. So the
+/// QPs stop together, the management QP first.
 #[derive(Debug)]
 pub struct Manager {
     pub(super) engine: Engine,
     pub(super) qp: QueuePair<Rc>,
     pub(super) members: BTreeMap<u32, Member>,
-    /// What the newest steps do, back to the oldest that may not have run. A wait keeps its CQ
-    /// alive, and so its number.
+    /// The posted steps that may not have run, oldest first. A wait keeps its CQ alive, so that the
+    /// CQ number is not reused.
     pub(super) pending: VecDeque<Action>,
     /// The chain that is being built.
     pub(super) staged: Vec<Step>,
 }
 
 impl Manager {
-    /// Makes `qp` a management QP, and connects it to itself if it is not connected. Its send depth
-    /// is the most steps that can be outstanding, and they complete in its CQ.
+    /// Makes `qp` a management QP, and connects it to itself unless it is connected. The QP's send
+    /// depth limits the outstanding steps, which complete in its CQ.
     pub fn new(qp: QueuePair<Rc>) -> Result<Self> {
         Self::with_engine(engine_of(&qp), qp)
     }
@@ -62,20 +62,20 @@ impl Manager {
         Ok(Self { engine, qp, members: BTreeMap::new(), pending, staged })
     }
 
-    /// What runs its chains.
+    /// Returns the engine that runs the chains.
     pub fn engine(&self) -> Engine {
         self.engine
     }
 
-    /// Takes a QP of the same [`Device`](crate::Device) that has nothing outstanding, connected or
-    /// not, and gives its number. One that is refused is dropped.
+    /// Takes an idle QP of the same [`Device`](crate::Device), connected or not, and returns its QP
+    /// number. A QP that is refused is dropped.
     pub fn manage(&mut self, qp: QueuePair<Rc>) -> Result<u32> {
         let qpn = qp.qpn();
         check_idle(&qp)?;
         let fault = if !qp.pd().device().is(self.qp.pd().device()) {
             "belongs to another device than the management QP: make both from one Device"
         } else if engine_of(&qp) != self.engine {
-            "and the management QP differ in their cross-channel rights: give them to both or neither"
+            "and the management QP differ in cross_channel_rights: set it on both or neither"
         } else if qp.takes_scatter() {
             "may put data inside CQEs, where a chain would not find it: make it without \
              scatter-to-CQE, and say so when adopting it"
@@ -86,26 +86,26 @@ impl Manager {
         Err(Error::invalid(format!("QP {qpn:#x} {fault}")))
     }
 
-    /// The managed QP of this number, to connect it and to post to it.
+    /// Returns the managed QP of this number, for connecting and posting.
     pub fn qp(&mut self, qpn: u32) -> Result<Managed<'_>, PostError> {
         self.members.get_mut(&qpn).map(Managed).ok_or(PostError::NotManaged { qpn })
     }
 
-    /// The management QP, for its state, its room and its counters. Each step is one send request.
+    /// Returns the management QP, for its state, free slots and counters. Each step is one request.
     pub fn management_qp(&self) -> &QueuePair<Rc> {
         &self.qp
     }
 
-    /// Polls any CQ, and then [makes progress](Self::progress). If it gives 0 for each CQ that a
-    /// chain waits for, the caller may sleep on them all.
+    /// Polls any CQ, and then [makes progress](Self::progress). Once this returns 0 for every CQ
+    /// that a chain waits for, the caller may sleep on those CQs.
     pub fn poll(&mut self, cq: &mut CompletionQueue, handle: impl FnMut(Completion)) -> usize {
         let polled = cq.poll(handle);
         self.progress();
         polled
     }
 
-    /// Lets the host engine run every step that is not waiting. It consumes no completion, so other
-    /// threads may be polling. The NIC engine needs no such call.
+    /// Lets the host engine run every step that is not waiting. This consumes no completion, so
+    /// other threads may be polling. The NIC engine needs no such call.
     pub fn progress(&mut self) {
         let Self { engine, qp, members, pending, .. } = self;
         if *engine == Engine::Nic {
@@ -135,8 +135,8 @@ impl Manager {
         qp.release_until(Direction::Send, qp.seq(Direction::Send) - pending.len() as u64);
     }
 
-    /// Polls `cq`, the management QP's, until every step has completed. Every completion on the way
-    /// goes to `handle`. After a time-out the chains still stand.
+    /// Polls the management QP's `cq` until every step has completed, and passes each completion to
+    /// `handle`. After a time-out the chains are still posted.
     pub fn drain(
         &mut self,
         cq: &mut CompletionQueue,
@@ -175,17 +175,17 @@ impl Manager {
         Error::new(ErrorKind::TimedOut, message)
     }
 
-    /// Stops the chains and every QP, and leaves them failed. All that is outstanding or held
-    /// completes at the next polls.
+    /// Stops the chains, and leaves every QP failed. The next polls complete every request that is
+    /// outstanding or held.
     pub fn abort(&mut self) -> Result<()> {
         self.qp.abort()?;
         self.pending.clear();
-        // One that cannot be stopped must not keep the others going.
+        // A QP that cannot be stopped must not keep the others running.
         self.members.values_mut().map(Member::abort).reduce(Result::and).unwrap_or(Ok(()))
     }
 
-    /// Stops as [`abort`](Self::abort) does, and makes every QP as new. The managed ones must be
-    /// connected again. After an error it takes no chain, and may be reset again.
+    /// Stops as [`abort`](Self::abort) does, and resets every QP. The managed QPs must be connected
+    /// again. After an error the manager accepts no chain, and may be reset again.
     pub fn reset(&mut self) -> Result<()> {
         self.abort()?;
         self.members.values_mut().try_for_each(|member| member.qp.reset())?;
@@ -214,9 +214,9 @@ fn check_idle(qp: &QueuePair<Rc>) -> Result<()> {
 
 impl Drop for Manager {
     fn drop(&mut self) {
-        // In a forked child the QP is the parent's, and must go on.
+        // In a forked child the QP belongs to the parent, and must keep running.
         if !self.qp.is_inherited() && self.qp.abort().is_err() {
-            // The device may still run steps, so nothing that they name may be reused.
+            // The device may still run steps, so the QPs and CQs that they name must not be reused.
             std::mem::forget(std::mem::take(&mut self.members));
             std::mem::forget(std::mem::take(&mut self.pending));
         }

@@ -2,7 +2,7 @@
 //!
 //! A [`Manager`] owns a management QP and any number of [managed](Managed) QPs, which hold back
 //! whatever is posted to them. A chain of [`Steps`] on the management QP waits for CQs and releases
-//! those requests, in order. Either [`Engine`] runs it, with the same results.
+//! those requests, in order. Either [`Engine`] runs the chain, with the same results.
 //!
 //! ```no_run
 //! use mlx5_direct::cross_channel::{Calc, Manager, Operand};
@@ -47,12 +47,12 @@ use crate::util::display;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What runs a [`Manager`]'s chains.
+/// The engine that runs a [`Manager`]'s chains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Engine {
-    /// The device, with no help from the CPU. It needs adopted QPs that have
-    /// [the rights](crate::QpBuilder::cross_channel_rights), on the direct path.
+    /// The device, with no help from the CPU. This engine needs the direct path, and adopted QPs
+    /// that have the [`cd_master` and `cd_slave_*` bits](crate::QpBuilder::cross_channel_rights).
     Nic,
     /// This crate, within the calls that post and poll.
     Host,
@@ -60,7 +60,7 @@ pub enum Engine {
 
 display! { Engine { Nic => "NIC", Host => "host" } }
 
-/// Finds out whether a plain QP has the rights, which no query shows, by trying one WAIT.
+/// Posts one WAIT to find out whether a plain QP has the `cd_master` bit, which no query reports.
 pub(crate) fn probe(device: &Device) -> Result<()> {
     let (pd, mut cq) = (device.protection_domain()?, device.completion_queue(1)?);
     let qp = pd.rc(&cq).send_depth(1).recv_depth(0).blueflame(false).build()?;

@@ -11,12 +11,12 @@ use crate::error::{Operation, PostError};
 use crate::qp::{Request, kind};
 use crate::queue::{Direction, Writer};
 
-/// A chain that is being built. Its steps run in order, and each starts when the last has ended.
+/// A chain that is being built. Each step starts when the previous step has ended.
 #[derive(Debug)]
 #[must_use = "a chain runs only once it is posted"]
 pub struct Steps<'m> {
     manager: &'m mut Manager,
-    /// Why the first step that could not be added was not.
+    /// The error of the first step that was refused.
     refusal: Option<PostError>,
 }
 
@@ -29,11 +29,11 @@ impl Manager {
 }
 
 impl<'m> Steps<'m> {
-    /// Waits until `cq` has had `cqes` CQEs since it was made, polled or not, with an error or not.
+    /// Waits until `cq` has had `cqes` CQEs since its creation. Unpolled and error CQEs count too.
     ///
-    /// Each step, each request of a managed QP and each receive writes one, and so do the sends of
-    /// another QP if all are signalled. [`CqCounters::cqes`](crate::CqCounters::cqes) counts those
-    /// that were polled, and a wait may lie up to 2^23 beyond it.
+    /// Each step, each request of a managed QP and each receive writes one CQE, and so do the sends
+    /// of another QP if all are signalled. [`CqCounters::cqes`](crate::CqCounters::cqes) counts the
+    /// polled CQEs, and a wait may lie up to 2^23 beyond that count.
     pub fn wait(self, cq: impl AsRef<CqHandle>, cqes: u64) -> Self {
         let cq = cq.as_ref();
         let polled = cq.shared.space.consumed();
@@ -44,7 +44,7 @@ impl<'m> Steps<'m> {
         } else if cqes.saturating_sub(polled) > WaitEnableSeg::HORIZON.into() {
             "a wait can lie at most 2^23 CQEs beyond those that were polled: post it later"
         } else {
-            // An index from long ago would look like one that is still to come.
+            // The device would take a very old index for one that is still to come.
             return self.add(Ok(Action::Wait { cq: cq.clone(), cqes: cqes.max(polled) }));
         };
         self.add(Err(PostError::Unsupported(refusal)))
@@ -62,7 +62,7 @@ impl<'m> Steps<'m> {
         self.add(action)
     }
 
-    /// Asks for a completion of the last step, with this id. Without it, success is silent.
+    /// Asks for a completion of the last step, with `id` as its `wr_id`.
     pub fn signaled(self, id: u64) -> Self {
         let Some(step) = self.manager.staged.last_mut() else {
             return self
@@ -103,7 +103,7 @@ impl<'m> Steps<'m> {
         self
     }
 
-    /// Posts every step and starts them, or if any is refused, none.
+    /// Posts and starts all the steps. If any step is refused, none is posted.
     pub fn post(self) -> Result<(), PostError> {
         self.refusal.map_or(Ok(()), Err)?;
         let manager = &mut *self.manager;

@@ -11,13 +11,14 @@ use crate::sys::{self, FlowSpecs};
 
 const VLAN_ID_MASK: u16 = 0xfff;
 
-/// Which frames a rule takes. A frame must match all that is set.
+/// The frames that a rule selects, as `struct ibv_flow_attr`. A frame must match every set field.
 ///
 /// ```
 /// use mlx5_direct::Flow;
 ///
 /// let dns = Flow::matching().destination_ip([192, 0, 2, 1].into()).udp(None, Some(53));
 /// ```
+#[doc(alias = "ibv_flow_attr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Flow {
@@ -34,83 +35,80 @@ struct Fields {
     vlan: Option<u16>,
     source_ip: Option<IpAddr>,
     destination_ip: Option<IpAddr>,
-    /// The kind of specification, and the source and destination ports.
+    /// The type of specification (TCP or UDP), and the source and destination ports.
     ports: Option<(c_uint, Option<u16>, Option<u16>)>,
 }
 
 impl Flow {
-    /// Takes the frames that match from the kernel's network stack: until more is set, all.
+    /// Takes matching frames from the kernel's stack. With no field set, every frame matches.
     pub fn matching() -> Self {
         Self { kind: IBV_FLOW_ATTR_NORMAL, priority: 0, fields: Fields::default() }
     }
 
-    /// Takes the frames that no other rule does. It can match nothing more.
+    /// Takes the frames that no other rule takes (`IBV_FLOW_ATTR_ALL_DEFAULT`). Set no field.
+    #[doc(alias = "IBV_FLOW_ATTR_ALL_DEFAULT")]
     pub fn leftovers() -> Self {
         Self { kind: IBV_FLOW_ATTR_ALL_DEFAULT, ..Self::matching() }
     }
 
-    /// Takes a copy of every frame. It can match nothing more.
+    /// Takes a copy of every frame (`IBV_FLOW_ATTR_SNIFFER`). Set no field.
+    #[doc(alias = "IBV_FLOW_ATTR_SNIFFER")]
     pub fn sniffer() -> Self {
         Self { kind: IBV_FLOW_ATTR_SNIFFER, ..Self::matching() }
     }
 
-    /// Of two rules that match, the one with the lower number wins. Default 0.
+    /// Sets the priority. Of two rules that match, the lower number wins. Default 0.
     pub fn priority(self, priority: u16) -> Self {
         Self { priority, ..self }
     }
 
-    /// The source MAC address.
+    /// Matches the source MAC address.
     pub fn source_mac(self, mac: [u8; 6]) -> Self {
         Self { fields: Fields { source_mac: Some(mac), ..self.fields }, ..self }
     }
 
-    /// The destination MAC address.
+    /// Matches the destination MAC address.
     pub fn destination_mac(self, mac: [u8; 6]) -> Self {
         Self { fields: Fields { destination_mac: Some(mac), ..self.fields }, ..self }
     }
 
-    /// The EtherType.
+    /// Matches the EtherType.
     pub fn ether_type(self, ether_type: u16) -> Self {
         Self { fields: Fields { ether_type: Some(ether_type), ..self.fields }, ..self }
     }
 
-    /// The 12-bit VLAN number.
+    /// Matches the 12-bit VLAN number.
     pub fn vlan(self, id: u16) -> Self {
         Self { fields: Fields { vlan: Some(id), ..self.fields }, ..self }
     }
 
-    /// The source IP address.
+    /// Matches the source IP address.
     pub fn source_ip(self, address: IpAddr) -> Self {
         Self { fields: Fields { source_ip: Some(address), ..self.fields }, ..self }
     }
 
-    /// The destination IP address.
+    /// Matches the destination IP address.
     pub fn destination_ip(self, address: IpAddr) -> Self {
         Self { fields: Fields { destination_ip: Some(address), ..self.fields }, ..self }
     }
 
-    /// TCP, from and to these ports or any.
+    /// Matches TCP with these ports. `None` matches any port.
     pub fn tcp(self, source: Option<u16>, destination: Option<u16>) -> Self {
-        Self {
-            fields: Fields { ports: Some((IBV_FLOW_SPEC_TCP, source, destination)), ..self.fields },
-            ..self
-        }
+        let ports = Some((IBV_FLOW_SPEC_TCP, source, destination));
+        Self { fields: Fields { ports, ..self.fields }, ..self }
     }
 
-    /// UDP, from and to these ports or any.
+    /// Matches UDP with these ports. `None` matches any port.
     pub fn udp(self, source: Option<u16>, destination: Option<u16>) -> Self {
-        Self {
-            fields: Fields { ports: Some((IBV_FLOW_SPEC_UDP, source, destination)), ..self.fields },
-            ..self
-        }
+        let ports = Some((IBV_FLOW_SPEC_UDP, source, destination));
+        Self { fields: Fields { ports, ..self.fields }, ..self }
     }
 
     fn specs(&self) -> Result<FlowSpecs> {
         let (fields, mut specs) = (self.fields, FlowSpecs::default());
         if self.kind != IBV_FLOW_ATTR_NORMAL {
-            let refusal =
-                || Error::invalid("only Flow::matching can match fields: start from that");
-            return (fields == Fields::default()).then_some(specs).ok_or_else(refusal);
+            let why = "only Flow::matching can match fields: start from that";
+            return if fields == Fields::default() { Ok(specs) } else { Err(Error::invalid(why)) };
         }
         at_most("the VLAN number", fields.vlan.unwrap_or(0), VLAN_ID_MASK, "a VLAN tag")?;
         let ibv_flow_spec_eth { kind, val, mask, .. } = specs.eth.insert(Default::default());
@@ -150,7 +148,8 @@ fn masked<T: Default>(field: Option<T>, mask: T) -> (T, T) {
     field.map(|value| (value, mask)).unwrap_or_default()
 }
 
-/// Steers frames to a QP until it is dropped. It holds across a reset of the QP.
+/// A steering rule, as `struct ibv_flow`. It survives resets of its QP, and ends when dropped.
+#[doc(alias = "ibv_flow")]
 #[must_use = "the rule ends when it is dropped"]
 pub struct FlowRule {
     flow: Flow,
@@ -164,8 +163,9 @@ impl fmt::Debug for FlowRule {
 }
 
 impl<R> QueuePair<Ethernet, R> {
-    /// Has the frames of `flow` that arrive at its port fill its receives. One that finds no receive
-    /// is lost.
+    /// Steers the frames of `flow` at the QP's port to its receive queue, as `ibv_create_flow`
+    /// does. A frame that finds no receive is lost.
+    #[doc(alias = "ibv_create_flow")]
     pub fn steer(&self, flow: Flow) -> Result<FlowRule> {
         if self.limits().recv_depth == 0 {
             return Err(Error::invalid("the QP has no receive queue: set recv_depth"));

@@ -1,7 +1,7 @@
 //! The requests of a raw Ethernet QP.
 //!
-//! Some devices must find a frame's L2 header inside its WQE, and nothing tells which. So the first
-//! 18 bytes of a lone frame always go there.
+//! Some devices need a frame's L2 header inside the WQE, and no query reports which do. So the
+//! first 18 bytes of a single frame are always inlined.
 
 #![allow(unsafe_code)]
 
@@ -62,16 +62,18 @@ impl<'q> Wqe<'q> {
 
 macro_rules! frames {
     () => {
-        /// Starts one frame: from its destination MAC on, without the FCS.
+        /// Starts one frame, which runs from the destination MAC to just before the FCS.
         #[inline(always)]
         pub fn send_frame(&mut self) -> Request<'_, kind::Frame> {
             let wqe = Wqe::frame(self.writer(), Opcode::SEND);
             Request { wqe, kind: kind::Frame(ChecksumFlags::empty()) }
         }
 
-        /// Starts a TCP packet that the device cuts into frames of `mss` bytes of payload. It gives
-        /// each a copy of `headers`, from Ethernet to TCP, with the lengths, sequence number and
-        /// checksums made right. The QP must be built with [`tso`](crate::QpBuilder::tso).
+        /// Starts a TCP packet that the device cuts into frames of `mss` bytes of payload
+        /// (`IBV_WR_TSO`). Each frame gets a copy of `headers`, from Ethernet to TCP, with its own
+        /// lengths, sequence number and checksums. The QP must be built with
+        /// [`tso`](crate::QpBuilder::tso).
+        #[doc(alias = "IBV_WR_TSO")]
         #[inline(always)]
         pub fn send_segmented<'q>(
             &'q mut self,
@@ -109,14 +111,15 @@ impl Chain<'_, Ethernet> {
 }
 
 impl<'q> Request<'q, kind::Frame> {
-    /// Has the device fill in the IPv4 checksum and the TCP or UDP checksum.
+    /// Has the device fill in the IPv4 checksum and the TCP or UDP checksum (`IBV_SEND_IP_CSUM`).
+    #[doc(alias = "IBV_SEND_IP_CSUM")]
     #[inline(always)]
     pub fn checksums(mut self) -> Self {
         self.wqe.require_checksums();
         Self { kind: kind::Frame(CHECKSUMS), ..self }
     }
 
-    /// Starts the frame with at least 18 inline bytes, to be followed by a payload that is not copied.
+    /// Starts the frame with at least 18 inline bytes. The payload that follows is not copied.
     #[inline(always)]
     pub fn header(self, header: &'q [u8]) -> Request<'q, kind::Payload> {
         self.wqe.with_header(self.kind.0, 0, header)
@@ -130,7 +133,7 @@ impl<'q> Request<'q, kind::Frame> {
         wqe.post_inline(kind.header, &[rest])
     }
 
-    /// Posts the contents of a buffer, and of those linked to it, as one frame.
+    /// Posts the contents of a buffer, and of the buffers linked to it, as one frame.
     #[inline(always)]
     pub fn buffer(self, buffer: Buffer) -> Result<(), Refused> {
         let Some(&header) = buffer.first_chunk::<L2_BYTES>() else {
@@ -142,7 +145,8 @@ impl<'q> Request<'q, kind::Frame> {
     }
 
     /// Posts a range of a frozen region as one frame. The bytes of any other region may change, or
-    /// be out of the CPU's reach, so a frame from there starts with [`header`](Self::header).
+    /// be out of the CPU's reach, so a frame from such a region starts with
+    /// [`header`](Self::header).
     #[inline(always)]
     pub fn frozen(
         self,
@@ -158,7 +162,7 @@ impl<'q> Request<'q, kind::Frame> {
 }
 
 impl<'q> Request<'q, kind::Frames> {
-    /// Has the device fill in the IPv4 checksum and the TCP or UDP checksum of each.
+    /// Has the device fill in the IPv4 checksum and the TCP or UDP checksum of each frame.
     #[inline(always)]
     pub fn checksums(mut self) -> Self {
         self.wqe.require_checksums();
@@ -166,14 +170,15 @@ impl<'q> Request<'q, kind::Frames> {
         self
     }
 
-    /// Posts frames by copying them into the WQE, where each takes 4 bytes more, rounded up to 16.
-    /// There is room for about [`max_inline`](crate::QpBuilder::max_inline) bytes, and 16 for each SGE.
+    /// Posts frames by copying them into the WQE. Each frame takes 4 extra bytes, rounded up to 16.
+    /// There is room for about [`max_inline`](crate::QpBuilder::max_inline) bytes, plus 16 for each
+    /// SGE.
     #[inline(always)]
     pub fn inline(self, frames: &[&[u8]]) -> Result<(), PostError> {
         self.of_lengths(frames.iter().map(|frame| frame.len())).wqe.post_packets(frames)
     }
 
-    /// Posts a buffer, and each that is linked to it, as a frame. They come back as one list.
+    /// Posts each buffer of a linked list as a frame. The buffers come back as one list.
     #[inline(always)]
     pub fn buffers(self, buffers: Buffer) -> Result<(), Refused> {
         self.of_lengths(buffers.list().map(|buffer| buffer.len())).buffer(buffers)
@@ -185,7 +190,7 @@ impl<'q> Request<'q, kind::Frames> {
         self.of_lengths(frames.iter().map(|frame| frame.sge.len as usize)).gather(frames)
     }
 
-    /// Posts each entry as a frame.
+    /// Posts each SGE as a frame.
     ///
     /// # Safety
     /// As for a SEND's `gather_raw`.

@@ -1,4 +1,4 @@
-//! What an indirect key or a window maps.
+//! The layouts that an indirect key or a memory window maps.
 
 use mlx5_hwdefs::{KlmSeg, RepeatEntrySeg, RepeatHeaderSeg};
 
@@ -10,7 +10,7 @@ pub(super) const FROZEN: PostError =
     Invalid("a frozen region cannot be written, through any key: use a shared one");
 
 impl<'a> Piece<'a> {
-    /// Its first `bytes` in every `stride`, for an [interleaved](Layout::interleaved) layout.
+    /// Takes the first `bytes` of every `stride`, for [`Layout::interleaved`].
     pub fn strided(self, bytes: u16, stride: u16) -> Strided<'a> {
         Strided { piece: self, bytes, stride }
     }
@@ -20,7 +20,8 @@ impl<'a> Piece<'a> {
     }
 }
 
-/// A [`Piece`] of which each cycle of a layout takes a few bytes.
+/// A strided [`Piece`] of an interleaved layout, as `struct mlx5dv_mr_interleaved`.
+#[doc(alias = "mlx5dv_mr_interleaved")]
 #[derive(Clone, Copy, Debug)]
 pub struct Strided<'a> {
     piece: Piece<'a>,
@@ -59,17 +60,21 @@ enum Shape<'a> {
 }
 
 impl<'a> Layout<'a> {
-    /// The pieces end to end, from address 0. Each has at most 2 GiB, and empty ones are left out.
+    /// Lays the pieces end to end from address 0, as `mlx5dv_wr_mr_list` does. Each piece has at
+    /// most 2 GiB, and empty pieces are left out.
+    #[doc(alias = "mlx5dv_wr_mr_list")]
     pub fn list(pieces: &'a [Piece<'a>]) -> Self {
         Self(Shape::List(pieces))
     }
 
-    /// `cycles` times, the next bytes of each piece in turn, from address 0.
+    /// Interleaves the pieces from address 0, as `mlx5dv_wr_mr_interleaved` does. Each of the
+    /// `cycles` takes the next bytes of every piece in turn.
+    #[doc(alias = "mlx5dv_wr_mr_interleaved")]
     pub fn interleaved(pieces: &'a [Strided<'a>], cycles: u32) -> Self {
         Self(Shape::Interleaved(pieces, cycles))
     }
 
-    /// The same bytes, at an address `offset` higher than their own.
+    /// Maps the piece at an address that is `offset` higher than its own.
     pub fn alias(piece: Piece<'a>, offset: u64) -> Self {
         Self(Shape::Alias(piece, piece.sge.addr.saturating_add(offset)))
     }
@@ -89,7 +94,7 @@ impl<'a> Layout<'a> {
         whole.chain(strided.iter().map(|each| &each.piece))
     }
 
-    /// The address of its first byte, if that is not simply 0.
+    /// Returns the start address of an alias. The other layouts start at 0.
     pub(super) fn start(&self) -> Option<u64> {
         if let Shape::Alias(_, start) = self.0 { Some(start) } else { None }
     }
@@ -98,7 +103,7 @@ impl<'a> Layout<'a> {
         self.parts().1.iter().map(|piece| u64::from(piece.bytes)).sum()
     }
 
-    /// Checks it, given that it has no more pieces than a WQE holds, and gives its length.
+    /// Checks the layout and returns its length. The pieces must already be known to fit in a WQE.
     pub(super) fn check(&self) -> Result<u64, PostError> {
         let len = match self.0 {
             Shape::Interleaved(pieces, cycles) => {
@@ -117,7 +122,7 @@ impl<'a> Layout<'a> {
         }
     }
 
-    /// The translation list, without its padding.
+    /// Returns the translation list, without its padding.
     pub(super) fn translation(&self) -> impl Iterator<Item = Segment> + Clone {
         let (whole, strided) = self.parts();
         let cycles = if let Shape::Interleaved(_, cycles) = self.0 { Some(cycles) } else { None };

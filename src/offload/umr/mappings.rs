@@ -1,8 +1,8 @@
-//! Keeping registered whatever a key may map.
+//! Keeping registered every region that an mkey may map.
 //!
-//! A key names its regions by their local keys. Were one freed, the device could give its number to
-//! other memory, which the key would then expose. So a region is let go only once a later request
-//! on the key is known to have succeeded.
+//! An mkey names its regions by their lkeys. If a region were deregistered, the device could reuse
+//! its lkey for other memory, which the mkey would then expose. So a region is released only once a
+//! later UMR on the mkey is known to have succeeded.
 
 use std::sync::{Arc, Weak};
 
@@ -12,9 +12,9 @@ use crate::queue::WorkQueue;
 use crate::sys::KeyHandle;
 
 pub(super) struct Mappings {
-    /// Present until the drop.
+    /// `None` only during the drop.
     handle: Option<KeyHandle>,
-    /// Oldest first. The device has any one of these, or none.
+    /// The posted mappings, oldest first. The device has one of these, or no mapping.
     posted: Vec<Mapping>,
 }
 
@@ -22,7 +22,7 @@ struct Mapping {
     _regions: Vec<Arc<Registration>>,
     queue: Weak<WorkQueue>,
     seq: u64,
-    /// The queue's count of errors when it was posted.
+    /// The queue's error counts when the UMR was posted.
     errors: (u64, u64),
 }
 
@@ -44,7 +44,7 @@ impl Mappings {
         self.handle.as_ref().expect("only `drop` takes the handle")
     }
 
-    /// Requests on two queues may run in any order, so a key must be with one at a time.
+    /// Refuses a UMR while another queue has one outstanding, as the two could run in any order.
     pub(super) fn check_queue(&self, queue: &Arc<WorkQueue>) -> Result<(), PostError> {
         if let Some(last) = self.posted.last()
             && let Some(other) = last.queue.upgrade()
@@ -57,7 +57,7 @@ impl Mappings {
         Ok(())
     }
 
-    /// Notes the request at `seq`, which has not been rung yet.
+    /// Records the UMR at `seq`, whose doorbell has not been rung yet.
     pub(super) fn push(
         &mut self,
         queue: &Arc<WorkQueue>,
@@ -79,7 +79,7 @@ impl Mappings {
 impl Drop for Mappings {
     fn drop(&mut self) {
         if self.handle.take().is_some_and(|handle| !handle.destroy()) {
-            // The device may still reach the regions through the key.
+            // The device may still reach the regions through the mkey.
             std::mem::forget(std::mem::take(&mut self.posted));
         }
     }

@@ -1,4 +1,4 @@
-//! Keys whose translation is set by a UMR request: indirect keys and memory windows.
+//! Mkeys whose translation is set by a UMR request: indirect keys and memory windows.
 
 mod layout;
 mod mappings;
@@ -29,9 +29,9 @@ mod sealed {
 /// An [`IndirectKey`] or a [`Window`].
 pub trait MemoryKey: sealed::Sealed {}
 
-/// What the two kinds share. It describes the key as it will be once its requests have run.
+/// The state of an indirect key or a memory window, as it will be once its posted UMRs have run.
 struct Key {
-    /// The range and the current key. The range is empty while nothing is mapped.
+    /// The range and the current rkey. The range is empty while nothing is mapped.
     remote: RemoteRegion,
     is_writable: bool,
     /// Whether the start address in the device may be other than 0.
@@ -53,33 +53,39 @@ impl Key {
     }
 }
 
-/// A key for a [`Layout`]: pieces of regions that local requests and peers see as one range.
+/// An indirect mkey (`struct mlx5dv_mkey`), which shows the pieces of a [`Layout`] as one range.
 ///
-/// A QP [maps](crate::QueuePair::map) it, and may use it in the very next request. Give a peer
-/// its token only in a later request of that QP, or once the mapping has completed.
+/// A QP [maps](crate::QueuePair::map) the key, and may use it in the very next request. Send a peer
+/// the rkey only in a later request of that QP, or once the mapping has completed.
 ///
-/// It keeps the regions that it maps registered. Dropping it revokes it, as for a
+/// The key keeps the regions that it maps registered. Dropping the key revokes it, as for a
 /// [`Region`](crate::Region).
+#[doc(alias = "mlx5dv_mkey")]
 pub struct IndirectKey {
     key: Key,
     pieces: usize,
 }
 
-/// A memory window of type 2: a range of a region, lent to the peer of one QP under a key of its own.
+/// A memory window of type 2 (`struct ibv_mw`), which opens a range of a region to one QP's peer.
 ///
-/// A QP [binds](crate::QueuePair::bind) it. It can be bound again only after this side has
-/// [invalidated](crate::QueuePair::invalidate) it, or the [peer](crate::QueuePair::send_invalidating)
-/// has. If a request on it fails or is flushed, its state is unknown: make a new one.
+/// A QP [binds](crate::QueuePair::bind) the window. To bind it again, this side must first
+/// [invalidate](crate::QueuePair::invalidate) it, or the
+/// [peer](crate::QueuePair::send_invalidating) must. If a request on a window fails or is flushed,
+/// allocate a new window.
 ///
 /// Soft-RoCE does not enforce the range: there the peer can reach the whole region.
 ///
-/// It keeps its region registered. Dropping it revokes it, as for a [`Region`](crate::Region).
+/// A window keeps its region registered. Dropping it revokes it, as for a
+/// [`Region`](crate::Region).
+#[doc(alias = "ibv_mw")]
 pub struct Window {
     key: Key,
 }
 
 impl ProtectionDomain {
-    /// Makes a key for layouts of up to `pieces`, which needs [`Feature::IndirectKeys`].
+    /// Creates an mkey for up to `pieces`, as `mlx5dv_create_mkey` does. See
+    /// [`Feature::IndirectKeys`].
+    #[doc(alias = "mlx5dv_create_mkey")]
     pub fn indirect_key(&self, pieces: usize) -> Result<IndirectKey> {
         let mlx5 = self.device().direct_for(Feature::IndirectKeys)?;
         let pieces = at_most("the number of pieces", pieces.max(1), MAX_PIECES, "a WQE")?;
@@ -89,7 +95,8 @@ impl ProtectionDomain {
         Ok(IndirectKey { key: Key::new(self, Feature::IndirectKeys, handle)?, pieces })
     }
 
-    /// Makes a window, which needs [`Feature::Windows`].
+    /// Allocates a memory window, as `ibv_alloc_mw` does. The device needs [`Feature::Windows`].
+    #[doc(alias = "ibv_alloc_mw")]
     pub fn window(&self) -> Result<Window> {
         self.device().offers(Feature::Windows)?;
         self.reclaim();
@@ -98,20 +105,20 @@ impl ProtectionDomain {
 }
 
 impl IndirectKey {
-    /// The bytes that it maps, which are none until it is mapped and after it is invalidated.
+    /// Returns the mapped length, which is 0 before the first mapping and after an invalidation.
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> u64 {
         self.key.remote.len()
     }
 
-    /// A range to send or write from.
+    /// Returns a range to send or write from.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
         let Key { remote, domain, mappings, .. } = &self.key;
         mappings.note_borrow();
         Slice::new(remote.addr(), remote.len() as usize, remote.rkey(), *domain, range)
     }
 
-    /// A range for a READ to fill. No piece may be of a frozen region.
+    /// Returns a range for a READ to fill. No piece of the layout may be in a frozen region.
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
         let slice = self.slice(range)?;
         let sink = Sink { slice, host: 0, receives: self.key.mappings.receives() };
@@ -122,13 +129,13 @@ impl IndirectKey {
 macro_rules! keys {
     ($($name:ident),+) => {$(
         impl $name {
-            /// The token with which a peer reaches what it maps.
+            /// Returns the address, length and rkey with which a peer reaches the mapped range.
             pub fn remote(&self) -> RemoteRegion {
                 self.key.remote
             }
 
-            /// Lets go of the regions that it mapped before, if polling has shown that a later
-            /// request on it has succeeded. Each such request does this too.
+            /// Releases the regions of earlier mappings, if polling has shown that a later request
+            /// on this mkey has succeeded. Each such request does this too.
             pub fn reclaim(&mut self) {
                 self.key.mappings.release_replaced();
             }

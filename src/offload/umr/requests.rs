@@ -1,7 +1,7 @@
-//! The requests that change a key.
+//! The UMR requests, which change an mkey.
 //!
-//! They change the key's own record too, which a chain could not take back, so a chain has none.
-//! The send queue fences the request after one.
+//! A UMR also changes the driver's record of the mkey. A failed `Chain` could not undo that, so a
+//! `Chain` takes no UMRs. The send queue fences the request that follows a UMR.
 
 #![allow(unsafe_code)]
 
@@ -18,7 +18,7 @@ use crate::memory::{Access, Piece, RemoteRegion};
 use crate::qp::{Connected, QueuePair, Rc, Request, kind};
 use crate::queue::{SendQueue, Writer, verbs};
 
-/// The mapping, binding or invalidation of a key.
+/// The mapping, binding or invalidation of an mkey.
 pub struct Change<'q> {
     key: &'q mut Key,
     action: Action<'q>,
@@ -26,7 +26,7 @@ pub struct Change<'q> {
 
 #[derive(Clone, Copy, Debug)]
 enum Action<'q> {
-    /// With the most pieces that the key takes.
+    /// The last field is the most pieces that the mkey can map.
     Map(Layout<'q>, Access, usize),
     Bind(Piece<'q>, Access),
     Invalidate,
@@ -51,9 +51,10 @@ impl<'q> Writer<'q> {
 }
 
 impl<T: Connected, R> QueuePair<T, R> {
-    /// Starts the binding of `window` to `piece`, for this QP's peer alone and under a new key. The
-    /// region must have [`Access::WINDOWS`], and the QP must be built with
-    /// [`windows`](crate::QpBuilder::windows).
+    /// Starts binding `window` to `piece` under a new rkey, as `IBV_WR_BIND_MW` does. Only this
+    /// QP's peer can use the window. The region must have [`Access::WINDOWS`], and the QP must be
+    /// built with [`windows`](crate::QpBuilder::windows).
+    #[doc(alias("IBV_WR_BIND_MW", "ibv_wr_bind_mw"))]
     pub fn bind<'q>(
         &'q mut self,
         window: &'q mut Window,
@@ -63,19 +64,21 @@ impl<T: Connected, R> QueuePair<T, R> {
         self.writer().change(&mut window.key, Action::Bind(piece, access))
     }
 
-    /// Starts the invalidation of a window or an indirect key. Add a [fence](Request::fence) if an
-    /// earlier READ may still be filling it.
+    /// Starts invalidating a memory window or an indirect key, as `IBV_WR_LOCAL_INV` does. Add a
+    /// [fence](Request::fence) if an earlier READ may still be writing through the mkey.
+    #[doc(alias("IBV_WR_LOCAL_INV", "ibv_wr_local_inv"))]
     pub fn invalidate<'q>(&'q mut self, key: &'q mut impl MemoryKey) -> Request<'q, Change<'q>> {
         self.writer().change(key.key().0, Action::Invalidate)
     }
 }
 
 impl<R> QueuePair<Rc, R> {
-    /// Starts the mapping of `key` to `layout`, in place of what it mapped before. `access` is what
-    /// peers may do through it, whatever they may do to its regions. The QP must be built with
-    /// [`indirect_keys`](crate::QpBuilder::indirect_keys).
+    /// Starts replacing the layout of `key`, as `mlx5dv_wr_mkey_configure` does. `access` is what
+    /// peers may do through the key, whatever the access flags of its regions. The QP must be built
+    /// with [`indirect_keys`](crate::QpBuilder::indirect_keys).
     ///
-    /// Let the requests that use the key complete first: one that is resent takes the new mapping.
+    /// Let requests that use the key complete first, because a retry would use the new mapping.
+    #[doc(alias = "mlx5dv_wr_mkey_configure")]
     pub fn map<'q>(
         &'q mut self,
         key: &'q mut IndirectKey,
@@ -85,8 +88,9 @@ impl<R> QueuePair<Rc, R> {
         self.writer().change(&mut key.key, Action::Map(layout, access, key.pieces))
     }
 
-    /// Starts a SEND that also invalidates a window of the peer's, which its completion shows as
-    /// [`invalidated`](crate::Completion::invalidated).
+    /// Starts a SEND that invalidates a memory window of the peer, as `IBV_WR_SEND_WITH_INV` does.
+    /// The peer's completion reports the rkey as [`invalidated`](crate::Completion::invalidated).
+    #[doc(alias("IBV_WR_SEND_WITH_INV", "ibv_wr_send_inv"))]
     #[inline(always)]
     pub fn send_invalidating(&mut self, window: RemoteRegion) -> Request<'_, kind::Plain> {
         let mut wqe = self.writer().start(Operation::Send, Opcode::SEND_INVAL, Writer::ANY, &[]);
@@ -96,7 +100,7 @@ impl<R> QueuePair<Rc, R> {
 }
 
 impl<'q> Request<'q, Change<'q>> {
-    /// Posts it. Unlike other requests it allocates, to remember the regions.
+    /// Posts the UMR. Unlike other requests, a UMR allocates, to keep its regions registered.
     pub fn post(self) -> Result<(), PostError> {
         let Self { mut wqe, kind: Change { key, action } } = self;
         let seq = wqe.seq();
@@ -119,8 +123,8 @@ impl<'q> Request<'q, Change<'q>> {
         let list = padded.take(UmrCtrlSeg::list_ds(entries));
         wqe.set_immediate(key.remote.rkey());
         key.mappings.note_borrow();
-        // SAFETY: the key is kept until the request has been retired, and the regions for as long
-        // as the device may have this mapping. It gives no right to write what is frozen.
+        // SAFETY: the mkey is kept until the request has been retired, and the regions for as long
+        // as the device may have this mapping. No frozen region becomes writable.
         unsafe { wqe.reborrow().post_umr(ctrl.into_iter().chain(context).chain(list)) }?;
 
         let regions = layout.pieces().map(|piece| piece.registration.clone());
@@ -182,13 +186,12 @@ impl<'q> Action<'q> {
                 return Err(Unsupported("the QP binds no windows: build it with windows()"));
             }
             Self::Bind(piece, _) if !piece.registration.takes_windows() => {
-                return Err(Invalid(
-                    "the region takes no windows: register it with Access::WINDOWS",
-                ));
+                let why = "the region takes no windows: register it with Access::WINDOWS";
+                return Err(Invalid(why));
             }
             // The low byte changes, so that the rkey of the last binding no longer works.
             Self::Bind(_, access) => {
-                (access, sq.queue().qpn, rkey & !0xff | rkey.wrapping_add(1) & 0xff)
+                (access, sq.queue().qpn, (rkey & !0xff) | (rkey.wrapping_add(1) & 0xff))
             }
             Self::Invalidate if !built_for.has_umr() => {
                 let why = "the QP changes no keys: build it with windows() or indirect_keys()";
@@ -210,7 +213,7 @@ fn is_writable(layout: &Layout<'_>) -> bool {
     layout.pieces().all(|piece| piece.registration.is_writable)
 }
 
-/// What `access` lets peers do to `layout`.
+/// Converts `access` to the flags of an mkey, and refuses what `layout` cannot allow.
 fn remote_access(layout: &Layout<'_>, access: Access) -> Result<MkeyAccess, PostError> {
     let writes = Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
     if !(writes | Access::REMOTE_READ).contains(access) {
