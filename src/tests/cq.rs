@@ -1,4 +1,4 @@
-//! A real poller, and the device's side of its ring.
+//! A real poller, and the device's side of the CQ ring.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use mlx5_hwdefs::doorbell::{CQ_INDEX_MASK, DBREC_CQ_CONSUMER};
 use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, ErrCqe, MiniCqe, OpOwn};
 use zerocopy::IntoBytes;
 
-use super::books::Cause;
-use super::plain::Plain;
-use super::{Dice, plain};
+use super::memory::HeapMemory;
+use super::model::Syndromes;
+use super::{Input, memory};
 use crate::hw::CqRing;
 use crate::memory::Sge;
 use crate::queue::{Accounting, Clock, CqShared, CqSpace, Poller, Source};
@@ -28,29 +28,29 @@ pub(super) struct CqShape {
 }
 
 impl CqShape {
-    pub(super) fn roll(dice: &mut Dice) -> Self {
+    pub(super) fn arbitrary(input: &mut Input) -> Self {
         use Accounting::{Credits, Reserved, Unchecked};
-        let (entry_bytes, compressed) = dice.pick(&[(64, false), (128, false), (64, true)]);
+        let (entry_bytes, compressed) = input.pick(&[(64, false), (128, false), (64, true)]);
         Self {
-            accounting: dice.pick(&[Reserved, Credits, Reserved, Credits, Reserved, Unchecked]),
-            entries: dice.pick(&[32, 16, 16, 64]),
+            accounting: input.pick(&[Reserved, Credits, Reserved, Credits, Reserved, Unchecked]),
+            entries: input.pick(&[32, 16, 16, 64]),
             entry_bytes,
             compressed,
-            batch: dice.pick(&[4, 1, 7, 2, 8]),
-            start: dice.before_wrap(&[0, 16, 24, 32]),
+            batch: input.pick(&[4, 1, 7, 2, 8]),
+            start: input.before_wrap(&[0, 16, 24, 32]),
             clock: None,
             sleeper: None,
         }
     }
 
     /// The poller rounds its batch down to a power of two.
-    pub(super) fn whole_batch(&self) -> u32 {
+    pub(super) fn rounded_batch(&self) -> u32 {
         1 << self.batch.ilog2()
     }
 
-    /// All that the ring allows, so that a slip of one overruns it.
+    /// Returns the largest capacity that the ring allows, so that an off-by-one error overruns it.
     pub(super) fn capacity(&self) -> u32 {
-        self.entries - 1 - self.whole_batch()
+        self.entries - 1 - self.rounded_batch()
     }
 }
 
@@ -58,17 +58,17 @@ pub(super) struct Cq {
     pub(super) shared: Arc<CqShared>,
     pub(super) shape: CqShape,
     /// The ring, and the doorbell record.
-    memory: Arc<[Plain; 2]>,
+    memory: Arc<[HeapMemory; 2]>,
     pub(super) produced: u64,
-    /// The entries that each compressed run took.
+    /// The CQ indices that each compressed run occupies.
     runs: Vec<Range<u64>>,
 }
 
 impl Cq {
     pub(super) fn new(mut shape: CqShape) -> (Self, Poller) {
         let bytes = (shape.entries * shape.entry_bytes) as usize;
-        let memory = Arc::new([Plain::new(bytes, 0), Plain::new(8, 0)]);
-        // SAFETY: the shared part keeps the memory, and the poller the shared part.
+        let memory = Arc::new([HeapMemory::new(bytes, 0), HeapMemory::new(8, 0)]);
+        // SAFETY: `CqShared` keeps the memory alive, and the poller keeps `CqShared` alive.
         let (ring, record) = unsafe {
             let ring = CqRing::new(memory[0].ptr().as_ptr(), shape.entries, shape.entry_bytes);
             ring.unwrap().invalidate(0, shape.entries as usize);
@@ -87,7 +87,7 @@ impl Cq {
         (Self { shared, produced: shape.start, shape, memory, runs: Vec::new() }, poller)
     }
 
-    /// The entries that the doorbell record has not released.
+    /// Returns the number of entries that the doorbell record has not released.
     pub(super) fn unreleased(&self) -> u32 {
         let consumed = self.memory[1].word(DBREC_CQ_CONSUMER);
         assert!(consumed <= CQ_INDEX_MASK, "the consumer index has over 24 bits");
@@ -98,13 +98,13 @@ impl Cq {
         self.produced - u64::from(self.unreleased())
     }
 
-    /// Checks what the poller shows between two polls, when it has `consumed` CQEs.
-    pub(super) fn audit(&self, poller: &Poller, consumed: u64) {
+    /// Checks the poller's state between two polls, when it has consumed `consumed` CQEs.
+    pub(super) fn check_state(&self, poller: &Poller, consumed: u64) {
         assert_eq!(
             (poller.consumed(), poller.entry_bytes() as u32),
             (consumed, self.shape.entry_bytes)
         );
-        // A run leaves the ring whole.
+        // The entries of a compressed run are released together.
         let run = self.runs.iter().rfind(|run| run.contains(&consumed));
         let released = self.released();
         match run {
@@ -125,7 +125,7 @@ impl Cq {
         (index % u64::from(self.shape.entries)) as usize * self.shape.entry_bytes as usize
     }
 
-    /// Writes the next entry, with `half` before the CQE proper if there is room for it.
+    /// Writes the next entry. In a 128-byte entry, `half` goes before the CQE.
     pub(super) fn write(&mut self, mut cqe: Cqe, half: [u8; CQE_BYTES]) {
         let CqShape { entries, entry_bytes, .. } = self.shape;
         assert!(self.unreleased() < entries - 1, "the CQ is overrun");
@@ -136,7 +136,8 @@ impl Cq {
         self.produced += 1;
     }
 
-    /// Writes a compressed run of messages with these lengths. `filler` pads its last array.
+    /// Writes a compressed run of messages with these lengths. `filler` pads the last mini CQE
+    /// array.
     pub(super) fn write_run(&mut self, title: Cqe, lens: &[u32], filler: u32) {
         let (start, len) = (self.produced, lens.len() as u32);
         assert!(self.unreleased() + len < self.shape.entries, "the CQ is overrun");
@@ -151,20 +152,22 @@ impl Cq {
         self.runs.push(start..self.produced);
     }
 
-    pub(super) fn write_error(&mut self, cqe: Cqe, (syndrome, vendor_syndrome): Cause) {
+    pub(super) fn write_error(&mut self, cqe: Cqe, (syndrome, vendor_syndrome): Syndromes) {
         let is_send = cqe.op_own.opcode() == CqeOpcode::REQ;
         let opcode = if is_send { CqeOpcode::REQ_ERR } else { CqeOpcode::RESP_ERR };
-        // The format bits and the byte count of an error CQE are undefined, so it may look like a title.
-        let op_own = OpOwn(opcode.0 << 4 | cqe.signature & 0xe);
+        // An error CQE's format and byte count are undefined, so the CQE may look like a title.
+        let random = OpOwn(cqe.signature);
+        let op_own = OpOwn::new(opcode, random.format(), random.solicited(), false);
         let byte_cnt = Be32::new(cqe.byte_cnt.get() % 8);
         let error = ErrCqe::from_bytes(Cqe { byte_cnt, ..cqe }.to_bytes());
         self.write(ErrCqe { syndrome, vendor_syndrome, op_own, ..error }.into(), [0; CQE_BYTES]);
     }
 
-    /// Writes `data` to `list`, or if `scatters` and it fits into the CQE, and then the CQE.
+    /// Writes `data` and then the CQE. If `scatters`, data that fits goes in the CQE, not to
+    /// `list`.
     ///
     /// # Safety
-    /// As for [`plain::scatter`].
+    /// As for [`memory::scatter`].
     pub(super) unsafe fn deliver(&mut self, cqe: Cqe, list: &[Sge], data: &[u8], scatters: bool) {
         let (mut bytes, mut half) = (cqe.to_bytes(), [0xee; CQE_BYTES]);
         let format = match data.len() {
@@ -178,7 +181,7 @@ impl Cq {
             }
             _ => {
                 // SAFETY: passed on to the caller.
-                unsafe { plain::scatter(list, data) };
+                unsafe { memory::scatter(list, data) };
                 CqeFormat::Plain
             }
         };
@@ -187,13 +190,13 @@ impl Cq {
     }
 }
 
-/// A CQE with noise in every field but these.
-pub(super) fn noisy_cqe(dice: &mut Dice, opcode: CqeOpcode, qpn: u32, counter: u16) -> Cqe {
-    let solicited = opcode != CqeOpcode::REQ && dice.noise().is_multiple_of(2);
+/// Returns a CQE whose other fields are random.
+pub(super) fn random_cqe(input: &mut Input, opcode: CqeOpcode, qpn: u32, counter: u16) -> Cqe {
+    let solicited = opcode != CqeOpcode::REQ && input.random().is_multiple_of(2);
     Cqe {
-        sop_drop_qpn: Be32::new((dice.noise() as u32) << 24 | qpn),
+        sop_drop_qpn: Be32::new((input.random() as u32) << 24 | qpn),
         wqe_counter: Be16::new(counter),
         op_own: OpOwn::new(opcode, CqeFormat::Plain, solicited, false),
-        ..Cqe::from_bytes(dice.bytes(CQE_BYTES).try_into().unwrap())
+        ..Cqe::from_bytes(input.bytes(CQE_BYTES).try_into().unwrap())
     }
 }

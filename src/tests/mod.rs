@@ -1,45 +1,45 @@
-//! The real queues and poller on plain memory, against a scripted device and a simple model.
+//! The real queues and poller on heap memory, tested against a scripted device and a simple model.
 //!
-//! A script is any bytes. Each [`STEP_BYTES`] of them roll one step: post, ring, let the device
-//! work or fail, poll, trace, or make, reset or drop a QP. The device knows only what it reads from the
-//! rings and doorbell records. The model is a list of what polling owes, in order. A run panics at
-//! the first difference between the driver and either of them.
+//! A script is any bytes. Each [`STEP_BYTES`] bytes choose one step: post, ring, let the device run
+//! or fail a WQE, poll, trace, or create, reset or drop a QP. The device knows only what it reads
+//! from the rings and doorbell records. The model lists the completions that polling must return. A
+//! run panics as soon as the driver disagrees with the device or the model.
 
 #![allow(unsafe_code)]
 
-mod books;
 #[cfg(test)]
 mod cases;
+mod corrupt;
 mod cq;
-mod dice;
-mod garble;
-mod plain;
+mod input;
+mod memory;
+mod model;
 mod recv;
 mod request;
+mod rig;
 mod send;
-mod world;
 
-use dice::Dice;
-use world::World;
+use input::Input;
+use rig::Rig;
 
-/// The bytes of script that roll one step. The first step rolls the CQ and the SRQ.
+/// The number of script bytes that choose one step. The first step chooses the CQ and the SRQ.
 pub const STEP_BYTES: usize = 16;
 
-fn play(script: &[u8]) -> (World, crate::queue::Poller) {
-    let mut steps = script.as_chunks().0.iter().map(|&bytes| Dice::new(bytes));
-    let (mut world, mut poller) = World::roll(&mut steps.next().unwrap_or_default());
-    steps.for_each(|mut dice| world.step(&mut poller, &mut dice));
-    (world, poller)
+fn run_script(script: &[u8]) -> (Rig, crate::queue::Poller) {
+    let mut steps = script.as_chunks().0.iter().map(|&bytes| Input::new(bytes));
+    let (mut rig, mut poller) = Rig::arbitrary(&mut steps.next().unwrap_or_default());
+    steps.for_each(|mut input| rig.step(&mut poller, &mut input));
+    (rig, poller)
 }
 
-/// Runs a script, and then checks that every queue drains and every entry of the CQ comes back.
+/// Runs a script, and then checks that every queue drains and every CQ entry is released.
 pub fn run(script: &[u8]) {
-    let (world, mut poller) = play(script);
-    world.settle(&mut poller);
+    let (rig, mut poller) = run_script(script);
+    rig.drain(&mut poller);
 }
 
 /// Runs a script, and then has the device write `cqes`, which may be any bytes.
-pub fn run_then_garble(script: &[u8], cqes: &[u8]) {
-    let (world, mut poller) = play(script);
-    garble::run(world, &mut poller, cqes);
+pub fn run_then_corrupt(script: &[u8], cqes: &[u8]) {
+    let (rig, mut poller) = run_script(script);
+    corrupt::run(rig, &mut poller, cqes);
 }

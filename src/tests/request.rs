@@ -1,9 +1,11 @@
-//! A random send request: posting it, why it may be refused, and what its WQE must decode to.
+//! An arbitrary send request: how to post it, why it may be refused, and what its WQE must hold.
 
-use mlx5_hwdefs::{AtomicSeg, CtrlFlags, DS_BYTES, DataSeg, Opcode, Payload, RaddrSeg, Wqe};
+use mlx5_hwdefs::{
+    AtomicSeg, CtrlFlags, DS_BYTES, DataSeg, InlineSeg, Opcode, Payload, RaddrSeg, Wqe,
+};
 
-use super::books::{Outcome, Posted, UNSUPPORTED};
-use super::{Dice, plain};
+use super::model::{Outcome, Posted, UNSUPPORTED};
+use super::{Input, memory};
 use crate::device::AtomicReplies;
 use crate::error::{Operation, PostError};
 use crate::memory::{Buffer, DomainId, Refused, RemoteRegion, Sge};
@@ -14,9 +16,9 @@ use crate::queue::{SendLimits, Writer};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Form {
     Inline,
-    /// Cut in three at these places.
+    /// Inline, in three pieces that are split at these offsets.
     Pieces(usize, usize),
-    /// Written into this many bytes.
+    /// Inline, written in place into this many bytes.
     InPlace(usize),
     Buffer,
     Raw,
@@ -33,9 +35,9 @@ pub(super) struct Spec {
     remote: RemoteRegion,
     operands: AtomicSeg,
     inline: Vec<u8>,
-    /// With its empty entries.
+    /// The gather or scatter list, with its empty entries.
     pub(super) list: Vec<Sge>,
-    /// The bytes that it moves.
+    /// The length of the message.
     pub(super) len: u64,
     is_foreign: bool,
 }
@@ -64,82 +66,85 @@ impl Spec {
         Self { form, inline, len, remote, ..Self::empty(id, operation) }
     }
 
-    /// Gives the buffers behind its list too.
-    pub(super) fn roll(
-        dice: &mut Dice,
+    /// Generates a request, and the buffers behind its list.
+    pub(super) fn arbitrary(
+        input: &mut Input,
         id: u64,
         limits: &SendLimits,
         domain: DomainId,
     ) -> (Self, Option<Buffer>) {
         use Operation::{CompareSwap, FetchAdd, Nop, Read, Send, Write};
         let operation =
-            dice.pick(&[Send, Send, Send, Write, Write, Read, Read, CompareSwap, FetchAdd, Nop]);
-        let mut spec = Self { signaled: dice.one_in(3), ..Self::empty(id, operation) };
+            input.pick(&[Send, Send, Send, Write, Write, Read, Read, CompareSwap, FetchAdd, Nop]);
+        let mut spec = Self { signaled: input.one_in(3), ..Self::empty(id, operation) };
         if operation == Nop {
             return (spec, None);
         }
-        spec.form = dice.pick(&[Form::Buffer, Form::Raw]);
-        spec.is_foreign = spec.form == Form::Buffer && dice.one_in(40);
+        spec.form = input.pick(&[Form::Buffer, Form::Raw]);
+        spec.is_foreign = spec.form == Form::Buffer && input.one_in(40);
         let domain = if spec.is_foreign { DomainId::unique() } else { domain };
         let buffer = match operation {
-            Send | Write => spec.roll_message(dice, limits, domain),
-            _ => spec.roll_reply(dice, limits, domain),
+            Send | Write => spec.arbitrary_message(input, limits, domain),
+            _ => spec.arbitrary_reply(input, limits, domain),
         };
-        spec.flags.set(CtrlFlags::FENCE, dice.one_in(4));
-        let compare = if operation == Operation::FetchAdd { 0 } else { dice.noise() };
-        spec.operands = AtomicSeg::new(dice.noise(), compare);
-        let addr = dice.noise() >> 8 << 3 | u64::from(dice.one_in(30)) << 2;
-        let room = spec.len.saturating_sub(dice.one_in(30).into());
-        spec.remote = RemoteRegion::new(addr, room, dice.noise() as u32);
+        spec.flags.set(CtrlFlags::FENCE, input.one_in(4));
+        let compare = if operation == Operation::FetchAdd { 0 } else { input.random() };
+        spec.operands = AtomicSeg::new(input.random(), compare);
+        let misalignment = if input.one_in(30) { 4 } else { 0 };
+        let addr = input.random() % (1 << 56) * 8 + misalignment;
+        let room = spec.len.saturating_sub(input.one_in(30).into());
+        spec.remote = RemoteRegion::new(addr, room, input.random() as u32);
         (spec, buffer)
     }
 
-    fn roll_message(
+    fn arbitrary_message(
         &mut self,
-        dice: &mut Dice,
+        input: &mut Input,
         limits: &SendLimits,
         domain: DomainId,
     ) -> Option<Buffer> {
-        let (room, mut buffer) = (dice.size(limits.inline), None);
+        let (room, mut buffer) = (input.size(limits.inline), None);
         let mut inline = room;
-        match dice.within(0..=6) {
+        match input.within(0..=6) {
             0 | 1 => self.form = Form::Inline,
-            2 => self.form = Form::Pieces(dice.within(0..=room / 2), dice.within(room / 2..=room)),
-            3 => (self.form, inline) = (Form::InPlace(room), dice.size(room)),
+            2 => {
+                self.form = Form::Pieces(input.within(0..=room / 2), input.within(room / 2..=room))
+            }
+            3 => (self.form, inline) = (Form::InPlace(room), input.size(room)),
             4 => {}
             _ => inline = 0,
         }
         if self.form == Form::Buffer {
-            let count = dice.size(limits.sges).max(1);
-            buffer = plain::buffers(dice, count, domain);
-            self.list = plain::list(buffer.as_ref()).map(Buffer::sge).collect();
+            let count = input.size(limits.sges).max(1);
+            buffer = memory::buffers(input, count, domain);
+            self.list = memory::list(buffer.as_ref()).map(Buffer::sge).collect();
         } else if self.form == Form::Raw {
-            for _ in 0..dice.size(limits.sges) {
-                let len = dice.pick(&[1, 2, 9, 0, 50, 0, 300, 7, 8, 5, limits.message, u32::MAX]);
-                self.list.push(Sge::new(dice.noise(), len, dice.noise() as u32));
+            for _ in 0..input.size(limits.sges) {
+                let len = input.pick(&[1, 2, 9, 0, 50, 0, 300, 7, 8, 5, limits.message, u32::MAX]);
+                self.list.push(Sge::new(input.random(), len, input.random() as u32));
             }
         }
         self.is_foreign &= buffer.is_some();
-        self.inline = dice.bytes(inline);
-        self.len = inline as u64 + plain::total(&self.list);
-        self.immediate = dice.one_in(3).then(|| dice.noise() as u32);
-        self.flags.set(CtrlFlags::SOLICITED, dice.one_in(4));
+        self.inline = input.bytes(inline);
+        self.len = inline as u64 + memory::total(&self.list);
+        self.immediate = input.one_in(3).then(|| input.random() as u32);
+        self.flags.set(CtrlFlags::SOLICITED, input.one_in(4));
         buffer
     }
 
-    fn roll_reply(
+    fn arbitrary_reply(
         &mut self,
-        dice: &mut Dice,
+        input: &mut Input,
         limits: &SendLimits,
         domain: DomainId,
     ) -> Option<Buffer> {
         let most = if self.is_atomic() { 1 } else { limits.read_sges };
-        let count = dice.size(most).max(1);
-        let buffer = plain::buffers(dice, count, domain);
-        self.list = plain::list(buffer.as_ref()).map(Buffer::room).collect();
+        let count = input.size(most).max(1);
+        let buffer = memory::buffers(input, count, domain);
+        self.list = memory::list(buffer.as_ref()).map(Buffer::room).collect();
         // An atomic's reply cannot be split.
-        let room = plain::total(&self.list[..if self.is_atomic() { 1 } else { count }]);
-        self.len = if self.is_atomic() { 8 } else { dice.size(room as usize) as u64 };
+        let room = memory::total(&self.list[..if self.is_atomic() { 1 } else { count }]);
+        self.len = if self.is_atomic() { 8 } else { input.size(room as usize) as u64 };
         if self.len > room || self.is_atomic() && count > 1 {
             self.form = Form::Buffer;
         }
@@ -164,8 +169,8 @@ impl Spec {
             .then(|| RaddrSeg::new(self.remote.addr(), self.remote.rkey()))
     }
 
-    /// Every reason to refuse it, but for the queue's state and room.
-    pub(super) fn faults(&self, limits: &SendLimits) -> Vec<PostError> {
+    /// Returns every reason to refuse the request, apart from the queue's state and free slots.
+    pub(super) fn refusals(&self, limits: &SendLimits) -> Vec<PostError> {
         use PostError::*;
         let (count, mut len, mut inline) = (self.list.len(), self.len, self.inline.len());
         let written = inline;
@@ -174,11 +179,11 @@ impl Spec {
         }
         let sges = if self.operation == Operation::Read { limits.read_sges } else { limits.sges };
         let ds_left = limits.ds.saturating_sub(1 + self.raddr().iter().len() + count);
-        let beside_list = (ds_left * DS_BYTES).saturating_sub(4);
-        let (local, remote) = (plain::total(&self.list), self.remote.len());
+        let beside_list = (ds_left * DS_BYTES).saturating_sub(size_of::<InlineSeg>());
+        let (local, remote) = (memory::total(&self.list), self.remote.len());
         let replies = limits.atomics == AtomicReplies::HostOrder
             || limits.atomics == AtomicReplies::BigEndian && self.form == Form::Buffer;
-        let faults = [
+        let refusals = [
             (written > inline, InlineTooLong { len: written, max: inline }),
             (inline > limits.inline, InlineTooLong { len: inline, max: limits.inline }),
             (count > 0 && inline > beside_list, InlineTooLong { len: inline, max: beside_list }),
@@ -190,12 +195,12 @@ impl Spec {
             (self.is_atomic() && !replies, UNSUPPORTED),
             (self.is_foreign, WrongDomain),
         ];
-        faults.into_iter().filter_map(|(applies, fault)| applies.then_some(fault)).collect()
+        refusals.into_iter().filter_map(|(applies, fault)| applies.then_some(fault)).collect()
     }
 
-    /// Its entry in the books. That takes the buffers unless they are to move into the queue.
+    /// Returns the request's entry in the model. For a raw list, the entry takes over `buffer`.
     pub(super) fn entry(&self, queue: usize, qpn: u32, buffer: &mut Option<Buffer>) -> Posted {
-        let lent = buffer.take_if(|_| self.form == Form::Raw);
+        let raw_memory = buffer.take_if(|_| self.form == Form::Raw);
         let outcome = Outcome {
             id: self.id,
             qpn,
@@ -203,10 +208,13 @@ impl Spec {
             result: Ok(self.len as usize),
             immediate: None,
             sender: None,
-            keys: plain::keys(buffer.as_ref()),
-            contents: plain::contents(buffer.as_ref()),
+            lkeys: memory::lkeys(buffer.as_ref()),
+            contents: memory::contents(buffer.as_ref()),
         };
-        Posted { reported: self.signaled || buffer.is_some(), ..Posted::new(queue, outcome, lent) }
+        Posted {
+            reported: self.signaled || buffer.is_some(),
+            ..Posted::new(queue, outcome, raw_memory)
+        }
     }
 
     fn start<'q, K>(&self, request: Request<'q, K>) -> Request<'q, K> {

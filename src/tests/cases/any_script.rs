@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::tests::{Dice, STEP_BYTES, run, run_then_garble};
+use crate::tests::{Input, STEP_BYTES, run, run_then_corrupt};
 
 fn seeded(cases: u32) -> Config {
     Config {
@@ -18,8 +18,8 @@ fn seeded(cases: u32) -> Config {
 fn chunks<const N: usize>(most: usize) -> impl Strategy<Value = Vec<u8>> {
     vec(any::<u64>(), 0..most).prop_map(|seeds| {
         let chunk = |seed: u64| {
-            let mut dice = Dice::new(u128::from(seed).to_le_bytes());
-            [(); N].map(|()| dice.noise() as u8)
+            let mut input = Input::new(u128::from(seed).to_le_bytes());
+            [(); N].map(|()| input.random() as u8)
         };
         seeds.into_iter().flat_map(chunk).collect()
     })
@@ -35,7 +35,7 @@ proptest! {
 
     #[test]
     fn survives_any_bytes_as_cqes(script in chunks::<STEP_BYTES>(60), cqes in chunks::<64>(60)) {
-        run_then_garble(&script, &cqes);
+        run_then_corrupt(&script, &cqes);
     }
 }
 

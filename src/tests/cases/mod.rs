@@ -12,12 +12,12 @@ use std::convert::identity;
 
 use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, OpOwn};
 
-use super::Dice;
+use super::Input;
 use super::cq::CqShape;
 use super::recv::{Receiver, RecvShape};
 use super::request::Spec;
+use super::rig::{RecvSide, Rig};
 use super::send::SendShape;
-use super::world::{Receives, World};
 use crate::error::{Operation, Status};
 use crate::memory::Refused;
 use crate::qp::{Chain, Rc};
@@ -39,20 +39,20 @@ fn cq_shape() -> CqShape {
     }
 }
 
-/// With one QP, which the poller has heard of.
-fn world(shape: CqShape) -> (World, Poller) {
-    let (mut world, mut poller) = World::new(shape);
-    world.add(QPN, 0);
-    world.poll_all(&mut poller);
-    (world, poller)
+/// Returns a rig with one QP, which the poller has attached.
+fn rig(shape: CqShape) -> (Rig, Poller) {
+    let (mut rig, mut poller) = Rig::new(shape);
+    rig.add(QPN, 0);
+    rig.poll_all(&mut poller);
+    (rig, poller)
 }
 
 fn sends() -> SendShape {
-    SendShape::roll(&mut Dice::default())
+    SendShape::arbitrary(&mut Input::default())
 }
 
 fn receives() -> RecvShape {
-    RecvShape::roll(&mut Dice::default())
+    RecvShape::arbitrary(&mut Input::default())
 }
 
 fn cqe(opcode: CqeOpcode, format: CqeFormat, qpn: u32, counter: u16, bytes: u32) -> Cqe {
@@ -65,22 +65,22 @@ fn cqe(opcode: CqeOpcode, format: CqeFormat, qpn: u32, counter: u16, bytes: u32)
     }
 }
 
-/// Posts a receive of no bytes, which the books do not hear of.
+/// Posts an empty receive, and bypasses the model.
 fn receive(queue: &mut RecvQueue, id: u64) {
     // SAFETY: there is no memory.
     unsafe { queue.push_raw(id, &[]) }.unwrap();
     assert!(queue.publish().is_ok());
 }
 
-impl World {
+impl Rig {
     /// Adds an SRQ, and a QP that uses it.
     fn add_srq(&mut self, qpn: u32, shape: RecvShape) -> &mut RecvQueue {
-        self.srq = Receiver::open(&mut self.books, &self.cq, None, shape);
+        self.srq = Receiver::open(&mut self.model, &self.cq, None, shape);
         self.create_as(qpn, false, sends(), None);
         &mut self.srq.as_mut().unwrap().driver
     }
 
-    /// Has the device write a CQE that the books do not hear of.
+    /// Writes a CQE, and bypasses the model.
     fn write(&mut self, cqe: Cqe) {
         self.cq.write(cqe, [0; CQE_BYTES]);
     }
@@ -102,7 +102,7 @@ impl World {
     }
 
     fn receiver(&mut self) -> &mut RecvQueue {
-        let Receives::Own(rq) = &mut self.qps.get_mut(&QPN).unwrap().receives else {
+        let RecvSide::Own(rq) = &mut self.qps.get_mut(&QPN).unwrap().receives else {
             unreachable!()
         };
         &mut rq.driver
@@ -110,15 +110,15 @@ impl World {
 
     fn send(&mut self, qpn: u32, operation: Operation) -> u64 {
         let sender = &mut self.qps.get_mut(&qpn).unwrap().sender;
-        let id = self.books.next_id();
-        assert!(sender.post_spec(&mut self.books, Spec::empty(id, operation)));
-        sender.ring(&mut self.books, 0);
+        let id = self.model.next_id();
+        assert!(sender.post_spec(&mut self.model, Spec::empty(id, operation)));
+        sender.ring(&mut self.model, 0);
         id
     }
 
     fn complete(&mut self, qpn: u32) -> u64 {
         let id = self.send(qpn, Operation::Send);
-        assert!(self.run_device(qpn, &mut Dice::default(), false, None));
+        assert!(self.run_device(qpn, &mut Input::default(), false, None));
         id
     }
 }

@@ -1,27 +1,27 @@
-//! Every success stays in the poll loop.
+//! Every success is handled in the poll loop, and not on the slow path.
 //!
-//! The slow path would give the same completions. But it releases each entry by itself, so the doorbell
-//! record moves while the handler runs.
+//! The slow path would return the same completions. But it releases each CQE by itself, so the test
+//! can tell the two apart by whether the doorbell record moves while the handler runs.
 
 use CqeFormat::{Plain, Scatter32};
 
 use super::*;
 use crate::memory::Sge;
 use crate::queue::CqSpace;
-use crate::tests::plain;
+use crate::tests::memory;
 
-/// The first has the table's first choice for its number, and the second has not.
+/// Two numbers that collide in the QPN table.
 const QPNS: [u32; 2] = [QPN + 5, QPN + 0x1005];
 
-/// On an even and an odd lap, for each of those QPs, `write` must give two completions that stay.
-fn check(accounting: Accounting, has_srq: bool, write: impl Fn(&mut World, u32)) {
+/// For both QPs and both owner phases, checks that the two completions of `write` stay in the loop.
+fn check(accounting: Accounting, has_srq: bool, write: impl Fn(&mut Rig, u32)) {
     for (qpn, start) in QPNS.into_iter().flat_map(|qpn| [(qpn, 0), (qpn, 192)]) {
         let batch = CqSpace::BATCH;
         let shape =
             CqShape { entries: 128, batch, compressed: true, accounting, start, ..cq_shape() };
-        let (mut world, mut poller) = World::new(shape);
+        let (mut rig, mut poller) = Rig::new(shape);
         let receives = RecvShape { scatters: true, ..receives() };
-        let memory = plain::Plain::new(64, 0);
+        let memory = memory::HeapMemory::new(64, 0);
         let list = [Sge::new(memory.ptr().as_ptr().expose_provenance() as u64, 1, 1)];
         let fill = |queue: &mut RecvQueue| {
             // SAFETY: the memory outlives the polls.
@@ -29,20 +29,20 @@ fn check(accounting: Accounting, has_srq: bool, write: impl Fn(&mut World, u32))
             assert!(queue.publish().is_ok());
         };
         if has_srq {
-            fill(world.add_srq(QPN, receives));
+            fill(rig.add_srq(QPN, receives));
         }
         for qpn in QPNS {
-            world.create_as(qpn, false, sends(), (!has_srq).then_some(receives));
-            if let Receives::Own(rq) = &mut world.qps.get_mut(&qpn).unwrap().receives {
+            rig.create_as(qpn, false, sends(), (!has_srq).then_some(receives));
+            if let RecvSide::Own(rq) = &mut rig.qps.get_mut(&qpn).unwrap().receives {
                 fill(&mut rq.driver);
             }
         }
         assert_eq!(statuses(&mut poller), []);
 
-        write(&mut world, qpn);
+        write(&mut rig, qpn);
         let mut released = Vec::new();
         poll(&mut poller, usize::MAX, |completion| {
-            released.push(completion.result().map(|_| world.cq.released()));
+            released.push(completion.result().map(|_| rig.cq.released()));
         });
         assert_eq!(released, [Ok(start); 2], "QP {qpn:#x}");
     }
@@ -50,17 +50,17 @@ fn check(accounting: Accounting, has_srq: bool, write: impl Fn(&mut World, u32))
 
 #[test]
 fn sends_stay_whether_or_not_they_are_signalled() {
-    check(Accounting::Reserved, false, |world, qpn| {
-        let sender = &mut world.qps.get_mut(&qpn).unwrap().sender;
+    check(Accounting::Reserved, false, |rig, qpn| {
+        let sender = &mut rig.qps.get_mut(&qpn).unwrap().sender;
         for signaled in [false, true, false, true] {
             let mut spec = Spec::empty(7, Operation::Send);
             spec.signaled = signaled;
-            assert!(sender.post_spec(&mut world.books, spec));
+            assert!(sender.post_spec(&mut rig.model, spec));
         }
-        sender.ring(&mut world.books, 0);
+        sender.ring(&mut rig.model, 0);
         [1, 3]
             .into_iter()
-            .for_each(|counter| world.write(cqe(CqeOpcode::REQ, Plain, qpn, counter, 0)));
+            .for_each(|counter| rig.write(cqe(CqeOpcode::REQ, Plain, qpn, counter, 0)));
     });
 }
 
@@ -72,11 +72,11 @@ fn receives_stay_on_any_queue_and_with_data_inside_the_cqe() {
     {
         for opcode in [CqeOpcode::RESP_SEND, CqeOpcode::RESP_SEND_IMM, CqeOpcode::RESP_WRITE_IMM] {
             for format in [Plain, Scatter32] {
-                check(accounting, has_srq, |world, qpn| {
+                check(accounting, has_srq, |rig, qpn| {
                     let counters = if has_srq { [2, 0] } else { [0, 1] };
                     counters
                         .into_iter()
-                        .for_each(|nth| world.write(cqe(opcode, format, qpn, nth, 1)));
+                        .for_each(|nth| rig.write(cqe(opcode, format, qpn, nth, 1)));
                 });
             }
         }
@@ -86,28 +86,28 @@ fn receives_stay_on_any_queue_and_with_data_inside_the_cqe() {
 #[test]
 fn compressed_runs_stay() {
     for has_srq in [false, true] {
-        check(Accounting::Reserved, has_srq, |world, qpn| {
-            world.cq.write_run(cqe(CqeOpcode::RESP_SEND, Plain, qpn, 0, 0), &[0; 2], 0);
+        check(Accounting::Reserved, has_srq, |rig, qpn| {
+            rig.cq.write_run(cqe(CqeOpcode::RESP_SEND, Plain, qpn, 0, 0), &[0; 2], 0);
         });
     }
 }
 
-/// What the doorbell record has released at each completion of five sends.
+/// Returns the consumer index in the doorbell record at each completion of five sends.
 fn released_during(start: u64, signaled: [bool; 5]) -> Vec<u64> {
-    let (mut world, mut poller) = World::new(CqShape { start, ..cq_shape() });
-    world.create_as(QPN, false, SendShape { depth: 8, ..sends() }, Some(receives()));
-    world.poll_all(&mut poller);
+    let (mut rig, mut poller) = Rig::new(CqShape { start, ..cq_shape() });
+    rig.create_as(QPN, false, SendShape { depth: 8, ..sends() }, Some(receives()));
+    rig.poll_all(&mut poller);
     for signaled in signaled {
-        let sender = &mut world.qps.get_mut(&QPN).unwrap().sender;
+        let sender = &mut rig.qps.get_mut(&QPN).unwrap().sender;
         let mut spec = Spec::empty(7, Operation::Send);
         spec.signaled = signaled;
         sender.signal_each();
-        assert!(sender.post_spec(&mut world.books, spec));
-        sender.ring(&mut world.books, 0);
-        assert!(world.run_device(QPN, &mut Dice::default(), false, None));
+        assert!(sender.post_spec(&mut rig.model, spec));
+        sender.ring(&mut rig.model, 0);
+        assert!(rig.run_device(QPN, &mut Input::default(), false, None));
     }
     let mut released = Vec::new();
-    poll(&mut poller, usize::MAX, |_| released.push(world.cq.released()));
+    poll(&mut poller, usize::MAX, |_| released.push(rig.cq.released()));
     released
 }
 

@@ -1,14 +1,12 @@
-//! The views of device memory: what they refuse, and that they touch no other byte.
-
-use mlx5_hwdefs::Transport::{Dc, Ethernet, Rc, Uc, Ud};
+//! The views of device memory: which shapes they refuse, and that they touch no other byte.
 
 use crate::hw::{self, CqRing, Ring};
-use crate::queue::{RecvLayout, SendLimits};
-use crate::tests::plain::Plain;
+use crate::queue::RecvLayout;
+use crate::tests::memory::HeapMemory;
 
 #[test]
 fn a_ring_of_an_unknown_shape_is_refused() {
-    let memory = Plain::new(1024, 0);
+    let memory = HeapMemory::new(1024, 0);
     let at = |offset| memory.ptr().as_ptr().wrapping_add(offset);
     // SAFETY: each range is inside the memory.
     let ring = |offset, size| unsafe { Ring::new(at(offset), size) }.is_some();
@@ -20,37 +18,29 @@ fn a_ring_of_an_unknown_shape_is_refused() {
     // SAFETY: the layout is dropped first.
     let layout = RecvLayout { ring: unsafe { memory.ring() }, stride: 64, linked: true, sges: 3 };
     assert!(layout.holds(16) && !layout.holds(17));
+    assert!(RecvLayout { sges: 4, linked: false, ..layout }.holds(1));
     assert!(
         !RecvLayout { sges: 4, ..layout }.holds(1) && !RecvLayout { stride: 96, ..layout }.holds(1)
-    );
-    let strides = [(1, false), (1, true), (2, true), (4, false), (4, true)];
-    assert_eq!(
-        strides.map(|(sges, linked)| RecvLayout::stride_for(sges, linked)),
-        [16, 32, 64, 64, 128]
     );
 }
 
 #[test]
-fn the_largest_wqe_has_room_for_its_data_or_an_atomic() {
-    let sizes = [
-        (Rc, 0, 1),
-        (Rc, 12, 2),
-        (Rc, 13, 2),
-        (Ud, 0, 1),
-        (Ud, 64, 3),
-        (Uc, 0, 1),
-        (Dc, 0, 1),
-        (Ethernet, 0, 2),
-    ];
-    let ds = sizes.map(|(transport, inline, sges)| SendLimits::largest_ds(transport, inline, sges));
-    assert_eq!(ds, [4, 5, 6, 5, 12, 4, 7, 5]);
+fn a_receive_wqe_has_the_smallest_stride_that_holds_its_list() {
+    let memory = HeapMemory::new(1024, 0);
+    // SAFETY: the layouts are dropped first.
+    let ring = unsafe { memory.ring() };
+    for (sges, linked) in (1..=30).flat_map(|sges| [(sges, false), (sges, true)]) {
+        let smallest =
+            (1..=1024).find(|&stride| RecvLayout { ring, stride, linked, sges }.holds(1));
+        assert_eq!(Some(RecvLayout::stride_for(sges, linked)), smallest, "{sges} SGEs");
+    }
 }
 
 #[test]
 fn copies_take_any_alignment_and_length() {
     let bytes: Vec<u8> = (1..=27).collect();
     for (offset, len) in (0..9).flat_map(|offset| (0..=bytes.len()).map(move |len| (offset, len))) {
-        let (memory, mut back, mut expected) = (Plain::new(64, 0), vec![0; len], vec![0; 64]);
+        let (memory, mut back, mut expected) = (HeapMemory::new(64, 0), vec![0; len], vec![0; 64]);
         // SAFETY: the range is inside the memory.
         unsafe {
             hw::copy_in(&bytes[..len], memory.ptr().as_ptr().add(offset));

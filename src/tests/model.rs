@@ -1,30 +1,30 @@
-//! The model: what each queue holds, and what polling owes, in order.
+//! The model: what each queue holds, and which completions polling must return, in order.
 
 use std::collections::VecDeque;
 
 use mlx5_hwdefs::Syndrome;
 
 use super::cq::{Cq, CqShape};
-use super::plain;
+use super::memory;
 use crate::error::{Operation, PostError, QpState};
 use crate::memory::Buffer;
 use crate::queue::{Accounting, Completion, QueueCounters};
 
-/// A syndrome, and the vendor's.
-pub(super) type Cause = (Syndrome, u8);
+/// A syndrome and a vendor syndrome.
+pub(super) type Syndromes = (Syndrome, u8);
 
-/// All that a completion shows.
+/// Everything that a completion reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Outcome {
     pub(super) id: u64,
     pub(super) qpn: u32,
     pub(super) operation: Operation,
-    /// The length, or the syndrome and the vendor's.
+    /// The length, or the syndrome and the vendor syndrome.
     pub(super) result: Result<usize, (Syndrome, u8)>,
     pub(super) immediate: Option<u32>,
     pub(super) sender: Option<u32>,
-    /// The keys of the buffers that come back, and what those hold.
-    pub(super) keys: Vec<u32>,
+    /// The lkeys of the returned buffers, which identify them, and the buffers' contents.
+    pub(super) lkeys: Vec<u32>,
     pub(super) contents: Vec<u8>,
 }
 
@@ -38,8 +38,8 @@ impl From<&Completion> for Outcome {
                 .map_err(|failure| (Syndrome(failure.syndrome()), failure.vendor_syndrome())),
             immediate: completion.immediate(),
             sender: completion.sender().map(|sender| sender.qpn),
-            keys: plain::keys(completion.buffer()),
-            contents: plain::contents(completion.buffer()),
+            lkeys: memory::lkeys(completion.buffer()),
+            contents: memory::contents(completion.buffer()),
         }
     }
 }
@@ -48,23 +48,23 @@ impl From<&Completion> for Outcome {
 pub(super) struct Posted {
     pub(super) queue: usize,
     pub(super) outcome: Outcome,
-    /// Whether its success is shown.
+    /// Whether polling returns a completion if the request succeeds.
     pub(super) reported: bool,
-    /// The memory behind a raw scatter list, and what must be in it once the request is retired.
-    pub(super) lent: Option<Buffer>,
+    /// The memory behind a raw scatter list, and the bytes that must be there on retirement.
+    pub(super) raw_memory: Option<Buffer>,
     pub(super) arrived: Vec<u8>,
-    /// The QP, and which of its lives, that fails when this is polled.
+    /// The QP that fails when this request is polled, and the QP's reset count at the error.
     pub(super) fails: Option<(usize, u32)>,
 }
 
 impl Posted {
-    pub(super) fn new(queue: usize, outcome: Outcome, lent: Option<Buffer>) -> Self {
-        Self { queue, outcome, reported: true, lent, arrived: Vec::new(), fails: None }
+    pub(super) fn new(queue: usize, outcome: Outcome, raw_memory: Option<Buffer>) -> Self {
+        Self { queue, outcome, reported: true, raw_memory, arrived: Vec::new(), fails: None }
     }
 
-    /// Notes that `bytes` arrive, of which the first `skip` are not contents.
+    /// Records that `bytes` arrive. The first `skip` bytes are a GRH, and not contents.
     pub(super) fn fill(&mut self, bytes: &[u8], skip: usize) {
-        match self.lent {
+        match self.raw_memory {
             Some(_) => self.arrived = bytes.to_vec(),
             None => self.outcome.contents = bytes[skip..].to_vec(),
         }
@@ -80,10 +80,10 @@ impl Posted {
     }
 }
 
-/// What the poller owes for a queue that was stopped.
+/// What the poller must do for a queue that was stopped.
 pub(super) enum Stop {
     Flush(Posted),
-    /// The entries that a dropped queue kept for its last CQEs.
+    /// Releases the CQ entries that a dropped queue kept for its last CQEs.
     Release(u64),
 }
 
@@ -100,37 +100,37 @@ impl Queue {
     }
 }
 
-pub(super) struct Life {
+pub(super) struct QpModel {
     pub(super) state: QpState,
-    /// Counts resets.
-    pub(super) number: u32,
+    /// The number of resets so far.
+    pub(super) resets: u32,
 }
 
-/// Queues and QPs stay in the books after their drop, since polling still owes for them.
-pub(super) struct Books {
+/// Queues and QPs stay in the model after their drop, because their completions may be unpolled.
+pub(super) struct Model {
     pub(super) capacity: u64,
     accounting: Accounting,
     batch: u64,
     reserved: u64,
     pub(super) queues: Vec<Queue>,
-    pub(super) lives: Vec<Life>,
-    /// What the device has completed, each with the index of the CQE that shows it.
-    pub(super) due: VecDeque<(u64, Posted)>,
-    /// Each with the index at which its queue's CQEs end.
+    pub(super) qps: Vec<QpModel>,
+    /// The requests that the device has completed, each with the index of the CQE that retires it.
+    pub(super) completed: VecDeque<(u64, Posted)>,
+    /// The pending stops, each with the CQ index at which its queue's CQEs end.
     pub(super) stops: VecDeque<(u64, Stop)>,
     last_id: u64,
 }
 
-impl Books {
+impl Model {
     pub(super) fn new(shape: &CqShape) -> Self {
         Self {
             capacity: shape.capacity().into(),
             accounting: shape.accounting,
-            batch: shape.whole_batch().into(),
+            batch: shape.rounded_batch().into(),
             reserved: 0,
             queues: Vec::new(),
-            lives: Vec::new(),
-            due: VecDeque::new(),
+            qps: Vec::new(),
+            completed: VecDeque::new(),
             stops: VecDeque::new(),
             last_id: 0,
         }
@@ -147,7 +147,7 @@ impl Books {
         self.capacity - self.reserved - held
     }
 
-    /// Enters a queue whose counters start at `start`, if the CQ has room for it.
+    /// Adds a queue whose counters start at `start`, if the CQ has room for it.
     pub(super) fn open(&mut self, depth: u64, is_srq: bool, start: u64) -> Option<usize> {
         let takes_credits = self.accounting == Accounting::Credits && !is_srq;
         let reserves = !takes_credits && self.accounting != Accounting::Unchecked;
@@ -160,7 +160,7 @@ impl Books {
         })
     }
 
-    /// Its requests must all be owed already.
+    /// Closes a queue, whose requests must all have been completed or flushed.
     pub(super) fn close(&mut self, cq: &Cq, queue: usize) {
         let queue = &self.queues[queue];
         if queue.reserves {
@@ -184,62 +184,72 @@ impl Books {
         self.queues[queue].counters.posted += 1;
     }
 
-    /// Owes a request that the CQE at `index` shows.
-    pub(super) fn owe(&mut self, index: u64, request: Posted) {
-        self.due.push_back((index, request));
+    /// Expects `request` to be retired by the CQE at `index`.
+    pub(super) fn expect(&mut self, index: u64, request: Posted) {
+        self.completed.push_back((index, request));
     }
 
-    /// Owes a request for which the device has just written an error CQE.
-    pub(super) fn owe_error(&mut self, cq: &Cq, request: Posted, life: usize, cause: Cause) {
-        let fails = Some((life, self.lives[life].number));
-        self.owe(cq.produced - 1, Posted { fails, ..request.failed(cause.0, cause.1) });
+    /// Expects `request` to fail by the error CQE that the device has just written.
+    pub(super) fn expect_error(
+        &mut self,
+        cq: &Cq,
+        request: Posted,
+        qp_index: usize,
+        syndromes: Syndromes,
+    ) {
+        let fails = Some((qp_index, self.qps[qp_index].resets));
+        self.expect(cq.produced - 1, Posted { fails, ..request.failed(syndromes.0, syndromes.1) });
     }
 
-    /// Owes the requests of a queue that was stopped.
+    /// Expects the requests of a stopped queue to be flushed.
     pub(super) fn flush(&mut self, cq: &Cq, requests: impl Iterator<Item = Posted>) {
         let flush = |request: Posted| Stop::Flush(request.failed(Syndrome::FLUSHED, 0));
         self.stops.extend(requests.map(|request| (cq.produced, flush(request))));
     }
 
-    /// The index of the first CQE that is still owed for.
+    /// Returns the index of the first CQE that polling has yet to consume.
     pub(super) fn consumed(&self, cq: &Cq) -> u64 {
-        self.due.front().map_or(cq.produced, |&(index, _)| index)
+        self.completed.front().map_or(cq.produced, |&(index, _)| index)
     }
 
-    /// Settles what is owed up to the completion `seen`, which must be the next.
+    /// Checks that `seen` is the next completion, and retires everything up to it.
     ///
-    /// CQEs come in order, and so do stops, each after the CQEs that were written before it. A later
-    /// CQE may pass a stop only if it is of another queue, and within one batch.
-    pub(super) fn settle(&mut self, cq: &Cq, seen: &Outcome) {
-        let flush = self.stops.iter().enumerate().find_map(|(place, (end, stop))| match stop {
-            Stop::Flush(request) => Some((place, *end, request.outcome == *seen)),
+    /// CQEs come in order. So do stops, each after the CQEs that were written before it. A later
+    /// CQE may overtake a stop only if the CQE is for another queue, and only within one batch.
+    pub(super) fn check_next(&mut self, cq: &Cq, seen: &Outcome) {
+        let flush = self.stops.iter().enumerate().find_map(|(index, (end, stop))| match stop {
+            Stop::Flush(request) => Some((index, *end, request.outcome == *seen)),
             Stop::Release(_) => None,
         });
         let outcome = match flush {
-            Some((place, end, true)) => {
-                (0..place).for_each(|_| _ = self.next_stop());
-                self.settle_quiet(cq, cq.released());
+            Some((index, end, true)) => {
+                (0..index).for_each(|_| _ = self.next_stop());
+                self.retire_unreported(cq, cq.released());
                 assert!(end <= self.consumed(cq), "{seen:?} was flushed before an earlier CQE");
                 self.next_stop()
             }
             _ => {
-                self.settle_quiet(cq, u64::MAX);
-                self.next_due(cq)
+                self.retire_unreported(cq, u64::MAX);
+                self.retire_next(cq)
             }
         };
         assert_eq!(Some(seen), outcome.as_ref());
-        self.settle_releases(cq);
+        self.apply_releases(cq);
     }
 
-    /// Settles the requests before the CQE at `end`, up to one that gives a completion.
-    pub(super) fn settle_quiet(&mut self, cq: &Cq, end: u64) {
-        while self.due.front().is_some_and(|(index, request)| *index < end && !request.reported) {
-            self.next_due(cq);
+    /// Retires the requests before the CQE at `end`, but stops at a request that is reported.
+    pub(super) fn retire_unreported(&mut self, cq: &Cq, end: u64) {
+        while self
+            .completed
+            .front()
+            .is_some_and(|(index, request)| *index < end && !request.reported)
+        {
+            self.retire_next(cq);
         }
     }
 
-    /// No completion shows a release, so the CQ's count tells whether one that is due has come.
-    pub(super) fn settle_releases(&mut self, cq: &Cq) {
+    /// Applies the releases that have happened. Only the CQ's free space shows a release.
+    pub(super) fn apply_releases(&mut self, cq: &Cq) {
         while let Some(&(end, Stop::Release(entries))) = self.stops.front()
             && end <= self.consumed(cq)
             && (entries == 0 || self.available() < cq.shared.space.available())
@@ -256,9 +266,9 @@ impl Books {
         None
     }
 
-    fn next_due(&mut self, cq: &Cq) -> Option<Outcome> {
-        self.settle_releases(cq);
-        let (index, request) = self.due.pop_front()?;
+    fn retire_next(&mut self, cq: &Cq) -> Option<Outcome> {
+        self.apply_releases(cq);
+        let (index, request) = self.completed.pop_front()?;
         let queue =
             |request: &Posted| (request.outcome.qpn, request.outcome.operation.is_receive());
         for (end, stop) in self.stops.iter().take_while(|(end, _)| *end <= index) {
@@ -276,26 +286,33 @@ impl Books {
             Err((Syndrome::FLUSHED, _)) => counters.flushed += 1,
             Err(_) => counters.failed += 1,
         }
-        if let Some((life, _)) = request.fails.filter(|&(life, n)| self.lives[life].number == n) {
-            self.lives[life].state = QpState::Failed;
+        if let Some((qp_index, _)) =
+            request.fails.filter(|&(qp_index, n)| self.qps[qp_index].resets == n)
+        {
+            self.qps[qp_index].state = QpState::Failed;
         }
-        if let Some(lent) = &mut request.lent {
-            lent.set_filled(request.arrived.len() as u32, 0);
-            assert_eq!(plain::contents(Some(lent)), request.arrived, "{:?}", request.outcome);
+        if let Some(raw_memory) = &mut request.raw_memory {
+            raw_memory.set_filled(request.arrived.len() as u32, 0);
+            assert_eq!(
+                memory::contents(Some(raw_memory)),
+                request.arrived,
+                "{:?}",
+                request.outcome
+            );
         }
         request.reported.then_some(request.outcome)
     }
 }
 
-/// Checks that a post was refused if, and only if, there was a reason, and for one of those.
+/// Checks that a post was refused if and only if `reasons` has any, and for one of those reasons.
 #[track_caller]
 pub(super) fn check_refusal(refusal: Option<PostError>, reasons: &[PostError]) {
     match refusal {
-        None => assert_eq!(reasons, [], "it was accepted"),
+        None => assert_eq!(reasons, [], "the post was accepted"),
         Some(PostError::Unsupported(_)) => assert!(reasons.contains(&UNSUPPORTED)),
         Some(error) => assert!(reasons.contains(&error), "{error:?} is none of {reasons:?}"),
     }
 }
 
-/// Stands for that error with any text.
+/// Matches `PostError::Unsupported` with any text.
 pub(super) const UNSUPPORTED: PostError = PostError::Unsupported("");

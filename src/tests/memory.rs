@@ -4,7 +4,7 @@ use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::Weak;
 
-use super::Dice;
+use super::Input;
 use crate::hw::{self, DoorbellRecord, Ring};
 use crate::memory::buffer::BufferLayout;
 use crate::memory::{Buffer, DomainId, Registration, Sge};
@@ -14,13 +14,13 @@ const LINE: usize = 64;
 #[repr(C, align(64))]
 struct Line(UnsafeCell<[u8; LINE]>);
 
-// SAFETY: the model has one thread. A mailbox only keeps its ring alive.
+// SAFETY: the tests have one thread. A CQ's control queue only keeps its ring alive.
 unsafe impl Sync for Line {}
 
-/// It lies on the heap, so that a sanitizer sees an access past either end.
-pub(super) struct Plain(Box<[Line]>);
+/// Aligned memory. It is on the heap so that a sanitizer sees an access past either end.
+pub(super) struct HeapMemory(Box<[Line]>);
 
-impl Plain {
+impl HeapMemory {
     pub(super) fn new(len: usize, fill: u8) -> Self {
         let line = |_| Line([fill; LINE].into());
         Self((0..len.div_ceil(LINE)).map(line).collect())
@@ -34,7 +34,7 @@ impl Plain {
         NonNull::from(&*self.0).cast()
     }
 
-    /// Continues at the start when it reaches the end, as a device does.
+    /// Reads `len` bytes, and wraps at the end as a device does.
     pub(super) fn read(&self, offset: usize, len: usize) -> Vec<u8> {
         // SAFETY: the bytes are ours, and nothing writes them during this call.
         let all = unsafe { std::slice::from_raw_parts(self.ptr().as_ptr(), self.len()) };
@@ -55,7 +55,7 @@ impl Plain {
         unsafe { self.ptr().as_ptr().add(offset).copy_from(bytes.as_ptr(), bytes.len()) }
     }
 
-    /// A word of a doorbell record.
+    /// Reads a word of a doorbell record.
     pub(super) fn word(&self, word: usize) -> u32 {
         u32::from_be_bytes(self.array(word * size_of::<u32>()))
     }
@@ -68,23 +68,23 @@ impl Plain {
     }
 
     /// # Safety
-    /// As for [`Plain::ring`].
+    /// As for [`HeapMemory::ring`].
     pub(super) unsafe fn record(&self, word: usize) -> DoorbellRecord {
         // SAFETY: passed on to the caller.
         unsafe { DoorbellRecord::new(self.ptr().as_ptr().cast(), word) }.unwrap()
     }
 }
 
-/// A list of `count` buffers, each with contents and told apart by its key.
-pub(super) fn buffers(dice: &mut Dice, count: usize, domain: DomainId) -> Option<Buffer> {
+/// Returns a list of `count` buffers with random contents. Each buffer has its own lkey.
+pub(super) fn buffers(input: &mut Input, count: usize, domain: DomainId) -> Option<Buffer> {
     (0..count).fold(None, |list, _| {
-        let (headroom, capacity) = (dice.noise() as usize % 3, dice.pick(&[64, 8, 24, 7, 100]));
-        let key = dice.noise() as u32 | 1;
-        let memory = Registration::unregistered(vec![0; headroom + capacity].into(), key);
-        let cut = BufferLayout { offset: 0, stride: headroom + capacity, headroom, capacity };
-        let mut buffer = cut.split(memory, domain, Weak::new()).remove(0);
-        let len = dice.noise() as usize % (capacity + 1);
-        buffer.extend_from_slice(&dice.bytes(len)).unwrap();
+        let (headroom, capacity) = (input.random() as usize % 3, input.pick(&[64, 8, 24, 7, 100]));
+        let lkey = input.random() as u32 | 1;
+        let memory = Registration::unregistered(vec![0; headroom + capacity].into(), lkey);
+        let layout = BufferLayout { offset: 0, stride: headroom + capacity, headroom, capacity };
+        let mut buffer = layout.split(memory, domain, Weak::new()).remove(0);
+        let len = input.random() as usize % (capacity + 1);
+        buffer.extend_from_slice(&input.bytes(len)).unwrap();
         Buffer::join(list, Some(buffer))
     })
 }
@@ -93,7 +93,7 @@ pub(super) fn list(buffer: Option<&Buffer>) -> impl Iterator<Item = &Buffer> {
     buffer.into_iter().flat_map(Buffer::list)
 }
 
-pub(super) fn keys(buffer: Option<&Buffer>) -> Vec<u32> {
+pub(super) fn lkeys(buffer: Option<&Buffer>) -> Vec<u32> {
     list(buffer).map(|buffer| buffer.sge().lkey).collect()
 }
 

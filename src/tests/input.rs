@@ -1,26 +1,26 @@
-//! Choices from a script's bytes.
+//! Choices that are drawn from the bytes of a script.
 
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 use super::STEP_BYTES;
 
-/// The first choices take one byte each, so that a fuzzer or a shrinker can change them one by
-/// one. The later ones follow from those.
+/// The input of one step. The first choices take one byte each, so that a fuzzer or a shrinker can
+/// change them one by one. Later choices come from a generator that those bytes seed.
 #[derive(Default)]
-pub(super) struct Dice {
+pub(super) struct Input {
     bytes: [u8; STEP_BYTES],
     used: usize,
     state: u64,
 }
 
-impl Dice {
+impl Input {
     pub(super) fn new(bytes: [u8; STEP_BYTES]) -> Self {
         Self { bytes, used: 0, state: crc32fast::hash(&bytes).into() }
     }
 
-    /// A value that steers nothing, and so takes no byte.
-    pub(super) fn noise(&mut self) -> u64 {
+    /// Returns a value that does not affect control flow, and so takes no byte of the script.
+    pub(super) fn random(&mut self) -> u64 {
         self.state = self.state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
         self.state ^ self.state >> 32
     }
@@ -28,17 +28,17 @@ impl Dice {
     pub(super) fn bytes(&mut self, len: usize) -> Vec<u8> {
         static PATTERN: LazyLock<Vec<u8>> =
             LazyLock::new(|| (1..=251).cycle().take(2048).collect());
-        PATTERN[self.noise() as usize % 251..][..len].to_vec()
+        PATTERN[self.random() as usize % 251..][..len].to_vec()
     }
 
     pub(super) fn within(&mut self, range: RangeInclusive<usize>) -> usize {
         let choices = range.end() - range.start() + 1;
         self.used += 1;
-        let roll = match self.bytes.get(self.used - 1) {
+        let value = match self.bytes.get(self.used - 1) {
             Some(&byte) if choices <= 256 => byte.into(),
-            _ => self.noise() as usize,
+            _ => self.random() as usize,
         };
-        range.start() + roll % choices
+        range.start() + value % choices
     }
 
     pub(super) fn one_in(&mut self, odds: usize) -> bool {
@@ -49,7 +49,7 @@ impl Dice {
         choices[self.within(0..=choices.len() - 1)]
     }
 
-    /// A size up to `max`, often at that limit and now and then past it.
+    /// Returns a size up to `max`, often at that limit, and sometimes one past it.
     pub(super) fn size(&mut self, max: usize) -> usize {
         match self.within(0..=23) {
             0..=9 => self.within(0..=max.min(20)),
@@ -59,9 +59,9 @@ impl Dice {
         }
     }
 
-    /// Where a counter starts: at 0, or just before it carries out of one of `widths` bits.
+    /// Returns a counter's first value: 0, or just before a carry out of one of `widths` bits.
     pub(super) fn before_wrap(&mut self, widths: &[u32]) -> u64 {
         let wrap = 1u64 << self.pick(widths);
-        wrap.saturating_sub(1 + self.noise() % 12)
+        wrap.saturating_sub(1 + self.random() % 12)
     }
 }
