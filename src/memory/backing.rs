@@ -27,7 +27,7 @@ enum Owner {
 
 // SAFETY: like a `Box<[u8]>`, a `Memory` has exclusive use of its bytes.
 unsafe impl Send for Memory {}
-// SAFETY: a shared reference gives no access to the bytes.
+// SAFETY: the bytes cannot be reached through a shared reference.
 unsafe impl Sync for Memory {}
 
 impl Memory {
@@ -118,14 +118,12 @@ impl From<Vec<u8>> for Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let ptr = self.ptr.as_ptr();
+        let bytes = ptr::slice_from_raw_parts_mut(self.ptr.as_ptr(), self.len);
         match self.owner {
             // SAFETY: `map` made this mapping, and nothing refers to it now.
-            Owner::Mapping(mapped) => _ = unsafe { libc::munmap(ptr.cast(), mapped) },
+            Owner::Mapping(mapped) => _ = unsafe { libc::munmap(bytes.cast(), mapped) },
             // SAFETY: this is the box that `from` leaked.
-            Owner::Heap => {
-                _ = unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(ptr, self.len)) }
-            }
+            Owner::Heap => drop(unsafe { Box::from_raw(bytes) }),
             Owner::Foreign => {}
         }
     }

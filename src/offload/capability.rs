@@ -25,7 +25,7 @@ impl Device {
             Feature::Windows => self.protection_domain()?.window().map(drop),
             Feature::Timestamps => self.cq_builder().timestamps().build(1).map(drop),
             Feature::CrossChannel => cross_channel::probe(self),
-            // `probe` has settled the others.
+            // `probe` has already checked the other features.
             _ => Ok(()),
         }
     }
