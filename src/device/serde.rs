@@ -1,23 +1,22 @@
-//! Serde for addresses and tokens: their text where people read the format, and else their bytes.
+//! Deserialising addresses and remote regions, from text or from bytes.
 
 use std::fmt;
 use std::str::FromStr;
 
-use serde::de::{self, SeqAccess, Visitor};
-use serde::{Deserializer, Serializer};
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
 
 use crate::error::{Error, Result};
 
-/// Far more bytes than any value has, so that one of a newer version is still named as such.
+/// Far more bytes than any value has, so that a value of a newer version is reported as such.
 const LONGEST: usize = 512;
 
-/// Takes either form, since a buffering deserializer may not say truly which it holds.
-struct Forms<T> {
+/// Accepts either form, because a buffering deserializer may misreport which form it holds.
+struct TextOrBytes<T> {
     noun: &'static str,
     from_bytes: fn(&[u8]) -> Result<T>,
 }
 
-impl<'de, T: FromStr<Err = Error>> Visitor<'de> for Forms<T> {
+impl<'de, T: FromStr<Err = Error>> Visitor<'de> for TextOrBytes<T> {
     type Value = T;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -32,21 +31,10 @@ impl<'de, T: FromStr<Err = Error>> Visitor<'de> for Forms<T> {
         (self.from_bytes)(bytes).map_err(E::custom)
     }
 
-    /// For formats that have no byte strings.
+    /// Serves formats that have no byte strings.
     fn visit_seq<A: SeqAccess<'de>>(self, mut sequence: A) -> Result<T, A::Error> {
         let bytes = std::iter::from_fn(|| sequence.next_element().transpose());
         self.visit_bytes(&bytes.take(LONGEST).collect::<Result<Vec<u8>, _>>()?)
-    }
-}
-
-pub(crate) fn serialize<S: Serializer>(
-    text: &impl fmt::Display,
-    bytes: &[u8],
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
-    match serializer.is_human_readable() {
-        true => serializer.collect_str(text),
-        false => serializer.serialize_bytes(bytes),
     }
 }
 
@@ -55,9 +43,9 @@ pub(crate) fn deserialize<'de, T: FromStr<Err = Error>, D: Deserializer<'de>>(
     from_bytes: fn(&[u8]) -> Result<T>,
     deserializer: D,
 ) -> Result<T, D::Error> {
-    let forms = Forms { noun, from_bytes };
+    let visitor = TextOrBytes { noun, from_bytes };
     match deserializer.is_human_readable() {
-        true => deserializer.deserialize_str(forms),
-        false => deserializer.deserialize_bytes(forms),
+        true => deserializer.deserialize_str(visitor),
+        false => deserializer.deserialize_bytes(visitor),
     }
 }

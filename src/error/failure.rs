@@ -1,12 +1,11 @@
-//! Failed requests, as values.
-
-use std::fmt;
+//! Requests that completed with an error.
 
 use mlx5_hwdefs::Syndrome;
 
-use super::Operation;
+use super::operation::Operation;
 
-/// Why a request failed. The names follow `enum ibv_wc_status`.
+/// Why a request failed, as `enum ibv_wc_status`.
+#[doc(alias = "ibv_wc_status")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Status {
@@ -14,27 +13,27 @@ pub enum Status {
     LocalLength,
     /// The device found the WQE malformed.
     LocalQpOperation,
-    /// A local key is wrong, or the range or the access lies outside it.
+    /// An lkey is wrong, or the range or the access lies outside its MR.
     LocalProtection,
-    /// The request never ran, or not to its end, because its QP had failed or was stopped.
+    /// The request did not run to its end, because its QP had failed or was stopped.
     Flushed,
     /// A memory window could not be bound.
     MemoryWindowBind,
-    /// The responder's answer made no sense.
+    /// The responder's reply was invalid.
     BadResponse,
-    /// An incoming write with immediate broke the rights of local memory.
+    /// An incoming write with immediate violated the range or the access flags of a local MR.
     LocalAccess,
     /// The responder found the request invalid.
     RemoteInvalidRequest,
-    /// The responder refused the key, the range or the right.
+    /// The responder refused the rkey, the range or the kind of access.
     RemoteAccess,
-    /// The responder failed on its own side.
+    /// The responder had a local error.
     RemoteOperation,
     /// The responder never answered.
     RetryExceeded,
     /// The responder never posted a receive.
     RnrRetryExceeded,
-    /// The requester gave the operation up.
+    /// The requester aborted the operation.
     RemoteAborted,
     /// Any other failure, or on verbs a request that the provider refused to post.
     General,
@@ -60,7 +59,7 @@ impl Status {
         }
     }
 
-    /// The usual cause, in words.
+    /// Returns the usual cause, in words.
     pub fn hint(self) -> &'static str {
         match self {
             Self::LocalLength => {
@@ -76,17 +75,17 @@ impl Status {
                 "the QP failed or was stopped earlier; the cause is in another completion or an event"
             }
             Self::MemoryWindowBind => {
-                "the window is bound already, or its range or rights exceed its region's"
+                "the window is bound already, or its range or access flags exceed its region's"
             }
             Self::BadResponse => "the two ends disagree about the connection; was one reset alone?",
             Self::LocalAccess => {
-                "the peer wrote with a wrong key, or outside the region's range or rights"
+                "the peer wrote with a wrong key, or outside the region's range or access flags"
             }
             Self::RemoteInvalidRequest => {
                 "the peer's receive buffer is too small, its QP forbids the operation, or the MTUs differ"
             }
             Self::RemoteAccess => {
-                "the remote key is stale, its region lacks the range or the right, or the DC key is wrong"
+                "the remote key is stale, its region lacks the range or the access flag, or the DC key is wrong"
             }
             Self::RemoteOperation => "the peer's receive buffer has a bad key or range",
             Self::RetryExceeded => {
@@ -101,11 +100,15 @@ impl Status {
     }
 }
 
-/// Stands for a failure that no mlx5 syndrome names.
+/// The syndrome of a failure that mlx5 has no syndrome for.
 pub(crate) const GENERAL: Syndrome = Syndrome(0xff);
 
 /// A request that failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{operation} {id} on QP {qpn:#x} failed: {} (syndrome {:#04x}, vendor {vendor_syndrome:#04x}): {}",
+    .syndrome.name().unwrap_or("general error"), .syndrome.0, self.status().hint()
+)]
 pub struct Failure {
     pub(crate) id: u64,
     pub(crate) qpn: u32,
@@ -115,48 +118,34 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// Why it failed.
+    /// Returns why the request failed.
     pub fn status(&self) -> Status {
         Status::new(self.syndrome)
     }
 
-    /// The id that the request was posted with.
+    /// Returns the `wr_id` that the request was posted with.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// The number of its QP.
+    /// Returns the number of the request's QP.
     pub fn qpn(&self) -> u32 {
         self.qpn
     }
 
-    /// What it was.
+    /// Returns the kind of request.
     pub fn operation(&self) -> Operation {
         self.operation
     }
 
-    /// The CQE's syndrome. On verbs, the one that stands for the status.
+    /// Returns the CQE's syndrome. On verbs, this is the syndrome that matches the status.
     pub fn syndrome(&self) -> u8 {
         self.syndrome.0
     }
 
-    /// The vendor's own code, whose meaning is not published.
+    /// Returns the vendor's syndrome (`vendor_err` in verbs), whose meaning is not published.
+    #[doc(alias = "vendor_err")]
     pub fn vendor_syndrome(&self) -> u8 {
         self.vendor_syndrome
     }
 }
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { id, qpn, operation, syndrome, vendor_syndrome } = self;
-        write!(
-            f,
-            "{operation} {id} on QP {qpn:#x} failed: {} (syndrome {:#04x}, vendor {vendor_syndrome:#04x}): {}",
-            syndrome.name().unwrap_or("general error"),
-            syndrome.0,
-            self.status().hint(),
-        )
-    }
-}
-
-impl std::error::Error for Failure {}

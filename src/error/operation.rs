@@ -1,8 +1,9 @@
 //! The kinds of work request.
 
-use std::fmt;
+use crate::util::display;
 
-/// The kind of request that completed.
+/// The kind of request that completed, as `enum ibv_wc_opcode`.
+#[doc(alias = "ibv_wc_opcode")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Operation {
@@ -18,7 +19,7 @@ pub enum Operation {
     FetchAdd,
     /// A NOP.
     Nop,
-    /// A receive that took a SEND, or that failed.
+    /// A receive that a SEND consumed, or that failed.
     Receive,
     /// A receive that a WRITE with immediate consumed. The data is where the peer wrote it.
     ReceiveWrite,
@@ -26,9 +27,9 @@ pub enum Operation {
     Swap,
     /// The mapping of an indirect key.
     Map,
-    /// The binding of a window.
+    /// The binding of a memory window.
     Bind,
-    /// The invalidation of a window or an indirect key.
+    /// The invalidation of a memory window or an indirect key.
     Invalidate,
     /// A [step](crate::cross_channel::Steps) that waits for a CQ.
     Wait,
@@ -39,13 +40,13 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// Whether it came from a receive queue.
+    /// Returns whether the request was posted to a receive queue.
     #[inline]
     pub fn is_receive(self) -> bool {
         matches!(self, Self::Receive | Self::ReceiveWrite)
     }
 
-    /// Whether the device writes the request's local memory.
+    /// Returns whether the device writes the request's local memory.
     #[inline]
     pub(crate) fn fills(self) -> bool {
         self == Self::Read || self.is_atomic() || self.is_receive()
@@ -57,24 +58,22 @@ impl Operation {
     }
 }
 
-impl fmt::Display for Operation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Send => "send",
-            Self::Write => "write",
-            Self::Read => "read",
-            Self::CompareSwap => "compare-swap",
-            Self::FetchAdd => "fetch-add",
-            Self::Nop => "NOP",
-            Self::Receive => "receive",
-            Self::ReceiveWrite => "receive of a write",
-            Self::Swap => "swap",
-            Self::Map => "map",
-            Self::Bind => "bind",
-            Self::Invalidate => "invalidate",
-            Self::Wait => "wait",
-            Self::EnableSends => "send enable",
-            Self::EnableReceives => "receive enable",
-        })
+display! {
+    Operation {
+        Send => "send",
+        Write => "write",
+        Read => "read",
+        CompareSwap => "compare-swap",
+        FetchAdd => "fetch-add",
+        Nop => "NOP",
+        Receive => "receive",
+        ReceiveWrite => "receive of a write",
+        Swap => "swap",
+        Map => "map",
+        Bind => "bind",
+        Invalidate => "invalidate",
+        Wait => "wait",
+        EnableSends => "send enable",
+        EnableReceives => "receive enable",
     }
 }

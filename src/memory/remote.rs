@@ -11,7 +11,7 @@ use crate::device::encoding::{Format, text_form};
 use crate::error::Result;
 use crate::hw::Segment;
 
-const FORMAT: Format = Format { noun: "region token", prefix: "mlx5-mr-", tag: b'M', version: 1 };
+const FORMAT: Format = Format { noun: "remote region", prefix: "mlx5-mr-", tag: b'M', version: 1 };
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -21,33 +21,34 @@ struct Body {
     rkey: U32,
 }
 
-/// A token for a range of a peer's registered memory. Send it over any channel, as text or as
-/// [bytes](Self::to_bytes).
+/// A range of a peer's MR: the `remote_addr` and `rkey` of verbs, with a length. Send it over any
+/// channel, as text or as [bytes](Self::to_bytes).
 ///
-/// A request is checked against its bounds when posted. Making one up is safe: the owner's device
-/// checks the key too, and memory open to peers is never lent to Rust code.
+/// A request is checked against these bounds when it is posted. Making up a value is safe: the
+/// owner's device checks the rkey too, and Rust code never borrows memory that peers can write.
+#[doc(alias("rkey", "remote_addr"))]
 #[derive(Clone, Copy)]
 pub struct RemoteRegion {
     addr: u64,
-    /// The length, which is negative past the end, so that one compare checks an offset and a size.
+    /// The length. It is negative past the end, so one comparison checks an offset and a size.
     room: i64,
     /// The second half of a remote-address segment, ready to store.
-    key: u64,
+    rkey_word: u64,
 }
 
 impl RemoteRegion {
-    /// A token from its parts, for a peer with a handshake of its own. The range is cut off at
-    /// the end of the address space, and below 2^63 bytes.
+    /// Builds a remote region from its parts, for a peer that has its own handshake. The range is
+    /// cut off at the end of the address space, and below 2^63 bytes.
     #[inline]
     pub const fn new(addr: u64, len: u64, rkey: u32) -> Self {
         Self {
             addr,
             room: signed(addr.saturating_add(len) - addr),
-            key: Be32::new(rkey).raw() as u64,
+            rkey_word: Be32::new(rkey).raw() as u64,
         }
     }
 
-    /// The part from `offset` on, which is empty if `offset` is past the end.
+    /// Returns the part from `offset` on, which is empty if `offset` is past the end.
     #[inline]
     #[must_use]
     pub const fn at(self, offset: u64) -> Self {
@@ -58,61 +59,60 @@ impl RemoteRegion {
         }
     }
 
-    /// The first `len` bytes, or all if there are fewer.
+    /// Returns the first `len` bytes, or all if there are fewer.
     #[inline]
     #[must_use]
     pub fn take(self, len: u64) -> Self {
         Self { room: self.room.min(signed(len)), ..self }
     }
 
-    /// The address of its first byte, as the peer registered it.
+    /// Returns the address of the first byte, as the peer registered it.
     #[inline]
     pub const fn addr(&self) -> u64 {
         self.addr
     }
 
-    /// Its length in bytes.
+    /// Returns the length in bytes.
     #[inline]
     pub const fn len(&self) -> u64 {
         if self.room < 0 { 0 } else { self.room as u64 }
     }
 
-    /// Whether it has no bytes.
+    /// Returns whether the length is 0.
     #[inline]
     pub const fn is_empty(&self) -> bool {
         self.room <= 0
     }
 
-    /// The remote key.
+    /// Returns the rkey.
     #[inline]
     pub const fn rkey(&self) -> u32 {
-        Be32::from_raw(self.key as u32).get()
+        Be32::from_raw(self.rkey_word as u32).get()
     }
 
-    /// The token as bytes, with a version and a checksum.
+    /// Returns the remote region as bytes, with a version and a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
-        FORMAT.encode(
-            Body { addr: self.addr.into(), len: self.len().into(), rkey: self.rkey().into() }
-                .as_bytes(),
-        )
+        let body =
+            Body { addr: self.addr.into(), len: self.len().into(), rkey: self.rkey().into() };
+        FORMAT.encode(body.as_bytes())
     }
 
     /// Reads what [`RemoteRegion::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let body: Body = zerocopy::transmute!(FORMAT.decode::<{ size_of::<Body>() }>(bytes)?);
-        let token = Self::new(body.addr.get(), body.len.get(), body.rkey.get());
-        if token.len() != body.len.get() {
+        let remote = Self::new(body.addr.get(), body.len.get(), body.rkey.get());
+        if remote.len() != body.len.get() {
             return Err(FORMAT.error("is invalid: it runs past the end of the address space"));
         }
-        Ok(token)
+        Ok(remote)
     }
 
     #[inline(always)]
     pub(crate) fn segment(&self) -> Segment {
-        zerocopy::transmute!([self.addr.to_be(), self.key])
+        zerocopy::transmute!([self.addr.to_be(), self.rkey_word])
     }
 
-    /// The length, which is negative past the end.
+    /// Returns the length, which is negative past the end.
     #[inline(always)]
     pub(crate) fn room(&self) -> i64 {
         self.room
@@ -121,19 +121,14 @@ impl RemoteRegion {
 
 impl fmt::Debug for RemoteRegion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "RemoteRegion {{ addr: {:#x}, len: {}, rkey: {:#x} }}",
-            self.addr,
-            self.len(),
-            self.rkey()
-        )
+        let (addr, len, rkey) = (self.addr, self.len(), self.rkey());
+        write!(f, "RemoteRegion {{ addr: {addr:#x}, len: {len}, rkey: {rkey:#x} }}")
     }
 }
 
 impl PartialEq for RemoteRegion {
     fn eq(&self, other: &Self) -> bool {
-        (self.addr, self.len(), self.key) == (other.addr, other.len(), other.key)
+        (self.addr, self.len(), self.rkey_word) == (other.addr, other.len(), other.rkey_word)
     }
 }
 
@@ -141,7 +136,7 @@ impl Eq for RemoteRegion {}
 
 impl Hash for RemoteRegion {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.addr, self.len(), self.key).hash(state);
+        (self.addr, self.len(), self.rkey_word).hash(state);
     }
 }
 
@@ -150,4 +145,4 @@ const fn signed(len: u64) -> i64 {
     if len > i64::MAX as u64 { i64::MAX } else { len as i64 }
 }
 
-text_form!(RemoteRegion, FORMAT, "a region token");
+text_form!(RemoteRegion, FORMAT, "a remote region");

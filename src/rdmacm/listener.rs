@@ -1,30 +1,32 @@
 //! The passive side.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Duration;
 
-use super::endpoint::{Endpoint, NEEDS_RDMA_ADDRESS};
-use super::{Connection, MAX_ACCEPT_DATA, MAX_REJECT_DATA, endpoint};
+use super::connection::Connection;
+use super::endpoint::{self, Endpoint, NEEDS_RDMA_ADDRESS};
+use super::{MAX_ACCEPT_DATA, MAX_REJECT_DATA};
 use crate::device::Route;
 use crate::error::{Error, Result};
 use crate::qp::{QueuePair, Rc};
+use crate::sys::CmId;
 use crate::sys::rdma_cma::*;
-use crate::sys::{CmEvent, CmId};
 use crate::util::Deadline;
 
-/// Takes connect requests at an address. Its descriptor is readable when one may be waiting.
+/// A listener for connect requests. The descriptor is readable when a request may be waiting.
 ///
-/// The requests and connections that it has given outlive it.
+/// Requests and connections may outlive their listener.
+#[derive(Debug)]
 pub struct Listener {
     id: CmId,
     local: SocketAddr,
 }
 
 impl Listener {
-    /// Listens at `local`. The unspecified address means every device, and port 0 any free port.
-    /// These ports are apart from TCP's.
+    /// Listens at `local`, as `rdma_bind_addr` and `rdma_listen` do. The unspecified address means
+    /// every device, and port 0 means any free port. The port space is separate from TCP's.
+    #[doc(alias("rdma_bind_addr", "rdma_listen"))]
     pub fn bind(local: SocketAddr) -> Result<Self> {
         let mut id = endpoint::open()?;
         let local = id.listen(local).and_then(|()| id.local_addr()).map_err(|error| {
@@ -38,28 +40,25 @@ impl Listener {
         Ok(Self { id, local })
     }
 
-    /// The address that it listens at, with the port that it got.
+    /// Returns the listening address, with the port that was assigned.
     pub fn local_addr(&self) -> SocketAddr {
         self.local
     }
 
-    /// Takes the next request, waiting up to `timeout` for one.
+    /// Waits up to `timeout` for the next connect request, as `rdma_get_request` does.
+    #[doc(alias = "rdma_get_request")]
     pub fn next_request(&mut self, timeout: Duration) -> Result<Option<Incoming>> {
         const ACTION: &str = "take a connect request";
         let deadline = Deadline::after(timeout);
-        loop {
-            let event = endpoint::next_event(&mut self.id, deadline);
-            match event.map_err(|error| Error::os(ACTION, error))? {
-                None => return Ok(None),
-                Some(CmEvent { request: Some(id), private_data, .. }) => {
-                    return Ok(Some(Incoming { end: Endpoint::new(id, ACTION)?, private_data }));
-                }
-                Some(CmEvent { kind: RDMA_CM_EVENT_DEVICE_REMOVAL, .. }) => {
-                    return Err(endpoint::removed(ACTION));
-                }
-                Some(_) => {}
+        let failed = |error| Error::os(ACTION, error);
+        while let Some(event) = self.id.next_event(deadline).map_err(failed)? {
+            if let Some(id) = event.request {
+                return Ok(Some(Incoming(Endpoint::new(id, event.private_data, ACTION)?)));
+            } else if event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
+                return Err(endpoint::removed(ACTION));
             }
         }
+        Ok(None)
     }
 }
 
@@ -75,71 +74,64 @@ impl AsRawFd for Listener {
     }
 }
 
-impl fmt::Debug for Listener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Listener").field(&self.local).finish()
-    }
-}
-
-/// A peer's request to connect. Dropping it rejects it, and so does an error in answering it.
+/// A peer's connect request. Dropping the request rejects it, and so does an error in the reply.
 #[derive(Debug)]
-pub struct Incoming {
-    end: Endpoint,
-    private_data: Vec<u8>,
-}
+pub struct Incoming(Endpoint);
 
 impl Incoming {
-    /// The name of the device that the QP must be on.
+    /// Returns the name of the device that the QP must be on.
     pub fn device(&self) -> &str {
-        &self.end.device
+        &self.0.device
     }
 
-    /// A route from the port that the QP must be on.
+    /// Returns a route from the port that the QP must be on.
     pub fn route(&self) -> Route {
-        Route::new().port(self.end.port)
+        Route::new().port(self.0.port)
     }
 
-    /// The address that the peer gave as its own.
+    /// Returns the address that the peer claims as its own.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.end.peer
+        self.0.peer
     }
 
-    /// What the peer sent with its request, padded with zeros.
+    /// Returns the private data of the request, padded with zeros.
     pub fn private_data(&self) -> &[u8] {
-        &self.private_data
+        &self.0.private_data
     }
 
-    /// Connects `qp`, shows the peer up to [`MAX_ACCEPT_DATA`] bytes, and waits for it to confirm.
-    /// The peer may send at once, so post receives first.
+    /// Connects `qp` as `rdma_accept` does, with up to [`MAX_ACCEPT_DATA`] bytes of private data,
+    /// and waits for the peer to confirm. The peer may send at once, so post receives first.
     ///
     /// If the peer does not confirm, the QP is [aborted](QueuePair::abort).
+    #[doc(alias = "rdma_accept")]
     pub fn accept<R>(
         self,
         qp: &mut QueuePair<Rc, R>,
         private_data: &[u8],
         timeout: Duration,
     ) -> Result<Connection> {
-        let (deadline, mut end) = (Deadline::after(timeout), self.end);
+        let (deadline, mut end) = (Deadline::after(timeout), self.0);
         endpoint::check_private_data(private_data, MAX_ACCEPT_DATA, "an acceptance")?;
         end.check_qp(qp)?;
         let action = format!("accept {}", end.peer);
 
-        let terms = end.connect_qp(qp, &action)?;
-        // If its confirmation is lost, a peer that is brief can have come and gone without one.
+        let param = end.connect_qp(qp, &action)?;
+        // If the peer's confirmation is lost, its disconnect may be the first event.
         let kinds = [RDMA_CM_EVENT_ESTABLISHED, RDMA_CM_EVENT_DISCONNECTED];
-        let event = (end.id.accept(terms, private_data))
-            .map_err(|error| endpoint::withdrawn(&action, error))
+        let event = (end.id.accept(param, private_data))
+            .map_err(|error| endpoint::reply_error(&action, error))
             .and_then(|()| endpoint::expect(&mut end.id, &kinds, deadline, &action))
-            .map_err(|error| endpoint::abandon(qp, error))?;
-        let mut connection = Connection::new(end, qp, self.private_data);
+            .map_err(|error| endpoint::abort_qp(qp, error))?;
+        let mut connection = Connection::new(end, qp);
         connection.observe(&event);
         Ok(connection)
     }
 
-    /// Says no, with up to [`MAX_REJECT_DATA`] bytes.
+    /// Rejects the request as `rdma_reject` does, with up to [`MAX_REJECT_DATA`] bytes of data.
+    #[doc(alias = "rdma_reject")]
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         endpoint::check_private_data(private_data, MAX_REJECT_DATA, "a rejection")?;
-        let action = format!("reject {}", self.end.peer);
-        self.end.id.reject(private_data).map_err(|error| endpoint::withdrawn(&action, error))
+        let action = format!("reject {}", self.0.peer);
+        self.0.id.reject(private_data).map_err(|error| endpoint::reply_error(&action, error))
     }
 }

@@ -6,7 +6,9 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use super::handle::{Handle, check, clear_errno};
+use zerocopy::IntoBytes;
+
+use super::handle::{Handle, check, non_null};
 use super::library::CompatPortAttr;
 use super::mlx5dv::*;
 use super::verbs::*;
@@ -22,8 +24,7 @@ impl DeviceList {
     pub(crate) fn new(verbs: &'static Verbs) -> io::Result<Self> {
         let mut len = 0;
         // SAFETY: `len` is writable.
-        let list = unsafe { (verbs.ibv_get_device_list)(&mut len) };
-        let list = NonNull::new(list).ok_or_else(io::Error::last_os_error)?;
+        let list = non_null(|| unsafe { (verbs.ibv_get_device_list)(&mut len) })?;
         Ok(Self { verbs, list, len: len.try_into().unwrap_or(0) })
     }
 
@@ -38,12 +39,10 @@ impl DeviceList {
     }
 
     pub(crate) fn open(&self, index: usize) -> io::Result<Context> {
-        let (verbs, device) = (self.verbs, self.devices()[index]);
-        clear_errno();
+        let (open, close) = (self.verbs.ibv_open_device, self.verbs.ibv_close_device);
         // SAFETY: the device is alive, and a context keeps it so after the list is freed.
-        let handle =
-            unsafe { Handle::own((verbs.ibv_open_device)(device), verbs.ibv_close_device) }?;
-        Ok(Context { handle, verbs })
+        let handle = unsafe { Handle::create(close, || open(self.devices()[index])) }?;
+        Ok(Context { handle, verbs: self.verbs })
     }
 }
 
@@ -55,17 +54,16 @@ impl Drop for DeviceList {
 }
 
 fn text(chars: &[c_char]) -> String {
-    let bytes: Vec<u8> =
-        chars.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&byte| byte != 0).collect();
-    String::from_utf8_lossy(&bytes).into_owned()
+    let bytes = chars.as_bytes().split(|&byte| byte == 0).next().unwrap_or_default();
+    String::from_utf8_lossy(bytes).into_owned()
 }
 
-/// An asynchronous event, already acknowledged.
+/// An asynchronous event that has been acknowledged.
 pub(crate) struct RawEvent {
     pub(crate) kind: c_uint,
     /// The address of the object, or the port number.
     pub(crate) element: usize,
-    /// The number of the QP, if the event is about one.
+    /// The QP number, if the event concerns a QP.
     pub(crate) qpn: u32,
 }
 
@@ -106,8 +104,7 @@ impl Context {
         unsafe { (mlx5.mlx5dv_is_supported)((*self.as_ptr()).device) }
     }
 
-    /// The device's attributes, and its firmware version as text. Those that the provider does not
-    /// know are 0.
+    /// Returns the device's attributes, with 0 for any that are unknown, and its firmware version.
     pub(crate) fn query(&self) -> io::Result<(ibv_device_attr_ex, String)> {
         let (context, mut attr) = (self.as_ptr(), ibv_device_attr_ex::default());
         let extended = self.extension().and_then(|extension| extension.query_device_ex);
@@ -130,7 +127,7 @@ impl Context {
         check(unsafe { (mlx5.mlx5dv_query_device)(self.as_ptr(), &mut attr) }).map(|()| attr)
     }
 
-    /// Reads a page that the kernel shares, with no system call. `mlx5` must drive this device.
+    /// Reads the clock from a shared page, with no system call. `mlx5` must drive this device.
     pub(crate) fn clock_info(&self, mlx5: &Mlx5) -> io::Result<mlx5dv_clock_info> {
         let mut info = mlx5dv_clock_info::default();
         // SAFETY: the context is open and `info` is writable.
@@ -144,7 +141,7 @@ impl Context {
         Ok(attr.0)
     }
 
-    /// The entries in use in all ports' GID tables, which together have no more than `room`.
+    /// Returns the used entries of all ports' GID tables, whose sizes add up to `room`.
     pub(crate) fn query_gids(&self, room: usize) -> io::Result<Vec<ibv_gid_entry>> {
         // The kernel takes the length of the reply in 16 bits.
         let most = usize::from(u16::MAX) / size_of::<ibv_gid_entry>();
@@ -158,23 +155,19 @@ impl Context {
         Ok(entries)
     }
 
-    /// The provider's data-path calls, which have no symbols.
+    /// Returns the provider's data-path functions, which have no symbols.
     pub(crate) fn operations(&self) -> Operations {
-        let context = self.as_ptr();
         // SAFETY: the context is open, and these fields do not change.
         unsafe {
-            Operations {
-                post_send: (*context).post_send,
-                post_recv: (*context).post_recv,
-                post_srq_recv: (*context).post_srq_recv,
-            }
+            let ibv_context { post_send, post_recv, post_srq_recv, .. } = *self.as_ptr();
+            Operations { post_send, post_recv, post_srq_recv }
         }
     }
 
     pub(super) fn extension(&self) -> Option<&ContextExtension> {
         let context = self.as_ptr();
-        // SAFETY: `abi_compat` of all ones says that a `verbs_context` surrounds the context. Its
-        // size is the word just before, and tells whether it reaches back to our first field.
+        // SAFETY: an `abi_compat` of all ones means that a `verbs_context` surrounds the context.
+        // The word before the context is that struct's size, which shows whether it has our fields.
         unsafe {
             let extended = (*context).abi_compat.addr() == usize::MAX;
             let needed = size_of::<ContextExtension>() + size_of::<ibv_context>();
@@ -192,9 +185,8 @@ impl Context {
     pub(crate) fn next_event(&self) -> io::Result<Option<RawEvent>> {
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open and `event` is writable.
-        if !os::ready(check(unsafe {
-            (self.verbs.ibv_get_async_event)(self.as_ptr(), &mut event)
-        }))? {
+        let result = unsafe { (self.verbs.ibv_get_async_event)(self.as_ptr(), &mut event) };
+        if !os::ready(check(result))? {
             return Ok(None);
         }
         let (kind, element) = (event.event_type, event.element);
@@ -202,13 +194,10 @@ impl Context {
             kind,
             IBV_EVENT_QP_FATAL..=IBV_EVENT_PATH_MIG_ERR | IBV_EVENT_QP_LAST_WQE_REACHED
         );
+        let qp = ptr::with_exposed_provenance::<ibv_qp>(element);
         // SAFETY: destroying a QP waits for the acknowledgement, so the QP is alive until then.
         unsafe {
-            let qpn = if about_qp {
-                (*ptr::with_exposed_provenance::<ibv_qp>(element)).qp_num
-            } else {
-                0
-            };
+            let qpn = if about_qp { (*qp).qp_num } else { 0 };
             (self.verbs.ibv_ack_async_event)(&mut event);
             Ok(Some(RawEvent { kind, element, qpn }))
         }
@@ -231,14 +220,10 @@ pub(crate) struct Channel {
 
 impl Channel {
     pub(crate) fn new(context: Arc<Context>) -> io::Result<Self> {
-        let verbs = context.verbs;
+        let (create, destroy) =
+            (context.verbs.ibv_create_comp_channel, context.verbs.ibv_destroy_comp_channel);
         // SAFETY: the context is open, and the channel keeps it so.
-        let handle = unsafe {
-            Handle::own(
-                (verbs.ibv_create_comp_channel)(context.as_ptr()),
-                verbs.ibv_destroy_comp_channel,
-            )
-        }?;
+        let handle = unsafe { Handle::create(destroy, || create(context.as_ptr())) }?;
         Ok(Self { handle, context })
     }
 
@@ -258,15 +243,14 @@ impl Channel {
         unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).fd) }
     }
 
-    /// Takes and acknowledges an event, and gives the address of its CQ. The descriptor must have
+    /// Takes and acknowledges an event, and returns the address of its CQ. The descriptor must have
     /// been made non-blocking.
     pub(crate) fn next_event(&self) -> io::Result<Option<usize>> {
-        let (verbs, mut cq, mut cq_context) =
-            (self.context.verbs, ptr::null_mut(), ptr::null_mut());
+        let (verbs, mut cq) = (self.context.verbs, ptr::null_mut());
         // SAFETY: the channel is live and both results are writable.
-        if !os::ready(check(unsafe {
-            (verbs.ibv_get_cq_event)(self.as_ptr(), &mut cq, &mut cq_context)
-        }))? {
+        let result =
+            unsafe { (verbs.ibv_get_cq_event)(self.as_ptr(), &mut cq, &mut ptr::null_mut()) };
+        if !os::ready(check(result))? {
             return Ok(None);
         }
         // SAFETY: destroying a CQ waits for this acknowledgement, so the CQ is alive.

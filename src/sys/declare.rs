@@ -1,8 +1,7 @@
-//! Macros for C declarations. Each also lists what it declared, for the test against the headers.
+//! Macros for C declarations. Each macro also lists its declarations for `header_check`.
 
-/// Declares C structs. `= "path"` names a field as C nests it, and `""` is padding for fields that
-/// we skip. A closing `">="` marks a struct that only the
-/// library allocates, whose tail we leave out.
+/// Declares C structs. `= "path"` names a field as C nests it, and `= ""` marks padding for skipped
+/// fields. A closing `">="` marks a struct that only the library allocates, whose tail is left out.
 macro_rules! c_structs {
     ($(struct $name:ident { $($field:ident $(= $path:literal)?: $type:ty,)* } $($tail:literal)?;)+) => {
         $(
@@ -59,12 +58,12 @@ macro_rules! c_constants {
     };
 }
 
-/// Declares a library's functions, each at the symbol version that matches our structs.
-/// Those under `optional` came after the oldest release that we support.
+/// Declares a library's functions, each at the symbol version that matches our structs. The
+/// `optional` functions are newer than the oldest supported rdma-core.
 macro_rules! c_library {
     (
         $(#[$doc:meta])*
-        struct $library:ident {
+        struct $library:ident from $file:literal in $package:literal {
             $($version:literal fn $name:ident($($argument:ty),*) -> $result:ty;)+
         } optional {
             $($late_version:literal fn $late:ident($($late_argument:ty),*) -> $late_result:ty;)*
@@ -77,8 +76,15 @@ macro_rules! c_library {
         }
 
         impl $library {
+            /// Loads the library on the first call.
+            pub fn get() -> $crate::error::Result<&'static Self> {
+                static LOADED: OnceLock<Result<$library, String>> = OnceLock::new();
+                let loaded = LOADED.get_or_init(|| Self::bind(&Loaded::open($file)?));
+                loaded.as_ref().map_err(|why| missing($file, why, $package))
+            }
+
             fn bind(library: &Loaded) -> Result<Self, String> {
-                // SAFETY: each symbol has the declared type at that version. A test holds the
+                // SAFETY: each symbol has the declared type at that version. A test checks the
                 // types against the installed headers.
                 unsafe {
                     Ok(Self {

@@ -6,26 +6,29 @@ use std::ptr::NonNull;
 
 type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 
-/// A live verbs object. Dropping it destroys the object, unless it was adopted.
+/// A live verbs object. Dropping the handle destroys the object, unless the object was adopted.
 pub(super) struct Handle<T> {
     object: NonNull<T>,
     destroy: Option<Destroy<T>>,
     creator: u32,
 }
 
-// SAFETY: verbs calls may come from any thread. Those that a thread domain leaves unlocked are
-// posts, which the owning queue serialises.
+// SAFETY: verbs calls may come from any thread. A thread domain leaves only posts unlocked, and the
+// owning queue serialises those.
 unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
-    /// Takes the result of a creating call, which is null with `errno` set on failure.
+    /// Owns the object that `create` returns. On failure `create` returns null, and may set `errno`.
     ///
     /// # Safety
-    /// `object` must be null, or valid until `destroy` is called on it.
-    pub(super) unsafe fn own(object: *mut T, destroy: Destroy<T>) -> io::Result<Self> {
-        let object = NonNull::new(object).ok_or_else(last_error)?;
+    /// The object must stay valid until `destroy` is called on it.
+    pub(super) unsafe fn create(
+        destroy: Destroy<T>,
+        create: impl FnOnce() -> *mut T,
+    ) -> io::Result<Self> {
+        let object = non_null(create)?;
         Ok(Self { object, destroy: Some(destroy), creator: std::process::id() })
     }
 
@@ -44,13 +47,13 @@ impl<T> Handle<T> {
         self.destroy.is_none()
     }
 
-    /// Whether this is a forked copy. It shares the creator's descriptor, so any command from
-    /// here would act on the creator's object.
+    /// Returns whether this process is a forked child of the creator. The two share a descriptor,
+    /// so a command from the child would act on the parent's object.
     pub(super) fn is_inherited(&self) -> bool {
         self.creator != std::process::id()
     }
 
-    /// Destroys the object now, and says whether it is gone.
+    /// Destroys the object now, and returns whether that succeeded.
     ///
     /// # Safety
     /// The object must not be used afterwards.
@@ -79,10 +82,11 @@ pub(super) fn check(result: c_int) -> io::Result<()> {
     }
 }
 
-/// Some provider paths fail without setting `errno`; call this before those.
-pub(super) fn clear_errno() {
+/// Makes a call that returns null on failure. Some providers then leave `errno` as it was.
+pub(super) fn non_null<T>(call: impl FnOnce() -> *mut T) -> io::Result<NonNull<T>> {
     // SAFETY: the pointer is this thread's `errno`.
     unsafe { *libc::__errno_location() = 0 };
+    NonNull::new(call()).ok_or_else(last_error)
 }
 
 pub(super) fn unsupported() -> io::Error {

@@ -1,10 +1,10 @@
-//! Keys whose translation is set by a work request: memory windows and indirect keys.
+//! Mkeys whose translation is set by a work request: memory windows and indirect mkeys.
 
 use std::io;
 use std::ptr;
 use std::sync::Arc;
 
-use super::handle::{Handle, clear_errno, unsupported};
+use super::handle::{Handle, unsupported};
 use super::mlx5dv::*;
 use super::verbs::*;
 use super::{Mlx5, Pd};
@@ -16,23 +16,22 @@ enum Object {
 
 pub(crate) struct KeyHandle {
     object: Object,
-    /// The key as it was made. A bind changes a window's low byte.
-    pub(crate) first_key: u32,
+    /// The mkey at creation. Each bind changes the low byte of a memory window's rkey.
+    pub(crate) initial_mkey: u32,
     _pd: Arc<Pd>,
 }
 
 impl KeyHandle {
-    /// Makes a window of type 2.
+    /// Allocates a memory window of type 2.
     pub(crate) fn window(pd: &Arc<Pd>) -> io::Result<Self> {
         let context = pd.context.as_ptr();
-        clear_errno();
         // SAFETY: the PD and its context are live, and the result keeps them so.
         unsafe {
             let (alloc, dealloc) =
                 (*context).alloc_mw.zip((*context).dealloc_mw).ok_or_else(unsupported)?;
-            let handle = Handle::own(alloc(pd.as_ptr(), IBV_MW_TYPE_2), dealloc)?;
-            let first_key = (*handle.as_ptr()).rkey;
-            Ok(Self { object: Object::Window(handle), first_key, _pd: pd.clone() })
+            let handle = Handle::create(dealloc, || alloc(pd.as_ptr(), IBV_MW_TYPE_2))?;
+            let initial_mkey = (*handle.as_ptr()).rkey;
+            Ok(Self { object: Object::Window(handle), initial_mkey, _pd: pd.clone() })
         }
     }
 
@@ -40,22 +39,21 @@ impl KeyHandle {
     pub(crate) fn indirect(mlx5: &Mlx5, pd: &Arc<Pd>, max_entries: u16) -> io::Result<Self> {
         let create_flags = MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT;
         let mut attr = mlx5dv_mkey_init_attr { pd: pd.as_ptr(), create_flags, max_entries };
-        clear_errno();
         // SAFETY: the PD is live, and the result keeps it so.
         unsafe {
             let handle =
-                Handle::own((mlx5.mlx5dv_create_mkey)(&mut attr), mlx5.mlx5dv_destroy_mkey)?;
-            let first_key = (*handle.as_ptr()).lkey;
-            Ok(Self { object: Object::Indirect(handle), first_key, _pd: pd.clone() })
+                Handle::create(mlx5.mlx5dv_destroy_mkey, || (mlx5.mlx5dv_create_mkey)(&mut attr))?;
+            let initial_mkey = (*handle.as_ptr()).lkey;
+            Ok(Self { object: Object::Indirect(handle), initial_mkey, _pd: pd.clone() })
         }
     }
 
-    /// Null for an indirect key.
+    /// Returns the memory window, or null for an indirect mkey.
     pub(crate) fn as_window(&self) -> *mut ibv_mw {
         if let Object::Window(handle) = &self.object { handle.as_ptr() } else { ptr::null_mut() }
     }
 
-    /// Destroys the key, and says whether the device has lost its access.
+    /// Destroys the mkey, and returns whether the device has lost its access.
     pub(crate) fn destroy(mut self) -> bool {
         // SAFETY: `self` is consumed.
         unsafe {

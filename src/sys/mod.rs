@@ -3,7 +3,7 @@
 //! Nothing above this module calls C, except the verbs fallback's data path.
 
 #![allow(unsafe_code)]
-// For the C declarations, which `ffi` exports.
+// These are for the C declarations, which `ffi` exports.
 #![allow(missing_docs, missing_debug_implementations, unreachable_pub)]
 
 #[macro_use]
@@ -26,7 +26,6 @@ mod queue;
 #[cfg(feature = "rdmacm")]
 pub(crate) mod rdma_cma;
 pub(crate) mod verbs;
-mod verbs_ex;
 
 #[cfg(feature = "rdmacm")]
 pub(crate) use cm_id::{CmEvent, CmId};

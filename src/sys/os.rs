@@ -12,7 +12,7 @@ fn check(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// Whether a non-blocking read found something.
+/// Returns whether a non-blocking read found data.
 pub(super) fn ready(read: io::Result<()>) -> io::Result<bool> {
     match read {
         Err(error)
@@ -36,41 +36,36 @@ impl Error {
     /// As [`Error::os`], for a call that pins about `bytes` of memory.
     pub(crate) fn pinning(action: impl Display, bytes: usize, error: io::Error) -> Self {
         let error = Self::os(action, error);
-        // A limit of zero gives EPERM.
+        // A limit of zero causes EPERM.
         if !matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EPERM)) {
             return error;
         }
-        let cause = match locked_memory_limit() {
-            Some(limit) => format!(
-                "RLIMIT_MEMLOCK is {limit} bytes for the whole process: raise it with `ulimit -l`, \
-                 or LimitMEMLOCK= in a systemd unit"
-            ),
-            None => {
-                "RLIMIT_MEMLOCK is unlimited, so the host or the device is out of resources".into()
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        // SAFETY: `limit` is writable.
+        unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+        let limit = match limit.rlim_cur {
+            libc::RLIM_INFINITY => {
+                "unlimited, so the host or the device is out of resources".into()
             }
+            limit => format!(
+                "{limit} bytes for the whole process: raise it with `ulimit -l`, or LimitMEMLOCK= \
+                 in a systemd unit"
+            ),
         };
-        let error =
-            error.note(format_args!("it needs {bytes} bytes of locked memory, and {cause}"));
-        error.with_kind(ErrorKind::OutOfMemory)
+        let note =
+            format!("it needs {bytes} bytes of locked memory, and RLIMIT_MEMLOCK is {limit}");
+        error.note(note).with_kind(ErrorKind::OutOfMemory)
     }
 }
 
-/// `RLIMIT_MEMLOCK` in bytes, or `None` if there is no limit.
-fn locked_memory_limit() -> Option<u64> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: `limit` is writable.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
-}
-
-/// One descriptor that is readable when a device's event descriptor is, or after [`Self::wake`].
+/// A descriptor that is readable when a device's event descriptor is, or after [`Self::wake`].
 pub(crate) struct Notifier {
     epoll: OwnedFd,
     eventfd: File,
 }
 
 impl Notifier {
-    /// Also makes `events` non-blocking.
+    /// Watches `events`, and makes that descriptor non-blocking.
     pub(crate) fn new(events: BorrowedFd<'_>) -> io::Result<Self> {
         set_nonblocking(events)?;
         // SAFETY: plain system calls on live descriptors; each new descriptor gets one owner.
@@ -87,13 +82,13 @@ impl Notifier {
     }
 
     pub(crate) fn wake(&self) {
-        // It fails only when the counter is full, and then the descriptor is readable already.
+        // The write fails only when the counter is full, and then the descriptor is readable.
         let _ = (&self.eventfd).write(&1u64.to_ne_bytes());
     }
 
     /// Undoes [`Self::wake`].
     pub(crate) fn clear(&self) {
-        // It fails only when there was nothing to clear.
+        // The read fails only when there is nothing to clear.
         let _ = (&self.eventfd).read(&mut [0; 8]);
     }
 }

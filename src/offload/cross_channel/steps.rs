@@ -2,56 +2,38 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
-
 use mlx5_hwdefs::{Opcode, WaitEnableSeg};
 
-use super::{Engine, Manager};
+use super::Engine;
+use super::manager::{Action, Manager, Step};
 use crate::cq::CqHandle;
 use crate::error::{Operation, PostError};
 use crate::qp::{Request, kind};
 use crate::queue::{Direction, Writer};
 
-pub(super) enum Action {
-    Wait {
-        cq: CqHandle,
-        cqes: u64,
-    },
-    /// Releases the requests before the sequence number `end`.
-    Enable {
-        qpn: u32,
-        direction: Direction,
-        end: u64,
-        /// The device's counter at that sequence number.
-        producer: u16,
-    },
-}
-
-pub(super) struct Step {
-    action: Action,
-    /// Present if the caller wants to hear of its success.
-    id: Option<u64>,
-}
-
-/// A chain that is being built. Its steps run in order, and each starts when the last has ended.
+/// A chain that is being built. Each step starts when the previous step has ended.
+#[derive(Debug)]
 #[must_use = "a chain runs only once it is posted"]
 pub struct Steps<'m> {
     manager: &'m mut Manager,
-    /// Why the first step that could not be added was not.
+    /// The error of the first step that was refused.
     refusal: Option<PostError>,
 }
 
-impl<'m> Steps<'m> {
-    pub(super) fn new(manager: &'m mut Manager) -> Self {
-        manager.staged.clear();
-        Self { manager, refusal: None }
+impl Manager {
+    /// Starts a chain, which runs after the chains that were posted before it.
+    pub fn chain(&mut self) -> Steps<'_> {
+        self.staged.clear();
+        Steps { manager: self, refusal: None }
     }
+}
 
-    /// Waits until `cq` has had `cqes` CQEs since it was made, polled or not, with an error or not.
+impl<'m> Steps<'m> {
+    /// Waits until `cq` has had `cqes` CQEs since its creation. Unpolled and error CQEs count too.
     ///
-    /// Each step, each request of a managed QP and each receive writes one, and so do the sends of
-    /// another QP if all are signalled. [`CqCounters::cqes`](crate::CqCounters::cqes) counts those
-    /// that were polled, and a wait may lie up to 2^23 beyond it.
+    /// Each step, each request of a managed QP and each receive writes one CQE, and so do the sends
+    /// of another QP if all are signalled. [`CqCounters::cqes`](crate::CqCounters::cqes) counts the
+    /// polled CQEs, and a wait may lie up to 2^23 beyond that count.
     pub fn wait(self, cq: impl AsRef<CqHandle>, cqes: u64) -> Self {
         let cq = cq.as_ref();
         let polled = cq.shared.space.consumed();
@@ -62,7 +44,7 @@ impl<'m> Steps<'m> {
         } else if cqes.saturating_sub(polled) > WaitEnableSeg::HORIZON.into() {
             "a wait can lie at most 2^23 CQEs beyond those that were polled: post it later"
         } else {
-            // An index from long ago would look like one that is still to come.
+            // The device would take a very old index for one that is still to come.
             return self.add(Ok(Action::Wait { cq: cq.clone(), cqes: cqes.max(polled) }));
         };
         self.add(Err(PostError::Unsupported(refusal)))
@@ -80,15 +62,13 @@ impl<'m> Steps<'m> {
         self.add(action)
     }
 
-    /// Asks for a completion of the last step, with this id. Without it, success is silent.
-    pub fn signaled(mut self, id: u64) -> Self {
-        match self.manager.staged.last_mut() {
-            Some(step) => step.id = Some(id),
-            None => {
-                let early = PostError::Unsupported("there is no step to signal: add it first");
-                self.refusal.get_or_insert(early);
-            }
-        }
+    /// Asks for a completion of the last step, with `id` as its `wr_id`.
+    pub fn signaled(self, id: u64) -> Self {
+        let Some(step) = self.manager.staged.last_mut() else {
+            return self
+                .add(Err(PostError::Unsupported("there is no step to signal: add it first")));
+        };
+        step.id = Some(id);
         self
     }
 
@@ -123,7 +103,7 @@ impl<'m> Steps<'m> {
         self
     }
 
-    /// Posts every step and starts them, or if any is refused, none.
+    /// Posts and starts all the steps. If any step is refused, none is posted.
     pub fn post(self) -> Result<(), PostError> {
         self.refusal.map_or(Ok(()), Err)?;
         let manager = &mut *self.manager;
@@ -151,36 +131,28 @@ impl<'m> Steps<'m> {
 
 impl Step {
     fn write(&self, writer: Writer<'_>, engine: Engine) -> Result<(), PostError> {
-        let (operation, opcode, segment) = self.action.wqe();
-        // The host releases a NOP for each step, which then completes as the step would.
+        let (operation, opcode, segment) = match self.action {
+            Action::Wait { ref cq, cqes } => {
+                (Operation::Wait, Opcode::WAIT, WaitEnableSeg::wait(cq.number, cqes as u32))
+            }
+            Action::Enable { qpn, direction, producer, .. } => {
+                let segment = WaitEnableSeg::enable(qpn, producer);
+                match direction {
+                    Direction::Send => (Operation::EnableSends, Opcode::SEND_ENABLE, segment),
+                    Direction::Recv => (Operation::EnableReceives, Opcode::RECV_ENABLE, segment),
+                }
+            }
+        };
+        // The host engine posts a NOP for each step, which completes as the step would.
         let opcode = if engine == Engine::Nic { opcode } else { Opcode::NOP };
         let request =
             Request { wqe: writer.start(operation, opcode, Writer::ANY, &[]), kind: kind::Nop };
         let request = self.id.into_iter().fold(request, Request::signaled);
         match engine {
             Engine::Host => request.post(),
-            // SAFETY: it releases only whole requests that were posted, and its manager keeps the
-            // queue that it names as it is until the step is retired or stopped.
-            Engine::Nic => unsafe {
-                request.wqe.post_segments(std::iter::once(segment.to_bytes()))
-            },
-        }
-    }
-}
-
-impl Action {
-    fn wqe(&self) -> (Operation, Opcode, WaitEnableSeg) {
-        match *self {
-            Self::Wait { ref cq, cqes } => {
-                (Operation::Wait, Opcode::WAIT, WaitEnableSeg::wait(cq.number, cqes as u32))
-            }
-            Self::Enable { qpn, direction, producer, .. } => {
-                let (operation, opcode) = match direction {
-                    Direction::Send => (Operation::EnableSends, Opcode::SEND_ENABLE),
-                    Direction::Recv => (Operation::EnableReceives, Opcode::RECV_ENABLE),
-                };
-                (operation, opcode, WaitEnableSeg::enable(qpn, producer))
-            }
+            // SAFETY: the step releases only whole requests that were posted, and the manager
+            // neither resets nor drops the queue that it names until the step is retired or stopped.
+            Engine::Nic => unsafe { request.wqe.post_segments([segment.to_bytes()].into_iter()) },
         }
     }
 }
@@ -188,14 +160,5 @@ impl Action {
 impl Drop for Steps<'_> {
     fn drop(&mut self) {
         self.manager.staged.clear();
-    }
-}
-
-impl fmt::Debug for Steps<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Steps")
-            .field("len", &self.manager.staged.len())
-            .field("refusal", &self.refusal)
-            .finish()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_uint;
 use std::fmt;
-use std::net::IpAddr;
+use std::net::IpAddr::{self, V4, V6};
 
 use crate::error::{Error, Result, at_most};
 use crate::qp::{Ethernet, QueuePair};
@@ -11,13 +11,14 @@ use crate::sys::{self, FlowSpecs};
 
 const VLAN_ID_MASK: u16 = 0xfff;
 
-/// Which frames a rule takes. A frame must match all that is set.
+/// The frames that a rule selects, as `struct ibv_flow_attr`. A frame must match every set field.
 ///
 /// ```
 /// use mlx5_direct::Flow;
 ///
 /// let dns = Flow::matching().destination_ip([192, 0, 2, 1].into()).udp(None, Some(53));
 /// ```
+#[doc(alias = "ibv_flow_attr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Flow {
@@ -34,173 +35,121 @@ struct Fields {
     vlan: Option<u16>,
     source_ip: Option<IpAddr>,
     destination_ip: Option<IpAddr>,
-    /// The kind of specification, and the source and destination ports.
+    /// The type of specification (TCP or UDP), and the source and destination ports.
     ports: Option<(c_uint, Option<u16>, Option<u16>)>,
 }
 
 impl Flow {
-    /// Takes the frames that match from the kernel's network stack: until more is set, all.
+    /// Takes matching frames from the kernel's stack. With no field set, every frame matches.
     pub fn matching() -> Self {
         Self { kind: IBV_FLOW_ATTR_NORMAL, priority: 0, fields: Fields::default() }
     }
 
-    /// Takes the frames that no other rule does. It can match nothing more.
+    /// Takes the frames that no other rule takes (`IBV_FLOW_ATTR_ALL_DEFAULT`). Set no field.
+    #[doc(alias = "IBV_FLOW_ATTR_ALL_DEFAULT")]
     pub fn leftovers() -> Self {
         Self { kind: IBV_FLOW_ATTR_ALL_DEFAULT, ..Self::matching() }
     }
 
-    /// Takes a copy of every frame. It can match nothing more.
+    /// Takes a copy of every frame (`IBV_FLOW_ATTR_SNIFFER`). Set no field.
+    #[doc(alias = "IBV_FLOW_ATTR_SNIFFER")]
     pub fn sniffer() -> Self {
         Self { kind: IBV_FLOW_ATTR_SNIFFER, ..Self::matching() }
     }
 
-    /// Of two rules that match, the one with the lower number wins. Default 0.
+    /// Sets the priority. Of two rules that match, the lower number wins. Default 0.
     pub fn priority(self, priority: u16) -> Self {
         Self { priority, ..self }
     }
 
-    fn with(mut self, change: impl FnOnce(&mut Fields)) -> Self {
-        change(&mut self.fields);
-        self
-    }
-
-    /// The source MAC address.
+    /// Matches the source MAC address.
     pub fn source_mac(self, mac: [u8; 6]) -> Self {
-        self.with(|fields| fields.source_mac = Some(mac))
+        Self { fields: Fields { source_mac: Some(mac), ..self.fields }, ..self }
     }
 
-    /// The destination MAC address.
+    /// Matches the destination MAC address.
     pub fn destination_mac(self, mac: [u8; 6]) -> Self {
-        self.with(|fields| fields.destination_mac = Some(mac))
+        Self { fields: Fields { destination_mac: Some(mac), ..self.fields }, ..self }
     }
 
-    /// The EtherType.
+    /// Matches the EtherType.
     pub fn ether_type(self, ether_type: u16) -> Self {
-        self.with(|fields| fields.ether_type = Some(ether_type))
+        Self { fields: Fields { ether_type: Some(ether_type), ..self.fields }, ..self }
     }
 
-    /// The 12-bit VLAN number.
+    /// Matches the 12-bit VLAN number.
     pub fn vlan(self, id: u16) -> Self {
-        self.with(|fields| fields.vlan = Some(id))
+        Self { fields: Fields { vlan: Some(id), ..self.fields }, ..self }
     }
 
-    /// The source IP address.
+    /// Matches the source IP address.
     pub fn source_ip(self, address: IpAddr) -> Self {
-        self.with(|fields| fields.source_ip = Some(address))
+        Self { fields: Fields { source_ip: Some(address), ..self.fields }, ..self }
     }
 
-    /// The destination IP address.
+    /// Matches the destination IP address.
     pub fn destination_ip(self, address: IpAddr) -> Self {
-        self.with(|fields| fields.destination_ip = Some(address))
+        Self { fields: Fields { destination_ip: Some(address), ..self.fields }, ..self }
     }
 
-    /// TCP, from and to these ports or any.
+    /// Matches TCP with these ports. `None` matches any port.
     pub fn tcp(self, source: Option<u16>, destination: Option<u16>) -> Self {
-        self.with(|fields| fields.ports = Some((IBV_FLOW_SPEC_TCP, source, destination)))
+        let ports = Some((IBV_FLOW_SPEC_TCP, source, destination));
+        Self { fields: Fields { ports, ..self.fields }, ..self }
     }
 
-    /// UDP, from and to these ports or any.
+    /// Matches UDP with these ports. `None` matches any port.
     pub fn udp(self, source: Option<u16>, destination: Option<u16>) -> Self {
-        self.with(|fields| fields.ports = Some((IBV_FLOW_SPEC_UDP, source, destination)))
+        let ports = Some((IBV_FLOW_SPEC_UDP, source, destination));
+        Self { fields: Fields { ports, ..self.fields }, ..self }
     }
 
     fn specs(&self) -> Result<FlowSpecs> {
-        let Fields { source_ip, destination_ip, ports, vlan, .. } = self.fields;
-        let mut specs = FlowSpecs::default();
+        let (fields, mut specs) = (self.fields, FlowSpecs::default());
         if self.kind != IBV_FLOW_ATTR_NORMAL {
-            return match self.fields == Fields::default() {
-                true => Ok(specs),
-                false => {
-                    Err(Error::invalid("only Flow::matching can match fields: start from that"))
-                }
-            };
+            let why = "only Flow::matching can match fields: start from that";
+            return if fields == Fields::default() { Ok(specs) } else { Err(Error::invalid(why)) };
         }
-        at_most("the VLAN number", vlan.unwrap_or(0), VLAN_ID_MASK, "a VLAN tag")?;
-        specs.eth = Some(self.fields.ethernet());
+        at_most("the VLAN number", fields.vlan.unwrap_or(0), VLAN_ID_MASK, "a VLAN tag")?;
+        let ibv_flow_spec_eth { kind, val, mask, .. } = specs.eth.insert(Default::default());
+        *kind = IBV_FLOW_SPEC_ETH;
+        (val.src_mac, mask.src_mac) = masked(fields.source_mac, [!0; 6]);
+        (val.dst_mac, mask.dst_mac) = masked(fields.destination_mac, [!0; 6]);
+        (val.ether_type, mask.ether_type) = masked(fields.ether_type.map(u16::to_be), !0);
+        (val.vlan_tag, mask.vlan_tag) = masked(fields.vlan.map(u16::to_be), VLAN_ID_MASK.to_be());
 
-        let addresses = [source_ip, destination_ip];
-        let v4 = addresses.map(|address| match address {
-            Some(IpAddr::V4(address)) => Some(address.to_bits().to_be()),
-            _ => None,
-        });
-        let v6 = addresses.map(|address| match address {
-            Some(IpAddr::V6(address)) => Some(address.octets()),
-            _ => None,
-        });
-        match (v4 != [None; 2], v6 != [None; 2]) {
-            (true, true) => {
-                return Err(Error::invalid("a rule cannot mix IPv4 and IPv6: make one for each"));
-            }
-            (true, _) => {
-                let filter = |[src_ip, dst_ip]: [u32; 2]| ibv_flow_ipv4_filter { src_ip, dst_ip };
-                let (val, mask) = value_and_mask(v4, u32::MAX, filter);
-                let size = size_of::<ibv_flow_spec_ipv4>() as u16;
-                specs.ipv4 = Some(ibv_flow_spec_ipv4 { kind: IBV_FLOW_SPEC_IPV4, size, val, mask });
-            }
-            (_, true) => {
-                let filter = |[src_ip, dst_ip]: [[u8; 16]; 2]| ibv_flow_ipv6_filter {
-                    src_ip,
-                    dst_ip,
-                    ..Default::default()
-                };
-                let (val, mask) = value_and_mask(v6, [u8::MAX; 16], filter);
-                let size = size_of::<ibv_flow_spec_ipv6>() as u16;
-                specs.ipv6 = Some(ibv_flow_spec_ipv6 { kind: IBV_FLOW_SPEC_IPV6, size, val, mask });
-            }
-            _ => {}
+        let ips = [fields.source_ip, fields.destination_ip];
+        let v4 = ips.map(|ip| if let V4(ip) = ip? { Some(ip.to_bits().to_be()) } else { None });
+        let v6 = ips.map(|ip| if let V6(ip) = ip? { Some(ip.octets()) } else { None });
+        if v4 != [None; 2] && v6 != [None; 2] {
+            return Err(Error::invalid("a rule cannot mix IPv4 and IPv6: make one for each"));
+        } else if v4 != [None; 2] {
+            let ibv_flow_spec_ipv4 { kind, val, mask, .. } = specs.ipv4.insert(Default::default());
+            *kind = IBV_FLOW_SPEC_IPV4;
+            [(val.src_ip, mask.src_ip), (val.dst_ip, mask.dst_ip)] = v4.map(|ip| masked(ip, !0));
+        } else if v6 != [None; 2] {
+            let ibv_flow_spec_ipv6 { kind, val, mask, .. } = specs.ipv6.insert(Default::default());
+            *kind = IBV_FLOW_SPEC_IPV6;
+            (val.src_ip, mask.src_ip) = masked(v6[0], [!0; 16]);
+            (val.dst_ip, mask.dst_ip) = masked(v6[1], [!0; 16]);
         }
-
-        specs.ports = ports.map(|(kind, source, destination)| {
-            let filter =
-                |[src_port, dst_port]: [u16; 2]| ibv_flow_tcp_udp_filter { src_port, dst_port };
-            let ports = [source, destination].map(|port| port.map(u16::to_be));
-            let (val, mask) = value_and_mask(ports, u16::MAX, filter);
-            ibv_flow_spec_tcp_udp {
-                kind,
-                size: size_of::<ibv_flow_spec_tcp_udp>() as u16,
-                val,
-                mask,
-            }
-        });
+        if let Some((protocol, source, destination)) = fields.ports {
+            let spec = specs.ports.insert(Default::default());
+            spec.kind = protocol;
+            (spec.val.src_port, spec.mask.src_port) = masked(source.map(u16::to_be), !0);
+            (spec.val.dst_port, spec.mask.dst_port) = masked(destination.map(u16::to_be), !0);
+        }
         Ok(specs)
     }
 }
 
-impl Fields {
-    fn ethernet(&self) -> ibv_flow_spec_eth {
-        let filter = |[src_mac, dst_mac]: [[u8; 6]; 2]| ibv_flow_eth_filter {
-            src_mac,
-            dst_mac,
-            ..Default::default()
-        };
-        let (mut val, mut mask) =
-            value_and_mask([self.source_mac, self.destination_mac], [u8::MAX; 6], filter);
-        if let Some(ether_type) = self.ether_type {
-            (val.ether_type, mask.ether_type) = (ether_type.to_be(), u16::MAX);
-        }
-        if let Some(id) = self.vlan {
-            (val.vlan_tag, mask.vlan_tag) = (id.to_be(), VLAN_ID_MASK.to_be());
-        }
-        ibv_flow_spec_eth {
-            kind: IBV_FLOW_SPEC_ETH,
-            size: size_of::<ibv_flow_spec_eth>() as u16,
-            val,
-            mask,
-        }
-    }
+/// Returns a filter's value and mask for one field. An unset field has an empty mask.
+fn masked<T: Default>(field: Option<T>, mask: T) -> (T, T) {
+    field.map(|value| (value, mask)).unwrap_or_default()
 }
 
-/// The two filters of a specification that matches a source and a destination, where they are set.
-fn value_and_mask<T: Copy + Default, F>(
-    ends: [Option<T>; 2],
-    ones: T,
-    filter: impl Fn([T; 2]) -> F,
-) -> (F, F) {
-    let mask = ends.map(|end| end.map_or_else(T::default, |_| ones));
-    (filter(ends.map(Option::unwrap_or_default)), filter(mask))
-}
-
-/// Steers frames to a QP until it is dropped. It holds across a reset of the QP.
+/// A steering rule, as `struct ibv_flow`. It survives resets of its QP, and ends when dropped.
+#[doc(alias = "ibv_flow")]
 #[must_use = "the rule ends when it is dropped"]
 pub struct FlowRule {
     flow: Flow,
@@ -214,17 +163,17 @@ impl fmt::Debug for FlowRule {
 }
 
 impl<R> QueuePair<Ethernet, R> {
-    /// Has the frames of `flow` that arrive at its port fill its receives. One that finds no receive
-    /// is lost.
+    /// Steers the frames of `flow` at the QP's port to its receive queue, as `ibv_create_flow`
+    /// does. A frame that finds no receive is lost.
+    #[doc(alias = "ibv_create_flow")]
     pub fn steer(&self, flow: Flow) -> Result<FlowRule> {
         if self.limits().recv_depth == 0 {
             return Err(Error::invalid("the QP has no receive queue: set recv_depth"));
         }
         let (qp, port) = self.placement();
+        let failed = |error| Error::os(format_args!("steer a flow to QP {:#x}", self.qpn()), error);
         let raw =
-            sys::Flow::new(qp, port, flow.kind, flow.priority, flow.specs()?).map_err(|error| {
-                Error::os(format_args!("steer a flow to QP {:#x}", self.qpn()), error)
-            })?;
+            sys::Flow::new(qp, port, flow.kind, flow.priority, flow.specs()?).map_err(failed)?;
         Ok(FlowRule { flow, _raw: raw })
     }
 }

@@ -1,7 +1,7 @@
-//! The requests that change a key.
+//! The UMR requests, which change an mkey.
 //!
-//! They change the key's own record too, which a chain could not take back, so a chain has none.
-//! The send queue fences the request after one.
+//! A UMR also changes the driver's record of the mkey. A failed `Chain` could not undo that, so a
+//! `Chain` takes no UMRs. The send queue fences the request that follows a UMR.
 
 #![allow(unsafe_code)]
 
@@ -11,12 +11,14 @@ use mlx5_hwdefs::{MkeyAccess, MkeyContextSeg, MkeyMask, Opcode, UmrCtrlSeg, UmrF
 
 use super::layout::FROZEN;
 use super::{IndirectKey, Key, Layout, MemoryKey, Window};
+use crate::error::Operation;
+use crate::error::PostError::{self, Invalid, Unsupported};
 use crate::hw::Segment;
-use crate::qp::kind;
+use crate::memory::{Access, Piece, RemoteRegion};
+use crate::qp::{Connected, QueuePair, Rc, Request, kind};
 use crate::queue::{SendQueue, Writer, verbs};
-use crate::{Access, Connected, Operation, Piece, PostError, QueuePair, Rc, RemoteRegion, Request};
 
-/// The mapping, binding or invalidation of a key.
+/// The mapping, binding or invalidation of an mkey.
 pub struct Change<'q> {
     key: &'q mut Key,
     action: Action<'q>,
@@ -24,7 +26,7 @@ pub struct Change<'q> {
 
 #[derive(Clone, Copy, Debug)]
 enum Action<'q> {
-    /// With the most pieces that the key takes.
+    /// The last field is the most pieces that the mkey can map.
     Map(Layout<'q>, Access, usize),
     Bind(Piece<'q>, Access),
     Invalidate,
@@ -43,17 +45,16 @@ impl<'q> Writer<'q> {
             Action::Bind(..) => Operation::Bind,
             Action::Invalidate => Operation::Invalidate,
         };
-        Request {
-            wqe: self.start(operation, Opcode::UMR, Self::ANY, &[]),
-            kind: Change { key, action },
-        }
+        let wqe = self.start(operation, Opcode::UMR, Self::ANY, &[]);
+        Request { wqe, kind: Change { key, action } }
     }
 }
 
 impl<T: Connected, R> QueuePair<T, R> {
-    /// Starts the binding of `window` to `piece`, for this QP's peer alone and under a new key. The
-    /// region must have [`Access::WINDOWS`], and the QP must be built with
-    /// [`windows`](crate::QpBuilder::windows).
+    /// Starts binding `window` to `piece` under a new rkey, as `IBV_WR_BIND_MW` does. Only this
+    /// QP's peer can use the window. The region must have [`Access::WINDOWS`], and the QP must be
+    /// built with [`windows`](crate::QpBuilder::windows).
+    #[doc(alias("IBV_WR_BIND_MW", "ibv_wr_bind_mw"))]
     pub fn bind<'q>(
         &'q mut self,
         window: &'q mut Window,
@@ -63,19 +64,21 @@ impl<T: Connected, R> QueuePair<T, R> {
         self.writer().change(&mut window.key, Action::Bind(piece, access))
     }
 
-    /// Starts the invalidation of a window or an indirect key. Add a [fence](Request::fence) if an
-    /// earlier READ may still be filling it.
+    /// Starts invalidating a memory window or an indirect key, as `IBV_WR_LOCAL_INV` does. Add a
+    /// [fence](Request::fence) if an earlier READ may still be writing through the mkey.
+    #[doc(alias("IBV_WR_LOCAL_INV", "ibv_wr_local_inv"))]
     pub fn invalidate<'q>(&'q mut self, key: &'q mut impl MemoryKey) -> Request<'q, Change<'q>> {
         self.writer().change(key.key().0, Action::Invalidate)
     }
 }
 
 impl<R> QueuePair<Rc, R> {
-    /// Starts the mapping of `key` to `layout`, in place of what it mapped before. `access` is what
-    /// peers may do through it, whatever they may do to its regions. The QP must be built with
-    /// [`indirect_keys`](crate::QpBuilder::indirect_keys).
+    /// Starts replacing the layout of `key`, as `mlx5dv_wr_mkey_configure` does. `access` is what
+    /// peers may do through the key, whatever the access flags of its regions. The QP must be built
+    /// with [`indirect_keys`](crate::QpBuilder::indirect_keys).
     ///
-    /// Let the requests that use the key complete first: one that is resent takes the new mapping.
+    /// Let requests that use the key complete first, because a retry would use the new mapping.
+    #[doc(alias = "mlx5dv_wr_mkey_configure")]
     pub fn map<'q>(
         &'q mut self,
         key: &'q mut IndirectKey,
@@ -85,8 +88,9 @@ impl<R> QueuePair<Rc, R> {
         self.writer().change(&mut key.key, Action::Map(layout, access, key.pieces))
     }
 
-    /// Starts a SEND that also invalidates a window of the peer's, which its completion shows as
-    /// [`invalidated`](crate::Completion::invalidated).
+    /// Starts a SEND that invalidates a memory window of the peer, as `IBV_WR_SEND_WITH_INV` does.
+    /// The peer's completion reports the rkey as [`invalidated`](crate::Completion::invalidated).
+    #[doc(alias("IBV_WR_SEND_WITH_INV", "ibv_wr_send_inv"))]
     #[inline(always)]
     pub fn send_invalidating(&mut self, window: RemoteRegion) -> Request<'_, kind::Plain> {
         let mut wqe = self.writer().start(Operation::Send, Opcode::SEND_INVAL, Writer::ANY, &[]);
@@ -95,26 +99,18 @@ impl<R> QueuePair<Rc, R> {
     }
 }
 
-/// The parts of a UMR before its translation list, and what it makes of the key.
-struct Plan {
-    flags: UmrFlags,
-    mask: MkeyMask,
-    context: MkeyContextSeg,
-    token: RemoteRegion,
-}
-
 impl<'q> Request<'q, Change<'q>> {
-    /// Posts it. Unlike other requests it allocates, to remember the regions.
+    /// Posts the UMR. Unlike other requests, a UMR allocates, to keep its regions registered.
     pub fn post(self) -> Result<(), PostError> {
         let Self { mut wqe, kind: Change { key, action } } = self;
         let seq = wqe.seq();
         let layout = action.layout();
         wqe.check_domain(key.domain)?;
         layout.pieces().try_for_each(|piece| wqe.check_domain(piece.domain))?;
-        key.mappings.check_turn(wqe.sq.queue())?;
-        let Plan { flags, mask, context, token } = action.plan(key, wqe.sq)?;
+        key.mappings.check_queue(wqe.sq.queue())?;
+        let (context, remote) = action.mkey_context(key, wqe.sq)?;
 
-        let entries = layout.translation().count();
+        let ((flags, mask), entries) = (action.control(key), layout.translation().count());
         let ctrl: [Segment; 3] = zerocopy::transmute!(UmrCtrlSeg::new(flags, entries, mask));
         let context: [Segment; 4] = zerocopy::transmute!(context);
         let objects = match action {
@@ -125,15 +121,15 @@ impl<'q> Request<'q, Change<'q>> {
         };
         let padded = layout.translation().chain(objects).chain(iter::repeat(Segment::default()));
         let list = padded.take(UmrCtrlSeg::list_ds(entries));
-        wqe.set_immediate(key.token.rkey());
+        wqe.set_immediate(key.remote.rkey());
         key.mappings.note_borrow();
-        // SAFETY: the key is kept until the request has been retired, and the regions for as long
-        // as the device may have this mapping. It gives no right to write what is frozen.
+        // SAFETY: the mkey is kept until the request has been retired, and the regions for as long
+        // as the device may have this mapping. No frozen region becomes writable.
         unsafe { wqe.reborrow().post_umr(ctrl.into_iter().chain(context).chain(list)) }?;
 
         let regions = layout.pieces().map(|piece| piece.registration.clone());
         key.mappings.push(wqe.sq.queue(), seq, regions.collect());
-        (key.token, key.is_writable) = (token, is_writable(&layout));
+        (key.remote, key.is_writable) = (remote, is_writable(&layout));
         key.was_aliased |= layout.start().is_some();
         Ok(())
     }
@@ -143,73 +139,73 @@ impl<'q> Action<'q> {
     fn layout(self) -> Layout<'q> {
         match self {
             Self::Map(layout, ..) => layout,
-            Self::Bind(piece, _) => Layout::window(piece),
+            Self::Bind(piece, _) => Layout::alias(piece, 0),
             Self::Invalidate => Layout::list(&[]),
         }
     }
 
-    fn plan(self, key: &Key, queue: &SendQueue) -> Result<Plan, PostError> {
-        let (built_for, layout, rkey) = (queue.limits.offloads, self.layout(), key.token.rkey());
-        let (start, identity) = (layout.start().unwrap_or(0), MkeyMask::FREE | MkeyMask::KEY);
-        let refuse = |why| Err(PostError::Unsupported(why));
+    /// Returns the flags of the UMR control segment, and the fields of the mkey that it changes.
+    fn control(self, key: &Key) -> (UmrFlags, MkeyMask) {
+        let (mut flags, mut mask) = (UmrFlags::INLINE, MkeyMask::FREE | MkeyMask::KEY);
         match self {
-            Self::Map(..) if built_for.pieces == 0 => {
-                refuse("the QP maps no keys: build it with indirect_keys()")
+            Self::Map(layout, ..) => {
+                mask |= MkeyMask::LEN | MkeyMask::ACCESS;
+                mask.set(MkeyMask::START_ADDR, layout.start().is_some() || key.was_aliased);
             }
-            Self::Map(_, access, most) => {
-                let (count, max) = (layout.pieces().count(), most.min(built_for.pieces));
+            Self::Bind(..) => {
+                flags |= UmrFlags::TRANSLATION_OFFSET | UmrFlags::CHECK_FREE;
+                mask |= MkeyMask::QPN | MkeyMask::LEN | MkeyMask::START_ADDR | MkeyMask::ACCESS;
+            }
+            Self::Invalidate => {
+                flags |= UmrFlags::TRANSLATION_OFFSET | UmrFlags::CHECK_QPN;
+                mask |= MkeyMask::QPN;
+            }
+        }
+        (flags, mask)
+    }
+
+    /// Checks the request. Returns the mkey's new context, and the range that peers then reach.
+    fn mkey_context(
+        self,
+        key: &Key,
+        sq: &SendQueue,
+    ) -> Result<(MkeyContextSeg, RemoteRegion), PostError> {
+        let (built_for, layout, rkey) = (sq.limits.offloads, self.layout(), key.remote.rkey());
+        let (access, qpn, rkey) = match self {
+            Self::Map(..) if built_for.pieces == 0 => {
+                return Err(Unsupported("the QP maps no keys: build it with indirect_keys()"));
+            }
+            Self::Map(_, access, max_pieces) => {
+                let (count, max) = (layout.pieces().count(), max_pieces.min(built_for.pieces));
                 if count > max {
                     return Err(PostError::TooManyPieces { count, max });
                 }
-                let (len, mut rights) = (layout.check()?, rights(&layout, access)?);
-                rights.set(MkeyAccess::LOCAL_WRITE, is_writable(&layout));
-                let mut mask = identity | MkeyMask::LEN | MkeyMask::ACCESS;
-                mask.set(MkeyMask::START_ADDR, layout.start().is_some() || key.was_aliased);
-                let context =
-                    MkeyContextSeg::new(rights, MkeyContextSeg::ANY_QP, rkey as u8, start, len);
-                Ok(Plan {
-                    flags: UmrFlags::INLINE,
-                    mask,
-                    context,
-                    token: RemoteRegion::new(start, len, rkey),
-                })
+                (access, MkeyContextSeg::ANY_QP, rkey)
             }
             Self::Bind(..) if !built_for.windows => {
-                refuse("the QP binds no windows: build it with windows()")
+                return Err(Unsupported("the QP binds no windows: build it with windows()"));
             }
-            Self::Bind(piece, _) if !piece.registration.takes_windows() => Err(PostError::Invalid(
-                "the region takes no windows: register it with Access::WINDOWS",
-            )),
+            Self::Bind(piece, _) if !piece.registration.takes_windows() => {
+                let why = "the region takes no windows: register it with Access::WINDOWS";
+                return Err(Invalid(why));
+            }
+            // The low byte changes, so that the rkey of the last binding no longer works.
             Self::Bind(_, access) => {
-                // A new low byte, so that the token of the last binding opens nothing.
-                let (len, tag) = (layout.check()?, (rkey as u8).wrapping_add(1));
-                Ok(Plan {
-                    flags: UmrFlags::INLINE | UmrFlags::TRANSLATION_OFFSET | UmrFlags::CHECK_FREE,
-                    mask: identity
-                        | MkeyMask::QPN
-                        | MkeyMask::LEN
-                        | MkeyMask::START_ADDR
-                        | MkeyMask::ACCESS,
-                    context: MkeyContextSeg::new(
-                        rights(&layout, access)?,
-                        queue.queue().qpn,
-                        tag,
-                        start,
-                        len,
-                    ),
-                    token: RemoteRegion::new(start, len, rkey & !0xff | u32::from(tag)),
-                })
+                (access, sq.queue().qpn, (rkey & !0xff) | (rkey.wrapping_add(1) & 0xff))
             }
             Self::Invalidate if !built_for.has_umr() => {
-                refuse("the QP changes no keys: build it with windows() or indirect_keys()")
+                let why = "the QP changes no keys: build it with windows() or indirect_keys()";
+                return Err(Unsupported(why));
             }
-            Self::Invalidate => Ok(Plan {
-                flags: UmrFlags::INLINE | UmrFlags::TRANSLATION_OFFSET | UmrFlags::CHECK_QPN,
-                mask: identity | MkeyMask::QPN,
-                context: MkeyContextSeg::INVALID,
-                token: RemoteRegion::new(0, 0, rkey),
-            }),
-        }
+            Self::Invalidate => {
+                return Ok((MkeyContextSeg::INVALID, RemoteRegion::new(0, 0, rkey)));
+            }
+        };
+        let (start, len) = (layout.start().unwrap_or(0), layout.check()?);
+        let mut flags = remote_access(&layout, access)?;
+        flags.set(MkeyAccess::LOCAL_WRITE, matches!(self, Self::Map(..)) && is_writable(&layout));
+        let context = MkeyContextSeg::new(flags, qpn, rkey as u8, start, len);
+        Ok((context, RemoteRegion::new(start, len, rkey)))
     }
 }
 
@@ -217,18 +213,18 @@ fn is_writable(layout: &Layout<'_>) -> bool {
     layout.pieces().all(|piece| piece.registration.is_writable)
 }
 
-/// What `access` lets peers do to `layout`.
-fn rights(layout: &Layout<'_>, access: Access) -> Result<MkeyAccess, PostError> {
+/// Converts `access` to the flags of an mkey, and refuses what `layout` cannot allow.
+fn remote_access(layout: &Layout<'_>, access: Access) -> Result<MkeyAccess, PostError> {
     let writes = Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
     if !(writes | Access::REMOTE_READ).contains(access) {
-        return Err(PostError::Invalid("a key can grant only remote reads, writes and atomics"));
+        return Err(Invalid("a key can grant only remote reads, writes and atomics"));
     }
     if access.intersects(writes) && !is_writable(layout) {
         return Err(FROZEN);
     }
-    let mut rights = MkeyAccess::empty();
-    rights.set(MkeyAccess::REMOTE_READ, access.contains(Access::REMOTE_READ));
-    rights.set(MkeyAccess::REMOTE_WRITE, access.contains(Access::REMOTE_WRITE));
-    rights.set(MkeyAccess::ATOMIC, access.contains(Access::REMOTE_ATOMIC));
-    Ok(rights)
+    let mut flags = MkeyAccess::empty();
+    flags.set(MkeyAccess::REMOTE_READ, access.contains(Access::REMOTE_READ));
+    flags.set(MkeyAccess::REMOTE_WRITE, access.contains(Access::REMOTE_WRITE));
+    flags.set(MkeyAccess::ATOMIC, access.contains(Access::REMOTE_ATOMIC));
+    Ok(flags)
 }
