@@ -52,7 +52,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `tokio` | `AsyncChannel`, to await completions |
-//! | `serde` | `Serialize` and `Deserialize` for addresses and region tokens |
+//! | `serde` | `Serialize` and `Deserialize` for addresses and remote regions |
 //! | `rdmacm` | the `rdmacm` module, to connect and listen by IP address |
 //!
 //! # Layers

@@ -16,5 +16,5 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         let expanded = cqe.expand(cqe.run_len().unwrap_or(0), mini);
         assert_eq!((expanded.run_len(), expanded.byte_cnt), (None, mini.byte_cnt));
     }
-    mlx5_direct::tests::run_then_garble(script, cqes);
+    mlx5_direct::tests::run_then_corrupt(script, cqes);
 });

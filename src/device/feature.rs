@@ -113,7 +113,7 @@ pub(crate) struct Probed {
 }
 
 /// Caches the result of `probe`. A probe that cannot run returns `None`, and is retried next time.
-pub(crate) fn remember<T: Copy>(
+pub(crate) fn cache_probe<T: Copy>(
     cell: &OnceLock<T>,
     probe: impl FnOnce() -> Option<T>,
 ) -> Option<T> {

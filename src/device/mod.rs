@@ -22,7 +22,7 @@ pub use backend::Backend;
 use event::Events;
 pub use event::{Event, QueueId};
 use feature::Probed;
-pub(crate) use feature::{AtomicReplies, MaskedReplies, remember};
+pub(crate) use feature::{AtomicReplies, MaskedReplies, cache_probe};
 pub use feature::{Feature, TagLimits};
 pub use port::{GidEntry, GidKind, LinkLayer, Mtu, Port, PortState};
 pub(crate) use route::Egress;

@@ -16,7 +16,7 @@ impl<R> QueuePair<Rc, R> {
     }
 
     /// The parameters that the QP asks of a peer, and offers.
-    pub(crate) fn terms(&self) -> rdma_conn_param {
+    pub(crate) fn conn_param(&self) -> rdma_conn_param {
         let local = self.core.control.local_attr();
         rdma_conn_param {
             responder_resources: local.max_dest_rd_atomic,
@@ -64,7 +64,7 @@ impl<R> QueuePair<Rc, R> {
         Ok(rdma_conn_param {
             responder_resources: attr.max_dest_rd_atomic,
             initiator_depth: attr.max_rd_atomic,
-            ..self.terms()
+            ..self.conn_param()
         })
     }
 }

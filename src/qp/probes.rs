@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{QueuePair, Rc, Request, kind};
-use crate::device::{AtomicReplies, Device, Feature, LinkLayer, MaskedReplies, remember};
+use crate::device::{AtomicReplies, Device, Feature, LinkLayer, MaskedReplies, cache_probe};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Memory, RemoteRegion};
 use crate::sys::verbs::*;
-use crate::sys::{Cq, CqKind, KeyHandle, Qp, QpSpec};
+use crate::sys::{Cq, CqKind, Mkey, Qp, QpSpec};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -23,11 +23,8 @@ impl Device {
         let refuse = |why| Err(feature.refusal(self, why));
         match feature {
             Feature::IndirectKeys => {
-                let key = KeyHandle::indirect(
-                    self.direct_for(feature)?,
-                    self.protection_domain()?.raw(),
-                    2,
-                );
+                let key =
+                    Mkey::indirect(self.direct_for(feature)?, self.protection_domain()?.raw(), 2);
                 key.map(drop).map_err(|error| feature.mkey_error(self, error))
             }
             Feature::MaskedAtomics => match self
@@ -50,7 +47,7 @@ impl Device {
             return AtomicReplies::HostOrder;
         }
         let trial = || try_atomic(self, 8, |qp, word| qp.fetch_add(word, 1));
-        self.mlx5().and_then(|_| remember(&self.probed().atomics, trial)).unwrap_or_default()
+        self.mlx5().and_then(|_| cache_probe(&self.probed().atomics, trial)).unwrap_or_default()
     }
 
     /// Only for the direct path. Returns `None` if the probe could not be run.
@@ -61,7 +58,7 @@ impl Device {
                 wide: try_atomic(self, 8, |qp, word| qp.masked_fetch_add(word, 1u64, 0))?,
             })
         };
-        remember(&self.probed().masked_atomics, trial)
+        cache_probe(&self.probed().masked_atomics, trial)
     }
 }
 

@@ -276,11 +276,6 @@ impl SendQueue {
         }))
     }
 
-    #[cfg(any(test, fuzzing))]
-    pub(crate) fn signal_each(&mut self) {
-        self.set_signal_interval(1);
-    }
-
     /// From now on, one request in `interval` is signalled whether asked or not.
     pub(crate) fn set_signal_interval(&mut self, interval: u32) {
         self.signal_interval = interval.into();

@@ -73,7 +73,7 @@ impl Connector {
         let tos = Some(qp.traffic_class()).filter(|&class| class != 0);
         end.id.resolve_route(tos, timeout).map_err(failed)?;
         endpoint::expect(&mut end.id, &[RDMA_CM_EVENT_ROUTE_RESOLVED], deadline, &action)?;
-        end.id.connect(qp.terms(), private_data).map_err(failed)?;
+        end.id.connect(qp.conn_param(), private_data).map_err(failed)?;
         let reply =
             endpoint::expect(&mut end.id, &[RDMA_CM_EVENT_CONNECT_RESPONSE], deadline, &action)?;
 

@@ -14,14 +14,14 @@ enum Object {
     Indirect(Handle<mlx5dv_mkey>),
 }
 
-pub(crate) struct KeyHandle {
+pub(crate) struct Mkey {
     object: Object,
     /// The mkey at creation. Each bind changes the low byte of a memory window's rkey.
     pub(crate) initial_mkey: u32,
     _pd: Arc<Pd>,
 }
 
-impl KeyHandle {
+impl Mkey {
     /// Allocates a memory window of type 2.
     pub(crate) fn window(pd: &Arc<Pd>) -> io::Result<Self> {
         let context = pd.context.as_ptr();

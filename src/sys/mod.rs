@@ -33,6 +33,6 @@ pub(crate) use context::{Channel, Context, DeviceList, RawEvent};
 pub(crate) use cq::{Cq, CqKind, Timestamps};
 pub(crate) use domain::{Ah, Mr, Pd, ThreadDomain};
 pub(crate) use flow::{Flow, FlowSpecs};
-pub(crate) use key::KeyHandle;
+pub(crate) use key::Mkey;
 pub use library::{Mlx5, Verbs};
 pub(crate) use queue::{Qp, QpSpec, Srq};

@@ -57,16 +57,6 @@ impl Srq {
         Ok(Self { handle, _cq: Some(cq), pd })
     }
 
-    /// Destroys the SRQ, and returns whether that succeeded. If not, its PD and CQ are leaked.
-    pub(crate) fn destroy(mut self) -> bool {
-        // SAFETY: `self` is consumed.
-        let is_gone = unsafe { self.handle.destroy() };
-        if !is_gone {
-            std::mem::forget(self);
-        }
-        is_gone
-    }
-
     /// Returns `None` if the SRQ belongs to another context.
     ///
     /// # Safety

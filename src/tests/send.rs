@@ -243,7 +243,7 @@ impl Sender {
     }
 
     pub(super) fn signal_each(&mut self) {
-        self.driver.signal_each();
+        self.driver.set_signal_interval(1);
         self.sq.interval = 1;
     }
 

@@ -9,11 +9,11 @@ use std::sync::{Arc, Weak};
 use crate::error::PostError;
 use crate::memory::Registration;
 use crate::queue::WorkQueue;
-use crate::sys::KeyHandle;
+use crate::sys::Mkey;
 
 pub(super) struct Mappings {
     /// `None` only during the drop.
-    handle: Option<KeyHandle>,
+    handle: Option<Mkey>,
     /// The posted mappings, oldest first. The device has one of these, or no mapping.
     posted: Vec<Mapping>,
 }
@@ -36,11 +36,11 @@ impl Mapping {
 }
 
 impl Mappings {
-    pub(super) fn new(handle: KeyHandle) -> Self {
+    pub(super) fn new(handle: Mkey) -> Self {
         Self { handle: Some(handle), posted: Vec::new() }
     }
 
-    pub(super) fn handle(&self) -> &KeyHandle {
+    pub(super) fn handle(&self) -> &Mkey {
         self.handle.as_ref().expect("only `drop` takes the handle")
     }
 

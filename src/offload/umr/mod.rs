@@ -15,7 +15,7 @@ use crate::device::Feature;
 use crate::error::{PostError, Result, at_most};
 use crate::memory::{Deferred, DomainId, ProtectionDomain, RemoteRegion, Sink, Slice};
 use crate::qp::MAX_PIECES;
-use crate::sys::KeyHandle;
+use crate::sys::Mkey;
 
 mod sealed {
     #[allow(missing_debug_implementations)]
@@ -41,7 +41,7 @@ struct Key {
 }
 
 impl Key {
-    fn new(pd: &ProtectionDomain, feature: Feature, handle: io::Result<KeyHandle>) -> Result<Self> {
+    fn new(pd: &ProtectionDomain, feature: Feature, handle: io::Result<Mkey>) -> Result<Self> {
         let handle = handle.map_err(|error| feature.mkey_error(pd.device(), error))?;
         Ok(Self {
             remote: RemoteRegion::new(0, 0, handle.initial_mkey),
@@ -91,7 +91,7 @@ impl ProtectionDomain {
         let pieces = at_most("the number of pieces", pieces.max(1), MAX_PIECES, "a WQE")?;
         self.reclaim();
         // An interleaved layout takes one more entry, for its header.
-        let handle = KeyHandle::indirect(mlx5, self.raw(), pieces as u16 + 1);
+        let handle = Mkey::indirect(mlx5, self.raw(), pieces as u16 + 1);
         Ok(IndirectKey { key: Key::new(self, Feature::IndirectKeys, handle)?, pieces })
     }
 
@@ -100,7 +100,7 @@ impl ProtectionDomain {
     pub fn window(&self) -> Result<Window> {
         self.device().offers(Feature::Windows)?;
         self.reclaim();
-        Ok(Window { key: Key::new(self, Feature::Windows, KeyHandle::window(self.raw()))? })
+        Ok(Window { key: Key::new(self, Feature::Windows, Mkey::window(self.raw()))? })
     }
 }
 

@@ -7,11 +7,11 @@ use mlx5_hwdefs::{ChecksumFlags, CtrlSeg, EthSeg, KlmSeg, MkeyAccess, MkeyContex
 use super::WqeReader;
 use crate::hw::Segment;
 use crate::memory::Registration;
-use crate::sys::KeyHandle;
+use crate::sys::Mkey;
 use crate::sys::verbs::*;
 
 /// The objects that verbs needs for a bind, to go in the padding after the WQE's one KLM.
-pub(crate) fn bind_objects(window: &KeyHandle, region: &Registration) -> Segment {
+pub(crate) fn bind_objects(window: &Mkey, region: &Registration) -> Segment {
     zerocopy::transmute!([
         window.as_window().expose_provenance(),
         region.as_raw().expose_provenance()
