@@ -1,69 +1,59 @@
-//! The program that the assembly tests trace: the benchmark's own cases, on `plain-verbs.c`.
+//! The program that the assembly tests trace: the benchmark's loop cases, on `plain-verbs.c`.
 //!
 //! It calls [`mark`] before and after each post and each poll, and describes each on standard error.
 
-#![allow(dead_code, unsafe_code)]
+#![allow(unsafe_code)]
 
-#[path = "../../benches/cost/cases.rs"]
-mod cases;
-#[path = "../../benches/cost/check.rs"]
-mod check;
-#[path = "../../benches/cost/driver.rs"]
-mod driver;
-#[path = "../../benches/cost/nic.rs"]
-mod nic;
-#[path = "../../benches/cost/ours.rs"]
-mod ours;
-#[path = "../../benches/cost/path.rs"]
-mod path;
-mod pinned;
-#[path = "../../benches/cost/rings.rs"]
-mod rings;
-#[path = "../../benches/cost/site.rs"]
-mod site;
-
-use std::ffi::c_void;
 use std::hint::black_box;
 use std::time::Duration;
 
-use cases::{CASES, Case, Data, Measures};
-use check::Check;
-use driver::Driver;
-use mlx5_direct::{Backend, Device, ProtectionDomain};
+use anyhow::{Context, Result};
+use mlx5_bench_loops::cases::{self, Case, Data, Measures};
+use mlx5_bench_loops::direct::Mem;
+use mlx5_bench_loops::driver;
+use mlx5_bench_loops::meter::{Meter, Rig};
+use mlx5_bench_loops::peer::Peer;
+use mlx5_bench_loops::rig::{LoopRig, Path};
+use mlx5_bench_loops::rings::Rings;
+use mlx5_direct::{Backend, Device, ProtectionDomain, QueuePair, Rc, ThreadRegister};
 use mlx5_hwdefs::{CQE_BYTES, Transport, WQEBB_BYTES};
-use nic::Nic;
-use path::Path;
-use pinned::Pinned;
-use rings::{Export, Rings};
-use site::{Kit, Peer};
 
 /// Shorter than the benchmark's, since each instruction takes a kilobyte of trace.
 const ROUND: usize = 16;
-const BATCH: usize = 16;
-const PATIENCE: Duration = Duration::ZERO;
-
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 #[inline(never)]
 fn mark() {
     black_box(line!());
 }
 
-fn marked<T>(work: impl FnOnce() -> T) -> T {
+fn marked(step: &mut dyn FnMut()) -> Duration {
     mark();
-    let result = work();
+    step();
     mark();
-    result
+    Duration::ZERO
 }
 
-fn export(qp: *mut c_void) -> Result<Rings> {
-    // SAFETY: the driver has loaded the library, whose function has this type. The QP is live.
-    unsafe {
-        let library = libc::dlopen(c"libmlx5.so.1".as_ptr(), libc::RTLD_NOW);
-        let export: Option<Export> =
-            std::mem::transmute(libc::dlsym(library, c"export_rings".as_ptr()));
-        Rings::export(export.ok_or("the probe runs only on plain-verbs.c")?, qp)
+#[inline(never)]
+fn post_pinned(qp: &mut QueuePair<Rc, ThreadRegister>, case: &Case, mem: &Mem, id: u64) {
+    for (i, payload) in (0..ROUND).zip(mem.payload.chunks_exact(case.bytes)) {
+        let write = qp.write(mem.remote.at((case.bytes * i) as u64));
+        write.signaled(id + i as u64).inline(payload).expect("the queue has room");
+        if (i + 1) % case.batch == 0 {
+            qp.ring();
+        }
     }
+}
+
+/// A case of inline writes, on a QP that stays on its thread.
+fn pinned(pd: &ProtectionDomain, &case: &Case, peer: &mut Peer) -> Result<Path> {
+    let mut cq = pd.device().completion_queue(case.depth)?;
+    let mut qp = driver::sized(pd.rc(&cq), &case).build()?.pin_to_thread();
+    qp.connect(&peer.accept(qp.qpn())?)?;
+    Ok(Path {
+        qps: vec![qp.as_raw()],
+        post: Box::new(move |mem, id| post_pinned(&mut qp, &case, mem, id)),
+        poll: Box::new(move |mem| case.poll.1(&mut cq, &mut mem.pool)),
+    })
 }
 
 fn describe(rings: &Rings) {
@@ -81,54 +71,40 @@ fn describe(rings: &Rings) {
     }
 }
 
-fn run<P: Path>(
-    case: &Case,
-    make: fn(&ProtectionDomain, &Case, &mut Peer) -> Result<P>,
-) -> Result<()> {
+fn run(case: Case, path: fn(&ProtectionDomain, &Case, &mut Peer) -> Result<Path>) -> Result<()> {
     let pd = Device::options().backend(Backend::Direct).open()?.protection_domain()?;
-    let mut peer = Peer::new(case)?;
-    let mut kit = Kit::new(&pd, case, &peer)?;
-    let mut driver = make(&pd, case, &mut peer)?;
-    let rings = driver.qps().iter().map(|&qp| export(qp)).collect::<Result<Vec<_>>>()?;
+    let traced = Case { measures: Measures::Both, qps: case.qps.min(2), ..case };
+    // SAFETY: the driver keeps the library loaded, whose function is an `Export`. The path's QPs
+    // are the only ones of a new context.
+    let mut rig = unsafe {
+        let export = *libloading::Library::new("libmlx5.so.1")?.get(b"export_rings")?;
+        LoopRig::new(&pd, &traced, export, true, |_, peer| path(&pd, &traced, peer))?
+    };
     eprintln!("case {}", case.name);
-    rings.iter().for_each(describe);
-    let mut nic = Nic::new(true, rings);
+    rig.nic.sqs.iter().for_each(|(rings, _)| describe(rings));
 
-    let doorbells = if case.data == Data::Received { 0 } else { case.messages() / case.batch };
-    let is_lone = case.batch == 1 && case.qps == 1 && case.transport() != Transport::Ethernet;
+    let Case { messages, batch, .. } = case;
+    let doorbells = if case.data == Data::Received { 0 } else { messages / batch };
+    let is_lone = batch == 1 && case.qps == 1 && case.transport() != Transport::Ethernet;
     let copies = if is_lone { doorbells } else { 0 };
-    for id in [0, ROUND as u64] {
-        let heat = |other_half| match id {
-            0 => "cold",
-            _ if case.measures == other_half => "warm",
-            _ => "hot",
-        };
-        eprintln!("run post {} {} {doorbells} {copies}", heat(Measures::Poll), case.messages());
-        marked(|| driver.post(&mut kit, id));
-        let mut check = Check::new(case, &kit, peer.address(), id);
-        nic.complete(case, Some(&mut check))?;
-        check.finish()?;
-        eprintln!("run poll {} {} 0 0", heat(Measures::Post), case.messages());
-        if marked(|| driver.poll(&mut kit)) != case.sum(id) {
-            return Err("the wrong completions came back".into());
-        }
+    let heat = |other_half| if case.measures == other_half { "warm" } else { "hot" };
+    for (post, poll) in [("cold", "cold"), (heat(Measures::Poll), heat(Measures::Post))] {
+        eprintln!(
+            "run post {post} {messages} {doorbells} {copies}\nrun poll {poll} {messages} 0 0"
+        );
+        let mut meter = Meter { instrument: Some(marked), is_checking: true, ..Meter::default() };
+        rig.round(&mut meter).context(case.name)?;
     }
     Ok(())
 }
 
 fn main() -> Result<()> {
-    let named = |name| CASES.iter().find(|case| case.name == name).ok_or("a case is missing");
-    // Its WQEs take three blocks, so one straddles the end of so small a ring.
-    let wrapping = Case { name: "wrapping", depth: ROUND, ..*named("inline128")? };
-    for case in CASES.iter().filter(|case| case.qps < 1000).chain([&wrapping]) {
-        run(&Case { qps: case.qps.min(2), ..*case }, Driver::new)
-            .map_err(|error| format!("{}: {error}", case.name))?;
-    }
-    for (name, like) in
-        [("pinned", "post_ring"), ("pinned_long", "inline128"), ("pinned_batch", "post_batch16")]
-    {
-        run(&Case { name, ..*named(like)? }, Pinned::new)
-            .map_err(|error| format!("{name}: {error}"))?;
-    }
-    Ok(())
+    let cases = cases::all::<ROUND>();
+    let copy = |name, of| Case { name, ..*cases.iter().find(|case| case.name == of).expect(of) };
+    cases.iter().filter(|case| case.qps < 1000).try_for_each(|&case| run(case, driver::path))?;
+    // Its WQEs take three WQEBBs, so one straddles the end of so small a ring.
+    run(Case { depth: ROUND, ..copy("wrapping", "inline128") }, driver::path)?;
+    run(copy("pinned", "post_ring"), pinned)?;
+    run(copy("pinned_long", "inline128"), pinned)?;
+    run(copy("pinned_batch", "post_batch16"), pinned)
 }

@@ -106,7 +106,7 @@ release_tests! {
             let callee = PROGRAM.instructions.get(address).and_then(|text| PROGRAM.callee(text));
             callee.is_some_and(|callee| is_panic(&callee.name))
         });
-        let is_own = |place: &String| place.contains("benches/cost/") || place.contains("assembly/src/");
+        let is_own = |place: &String| place.contains("benches/loops/") || place.contains("assembly/src/");
         let (cases_own, drivers): (Vec<_>, Vec<_>) = panics.map(place).partition(is_own);
         assert!(!cases_own.is_empty(), "not even the cases' own `expect`s were found");
         assert!(drivers.is_empty(), "the driver may panic{}", drivers.join("\nand"));

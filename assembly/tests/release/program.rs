@@ -33,9 +33,8 @@ impl Arch {
 }
 
 pub(crate) fn output(command: &mut Command) -> String {
-    let cure =
-        "`make test-assembly` and `make test-assembly-aarch64` install what these tests need";
-    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}: {cure}"));
+    let fix = "`make test-assembly` and `make test-assembly-aarch64` install what these tests need";
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}: {fix}"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
@@ -52,7 +51,7 @@ pub(crate) struct Function {
 impl Function {
     /// Whether it is the benchmark's side of a case, with the driver's hot path inlined.
     pub(crate) fn is_case(&self) -> bool {
-        self.name.starts_with("probe::ours::") || self.name == "probe::pinned::post"
+        self.name.starts_with("mlx5_bench_loops::direct::") || self.name == "probe::post_pinned"
     }
 }
 

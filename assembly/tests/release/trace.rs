@@ -240,6 +240,10 @@ pub(crate) fn trace(program: &Program) -> Vec<Run> {
 
     let effects = follow(program, BufReader::new(qemu.stdout.take().unwrap()));
     let (status, description) = (qemu.wait().unwrap(), fs::read_to_string(description).unwrap());
-    assert!(status.success(), "the probe failed: {status}: {:?}", description.lines().last());
+    assert!(
+        status.success(),
+        "the probe failed: {status}: {:?}",
+        description.rsplit("\nrun ").next()
+    );
     describe(arch, &description, effects)
 }

@@ -1,9 +1,9 @@
 /*
- * The twin of engine/rust.rs, whose trait `Engine` says what each method does. A path includes it
- * after defining ENGINE, the type `cqe`, and:
+ * The twin of src/engine/rust.rs. `Step` in src/engine/mod.rs describes the methods. A path
+ * includes this file after defining PATH, the type `cqe`, and:
  *   stage, ring                    to post the nth send of a batch, and to end the batch;
  *   post_receives                  to post up to BATCH buffers;
- *   poll_each                      to pass CQEs to a handler, and give their number or -1;
+ *   poll_each                      to pass CQEs to a handler, and return their number or -1;
  *   wr_id, byte_len, is_receive    to read a CQE.
  */
 #define METHOD static __attribute__((noinline)) int
@@ -43,7 +43,7 @@ INLINE int on_send(struct rig *r, cqe *c)
 	return 0;
 }
 
-/* Frees the buffer, and gives the message's length. */
+/* Frees the buffer, and returns the message's length. */
 INLINE uint32_t take(struct engine *e, cqe *c)
 {
 	uint32_t len = byte_len(c) - e->grh_bytes;
@@ -94,12 +94,12 @@ static void engine_start(struct rig *r)
 
 static uint64_t engine_sum(struct rig *r) { return r->engine.sum; }
 
-/* `Methods` in engine/c.rs. */
+/* `Methods` in src/engine/c.rs. */
 const struct methods {
 	void (*start)(struct rig *);
 	uint64_t (*sum)(struct rig *);
 	int (*send)(struct rig *, struct header), (*flush)(struct rig *);
 	int (*reap)(struct rig *, size_t), (*receive)(struct rig *, size_t), (*poll)(struct rig *, size_t);
 	int (*refill)(struct rig *, size_t), (*serve)(struct rig *, size_t);
-} ENGINE = { engine_start, engine_sum, engine_send, engine_flush, engine_reap,
-	     engine_receive, engine_poll, engine_refill, engine_serve };
+} EXPORTED(PATH, engine) = { engine_start, engine_sum, engine_send, engine_flush, engine_reap,
+			     engine_receive, engine_poll, engine_refill, engine_serve };

@@ -2,6 +2,7 @@
  * The floor: the same WQEs, barriers and doorbells for one QP, with every size a constant and
  * nothing checked. A WQE is composed in registers, and stored to the ring and the BlueFlame register.
  */
+#define PATH floor
 #include "rig.h"
 
 #if defined(__x86_64__)
@@ -121,29 +122,29 @@ INLINE void ring(struct sq *q, int alone)
 #define POINT(to, nth, bytes) put(q, pointer(p.to + bytes * (nth), bytes, p.to##_lkey))
 #define WRITES(batch, signal_every, bytes) POST_EACH(batch, signal_every, MLX5_OPCODE_RDMA_WRITE, AT(bytes); COPY(bytes))
 
-POST(floor_post_ring) { WRITES(1, 1, 8) }
-POST(floor_post_batch16) { WRITES(BATCH, 1, 8) }
-POST(floor_inline32) { WRITES(1, 1, 32) }
-POST(floor_inline64) { WRITES(1, 1, 64) }
-POST(floor_inline128) { WRITES(1, 1, 128) }
-POST(floor_inline220) { WRITES(1, 1, 220) }
-POST(floor_signal64) { WRITES(BATCH, ROUND, 8) }
-POST(floor_send_pointer) { POST_EACH(1, 1, MLX5_OPCODE_SEND, POINT(payload, i, 64)) }
-POST(floor_read) { POST_EACH(1, 1, MLX5_OPCODE_RDMA_READ, AT(64); POINT(sink, i, 64)) }
-POST(floor_ud_send) { POST_EACH(1, 1, MLX5_OPCODE_SEND, put_av(q, r); COPY(8)) }
-POST(floor_dc_write) { POST_EACH(1, 1, MLX5_OPCODE_RDMA_WRITE, put_av(q, r); AT(8); COPY(8)) }
+POST(post_ring) { WRITES(1, 1, 8) }
+POST(post_batch16) { WRITES(BATCH, 1, 8) }
+POST(inline32) { WRITES(1, 1, 32) }
+POST(inline64) { WRITES(1, 1, 64) }
+POST(inline128) { WRITES(1, 1, 128) }
+POST(inline220) { WRITES(1, 1, 220) }
+POST(signal64) { WRITES(BATCH, ROUND, 8) }
+POST(send_pointer) { POST_EACH(1, 1, MLX5_OPCODE_SEND, POINT(payload, i, 64)) }
+POST(read) { POST_EACH(1, 1, MLX5_OPCODE_RDMA_READ, AT(64); POINT(sink, i, 64)) }
+POST(ud_send) { POST_EACH(1, 1, MLX5_OPCODE_SEND, put_av(q, r); COPY(8)) }
+POST(dc_write) { POST_EACH(1, 1, MLX5_OPCODE_RDMA_WRITE, put_av(q, r); AT(8); COPY(8)) }
 
-POST(floor_gather4)
+POST(gather4)
 {
 	POST_EACH(1, 1, MLX5_OPCODE_SEND, FOR_K_BELOW(4, POINT(payload, 4 * i + k, 16)))
 }
 
-POST(floor_fetch_add)
+POST(fetch_add)
 {
 	POST_EACH(1, 1, MLX5_OPCODE_ATOMIC_FA, AT(8); put(q, (segment){ htobe64(1) }); POINT(sink, i, 8))
 }
 
-POST(floor_pooled)
+POST(pooled)
 {
 	uint32_t free = r->free;
 	POST_EACH(BATCH, 1, MLX5_OPCODE_SEND, {
@@ -155,7 +156,7 @@ POST(floor_pooled)
 	r->free = free;
 }
 
-POST(floor_ethernet16)
+POST(ethernet16)
 {
 	segment wqe[20];
 	struct sq sq = { r->rings, r->ids, r->posted, r->half, 0, wqe }, *q = &sq;
@@ -170,7 +171,7 @@ POST(floor_ethernet16)
 	r->posted = q->posted, r->half = q->half;
 }
 
-POST(floor_refill)
+POST(refill)
 {
 	const struct rings rings = r->rings;
 	uint32_t n = r->posted, free = r->free, mask = rings.rq_entries - 1, lkey = r->plan.sink_lkey;
@@ -207,17 +208,17 @@ POST(floor_refill)
 	r->polled = n, r->free = free;                                                  \
 	return sum
 
-POLL(floor_poll16) { POLL_EACH(ROUND, MLX5_CQE_REQ, sq_blocks, id); }
-POLL(floor_poll_bursts) { POLL_EACH(ROUND / BATCH, MLX5_CQE_REQ, sq_blocks, id); }
-POLL(floor_poll_one) { POLL_EACH(1, MLX5_CQE_REQ, sq_blocks, id); }
-POLL(floor_poll_pooled) { POLL_EACH(ROUND, MLX5_CQE_REQ, sq_blocks, *(uint64_t *)(r->pool[free++] = (char *)id)); }
+POLL(poll16) { POLL_EACH(ROUND, MLX5_CQE_REQ, sq_blocks, id); }
+POLL(poll_bursts) { POLL_EACH(ROUND / BATCH, MLX5_CQE_REQ, sq_blocks, id); }
+POLL(poll_one) { POLL_EACH(1, MLX5_CQE_REQ, sq_blocks, id); }
+POLL(poll_pooled) { POLL_EACH(ROUND, MLX5_CQE_REQ, sq_blocks, *(uint64_t *)(r->pool[free++] = (char *)id)); }
 
-POLL(floor_poll_receive)
+POLL(poll_receive)
 {
 	POLL_EACH(ROUND, MLX5_CQE_RESP_SEND, rq_entries, (r->pool[free++] = (char *)id, be32toh(cqe->byte_cnt)));
 }
 
-POLL(floor_poll_empty)
+POLL(poll_empty)
 {
 	uint64_t found = 0;
 	for (int i = 0; i < ROUND; i++) {

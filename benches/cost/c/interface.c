@@ -1,4 +1,5 @@
-/* Our C interface, through its shared library. It has its own rig, with the calls of rig.c. */
+/* The driver's C interface, through its shared library. It has its own rig, with the calls of rig.c. */
+#define PATH c
 #define rig verbs_rig
 #include "rig.h"
 #undef rig
@@ -23,33 +24,16 @@ struct rig {
 	struct engine engine;
 };
 
-/* Only a signalled request needs its id. */
-INLINE void post(struct rig *r, uint64_t id, int batch, int signal_every)
-{
-	for (int i = 0; i < ROUND; i += batch) {
-		for (int j = i; j < i + batch; j++)
-			if ((j + 1) % signal_every == 0)
-				r->sends[j].wr_id = id + j;
-		if (mlx5d_qp_post_ring(r->qp, &r->sends[i], batch))
-			abort();
-	}
-}
+typedef struct mlx5d_wc cqe;
 
-POST(c_post_ring) { post(r, id, 1, 1); }
-POST(c_post_batch16) { post(r, id, BATCH, 1); }
-POST(c_inline32) { post(r, id, 1, 1); }
-POST(c_inline64) { post(r, id, 1, 1); }
-POST(c_inline128) { post(r, id, 1, 1); }
-POST(c_inline220) { post(r, id, 1, 1); }
-POST(c_send_pointer) { post(r, id, 1, 1); }
-POST(c_gather4) { post(r, id, 1, 1); }
-POST(c_read) { post(r, id, 1, 1); }
-POST(c_fetch_add) { post(r, id, 1, 1); }
-POST(c_ud_send) { post(r, id, 1, 1); }
-POST(c_dc_write) { post(r, id, 1, 1); }
-POST(c_signal64) { post(r, id, BATCH, ROUND); }
+#define post_list(r, first, count) mlx5d_qp_post_ring(r->qp, &r->sends[first], count)
+#define poll_array(cq, max, wcs) mlx5d_cq_poll(cq, wcs, max)
+#include "lists.h"
 
-POST(c_refill)
+POST(dc_write) { post(r, id, 1, 1); }
+POLL(poll_one) { POLL_EACH(1, BATCH, wc->wr_id); }
+
+POST(refill)
 {
 	uint32_t free = r->free;
 	for (int i = 0; i < ROUND; i += BATCH) {
@@ -59,33 +43,6 @@ POST(c_refill)
 			abort();
 	}
 	r->free = free;
-}
-
-#define POLL_EACH(cqes, handle)                                          \
-	struct mlx5d_wc wcs[BATCH];                                      \
-	const int batch = cqes < BATCH ? cqes : BATCH;                   \
-	uint64_t sum = 0;                                                \
-	uint32_t free = r->free;                                         \
-	for (int i = 0; i < cqes; i += batch) {                          \
-		if (mlx5d_cq_poll(r->cq, wcs, BATCH) != batch)           \
-			abort();                                         \
-		for (struct mlx5d_wc *wc = wcs; wc < wcs + batch; wc++)  \
-			sum += wc->status + (handle);                    \
-	}                                                                \
-	r->free = free;                                                  \
-	return sum
-
-POLL(c_poll16) { POLL_EACH(ROUND, wc->wr_id); }
-POLL(c_poll_one) { POLL_EACH(1, wc->wr_id); }
-POLL(c_poll_receive) { POLL_EACH(ROUND, (r->pool[free++] = (char *)wc->wr_id, wc->byte_len)); }
-
-POLL(c_poll_empty)
-{
-	struct mlx5d_wc wcs[BATCH];
-	uint64_t found = 0;
-	for (int i = 0; i < ROUND; i++)
-		found += mlx5d_cq_poll(r->cq, wcs, BATCH);
-	return found;
 }
 
 static void fill_requests(struct rig *r)
@@ -115,7 +72,7 @@ static void fill_requests(struct rig *r)
 		r->receives[i].data = (struct mlx5d_sge){ 0, p->recv_bytes, p->sink_lkey };
 }
 
-/* The rig's callers know only errno. */
+/* Prints the message, since the rig's callers read only errno. */
 static int failed(int result)
 {
 	if (result < 0)
@@ -183,9 +140,6 @@ struct ibv_qp *rig_qp(struct rig *r, __attribute__((unused)) uint32_t nth)
 	return mlx5d_qp_raw(r->qp);
 }
 
-#define ENGINE c_engine
-typedef const struct mlx5d_wc cqe;
-
 INLINE void stage(struct rig *r, uint32_t nth, char *bytes, uint32_t len, uint64_t id, int flags)
 {
 	struct mlx5d_send *send = &r->sends[nth];
@@ -206,18 +160,6 @@ INLINE int post_receives(struct rig *r, const uint64_t *buffers, size_t count)
 			 mlx5d_qp_refill(r->qp, r->receives, count)) != (int)count;
 }
 
-INLINE int poll_each(struct rig *r, struct mlx5d_cq *cq, int max, int (*handle)(struct rig *, cqe *))
-{
-	struct mlx5d_wc wcs[ROUND];
-	int count = mlx5d_cq_poll(cq, wcs, max);
-	for (int i = 0; i < count; i++)
-		if (wcs[i].status || handle(r, &wcs[i]))
-			return -1;
-	return count;
-}
-
-INLINE uint64_t wr_id(cqe *c) { return c->wr_id; }
-INLINE uint32_t byte_len(cqe *c) { return c->byte_len; }
 INLINE int is_receive(cqe *c) { return c->opcode & MLX5D_WC_RECV; }
 
 #include "engine.h"

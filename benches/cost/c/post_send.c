@@ -1,34 +1,21 @@
 /* libmlx5 through ibv_post_send, ibv_post_recv and ibv_poll_cq. It cannot post DC. */
+#define PATH post_send
 #include "rig.h"
 
-/* Only a signalled request needs its id. */
-INLINE void post(struct rig *r, uint64_t id, int batch, int signal_every)
+typedef struct ibv_wc cqe;
+
+INLINE int post_list(struct rig *r, int first, __attribute__((unused)) int count)
 {
 	struct ibv_send_wr *bad;
-	for (int i = 0; i < ROUND; i += batch) {
-		for (int j = i; j < i + batch; j++)
-			if ((j + 1) % signal_every == 0)
-				r->sends[j].wr_id = id + j;
-		if (ibv_post_send(r->qp, &r->sends[i], &bad))
-			abort();
-	}
+	return ibv_post_send(r->qp, &r->sends[first], &bad);
 }
 
-POST(post_send_post_ring) { post(r, id, 1, 1); }
-POST(post_send_post_batch16) { post(r, id, BATCH, 1); }
-POST(post_send_inline32) { post(r, id, 1, 1); }
-POST(post_send_inline64) { post(r, id, 1, 1); }
-POST(post_send_inline128) { post(r, id, 1, 1); }
-POST(post_send_inline220) { post(r, id, 1, 1); }
-POST(post_send_send_pointer) { post(r, id, 1, 1); }
-POST(post_send_gather4) { post(r, id, 1, 1); }
-POST(post_send_read) { post(r, id, 1, 1); }
-POST(post_send_fetch_add) { post(r, id, 1, 1); }
-POST(post_send_ud_send) { post(r, id, 1, 1); }
-POST(post_send_ethernet16) { post(r, id, BATCH, BATCH); }
-POST(post_send_signal64) { post(r, id, BATCH, ROUND); }
+#define poll_array ibv_poll_cq
+#include "lists.h"
 
-POST(post_send_pooled)
+POST(ethernet16) { post(r, id, BATCH, BATCH); }
+
+POST(pooled)
 {
 	struct ibv_send_wr *bad;
 	uint32_t free = r->free, lkey = r->plan.sink_lkey;
@@ -45,7 +32,7 @@ POST(post_send_pooled)
 	r->free = free;
 }
 
-POST(post_send_refill)
+POST(refill)
 {
 	struct ibv_recv_wr *bad;
 	uint32_t free = r->free;
@@ -58,7 +45,7 @@ POST(post_send_refill)
 	r->free = free;
 }
 
-POST(post_send_post_to_each)
+POST(post_to_each)
 {
 	struct ibv_send_wr *bad;
 	for (int i = 0; i < ROUND; i++) {
@@ -68,37 +55,9 @@ POST(post_send_post_to_each)
 	}
 }
 
-#define POLL_EACH(cqes, handle)                                        \
-	struct ibv_wc wcs[BATCH];                                      \
-	const int batch = cqes < BATCH ? cqes : BATCH;                 \
-	uint64_t sum = 0;                                              \
-	uint32_t free = r->free;                                       \
-	for (int i = 0; i < cqes; i += batch) {                        \
-		if (ibv_poll_cq(r->cq, batch, wcs) != batch)           \
-			abort();                                       \
-		for (struct ibv_wc *wc = wcs; wc < wcs + batch; wc++)  \
-			sum += wc->status + (handle);                  \
-	}                                                              \
-	r->free = free;                                                \
-	return sum
-
-POLL(post_send_poll16) { POLL_EACH(ROUND, wc->wr_id); }
-POLL(post_send_poll_bursts) { POLL_EACH(ROUND / BATCH, wc->wr_id); }
-POLL(post_send_poll_one) { POLL_EACH(1, wc->wr_id); }
-POLL(post_send_poll_pooled) { POLL_EACH(ROUND, *(uint64_t *)(r->pool[free++] = (char *)wc->wr_id)); }
-POLL(post_send_poll_receive) { POLL_EACH(ROUND, (r->pool[free++] = (char *)wc->wr_id, wc->byte_len)); }
-
-POLL(post_send_poll_empty)
-{
-	struct ibv_wc wcs[BATCH];
-	uint64_t found = 0;
-	for (int i = 0; i < ROUND; i++)
-		found += ibv_poll_cq(r->cq, BATCH, wcs);
-	return found;
-}
-
-#define ENGINE post_send_engine
-typedef const struct ibv_wc cqe;
+POLL(poll_bursts) { POLL_EACH(ROUND / BATCH, batch, wc->wr_id); }
+POLL(poll_one) { POLL_EACH(1, 1, wc->wr_id); }
+POLL(poll_pooled) { POLL_EACH(ROUND, BATCH, *(uint64_t *)(r->pool[free++] = (char *)wc->wr_id)); }
 
 INLINE void stage(struct rig *r, uint32_t nth, char *bytes, uint32_t len, uint64_t id, int flags)
 {
@@ -115,18 +74,6 @@ INLINE int ring(struct rig *r, uint32_t count)
 	return error;
 }
 
-INLINE int poll_each(struct rig *r, struct ibv_cq *cq, int max, int (*handle)(struct rig *, cqe *))
-{
-	struct ibv_wc wcs[ROUND];
-	int count = ibv_poll_cq(cq, max, wcs);
-	for (int i = 0; i < count; i++)
-		if (wcs[i].status || handle(r, &wcs[i]))
-			return -1;
-	return count;
-}
-
-INLINE uint64_t wr_id(cqe *c) { return c->wr_id; }
-INLINE uint32_t byte_len(cqe *c) { return c->byte_len; }
 INLINE int is_receive(cqe *c) { return c->opcode & IBV_WC_RECV; }
 
 #include "receives.h"

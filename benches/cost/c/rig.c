@@ -52,10 +52,10 @@ static struct ibv_qp *make_qp(struct rig *r)
 	return mlx5dv_create_qp(p->pd->context, &attr, p->qp_type == IBV_QPT_DRIVER ? &dc : NULL);
 }
 
-static int query_model(struct rig *r, struct ibv_qp_attr *attr)
+static int query_template(struct rig *r, struct ibv_qp_attr *attr)
 {
 	int mask = IBV_QP_AV | IBV_QP_PORT | IBV_QP_PATH_MTU | IBV_QP_PKEY_INDEX;
-	return ibv_query_qp(r->plan.model, attr, mask, &(struct ibv_qp_init_attr){ 0 });
+	return ibv_query_qp(r->plan.template, attr, mask, &(struct ibv_qp_init_attr){ 0 });
 }
 
 /* Takes the nth QP to RTS. Both ends start at PSN 0. */
@@ -72,7 +72,7 @@ int rig_connect(struct rig *r, uint32_t nth, uint32_t peer_qpn)
 		[IBV_QPT_DRIVER] = { port, path, requester },
 	};
 	struct ibv_qp_attr attr;
-	int error = query_model(r, &attr);
+	int error = query_template(r, &attr);
 	attr.dest_qp_num = peer_qpn;
 	attr.qkey = r->plan.qkey;
 	attr.sq_psn = attr.rq_psn = attr.qp_access_flags = 0;
@@ -112,7 +112,7 @@ static int set_up(struct rig *r)
 		.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
 		.flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
 	};
-	/* Without write combining there is no thread domain, and libmlx5 rings as it then does. */
+	/* Without write combining there is no thread domain, and libmlx5 uses a shared UAR. */
 	r->td = ibv_alloc_td(context, &(struct ibv_td_init_attr){ 0 });
 	r->parent = ibv_alloc_parent_domain(context, &(struct ibv_parent_domain_init_attr){ .pd = p->pd, .td = r->td });
 	r->cq = ibv_cq_ex_to_cq(ibv_create_cq_ex(context, &cq));
@@ -129,13 +129,13 @@ static int set_up(struct rig *r)
 		r->qps_ex[i] = ibv_qp_to_qp_ex(r->qps[i]);
 	}
 	r->qp = r->qps[0], r->qp_ex = r->qps_ex[0];
-	if (export_rings(r->qp, &r->rings) || !(r->ids = calloc(r->rings.sq_blocks + r->rings.rq_entries, 8)))
+	if (export_rings(r->qp, false, &r->rings) || !(r->ids = calloc(r->rings.sq_blocks + r->rings.rq_entries, 8)))
 		return -1;
 
 	if (p->qp_type == IBV_QPT_UD || p->qp_type == IBV_QPT_DRIVER) {
 		struct ibv_qp_attr attr;
 		struct mlx5dv_ah ah = { 0 };
-		if (query_model(r, &attr) || !(r->ah = ibv_create_ah(p->pd, &attr.ah_attr)) ||
+		if (query_template(r, &attr) || !(r->ah = ibv_create_ah(p->pd, &attr.ah_attr)) ||
 		    mlx5dv_init_obj(&(struct mlx5dv_obj){ .ah = { r->ah, &ah } }, MLX5DV_OBJ_AH))
 			return -1;
 		r->av = *ah.av;

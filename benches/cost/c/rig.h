@@ -5,16 +5,16 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define BUFFER_BYTES 64
-/* As in engine/mod.rs. */
+/* As in src/engine/mod.rs. */
 #define DEPTH (4 * ROUND)
 #define SLOTS (2 * ROUND)
 #define MAX_INLINE 60
 
-/* `Plan` in baselines.rs. */
+/* `Plan` in src/c_queues.rs. */
 struct plan {
 	struct ibv_pd *pd;
 	/* A connected QP, whose port and path the rig's QPs take. */
-	struct ibv_qp *model;
+	struct ibv_qp *template;
 	const char *payload;
 	char *sink;
 	uint64_t remote, dc_key;
@@ -28,14 +28,14 @@ struct plan {
 	uint32_t batch, signal_every;
 };
 
-/* `Rings` in rings.rs. */
+/* `Rings` in benches/loops/src/rings.rs. */
 struct rings {
 	char *sq, *rq, *cq, *bf;
 	volatile uint32_t *dbrec, *cq_dbrec;
 	uint32_t qpn, sq_blocks, rq_entries, rq_stride, cq_entries, bf_size;
 };
 
-int export_rings(struct ibv_qp *qp, struct rings *rings);
+int export_rings(struct ibv_qp *qp, bool is_receive, struct rings *rings);
 
 /* The state of engine.h. The sink holds SLOTS send buffers, and then DEPTH receive buffers. */
 struct engine {
@@ -56,7 +56,7 @@ struct rig {
 	uint32_t free;
 	char *pool[ROUND];
 
-	/* The floor's. */
+	/* The state of floor.c. */
 	struct rings rings;
 	uint32_t posted, polled, half;
 	uint64_t *ids;
@@ -73,7 +73,10 @@ struct rig {
 	struct ibv_pd *parent;
 };
 
+/* A path defines PATH as its name, which starts the names that it exports. */
+#define JOIN(path, name) path##_##name
+#define EXPORTED(path, name) JOIN(path, name)
 /* Posts a round, whose ids start at `id`. */
-#define POST(name) void name(struct rig *r, __attribute__((unused)) uint64_t id)
-/* Polls a round, and gives the sum that `Case::sum` expects. */
-#define POLL(name) uint64_t name(struct rig *r)
+#define POST(name) void EXPORTED(PATH, name)(struct rig *r, __attribute__((unused)) uint64_t id)
+/* Polls a round, and returns the sum of the ids, or of the lengths received. */
+#define POLL(name) uint64_t EXPORTED(PATH, name)(struct rig *r)

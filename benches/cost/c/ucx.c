@@ -94,7 +94,7 @@ struct pair *am_new(const char *transport, const char *device, const char *port,
 	return p;
 }
 
-/* Each send gives the number of messages that went at once. */
+/* Each send returns the number of messages that went at once. */
 uint32_t am_send(struct pair *p, uint64_t id)
 {
 	uct_ep_h ep = p->eps[0];
@@ -106,7 +106,7 @@ uint32_t am_send(struct pair *p, uint64_t id)
 	return i;
 }
 
-/* Each progress gives whether all that was sent has arrived, and has been acknowledged. */
+/* Each progress returns whether all that was sent has arrived, and has been acknowledged. */
 int am_progress(struct pair *p)
 {
 	while (uct_worker_progress(p->workers[1]) + uct_worker_progress(p->workers[0]))

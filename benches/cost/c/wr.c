@@ -1,4 +1,5 @@
 /* libmlx5 through ibv_wr_* and ibv_start_poll. It has no way of its own to post receives. */
+#define PATH wr
 #include "rig.h"
 
 #define POST_EACH(batch, signal_every, request)                                               \
@@ -21,39 +22,39 @@
 #define COPY(bytes) ibv_wr_set_inline_data(qp, (void *)(p.payload + bytes * i), bytes)
 #define POINT(to, bytes) ibv_wr_set_sge(qp, p.to##_lkey, (uintptr_t)p.to + bytes * i, bytes)
 
-POST(wr_post_ring) { POST_EACH(1, 1, WRITE(8); COPY(8)) }
-POST(wr_post_batch16) { POST_EACH(BATCH, 1, WRITE(8); COPY(8)) }
-POST(wr_inline32) { POST_EACH(1, 1, WRITE(32); COPY(32)) }
-POST(wr_inline64) { POST_EACH(1, 1, WRITE(64); COPY(64)) }
-POST(wr_inline128) { POST_EACH(1, 1, WRITE(128); COPY(128)) }
-POST(wr_inline220) { POST_EACH(1, 1, WRITE(220); COPY(220)) }
-POST(wr_send_pointer) { POST_EACH(1, 1, ibv_wr_send(qp); POINT(payload, 64)) }
-POST(wr_ethernet16) { POST_EACH(BATCH, BATCH, ibv_wr_send(qp); POINT(payload, 64)) }
-POST(wr_signal64) { POST_EACH(BATCH, ROUND, WRITE(8); COPY(8)) }
-POST(wr_read) { POST_EACH(1, 1, ibv_wr_rdma_read(qp, p.rkey, p.remote + 64 * i); POINT(sink, 64)) }
+POST(post_ring) { POST_EACH(1, 1, WRITE(8); COPY(8)) }
+POST(post_batch16) { POST_EACH(BATCH, 1, WRITE(8); COPY(8)) }
+POST(inline32) { POST_EACH(1, 1, WRITE(32); COPY(32)) }
+POST(inline64) { POST_EACH(1, 1, WRITE(64); COPY(64)) }
+POST(inline128) { POST_EACH(1, 1, WRITE(128); COPY(128)) }
+POST(inline220) { POST_EACH(1, 1, WRITE(220); COPY(220)) }
+POST(send_pointer) { POST_EACH(1, 1, ibv_wr_send(qp); POINT(payload, 64)) }
+POST(ethernet16) { POST_EACH(BATCH, BATCH, ibv_wr_send(qp); POINT(payload, 64)) }
+POST(signal64) { POST_EACH(BATCH, ROUND, WRITE(8); COPY(8)) }
+POST(read) { POST_EACH(1, 1, ibv_wr_rdma_read(qp, p.rkey, p.remote + 64 * i); POINT(sink, 64)) }
 
-POST(wr_gather4)
+POST(gather4)
 {
 	POST_EACH(1, 1, ibv_wr_send(qp); ibv_wr_set_sge_list(qp, 4, &r->sges[4 * i]); (void)p)
 }
 
-POST(wr_fetch_add)
+POST(fetch_add)
 {
 	POST_EACH(1, 1, ibv_wr_atomic_fetch_add(qp, p.rkey, p.remote + 8 * i, 1); POINT(sink, 8))
 }
 
-POST(wr_ud_send)
+POST(ud_send)
 {
 	POST_EACH(1, 1, ibv_wr_send(qp); ibv_wr_set_ud_addr(qp, r->ah, p.peer_qpn, p.qkey); COPY(8))
 }
 
-POST(wr_dc_write)
+POST(dc_write)
 {
 	struct mlx5dv_qp_ex *dc = mlx5dv_qp_ex_from_ibv_qp_ex(r->qp_ex);
 	POST_EACH(1, 1, WRITE(8); mlx5dv_wr_set_dc_addr(dc, r->ah, p.peer_qpn, p.dc_key); COPY(8))
 }
 
-POST(wr_pooled)
+POST(pooled)
 {
 	uint32_t free = r->free;
 	POST_EACH(BATCH, 1, {
@@ -66,7 +67,7 @@ POST(wr_pooled)
 	r->free = free;
 }
 
-POST(wr_post_to_each)
+POST(post_to_each)
 {
 	const struct plan p = r->plan;
 	for (int i = 0; i < ROUND; i++) {
@@ -98,13 +99,13 @@ POST(wr_post_to_each)
 	r->free = free;                                                        \
 	return sum
 
-POLL(wr_poll16) { POLL_EACH(ROUND, cq->wr_id); }
-POLL(wr_poll_bursts) { POLL_EACH(ROUND / BATCH, cq->wr_id); }
-POLL(wr_poll_one) { POLL_EACH(1, cq->wr_id); }
-POLL(wr_poll_pooled) { POLL_EACH(ROUND, *(uint64_t *)(r->pool[free++] = (char *)cq->wr_id)); }
-POLL(wr_poll_receive) { POLL_EACH(ROUND, (r->pool[free++] = (char *)cq->wr_id, ibv_wc_read_byte_len(cq))); }
+POLL(poll16) { POLL_EACH(ROUND, cq->wr_id); }
+POLL(poll_bursts) { POLL_EACH(ROUND / BATCH, cq->wr_id); }
+POLL(poll_one) { POLL_EACH(1, cq->wr_id); }
+POLL(poll_pooled) { POLL_EACH(ROUND, *(uint64_t *)(r->pool[free++] = (char *)cq->wr_id)); }
+POLL(poll_receive) { POLL_EACH(ROUND, (r->pool[free++] = (char *)cq->wr_id, ibv_wc_read_byte_len(cq))); }
 
-POLL(wr_poll_empty)
+POLL(poll_empty)
 {
 	struct ibv_poll_cq_attr attr = { 0 };
 	uint64_t found = 0;
@@ -113,7 +114,6 @@ POLL(wr_poll_empty)
 	return found;
 }
 
-#define ENGINE wr_engine
 typedef struct ibv_cq_ex cqe;
 
 INLINE void stage(struct rig *r, uint32_t nth, char *bytes, uint32_t len, uint64_t id, int flags)
