@@ -13,7 +13,7 @@ concurrency:
   cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 env:
-  # The release that scripts/public-api needs.
+  # The Rust that scripts/public-api needs.
   RUSTUP_TOOLCHAIN: "1.95"
 
 jobs:
@@ -32,6 +32,19 @@ jobs:
       - uses: actions/checkout@v4
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - run: make deny fuzz-targets test-assembly lint
+
+  compatibility:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          # The last release's examples come from the history.
+          fetch-depth: 0
+      - uses: mamba-org/setup-micromamba@v2
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+      - run: micromamba create -y -q -p "$RUNNER_TEMP/rdma-core" -c conda-forge rdma-core=65
+      - run: make test-api test-release test-rdma-core RDMA_CORE="$RUNNER_TEMP/rdma-core"
 
   cost:
     runs-on: ubuntu-24.04
