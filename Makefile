@@ -19,11 +19,11 @@ PREFIX := $(or $(realpath $(BASELINES)),$(error BASELINES names no folder))
 WITH_BASELINES := --config "target.'cfg(all())'.runner = ['env', 'C_INCLUDE_PATH=$(PREFIX)/include', \
 	'LIBRARY_PATH=$(PREFIX)/lib', 'LD_LIBRARY_PATH=$(PREFIX)/lib']"
 endif
-COST := $(CARGO) bench --locked $(WITH_BASELINES) --bench cost --
+COST := $(CARGO) bench --locked $(WITH_BASELINES) -p mlx5-bench --bench cost --
 FEATURES := rdmacm serde tokio
 TOOLS := $(TARGET_DIR)/tools
 
-.PHONY: api deny test-install
+.PHONY: api api-tools test-api test-release deny test-install
 .PHONY: demo test test-full test-asan test-rdma-core lint fuzz-targets
 .PHONY: test-assembly test-assembly-aarch64 test-aarch64 aarch64-tools
 .PHONY: bench figures budgets test-budgets
@@ -98,11 +98,27 @@ lint:
 		$(CARGO) clippy --locked -p mlx5-direct --features "$$feature" -- -D warnings || exit; done
 	$(CARGO) clippy --locked --manifest-path api/Cargo.toml --target-dir "$(TARGET_DIR)" -- -D warnings
 	RUSTDOCFLAGS=-Dwarnings $(CARGO) doc --locked --workspace --no-deps $(FEATURES:%=--features mlx5-direct/%)
-	scripts/public-api check
 
-# Rewrites the snapshot of the public Rust API, which `lint` compares.
+# The public Rust API, against the last release and against its snapshot.
+test-api: api-tools
+	PATH="$$PATH:$(TOOLS)/bin" scripts/public-api check
+
+# Rewrites the snapshot.
 api:
 	scripts/public-api write
+
+api-tools: $(if $(shell command -v cargo-semver-checks),,$(TOOLS)/bin/cargo-semver-checks)
+
+# Unoptimised, since its build takes far longer than its run.
+$(TOOLS)/bin/cargo-semver-checks:
+	$(CARGO) install --locked --debug --root $(TOOLS) --target-dir $(TOOLS)/build cargo-semver-checks@0.51.0 \
+		--config profile.dev.debug=false --config profile.dev.incremental=false \
+		$(foreach key,opt-level=0 debug-assertions=false overflow-checks=false,--config 'profile.dev.package."*".$(key)')
+
+# The last release's examples and command, on today's crates.
+test-release:
+	@scripts/install-packages test
+	scripts/test-release
 
 # The dependencies' licences, versions and sources, by deny.toml.
 deny: $(if $(shell command -v cargo-deny),,$(TOOLS)/bin/cargo-deny)
@@ -126,8 +142,8 @@ bench:
 figures:
 	@scripts/install-packages bench
 	@mkdir -p "$(TARGET_DIR)"
-	$(COST) --emulated --instructions --json --seconds 2 >"$(TARGET_DIR)/cost.json"
-	$(COST) --publish "$(TARGET_DIR)/cost.json"
+	$(COST) --emulated --instructions --seconds 2 --chart "$(CURDIR)/docs/cost.svg" >"$(TARGET_DIR)/figures.md"
+	sed -i -e '/<!-- figures -->/r $(TARGET_DIR)/figures.md' -e '/<!-- figures -->/,/<!-- end -->/{//!d}' docs/performance.md
 
 test-budgets:
 	@scripts/install-packages bench
