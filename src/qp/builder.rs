@@ -6,9 +6,12 @@ use std::ptr::NonNull;
 
 use super::offloads::Offloads;
 use super::register::{BlueFlameRegister, OwnRegister, SharedRegister};
-use super::transport::{self, Dc, Ethernet, Rc, Reliable, Transport, Uc, Ud};
-use super::{QueuePair, SrqCore, create};
-use crate::{Address, CqHandle, Error, ProtectionDomain, Result, Route, SharedReceiveQueue};
+use super::transport::{Dc, Ethernet, Rc, Reliable, Transport, Uc, Ud};
+use super::{QueuePair, SharedReceiveQueue, SrqCore, create, transport};
+use crate::cq::CqHandle;
+use crate::device::{Address, Route};
+use crate::error::{Error, Result};
+use crate::memory::ProtectionDomain;
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
@@ -189,15 +192,15 @@ impl<T> QpBuilder<T> {
         self,
         register: &BlueFlameRegister,
     ) -> Result<QueuePair<T, SharedRegister>> {
-        let identity = register.identity.clone();
-        if identity.pd.id() != self.settings.pd.id() {
+        let id = register.id.clone();
+        if id.pd.id() != self.settings.pd.id() {
             return Err(Error::invalid(
                 "the register belongs to another protection domain than the QP",
             ));
         }
         let thread_domain =
-            identity.thread_domain.clone().filter(|_| self.settings.blueflame != Some(false));
-        Ok(QueuePair::new(create::build(self.settings, thread_domain)?, SharedRegister(identity)))
+            id.thread_domain.clone().filter(|_| self.settings.blueflame != Some(false));
+        Ok(QueuePair::new(create::build(self.settings, thread_domain)?, SharedRegister(id)))
     }
 
     /// Takes an application's `struct ibv_qp *`, which may be connected already, and never destroys

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use super::control::Flush;
 use super::slot::{Slots, SlotsView};
 use super::{Accounting, CqShared, WorkQueue};
-use crate::sync::lock;
-use crate::{PostError, Result};
+use crate::error::{PostError, Result};
+use crate::util::lock;
 
 /// The counters of a send queue, a receive queue or an SRQ. They run on across resets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -124,8 +124,8 @@ impl Drop for Reservation {
         }
         self.queue.is_destroyed.store(true, Release);
         // Entries that may hold a CQE stay reserved until the poller has passed them.
-        let held = self.outstanding(self.queue.head()).min(self.reserved);
-        self.cq.space.give_back(self.reserved - held);
-        self.cq.flush(Flush { detach: Some(held), ..Flush::all(&self.queue) });
+        let kept = self.outstanding(self.queue.head()).min(self.reserved);
+        self.cq.space.give_back(self.reserved - kept);
+        self.cq.flush(Flush { detach: Some(kept), ..Flush::all(&self.queue) });
     }
 }

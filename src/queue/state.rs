@@ -5,36 +5,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Direction;
-use crate::sync::lock;
-use crate::{Failure, Status};
-
-/// What a QP can do, as far as polling has shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum QpState {
-    /// It is connected, or needs no connection, and takes all requests.
-    Ready,
-    /// It takes receives, and waits to be connected.
-    Unconnected,
-    /// A completion reported an error, or it was aborted. It takes nothing until it is reset.
-    Failed,
-}
-
-impl QpState {
-    /// Above every sequence number, unless it is `Ready`.
-    #[inline(always)]
-    const fn code(self) -> u64 {
-        (self as u64).wrapping_neg()
-    }
-
-    pub(crate) fn refusal(self) -> &'static str {
-        match self {
-            Self::Ready => "the QP is connected already: reset it first",
-            Self::Unconnected => "the QP is not connected: call connect first",
-            Self::Failed => "the QP has failed: ask it for the cause, then reset or drop it",
-        }
-    }
-}
+use crate::error::{Failure, QpState, Status};
+use crate::util::lock;
 
 pub(crate) struct SharedState {
     state: AtomicU64,
@@ -47,7 +19,7 @@ struct History {
     /// On verbs, the errno with which the provider refused to post.
     rejection: Option<i32>,
     /// For each direction, the CQ index before which CQEs date from before the last reset.
-    floors: [u64; 2],
+    reset_indexes: [u64; 2],
 }
 
 impl SharedState {
@@ -98,7 +70,7 @@ impl SharedState {
     /// Notes the error CQE at `index`.
     pub(crate) fn observe(&self, direction: Direction, index: u64, failure: Failure) {
         let mut history = lock(&self.history);
-        if index >= history.floors[direction as usize] {
+        if index >= history.reset_indexes[direction as usize] {
             self.fail_locked(&mut history, Some(failure));
         }
     }
@@ -120,10 +92,10 @@ impl SharedState {
         }
     }
 
-    /// Starts over as `Unconnected`, and disregards the CQEs before `floors` from now on.
-    pub(crate) fn restart(&self, floors: [u64; 2]) {
+    /// Starts over as `Unconnected`, and disregards the CQEs before `reset_indexes` from now on.
+    pub(crate) fn restart(&self, reset_indexes: [u64; 2]) {
         let mut history = lock(&self.history);
-        *history = History { floors, ..History::default() };
+        *history = History { reset_indexes, ..History::default() };
         self.state.store(QpState::Unconnected.code(), Ordering::Relaxed);
     }
 }

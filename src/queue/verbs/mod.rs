@@ -18,17 +18,18 @@ use mlx5_hwdefs::{CtrlSeg, Opcode};
 
 use super::Direction;
 use super::slot::SLOT_BYTES;
+use crate::error::{Error, ErrorKind};
 
 pub(crate) use offloads::bind_objects;
 pub(crate) use poll::VerbsCq;
-pub(super) use poll::{Fetched, as_cqe, decode, receive_cqe};
-pub(crate) use reader::{Reader, address_vector};
+pub(super) use poll::{WcBatch, as_cqe, decode, receive_cqe};
+pub(crate) use reader::{WqeReader, address_vector};
 pub(crate) use recv::RecvTranslator;
 pub(super) use recv::write_receive;
 pub(crate) use send::SendTranslator;
 
 /// The most work requests in one call. A longer batch takes several.
-const CHAIN: usize = 64;
+const MAX_LIST: usize = 64;
 
 /// The provider took only the requests before `seq`.
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +62,7 @@ impl WrId {
         if self.0 < Self::RECEIVE { Direction::Send } else { Direction::Recv }
     }
 
-    /// As [`Found::offset`](super::success::Found::offset).
+    /// As [`Success::offset`](super::success::Success::offset).
     #[inline(always)]
     fn offset(self) -> usize {
         (self.0 >> (Self::COUNTER_SHIFT - SLOT_BYTES.ilog2())) as usize
@@ -76,6 +77,6 @@ impl WrId {
     }
 }
 
-fn unsupported(call: &str) -> crate::Error {
-    crate::Error::new(crate::ErrorKind::Unsupported, format!("the device's provider has no {call}"))
+fn unsupported(call: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("the device's provider has no {call}"))
 }
