@@ -97,7 +97,7 @@ fn build_libraries(arch: Arch, folder: &Path) {
 
 /// What a case may call. A doorbell that is rung anywhere else is missed, which fails the count.
 fn is_traced(function: &Function) -> bool {
-    let modules = ["queue", "cq", "dma", "mmio", "qp::Core", "qp::QueuePair", "qp::control"];
+    let modules = ["hw", "queue", "cq", "qp::QueuePair", "qp::control"];
     function.is_case()
         || function.name == "probe::mark"
         || modules.iter().any(|module| function.name.contains(&format!("mlx5_direct::{module}")))
