@@ -97,7 +97,7 @@ fn build_libraries(arch: Arch, folder: &Path) {
 
 /// What a case may call. A doorbell that is rung anywhere else is missed, which fails the count.
 fn is_traced(function: &Function) -> bool {
-    let modules = ["queue", "cq", "dma", "mmio", "qp::Core", "qp::QueuePair", "qp::control"];
+    let modules = ["hw", "queue", "cq", "qp::QueuePair", "qp::control"];
     function.is_case()
         || function.name == "probe::mark"
         || modules.iter().any(|module| function.name.contains(&format!("mlx5_direct::{module}")))
@@ -240,6 +240,10 @@ pub(crate) fn trace(program: &Program) -> Vec<Run> {
 
     let effects = follow(program, BufReader::new(qemu.stdout.take().unwrap()));
     let (status, description) = (qemu.wait().unwrap(), fs::read_to_string(description).unwrap());
-    assert!(status.success(), "the probe failed: {status}: {:?}", description.lines().last());
+    assert!(
+        status.success(),
+        "the probe failed: {status}: {:?}",
+        description.rsplit("\nrun ").next()
+    );
     describe(arch, &description, effects)
 }
