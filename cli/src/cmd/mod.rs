@@ -1,0 +1,83 @@
+//! The subcommands, and the exit status.
+
+mod alltoall;
+mod calc_pingpong;
+mod completions;
+mod decode;
+mod demo;
+mod emulate;
+mod info;
+mod perf;
+mod pingpong;
+mod selftest;
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser};
+
+use crate::common::output::warn;
+
+const FAILED: u8 = 1;
+const BAD_USAGE: u8 = 2;
+
+/// A userspace driver for ConnectX (mlx5) RDMA cards, and a software card to run it on.
+#[derive(Debug, Parser)]
+#[command(name = "mlx5-direct", version)]
+enum Command {
+    /// List devices, ports, GIDs and limits, and the path that each device would take
+    Info(info::Args),
+    /// Run verified sends, writes, reads and atomics, and show their cost beside verbs
+    Demo(demo::Args),
+    /// Measure latency or bandwidth against a peer, which may be perftest's ib_write_bw or its kin
+    Perf(Box<perf::Args>),
+    /// Bounce messages off a peer, which may be ibv_rc_pingpong or its UC or UD twin
+    Pingpong(pingpong::Args),
+    /// Bounce a running result off a peer, through a cross-channel chain
+    CalcPingpong(calc_pingpong::Args),
+    /// Check every pair of ranks in a job that mpirun, srun or torchrun has started
+    Alltoall(alltoall::Args),
+    /// Check the device, direct against verbs, and print a report to send us
+    Selftest(selftest::Args),
+    /// Explain the CQE and WQE dumps in a log
+    Decode(decode::Args),
+    /// Run a program on a software ConnectX, and exit with its status
+    Emulate(emulate::Args),
+    /// Print a script with which a shell completes this command
+    Completions(completions::Args),
+}
+
+/// Runs the subcommand that the process's arguments name.
+pub fn main() -> ExitCode {
+    let outcome = match Command::try_parse() {
+        Ok(Command::Info(args)) => info::run(&args),
+        Ok(Command::Demo(args)) => demo::run(&args),
+        Ok(Command::Perf(args)) => perf::run(&args),
+        Ok(Command::Pingpong(args)) => pingpong::run(&args),
+        Ok(Command::CalcPingpong(args)) => calc_pingpong::run(&args),
+        Ok(Command::Alltoall(args)) => alltoall::run(&args),
+        Ok(Command::Selftest(args)) => selftest::run(&args),
+        Ok(Command::Decode(args)) => decode::run(&args),
+        Ok(Command::Emulate(args)) => return emulate::run(args),
+        Ok(Command::Completions(args)) => completions::run(&args, Command::command()),
+        Err(error) => return bad_usage(&error),
+    };
+    outcome.map_or_else(|error| fail(FAILED, format_args!("{error:#}")), |()| ExitCode::SUCCESS)
+}
+
+/// Prints help or the version in full, and a usage error on one line.
+fn bad_usage(error: &clap::Error) -> ExitCode {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        error.exit();
+    }
+    let text = error.to_string();
+    let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    let words: Vec<_> = cause.split_whitespace().collect();
+    fail(BAD_USAGE, format_args!("{}; see --help", words.join(" ")))
+}
+
+fn fail(status: u8, message: impl Display) -> ExitCode {
+    warn(format_args!("mlx5-direct: {message}"));
+    ExitCode::from(status)
+}
