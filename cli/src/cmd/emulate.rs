@@ -59,7 +59,7 @@ pub(crate) struct Args {
     pcap: Option<PathBuf>,
 
     #[command(flatten, next_help_heading = "Device traits")]
-    traits: Traits,
+    traits: DeviceTraits,
     #[command(flatten, next_help_heading = "Faults")]
     faults: Faults,
 
@@ -69,7 +69,7 @@ pub(crate) struct Args {
 }
 
 #[derive(Debug, clap::Args)]
-struct Traits {
+struct DeviceTraits {
     /// The active MTU: one for all devices, or one for each
     #[arg(long, value_name = "BYTES", value_delimiter = ',')]
     mtu: Vec<u32>,

@@ -1,11 +1,12 @@
-//! `mlx5-direct info`: devices, ports, GIDs, limits and features, and the path that each device would take.
+//! `mlx5-direct info`: each device's ports, GIDs, limits, features and back end.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use mlx5_direct::{Device, Feature, LinkLayer, Port};
 use serde::Serialize;
 
-/// Goes up when a key of the JSON is removed or changes its meaning, but not when one is added.
-const FORMAT: u32 = 1;
+use crate::common::output::{Json, device_label};
+
+const JSON_FORMAT: u32 = 1;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -17,10 +18,8 @@ pub(crate) struct Args {
     json: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Report {
-    format: u32,
-    emulated: bool,
     devices: Vec<DeviceReport>,
     errors: Vec<String>,
 }
@@ -58,7 +57,7 @@ struct Limits {
 struct FeatureReport {
     name: &'static str,
     available: bool,
-    /// Why it is not.
+    /// Why the feature is not available.
     reason: Option<String>,
     #[serde(skip)]
     feature: Feature,
@@ -85,8 +84,7 @@ struct GidReport {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let emulated = mlx5_emulator::is_emulated();
-    let mut report = Report { format: FORMAT, emulated, devices: Vec::new(), errors: Vec::new() };
+    let mut report = Report::default();
     // One device that will not open must not hide the others.
     for device in open(args) {
         match device.and_then(|device| DeviceReport::new(&device)) {
@@ -95,14 +93,12 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         }
     }
     if args.json {
-        say!("{}", serde_json::to_string_pretty(&report)?)?;
+        Json::new(JSON_FORMAT, &report).print()?;
     } else {
-        report.devices.iter().try_for_each(|device| device.print(emulated))?;
+        report.devices.iter().try_for_each(DeviceReport::print)?;
     }
     report.errors.dedup();
-    if !report.errors.is_empty() {
-        bail!("{}", report.errors.join("; "));
-    }
+    ensure!(report.errors.is_empty(), "{}", report.errors.join("; "));
     Ok(())
 }
 
@@ -142,16 +138,16 @@ impl DeviceReport {
                 responder_depth: info.max_responder_depth,
                 region_bytes: info.max_region,
             },
-            features: Feature::ALL.iter().map(|&it| FeatureReport::new(device, it)).collect(),
+            features: Feature::ALL.iter().map(|&each| FeatureReport::new(device, each)).collect(),
             ports: device.ports()?.iter().map(PortReport::new).collect(),
         })
     }
 
-    fn print(&self, emulated: bool) -> Result<()> {
+    fn print(&self) -> Result<()> {
         let Self { name, guid, firmware, vendor_id, part_id, backend, backend_reason, .. } = self;
         let Limits { qps, depth, sges, read_sges, read_depth, responder_depth, .. } = self.limits;
         let Limits { cq_entries, srq_depth, srq_sges, region_bytes, .. } = self.limits;
-        say!("{name}{}", if emulated { " (emulated)" } else { "" })?;
+        say!("{}", device_label(name))?;
         say!("  path     {backend}: {backend_reason}")?;
         say!("  model    vendor {vendor_id:#06x}, part {part_id}, firmware {firmware}")?;
         say!("  GUID     {guid}")?;
@@ -172,7 +168,7 @@ impl DeviceReport {
 
 impl FeatureReport {
     fn new(device: &Device, feature: Feature) -> Self {
-        // The report names both already.
+        // The report already names the feature and the device.
         let preamble = format!("cannot use {feature} on {}: ", device.info().name);
         let reason = device.require(feature).err().map(|error| {
             let message = error.to_string();

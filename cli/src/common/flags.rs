@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use anyhow::Result;
 use clap::ValueEnum;
-use mlx5_direct::{Backend, Device, DeviceOptions, Mtu, Route};
+use mlx5_direct::{Backend, Device, Mtu, Route};
+
+use super::endpoint::Iface;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub(crate) enum BackendChoice {
@@ -15,17 +18,6 @@ pub(crate) enum BackendChoice {
     Verbs,
 }
 
-impl BackendChoice {
-    pub(crate) fn open(self, options: DeviceOptions) -> mlx5_direct::Result<Device> {
-        match self {
-            Self::Auto => options.open(),
-            Self::Direct => options.backend(Backend::Direct).open(),
-            Self::Verbs => options.backend(Backend::Verbs).open(),
-        }
-    }
-}
-
-/// Where traffic leaves this host, under the names that the stock pingpong programs use.
 #[derive(Debug, clap::Args)]
 pub(crate) struct PortFlags {
     /// The device [default: the first with an active port]
@@ -34,47 +26,62 @@ pub(crate) struct PortFlags {
     /// The device's port [default: the first that is active]
     #[arg(short = 'i', long, value_name = "N", value_parser = number::<u8>)]
     pub(crate) ib_port: Option<u8>,
+}
+
+impl PortFlags {
+    pub(crate) fn open(&self, backend: BackendChoice) -> mlx5_direct::Result<Device> {
+        let options =
+            self.ib_dev.iter().fold(Device::options(), |options, name| options.name(name));
+        match backend {
+            BackendChoice::Auto => options.open(),
+            BackendChoice::Direct => options.backend(Backend::Direct).open(),
+            BackendChoice::Verbs => options.backend(Backend::Verbs).open(),
+        }
+    }
+}
+
+/// [`PortFlags`] and the service level, under the names that `ibv_rc_pingpong` uses.
+#[derive(Debug, clap::Args)]
+pub(crate) struct RouteFlags {
+    #[command(flatten)]
+    pub(crate) port: PortFlags,
     /// The service level
     #[arg(short = 'l', long, value_name = "N", value_parser = number::<u8>, default_value_t = 0)]
     sl: u8,
 }
 
-impl PortFlags {
-    pub(crate) fn options(&self) -> DeviceOptions {
-        self.ib_dev.as_ref().map_or_else(Device::options, |name| Device::options().name(name))
-    }
-
-    pub(crate) fn route(&self) -> Route {
+impl RouteFlags {
+    pub(crate) fn open(
+        &self,
+        backend: BackendChoice,
+        gid: Option<u8>,
+        timeout: Duration,
+    ) -> Result<Iface> {
         let route = Route::new().service_level(self.sl);
-        self.ib_port.map_or(route, |port| route.port(port))
+        Iface::new(&self.port.open(backend)?, self.port.ib_port, gid, route, timeout)
     }
 }
 
-/// [`PortFlags`], with a choice of GID and back end.
+/// [`RouteFlags`], with a choice of GID and back end.
 #[derive(Debug, clap::Args)]
 pub(crate) struct DeviceFlags {
     #[command(flatten)]
-    pub(crate) port: PortFlags,
+    pub(crate) route: RouteFlags,
     /// The source GID [default: none on InfiniBand, the best RoCE v2 one on Ethernet]
     #[arg(short = 'g', long, value_name = "INDEX", value_parser = number::<u8>)]
-    pub(crate) gid_idx: Option<u8>,
+    gid_idx: Option<u8>,
     /// How requests reach the device
     #[arg(long, value_enum, default_value = "auto")]
     backend: BackendChoice,
 }
 
 impl DeviceFlags {
-    pub(crate) fn open(&self) -> mlx5_direct::Result<Device> {
-        self.backend.open(self.port.options())
-    }
-
-    pub(crate) fn route(&self) -> Route {
-        let route = self.port.route();
-        self.gid_idx.map_or(route, |index| route.gid_index(index))
+    pub(crate) fn open(&self, timeout: Duration) -> Result<Iface> {
+        self.route.open(self.backend, self.gid_idx, timeout)
     }
 }
 
-/// A whole number, in decimal or after `0x` in hexadecimal.
+/// Parses a whole number, in decimal or after `0x` in hexadecimal.
 pub(crate) fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     let value = match text.strip_prefix("0x") {
         Some(digits) => u64::from_str_radix(digits, 16),
@@ -85,7 +92,7 @@ pub(crate) fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     value.ok_or_else(|| format!("use a whole number up to {max}"))
 }
 
-/// As [`number`], but not 0.
+/// Like [`number`], but refuses 0.
 pub(crate) fn count(text: &str) -> Result<u32, String> {
     match number(text)? {
         0 => Err("use 1 or more".into()),

@@ -37,7 +37,7 @@ pub(crate) struct Json<T> {
     /// Goes up when a key is removed or changes its meaning, but not when one is added.
     format: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) version: Option<&'static str>,
+    version: Option<&'static str>,
     emulated: bool,
     #[serde(flatten)]
     body: T,
@@ -46,6 +46,10 @@ pub(crate) struct Json<T> {
 impl<T: Serialize> Json<T> {
     pub(crate) fn new(format: u32, body: T) -> Self {
         Self { format, version: None, emulated: is_emulated(), body }
+    }
+
+    pub(crate) fn with_version(self, version: &'static str) -> Self {
+        Self { version: Some(version), ..self }
     }
 
     pub(crate) fn print(&self) -> Result<()> {

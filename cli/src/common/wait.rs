@@ -1,72 +1,109 @@
-//! Bounded waits.
+//! Waits with a time-out.
 
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{hint, io, thread};
 
-use mlx5_direct::{CompletionChannel, CompletionQueue, Wait};
+use anyhow::{Result, ensure};
+use mlx5_direct::{CompletionChannel, CompletionQueue, CqBuilder, Device, Wait};
 
-/// A card answers well within this. A software device may need the very CPU that we spin on.
+/// A card answers well within this time, so a poller spins until then.
 const SPIN: Duration = Duration::from_micros(50);
-/// Past this the peer is not running, and yielding to whoever is only costs us our turn.
+/// After this time the emulator is not running, and a yield only loses our time slice.
 const YIELD: Duration = Duration::from_micros(200);
-const NAP: Duration = Duration::from_micros(20);
+const SLEEP: Duration = Duration::from_micros(20);
+/// The longest sleep on a completion channel, after which the caller can check on its peer.
+const EVENT_SLEEP: Duration = Duration::from_millis(100);
 
-/// Paces a polling loop, and ends it in time.
+#[derive(Debug, thiserror::Error)]
+#[error("the device had not finished after {0:?}")]
+pub(crate) struct TimedOut(pub(crate) Duration);
+
+/// The time-out of a polling loop, and its back-off.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Patience {
+pub(crate) struct Deadline {
     start: Instant,
-    timeout: Duration,
+    pub(crate) timeout: Duration,
+    /// The emulator may need the CPU that a poller would spin on.
     emulated: bool,
 }
 
-impl Patience {
+impl Deadline {
     pub(crate) fn new(timeout: Duration) -> Self {
         Self { start: Instant::now(), timeout, emulated: mlx5_emulator::is_emulated() }
     }
 
-    pub(crate) fn timeout(&self) -> Duration {
-        self.timeout
-    }
-
-    /// Starts the time-out anew.
     pub(crate) fn restart(&mut self) {
         self.start = Instant::now();
     }
 
-    pub(crate) fn waited(&self) -> Duration {
+    pub(crate) fn elapsed(&self) -> Duration {
         self.start.elapsed()
     }
 
-    /// The time that is left, if there is any.
+    /// Returns the time that is left, if there is any.
     pub(crate) fn left(&self) -> Option<Duration> {
-        self.timeout.checked_sub(self.start.elapsed()).filter(|left| !left.is_zero())
+        self.timeout.checked_sub(self.elapsed()).filter(|left| !left.is_zero())
     }
 
-    /// Lets a moment pass after a poll that found nothing. Gives `false` once the time is up.
-    pub(crate) fn pause(&self) -> bool {
-        match self.start.elapsed() {
+    /// Backs off after an empty poll. Returns `false` once the time is up.
+    fn back_off(&self) -> bool {
+        match self.elapsed() {
             waited if waited >= self.timeout => return false,
             waited if waited < SPIN && !self.emulated => hint::spin_loop(),
             waited if waited < YIELD || !self.emulated => thread::yield_now(),
-            _ => thread::sleep(NAP),
+            _ => thread::sleep(SLEEP),
         }
         true
     }
 
-    /// As [`pause`](Self::pause), but with a channel it sleeps until one of `cqs` has something.
-    pub(crate) fn idle(
-        &self,
-        channel: Option<&mut CompletionChannel>,
-        cqs: &mut [&mut CompletionQueue],
-    ) -> mlx5_direct::Result<bool> {
-        let Some(channel) = channel else { return Ok(self.pause()) };
-        self.left().map_or(Ok(false), |left| channel.wait(cqs, Wait::up_to(left)))
+    /// Calls `poll` until it returns a value.
+    pub(crate) fn until<V>(self, mut poll: impl FnMut() -> Result<Option<V>>) -> Result<V> {
+        loop {
+            if let Some(found) = poll()? {
+                return Ok(found);
+            }
+            ensure!(self.back_off(), TimedOut(self.timeout));
+        }
+    }
+
+    /// Like [`until`](Self::until), but returns `None` if `poll` has found nothing after `time`.
+    pub(crate) fn poll_for<V>(
+        self,
+        time: Duration,
+        mut poll: impl FnMut() -> Result<Option<V>>,
+    ) -> Result<Option<V>> {
+        let start = Instant::now();
+        self.until(|| {
+            let is_last = start.elapsed() > time;
+            Ok(poll()?.map(Some).or(is_last.then_some(None)))
+        })
     }
 }
 
-/// Bounds a call that has no time-out of its own. If it is late, it is left to end with the process.
-pub(crate) fn within<T: Send + 'static>(
+/// Waits for completions: by polling, or under `-e` by sleeping on a completion channel.
+pub(crate) struct Waiter {
+    pub(crate) deadline: Deadline,
+    pub(crate) channel: Option<CompletionChannel>,
+}
+
+impl Waiter {
+    /// Starts a CQ whose completions wake this waiter.
+    pub(crate) fn cq_builder(&self, device: &Device) -> CqBuilder {
+        self.channel.iter().fold(device.cq_builder(), CqBuilder::channel)
+    }
+
+    /// Waits a while after an empty poll of `cqs`. Returns `false` once the time is up.
+    pub(crate) fn idle(&mut self, cqs: &mut [&mut CompletionQueue]) -> Result<bool> {
+        let Some(channel) = &mut self.channel else { return Ok(self.deadline.back_off()) };
+        let Some(left) = self.deadline.left() else { return Ok(false) };
+        channel.wait(cqs, Wait::up_to(left.min(EVENT_SLEEP)))?;
+        Ok(true)
+    }
+}
+
+/// Runs a blocking call on a thread. After `timeout`, the thread is left to end with the process.
+pub(crate) fn with_timeout<T: Send + 'static>(
     timeout: Duration,
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {

@@ -2,7 +2,7 @@
 
 use mlx5_hwdefs::Syndrome;
 
-/// The likely cause, and its cure.
+/// Returns the likely cause and its fix.
 pub(super) fn on(syndrome: Syndrome, is_responder: bool) -> [&'static str; 2] {
     match syndrome {
         Syndrome::LOCAL_LENGTH if is_responder => [

@@ -1,7 +1,5 @@
 //! One dump, as its rows come in.
 
-use std::fmt;
-
 use mlx5_hwdefs::{
     CQE_BYTES, Cqe, CqeOpcode, CtrlSeg, DS_BYTES, MAX_DS, Transport, WQEBB_BYTES, wqebbs,
 };
@@ -14,25 +12,15 @@ use super::source::Source;
 const MAX_WQE: usize = wqebbs(MAX_DS) * WQEBB_BYTES;
 
 /// Why a dump cannot be explained.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Damage {
+    #[error("the dump at line {line} is cut off: give all of its lines")]
     CutOff { line: u64 },
+    #[error(
+        "the rows after line {line} are not one error CQE: some are cut off, or another process \
+         printed between them; have the launcher label each line"
+    )]
     Mixed { line: u64 },
-}
-
-impl fmt::Display for Damage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::CutOff { line } => {
-                write!(f, "the dump at line {line} is cut off: give all of its lines")
-            }
-            Self::Mixed { line } => write!(
-                f,
-                "the rows after line {line} are not one error CQE: some are cut off, or another \
-                 process printed between them; have the launcher label each line"
-            ),
-        }
-    }
 }
 
 pub(crate) type Outcome = Result<Finding, Damage>;
@@ -40,11 +28,11 @@ pub(crate) type Outcome = Result<Finding, Damage>;
 pub(super) struct Dump {
     pub(super) source: Source,
     pub(super) subject: Subject,
-    /// Where it starts, and where the entry in `bytes` does.
+    /// The lines at which the dump and the entry in `bytes` start.
     pub(super) line: u64,
     entry_line: u64,
     len: Option<usize>,
-    /// The bytes that have come, of which a ring keeps only those of its current entry.
+    /// The number of bytes so far. For a ring, `bytes` keeps only the current entry.
     seen: usize,
     bytes: Vec<u8>,
     fields: usize,
@@ -59,29 +47,29 @@ impl Dump {
         self.seen == 0
     }
 
-    /// Whether `row` can be its next. One with fewer fields than the first is a row that was cut
-    /// short, and made up by a prefix that looks like hex.
+    /// Whether `row` can be the dump's next. A row with fewer fields than the first was truncated,
+    /// and only seems whole because its prefix looks like hex.
     pub(super) fn takes(&self, row: &Row) -> bool {
         !matches!(self.subject, Subject::Ucx(..))
             && row.offset.is_none_or(|offset| offset == self.seen)
             && row.fields >= self.fields
     }
 
-    /// All that an error CQE says is in its last row. So where ranks print under one prefix, only
-    /// those rows must go to the right place.
+    /// Whether `row` fits the dump's position. An error CQE's fields are all in its last row, so
+    /// where ranks share a prefix, only last rows must go to the right dump.
     pub(super) fn awaits(&self, row: &Row) -> bool {
         let lacks_one_row = self.seen + DS_BYTES == CQE_BYTES;
         self.subject != Subject::ErrorCqe || lacks_one_row == ends_error_cqe(&row.bytes)
     }
 
-    /// Takes rows from another error CQE, until it lacks only its last.
-    pub(super) fn borrow_rows(&mut self, other: &mut Self) {
+    /// Takes rows from another error CQE, until this one lacks only its last.
+    pub(super) fn take_rows_from(&mut self, other: &mut Self) {
         let len = other.seen.min(CQE_BYTES - DS_BYTES - self.seen);
         self.bytes.extend(other.bytes.drain(..len));
         (self.seen, other.seen) = (self.seen + len, other.seen - len);
     }
 
-    /// Gives `true` once it has ended.
+    /// Adds a row, and passes a finished entry to `found`. Returns `true` once the dump has ended.
     pub(super) fn push(&mut self, line: u64, row: &Row, mut found: impl FnMut(Outcome)) -> bool {
         if self.is_empty() {
             self.fields = row.fields;
@@ -100,7 +88,7 @@ impl Dump {
         if is_ring { self.len.is_none_or(|len| self.seen + DS_BYTES > len) } else { is_whole }
     }
 
-    /// What is to be said of it when no more rows will come.
+    /// Returns the outcome of a dump that will get no more rows.
     pub(super) fn abandon(self) -> Option<Outcome> {
         let cut_off = Err(Damage::CutOff { line: self.line });
         match self.subject {

@@ -9,10 +9,9 @@ use mlx5_hwdefs::{
 use serde_json::{Value, json};
 
 use super::advice;
-use super::forms::UcxQp;
 
 /// Goes up when a key is removed or changes its meaning.
-const FORMAT: u32 = 1;
+const JSON_FORMAT: u32 = 1;
 
 #[derive(Debug)]
 pub(crate) struct Finding {
@@ -23,33 +22,19 @@ pub(crate) struct Finding {
 #[derive(Debug)]
 pub(super) enum Entry {
     Cqe(Cqe),
-    /// An error CQE of which the log has only the fields.
     Failure(Failure),
     Wqe(Vec<u8>, Transport),
 }
 
+/// The fields of an error CQE.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Failure {
-    is_responder: bool,
-    syndrome: Syndrome,
-    vendor_syndrome: u8,
-    qpn: u32,
-    wqe_counter: u16,
-    operation: Option<Opcode>,
-}
-
-impl Entry {
-    pub(super) fn ucx(syndrome: Syndrome, vendor_syndrome: u8, qp: UcxQp) -> Self {
-        let UcxQp { qpn, index: wqe_counter, is_responder, operation } = qp;
-        Self::Failure(Failure {
-            is_responder,
-            syndrome,
-            vendor_syndrome,
-            qpn,
-            wqe_counter,
-            operation,
-        })
-    }
+    pub(super) is_responder: bool,
+    pub(super) syndrome: Syndrome,
+    pub(super) vendor_syndrome: u8,
+    pub(super) qpn: u32,
+    pub(super) wqe_counter: u16,
+    pub(super) operation: Option<Opcode>,
 }
 
 impl Failure {
@@ -75,7 +60,7 @@ impl Failure {
     }
 
     fn to_json(self) -> Value {
-        let [cause, cure] = advice::on(self.syndrome, self.is_responder);
+        let [cause, fix] = advice::on(self.syndrome, self.is_responder);
         json!({
             "kind": "error_cqe",
             "side": self.side(),
@@ -86,7 +71,7 @@ impl Failure {
             "operation": self.operation.map(|opcode| opcode.to_string()),
             "error": self.name(),
             "cause": cause,
-            "cure": cure,
+            "cure": fix,
         })
     }
 }
@@ -102,9 +87,9 @@ impl fmt::Display for Failure {
         }
         writeln!(f, "  QP:               {qpn:#08x} ({qpn})")?;
         writeln!(f, "  WQE counter:      {wqe_counter:#06x} ({wqe_counter})")?;
-        let [cause, cure] = advice::on(*syndrome, self.is_responder);
+        let [cause, fix] = advice::on(*syndrome, self.is_responder);
         writeln!(f, "  likely cause:     {cause}")?;
-        write!(f, "  what to do:       {cure}")
+        write!(f, "  what to do:       {fix}")
     }
 }
 
@@ -142,7 +127,7 @@ impl Finding {
                 })
             }
         };
-        object["format"] = FORMAT.into();
+        object["format"] = JSON_FORMAT.into();
         object["line"] = self.line.into();
         object
     }
@@ -167,7 +152,7 @@ pub(super) fn ends_error_cqe(row: &[u8; DS_BYTES]) -> bool {
     Cqe::from_bytes(bytes).error().is_some_and(|error| error.syndrome.name().is_some())
 }
 
-/// A WQE does not say what its QP is. This gives the first transport on which it makes sense.
+/// Returns the first transport on which the WQE is valid, since a WQE does not name its QP's type.
 pub(super) fn guess_transport(bytes: &[u8], likely: Option<Transport>) -> Option<Transport> {
     let others = [Transport::Rc, Transport::Ud, Transport::Dc, Transport::Ethernet];
     likely.into_iter().chain(others).find(|&transport| {

@@ -2,6 +2,7 @@
 
 use mlx5_hwdefs::{CQE_BYTES, DS_BYTES, Opcode, Syndrome, Transport};
 
+use super::finding::Failure;
 use super::source::Source;
 
 /// What a heading announces.
@@ -26,28 +27,20 @@ pub(super) enum Subject {
 pub(super) struct Row {
     pub(super) bytes: [u8; DS_BYTES],
     pub(super) offset: Option<usize>,
-    /// The hex fields that stood together, those of a prefix included.
+    /// The number of adjacent hex fields on the line, including any in the prefix.
     pub(super) fields: usize,
-}
-
-/// The second of UCX's two lines.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct UcxQp {
-    pub(super) qpn: u32,
-    pub(super) index: u16,
-    pub(super) is_responder: bool,
-    pub(super) operation: Option<Opcode>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Form {
-    /// With the dump's length, if it gives one.
+    /// A heading, with the dump's length if it states one.
     Heading(Subject, Option<usize>),
     Row(Row),
-    UcxQp(UcxQp),
+    /// The second of UCX's two lines. The syndromes are on the first, and are 0 here.
+    UcxQp(Failure),
 }
 
-/// What `line` holds, which is lower-case ASCII.
+/// Passes each heading and row in `line` to `found`. The line is lower-case ASCII.
 pub(super) fn read(line: &str, mut found: impl FnMut(Source, Form)) {
     let mut printer = None;
     if let Some((at, subject, len)) = heading(line) {
@@ -62,7 +55,7 @@ pub(super) fn read(line: &str, mut found: impl FnMut(Source, Form)) {
     }
 }
 
-/// Leaves out what the printer says of itself, which its rows lack.
+/// Returns a heading's source without the driver's name, which the rows do not repeat.
 fn source_of_message(before: &str) -> Source {
     let names = ["ib_mlx5_log.c", "mlx5: ", "mlx5_core ", "infiniband ", "mlx5_warn", "mlx5 error"];
     let end = names.iter().filter_map(|name| before.rfind(name)).min();
@@ -114,7 +107,7 @@ fn heading(line: &str) -> Option<(usize, Subject, Option<usize>)> {
     Some((title.len(), subject, Some(len)))
 }
 
-fn ucx_qp(line: &str) -> Option<(usize, UcxQp)> {
+fn ucx_qp(line: &str) -> Option<(usize, Failure)> {
     const OPERATIONS: [(&str, Opcode); 9] = [
         ("nop", Opcode::NOP),
         ("send", Opcode::SEND),
@@ -131,9 +124,11 @@ fn ucx_qp(line: &str) -> Option<(usize, UcxQp)> {
     let (index, request) = after.split_once("]:")?;
     let request = request.split_once("opcode").map_or(request, |(_, name)| name);
     let name = request.split_whitespace().next().unwrap_or_default();
-    let qp = UcxQp {
+    let qp = Failure {
+        syndrome: Syndrome(0),
+        vendor_syndrome: 0,
         qpn: number_after(&before[at..], "qp 0x", 16)?,
-        index: index.parse().ok()?,
+        wqe_counter: index.parse().ok()?,
         is_responder: matches!(name, "recv" | "strides"),
         operation: OPERATIONS.iter().find(|(known, _)| *known == name).map(|(_, opcode)| *opcode),
     };
@@ -148,11 +143,11 @@ fn number_after<T: TryFrom<u64>>(text: &str, label: &str, radix: u32) -> Option<
 /// Hex fields of one width, with only blanks between them.
 struct Run {
     width: usize,
-    /// Where each starts.
+    /// The offset of each field.
     starts: Vec<usize>,
 }
 
-/// The rows of a line, and where the first starts.
+/// Returns the offset of a line's first row, and its rows.
 fn rows(line: &str) -> Option<(usize, Vec<Row>)> {
     let run = runs(line).into_iter().rfind(|run| run.starts.len() * run.width >= 2 * DS_BYTES)?;
     let (fields, in_row) = (run.starts.len(), 2 * DS_BYTES / run.width);
@@ -173,7 +168,7 @@ fn rows(line: &str) -> Option<(usize, Vec<Row>)> {
     Some((label.map_or(starts[0], |(at, _)| at), rows.collect::<Option<_>>()?))
 }
 
-/// The runs of bytes and of 32-bit words.
+/// Returns the runs of bytes and of 32-bit words in `line`.
 fn runs(line: &str) -> Vec<Run> {
     let (mut runs, mut at, mut joined) = (Vec::<Run>::new(), 0, false);
     let alike = |a: &u8, b: &u8| a.is_ascii_alphanumeric() == b.is_ascii_alphanumeric();
@@ -192,7 +187,7 @@ fn runs(line: &str) -> Vec<Run> {
     runs
 }
 
-/// The `00000030:` that `before` ends with: where it starts, and its value.
+/// Returns the offset and value of a label such as `00000030:` at the end of `before`.
 fn offset_label(before: &str) -> Option<(usize, usize)> {
     let before = before.trim_end().strip_suffix(':')?;
     let at = before.len().checked_sub(8)?;

@@ -1,4 +1,4 @@
-//! Any bytes as lines of lower-case ASCII words, in bounded memory. Nothing else matters in a dump.
+//! Reads any bytes as lines of lower-case ASCII words, in bounded memory.
 
 use std::io::{self, BufReader, Bytes, Read};
 
@@ -22,7 +22,7 @@ impl<R: Read> Lines<R> {
         Self { input, line: Vec::new(), number: 1, after_return: false }
     }
 
-    /// The next line that is not empty, and its number.
+    /// Returns the next line that is not empty, and its number.
     pub(super) fn next(&mut self) -> io::Result<Option<(u64, String)>> {
         let mut number = self.number;
         while let Some(byte) = self.input.next().transpose()? {

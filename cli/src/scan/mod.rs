@@ -1,15 +1,21 @@
 //! Finds the dumps in a log.
 //!
 //! Ranks print between each other's rows, so each row goes to the open dump with the same prefix.
-//! A prefix that is new may be another rank's, or hold a counter or a clock of an unknown kind.
-//! The lines that follow tell which: a rank's prefix comes again.
+//! A new prefix may be another rank's, or the same rank's with a counter or clock that has moved.
+//! The scanner reads ahead to tell which, since only a rank's prefix is repeated.
 
 mod advice;
-mod dump;
-mod finding;
-mod forms;
 mod lines;
 mod source;
+
+// What a dump means.
+mod finding;
+
+// What a line holds.
+mod forms;
+
+// A dump that is being collected.
+mod dump;
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Read};
@@ -18,13 +24,13 @@ use mlx5_hwdefs::{CQE_BYTES, DS_BYTES};
 
 pub(crate) use self::dump::Damage;
 use self::dump::{Dump, Outcome};
-use self::finding::{Entry, Finding};
-use self::forms::{Form, Row, Subject, UcxQp};
+use self::finding::{Entry, Failure, Finding};
+use self::forms::{Form, Row, Subject};
 use self::lines::Lines;
 use self::source::Source;
 
-/// The dumps that may be open at once, and the rows and headings that are read ahead.
-const WINDOW: usize = 1024;
+/// The limit on open dumps, and on the rows and headings that are read ahead.
+const MAX_PENDING: usize = 1024;
 
 struct Item {
     line: u64,
@@ -37,7 +43,7 @@ pub(crate) struct Scanner<R> {
     at_end: bool,
     ahead: VecDeque<Item>,
     /// How many items of each source are ahead.
-    coming: HashMap<Source, usize>,
+    ahead_by_source: HashMap<Source, usize>,
     open: Vec<Dump>,
     found: VecDeque<Outcome>,
 }
@@ -70,7 +76,7 @@ impl<R: Read> Scanner<R> {
             lines: Lines::new(input),
             at_end: false,
             ahead: VecDeque::new(),
-            coming: HashMap::new(),
+            ahead_by_source: HashMap::new(),
             open: Vec::new(),
             found: VecDeque::new(),
         }
@@ -79,7 +85,7 @@ impl<R: Read> Scanner<R> {
     fn read_line(&mut self) -> io::Result<()> {
         match self.lines.next()? {
             Some((line, text)) => forms::read(&text, |source, form| {
-                *self.coming.entry(source.clone()).or_default() += 1;
+                *self.ahead_by_source.entry(source.clone()).or_default() += 1;
                 self.ahead.push_back(Item { line, source, form });
             }),
             None => self.at_end = true,
@@ -87,18 +93,18 @@ impl<R: Read> Scanner<R> {
         Ok(())
     }
 
-    /// Gives none while it takes more lines to place the next.
+    /// Returns `None` if more lines are needed to tell which dump the next item belongs to.
     fn next_item(&mut self) -> Option<Item> {
         let next = self.ahead.front()?;
         let is_clear = self.at_end
-            || self.ahead.len() >= WINDOW
+            || self.ahead.len() >= MAX_PENDING
             || !matches!(next.form, Form::Row(_))
             || self.open.is_empty()
             || self.open.iter().any(|dump| dump.source == next.source);
         let item = if is_clear { self.ahead.pop_front()? } else { return None };
-        match self.coming.get_mut(&item.source) {
+        match self.ahead_by_source.get_mut(&item.source) {
             Some(count) if *count > 1 => *count -= 1,
-            _ => drop(self.coming.remove(&item.source)),
+            _ => drop(self.ahead_by_source.remove(&item.source)),
         }
         Some(item)
     }
@@ -118,7 +124,7 @@ impl<R: Read> Scanner<R> {
                 self.start(Dump::new(source, line, subject, len));
             }
             Form::Row(row) => self.take_row(line, source, &row),
-            Form::UcxQp(qp) => self.take_ucx_qp(line, &source, qp),
+            Form::UcxQp(failure) => self.take_ucx_qp(line, &source, failure),
         }
     }
 
@@ -128,13 +134,13 @@ impl<R: Read> Scanner<R> {
         let own = awaiting
             .or_else(|| self.regroup(&source, row))
             .or_else(|| self.open.iter().rposition(is_own));
-        let at = match own.or_else(|| self.adopter(&source, row)) {
+        let at = match own.or_else(|| self.continued_dump(&source, row)) {
             Some(at) => at,
             None => match row.offset {
                 None | Some(0) => {
                     self.start(Dump::new(source.clone(), line, Subject::Unknown, None))
                 }
-                Some(offset) => return self.take_stray(line, offset, row),
+                Some(offset) => return self.take_unmatched(line, offset, row),
             },
         };
         self.open[at].source = source;
@@ -143,53 +149,58 @@ impl<R: Read> Scanner<R> {
         }
     }
 
-    /// Under one prefix, the rows before an error CQE's last may have gone to several dumps.
+    /// Collects an error CQE's first rows in the oldest open dump. Where ranks share a prefix,
+    /// those rows may have gone to several dumps.
     fn regroup(&mut self, source: &Source, row: &Row) -> Option<usize> {
         let is_ours = |dump: &Dump| dump.source == *source && dump.subject == Subject::ErrorCqe;
         let at = self.open.iter().position(is_ours).filter(|_| row.offset.is_none())?;
         let (oldest, others) = self.open[at..].split_first_mut()?;
-        others.iter_mut().filter(|dump| is_ours(dump)).for_each(|dump| oldest.borrow_rows(dump));
+        others.iter_mut().filter(|dump| is_ours(dump)).for_each(|dump| oldest.take_rows_from(dump));
         oldest.takes(row).then_some(at)
     }
 
-    /// The dump that goes on under the prefix `source`: the likest whose own never comes again.
-    fn adopter(&self, source: &Source, row: &Row) -> Option<usize> {
+    /// Finds the dump that continues under the new prefix `source`: the one with the closest
+    /// prefix, among those whose prefix is not repeated.
+    fn continued_dump(&self, source: &Source, row: &Row) -> Option<usize> {
         let ours = self.ahead.iter().filter(|item| item.source == *source);
         let rows = 1 + ours.take_while(|item| matches!(item.form, Form::Row(_))).count();
         let stands_alone = row.offset.is_none() && rows % (CQE_BYTES / DS_BYTES) == 0;
-        self.likest(source, |dump| {
+        self.closest(source, |dump| {
             dump.takes(row)
-                && !self.coming.contains_key(&dump.source)
+                && !self.ahead_by_source.contains_key(&dump.source)
                 && (dump.is_empty() || !stands_alone)
         })
     }
 
-    /// A row whose predecessor is missing matters if it is the end of an error CQE.
-    fn take_stray(&mut self, line: u64, offset: usize, row: &Row) {
+    /// Reports a row that continues no dump, if it is the end of an error CQE.
+    fn take_unmatched(&mut self, line: u64, offset: usize, row: &Row) {
         if offset == CQE_BYTES - DS_BYTES && finding::ends_error_cqe(&row.bytes) {
             let is_known = self.open.iter().any(|dump| dump.subject != Subject::Other);
             self.found.extend((!is_known).then_some(Err(Damage::CutOff { line })));
         }
     }
 
-    fn take_ucx_qp(&mut self, line: u64, source: &Source, qp: UcxQp) {
-        let first = self.likest(source, |dump| matches!(dump.subject, Subject::Ucx(..)));
+    fn take_ucx_qp(&mut self, line: u64, source: &Source, failure: Failure) {
+        let first = self.closest(source, |dump| matches!(dump.subject, Subject::Ucx(..)));
         self.found.push_back(match first.map(|at| self.open.remove(at)) {
             Some(Dump { line, subject: Subject::Ucx(syndrome, vendor_syndrome), .. }) => {
-                Ok(Finding::new(line, Entry::ucx(syndrome, vendor_syndrome, qp)))
+                Ok(Finding::new(
+                    line,
+                    Entry::Failure(Failure { syndrome, vendor_syndrome, ..failure }),
+                ))
             }
             _ => Err(Damage::CutOff { line }),
         });
     }
 
-    /// Of equals, the oldest.
-    fn likest(&self, source: &Source, suits: impl Fn(&Dump) -> bool) -> Option<usize> {
+    /// Finds the suitable dump whose prefix is closest to `source`. The oldest wins a tie.
+    fn closest(&self, source: &Source, suits: impl Fn(&Dump) -> bool) -> Option<usize> {
         let candidates = self.open.iter().enumerate().filter(|(_, dump)| suits(dump));
         candidates.min_by_key(|(_, dump)| dump.source.distance(source)).map(|(at, _)| at)
     }
 
     fn start(&mut self, dump: Dump) -> usize {
-        if self.open.len() == WINDOW {
+        if self.open.len() == MAX_PENDING {
             self.abandon(0);
         }
         self.open.push(dump);

@@ -1,4 +1,4 @@
-//! Who printed a line, as far as the text before it tells.
+//! The process that printed a line, as far as the line's prefix identifies it.
 
 /// Only the end of a longer prefix is kept.
 const MAX_PREFIX: usize = 256;
@@ -19,7 +19,7 @@ impl Source {
         Self(words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" "))
     }
 
-    /// How unlike `other` it is. A long number is more likely to be a time than a rank.
+    /// Weighs the words that differ. A long number counts little, since it is probably a time.
     pub(super) fn distance(&self, other: &Self) -> usize {
         let is_long_number =
             |word: &str| word.len() >= 6 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -32,7 +32,7 @@ impl Source {
     }
 }
 
-/// Whether this holds `hh:mm:ss`, or is seconds with three decimals or more.
+/// Whether `piece` holds `hh:mm:ss`, or is seconds with three decimals or more.
 fn is_time(piece: &[u8]) -> bool {
     let is_clock = |text: &[u8]| {
         text.iter().enumerate().all(|(at, byte)| match at % 3 {

@@ -1,6 +1,6 @@
 //! What one rank sends and checks.
 //!
-//! In step `n` of a round, each rank sends to the one `n` places on. So it has one sender and one
+//! In step `n` of a round, each rank sends to rank + `n`. So a rank has one sender and one
 //! receiver at a time, and a slow pair stands out.
 
 use std::time::{Duration, Instant};
@@ -13,11 +13,11 @@ use super::report::Row;
 use crate::common::pattern;
 
 const MESSAGE: u64 = 0;
-/// The bytes after each block of a put, which it must leave alone.
+/// The bytes after each block of a put, which the put must leave alone.
 const GAP: usize = 8;
 const UNTOUCHED: u8 = 0xa5;
 
-/// What one rank sends another in one round. Both can make it.
+/// What one rank sends another in one round. Both ranks can generate it.
 struct Payload {
     message: Vec<u8>,
     put: Vec<u8>,
@@ -41,21 +41,17 @@ impl Shape {
     fn payload(self, seed: u64, round: u32, from: usize, to: usize) -> Payload {
         let mut next =
             pattern::words(seed ^ (u64::from(round) << 32 | (from as u64) << 16 | to as u64));
-        let (mut message, mut put) = (vec![0; self.bytes], vec![0; self.block * self.blocks]);
-        pattern::fill(&mut message, next());
-        pattern::fill(&mut put, next());
+        let [message, put] =
+            [self.bytes, self.block * self.blocks].map(|len| pattern::data(next(), len));
         Payload { message, put, words: [(); 4].map(|()| next()) }
     }
 
-    /// What the target's inbox holds after `put`.
+    /// Returns what the target segment holds after `put`.
     fn spread(self, put: &[u8]) -> Vec<u8> {
-        put.chunks(self.block)
-            .flat_map(|block| [block, &[UNTOUCHED; GAP]])
-            .collect::<Vec<_>>()
-            .concat()
+        put.chunks(self.block).flat_map(|block| [block, &[UNTOUCHED; GAP]].concat()).collect()
     }
 
-    fn inbox_len(self) -> usize {
+    fn target_len(self) -> usize {
         (self.block + GAP) * self.blocks
     }
 }
@@ -65,8 +61,8 @@ pub(super) struct Exchange<'a> {
     job: &'a mut Job,
     shape: Shape,
     layout: Layout,
-    outbox: Segment,
-    inbox: Segment,
+    source: Segment,
+    target: Segment,
     word: Segment,
     row: Row,
 }
@@ -78,9 +74,9 @@ impl<'a> Exchange<'a> {
             shape.block,
             &[Stride::new(shape.blocks, shape.block, shape.block + GAP)],
         )?;
-        let (outbox, inbox) = (job.allocate(layout.len())?, job.allocate(shape.inbox_len())?);
+        let (source, target) = (job.allocate(layout.len())?, job.allocate(shape.target_len())?);
         let word = job.allocate(size_of::<u64>())?;
-        Ok(Self { args, job, shape, layout, outbox, inbox, word, row: Row::default() })
+        Ok(Self { args, job, shape, layout, source, target, word, row: Row::default() })
     }
 
     pub(super) fn run(mut self) -> Result<Row> {
@@ -100,23 +96,23 @@ impl<'a> Exchange<'a> {
         Ok(self.row)
     }
 
-    /// Gives the time that the message and the put took.
+    /// Returns the time that the message and the put took.
     fn step(&mut self, round: u32, from: usize, to: usize) -> Result<Duration> {
         let (job, shape) = (&mut *self.job, self.shape);
         let rank = job.rank();
         let ours = shape.payload(self.args.seed, round, rank, to);
         let theirs = shape.payload(self.args.seed, round, from, rank);
-        let (mut inbox, mut word) =
-            (vec![UNTOUCHED; shape.inbox_len()], theirs.words[0].to_ne_bytes());
-        job.write(self.outbox.at(0), &ours.put)?;
-        job.write(self.inbox.at(0), &inbox)?;
+        let (mut target, mut word) =
+            (vec![UNTOUCHED; shape.target_len()], theirs.words[0].to_ne_bytes());
+        job.write(self.source.at(0), &ours.put)?;
+        job.write(self.target.at(0), &target)?;
         job.write(self.word.at(0), &word)?;
         let message = job.receive(from, MESSAGE, vec![0; shape.bytes])?;
         job.barrier()?;
 
         let start = Instant::now();
         let sent = job.send(to, MESSAGE, &ours.message)?;
-        let put = job.put(to, self.outbox.at(0), self.inbox.at(0), &self.layout)?;
+        let put = job.put(to, self.source.at(0), self.target.at(0), &self.layout)?;
         job.finish(sent)?;
         job.wait(put)?;
         let time = start.elapsed();
@@ -130,38 +126,27 @@ impl<'a> Exchange<'a> {
         let message = job.finish(message)?;
         job.barrier()?;
 
-        job.read(self.inbox.at(0), &mut inbox)?;
+        job.read(self.target.at(0), &mut target)?;
         job.read(self.word.at(0), &mut word)?;
-        self.note(
-            round,
-            from,
-            rank,
-            check_arrivals(shape, &theirs, &message, &inbox, u64::from_ne_bytes(word)),
-        );
-        self.note(round, rank, to, check_fetched(&ours, fetched));
+        let received = check_received(shape, &theirs, &message, &target, u64::from_ne_bytes(word));
+        let checks = [(from, rank, received), (rank, to, check_fetched(&ours, fetched))];
+        self.row.wrong.extend(checks.into_iter().filter_map(|(from, to, checked)| {
+            Some(format!("rank {from} to rank {to}, round {}: {:#}", round + 1, checked.err()?))
+        }));
+        self.row.wrong.truncate(Row::MAX_WRONG);
         Ok(time)
-    }
-
-    fn note(&mut self, round: u32, from: usize, to: usize, checked: Result<()>) {
-        if let Err(error) = checked
-            && self.row.wrong.len() < Row::MAX_WRONG
-        {
-            self.row
-                .wrong
-                .push(format!("rank {from} to rank {to}, round {}: {error:#}", round + 1));
-        }
     }
 }
 
-fn check_arrivals(
+fn check_received(
     shape: Shape,
     sent: &Payload,
     message: &[u8],
-    inbox: &[u8],
+    target: &[u8],
     word: u64,
 ) -> Result<()> {
     pattern::compare(message, &sent.message).context("the tagged message")?;
-    pattern::compare(inbox, &shape.spread(&sent.put)).context("the strided put")?;
+    pattern::compare(target, &shape.spread(&sent.put)).context("the strided put")?;
     ensure!(word == sent.words[3], "the atomics left {word:#x}, not {:#x}", sent.words[3]);
     Ok(())
 }
@@ -186,10 +171,10 @@ mod tests {
         let words = sent.words.map(u64::to_ne_bytes).concat();
         let check = |all: &[u8]| {
             let (message, rest) = all.split_at(shape.bytes);
-            let (inbox, words) = rest.split_at(shape.inbox_len());
+            let (target, words) = rest.split_at(shape.target_len());
             let word =
                 |index: usize| u64::from_ne_bytes(words[8 * index..][..8].try_into().unwrap());
-            check_arrivals(shape, &sent, message, inbox, word(3))
+            check_received(shape, &sent, message, target, word(3))
                 .and(check_fetched(&sent, [0, 1, 2].map(word)))
         };
         let mut all = [sent.message.clone(), shape.spread(&sent.put), words].concat();

@@ -12,9 +12,11 @@ use mlx5_transport::links::{Link, Worker};
 
 use self::exchange::Exchange;
 use self::report::{Report, Row};
+use crate::common::endpoint::Iface;
 use crate::common::flags::{self, DeviceFlags};
 
 const MAX_BYTES: u32 = 1 << 28;
+/// Message tags.
 const SETTINGS: u64 = 1;
 const ROW: u64 = 2;
 
@@ -80,7 +82,7 @@ fn check(args: &Args, bootstrap: Bootstrap) -> Result<()> {
         report.print(args.json)?;
         wrong = report.errors;
     }
-    // Nobody exits before the report is out, since a launcher then kills the rest.
+    // No rank exits before the report is printed, since a launcher would then kill the others.
     job.leave()?;
     match wrong.first() {
         Some(first) => bail!("wrong data: {first}"),
@@ -89,12 +91,12 @@ fn check(args: &Args, bootstrap: Bootstrap) -> Result<()> {
 }
 
 fn join(args: &Args, bootstrap: Bootstrap) -> Result<Job> {
-    let pd = args.device.open()?.protection_domain()?;
-    let worker = Worker::builder().route(args.device.route()).timeout(args.timeout / 2);
+    let Iface { pd, route, .. } = args.device.open(args.timeout)?;
+    let worker = Worker::builder().route(route).timeout(args.timeout / 2);
     let mut builder =
         Job::builder().bootstrap(bootstrap).pd(&pd).worker(worker).timeout(args.timeout);
     if mlx5_emulator::is_emulated() {
-        // The device needs the very CPU that we would spin on.
+        // The emulator may need the CPU that we would spin on.
         builder = builder.spin(Duration::ZERO);
     }
     let builder = match args.link {
@@ -106,7 +108,7 @@ fn join(args: &Args, bootstrap: Bootstrap) -> Result<Job> {
     Ok(builder.join()?)
 }
 
-/// Each rank holds its flags against its neighbour's, so that a mix-up is not taken for a fault.
+/// Compares this rank's flags with its neighbour's, so that a mismatch is not taken for bad data.
 fn agree(args: &Args, job: &mut Job) -> Result<()> {
     let (rank, size) = (job.rank(), job.size());
     let ours = format!("--bytes {} --rounds {}", args.bytes, args.rounds);
@@ -123,7 +125,7 @@ fn agree(args: &Args, job: &mut Job) -> Result<()> {
     Ok(())
 }
 
-/// Gives rank 0 every rank's row.
+/// Sends `row` to rank 0. On rank 0, returns every rank's row.
 fn gather(job: &mut Job, row: &Row) -> Result<Option<Vec<Row>>> {
     let size = job.size();
     let sent = job.send(0, ROW, &serde_json::to_vec(row)?)?;

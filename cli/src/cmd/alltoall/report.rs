@@ -6,9 +6,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::Args;
+use crate::common::output::Json;
 
-/// Goes up when a key is removed or changes its meaning.
-const FORMAT: u32 = 1;
+const JSON_FORMAT: u32 = 1;
 
 /// One rank's results.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -16,14 +16,15 @@ pub(super) struct Row {
     pub(super) links: BTreeSet<String>,
     /// In MB/s, to each rank.
     pub(super) rates: Vec<f64>,
+    /// The wrong data that the rank has found. Ranks send rows to each other, so the name is fixed.
     pub(super) wrong: Vec<String>,
 }
 
 impl Row {
-    /// The faults that a rank reports. More would only repeat them.
+    /// The most errors that a rank reports. Later ones would only repeat them.
     pub(super) const MAX_WRONG: usize = 8;
 
-    /// The most that one takes as JSON.
+    /// Returns the greatest length of a row as JSON.
     pub(super) fn max_len(ranks: usize) -> usize {
         32 * ranks + 256 * (Self::MAX_WRONG + 1)
     }
@@ -38,8 +39,6 @@ struct Pair {
 
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
-    format: u32,
-    emulated: bool,
     ranks: usize,
     links: BTreeSet<String>,
     bytes: u32,
@@ -55,8 +54,6 @@ impl Report {
             row.rates.iter().enumerate().map(move |(to, &rate)| Pair { from, to, rate })
         });
         Self {
-            format: FORMAT,
-            emulated: mlx5_emulator::is_emulated(),
             ranks: rows.len(),
             links: rows.iter().flat_map(|row| row.links.clone()).collect(),
             bytes: args.bytes,
@@ -71,17 +68,15 @@ impl Report {
 
     pub(super) fn print(&self, json: bool) -> Result<()> {
         if json {
-            return say!("{}", serde_json::to_string(self)?);
+            return say!("{}", serde_json::to_string(&Json::new(JSON_FORMAT, self))?);
         }
         let links = Vec::from_iter(self.links.clone()).join(" and ");
-        let unit = if self.emulated { "emulated MB/s" } else { "MB/s" };
+        let unit = if mlx5_emulator::is_emulated() { "emulated MB/s" } else { "MB/s" };
         say!("{} round(s) of {} bytes over {links}, in {unit}:", self.rounds, self.bytes)?;
         say!("from\\to{}", (0..self.ranks).map(|to| format!(" {to:>9}")).collect::<String>())?;
         for (from, row) in self.rates.iter().enumerate() {
-            say!(
-                "{from:>7}{}",
-                row.iter().map(|rate| format!(" {rate:>9.2}")).collect::<String>()
-            )?;
+            let rates: String = row.iter().map(|rate| format!(" {rate:>9.2}")).collect();
+            say!("{from:>7}{rates}")?;
         }
         if let Some(Pair { from, to, rate }) = self.slowest {
             say!("slowest pair: rank {from} to rank {to}, at {rate:.2} {unit}")?;

@@ -1,4 +1,4 @@
-//! The operations and types by name, and the host's own reckoning of each result.
+//! The operations and types by name, and the host's own calculation of each result.
 
 use std::cmp::Ordering;
 
@@ -51,11 +51,11 @@ impl Arithmetic {
         Ok(Self { operation, kind, calc })
     }
 
-    /// Each operand's location is its place in the list, from 0.
+    /// Parses `-o`. Each operand's location is its index in the list.
     pub(super) fn parse(self, list: &str) -> Result<Vec<Operand>> {
         let operand = |(text, location): (&str, u64)| match self.parse_one(text.trim()) {
             Ok(operand) => Ok(operand.at(location)),
-            Err(cure) => bail!("operand {} of -o is {text:?}: {cure}", location + 1),
+            Err(fix) => bail!("operand {} of -o is {text:?}: {fix}", location + 1),
         };
         list.split(',').zip(0..).map(operand).collect()
     }
@@ -72,7 +72,7 @@ impl Arithmetic {
         }
     }
 
-    /// What an engine must make of `first` and `rest`. It shares no code with either.
+    /// Returns the CALC of `first` and `rest`, by code that neither engine shares.
     pub(super) fn expect(self, first: Operand, rest: &[Operand]) -> Operand {
         let first = if self.operation == Operation::Maxloc { first } else { first.at(0) };
         rest.iter().fold(first, |a, &b| match (self.operation, self.kind) {
@@ -100,7 +100,7 @@ impl Arithmetic {
     }
 
     /// Whether `got` is the result that was expected. Only `maxloc` promises a location.
-    pub(super) fn agree(self, got: Operand, expected: Operand) -> bool {
+    pub(super) fn matches(self, got: Operand, expected: Operand) -> bool {
         got.to_u64() == expected.to_u64()
             && (self.operation != Operation::Maxloc || got.location() == expected.location())
     }

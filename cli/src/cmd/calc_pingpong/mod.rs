@@ -4,8 +4,7 @@
 //! starts with all of its operands.
 
 mod arithmetic;
-mod queues;
-mod rally;
+mod pipeline;
 
 use std::time::Instant;
 
@@ -13,12 +12,12 @@ use anyhow::{Context, Result, bail};
 use mlx5_direct::cross_channel::Operand;
 
 use self::arithmetic::{Arithmetic, Operation, Type};
-use self::queues::Queues;
-use self::rally::Rally;
-use crate::common::flags::{self, PortFlags};
-use crate::common::peer::{self, PeerFlags, Record, Socket};
+use self::pipeline::Pipeline;
+use crate::common::flags::{self, BackendChoice, RouteFlags};
+use crate::common::pingpong::{self, DEFAULT_MTU, DONE, PeerFlags};
+use crate::common::socket::Socket;
 
-/// Opens the handshake. The number is the version of all that follows.
+/// Starts the handshake. The number is the protocol's version.
 const TAG: &str = "calc-pingpong/1";
 
 #[derive(Debug, clap::Args)]
@@ -27,7 +26,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     peer: PeerFlags,
     #[command(flatten)]
-    device: PortFlags,
+    device: RouteFlags,
     /// The bytes that go each way in a round, of which the result takes 16
     #[arg(short, long, value_name = "BYTES", value_parser = size, default_value_t = 4096)]
     size: usize,
@@ -66,45 +65,42 @@ fn size(text: &str) -> Result<usize, String> {
 pub(crate) fn run(args: &Args) -> Result<()> {
     let arithmetic = Arithmetic::new(args.calc, args.op_type)?;
     let operands = arithmetic.parse(&args.operands)?;
-    let device = args.device.options().open()?;
-    let port = peer::port(&device, args.device.ib_port, args.size)?;
-    let route = args.peer.connected(args.device.route().port(port.number), &port)?;
-    let mut queues = Queues::open(args, &device, route, operands.len())?;
+    let mut iface = args.device.open(BackendChoice::Auto, None, args.peer.socket.timeout())?;
+    pingpong::check_size(&iface, args.size)?;
+    let mtu = iface.set_mtu(args.peer.mtu, DEFAULT_MTU)?;
+    let mut pipeline = Pipeline::new(args, &iface, arithmetic.calc, &operands)?;
 
+    let queues = &mut pipeline.queues;
     let qp = queues.manager.qp(queues.qpn)?;
-    let (address, doorbell) = (qp.address(), qp.doorbell());
-    let record = Record::new(&address, port.needs_grh);
-    let path = peer::describe(&device, doorbell, &queues.arrivals, args.peer.events);
-    say!("  path:           {path}")?;
+    let local = iface.address(&qp);
+    say!("  path:           {}", iface.describe(&qp, &queues.recv_cq, args.peer.events))?;
     say!("  engine:         {}", queues.manager.engine())?;
-    say!("  local address:  {record}")?;
-    let mut rally = Rally::new(args, arithmetic.calc, &operands, queues)?;
 
-    let mut socket = args.peer.meet("calc-pingpong")?;
-    agree(&mut socket, args, address.mtu().bytes(), &operands)?;
-    socket.send_record(record)?;
-    rally.connect(&socket.receive_record()?.address(&port)?)?;
-    socket.send_done()?;
-    socket.receive_done()?;
+    let mut socket = args.peer.connect("calc-pingpong", &local)?;
+    agree(&mut socket, args, mtu.bytes(), &operands)?;
+    socket.send(pingpong::encode(&local))?;
+    pipeline.connect(&pingpong::receive_address(&mut socket, &iface)?)?;
+    socket.send(DONE)?;
+    socket.receive(DONE)?;
 
-    let (is_client, start) = (args.peer.socket.host.is_some(), Instant::now());
+    let (is_client, start) = (args.peer.socket.is_client(), Instant::now());
     let (mut expected, mut last) = (operands[0], operands[0]);
     for round in 0..args.peer.iters {
-        last = rally.next_result().with_context(|| args.peer.in_round(round))?;
+        last = pipeline.next_result().with_context(|| args.peer.in_round(round))?;
         if args.verbose {
             say!("{}: {}", args.peer.in_round(round), arithmetic.show(last))?;
         }
         if args.verify {
-            // Both ends have had a turn since the last result, unless this is the very first.
-            let turns = if is_client || round > 0 { 2 } else { 1 };
-            expected = (0..turns).fold(expected, |sum, _| arithmetic.expect(sum, &operands[1..]));
-            if !arithmetic.agree(last, expected) {
+            // Both ends have run a CALC since the last result, except before the server's first.
+            let calcs = if is_client || round > 0 { 2 } else { 1 };
+            expected = (0..calcs).fold(expected, |sum, _| arithmetic.expect(sum, &operands[1..]));
+            if !arithmetic.matches(last, expected) {
                 let [got, expected] = [last, expected].map(|result| arithmetic.show(result));
                 bail!("{}: the result is {got}, not {expected}", args.peer.in_round(round));
             }
         }
     }
-    rally.finish().with_context(|| args.peer.in_round(args.peer.iters - 1))?;
+    pipeline.flush().with_context(|| args.peer.in_round(args.peer.iters - 1))?;
     args.peer.report(args.size, start.elapsed())?;
     say!("last result: {}", arithmetic.show(last))?;
     if args.verify {
@@ -113,9 +109,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Makes sure that the peer was given the same task.
+/// Checks that the peer was given the same flags.
 fn agree(socket: &mut Socket, args: &Args, mtu: u32, operands: &[Operand]) -> Result<()> {
-    let terms = [
+    let flags = [
         ("-c", args.calc as u64),
         ("-t", args.op_type as u64),
         ("-s", args.size as u64),
@@ -123,7 +119,7 @@ fn agree(socket: &mut Socket, args: &Args, mtu: u32, operands: &[Operand]) -> Re
         ("-n", args.peer.iters.into()),
         ("-o", operands.len() as u64),
     ];
-    socket.agree(TAG, &terms)?;
+    socket.agree(TAG, &flags)?;
     let values: Vec<_> = operands.iter().map(|operand| ("-o", operand.to_u64())).collect();
     socket.agree(TAG, &values)
 }

@@ -1,18 +1,16 @@
-//! The CPU time of a whole RPC, of posting and of polling, through this driver and through bare verbs.
+//! The CPU time of an RPC, a post and a poll, through this driver and through plain verbs.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use mlx5_direct::{Backend, Device, Refused, RemoteRegion, Route};
+use anyhow::Result;
+use mlx5_direct::{Backend, Rc, Region, Shared};
 
-use super::bare::{Bare, BareServer};
-use super::peer::{self, Peer, until};
-use super::rpc::{self, Client};
+use super::driver::{DriverServer, DriverWriter};
+use super::verbs::{VerbsQp, VerbsServer, VerbsWriter};
+use super::workload::{self, BATCH, Client, ROUND, Writer, until};
+use crate::common::endpoint::Endpoint;
 
-/// The messages between two readings of the clock.
-pub(super) const ROUND: u64 = 64;
-pub(super) const BATCH: usize = 16;
-/// The paths take turns until either of these is reached.
+/// The driver and the baseline take turns until either limit is reached.
 const MAX_ROUNDS: u64 = 500;
 const MAX_TIME: Duration = Duration::from_secs(1);
 
@@ -21,52 +19,7 @@ fn rounds() -> impl Iterator<Item = u64> {
     (1..=MAX_ROUNDS).take_while(move |round| *round <= 3 || start.elapsed() < MAX_TIME)
 }
 
-/// Lets the last CQE follow the last message, so that no poll that is timed has to wait.
-pub(super) fn settle() -> Result<()> {
-    let start = Instant::now();
-    until(|| Ok(start.elapsed() > Duration::from_micros(100)))
-}
-
-/// A way to post signalled 8-byte inline writes, each of its own id, and to poll for them.
-pub(super) trait Path {
-    /// Posts the `N` ids from `first` with one doorbell.
-    fn post<const N: usize>(&mut self, first: u64) -> Result<()>;
-    /// Polls once for up to `BATCH`, adds the ids of the successes to `sum`, and counts them all.
-    fn poll(&mut self, sum: &mut u64) -> Result<usize>;
-}
-
-struct Driver<'a> {
-    peer: &'a mut Peer,
-    to: RemoteRegion,
-}
-
-impl Path for Driver<'_> {
-    #[inline]
-    fn post<const N: usize>(&mut self, first: u64) -> Result<()> {
-        let (qp, to) = (&mut self.peer.qp, self.to);
-        if N == 1 {
-            qp.write(to).signaled(first).inline(&first.to_ne_bytes())?;
-        } else {
-            qp.chain(|chain| {
-                for id in first..first + N as u64 {
-                    chain.write(to).signaled(id).inline(&id.to_ne_bytes())?;
-                }
-                Ok::<_, Refused>(())
-            })?;
-        }
-        qp.ring();
-        Ok(())
-    }
-
-    #[inline]
-    fn poll(&mut self, sum: &mut u64) -> Result<usize> {
-        Ok(self.peer.cq.poll_at_most(BATCH, |completion| {
-            *sum += if completion.result().is_ok() { completion.id() } else { 0 };
-        }))
-    }
-}
-
-/// The least time that a round has taken, for each case.
+/// The shortest time that a round has taken, for each case.
 #[derive(Default)]
 struct Best {
     rpc: Option<Duration>,
@@ -75,59 +28,33 @@ struct Best {
     poll: Option<Duration>,
 }
 
-fn lower(best: &mut Option<Duration>, time: Option<Duration>) {
+fn keep_min(best: &mut Option<Duration>, time: Option<Duration>) {
     *best = best.take().into_iter().chain(time).min();
 }
 
 impl Best {
     /// Runs a round of each kind of write. They use the `2 * ROUND` ids from `first`.
-    fn improve(&mut self, path: &mut impl Path, target: &Peer, first: u64) -> Result<()> {
-        lower(&mut self.post_ring, Some(post::<1>(path, first)?));
-        lower(&mut self.poll, poll(path, target, first)?);
-        lower(&mut self.post_batch, Some(post::<BATCH>(path, first + ROUND)?));
-        lower(&mut self.poll, poll(path, target, first + ROUND)?);
+    fn time_writes(
+        &mut self,
+        writer: &mut impl Writer,
+        target: &Region<Shared>,
+        first: u64,
+    ) -> Result<()> {
+        keep_min(&mut self.post_ring, Some(workload::post::<1>(writer, first)?));
+        keep_min(&mut self.poll, workload::poll(writer, target, first)?);
+        keep_min(&mut self.post_batch, Some(workload::post::<BATCH>(writer, first + ROUND)?));
+        keep_min(&mut self.poll, workload::poll(writer, target, first + ROUND)?);
         Ok(())
     }
 }
 
-#[inline(never)]
-fn post<const N: usize>(path: &mut impl Path, first: u64) -> Result<Duration> {
-    let start = Instant::now();
-    for id in (first..first + ROUND).step_by(N) {
-        path.post::<N>(id)?;
-    }
-    Ok(start.elapsed())
-}
-
-/// Gives the time only if all the round's completions were there from the start.
-#[inline(never)]
-fn poll(path: &mut impl Path, target: &Peer, first: u64) -> Result<Option<Duration>> {
-    until(|| Ok(target.region.load_acquire(0)? == first + ROUND - 1))?;
-    settle()?;
-
-    let (mut polled, mut sum) = (0, 0);
-    let start = Instant::now();
-    for _ in 0..ROUND as usize / BATCH {
-        polled += path.poll(&mut sum)?;
-    }
-    let time = Some(start.elapsed()).filter(|_| polled == ROUND as usize);
-    until(|| {
-        polled += path.poll(&mut sum)?;
-        Ok(polled >= ROUND as usize)
-    })?;
-    ensure!(
-        sum == (first..first + ROUND).sum::<u64>(),
-        "a write failed or came back with another id"
-    );
-    Ok(time)
-}
-
-pub(super) fn run([ours, target]: &mut [Peer; 2], route: Route) -> Result<()> {
-    let device = ours.pd.device().clone();
-    let verbs = Device::options().name(&device.info().name).backend(Backend::Verbs).open()?;
-    let [theirs, mut their_target] = peer::pair([&verbs, &verbs], route)?;
-    let mut theirs = Bare::new(theirs, their_target.region.remote());
-    let mut ours = Driver { peer: ours, to: target.region.remote() };
+pub(super) fn run([endpoint, our_peer]: [Endpoint<Rc>; 2]) -> Result<()> {
+    let (backend, verbs) =
+        (endpoint.iface.device().backend(), endpoint.iface.reopen(Backend::Verbs)?);
+    let [theirs, their_peer] = workload::pair([&verbs, &verbs])?;
+    let (our_target, their_target) = (our_peer.iface.region(&[0; 8])?, verbs.region(&[0; 8])?);
+    let mut ours = DriverWriter { endpoint, to: our_target.remote() };
+    let mut theirs = VerbsWriter::new(VerbsQp::new(theirs)?, their_target.remote());
 
     if theirs.post::<1>(0).is_err() {
         return say!("\nNo costs: they need inline writes, which this device refuses.");
@@ -136,16 +63,15 @@ pub(super) fn run([ours, target]: &mut [Peer; 2], route: Route) -> Result<()> {
 
     let (mut our_best, mut their_best, mut clock) = (Best::default(), Best::default(), None);
     for round in rounds() {
-        our_best.improve(&mut ours, target, 2 * ROUND * round)?;
-        their_best.improve(&mut theirs, &their_target, 2 * ROUND * round)?;
-        lower(&mut clock, Some(Instant::now().elapsed()));
+        our_best.time_writes(&mut ours, &our_target, 2 * ROUND * round)?;
+        their_best.time_writes(&mut theirs, &their_target, 2 * ROUND * round)?;
+        keep_min(&mut clock, Some(Instant::now().elapsed()));
     }
-    let (mut ours, mut our_client) = (rpc::Driver::new(ours.peer)?, Client::new(target)?);
-    let (mut theirs, mut their_client) =
-        (BareServer::new(theirs)?, Client::new(&mut their_target)?);
+    let (mut ours, mut our_client) = (DriverServer::new(ours.endpoint)?, Client::new(our_peer)?);
+    let (mut theirs, mut their_client) = (VerbsServer::new(theirs.qp)?, Client::new(their_peer)?);
     for _ in rounds() {
-        lower(&mut our_best.rpc, our_client.round(&mut ours)?);
-        lower(&mut their_best.rpc, their_client.round(&mut theirs)?);
+        keep_min(&mut our_best.rpc, our_client.round(&mut ours)?);
+        keep_min(&mut their_best.rpc, their_client.round(&mut theirs)?);
     }
 
     let emulated = mlx5_emulator::is_emulated();
@@ -174,7 +100,7 @@ pub(super) fn run([ours, target]: &mut [Peer; 2], route: Route) -> Result<()> {
     )?;
     say!("The other rows are of a signalled 8-byte inline write.")?;
     say!("The libibverbs column is bare calls of verbs. Neither column is wire latency.")?;
-    if device.backend() != Backend::Direct {
+    if backend != Backend::Direct {
         say!("On the verbs path, mlx5-direct makes those same calls after its own work.")?;
     }
     if emulated {

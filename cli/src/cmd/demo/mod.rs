@@ -1,16 +1,23 @@
-//! `mlx5-direct demo`: two peers exchange verified traffic, then its cost is set beside verbs.
+//! `mlx5-direct demo`: verified traffic between two peers, and its cost beside that of verbs.
 
-mod bare;
+// Verified traffic, and the timed workloads.
+mod operations;
+mod workload;
+
+// The two implementations of the workloads.
+mod driver;
+mod verbs;
+
+// The comparison.
 mod cost;
-mod peer;
-mod rpc;
-mod tour;
 
 use anyhow::{Context, Result};
 use mlx5_direct::Device;
 use mlx5_emulator::{Emulator, is_emulated};
 
+use self::workload::TIMEOUT;
 use crate::common::flags::DeviceFlags;
+use crate::common::output::device_label;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -19,20 +26,20 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(Args { device: flags }: &Args) -> Result<()> {
-    bare::drop_locks();
-    if flags.port.ib_dev.is_none() && !is_emulated() && Device::list()?.is_empty() {
+    verbs::disable_locks();
+    if flags.route.port.ib_dev.is_none() && !is_emulated() && Device::list()?.is_empty() {
         say!(
             "There is no RDMA device here, so the demo runs on the emulator, a software ConnectX.\n"
         )?;
         Emulator::new().enter().context("cannot start the emulator")?;
     }
 
-    let device = flags.open()?;
-    let emulated = if is_emulated() { " (emulated)" } else { "" };
-    let (name, backend, reason) = (&device.info().name, device.backend(), device.backend_reason());
-    say!("Two peers on {name}{emulated} take the {backend} path: {reason}.")?;
     // Each peer has a context of its own, as it would in a process of its own.
-    let mut peers = peer::pair([&device, &flags.open()?], flags.route())?;
-    tour::run(&mut peers)?;
-    cost::run(&mut peers, flags.route())
+    let ifaces = [flags.open(TIMEOUT)?, flags.open(TIMEOUT)?];
+    let device = ifaces[0].device();
+    let (name, backend) = (device_label(&device.info().name), device.backend());
+    say!("Two peers on {name} take the {backend} path: {}.\n", device.backend_reason())?;
+    let mut peers = workload::pair(ifaces.each_ref())?;
+    operations::run(&mut peers)?;
+    cost::run(peers)
 }

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use mlx5_direct::{Device, DeviceOptions, Mtu, Route};
+use mlx5_direct::{Mtu, Route};
 
-use crate::common::flags::{self, BackendChoice, count, number};
-use crate::common::peer::SocketFlags;
+use crate::common::flags::{self, BackendChoice, PortFlags, count, number};
+use crate::common::socket::SocketFlags;
 
 const EXAMPLES: &str = "\
 Start the server, then the client with the same flags. Either end may be perftest's own program.
@@ -52,7 +52,7 @@ pub(super) enum Atomic {
     CmpAndSwap,
 }
 
-/// What the command line calls a value.
+/// Returns a value's name on the command line.
 pub(super) fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
@@ -73,7 +73,7 @@ pub(crate) struct Args {
     #[command(flatten, next_help_heading = "Output")]
     pub(super) output: OutputFlags,
     #[command(flatten)]
-    pub(super) stock: StockFlags,
+    pub(super) upstream: UpstreamFlags,
 }
 
 #[derive(Debug, clap::Args)]
@@ -159,12 +159,8 @@ pub(super) struct PathFlags {
     /// How requests reach the device
     #[arg(long, value_enum, default_value = "auto")]
     pub(super) backend: BackendChoice,
-    /// The device [default: the first with an active port]
-    #[arg(short = 'd', long, value_name = "NAME")]
-    ib_dev: Option<String>,
-    /// The device's port [default: the first that is active]
-    #[arg(short, long, value_name = "N", value_parser = number::<u8>)]
-    pub(super) ib_port: Option<u8>,
+    #[command(flatten)]
+    pub(super) port: PortFlags,
     /// The source GID [default: none on InfiniBand, the best RoCE v2 one on Ethernet]
     #[arg(short = 'x', long, value_name = "INDEX", value_parser = number::<u8>)]
     pub(super) gid_index: Option<u8>,
@@ -186,13 +182,8 @@ pub(super) struct PathFlags {
 }
 
 impl PathFlags {
-    pub(super) fn options(&self) -> DeviceOptions {
-        self.ib_dev.iter().fold(Device::options(), |options, name| options.name(name))
-    }
-
     pub(super) fn route(&self) -> Route {
-        let route = Route::new().service_level(self.sl).traffic_class(self.tclass);
-        self.gid_index.into_iter().fold(route.pkey_index(self.pkey_index), Route::gid_index)
+        Route::new().service_level(self.sl).traffic_class(self.tclass).pkey_index(self.pkey_index)
     }
 }
 
@@ -232,7 +223,7 @@ impl OutputFlags {
 
 /// The flags that perftest's users have in their scripts, and that do nothing here or are refused.
 #[derive(Debug, clap::Args)]
-pub(super) struct StockFlags {
+pub(super) struct UpstreamFlags {
     /// Our clock does not depend on the CPU's frequency.
     #[arg(short = 'F', long = "CPU-freq", hide = true)]
     cpu_freq: bool,

@@ -5,77 +5,55 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::args::Connection;
-use super::figures::{self, Bandwidth, Mark};
-use super::plan::{Length, Plan, Verb};
-use super::queues::{Counts, Queues, Verbs};
-use super::watch::Watch;
+use super::monitor::Monitor;
+use super::plan::{Plan, Verb};
+use super::queues::{Counts, Post, Queues};
+use super::stats::{self, Bandwidth, Sample};
 
 /// Times a run of `-D` from its first message, and counts those between the margins.
+#[derive(Default)]
 struct Stopwatch {
-    duration: Duration,
-    margin: Duration,
     start: Option<Instant>,
+    /// The count and the time at the end of the first margin.
     opened: Option<(u64, Instant)>,
-    sample: Option<(u64, Duration)>,
+    result: Option<(u64, Duration)>,
 }
 
 impl Stopwatch {
-    fn new(duration: Duration, margin: Duration) -> Self {
-        Self { duration, margin, start: None, opened: None, sample: None }
-    }
-
-    /// Once the run is over, gives the messages that were counted, and their time.
-    fn read(&mut self, messages: u64) -> Option<(u64, Duration)> {
+    /// Once the run is over, returns the messages that were counted, and their time.
+    fn read(&mut self, plan: &Plan, messages: u64) -> Option<(u64, Duration)> {
         let now = (messages > 0).then(Instant::now)?;
         let elapsed = now - *self.start.get_or_insert(now);
-        if elapsed < self.margin {
+        if elapsed < plan.margin {
             return None;
         }
         let &mut (before, opened) = self.opened.get_or_insert((messages, now));
-        if self.sample.is_none() && elapsed >= self.duration - self.margin && messages > before {
-            self.sample = Some((messages - before, now - opened));
+        if self.result.is_none() && elapsed >= plan.duration - plan.margin && messages > before {
+            self.result = Some((messages - before, now - opened));
         }
-        self.sample.filter(|_| elapsed >= self.duration)
+        self.result.filter(|_| elapsed >= plan.duration)
     }
 }
 
-/// Gives this end's figures: of what it sends, or if it only receives, of that.
-pub(super) fn bandwidth<T: Verbs>(
-    plan: &Plan,
+/// Measures `iters` messages on each QP: those that this end sends, or else those that it receives.
+pub(super) fn stream<T: Post>(
     queues: &mut Queues<T>,
-    watch: &mut Watch,
-    size: usize,
-) -> Result<Bandwidth> {
-    let (iterations, rate, peak) = match plan.length {
-        Length::Iterations(iters) => stream(plan, queues, watch, iters)?,
-        Length::Timed { duration, margin } => {
-            let (messages, time) =
-                stream_for(plan, queues, watch, Stopwatch::new(duration, margin))?;
-            (messages, messages as f64 / time.as_secs_f64(), 0.0)
-        }
-    };
-    Ok(Bandwidth { size, iterations, rate, peak })
-}
-
-/// Gives the messages, and their average and peak rates.
-fn stream<T: Verbs>(
-    plan: &Plan,
-    queues: &mut Queues<T>,
-    watch: &mut Watch,
+    monitor: &mut Monitor,
     iters: u64,
-) -> Result<(u64, f64, f64)> {
+) -> Result<Bandwidth> {
+    let plan = queues.plan;
     let total = iters * plan.qps as u64;
     let [to_send, to_receive] = [plan.posts(), plan.receives()].map(|does| total * u64::from(does));
     let may_lose = plan.args.run.connection != Connection::Rc;
-    let seeks_peak = plan.posts() && plan.seeks_peak();
-    let mut marks = Vec::with_capacity(if seeks_peak { total as usize + 1 } else { 1 });
-    let mark = |counts: Counts| Mark {
+    let measures_peak = plan.posts() && plan.measures_peak();
+    let mut samples = Vec::with_capacity(if measures_peak { total as usize + 1 } else { 1 });
+    let sample = |counts: Counts| Sample {
         time: Instant::now(),
         posted: counts.posted,
         completed: if to_send > 0 { counts.completed } else { counts.received },
     };
-    marks.push(mark(queues.counts));
-    let (mut first, mut last, mut has_room) = (None, marks[0], true);
+    samples.push(sample(queues.counts));
+    let (mut first, mut last, mut has_room) = (None, samples[0], true);
     loop {
         let before = queues.counts;
         if has_room && before.posted < to_send {
@@ -86,66 +64,72 @@ fn stream<T: Verbs>(
             let counts = queues.counts;
             has_room = counts.completed > before.completed;
             let sent = counts.completed == to_send;
-            if to_send == 0 || has_room && (seeks_peak || sent) {
-                last = mark(counts);
+            if to_send == 0 || has_room && (measures_peak || sent) {
+                last = sample(counts);
                 first.get_or_insert(last);
-                marks.extend(seeks_peak.then_some(last));
+                samples.extend(measures_peak.then_some(last));
             }
-            watch.advance(counts.completed.max(counts.received));
+            monitor.advance(counts.completed.max(counts.received));
             if sent && counts.received >= to_receive {
                 break;
             }
         } else if may_lose
             && before.completed == to_send
             && before.received > 0
-            && watch.has_run_dry()
+            && monitor.rest_is_lost(&queues.waiter.deadline)
         {
             break;
         } else {
-            watch.idle(queues)?;
+            monitor.idle(queues)?;
         }
     }
     // A receiver does not know when the first message left, so it counts from its arrival.
     let start = first.filter(|first| to_send == 0 && first.completed < last.completed);
-    let start = start.unwrap_or(marks[0]);
+    let start = start.unwrap_or(samples[0]);
     let rate = (last.completed - start.completed) as f64 / (last.time - start.time).as_secs_f64();
-    Ok((last.completed, rate, figures::peak(&marks)))
+    Ok(Bandwidth {
+        size: queues.size,
+        iterations: last.completed,
+        rate,
+        peak: stats::peak(&samples),
+    })
 }
 
-/// It leaves requests outstanding, since by its end the peer may have stopped receiving.
-fn stream_for<T: Verbs>(
-    plan: &Plan,
+/// Measures a run of `-D`. Requests stay outstanding, since the peer may have stopped receiving.
+pub(super) fn stream_timed<T: Post>(
     queues: &mut Queues<T>,
-    watch: &mut Watch,
-    mut stopwatch: Stopwatch,
-) -> Result<(u64, Duration)> {
+    monitor: &mut Monitor,
+) -> Result<Bandwidth> {
+    let (plan, mut stopwatch) = (queues.plan, Stopwatch::default());
     loop {
         if plan.posts() {
             queues.post(u64::MAX)?;
         }
         let polled = queues.poll()?;
         let messages = queues.counts.completed + queues.counts.received;
-        match stopwatch.read(messages) {
-            Some(sample) => return Ok(sample),
-            None if polled => watch.advance(messages),
-            None => watch.idle(queues)?,
+        match stopwatch.read(plan, messages) {
+            Some((iterations, time)) => {
+                let rate = iterations as f64 / time.as_secs_f64();
+                return Ok(Bandwidth { size: queues.size, iterations, rate, peak: 0.0 });
+            }
+            None if polled => monitor.advance(messages),
+            None => monitor.idle(queues)?,
         }
     }
 }
 
-/// Gives the nanoseconds from each request to the next.
-pub(super) fn round_trips<T: Verbs>(
-    plan: &Plan,
+/// Returns the nanoseconds from each request to the next.
+pub(super) fn round_trips<T: Post>(
     queues: &mut Queues<T>,
-    watch: &mut Watch,
+    monitor: &mut Monitor,
     iters: u64,
 ) -> Result<Vec<u64>> {
-    // Filled now, so that no page fault lands in a sample.
+    // The vector is filled now, so that no page fault lands in a sample.
     let mut times = vec![u64::MAX; iters as usize];
     let start = Instant::now();
     for (round, time) in (1..).zip(&mut times) {
         let stamp = || *time = start.elapsed().as_nanos() as u64;
-        round_trip(plan, queues, watch, round, stamp, || false)?;
+        round_trip(queues, monitor, round, stamp, || false)?;
     }
     for index in 1..times.len() {
         times[index - 1] = times[index] - times[index - 1];
@@ -154,35 +138,32 @@ pub(super) fn round_trips<T: Verbs>(
     Ok(times)
 }
 
-/// Gives the round trips between the margins, and their time.
-pub(super) fn round_trips_for<T: Verbs>(
-    plan: &Plan,
+/// Returns the round trips between the margins of `-D`, and their time.
+pub(super) fn round_trips_timed<T: Post>(
     queues: &mut Queues<T>,
-    watch: &mut Watch,
-    duration: Duration,
-    margin: Duration,
+    monitor: &mut Monitor,
 ) -> Result<(u64, Duration)> {
-    let (mut stopwatch, mut done) = (Stopwatch::new(duration, margin), 0);
+    let (plan, mut stopwatch, mut done) = (queues.plan, Stopwatch::default(), 0);
     loop {
         // The peer stops by its own clock, so the last answer may never come.
-        let is_over = || stopwatch.read(done).is_some();
-        done += u64::from(round_trip(plan, queues, watch, done + 1, || (), is_over)?);
-        if let Some(sample) = stopwatch.read(done) {
-            return Ok(sample);
+        let is_over = || stopwatch.read(plan, done).is_some();
+        done += u64::from(round_trip(queues, monitor, done + 1, || (), is_over)?);
+        if let Some(result) = stopwatch.read(plan, done) {
+            return Ok(result);
         }
     }
 }
 
-/// Plays one round, and calls `stamp` just before its request. Gives `false` if it gave up.
+/// Runs one round, and calls `stamp` just before its request. Returns `false` if it gave up.
 #[inline]
-fn round_trip<T: Verbs>(
-    plan: &Plan,
+fn round_trip<T: Post>(
     queues: &mut Queues<T>,
-    watch: &mut Watch,
+    monitor: &mut Monitor,
     round: u64,
     stamp: impl FnOnce(),
     mut give_up: impl FnMut() -> bool,
 ) -> Result<bool> {
+    let plan = queues.plan;
     // In perftest's `write_lat` it is the server that starts.
     let starts = plan.is_client != (plan.verb == Verb::Write);
     let mut wait = |queues: &mut Queues<T>, for_request: bool, for_peer: bool| -> Result<bool> {
@@ -193,14 +174,14 @@ fn round_trip<T: Verbs>(
                 _ => true,
             };
             if has_heard && (!for_request || queues.counts.completed == round) {
-                watch.advance(round - u64::from(!for_request));
+                monitor.advance(round - u64::from(!for_request));
                 return Ok(true);
             }
             if !queues.poll()? {
                 if give_up() {
                     return Ok(false);
                 }
-                watch.idle(queues)?;
+                monitor.idle(queues)?;
             }
         }
     };

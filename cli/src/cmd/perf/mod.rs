@@ -1,80 +1,79 @@
 //! `mlx5-direct perf`: perftest's eight tests, with its flags, its output and its socket protocol.
 
+// What to run, and the form of its results.
 mod args;
-mod figures;
-mod handshake;
-mod key;
-mod measure;
+mod stats;
+
+// The checked flags, and what the two ends tell each other of their QPs.
+mod dest;
 mod plan;
+
+// The data path, and the control path.
+mod handshake;
 mod queues;
+
+// What runs beside a measurement, and what is printed after it.
+mod monitor;
 mod report;
+
+// The timed loops.
+mod measure;
+
+// One connection.
 mod session;
-mod watch;
 
 use anyhow::{Context, Result};
 use mlx5_direct::{Rc, Uc, Ud};
 
 pub(crate) use self::args::Args;
 use self::args::Connection;
-use self::handshake::{Cycle, Peer};
-use self::plan::Plan;
-use self::queues::{Queues, Verbs};
+use self::handshake::Peer;
+use self::plan::{CycleBuffer, Plan};
+use self::queues::{Post, Queues};
 use self::report::{Files, Run, Table};
 use self::session::Session;
 use crate::common::flags::BackendChoice;
-use crate::common::peer::Meeting;
+use crate::common::socket::Connector;
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let plan = Plan::new(args)?;
-    let (table, files) = (Table::new(&plan), Files::prepare(&args.output)?);
+    let (plan, files) = (Plan::new(args)?, Files::prepare(&args.output)?);
     let runs = match args.run.connection {
-        Connection::Rc => play::<Rc>(&plan, &table),
-        Connection::Uc => play::<Uc>(&plan, &table),
-        Connection::Ud => play::<Ud>(&plan, &table),
+        Connection::Rc => run_on::<Rc>(&plan),
+        Connection::Uc => run_on::<Uc>(&plan),
+        Connection::Ud => run_on::<Ud>(&plan),
     }?;
-    table.comparison(&runs)?;
-    files.write(&plan, table.unit, &runs)
+    Table(&plan).comparison(&runs)?;
+    files.write(&plan, &runs)
 }
 
-/// Makes one connection, and a second through verbs if either end compares.
-fn play<T: Verbs>(plan: &Plan, table: &Table) -> Result<Vec<Run>> {
+/// Makes one run, and a second through verbs if either end has `--compare`.
+fn run_on<T: Post>(plan: &Plan) -> Result<Vec<Run>> {
     let Args { socket, run, path, .. } = plan.args;
     let mut backend = if run.compare { BackendChoice::Direct } else { path.backend };
-    let (mut meeting, mut runs) = (None, Vec::new());
+    let (mut connector, mut runs) = (Connector::new(socket, "perftest"), Vec::new());
     loop {
-        // All that can fail at this end does so before the peer is involved.
-        let device = match backend.open(path.options()) {
+        // Whatever can fail at this end fails before the peer is involved.
+        let device = match path.port.open(backend) {
             Err(error) if run.compare => Err(error).context("--compare cannot run")?,
             device => device?,
         };
-        let mut queues = Queues::<T>::open(plan, &device, Cycle::USUAL)?;
-        let meeting = match &mut meeting {
-            Some(meeting) => meeting,
-            None => meeting.insert(Meeting::arrange(socket, "perftest")?),
-        };
-        if let Some(address) = meeting.listens_on() {
-            table.note(format_args!(" Listening on    : {address}"))?;
-        }
+        let mut queues = Queues::<T>::new(plan, &device, CycleBuffer::DEFAULT)?;
+        let socket = connector
+            .connect(|address| Table(plan).note(format_args!(" Listening on    : {address}")))?;
         let compares = run.compare && runs.is_empty();
-        let peer = Peer::greet(meeting.meet()?, plan, queues.settings.mtu, compares)?;
-        if peer.cycle != Cycle::USUAL {
+        let (peer, agreed) = Peer::handshake(socket, plan, queues.settings.mtu, compares)?;
+        if agreed.cycle != CycleBuffer::DEFAULT {
             drop(queues);
-            queues = Queues::open(plan, &device, peer.cycle)?;
+            queues = Queues::new(plan, &device, agreed.cycle)?;
         }
-        let continues = runs.is_empty() && (compares || peer.continues);
+        queues.settings.mtu = agreed.mtu;
 
-        let mut done = Run {
-            device: device.info().name.clone(),
-            backend: device.backend(),
-            path: queues.path.clone(),
-            peer: peer.program.clone(),
-            settings: queues::Settings { mtu: peer.mtu, ..queues.settings },
-            rows: Vec::new(),
-        };
-        table.banner(&done)?;
-        done.rows = Session::connect(plan, table, queues, peer)?.run()?;
+        let settings = queues.settings.clone();
+        let mut done = Run { settings, peer: agreed.program, rows: Vec::new() };
+        Table(plan).banner(&done)?;
+        done.rows = Session::connect(queues, peer)?.run()?;
         runs.push(done);
-        if !continues {
+        if !agreed.compares || runs.len() == 2 {
             return Ok(runs);
         }
         if matches!(path.backend, BackendChoice::Auto) {

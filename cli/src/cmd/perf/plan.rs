@@ -6,13 +6,14 @@ use anyhow::{Result, bail, ensure};
 use mlx5_direct::Mtu;
 
 use super::args::{Args, Atomic, Connection, Test, name};
+use super::stats::Unit;
 
 /// The sizes of `-a` are these powers of two.
 const SWEEP: std::ops::RangeInclusive<u32> = 1..=23;
 const ATOMIC_BYTES: u32 = 8;
-/// The statistics drop two samples, and the first message gives none.
+/// The statistics drop two samples, and the first message yields none.
 const MIN_ITERS: u32 = 5;
-/// Each takes 8 bytes.
+/// Each sample takes 8 bytes.
 const MAX_SAMPLES: u32 = 100_000_000;
 const MAX_QPS: u32 = 16384;
 /// Above this size perftest signals every request.
@@ -21,7 +22,7 @@ const MODERATED_BYTES: usize = 8192;
 const PEAK_ITERS: u64 = 20_000;
 const PEAK_MESSAGES: u64 = 1 << 20;
 const RX_DEPTH: u64 = 512;
-/// Nothing holds a sender back on UC and UD, so a message that finds no receive is lost.
+/// UC and UD have no flow control, so a message that finds no receive is lost.
 const UNRELIABLE_RX_DEPTH: u64 = 16_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,14 +40,15 @@ impl Verb {
     }
 }
 
+/// perftest's cycle buffer: small messages use the cache lines of one page in turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Length {
-    /// The messages on each QP.
-    Iterations(u64),
-    Timed {
-        duration: Duration,
-        margin: Duration,
-    },
+pub(super) struct CycleBuffer {
+    pub(super) bytes: usize,
+    pub(super) line: usize,
+}
+
+impl CycleBuffer {
+    pub(super) const DEFAULT: Self = Self { bytes: 4096, line: 64 };
 }
 
 #[derive(Debug)]
@@ -55,7 +57,12 @@ pub(super) struct Plan<'a> {
     pub(super) verb: Verb,
     pub(super) is_latency: bool,
     pub(super) is_client: bool,
-    pub(super) length: Length,
+    pub(super) unit: Unit,
+    /// The messages on each QP, or `None` under `-D`.
+    pub(super) iters: Option<u64>,
+    /// The value of `-D`, or zero, and the time at each end of it that is not measured.
+    pub(super) duration: Duration,
+    pub(super) margin: Duration,
     /// The one size, or the largest of a sweep. A datagram may have to be smaller.
     size: usize,
     pub(super) qps: usize,
@@ -69,27 +76,36 @@ pub(super) struct Plan<'a> {
 impl<'a> Plan<'a> {
     pub(super) fn new(args: &'a Args) -> Result<Self> {
         let Args { test, run, queues, .. } = args;
-        let (verb, is_latency) = match test {
-            Test::SendLat => (Verb::Send, true),
-            Test::SendBw => (Verb::Send, false),
-            Test::WriteLat => (Verb::Write, true),
-            Test::WriteBw => (Verb::Write, false),
-            Test::ReadLat => (Verb::Read, true),
-            Test::ReadBw => (Verb::Read, false),
-            Test::AtomicLat => (Verb::Atomic(run.atomic_type), true),
-            Test::AtomicBw => (Verb::Atomic(run.atomic_type), false),
+        let verb = match test {
+            Test::SendLat | Test::SendBw => Verb::Send,
+            Test::WriteLat | Test::WriteBw => Verb::Write,
+            Test::ReadLat | Test::ReadBw => Verb::Read,
+            Test::AtomicLat | Test::AtomicBw => Verb::Atomic(run.atomic_type),
         };
-        refuse_misfits(args, verb, is_latency)?;
+        let is_latency = name(*test).ends_with("_lat");
+        check_flags(args, verb, is_latency)?;
         let size = match verb {
             Verb::Atomic(_) => ATOMIC_BYTES,
             _ if run.all => 1 << SWEEP.end(),
             _ => run.size.unwrap_or(if is_latency { 2 } else { 65536 }),
         } as usize;
-        let length = length(args, is_latency)?;
-        let most = match length {
-            Length::Iterations(iters) => iters,
-            Length::Timed { .. } => u64::MAX,
-        };
+        let duration = run.duration.unwrap_or_default();
+        let margin = run.margin.map_or(duration / 4, |secs| Duration::from_secs(secs.into()));
+        let iters = run.iters.unwrap_or(if *test == Test::WriteBw { 5000 } else { 1000 });
+        if run.duration.is_some() {
+            ensure!(
+                2 * margin < duration,
+                "-f leaves nothing of -D to measure: use less than half"
+            );
+        } else {
+            ensure!(iters >= MIN_ITERS, "-n {iters} is too few: use {MIN_ITERS} or more");
+            ensure!(
+                !is_latency || iters <= MAX_SAMPLES,
+                "a latency test keeps each sample: use -n {MAX_SAMPLES} or less, or -D"
+            );
+        }
+        let iters = run.duration.is_none().then_some(iters.into());
+        let most = iters.unwrap_or(u64::MAX);
 
         let tx_depth = if is_latency { 1 } else { most.min(queues.tx_depth.into()) as usize };
         let post_list = queues.post_list as usize;
@@ -102,15 +118,15 @@ impl<'a> Plan<'a> {
             None => 100,
         };
         let cq_mod = cq_mod.min(tx_depth);
-        // Otherwise a full window could hold no signalled request.
+        // Otherwise a full send queue could hold no signalled request.
         ensure!(
             post_list == 1 || post_list.is_multiple_of(cq_mod),
             "-l {post_list} is not a multiple of -Q {cq_mod}: leave -Q out"
         );
 
         let may_lose = run.connection != Connection::Rc && !is_latency && run.qps == 1;
-        let usual = if may_lose { UNRELIABLE_RX_DEPTH } else { RX_DEPTH };
-        let rx_depth = queues.rx_depth.map_or(usual, u64::from);
+        let default = if may_lose { UNRELIABLE_RX_DEPTH } else { RX_DEPTH };
+        let rx_depth = queues.rx_depth.map_or(default, u64::from);
         let rx_depth = rx_depth.min(most.saturating_mul(run.qps.into())) as usize;
         let recv_post_list = queues.recv_post_list as usize;
         ensure!(
@@ -121,8 +137,11 @@ impl<'a> Plan<'a> {
             args,
             verb,
             is_latency,
-            is_client: args.socket.host.is_some(),
-            length,
+            is_client: args.socket.is_client(),
+            unit: if args.output.report_gbits { Unit::Gigabits } else { Unit::Mebibytes },
+            iters,
+            duration,
+            margin,
             size,
             qps: run.qps as usize,
             tx_depth,
@@ -133,7 +152,7 @@ impl<'a> Plan<'a> {
         })
     }
 
-    /// The largest message on a path of this MTU.
+    /// Returns the largest message on a path of this MTU.
     pub(super) fn largest(&self, mtu: Mtu) -> Result<usize> {
         let (run, fits) = (&self.args.run, mtu.bytes() as usize);
         if run.connection != Connection::Ud || self.size <= fits {
@@ -155,7 +174,7 @@ impl<'a> Plan<'a> {
         })
     }
 
-    pub(super) fn usual_inline(&self) -> usize {
+    pub(super) fn default_inline(&self) -> usize {
         match (self.is_latency, self.verb, self.args.run.connection) {
             (true, Verb::Write, _) => 220,
             (true, Verb::Send, Connection::Ud) => 188,
@@ -164,38 +183,30 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Whether both ends post requests.
-    pub(super) fn is_mutual(&self) -> bool {
+    pub(super) fn both_post(&self) -> bool {
         self.args.run.bidirectional || self.is_latency && !self.verb.fetches()
     }
 
     pub(super) fn posts(&self) -> bool {
-        self.is_client || self.is_mutual()
+        self.is_client || self.both_post()
     }
 
     pub(super) fn receives(&self) -> bool {
-        self.verb == Verb::Send && (!self.is_client || self.is_mutual())
+        self.verb == Verb::Send && (!self.is_client || self.both_post())
     }
 
-    /// The messages in one direction, at one size.
+    /// Returns the number of messages of each size in one direction, or `None` under `-D`.
     pub(super) fn messages(&self) -> Option<u64> {
-        match self.length {
-            Length::Iterations(iters) => Some(iters * self.qps as u64),
-            Length::Timed { .. } => None,
-        }
+        self.iters.map(|iters| iters * self.qps as u64)
     }
 
-    pub(super) fn duration(&self) -> Duration {
-        self.args.run.duration.unwrap_or_default()
-    }
-
-    pub(super) fn seeks_peak(&self) -> bool {
+    pub(super) fn measures_peak(&self) -> bool {
         let most = PEAK_MESSAGES.min(PEAK_ITERS * self.qps as u64);
         !self.args.output.no_peak && self.messages().is_some_and(|messages| messages <= most)
     }
 
-    /// What two ends of ours must agree on.
-    pub(super) fn terms(&self) -> [(&'static str, u64); 9] {
+    /// Returns the flags that two `mlx5-direct` ends compare.
+    pub(super) fn shared_flags(&self) -> [(&'static str, u64); 9] {
         let Args { test, run, .. } = self.args;
         [
             ("test", *test as u64),
@@ -203,7 +214,7 @@ impl<'a> Plan<'a> {
             ("-a", run.all.into()),
             ("-s", self.size as u64),
             ("-q", run.qps.into()),
-            ("-D", self.duration().as_millis() as u64),
+            ("-D", self.duration.as_millis() as u64),
             ("-n", self.messages().unwrap_or(0)),
             ("-b", run.bidirectional.into()),
             ("-A", run.atomic_type as u64),
@@ -211,32 +222,17 @@ impl<'a> Plan<'a> {
     }
 }
 
-fn length(args: &Args, is_latency: bool) -> Result<Length> {
-    if let Some(duration) = args.run.duration {
-        let margin = args.run.margin.map_or(duration / 4, |secs| Duration::from_secs(secs.into()));
-        ensure!(2 * margin < duration, "-f leaves nothing of -D to measure: use less than half");
-        return Ok(Length::Timed { duration, margin });
-    }
-    let iters = args.run.iters.unwrap_or(if args.test == Test::WriteBw { 5000 } else { 1000 });
-    ensure!(iters >= MIN_ITERS, "-n {iters} is too few: use {MIN_ITERS} or more");
-    ensure!(
-        !is_latency || iters <= MAX_SAMPLES,
-        "a latency test keeps each sample: use -n {MAX_SAMPLES} or less, or -D"
-    );
-    Ok(Length::Iterations(iters.into()))
-}
-
 /// Refuses flags that the test cannot honour.
-fn refuse_misfits(args: &Args, verb: Verb, is_latency: bool) -> Result<()> {
-    let Args { run, queues, output, stock, .. } = args;
+fn check_flags(args: &Args, verb: Verb, is_latency: bool) -> Result<()> {
+    let Args { run, queues, output, upstream, .. } = args;
     let test = name(args.test);
-    for (given, flag) in [(stock.rdma_cm, "-R"), (stock.comm_rdma_cm, "-z")] {
+    for (given, flag) in [(upstream.rdma_cm, "-R"), (upstream.comm_rdma_cm, "-z")] {
         ensure!(
             !given,
             "{flag} asks for RDMA CM, which perf does not use: leave it out at both ends"
         );
     }
-    ensure!(stock.tos.is_none(), "-T is for RDMA CM, which perf does not use: set --tclass");
+    ensure!(upstream.tos.is_none(), "-T is for RDMA CM, which perf does not use: set --tclass");
     match run.connection {
         Connection::Uc if verb.fetches() => bail!("UC cannot run {test}: use -c RC"),
         Connection::Ud if verb != Verb::Send => bail!("UD cannot run {test}: use -c RC"),
@@ -245,7 +241,7 @@ fn refuse_misfits(args: &Args, verb: Verb, is_latency: bool) -> Result<()> {
     ensure!(run.qps <= MAX_QPS, "-q {} is too many: use {MAX_QPS} or less", run.qps);
 
     let is_atomic = matches!(verb, Verb::Atomic(_));
-    let misfits = [
+    let inapplicable = [
         ("-a", is_atomic && run.all),
         ("-s", is_atomic && run.size.is_some_and(|size| size != ATOMIC_BYTES)),
         ("-A", !is_atomic && run.atomic_type != Atomic::FetchAndAdd),
@@ -260,7 +256,7 @@ fn refuse_misfits(args: &Args, verb: Verb, is_latency: bool) -> Result<()> {
         ("--use-srq", verb != Verb::Send && queues.use_srq),
         ("--recv_post_list", args.test != Test::SendBw && queues.recv_post_list > 1),
     ];
-    match misfits.into_iter().find(|&(_, given)| given) {
+    match inapplicable.into_iter().find(|&(_, given)| given) {
         Some((flag, _)) => bail!("{flag} does not apply to {test}: leave it out"),
         None => Ok(()),
     }

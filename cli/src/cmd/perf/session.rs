@@ -1,48 +1,42 @@
-//! One connection, from its keys to its closing swap. The order of the swaps is perftest's.
+//! One connection, from the exchange of addresses to the last barrier, in perftest's order.
 
 use anyhow::{Result, ensure};
 
-use super::figures::{Bandwidth, Latency, Row, TimedLatency};
-use super::handshake::{Peer, SAME};
-use super::key::Key;
+use super::dest::Dest;
+use super::handshake::{Peer, SAME_FLAGS};
 use super::measure;
-use super::plan::{Length, Plan, Verb};
-use super::queues::{Queues, Verbs};
+use super::monitor::monitored;
+use super::plan::{Plan, Verb};
+use super::queues::{Post, Queues};
 use super::report::Table;
-use super::watch::{Watch, watched};
+use super::stats::{Bandwidth, Latency, Row, Stats};
 
-pub(super) struct Session<'a, T: Verbs> {
+pub(super) struct Session<'a, T: Post> {
     plan: &'a Plan<'a>,
-    table: &'a Table<'a>,
     queues: Queues<'a, T>,
     peer: Peer<'a>,
-    /// The first key of each end, which a barrier swaps again.
-    keys: [Key; 2],
+    /// The peer's first QP, which each barrier must name again.
+    first: Dest,
 }
 
-impl<'a, T: Verbs> Session<'a, T> {
-    pub(super) fn connect(
-        plan: &'a Plan,
-        table: &'a Table,
-        mut queues: Queues<'a, T>,
-        mut peer: Peer<'a>,
-    ) -> Result<Self> {
-        let ours = queues.keys();
-        let swap_all = |peer: &mut Peer| -> Result<Vec<Key>> {
-            ours.iter().map(|key| peer.swap_keys(key)).collect()
+impl<'a, T: Post> Session<'a, T> {
+    pub(super) fn connect(mut queues: Queues<'a, T>, mut peer: Peer<'a>) -> Result<Self> {
+        let (plan, ours) = (queues.plan, queues.dests.clone());
+        let exchange_all = |peer: &mut Peer| -> Result<Vec<Dest>> {
+            ours.iter().map(|dest| peer.exchange_dests(dest)).collect()
         };
         if plan.is_latency && plan.verb != Verb::Send {
-            peer.swap_keys(&ours[0])?;
+            peer.exchange_dests(&ours[0])?;
         }
-        let theirs = swap_all(&mut peer)?;
-        in_step(!theirs[1..].contains(&theirs[0]))?;
-        queues.connect(&theirs, peer.mtu)?;
+        let theirs = exchange_all(&mut peer)?;
+        ensure_same_qps(!theirs[1..].contains(&theirs[0]))?;
+        queues.connect(&theirs)?;
+        let mut session = Self { plan, queues, peer, first: theirs[0] };
         if plan.verb == Verb::Send {
-            in_step(peer.swap_keys(&ours[0])? == theirs[0])?;
+            session.barrier()?;
         }
-        in_step(swap_all(&mut peer)? == theirs)?;
-        table.addresses(&ours, &theirs)?;
-        let mut session = Self { plan, table, queues, peer, keys: [ours[0], theirs[0]] };
+        ensure_same_qps(exchange_all(&mut session.peer)? == theirs)?;
+        Table(plan).addresses(&ours, &theirs)?;
         if plan.verb != Verb::Send {
             session.barrier()?;
         }
@@ -50,117 +44,107 @@ impl<'a, T: Verbs> Session<'a, T> {
     }
 
     fn barrier(&mut self) -> Result<()> {
-        in_step(self.peer.swap_keys(&self.keys[0])? == self.keys[1])
+        ensure_same_qps(self.peer.exchange_dests(&self.queues.dests[0])? == self.first)
     }
 
     /// Runs each size, and closes the connection.
     pub(super) fn run(mut self) -> Result<Vec<Row>> {
-        let (plan, sizes) = (self.plan, self.plan.sizes(self.peer.mtu)?);
-        self.table.heading()?;
-        let mut rows = Vec::new();
+        let (plan, sizes) = (self.plan, self.plan.sizes(self.queues.settings.mtu)?);
+        Table(plan).heading()?;
+        let (mut rows, mut bandwidths) = (Vec::new(), Vec::new());
+        let mut add = |row| Table(plan).row(&row).map(|()| rows.push(row));
         for &size in sizes.iter().filter(|_| plan.posts() || plan.receives()) {
             self.queues.begin(size)?;
             if plan.verb == Verb::Send || plan.args.run.bidirectional {
                 self.barrier()?;
             }
-            let row = if plan.is_latency { self.latency(size) } else { self.bandwidth(size) }?;
-            self.table.row(&row)?;
-            rows.push(row);
+            if plan.is_latency {
+                add(self.latency(size)?)?;
+            } else {
+                let bandwidth = self.bandwidth(size)?;
+                bandwidths.push(bandwidth);
+                add(bandwidth.row(plan.unit))?;
+            }
         }
-        self.peer.allow_for_run();
-        if !plan.is_latency && !plan.is_mutual() && plan.verb != Verb::Send {
+        self.peer.is_running = true;
+        if !plan.is_latency && !plan.both_post() && plan.verb != Verb::Send {
             self.barrier()?;
-            self.share(&mut rows, sizes.len())?;
+            // The server has measured nothing, so the client sends its rows. perftest exchanges
+            // only the last.
+            for index in if self.peer.is_ours { 0 } else { sizes.len() - 1 }..sizes.len() {
+                let ours = bandwidths.get(index).copied();
+                let theirs = self.peer.exchange_reports(ours.unwrap_or_default())?;
+                if ours.is_none() {
+                    add(checked(theirs)?.row(plan.unit))?;
+                }
+            }
         }
         if plan.is_latency && plan.verb == Verb::Write && !self.peer.is_ours {
             self.peer.linger();
         } else {
             self.barrier()?;
         }
-        self.table.footer(&rows)?;
-        Ok(rows)
+        Table(plan).footer(&rows).map(|()| rows)
     }
 
-    fn timed<R>(
-        &mut self,
-        size: usize,
-        run: impl FnOnce(&Plan, &mut Queues<T>, &mut Watch) -> Result<R>,
-    ) -> Result<R> {
-        let Self { plan, queues, peer, .. } = self;
-        let label = format!("{} of {size} bytes", super::args::name(plan.args.test));
-        let result = watched(plan, peer, &label, |watch| run(plan, queues, watch));
-        peer.allow_for_run();
-        result
-    }
-
-    fn bandwidth(&mut self, size: usize) -> Result<Row> {
-        let (run, is_send) = (&self.plan.args.run, self.plan.verb == Verb::Send);
-        let mut row =
-            self.timed(size, |plan, queues, watch| measure::bandwidth(plan, queues, watch, size))?;
+    fn bandwidth(&mut self, size: usize) -> Result<Bandwidth> {
+        let (plan, run, is_send) = (self.plan, &self.plan.args.run, self.plan.verb == Verb::Send);
+        let mut ours =
+            monitored(&mut self.queues, &mut self.peer, |queues, monitor| match plan.iters {
+                Some(iters) => measure::stream(queues, monitor, iters),
+                None => measure::stream_timed(queues, monitor),
+            })?;
         if run.all && run.bidirectional && !is_send {
             self.barrier()?;
         }
         // Under -D, each end of `send_bw` has counted both directions itself.
         if run.bidirectional && !(is_send && run.duration.is_some()) {
-            row = row.plus(self.peer.swap_reports(row, self.table.unit)?.checked()?);
+            let theirs = checked(self.peer.exchange_reports(ours)?)?;
+            (ours.rate, ours.peak) = (ours.rate + theirs.rate, ours.peak + theirs.peak);
         }
         if run.all && is_send {
             self.barrier()?;
         }
-        if let Some(sent) = self.plan.messages().filter(|_| self.plan.receives()) {
-            self.table.losses(size, sent, self.queues.counts.received)?;
+        if let Some(sent) = plan.messages().filter(|_| plan.receives()) {
+            Table(plan).losses(size, sent, self.queues.counts.received)?;
         }
-        Ok(Row::Bandwidth(row))
+        Ok(ours)
     }
 
     fn latency(&mut self, size: usize) -> Result<Row> {
+        let Self { plan, queues, peer, .. } = self;
         // Sends and writes go there and back, and are reported one way.
-        let legs = if self.plan.verb.fetches() { 1.0 } else { 2.0 };
-        match self.plan.length {
-            Length::Iterations(iters) => {
-                let mut samples = self.timed(size, |plan, queues, watch| {
-                    measure::round_trips(plan, queues, watch, iters)
-                })?;
-                let micros = |nanos| nanos as f64 / 1e3 / legs;
-                let output = &self.plan.args.output;
-                if output.report_unsorted {
-                    self.table.samples(samples.iter().copied().map(micros))?;
-                }
-                samples.sort_unstable();
-                if output.report_histogram {
-                    self.table.samples(samples.iter().copied().map(micros))?;
-                }
-                Ok(Row::Latency(Latency::new(size, &samples, micros)))
-            }
-            Length::Timed { duration, margin } => {
-                let (iterations, time) = self.timed(size, |plan, queues, watch| {
-                    measure::round_trips_for(plan, queues, watch, duration, margin)
-                })?;
-                let rate = iterations as f64 / time.as_secs_f64();
-                let average = 1e6 / rate / legs;
-                Ok(Row::TimedLatency(TimedLatency { size, iterations, average, rate }))
-            }
+        let legs = if plan.verb.fetches() { 1.0 } else { 2.0 };
+        let Some(iterations) = plan.iters else {
+            let (iterations, time) = monitored(queues, peer, measure::round_trips_timed)?;
+            let tps_average = iterations as f64 / time.as_secs_f64();
+            let stats = Stats::TimedLatency { t_avg: 1e6 / tps_average / legs, tps_average };
+            return Ok(Row { size, iterations, stats });
+        };
+        let mut samples = monitored(queues, peer, |queues, monitor| {
+            measure::round_trips(queues, monitor, iterations)
+        })?;
+        let micros = |nanos| nanos as f64 / 1e3 / legs;
+        if plan.args.output.report_unsorted {
+            Table(plan).samples(samples.iter().copied().map(micros))?;
         }
-    }
-
-    /// Gives a server that has measured nothing the client's rows. perftest passes on only the last.
-    fn share(&mut self, rows: &mut Vec<Row>, sizes: usize) -> Result<()> {
-        let first = if self.peer.is_ours { 0 } else { sizes - 1 };
-        for index in first..sizes {
-            if let Some(&Row::Bandwidth(ours)) = rows.get(index) {
-                self.peer.swap_reports(ours, self.table.unit)?;
-            } else {
-                let theirs = self.peer.swap_reports(Bandwidth::default(), self.table.unit)?;
-                let row = Row::Bandwidth(theirs.checked()?);
-                self.table.row(&row)?;
-                rows.push(row);
-            }
+        samples.sort_unstable();
+        if plan.args.output.report_histogram {
+            Table(plan).samples(samples.iter().copied().map(micros))?;
         }
-        Ok(())
+        Ok(Row { size, iterations, stats: Stats::Latency(Latency::new(&samples, micros)) })
     }
 }
 
-fn in_step(holds: bool) -> Result<()> {
-    ensure!(holds, "the peer's QPs are not those of this test and -q: {SAME}");
+fn ensure_same_qps(are_same: bool) -> Result<()> {
+    ensure!(are_same, "the peer's QPs are not those of this test and -q: {SAME_FLAGS}");
     Ok(())
+}
+
+/// Checks that a peer's report can be printed.
+fn checked(report: Bandwidth) -> Result<Bandwidth> {
+    let has_rates = [report.rate, report.peak].iter().all(|rate| (0.0..1e15).contains(rate));
+    let has_size = u32::try_from(report.size).is_ok_and(|size| size > 0);
+    ensure!(has_rates && has_size, "the peer's report makes no sense: see what it printed");
+    Ok(report)
 }

@@ -1,18 +1,20 @@
-//! `mlx5-direct pingpong`: the flags and wire protocol of `ibv_rc_pingpong` and its twins.
+//! `mlx5-direct pingpong`: the flags and wire protocol of the `ibv_*_pingpong` programs.
 
-mod endpoint;
 mod payload;
+mod queues;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use mlx5_direct::{Rc, Uc, Ud};
 
-use self::endpoint::Endpoint;
-use self::payload::{Audit, Payloads};
+use self::payload::{ClientCheck, Payloads};
+use self::queues::Queues;
+use crate::common::endpoint::{Endpoint, Iface};
 use crate::common::flags::{self, DeviceFlags};
-use crate::common::peer::{Link, PeerFlags, Socket};
+use crate::common::pingpong::{self, DEFAULT_MTU, DONE, PeerFlags};
+use crate::common::qp_type::QpType;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Transport {
@@ -87,73 +89,70 @@ impl Unsupported {
     }
 }
 
-impl Args {
-    fn size(&self) -> usize {
-        self.size.unwrap_or(if self.transport == Transport::Ud { 1024 } else { 4096 }) as usize
-    }
-}
-
 pub(crate) fn run(args: &Args) -> Result<()> {
     args.unsupported.refuse()?;
+    let is_ud = args.transport == Transport::Ud;
+    let size = args.size.unwrap_or(if is_ud { 1024 } else { 4096 }) as usize;
+    let mut iface = args.device.open(args.peer.socket.timeout())?;
+    pingpong::check_size(&iface, size)?;
+    if is_ud {
+        let mtu = iface.port.active_mtu;
+        ensure!(args.peer.mtu.is_none(), "UD has no path MTU: leave -m out");
+        ensure!(
+            size <= mtu.bytes() as usize,
+            "a datagram of {size} bytes is above the port's MTU: use -s {mtu} or less"
+        );
+    } else {
+        iface.set_mtu(args.peer.mtu, DEFAULT_MTU)?;
+    }
     match args.transport {
-        Transport::Rc => play::<Rc>(args),
-        Transport::Uc => play::<Uc>(args),
-        Transport::Ud => play::<Ud>(args),
+        Transport::Rc => run_on::<Rc>(args, &iface, size),
+        Transport::Uc => run_on::<Uc>(args, &iface, size),
+        Transport::Ud => run_on::<Ud>(args, &iface, size),
     }
 }
 
-fn play<T: Link>(args: &Args) -> Result<()> {
-    let endpoint = Endpoint::<T>::open(args)?;
-    say!("  path:           {}", endpoint.describe(args))?;
-    say!("  local address:  {}", endpoint.record())?;
-    let socket = args.peer.meet("pingpong")?;
-    let is_client = args.peer.socket.host.is_some();
-    let elapsed =
-        if is_client { client(args, socket, endpoint) } else { server(args, socket, endpoint) };
-    args.peer.report(args.size(), elapsed?)?;
-    if is_client || args.chk {
-        say!("{} messages checked, byte for byte", args.peer.iters)?;
+fn run_on<T: QpType>(
+    Args { peer, chk, rx_depth, .. }: &Args,
+    iface: &Iface,
+    size: usize,
+) -> Result<()> {
+    let mut queues = Queues::<T>::new(iface, size, *rx_depth as usize, peer.events)?;
+    let Endpoint { qp, cq, .. } = &queues.endpoint;
+    say!("  path:           {}", iface.describe(qp, cq, peer.events))?;
+    let local = iface.address(qp);
+    let mut socket = peer.connect("pingpong", &local)?;
+    // The server connects before it answers, since the client sends as soon as it has the answer.
+    let ah = socket.exchange(pingpong::encode(&local), |socket| {
+        queues.connect(&pingpong::receive_address(socket, iface)?)
+    })?;
+    let is_client = peer.socket.is_client();
+    if is_client { socket.send(DONE) } else { socket.receive(DONE).map(drop) }?;
+
+    let mut payloads = Payloads::new(size, peer.iters);
+    let mut check = chk.then(|| ClientCheck::new(size, peer.iters));
+    let mut round_trip = |round| {
+        if is_client {
+            let message = queues.buffer(payloads.get(round))?;
+            queues.send(&ah, message)?;
+            let echo = queues.receive()?;
+            payloads.verify(&echo).context("the echo is not what was sent")?;
+            queues.refill(Some(echo))
+        } else {
+            let message = queues.receive()?;
+            if let Some(check) = &mut check {
+                check.verify(round, &message).context("the message is not what a client sends")?;
+            }
+            queues.send(&ah, message)
+        }
+    };
+    let start = Instant::now();
+    (0..peer.iters)
+        .try_for_each(|round| round_trip(round).with_context(|| peer.in_round(round)))?;
+    queues.flush().with_context(|| peer.in_round(peer.iters - 1))?;
+    peer.report(size, start.elapsed())?;
+    if is_client || *chk {
+        say!("{} messages checked, byte for byte", peer.iters)?;
     }
     Ok(())
-}
-
-fn client<T: Link>(args: &Args, mut socket: Socket, mut endpoint: Endpoint<T>) -> Result<Duration> {
-    socket.send_record(endpoint.record())?;
-    let peer = endpoint.connect(socket.receive_record()?)?;
-    socket.send_done()?;
-
-    let mut payloads = Payloads::new(args.size(), args.peer.iters);
-    let start = Instant::now();
-    for round in 0..args.peer.iters {
-        let mut bounce = || {
-            endpoint.send_copy(&peer, payloads.get(round))?;
-            let echo = endpoint.receive()?;
-            payloads.verify(&echo).context("the echo is not what was sent")?;
-            endpoint.recycle(echo)
-        };
-        bounce().with_context(|| args.peer.in_round(round))?;
-    }
-    Ok(start.elapsed())
-}
-
-fn server<T: Link>(args: &Args, mut socket: Socket, mut endpoint: Endpoint<T>) -> Result<Duration> {
-    // The client sends as soon as it has our record, so we connect first.
-    let peer = endpoint.connect(socket.receive_record()?)?;
-    socket.send_record(endpoint.record())?;
-    socket.receive_done()?;
-
-    let mut audit = args.chk.then(|| Audit::new(args.size(), args.peer.iters));
-    let start = Instant::now();
-    for round in 0..args.peer.iters {
-        let mut echo = || {
-            let message = endpoint.receive()?;
-            if let Some(audit) = &mut audit {
-                audit.verify(round, &message).context("the message is not what a client sends")?;
-            }
-            endpoint.send(&peer, message)
-        };
-        echo().with_context(|| args.peer.in_round(round))?;
-    }
-    endpoint.finish().with_context(|| args.peer.in_round(args.peer.iters - 1))?;
-    Ok(start.elapsed())
 }

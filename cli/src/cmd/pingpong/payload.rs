@@ -1,18 +1,18 @@
 //! What the messages hold.
 //!
-//! A stock program sends from the buffer that it receives into. So a stock server echoes, and a
-//! stock client sends its first message over and over. That one is all `STOCK_FILL`, but with `-c`
+//! `ibv_rc_pingpong` sends from the buffer that it receives into. So its server echoes, and its
+//! client repeats its first message. That message is all `UPSTREAM_FILL`, except that with `-c`
 //! each page starts with 0, which a server with `-c` looks for in the last message.
 
 use anyhow::Result;
 
 use crate::common::pattern::{compare, fill};
 
-const STOCK_FILL: u8 = 0x7b;
-/// The smallest page. The peer's is a multiple of it.
+const UPSTREAM_FILL: u8 = 0x7b;
+/// The smallest page size. The peer's page size is a multiple of it.
 const PAGE: usize = 4096;
 
-/// Our client's messages: other bytes at every offset in every round.
+/// Our client's messages, which differ in every round.
 pub(super) struct Payloads {
     bytes: Vec<u8>,
     rounds: u32,
@@ -31,30 +31,31 @@ impl Payloads {
         &self.bytes
     }
 
-    /// Holds `message` against the payload that was last got.
+    /// Compares `message` with the payload that [`get`](Self::get) last returned.
     pub(super) fn verify(&self, message: &[u8]) -> Result<()> {
         compare(message, &self.bytes)
     }
 }
 
-/// A server's check of its client, which the first message shows to be a stock one or ours.
-pub(super) struct Audit {
+/// A server's check of its client, whose first message shows whether it is upstream's or ours.
+pub(super) struct ClientCheck {
     ours: Payloads,
-    stock: Option<Vec<u8>>,
+    /// The first message of an upstream client.
+    upstream: Option<Vec<u8>>,
 }
 
-impl Audit {
+impl ClientCheck {
     pub(super) fn new(size: usize, rounds: u32) -> Self {
-        Self { ours: Payloads::new(size, rounds), stock: None }
+        Self { ours: Payloads::new(size, rounds), upstream: None }
     }
 
     pub(super) fn verify(&mut self, round: u32, message: &[u8]) -> Result<()> {
-        let is_stock =
-            |(at, byte): (usize, &u8)| *byte == STOCK_FILL || (*byte, at % PAGE) == (0, 0);
-        if round == 0 && message.iter().enumerate().all(is_stock) {
-            self.stock = Some(message.to_vec());
+        let is_upstream =
+            |(at, byte): (usize, &u8)| *byte == UPSTREAM_FILL || (*byte, at % PAGE) == (0, 0);
+        if round == 0 && message.iter().enumerate().all(is_upstream) {
+            self.upstream = Some(message.to_vec());
         }
-        match &self.stock {
+        match &self.upstream {
             Some(first) => compare(message, first),
             None => compare(message, self.ours.get(round)),
         }
@@ -81,21 +82,21 @@ mod tests {
     }
 
     #[test]
-    fn our_client_is_never_taken_for_a_stock_one() {
+    fn our_client_is_never_taken_for_an_upstream_one() {
         for size in 1..=16 {
-            let (mut client, mut audit) = (Payloads::new(size, 3), Audit::new(size, 3));
+            let (mut client, mut check) = (Payloads::new(size, 3), ClientCheck::new(size, 3));
             let first = client.get(0).to_vec();
-            audit.verify(0, &first).unwrap();
-            assert!(audit.verify(1, &first).is_err());
-            assert!(audit.verify(1, &vec![STOCK_FILL; size]).is_err());
+            check.verify(0, &first).unwrap();
+            assert!(check.verify(1, &first).is_err());
+            assert!(check.verify(1, &vec![UPSTREAM_FILL; size]).is_err());
         }
     }
 
     #[test]
-    fn a_stock_client_must_repeat_its_first_message() {
-        let mut audit = Audit::new(2, 3);
-        audit.verify(0, &[0, STOCK_FILL]).unwrap();
-        audit.verify(1, &[0, STOCK_FILL]).unwrap();
-        assert!(audit.verify(2, &[STOCK_FILL; 2]).is_err());
+    fn an_upstream_client_must_repeat_its_first_message() {
+        let mut check = ClientCheck::new(2, 3);
+        check.verify(0, &[0, UPSTREAM_FILL]).unwrap();
+        check.verify(1, &[0, UPSTREAM_FILL]).unwrap();
+        assert!(check.verify(2, &[UPSTREAM_FILL; 2]).is_err());
     }
 }

@@ -3,37 +3,37 @@
 use anyhow::Result;
 use mlx5_direct::{Feature, Rc, Uc};
 
-use self::Way::{Both, Breach, Direct, Unobservable, Untried};
+use self::Mode::{Both, Direct, Unobservable, Untried, Violation};
 use super::rig::Rig;
 use super::{chains, errors, ethernet, keys, offloads, operations, probes, rings, tags};
 
-/// Gives what it saw, in words that must be the same on every path.
+/// Returns what the check saw, in words that must be the same on every path.
 type Body = fn(&Rig) -> Result<String>;
 
 #[derive(Clone, Copy)]
-pub(super) enum Way {
+pub(super) enum Mode {
     /// On both back ends, and from each to the other.
     Both(Body),
     Direct(Body),
-    /// Direct, and it breaks a rule that the emulator enforces.
-    Breach(Body),
+    /// A direct check that violates a rule that the emulator enforces.
+    Violation(Body),
     Unobservable(&'static str),
-    /// It could be observed, but no check does so.
+    /// The rule could be observed, but no check does so.
     Untried(&'static str),
 }
 
 pub(super) struct Check {
     pub(super) name: &'static str,
-    pub(super) way: Way,
+    pub(super) mode: Mode,
     pub(super) needs: Option<Feature>,
 }
 
-const fn check(name: &'static str, way: Way) -> Check {
-    Check { name, way, needs: None }
+const fn check(name: &'static str, mode: Mode) -> Check {
+    Check { name, mode, needs: None }
 }
 
-const fn with(feature: Feature, name: &'static str, way: Way) -> Check {
-    Check { name, way, needs: Some(feature) }
+const fn with(feature: Feature, name: &'static str, mode: Mode) -> Check {
+    Check { name, mode, needs: Some(feature) }
 }
 
 pub(super) const GROUPS: &[(&str, &[Check])] = &[
@@ -49,8 +49,8 @@ pub(super) fn known(name: &str) -> Result<String, String> {
         *group == name || checks.iter().any(|check| check.name == name)
     };
     let groups: Vec<_> = GROUPS.iter().map(|(group, _)| *group).collect();
-    let cure = || format!("use a check's name from the report, or one of {}", groups.join(", "));
-    GROUPS.iter().any(has).then(|| name.to_owned()).ok_or_else(cure)
+    let fix = || format!("use a check's name from the report, or one of {}", groups.join(", "));
+    GROUPS.iter().any(has).then(|| name.to_owned()).ok_or_else(fix)
 }
 
 const OPERATIONS: &[Check] = &[
@@ -101,21 +101,21 @@ const OFFLOADS: &[Check] = &[
     with(Feature::CrossChannel, "cross-channel", Direct(chains::on_the_nic)),
 ];
 
-/// What no source confirms. Up to any slash, a name is that of a rule in `docs/hardware.md`.
+/// The rules that no source confirms. Up to any slash, a name is one from `docs/hardware.md`.
 const RULES: &[Check] = &[
     check("doorbell-needed", Direct(probes::doorbell_needed)),
-    check("doorbell-page", Breach(probes::doorbell_page)),
-    check("blueflame-copy", Breach(probes::blueflame_copy)),
+    check("doorbell-page", Violation(probes::doorbell_page)),
+    check("blueflame-copy", Violation(probes::blueflame_copy)),
     check("blueflame-copy/pieces", Unobservable("whether a copy reaches the card in one piece")),
-    check("blueflame-half", Breach(probes::blueflame_half)),
+    check("blueflame-half", Violation(probes::blueflame_half)),
     check("blueflame-half/recycled", Direct(rings::recycled_register)),
     check(
         "blueflame-owner",
         Untried("a doorbell inside another's copy is a race, so a pass would prove nothing"),
     ),
-    check("wqe-size", Breach(probes::wqe_size)),
+    check("wqe-size", Violation(probes::wqe_size)),
     check("wqe-size/limit", Direct(operations::largest_wqe)),
-    check("wqe-reserved", Breach(probes::wqe_reserved)),
+    check("wqe-reserved", Violation(probes::wqe_reserved)),
     check("wqe-state", Direct(probes::wqe_state)),
     check("wqe-fence", Direct(operations::fence)),
     check("wqe-fence/others", Unobservable("whether an order is the fence's doing, or chance")),

@@ -3,42 +3,45 @@
 use anyhow::{Context, Result};
 use mlx5_direct::{Checksums, Completion, Ethernet, Flow, FlowRule, QpBuilder};
 
-use super::rig::{End, Rig, Skip, Tune, data, holds, poll, same};
+use super::rig::{Rig, endpoint, skip};
+use crate::common::endpoint::{Endpoint, Tune, poll};
+use crate::common::pattern::{data, ensure_data, ensure_eq};
 
-/// Locally administered.
+/// A locally administered address.
 const MAC: [u8; 6] = *b"\x02mlx5d";
 const IP: usize = 14;
 const TCP: usize = IP + 20;
 const HEADERS: usize = TCP + 20;
 
-struct Wire {
-    a: End<Ethernet>,
-    b: End<Ethernet>,
+/// A sender, and a receiver to which `MAC` is steered.
+struct Loopback {
+    a: Endpoint<Ethernet>,
+    b: Endpoint<Ethernet>,
     _rule: FlowRule,
 }
 
-impl Wire {
+impl Loopback {
     fn new(rig: &Rig, sender: impl Tune<QpBuilder<Ethernet>>) -> Result<Self> {
-        Self::between(rig.requester.end(sender)?, rig.responder.end(|qp| qp)?)
+        Self::between(endpoint(&rig.requester, sender)?, endpoint(&rig.responder, |qp| qp)?)
     }
 
-    fn between(a: End<Ethernet>, mut b: End<Ethernet>) -> Result<Self> {
-        b.qp.refill((0..).zip(b.side.pd.buffers(8, 2048)?))?;
+    fn between(a: Endpoint<Ethernet>, mut b: Endpoint<Ethernet>) -> Result<Self> {
+        b.qp.refill((0..).zip(b.iface.pd.buffers(8, 2048)?))?;
         let _rule = b.qp.steer(Flow::matching().destination_mac(MAC))?;
         Ok(Self { a, b, _rule })
     }
 
-    /// Request 1 must succeed, and these frames must arrive. Gives the last.
-    fn carries(&mut self, frames: &[Vec<u8>]) -> Result<Completion> {
+    /// Request 1 must succeed, and these frames must arrive. Returns the last receive.
+    fn expect(&mut self, rig: &Rig, frames: &[Vec<u8>]) -> Result<Completion> {
         let Self { a, b, .. } = self;
         a.done(1)?;
         let why = "the send completed, but the port does not loop frames back to be checked";
-        let mut received = b.side.soon(|| poll(&mut b.cq))?.ok_or(Skip::new(why))?;
+        let mut received = rig.soon(|| poll(&mut b.cq))?.ok_or(skip(why))?;
         for (number, frame) in frames.iter().enumerate() {
             if number > 0 {
-                received = b.side.next(&mut b.cq)?;
+                received = rig.deadline.until(|| poll(&mut b.cq))?;
             }
-            holds(&received, frame).with_context(|| format!("in frame {number}"))?;
+            ensure_data(&received, frame).with_context(|| format!("in frame {number}"))?;
         }
         Ok(received)
     }
@@ -70,49 +73,50 @@ fn with_checksums(mut frame: Vec<u8>) -> Vec<u8> {
 }
 
 pub(super) fn frames(rig: &Rig) -> Result<String> {
-    let mut wire = Wire::new(rig, |qp| qp)?;
+    let mut loopback = Loopback::new(rig, |qp| qp)?;
     let [short, long] = [6, 1000].map(|len| segment(0, 0, &data(1, len)));
-    wire.a.qp.send_frame().inline(&short)?;
-    wire.a.qp.send_frame().signaled(1).buffer(wire.a.side.buffer(&long)?)?;
-    wire.carries(&[short, long])?;
+    loopback.a.qp.send_frame().inline(&short)?;
+    loopback.a.qp.send_frame().signaled(1).buffer(loopback.a.iface.buffer(&long)?)?;
+    loopback.expect(rig, &[short, long])?;
     Ok("frames, inline and from a buffer, steered by their address".into())
 }
 
 pub(super) fn self_loopback(rig: &Rig) -> Result<String> {
-    let (side, frame) = (&rig.requester, segment(0, 0, &data(1, 6)));
-    let mut wire = Wire::between(side.end(|qp| qp)?, side.end(QpBuilder::self_loopback)?)?;
-    wire.a.qp.send_frame().signaled(1).inline(&frame)?;
-    wire.carries(&[frame])?;
+    let (iface, frame) = (&rig.requester, segment(0, 0, &data(1, 6)));
+    let mut loopback =
+        Loopback::between(endpoint(iface, |qp| qp)?, endpoint(iface, QpBuilder::self_loopback)?)?;
+    loopback.a.qp.send_frame().signaled(1).inline(&frame)?;
+    loopback.expect(rig, &[frame])?;
     Ok("a QP that asks for its own context's frames gets them".into())
 }
 
 pub(super) fn checksums(rig: &Rig) -> Result<String> {
-    let (mut wire, frame) = (Wire::new(rig, |qp| qp)?, segment(0, 0, &data(1, 101)));
-    wire.a.qp.send_frame().checksums().signaled(1).buffer(wire.a.side.buffer(&frame)?)?;
-    let received = wire.carries(&[with_checksums(frame)])?;
-    same("the verdict", received.checksums(), Checksums::all())?;
+    let (mut loopback, frame) = (Loopback::new(rig, |qp| qp)?, segment(0, 0, &data(1, 101)));
+    loopback.a.qp.send_frame().checksums().signaled(1).buffer(loopback.a.iface.buffer(&frame)?)?;
+    let received = loopback.expect(rig, &[with_checksums(frame)])?;
+    ensure_eq("the checksum status", received.checksums(), Checksums::all())?;
     Ok("IPv4 and TCP checksums are filled in, and found right".into())
 }
 
 pub(super) fn tso(rig: &Rig) -> Result<String> {
     const MSS: usize = 1000;
-    let (mut wire, payload) = (Wire::new(rig, QpBuilder::tso)?, data(1, 2500));
-    let (packet, buffer) = (segment(0, 0, &payload), wire.a.side.buffer(&payload)?);
-    wire.a.qp.send_segmented(&packet[..HEADERS], MSS as u16).signaled(1).buffer(buffer)?;
+    let (mut loopback, payload) = (Loopback::new(rig, QpBuilder::tso)?, data(1, 2500));
+    let (packet, buffer) = (segment(0, 0, &payload), loopback.a.iface.buffer(&payload)?);
+    loopback.a.qp.send_segmented(&packet[..HEADERS], MSS as u16).signaled(1).buffer(buffer)?;
     let cut =
         |(number, piece)| with_checksums(segment(number, MSS as u32 * u32::from(number), piece));
-    wire.carries(&(0..).zip(payload.chunks(MSS)).map(cut).collect::<Vec<_>>())?;
+    loopback.expect(rig, &(0..).zip(payload.chunks(MSS)).map(cut).collect::<Vec<_>>())?;
     Ok("one packet arrives as three segments".into())
 }
 
 pub(super) fn multi_packet(rig: &Rig) -> Result<String> {
-    let mut wire = Wire::new(rig, |qp| qp.multi_packet().send_sges(3))?;
+    let mut loopback = Loopback::new(rig, |qp| qp.multi_packet().send_sges(3))?;
     let frames = [6, 100, 1000].map(|len| segment(0, 0, &data(len as u64, len)));
-    let mut buffers = wire.a.side.buffer(&frames[0])?;
+    let mut buffers = loopback.a.iface.buffer(&frames[0])?;
     for frame in &frames[1..] {
-        buffers.link(wire.a.side.buffer(frame)?);
+        buffers.link(loopback.a.iface.buffer(frame)?);
     }
-    wire.a.qp.send_frames().signaled(1).buffers(buffers)?;
-    wire.carries(&frames)?;
+    loopback.a.qp.send_frames().signaled(1).buffers(buffers)?;
+    loopback.expect(rig, &frames)?;
     Ok("three frames from one WQE".into())
 }

@@ -1,39 +1,45 @@
 //! `mlx5-direct selftest`: conformance checks on whatever device is there, direct against verbs.
 
-mod bare;
+// What the checks run on, and their report.
+mod raw;
+mod report;
+mod rig;
+
+// The checks.
 mod chains;
-mod checks;
 mod errors;
 mod ethernet;
 mod keys;
 mod offloads;
 mod operations;
 mod probes;
-mod report;
-mod rig;
 mod rings;
 mod tags;
+
+// The list of checks.
+mod checks;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use mlx5_direct::Backend::{Direct, Verbs};
-use mlx5_direct::{Backend, Device, DeviceOptions, Route};
+use mlx5_direct::Backend::{self, Direct, Verbs};
+use mlx5_direct::Rc;
 use mlx5_emulator::is_emulated;
 
-use self::checks::{Check, GROUPS, Way};
+use self::checks::{Check, GROUPS, Mode};
 use self::report::{CheckReport, Outcome, Report, Run};
-use self::rig::{Rig, Skip, TimedOut};
-use crate::common::flags::{self, PortFlags};
-use crate::common::wait;
+use self::rig::{Rig, Skip, skip};
+use crate::common::endpoint::Iface;
+use crate::common::flags::{self, BackendChoice, RouteFlags};
+use crate::common::wait::{TimedOut, with_timeout};
 
-/// The back ends of the requester and the responder. The mixed ones catch a mistake that would
+/// The back ends of the requester and the responder. The mixed paths catch a mistake that would
 /// cancel out between two direct ends.
 const PATHS: [[Backend; 2]; 4] = [[Direct; 2], [Direct, Verbs], [Verbs, Direct], [Verbs; 2]];
 /// A path is given up after this many time-outs with no pass between them.
 const MAX_TIME_OUTS: u32 = 3;
-/// What a run may take beyond its time-out, to stop its queues.
+/// The time that a run may take beyond its time-out, to stop its queues.
 const GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, clap::Args)]
@@ -42,7 +48,7 @@ pub(crate) struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    port: PortFlags,
+    route: RouteFlags,
     /// The source GID [default: none on InfiniBand, the best RoCE v2 one on Ethernet]
     #[arg(short = 'g', long, value_name = "INDEX", value_parser = flags::number::<u8>)]
     gid_idx: Option<u8>,
@@ -55,17 +61,14 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let route = args.gid_idx.map_or(args.port.route(), |index| args.port.route().gid_index(index));
-    let verbs = args.port.options().backend(Verbs).open()?;
+    let iface = args.route.open(BackendChoice::Verbs, args.gid_idx, args.timeout)?;
     // A port or a GID that cannot be used is one error, and not one for each check.
-    let cq = verbs.completion_queue(2)?;
-    verbs.protection_domain()?.rc(&cq).route(route).send_depth(1).recv_depth(1).build()?;
+    iface.qp::<Rc>(&iface.cq()?).send_depth(1).recv_depth(1).build()?;
 
-    let options = Device::options().name(&verbs.info().name);
-    let direct = options.clone().backend(Direct).open();
-    let mut report = Report::new(direct.as_ref().unwrap_or(&verbs), args.port.ib_port)?;
+    let direct = iface.reopen(Direct);
+    let mut report = Report::new(direct.as_ref().unwrap_or(&iface));
     let no_direct = direct.err().map(|error| error.to_string());
-    let mut runner = Runner { options, route, timeout: args.timeout, no_direct, time_outs: [0; 4] };
+    let mut runner = Runner { iface, no_direct, time_outs: [0; PATHS.len()] };
 
     if !args.json {
         report.print_head()?;
@@ -82,11 +85,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             }
         }
     }
-    if args.json {
-        say!("{}", serde_json::to_string_pretty(&report)?)?;
-    } else {
-        report.print_totals()?;
-    }
+    report.finish(args.json)?;
     match report.failures()[..] {
         [] => Ok(()),
         ref names => bail!("these checks failed: {}", names.join(", ")),
@@ -94,9 +93,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 }
 
 struct Runner {
-    options: DeviceOptions,
-    route: Route,
-    timeout: Duration,
+    /// Each run opens this device and route again.
+    iface: Iface,
     /// Why the device has no direct path.
     no_direct: Option<String>,
     time_outs: [u32; PATHS.len()],
@@ -104,9 +102,9 @@ struct Runner {
 
 impl Runner {
     fn check(&mut self, check: &'static Check, is_named: bool) -> Vec<Run> {
-        let paths = match check.way {
-            Way::Both(_) if self.no_direct.is_some() => PATHS.len() - 1..PATHS.len(),
-            Way::Both(_) => 0..PATHS.len(),
+        let paths = match check.mode {
+            Mode::Both(_) if self.no_direct.is_some() => PATHS.len() - 1..PATHS.len(),
+            Mode::Both(_) => 0..PATHS.len(),
             _ => 0..1,
         };
         let run = |path| {
@@ -121,31 +119,34 @@ impl Runner {
     }
 
     fn run(&mut self, check: &'static Check, path: usize, is_named: bool) -> Result<String> {
-        let body = match (check.way, &self.no_direct) {
-            (Way::Unobservable(why), _) => {
-                bail!(Skip::new(format!("software cannot observe {why}")))
+        let body = match (check.mode, &self.no_direct) {
+            (Mode::Unobservable(why), _) => {
+                bail!(skip(format!("software cannot observe {why}")))
             }
-            (Way::Untried(why), _) => bail!(Skip::new(format!("not tried: {why}"))),
-            (Way::Direct(_) | Way::Breach(_), Some(why)) => bail!(Skip::new(why)),
-            (Way::Breach(_), _) if is_emulated() && !is_named => bail!(Skip::new(
+            (Mode::Untried(why), _) => bail!(skip(format!("not tried: {why}"))),
+            (Mode::Direct(_) | Mode::Violation(_), Some(why)) => bail!(skip(why)),
+            (Mode::Violation(_), _) if is_emulated() && !is_named => bail!(skip(
                 "the emulator would stop it for breaking the rule; name it under emulate --lenient"
             )),
-            (Way::Both(body) | Way::Direct(body) | Way::Breach(body), _) => body,
+            (Mode::Both(body) | Mode::Direct(body) | Mode::Violation(body), _) => body,
         };
         if self.time_outs[path] == MAX_TIME_OUTS {
-            bail!(Skip::new(format!("{MAX_TIME_OUTS} checks in a row timed out on this path")));
+            bail!(skip(format!("{MAX_TIME_OUTS} checks in a row timed out on this path")));
         }
 
-        let (options, route, timeout) = (self.options.clone(), self.route, self.timeout);
+        let (iface, timeout) = (self.iface.clone(), self.iface.deadline.timeout);
         let is_mlx5 = self.no_direct.is_none();
         let attempt = move || {
-            let rig = Rig::open(&options, PATHS[path], route, timeout, is_mlx5)?;
-            check.needs.iter().try_for_each(|feature| rig.require(*feature))?;
-            body(&rig)
+            let [requester, responder] = PATHS[path].map(|backend| iface.reopen(backend));
+            let (requester, responder) = (requester?, responder?);
+            for device in [requester.device(), responder.device()] {
+                check.needs.map_or(Ok(()), |feature| device.require(feature)).map_err(skip)?;
+            }
+            body(&Rig { deadline: requester.deadline, requester, responder, is_mlx5 })
         };
         // A check bounds its own waits. The thread is for a call that hangs in the kernel.
         let ended =
-            wait::within(timeout + GRACE, || Ok(panic::catch_unwind(AssertUnwindSafe(attempt))));
+            with_timeout(timeout + GRACE, || Ok(panic::catch_unwind(AssertUnwindSafe(attempt))));
         let result = match ended {
             Ok(result) => result.unwrap_or_else(|_| Err(anyhow!("it panicked"))),
             Err(error) => Err(anyhow!(error).context(TimedOut(timeout))),

@@ -2,18 +2,19 @@
 
 use std::{env, fmt, fs};
 
-use anyhow::{Context, Result};
-use mlx5_direct::{Backend, Device, Feature, PortState};
+use anyhow::Result;
+use mlx5_direct::{Backend, Feature};
 use serde::Serialize;
 
-/// Goes up when a key of the JSON is removed or changes its meaning, but not when one is added.
-const FORMAT: u32 = 1;
+use self::Outcome::{Failed, Passed, Skipped};
+use crate::common::endpoint::Iface;
+use crate::common::output::{Json, device_label};
+
+const JSON_FORMAT: u32 = 1;
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[derive(Serialize)]
 pub(super) struct Report {
-    format: u32,
-    version: &'static str,
-    emulated: bool,
     device: DeviceReport,
     system: System,
     passed: usize,
@@ -69,11 +70,8 @@ pub(super) struct Run {
 }
 
 impl Report {
-    pub(super) fn new(device: &Device, port: Option<u8>) -> Result<Self> {
-        let (info, mut ports) = (device.info(), device.ports()?.into_iter());
-        let port = ports
-            .find(|each| port.map_or(each.state == PortState::Active, |port| each.number == port))
-            .context("the port has gone down")?;
+    pub(super) fn new(iface: &Iface) -> Self {
+        let (device, info, port) = (iface.device(), iface.device().info(), &iface.port);
         let features = Feature::ALL.iter().filter(|feature| device.has(**feature));
         let device = DeviceReport {
             name: info.name.clone(),
@@ -85,30 +83,27 @@ impl Report {
             direct: device.backend() == Backend::Direct,
             features: features.map(|feature| feature.name()).collect(),
         };
-        Ok(Self {
-            format: FORMAT,
-            version: env!("CARGO_PKG_VERSION"),
-            emulated: mlx5_emulator::is_emulated(),
+        Self {
             device,
             system: System::read(),
             passed: 0,
             failed: 0,
             skipped: 0,
             checks: Vec::new(),
-        })
+        }
     }
 
     pub(super) fn add(&mut self, check: CheckReport) {
         *match check.outcome {
-            Outcome::Passed => &mut self.passed,
-            Outcome::Failed => &mut self.failed,
-            Outcome::Skipped => &mut self.skipped,
+            Passed => &mut self.passed,
+            Failed => &mut self.failed,
+            Skipped => &mut self.skipped,
         } += 1;
         self.checks.push(check);
     }
 
     pub(super) fn failures(&self) -> Vec<&str> {
-        let failed = self.checks.iter().filter(|check| check.outcome == Outcome::Failed);
+        let failed = self.checks.iter().filter(|check| check.outcome == Failed);
         failed.map(|check| check.name).collect()
     }
 
@@ -117,16 +112,19 @@ impl Report {
         let System { kernel, rdma_core, cpu, arch } = &self.system;
         let [kernel, rdma_core, cpu] =
             [kernel, rdma_core, cpu].map(|fact| fact.as_deref().unwrap_or("unknown"));
-        let emulated = if self.emulated { " (emulated)" } else { "" };
         let paths = if self.device.direct { "direct against verbs" } else { "verbs only" };
-        say!("mlx5-direct {} on {name}{emulated}, {paths}", self.version)?;
+        say!("mlx5-direct {VERSION} on {}, {paths}", device_label(name))?;
         say!(
             "vendor {vendor_id:#06x}, part {part_id}, firmware {firmware}, {link_layer}, MTU {mtu}"
         )?;
         say!("Linux {kernel}, rdma-core {rdma_core}, {cpu} ({arch})\n")
     }
 
-    pub(super) fn print_totals(&self) -> Result<()> {
+    /// Prints the whole report as JSON, or else the totals that end its text.
+    pub(super) fn finish(&self, json: bool) -> Result<()> {
+        if json {
+            return Json::new(JSON_FORMAT, self).with_version(VERSION).print();
+        }
         say!("\n{} passed, {} failed, {} skipped", self.passed, self.failed, self.skipped)
     }
 }
@@ -158,46 +156,47 @@ impl Run {
         let [requester, responder] = path.map(|backend| backend.to_string());
         Self { requester, responder, outcome, detail }
     }
+
+    fn path(&self) -> String {
+        format!("{} to {}", self.requester, self.responder)
+    }
 }
 
 impl fmt::Display for Run {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} to {}: {}", self.requester, self.responder, self.detail)
+        write!(f, "{}: {}", self.path(), self.detail)
     }
 }
 
 impl CheckReport {
-    /// It passes if some run did, none failed, and all that passed saw the same.
+    /// A check passes if some run passed, none failed, and all that passed saw the same.
     pub(super) fn new(group: &'static str, name: &'static str, runs: Vec<Run>) -> Self {
         let with = |outcome| runs.iter().filter(move |run| run.outcome == outcome);
-        let (outcome, detail) = match (with(Outcome::Failed).next(), with(Outcome::Passed).next()) {
-            (Some(failed), None) => (Outcome::Failed, failed.to_string()),
-            (Some(failed), Some(_)) => {
-                let good: Vec<_> = with(Outcome::Passed)
-                    .map(|run| format!("{} to {}", run.requester, run.responder))
-                    .collect();
-                (Outcome::Failed, format!("{failed} (but it passed from {})", good.join(", ")))
+        let [passed, failed, skipped] =
+            [Passed, Failed, Skipped].map(|outcome| with(outcome).next());
+        let differing =
+            passed.and_then(|first| with(Passed).find(|run| run.detail != first.detail));
+        let (outcome, detail) = match (failed, passed, differing, skipped) {
+            (Some(failed), None, ..) => (Failed, failed.to_string()),
+            (Some(failed), Some(_), ..) => {
+                let paths = Vec::from_iter(with(Passed).map(Run::path)).join(", ");
+                (Failed, format!("{failed} (but it passed from {paths})"))
             }
-            (None, Some(first)) => {
-                let other = with(Outcome::Passed).find(|run| run.detail != first.detail);
-                match (other, with(Outcome::Skipped).next()) {
-                    (Some(other), _) => (Outcome::Failed, format!("{first}; but {other}")),
-                    (None, Some(skipped)) => {
-                        (Outcome::Passed, format!("{} (skipped {skipped})", first.detail))
-                    }
-                    (None, None) => (Outcome::Passed, first.detail.clone()),
-                }
+            (None, Some(first), Some(other), _) => (Failed, format!("{first}; but {other}")),
+            (None, Some(first), None, Some(run)) => {
+                (Passed, format!("{} (skipped {run})", first.detail))
             }
-            (None, None) => (Outcome::Skipped, runs[0].detail.clone()),
+            (None, Some(first), None, None) => (Passed, first.detail.clone()),
+            (None, None, ..) => (Skipped, runs[0].detail.clone()),
         };
         Self { group, name, outcome, detail, runs }
     }
 
     pub(super) fn print(&self) -> Result<()> {
         let outcome = match self.outcome {
-            Outcome::Passed => "ok",
-            Outcome::Failed => "FAILED",
-            Outcome::Skipped => "skipped",
+            Passed => "ok",
+            Failed => "FAILED",
+            Skipped => "skipped",
         };
         say!("{outcome:<8} {:<24} {}", self.name, self.detail)
     }
@@ -205,7 +204,6 @@ impl CheckReport {
 
 #[cfg(test)]
 mod tests {
-    use super::Outcome::{Failed, Passed, Skipped};
     use super::*;
 
     #[test]

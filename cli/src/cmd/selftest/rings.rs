@@ -4,31 +4,36 @@ use std::convert::identity;
 use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
-use mlx5_direct::{CqBuilder, DoorbellKind, Rc, SharedReceiveQueue, Wait, WakeOn};
+use mlx5_direct::{
+    Completion, CompletionQueue, CqBuilder, DoorbellKind, QueuePair, Rc, SharedReceiveQueue, Wait,
+    WakeOn,
+};
 
-use super::rig::{DEPTH, End, Rig, Skip, TimedOut, connect, data, exchange, holds, poll, same};
-use crate::common::pattern;
+use super::rig::{Rig, endpoint, send_checked, skip};
+use crate::common::endpoint::{DEPTH, Endpoint, connect, poll};
+use crate::common::pattern::{self, data, ensure_data, ensure_eq};
+use crate::common::wait::TimedOut;
 
-/// Makes WQEs of one to three blocks, so that some straddle the ring's end.
+/// Makes WQEs of one to three WQEBBs, so that some straddle the ring's end.
 const MAX_INLINE: usize = 150;
 const LENGTHS: [usize; 7] = [8, 50, 1, MAX_INLINE, 44, 45, 109];
 
 /// Sends `count` messages, in bursts of changing length.
-fn stream([a, b]: &mut [End<Rc>; 2], count: u64, lengths: &[usize]) -> Result<String> {
+fn stream([a, b]: &mut [Endpoint<Rc>; 2], count: u64, lengths: &[usize]) -> Result<String> {
     let message = |id| data(id, lengths[id as usize % lengths.len()]);
-    let mut spare = b.side.pd.buffers(DEPTH, MAX_INLINE)?;
+    let mut free = b.iface.pd.buffers(DEPTH, MAX_INLINE)?;
     let (mut start, mut bursts) = (0, [1, DEPTH as u64, 3, DEPTH as u64 - 1].into_iter().cycle());
     while start < count {
         let end = count.min(start + bursts.next().unwrap_or(1));
         for id in start..end {
-            b.qp.receive(id, spare.pop().context("a buffer did not come back")?)?;
+            b.qp.receive(id, free.pop().context("a buffer did not come back")?)?;
             a.qp.send().signaled(id).inline(&message(id))?;
         }
         for id in start..end {
             a.done(id)?;
             let received = b.done(id)?;
-            holds(&received, &message(id)).with_context(|| format!("in message {id}"))?;
-            spare.extend(received.into_buffer());
+            ensure_data(&received, &message(id)).with_context(|| format!("in message {id}"))?;
+            free.extend(received.into_buffer());
         }
         start = end;
     }
@@ -39,7 +44,7 @@ pub(super) fn wrap(rig: &Rig) -> Result<String> {
     stream(&mut rig.pair(|qp| qp.max_inline(MAX_INLINE))?, 700, &LENGTHS)
 }
 
-/// Past the 16 bits of the send and receive counters.
+/// Runs past the 16 bits of the send and receive counters.
 pub(super) fn counter_wrap(rig: &Rig) -> Result<String> {
     stream(&mut rig.rc()?, (1 << 16) + 500, &[8, 8, 50])
 }
@@ -49,117 +54,115 @@ pub(super) fn plain_doorbell(rig: &Rig) -> Result<String> {
 }
 
 pub(super) fn wide_cqes(rig: &Rig) -> Result<String> {
-    let mut ends = rig.pair_on(|cq| cq.cqe_size(128), |qp| qp.scatter_to_cqe(true))?;
+    let mut ends =
+        rig.pair_on([&|cq: CqBuilder| cq.cqe_size(128); 2], |qp| qp.scatter_to_cqe(true))?;
     stream(&mut ends, 700, &[1, 32, 33, 64])
 }
 
 /// A card compresses only when it falls behind, so a pass does not show that it did.
 pub(super) fn compression(rig: &Rig) -> Result<String> {
-    stream(&mut rig.pair_on(CqBuilder::compressed, identity)?, 2000, &[40, 48])
+    stream(&mut rig.pair_on([&CqBuilder::compressed; 2], identity)?, 2000, &[40, 48])
 }
 
 pub(super) fn scatter(rig: &Rig) -> Result<String> {
     const FIT: usize = 32;
-    let [mut a, mut b] = rig.pair(|qp| qp.scatter_to_cqe(true))?;
+    let mut ends = rig.pair(|qp| qp.scatter_to_cqe(true))?;
     let (sender, traces) = mpsc::channel();
-    b.cq.trace(move |cqe| drop(sender.send(cqe.to_string())));
+    ends[1].cq.trace(move |cqe| drop(sender.send(cqe.to_string())));
     for len in 1..=FIT + 1 {
-        exchange(&mut a, &mut b, len as u64, len)?;
+        send_checked(&mut ends, len as u64, len)?;
     }
     let inside = traces.try_iter().filter(|cqe| cqe.contains("data-in-CQE")).count();
     Ok(format!("{inside} of {FIT} messages that fit arrived inside their CQE"))
 }
 
-/// After an odd number of copies, a new QP starts at the half that was used last.
+/// After an odd number of BlueFlame copies, a new QP starts at the register half last used.
 pub(super) fn recycled_register(rig: &Rig) -> Result<String> {
     for id in 0..16 {
-        let [mut a, mut b] = rig.rc()?;
-        ensure!(a.qp.doorbell() == DoorbellKind::BlueFlame, Skip::new("the QP has no BlueFlame"));
-        exchange(&mut a, &mut b, id, 8)?;
+        let mut ends = rig.rc()?;
+        ensure!(ends[0].qp.doorbell() == DoorbellKind::BlueFlame, skip("the QP has no BlueFlame"));
+        send_checked(&mut ends, id, 8)?;
     }
     Ok("16 QPs in turn each sent one copy to the first half".into())
 }
 
 /// Two senders, whose peers share one SRQ.
-struct Shared {
-    senders: [End<Rc>; 2],
-    /// Its CQ is the SRQ's, and its QP is idle.
-    host: End<Rc>,
-    receivers: Vec<mlx5_direct::QueuePair<Rc>>,
+struct SrqPairs {
+    senders: [Endpoint<Rc>; 2],
+    receivers: Vec<QueuePair<Rc>>,
     srq: SharedReceiveQueue,
+    cq: CompletionQueue,
 }
 
-impl Shared {
+impl SrqPairs {
     const RECEIVES: usize = 8;
 
     fn new(rig: &Rig) -> Result<Self> {
-        let host = rig.responder.end(|qp| qp.send_depth(1).recv_depth(1))?;
-        let mut srq = host.side.pd.srq(&host.cq).depth(Self::RECEIVES).build()?;
-        srq.refill((0..).zip(host.side.pd.buffers(Self::RECEIVES, 64)?))?;
-        let mut senders = [rig.requester.end(identity)?, rig.requester.end(identity)?];
+        let (iface, cq) = (&rig.responder, rig.responder.cq()?);
+        let mut srq = iface.pd.srq(&cq).depth(Self::RECEIVES).build()?;
+        srq.refill((0..).zip(iface.pd.buffers(Self::RECEIVES, 64)?))?;
+        let mut senders =
+            [endpoint(&rig.requester, identity)?, endpoint(&rig.requester, identity)?];
         let mut receivers = Vec::new();
         for sender in &mut senders {
-            let receiver = host.side.pd.rc(&host.cq).route(host.side.route);
-            let mut receiver = receiver.send_depth(1).srq(&srq).build()?;
+            let mut receiver =
+                iface.pd.rc(&cq).route(iface.route).send_depth(1).srq(&srq).build()?;
             connect(&mut sender.qp, &mut receiver)?;
             receivers.push(receiver);
         }
-        Ok(Self { senders, host, receivers, srq })
+        Ok(Self { senders, receivers, srq, cq })
     }
 
-    fn send(&mut self, from: usize, id: u64) -> Result<mlx5_direct::Completion> {
+    fn send(&mut self, from: usize, id: u64) -> Result<Completion> {
         let bytes = data(id, 40);
         self.senders[from].qp.send().signaled(id).inline(&bytes)?;
         self.senders[from].done(id)?;
-        let received = self.host.side.next(&mut self.host.cq)?;
-        holds(&received, &bytes)?;
-        same("the receiving QP", received.qpn(), self.receivers[from].qpn())?;
+        let received = self.senders[from].iface.deadline.until(|| poll(&mut self.cq))?;
+        ensure_data(&received, &bytes)?;
+        ensure_eq("the receiving QP", received.qpn(), self.receivers[from].qpn())?;
         Ok(received)
     }
 }
 
 pub(super) fn srq(rig: &Rig) -> Result<String> {
-    let (mut shared, mut dice) = (Shared::new(rig)?, pattern::words(1));
+    let (mut pairs, mut random) = (SrqPairs::new(rig)?, pattern::words(1));
     for id in 0..100 {
-        let received = shared.send(dice() as usize % 2, id)?;
-        shared
-            .srq
-            .receive(received.id(), received.into_buffer().context("no buffer came back")?)?;
+        let received = pairs.send(random() as usize % 2, id)?;
+        let (id, buffer) = (received.id(), received.into_buffer());
+        pairs.srq.receive(id, buffer.context("no buffer came back")?)?;
     }
-    Ok(format!("100 messages to two QPs, through {} receives", Shared::RECEIVES))
+    Ok(format!("100 messages to two QPs, through {} receives", SrqPairs::RECEIVES))
 }
 
 pub(super) fn srq_teardown(rig: &Rig) -> Result<String> {
-    let mut shared = Shared::new(rig)?;
-    shared.send(0, 0)?;
-    shared.receivers[0].abort()?;
-    for id in 1..Shared::RECEIVES as u64 {
-        shared.send(1, id)?;
+    let mut pairs = SrqPairs::new(rig)?;
+    pairs.send(0, 0)?;
+    pairs.receivers[0].abort()?;
+    for id in 1..SrqPairs::RECEIVES as u64 {
+        pairs.send(1, id)?;
     }
-    ensure!(poll(&mut shared.host.cq)?.is_none(), "the SRQ gave more receives than it had");
+    ensure!(poll(&mut pairs.cq)?.is_none(), "the SRQ gave more receives than it had");
     Ok("a failed QP left every other receive to the next".into())
 }
 
-/// More rounds than the two bits of the arming's sequence number count.
+/// Runs enough rounds to wrap the two-bit arm sequence number.
 pub(super) fn wake_up(rig: &Rig) -> Result<String> {
-    let mut channel = rig.responder.pd.device().completion_channel()?;
-    let mut a = rig.requester.end::<Rc>(identity)?;
-    let mut b = rig.responder.end_on(|cq| cq.channel(&channel), identity)?;
-    connect(&mut a.qp, &mut b.qp)?;
+    let mut channel = rig.responder.device().completion_channel()?;
+    let with_channel = |cq: CqBuilder| cq.channel(&channel);
+    let [mut a, mut b] = rig.pair_on::<Rc>([&identity, &with_channel], identity)?;
     for (id, wake_on) in (1..=10).zip([WakeOn::Any, WakeOn::Solicited].into_iter().cycle()) {
         b.qp.receive_empty(id)?;
         ensure!(b.cq.arm(wake_on)?, "an empty CQ has something to poll");
         let request = a.qp.send().signaled(id);
         if wake_on == WakeOn::Solicited { request.solicited() } else { request }.empty()?;
         a.done(id)?;
-        let event = b.side.until(|| {
+        let event = rig.deadline.until(|| {
             channel.acknowledge()?;
             Ok((b.cq.counters().events >= id).then_some(()))
         });
         event.with_context(|| format!("event {id} did not come"))?;
-        let patience = b.side.patience;
-        let wait = Wait::up_to(patience.left().unwrap_or_default());
-        ensure!(channel.wait(&mut [&mut b.cq], wait)?, TimedOut(patience.timeout()));
+        let wait = Wait::up_to(rig.deadline.left().unwrap_or_default());
+        ensure!(channel.wait(&mut [&mut b.cq], wait)?, TimedOut(rig.deadline.timeout));
         b.done(id)?;
     }
     Ok("an event for each of 10 armings, plain and solicited".into())

@@ -4,11 +4,11 @@ use anyhow::{Context, Result, bail};
 use mlx5_direct::Access;
 use mlx5_direct::tag_matching::{Peer, Received, TagEvent, TagMatcher};
 
-use super::rig::{Rig, data};
-use crate::common::pattern;
+use super::rig::Rig;
+use crate::common::pattern::{compare, data};
 
 /// The size of the buffers for unexpected messages.
-const SPARE: usize = 256;
+const UNEXPECTED_BYTES: usize = 256;
 
 /// Two matchers, with two connections between them.
 struct Matchers<'r> {
@@ -20,9 +20,9 @@ struct Matchers<'r> {
 
 impl<'r> Matchers<'r> {
     fn new(rig: &'r Rig) -> Result<Self> {
-        let [sender, receiver] = [&rig.requester, &rig.responder].map(|side| -> Result<_> {
-            let mut matcher = side.pd.tag_matcher().route(side.route).peers(2).build()?;
-            for buffer in side.pd.buffers(matcher.unexpected_free(), SPARE)? {
+        let [sender, receiver] = [&rig.requester, &rig.responder].map(|iface| -> Result<_> {
+            let mut matcher = iface.pd.tag_matcher().route(iface.route).peers(2).build()?;
+            for buffer in iface.pd.buffers(matcher.unexpected_free(), UNEXPECTED_BYTES)? {
                 matcher.post_unexpected(buffer)?;
             }
             Ok(matcher)
@@ -38,10 +38,10 @@ impl<'r> Matchers<'r> {
         Ok(Self { rig, sender, receiver, peers })
     }
 
-    /// The receiver's next event, once the sender has nothing outstanding.
+    /// Returns the receiver's next event, once the sender has nothing outstanding.
     fn next(&mut self) -> Result<TagEvent> {
         let mut event = None;
-        self.rig.responder.until(|| {
+        self.rig.deadline.until(|| {
             while self.sender.poll().is_some() {}
             event = event.take().or_else(|| self.receiver.poll());
             Ok(event.take_if(|_| self.sender.sends_outstanding() == 0))
@@ -55,12 +55,12 @@ impl<'r> Matchers<'r> {
         }
     }
 
-    /// Sends until the device makes the match. A message may overtake its tag, and so go to software.
+    /// Sends until the device makes the match. A message that overtakes its tag goes to software.
     fn offloaded(&mut self, peer: Peer, len: usize, is_eager: bool) -> Result<()> {
         let Rig { requester, responder, .. } = self.rig;
         let bytes = data(len as u64, len);
         let source = requester.region_with(&bytes, Access::REMOTE_READ)?;
-        let matched = responder.until(|| {
+        let matched = self.rig.deadline.until(|| {
             self.receiver.add(0x100, 0xf00, responder.pd.buffer(len)?, 1)?;
             match is_eager {
                 true => self.sender.eager(peer, 0x1ab).buffer(requester.buffer(&bytes)?)?,
@@ -69,7 +69,7 @@ impl<'r> Matchers<'r> {
             let received = self.received()?;
             let is_offloaded = received.is_offloaded();
             received.result()?;
-            pattern::compare(&received.into_buffer(), &bytes)?;
+            compare(&received.into_buffer(), &bytes)?;
             Ok(is_offloaded.then_some(()))
         });
         matched.with_context(|| format!("the device did not deliver a match of {len} bytes"))
@@ -81,7 +81,7 @@ pub(super) fn matching(rig: &Rig) -> Result<String> {
     let peer = both.peers[0];
     both.sender.eager(peer, 0x200).inline(&bytes)?;
     match both.next()? {
-        TagEvent::Unexpected(message) => pattern::compare(message.payload(), &bytes)?,
+        TagEvent::Unexpected(message) => compare(message.payload(), &bytes)?,
         other => bail!("no tag waits, but the event is {other:?}"),
     }
     both.offloaded(peer, 8, true)?;
@@ -92,7 +92,9 @@ pub(super) fn matching(rig: &Rig) -> Result<String> {
 
 pub(super) fn phase(rig: &Rig) -> Result<String> {
     let mut both = Matchers::new(rig)?;
-    both.sender.eager(both.peers[0], 0x200).buffer(rig.requester.buffer(&[0; 2 * SPARE])?)?;
+    both.sender
+        .eager(both.peers[0], 0x200)
+        .buffer(rig.requester.buffer(&[0; 2 * UNEXPECTED_BYTES])?)?;
     match both.next()? {
         TagEvent::PeerFailed(_) => both.offloaded(both.peers[1], 8, true)?,
         other => bail!("an unexpected message is too long, but the event is {other:?}"),

@@ -1,4 +1,4 @@
-//! A file that appears whole or not at all.
+//! A file that is written atomically, through a temporary file and a rename.
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Write};
@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
 
-pub(super) struct WholeFile {
-    /// As the user gave it.
+pub(super) struct AtomicFile {
+    /// The path as the user gave it.
     name: PathBuf,
     target: Target,
 }
@@ -18,20 +18,20 @@ pub(super) struct WholeFile {
 enum Target {
     /// A file to replace, with links followed.
     Path(PathBuf),
-    /// Our own output. To replace its file would lose what has been printed there.
+    /// Our standard output or error. Replacing its file would lose what has been printed.
     Output(File),
     /// A pipe or a device, which cannot be replaced.
     Special,
 }
 
-impl WholeFile {
-    /// Makes sure that the file can be written, and leaves nothing behind.
+impl AtomicFile {
+    /// Checks that the file can be written, and leaves nothing behind.
     pub(super) fn prepare(name: PathBuf) -> Result<Self> {
         let find = || {
             let path = match fs::metadata(&name) {
                 Ok(found) if found.is_file() => match own_output(&found) {
                     Some(output) => return Ok(Target::Output(output)),
-                    // A rename would take no notice.
+                    // A rename would ignore the permissions.
                     None if found.permissions().readonly() => {
                         return Err(ErrorKind::PermissionDenied.into());
                     }
@@ -45,7 +45,7 @@ impl WholeFile {
                 Err(error) if error.kind() == ErrorKind::NotFound => std::path::absolute(&name)?,
                 Err(error) => return Err(error),
             };
-            draft(&path).map(|_| Target::Path(path))
+            temporary(&path).map(|_| Target::Path(path))
         };
         Ok(Self { target: find().with_context(|| failure(&name))?, name })
     }
@@ -61,16 +61,16 @@ impl WholeFile {
                 Target::Output(output) => return output.try_clone()?.write_all(text.as_bytes()),
                 Target::Special => return fs::write(&self.name, text),
             };
-            let mut draft = draft(path)?;
-            draft.write_all(text.as_bytes())?;
-            draft.as_file().sync_all()?;
-            draft.persist(path).map(drop).map_err(io::Error::from)
+            let mut temporary = temporary(path)?;
+            temporary.write_all(text.as_bytes())?;
+            temporary.as_file().sync_all()?;
+            temporary.persist(path).map(drop).map_err(io::Error::from)
         };
         write().with_context(|| failure(&self.name))
     }
 }
 
-/// Standard output or error, if it goes to `file`.
+/// Returns standard output or error, if it goes to `file`.
 fn own_output(file: &Metadata) -> Option<File> {
     let (stdout, stderr) = (io::stdout(), io::stderr());
     let outputs = [stdout.as_fd(), stderr.as_fd()].map(|fd| fd.try_clone_to_owned());
@@ -79,13 +79,13 @@ fn own_output(file: &Metadata) -> Option<File> {
     outputs.find(|output| output.metadata().is_ok_and(is_same))
 }
 
-/// A temporary file beside `path`, with the rights that `path` has or would get.
-fn draft(path: &Path) -> io::Result<NamedTempFile> {
-    let rights = fs::metadata(path).map_or(Permissions::from_mode(0o666), |old| old.permissions());
-    let draft =
-        tempfile::Builder::new().permissions(rights).tempfile_in(path.parent().unwrap_or(path));
-    // Its message would name the temporary file.
-    draft.map_err(|error| error.kind().into())
+/// Creates a temporary file beside `path`, with the mode that `path` has or would get.
+fn temporary(path: &Path) -> io::Result<NamedTempFile> {
+    let mode = fs::metadata(path).map_or(Permissions::from_mode(0o666), |old| old.permissions());
+    let temporary =
+        tempfile::Builder::new().permissions(mode).tempfile_in(path.parent().unwrap_or(path));
+    // The original error would name the temporary file.
+    temporary.map_err(|error| error.kind().into())
 }
 
 fn failure(name: &Path) -> String {

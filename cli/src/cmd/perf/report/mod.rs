@@ -1,68 +1,34 @@
-//! What a test leaves behind: the table, the JSON and the plot.
+//! A test's output: the table, the JSON and the plot.
 
 mod file;
-mod json;
+mod run;
+
 mod plot;
 mod table;
 
 use anyhow::{Result, ensure};
-use mlx5_direct::{Backend, LinkLayer};
+use serde_json::{Value, json};
 
-use self::file::WholeFile;
+use self::file::AtomicFile;
+pub(super) use self::run::Run;
 pub(super) use self::table::Table;
-use super::args::{OutputFlags, name};
-use super::figures::{Row, Unit};
-use super::plan::{Plan, Verb};
-use super::queues::Settings;
+use super::args::OutputFlags;
+use super::plan::Plan;
+use crate::common::output::Json;
 
-const EMULATED: &str = "Emulated device: these figures time a software model, not a card.";
-
-/// One connection's results.
-pub(super) struct Run {
-    pub(super) device: String,
-    pub(super) backend: Backend,
-    pub(super) path: String,
-    pub(super) peer: String,
-    pub(super) settings: Settings,
-    pub(super) rows: Vec<Row>,
-}
-
-impl Run {
-    fn link_type(&self) -> &'static str {
-        if self.settings.link_layer == LinkLayer::Ethernet { "Ethernet" } else { "IB" }
-    }
-}
-
-/// The test's name in perftest, as words.
-fn title(plan: &Plan) -> Vec<String> {
-    let mut words = match plan.verb {
-        Verb::Send => vec!["Send".into()],
-        Verb::Write => vec!["RDMA_Write".into()],
-        Verb::Read => vec!["RDMA_Read".into()],
-        Verb::Atomic(operation) => vec!["Atomic".into(), name(operation)],
-    };
-    let traits = [
-        (plan.args.run.bidirectional, "Bidirectional"),
-        (plan.post_list > 1, "Post"),
-        (plan.post_list > 1, "List"),
-        (true, if plan.is_latency { "Latency" } else { "BW" }),
-        (true, "Test"),
-    ];
-    words.extend(traits.into_iter().filter(|&(has, _)| has).map(|(_, word)| word.into()));
-    words
-}
+const JSON_FORMAT: u32 = 1;
 
 /// The files that were asked for.
 pub(super) struct Files {
-    json: Option<WholeFile>,
-    plot: Option<WholeFile>,
+    json: Option<AtomicFile>,
+    plot: Option<AtomicFile>,
 }
 
 impl Files {
-    /// Fails now if one cannot be written, rather than after the run.
+    /// Fails before the run if a file cannot be written.
     pub(super) fn prepare(flags: &OutputFlags) -> Result<Self> {
         let [json, plot] =
-            [flags.json_file(), flags.plot.clone()].map(|path| path.map(WholeFile::prepare));
+            [flags.json_file(), flags.plot.clone()].map(|path| path.map(AtomicFile::prepare));
         let (json, plot) = (json.transpose()?, plot.transpose()?);
         let clash = json.iter().zip(&plot).any(|(json, plot)| plot.would_replace(json));
         ensure!(!clash, "the plot would replace the JSON: give --plot another name");
@@ -70,18 +36,47 @@ impl Files {
     }
 
     /// A server without figures writes no file, since its client may have been given the same name.
-    pub(super) fn write(self, plan: &Plan, unit: Unit, runs: &[Run]) -> Result<()> {
-        let json = format!("{:#}", json::report(plan, unit, runs));
+    pub(super) fn write(self, plan: &Plan, runs: &[Run]) -> Result<()> {
+        let json = format!("{:#}", to_json(plan, runs)?);
         let has_figures = runs.iter().all(|run| !run.rows.is_empty());
         if let Some(file) = self.json.filter(|_| has_figures) {
             file.write(&format!("{json}\n"))?;
         }
         if let Some(file) = self.plot.filter(|_| has_figures) {
-            file.write(&plot::draw(plan, unit, runs)?)?;
+            file.write(&plot::draw(plan, runs)?)?;
         }
         if plan.args.output.json {
             say!("{json}")?;
         }
         Ok(())
     }
+}
+
+/// Returns perftest's JSON, with every size and run added.
+fn to_json(plan: &Plan, runs: &[Run]) -> Result<Value> {
+    let mut test_info = json!({
+        "test": run::title(plan).replace(' ', "_"),
+        "Device": runs[0].settings.device,
+        "Dual_port": "OFF",
+        "Transport_type": "IB",
+        "Using_SRQ": if plan.args.queues.use_srq { "ON" } else { "OFF" },
+        "rdma_cm_QPs": "OFF",
+        "Data_ex_method": "Ethernet",
+    });
+    for (label, value, _) in runs[0].labelled(plan) {
+        test_info[label.replace(' ', "_")] = value;
+    }
+    if plan.recv_post_list > 1 {
+        test_info["Recv_Post_List"] = plan.recv_post_list.into();
+    }
+    let each = runs.iter().map(|Run { settings, peer, rows }| {
+        json!({ "backend": settings.backend.to_string(), "peer": peer, "results": rows })
+    });
+    let report = json!({
+        "unit": if plan.is_latency { "usec" } else { plan.unit.name() },
+        "test_info": test_info,
+        "results": runs[0].rows.last(),
+        "runs": Value::from_iter(each),
+    });
+    Ok(serde_json::to_value(Json::new(JSON_FORMAT, report))?)
 }

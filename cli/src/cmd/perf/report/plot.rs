@@ -6,10 +6,10 @@ use anyhow::Result;
 use plotters::coord::ranged1d::{AsRangedCoord, ValueFormatter};
 use plotters::prelude::*;
 
-use super::{EMULATED, Run, title};
+use super::run::{EMULATED, Run, title};
 use crate::cmd::perf::args::name;
-use crate::cmd::perf::figures::{Row, Unit};
 use crate::cmd::perf::plan::Plan;
+use crate::cmd::perf::stats::Stats;
 
 const SIZE: (u32, u32) = (880, 540);
 const FONT: &str = "sans-serif";
@@ -27,55 +27,34 @@ enum Kind {
     Bars,
 }
 
-struct Plot {
+struct Plot<'a> {
+    plan: &'a Plan<'a>,
+    runs: &'a [Run],
     kind: Kind,
-    title: String,
-    subtitle: String,
-    y_name: String,
-    series: Vec<(String, Vec<(f64, f64)>)>,
+    /// The points of each run.
+    series: Vec<Vec<(f64, f64)>>,
 }
 
-/// Each run must have a row.
-pub(super) fn draw(plan: &Plan, unit: Unit, runs: &[Run]) -> Result<String> {
-    let (run, first) = (&runs[0], &runs[0].rows[0]);
-    let kind = match first {
-        _ if run.rows.len() > 1 => Kind::Sweep,
-        Row::Latency(_) => Kind::Distribution,
+/// Returns the SVG. Each run must have a row.
+pub(super) fn draw(plan: &Plan, runs: &[Run]) -> Result<String> {
+    let kind = match runs[0].rows[0].stats {
+        _ if runs[0].rows.len() > 1 => Kind::Sweep,
+        Stats::Latency(_) => Kind::Distribution,
         _ => Kind::Bars,
     };
-    let points = |index: usize, run: &Run| match (kind, &run.rows[0]) {
-        (Kind::Distribution, Row::Latency(row)) => row.distribution.clone(),
+    let points = |(index, Run { rows, .. }): (usize, &Run)| match (kind, &rows[0].stats) {
+        (Kind::Distribution, Stats::Latency(latency)) => latency.distribution.clone(),
         (Kind::Sweep, _) => {
-            run.rows.iter().map(|row| ((row.size() as f64).log2(), row.headline(unit).1)).collect()
+            rows.iter().map(|row| ((row.size as f64).log2(), row.summary(plan.unit).1)).collect()
         }
-        (_, row) => vec![(index as f64, row.headline(unit).1)],
+        _ => vec![(index as f64, rows[0].summary(plan.unit).1)],
     };
-    let size =
-        if kind == Kind::Sweep { String::new() } else { format!(", {} bytes", first.size()) };
-    let caveat = if mlx5_emulator::is_emulated() { EMULATED } else { "" };
-    let (connection, mtu) = (name(plan.args.run.connection), run.settings.mtu);
-    let plot = Plot {
-        kind,
-        title: format!("{}{size}", title(plan).join(" ")),
-        subtitle: format!(
-            "{}, {connection}, MTU {mtu}, against {}. {caveat}",
-            run.device, run.peer
-        ),
-        y_name: match kind {
-            Kind::Distribution => "latency [usec]".into(),
-            _ => first.headline(unit).0.replace('[', " ["),
-        },
-        series: runs
-            .iter()
-            .enumerate()
-            .map(|(index, run)| (run.backend.to_string(), points(index, run)))
-            .collect(),
-    };
+    let plot = Plot { plan, runs, kind, series: runs.iter().enumerate().map(points).collect() };
 
     let Range { start: low, end: high } = plot.extent(|(_, y)| y);
     let mut svg = String::new();
     if plan.is_latency && kind != Kind::Bars {
-        // Whole decades, so that the axis always has labels.
+        // The axis spans whole decades, so that it always has labels.
         let [low, high] = [low.max(1e-3).log10().floor(), high.max(1e-3).log10().floor() + 1.0];
         plot.render(&mut svg, (10_f64.powf(low)..10_f64.powf(high)).log_scale())?;
     } else {
@@ -84,9 +63,9 @@ pub(super) fn draw(plan: &Plan, unit: Unit, runs: &[Run]) -> Result<String> {
     Ok(svg)
 }
 
-impl Plot {
+impl Plot<'_> {
     fn extent(&self, of: fn((f64, f64)) -> f64) -> Range<f64> {
-        let values = self.series.iter().flat_map(|(_, points)| points).map(|&point| of(point));
+        let values = self.series.iter().flatten().map(|&point| of(point));
         values.fold(f64::MAX..f64::MIN, |range, value| range.start.min(value)..range.end.max(value))
     }
 
@@ -95,6 +74,19 @@ impl Plot {
         Y: AsRangedCoord<Value = f64>,
         Y::CoordDescType: ValueFormatter<f64>,
     {
+        let (plan, Run { settings, peer, rows }) = (self.plan, &self.runs[0]);
+        let title = match self.kind {
+            Kind::Sweep => title(plan),
+            _ => format!("{}, {} bytes", title(plan), rows[0].size),
+        };
+        let (device, connection, mtu) =
+            (&settings.device, name(plan.args.run.connection), settings.mtu);
+        let caveat = if mlx5_emulator::is_emulated() { EMULATED } else { "" };
+        let subtitle = format!("{device}, {connection}, MTU {mtu}, against {peer}. {caveat}");
+        let y_name = match self.kind {
+            Kind::Distribution => "latency [usec]".into(),
+            _ => rows[0].summary(plan.unit).0.replace('[', " ["),
+        };
         let x = self.extent(|(x, _)| x);
         let (x, x_name, x_labels, x_label): (_, _, _, fn(&f64) -> String) = match self.kind {
             Kind::Sweep => (x.start - 0.5..x.end + 0.5, "message size [bytes]", 13, size_label),
@@ -105,8 +97,8 @@ impl Plot {
         };
         let root = SVGBackend::with_string(svg, SIZE).into_drawing_area();
         root.fill(&WHITE)?;
-        let area = root.margin(14, 10, 10, 30).titled(&self.title, (FONT, 24))?;
-        let area = area.titled(&self.subtitle, (FONT, 15).into_font().color(&GREY))?;
+        let area = root.margin(14, 10, 10, 30).titled(&title, (FONT, 24))?;
+        let area = area.titled(&subtitle, (FONT, 15).into_font().color(&GREY))?;
         let mut chart = ChartBuilder::on(&area)
             .margin_top(10)
             .x_label_area_size(48)
@@ -120,10 +112,10 @@ impl Plot {
             .x_desc(x_name)
             .x_labels(x_labels)
             .x_label_formatter(&x_label)
-            .y_desc(&self.y_name)
+            .y_desc(y_name)
             .y_label_formatter(&|&y| figure_label(y))
             .draw()?;
-        for ((name, points), colour) in self.series.iter().zip(COLOURS) {
+        for ((run, points), colour) in self.runs.iter().zip(&self.series).zip(COLOURS) {
             let drawn = match self.kind {
                 Kind::Bars => chart.draw_series(points.iter().map(|&(x, y)| {
                     Rectangle::new([(x - 0.35, 0.0), (x + 0.35, y)], colour.filled())
@@ -133,7 +125,7 @@ impl Plot {
                         .point_size(if kind == Kind::Sweep { 3 } else { 0 }),
                 ),
             };
-            drawn?.label(name).legend(move |(x, y)| {
+            drawn?.label(run.settings.backend.to_string()).legend(move |(x, y)| {
                 Rectangle::new([(x, y - 5), (x + 18, y + 5)], colour.filled())
             });
         }
@@ -158,7 +150,7 @@ fn percentile_label(&nines: &f64) -> String {
     format!("{:.digits$}", 100.0 - 100.0 * 0.1_f64.powf(nines))
 }
 
-/// Without the noise that an axis's arithmetic leaves in the last digits.
+/// Rounds away the error that the axis's arithmetic leaves in the last digits.
 fn figure_label(figure: f64) -> String {
     ((figure * 1e9).round() / 1e9).to_string()
 }
