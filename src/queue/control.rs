@@ -1,13 +1,14 @@
 //! How other threads attach queues to a CQ, and stop them, while it is being polled.
 //!
 //! A stopped queue leaves CQEs behind, and its QP number may be back in use before they are polled.
-//! So a control message carries the CQ index where those CQEs end. The poller handles them as usual,
-//! at that index flushes what is left, and only then reads the next message, which may attach the
-//! number's new owner. No CQE is ever purged, and none can reach the wrong queue.
+//! So a control message carries the CQ index where those CQEs end. The poller handles them as
+//! usual, at that index flushes what is left, and only then reads the next message, which may
+//! attach the number's new owner. No CQE is ever purged, and none can reach the wrong queue.
 //!
-//! A poll looks for messages only when it opens a batch or finds the ring empty. So stopping a queue also
-//! closes its *gate*, the pointer through which the poll loop finds the queue's slots, and a batch that
-//! is open by then leaves that queue's CQEs to [`resolve`](super::resolve).
+//! A poll looks for messages only when it opens a batch or finds the ring empty. The poll loop
+//! finds a queue's slots through the queue's `fast_path` pointer, so stopping a queue also points
+//! that at an empty queue. A batch that is open by then leaves the stopped queue's CQEs to
+//! [`resolve`](super::resolve).
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -15,7 +16,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::slot::Slots;
-use super::table::Table;
+use super::table::QpTable;
 use super::verbs::VerbsCq;
 use super::{CqSpace, Role, SharedState, WorkQueue};
 use crate::error::QpState;
@@ -38,7 +39,7 @@ bitflags::bitflags! {
 pub(super) struct Flush {
     pub(super) queue: Arc<WorkQueue>,
     pub(super) requests: Range<u64>,
-    /// Whether verbs refused them all.
+    /// Whether verbs refused all these requests.
     pub(super) rejected: bool,
     /// After a reset, the slots of the later requests.
     pub(super) renewed: Option<Slots>,
@@ -54,9 +55,10 @@ impl Flush {
 }
 
 pub(super) enum Message {
-    /// With a larger table if one is needed, so that the poller never allocates.
-    Attach(Arc<WorkQueue>, Option<Box<Table>>),
-    /// Due at this CQ index.
+    /// Adds a queue. The message brings a larger table if one is needed, so that the poller never
+    /// allocates.
+    Attach(Arc<WorkQueue>, Option<Box<QpTable>>),
+    /// A flush that is due at this CQ index.
     Flush(u64, Flush),
 }
 
@@ -77,49 +79,49 @@ pub(crate) struct CqShared {
     pub(crate) space: CqSpace,
     slow_path: AtomicU64,
     state: Mutex<State>,
-    numbering: Mutex<()>,
-    sleeper: Option<Arc<Notifier>>,
-    /// Has no request, ever. A closed gate leads here.
-    closed_queue: Arc<WorkQueue>,
+    qpn_lock: Mutex<()>,
+    notifier: Option<Arc<Notifier>>,
+    /// A queue that never has a request. The `fast_path` of a stopped queue points here.
+    empty_queue: Arc<WorkQueue>,
 }
 
 #[derive(Default)]
 struct State {
     messages: VecDeque<Message>,
     attached: usize,
-    table_room: usize,
+    table_capacity: usize,
     boundary: u64,
     has_ethernet_rq: bool,
     closed: bool,
 }
 
 impl CqShared {
-    pub(crate) fn new(source: Source, space: CqSpace, sleeper: Option<Arc<Notifier>>) -> Self {
+    pub(crate) fn new(source: Source, space: CqSpace, notifier: Option<Arc<Notifier>>) -> Self {
         let verbs = if matches!(source, Source::Verbs(_)) { SlowPath::VERBS.bits() } else { 0 };
-        let state = State { table_room: Table::FIRST_ROOM, ..State::default() }.into();
-        let closed_queue =
+        let state = State { table_capacity: QpTable::INITIAL_CAPACITY, ..State::default() }.into();
+        let empty_queue =
             Arc::new(WorkQueue::new(Role::Rq, 0, 0, Arc::new(SharedState::new(QpState::Failed))));
-        closed_queue.set_gate(&closed_queue);
+        empty_queue.set_fast_path(&empty_queue);
         Self {
             source,
             space,
             slow_path: verbs.into(),
             state,
-            numbering: Mutex::default(),
-            sleeper,
-            closed_queue,
+            qpn_lock: Mutex::default(),
+            notifier,
+            empty_queue,
         }
     }
 
-    pub(super) fn closed_queue(&self) -> &Arc<WorkQueue> {
-        &self.closed_queue
+    pub(super) fn empty_queue(&self) -> &Arc<WorkQueue> {
+        &self.empty_queue
     }
 
-    /// Under the lock, so that either this comes before the next stop, or that stop's message is
-    /// already keeping the poller on the slow path.
-    pub(super) fn open_gate(&self, queue: &WorkQueue) {
+    /// Lets the poll loop retire the queue's requests. Under the lock, this either comes before the
+    /// next stop, or that stop's message already keeps the poller on the slow path.
+    pub(super) fn enable_fast_path(&self, queue: &WorkQueue) {
         let _state = lock(&self.state);
-        queue.set_gate(queue.owner_of_slots());
+        queue.set_fast_path(queue.owner_of_slots());
     }
 
     #[inline(always)]
@@ -132,10 +134,11 @@ impl CqShared {
         matches!(self.source, Source::Ring { is_compressed: true, .. })
     }
 
-    /// To be held while a queue is attached. A DC target can be stopped only by destroying it,
-    /// which frees its number, so it holds this from before then until its message is sent.
-    pub(crate) fn numbering(&self) -> MutexGuard<'_, ()> {
-        lock(&self.numbering)
+    /// The lock to hold while a queue is attached. A DC target can be stopped only by destroying
+    /// it, which frees its number, so the target holds the lock from before then until its control
+    /// message is sent.
+    pub(crate) fn qpn_lock(&self) -> MutexGuard<'_, ()> {
+        lock(&self.qpn_lock)
     }
 
     pub(crate) fn has_ethernet_rq(&self) -> bool {
@@ -165,18 +168,19 @@ impl CqShared {
         let mut state = lock(&self.state);
         state.attached += 1;
         state.has_ethernet_rq |= matches!(queue.role, Role::EthernetRq);
-        let table = (state.attached > state.table_room)
-            .then(|| Table::with_room_for(state.attached, &self.closed_queue));
-        state.table_room = table.as_ref().map_or(state.table_room, Table::room);
+        let table = (state.attached > state.table_capacity)
+            .then(|| QpTable::with_capacity(state.attached, &self.empty_queue));
+        state.table_capacity = table.as_ref().map_or(state.table_capacity, QpTable::room);
         self.send(&mut state, Message::Attach(queue, table.map(Box::new)));
     }
 
-    /// The device must have stopped writing CQEs for the requests. Gives the index where those end.
+    /// Sends the poller a flush, and returns the CQ index where the requests' CQEs end. The device
+    /// must have stopped writing those CQEs.
     pub(super) fn flush(&self, flush: Flush) -> u64 {
         let collected = self.collect();
         let has_completions = flush.queue.tail() < flush.requests.end;
         let mut state = lock(&self.state);
-        flush.queue.set_gate(&self.closed_queue);
+        flush.queue.set_fast_path(&self.empty_queue);
         if flush.detach.is_some() && !flush.queue.is_srq() {
             state.attached -= 1;
             state.has_ethernet_rq &= !matches!(flush.queue.role, Role::EthernetRq);
@@ -185,8 +189,8 @@ impl CqShared {
         let boundary = state.boundary;
         self.send(&mut state, Message::Flush(boundary, flush));
         drop(state);
-        if let Some(sleeper) = self.sleeper.as_ref().filter(|_| has_completions) {
-            sleeper.wake();
+        if let Some(notifier) = self.notifier.as_ref().filter(|_| has_completions) {
+            notifier.wake();
         }
         boundary
     }
@@ -196,13 +200,14 @@ impl CqShared {
         self.flush(Flush { requests: queue.rejected(), ..Flush::all(queue) });
     }
 
-    /// On verbs, takes every work completion from the provider, so that a reset cannot discard it.
-    /// Gives the number that the provider has given so far.
+    /// On verbs, takes every work completion from the provider, so that a reset cannot discard any.
+    /// Returns the number that the provider has returned so far.
     pub(crate) fn collect(&self) -> u64 {
         self.verbs().map_or(0, VerbsCq::collect)
     }
 
-    /// Whether it has had `cqes` CQEs, polled or not. It must not be compressed.
+    /// Whether the device has written `cqes` CQEs in all, polled or not. The CQ must not be
+    /// compressed.
     pub(crate) fn has_produced(&self, cqes: u64) -> bool {
         let consumed = self.space.consumed();
         let ring = match self.source {
@@ -210,7 +215,8 @@ impl CqShared {
             Source::Verbs(_) => return cqes <= self.collect(),
             Source::Ring { ring, .. } => ring,
         };
-        // An owner bit tells only two laps apart, and the poller may pass the entry meanwhile.
+        // An owner bit tells only two passes through the ring apart, and the poller may pass the
+        // entry meanwhile.
         let is_near = cqes - consumed <= u64::from(ring.entries());
         let is_there = is_near && ring.is_ready(cqes - 1) || cqes <= self.space.consumed();
         from_device_barrier();
@@ -244,7 +250,7 @@ impl CqShared {
         message
     }
 
-    /// The poller is gone.
+    /// Discards the control messages, because the poller is gone.
     pub(super) fn close(&self) {
         let mut state = lock(&self.state);
         state.closed = true;

@@ -1,4 +1,5 @@
-//! Handing new WQEs to the device. A lone WQE that fits is copied, and otherwise 8 bytes are written.
+//! Ringing the doorbell for new WQEs. BlueFlame copies a lone WQE that fits, and otherwise 8 bytes
+//! are written.
 
 #![allow(unsafe_code)]
 
@@ -9,70 +10,76 @@ use super::verbs::{Rejected, SendTranslator};
 use super::{SendQueue, Tracer, WqeTrace};
 use crate::hw::{DoorbellRecord, Half, Register, Threads};
 
-/// Where an mlx5 send queue is rung.
+/// The doorbell record and the register of an mlx5 send queue.
 #[derive(Clone, Copy)]
 pub(crate) struct Doorbell {
     pub(crate) record: DoorbellRecord,
     pub(crate) register: Register,
 }
 
-pub(crate) enum Ringer {
+pub(crate) enum SendBackend {
     Direct(Doorbell),
     Verbs(Box<SendTranslator>),
 }
 
-/// How a queue is rung, and how far it has been.
-pub(super) struct Ringing {
+/// How a queue is rung, and how far it has been rung.
+pub(super) struct DoorbellState {
     /// The producer's offset at the last doorbell.
     pub(super) rung: usize,
     pub(super) doorbells: u64,
     /// The doorbell, unless ringing takes a call: to verbs, or to a tracer.
     inline: Option<Doorbell>,
-    /// The longest WQE that BlueFlame takes there, or 0.
+    /// The longest WQE that BlueFlame can copy without a call, or 0.
     copy_limit: usize,
-    ringer: Ringer,
+    backend: SendBackend,
     tracer: Option<Tracer<WqeTrace>>,
 }
 
-impl Ringing {
-    pub(super) fn new(ringer: Ringer) -> Self {
-        let mut ringing =
-            Self { rung: 0, doorbells: 0, inline: None, copy_limit: 0, ringer, tracer: None };
-        ringing.set_tracer(None);
-        ringing
+impl DoorbellState {
+    pub(super) fn new(backend: SendBackend) -> Self {
+        let mut doorbell_state =
+            Self { rung: 0, doorbells: 0, inline: None, copy_limit: 0, backend, tracer: None };
+        doorbell_state.set_tracer(None);
+        doorbell_state
     }
 
     fn doorbell(&self) -> Option<Doorbell> {
-        if let Ringer::Direct(doorbell) = self.ringer { Some(doorbell) } else { None }
+        if let SendBackend::Direct(doorbell) = self.backend { Some(doorbell) } else { None }
     }
 
     fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
         self.inline = self.doorbell().filter(|_| tracer.is_none());
         self.copy_limit = self.inline.map_or(0, |doorbell| doorbell.register.copy_limit());
-        // Last, since dropping the old one may panic.
+        // The tracer is replaced last, since dropping the old one may panic.
         self.tracer = tracer;
     }
 }
 
 impl SendQueue {
-    /// Hands the device every request posted since the last call, unless that takes a call to
-    /// [`SendQueue::ring_all`]. Gives whether it is done.
+    /// Rings for every request posted since the last call. Returns `false` if that needs
+    /// [`SendQueue::ring_all`] instead.
     #[inline(always)]
     pub(crate) fn ring(&mut self, half: &mut Half, threads: Threads) -> bool {
         let Producer { offset, last, .. } = self.producer;
-        if last == self.ringing.rung {
-            if offset - last <= self.ringing.copy_limit {
-                // SAFETY: a WQE has bytes, so the limit is not 0, and is that of the doorbell.
+        if last == self.doorbell_state.rung {
+            if offset - last <= self.doorbell_state.copy_limit {
+                // SAFETY: a WQE is never empty, so the limit is not 0, and only an inline doorbell
+                // has such a limit.
                 unsafe {
-                    self.copy(self.ringing.inline.unwrap_unchecked(), self.producer, half, threads)
+                    self.copy(
+                        self.doorbell_state.inline.unwrap_unchecked(),
+                        self.producer,
+                        half,
+                        threads,
+                    )
                 };
                 return true;
             }
-        } else if offset == self.ringing.rung {
+        } else if offset == self.doorbell_state.rung {
             return true;
         }
-        let Some(doorbell) = self.ringing.inline else { return false };
-        self.announce(doorbell, self.producer, half);
+        let Some(doorbell) = self.doorbell_state.inline else { return false };
+        self.ring_plain(doorbell, self.producer, half);
         true
     }
 
@@ -94,15 +101,15 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    fn announce(&mut self, doorbell: Doorbell, end: Producer, half: &mut Half) {
+    fn ring_plain(&mut self, doorbell: Doorbell, end: Producer, half: &mut Half) {
         self.publish(end, doorbell.record);
         doorbell.register.ring(half, self.ring, end.last);
     }
 
     #[inline(always)]
     fn note_rung(&mut self, end: Producer) {
-        self.ringing.rung = end.offset;
-        self.ringing.doorbells += 1;
+        self.doorbell_state.rung = end.offset;
+        self.doorbell_state.doorbells += 1;
         // The poller must have the requests before the device can complete them.
         self.queue().set_head(end.seq);
     }
@@ -113,49 +120,49 @@ impl SendQueue {
         record.publish(Be32::new(counter(end.offset).into()));
     }
 
-    /// As [`SendQueue::ring`], where that takes a call.
+    /// As [`SendQueue::ring`], on verbs or with a tracer.
     #[inline(always)]
     pub(crate) fn ring_all(&mut self, half: &mut Half) -> Result<(), Rejected> {
-        match self.ringing.tracer {
-            None => self.hand_over(self.producer, half),
+        match self.doorbell_state.tracer {
+            None => self.ring_to(self.producer, half),
             Some(_) => self.ring_until(self.seq(), half),
         }
     }
 
-    /// Hands the device the requests before `seq` that it lacks.
+    /// Rings for the requests before `seq` that have not been rung.
     pub(crate) fn ring_until(&mut self, seq: u64, half: &mut Half) -> Result<(), Rejected> {
         let end = self.walk(self.queue().head(), seq);
-        self.hand_over(end, half)
+        self.ring_to(end, half)
     }
 
     #[inline(always)]
-    fn hand_over(&mut self, end: Producer, half: &mut Half) -> Result<(), Rejected> {
-        let (first, offset) = (self.queue().head(), self.ringing.rung);
-        match &mut self.ringing.ringer {
+    fn ring_to(&mut self, end: Producer, half: &mut Half) -> Result<(), Rejected> {
+        let (first, offset) = (self.queue().head(), self.doorbell_state.rung);
+        match &mut self.doorbell_state.backend {
             _ if first == end.seq => {}
-            Ringer::Verbs(_) => self.note_rung(end),
-            &mut Ringer::Direct(doorbell) => {
+            SendBackend::Verbs(_) => self.note_rung(end),
+            &mut SendBackend::Direct(doorbell) => {
                 match end.last == offset && end.offset - offset <= doorbell.register.copy_limit() {
                     // SAFETY: that was just checked.
                     true => unsafe { self.copy(doorbell, end, half, Threads::Any) },
-                    false => self.announce(doorbell, end, half),
+                    false => self.ring_plain(doorbell, end, half),
                 }
             }
         }
-        match &mut self.ringing.ringer {
-            Ringer::Verbs(translator) => translator.post(offset..end.offset, first..end.seq),
-            Ringer::Direct(_) => Ok(()),
+        match &mut self.doorbell_state.backend {
+            SendBackend::Verbs(translator) => translator.post(offset..end.offset, first..end.seq),
+            SendBackend::Direct(_) => Ok(()),
         }
     }
 
-    /// Finds where the requests from `first` to `seq` end, and shows them to the tracer. That may
-    /// panic, and then all this is done again.
+    /// Finds where the requests from `first` to `seq` end, and shows them to the tracer. If the
+    /// tracer panics, the next doorbell walks them again.
     fn walk(&mut self, first: u64, seq: u64) -> Producer {
-        let offset = self.ringing.rung;
+        let offset = self.doorbell_state.rung;
         let mut end = Producer { seq, offset, ..self.producer };
         for _ in first..seq {
-            let trace = self.ringing.tracer.is_some().then(|| self.trace(end.offset));
-            if let Some((tracer, trace)) = self.ringing.tracer.as_mut().zip(trace) {
+            let trace = self.doorbell_state.tracer.is_some().then(|| self.trace(end.offset));
+            if let Some((tracer, trace)) = self.doorbell_state.tracer.as_mut().zip(trace) {
                 tracer(&trace);
             }
             (end.last, end.offset) = (end.offset, self.after(end.offset));
@@ -164,10 +171,10 @@ impl SendQueue {
     }
 
     pub(crate) fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
-        self.ringing.set_tracer(tracer);
+        self.doorbell_state.set_tracer(tracer);
     }
 
     pub(crate) fn has_blueflame(&self) -> bool {
-        self.ringing.doorbell().is_some_and(|doorbell| doorbell.register.copy_limit() != 0)
+        self.doorbell_state.doorbell().is_some_and(|doorbell| doorbell.register.copy_limit() != 0)
     }
 }

@@ -1,4 +1,5 @@
-//! The shadow ring: what the driver remembers of each request, at the index that its CQE will carry.
+//! The shadow ring: what the driver remembers of each request, at the index that its CQE will
+//! carry.
 
 #![allow(unsafe_code)]
 
@@ -31,7 +32,8 @@ bitflags::bitflags! {
 }
 
 impl SlotFlags {
-    /// The other flags that a caller can set come along, and mean nothing here.
+    /// Takes `SIGNALED` from a control segment's flags. The other flags that a caller can set come
+    /// along, and mean nothing here.
     #[inline(always)]
     pub(crate) fn from_ctrl(flags: CtrlFlags) -> Self {
         const SETTABLE: CtrlFlags =
@@ -40,44 +42,45 @@ impl SlotFlags {
         Self::from_bits_retain(flags.bits())
     }
 
-    /// Whether the success of this send request gives no completion.
+    /// Whether the success of this send request yields no completion.
     #[inline(always)]
     pub(crate) fn is_quiet(self) -> bool {
         !self.intersects(Self::SIGNALED | Self::BUFFER)
     }
 }
 
-/// What a completion needs of its request, and a CQE does not tell.
+/// What a completion must report of its request, and a CQE does not carry.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Metadata {
     pub(crate) id: u64,
     /// A send request's length, or a receive's capacity. A receive into linked buffers has 0 here,
-    /// so that the test for a message that is too long finds it too.
+    /// so that the test for a message that is too long sends that receive to the slow path too.
     pub(crate) len: u32,
     pub(crate) operation: Operation,
     pub(crate) flags: SlotFlags,
-    /// The low bits of a sequence number. From there to this request, all are [quiet](SlotFlags::is_quiet).
+    /// The low bits of a sequence number. From there to this one, all requests are
+    /// [quiet](SlotFlags::is_quiet).
     pub(crate) quiet_from: u16,
 }
 
-/// What a request leaves of its memory, beside [`Metadata`].
-pub(crate) enum Held {
+/// What a slot keeps of its request's memory.
+pub(crate) enum SlotMemory {
     Nothing,
     Buffer(Buffer),
     /// Where the CPU copies data that arrives inside the CQE, for a request of one SGE.
     Target(usize),
 }
 
-impl Held {
+impl SlotMemory {
     #[inline(always)]
     pub(super) fn into_buffer(self) -> Option<Buffer> {
         if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
     }
 }
 
-/// [`Held`] in one word. [`SlotFlags::BUFFER`] tells which it is.
-union HeldWord {
+/// [`SlotMemory`] in one word. [`SlotFlags::BUFFER`] tells which field is valid.
+union MemoryWord {
     buffer: ManuallyDrop<Option<Buffer>>,
     target: usize,
 }
@@ -90,7 +93,7 @@ union HeldWord {
 pub(crate) struct Slot {
     seq: AtomicU64,
     metadata: UnsafeCell<Metadata>,
-    held: UnsafeCell<HeldWord>,
+    memory: UnsafeCell<MemoryWord>,
 }
 
 // SAFETY: every access to a cell demands that the caller own the slot.
@@ -106,7 +109,7 @@ impl Slot {
         Self {
             seq: Self::FREE.into(),
             metadata: metadata.into(),
-            held: HeldWord { target: 0 }.into(),
+            memory: MemoryWord { target: 0 }.into(),
         }
     }
 
@@ -117,20 +120,22 @@ impl Slot {
     }
 
     /// # Safety
-    /// The caller must be the poster, and the slot's last request must have been retired. The flags must
-    /// lack [`SlotFlags::BUFFER`].
+    /// The caller must be the poster, and the slot's last request must have been retired. The flags
+    /// must lack [`SlotFlags::BUFFER`].
     #[inline(always)]
-    pub(crate) unsafe fn fill(&self, seq: u64, mut metadata: Metadata, held: Held) {
-        if matches!(held, Held::Buffer(_)) {
+    pub(crate) unsafe fn fill(&self, seq: u64, mut metadata: Metadata, memory: SlotMemory) {
+        if matches!(memory, SlotMemory::Buffer(_)) {
             metadata.flags |= SlotFlags::BUFFER;
         }
         // SAFETY: the slot is the caller's. Retiring took its buffer, so there is none to drop.
         unsafe {
             self.metadata.get().write(metadata);
-            match held {
-                Held::Nothing => {}
-                Held::Buffer(buffer) => (*self.held.get()).buffer = ManuallyDrop::new(Some(buffer)),
-                Held::Target(target) => (*self.held.get()).target = target,
+            match memory {
+                SlotMemory::Nothing => {}
+                SlotMemory::Buffer(buffer) => {
+                    (*self.memory.get()).buffer = ManuallyDrop::new(Some(buffer))
+                }
+                SlotMemory::Target(target) => (*self.memory.get()).target = target,
             }
         }
         self.seq.store(seq, Release);
@@ -150,15 +155,15 @@ impl Slot {
     }
 
     /// # Safety
-    /// The caller must own the slot while the result is used, and its buffer must not have been taken.
-    /// The device must be done with the buffer, or never have heard of it.
+    /// The caller must own the slot while the result is used, and its buffer must not have been
+    /// taken. The device must be done with the buffer, or never have been given it.
     #[inline(always)]
     #[allow(clippy::mut_from_ref)]
     pub(crate) unsafe fn buffer(&self) -> Option<&mut Buffer> {
         // SAFETY: passed on to the caller, and the flag tells the field.
         unsafe {
             let has_buffer = self.metadata().flags.contains(SlotFlags::BUFFER);
-            has_buffer.then(|| (*(*self.held.get()).buffer).as_mut().unwrap_unchecked())
+            has_buffer.then(|| (*(*self.memory.get()).buffer).as_mut().unwrap_unchecked())
         }
     }
 
@@ -169,16 +174,16 @@ impl Slot {
         // SAFETY: as in `buffer`.
         unsafe {
             self.buffer()?;
-            Some((*(*self.held.get()).buffer).take().unwrap_unchecked())
+            Some((*(*self.memory.get()).buffer).take().unwrap_unchecked())
         }
     }
 
     /// # Safety
-    /// The caller must own the slot, which must have been filled with [`Held::Target`].
+    /// The caller must own the slot, which must have been filled with [`SlotMemory::Target`].
     #[inline(always)]
     pub(crate) unsafe fn target(&self) -> usize {
         // SAFETY: passed on to the caller.
-        unsafe { (*self.held.get()).target }
+        unsafe { (*self.memory.get()).target }
     }
 }
 
@@ -186,12 +191,13 @@ impl Drop for Slot {
     fn drop(&mut self) {
         if self.metadata.get_mut().flags.contains(SlotFlags::BUFFER) {
             // SAFETY: the flag tells the field.
-            unsafe { ManuallyDrop::drop(&mut self.held.get_mut().buffer) };
+            unsafe { ManuallyDrop::drop(&mut self.memory.get_mut().buffer) };
         }
     }
 }
 
-/// The slots of one ring. A reset starts the device's counter at 0 again, so it takes new slots.
+/// The slots of one ring. A reset starts the device's counter at 0 again, so the queue then takes
+/// new slots.
 #[derive(Clone)]
 pub(crate) struct Slots(Arc<[Slot]>);
 
@@ -251,7 +257,7 @@ impl SlotsView {
         self.first.as_ptr()
     }
 
-    /// The offset of one of its slots.
+    /// The offset of one of the view's slots.
     #[inline(always)]
     pub(crate) fn offset_of(self, slot: *const Slot) -> usize {
         slot.addr().wrapping_sub(self.first.addr().get())

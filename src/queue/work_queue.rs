@@ -1,7 +1,7 @@
 //! What the thread that posts to a queue shares with the thread that polls for it.
 //!
-//! Each request has a sequence number, which never wraps, not even across a reset. The requests from
-//! `tail` to `head` are outstanding. Each side moves its own counter with a release store.
+//! Each request has a sequence number, which never wraps, not even across a reset. The requests
+//! from `tail` to `head` are outstanding. Each side moves its own counter with a release store.
 
 #![allow(unsafe_code)]
 
@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, 
 use std::sync::{Arc, Mutex};
 
 use super::SharedState;
-use super::slot::{Held, Metadata, Slot, SlotFlags, Slots, SlotsView};
+use super::slot::{Metadata, Slot, SlotFlags, SlotMemory, Slots, SlotsView};
 use crate::error::{Failure, GENERAL, QpState};
 use crate::memory::{Progress, ProtectionDomain, Sge};
 use crate::util::lock;
@@ -24,7 +24,7 @@ pub(crate) enum Direction {
     Recv,
 }
 
-/// What a queue is to its CQ.
+/// A queue's role in its CQ.
 pub(crate) enum Role {
     Sq,
     Rq,
@@ -37,7 +37,7 @@ pub(crate) enum Role {
 
 /// Where the CPU copies one SGE's share of the data that arrives inside a CQE.
 #[derive(Default)]
-pub(super) struct Target {
+pub(super) struct ScatterTarget {
     pub(super) host: AtomicUsize,
     pub(super) len: AtomicU32,
 }
@@ -50,11 +50,12 @@ struct PosterSide {
     borrowed_until: AtomicU64,
 }
 
-/// All that retiring needs but for the head, in one cache line.
+/// All that retiring needs, except the head, in one cache line.
 #[repr(align(64))]
 pub(super) struct PollerSide {
-    /// Where the poll loop finds the slots: see [`control`](super::control).
-    pub(super) gate: AtomicPtr<WorkQueue>,
+    /// The queue whose slots the poll loop retires: this one, its SRQ, or an empty one. See
+    /// [`control`](super::control).
+    pub(super) fast_path: AtomicPtr<WorkQueue>,
     pub(super) tail: AtomicU64,
     pub(super) view: Cell<SlotsView>,
     /// The slot of the last request that was retired. The search for the oldest starts after it.
@@ -65,12 +66,12 @@ pub(super) struct PollerSide {
 
 // SAFETY: the pointers are into `slots`.
 unsafe impl Send for PollerSide {}
-// SAFETY: only `Retirer` touches the cells, and all those of one queue belong to one poller.
+// SAFETY: only `PolledQueue` touches the cells, and all those of one queue belong to one poller.
 unsafe impl Sync for PollerSide {}
 
 pub(crate) struct WorkQueue {
     pub(crate) role: Role,
-    /// 0 for an SRQ.
+    /// The QP number; 0 for an SRQ.
     pub(crate) qpn: u32,
     /// The bytes of GRH before each received message.
     pub(crate) grh_bytes: u32,
@@ -81,14 +82,15 @@ pub(crate) struct WorkQueue {
     pub(crate) is_destroyed: AtomicBool,
     failed: AtomicU64,
     flushed: AtomicU64,
-    /// For an SRQ, the entry that each sequence number takes. The poller appends those that it frees.
+    /// For an SRQ, the entry that each sequence number takes. The poller appends the entries that
+    /// it frees.
     pub(super) free_list: Box<[AtomicU16]>,
     /// An SRQ is never reset, so any thread may look at its slots.
     srq_slots: Option<Slots>,
-    targets: Box<[Target]>,
+    targets: Box<[ScatterTarget]>,
     targets_each: usize,
     target_mask: usize,
-    /// Keeps dropped regions alive for as long as the poller may copy data into one.
+    /// Keeps dropped regions alive for as long as the poller may copy data into them.
     _pd: Option<ProtectionDomain>,
     poster: PosterSide,
     pub(super) poller: PollerSide,
@@ -117,7 +119,7 @@ impl WorkQueue {
             _pd: None,
             poster: PosterSide::default(),
             poller: PollerSide {
-                gate: AtomicPtr::default(),
+                fast_path: AtomicPtr::default(),
                 tail: 0.into(),
                 view: slots.view().into(),
                 last: ptr::from_ref(slots.get(usize::MAX)).into(),
@@ -139,7 +141,7 @@ impl WorkQueue {
         pd: Option<ProtectionDomain>,
     ) {
         let requests = depth.next_power_of_two().max(self.free_list.len());
-        self.targets = (0..requests * sges).map(|_| Target::default()).collect();
+        self.targets = (0..requests * sges).map(|_| ScatterTarget::default()).collect();
         (self.targets_each, self.target_mask, self._pd) = (sges, requests - 1, pd);
     }
 
@@ -154,9 +156,9 @@ impl WorkQueue {
         if let Role::SrqMember(srq) = &self.role { srq } else { self }
     }
 
-    /// `queue` must live as long as the poller holds this one.
-    pub(super) fn set_gate(&self, queue: &Self) {
-        self.poller.gate.store(ptr::from_ref(queue).cast_mut(), Release);
+    /// `queue` must live as long as the poller holds `self`.
+    pub(super) fn set_fast_path(&self, queue: &Self) {
+        self.poller.fast_path.store(ptr::from_ref(queue).cast_mut(), Release);
     }
 
     pub(crate) fn direction(&self) -> Direction {
@@ -193,30 +195,30 @@ impl WorkQueue {
 
     /// `request` is an SRQ's entry, or else a sequence number.
     #[inline(always)]
-    pub(super) fn targets(&self, request: u64) -> &[Target] {
+    pub(super) fn targets(&self, request: u64) -> &[ScatterTarget] {
         let first = (request as usize & self.target_mask) * self.targets_each;
-        // SAFETY: there are as many targets for each value that the mask leaves.
+        // SAFETY: there are `targets_each` targets for each value that the mask leaves.
         unsafe { self.targets.get_unchecked(first..first + self.targets_each) }
     }
 
-    /// Notes the CPU's address and the length of each SGE of a request that has no buffer. The slot takes
-    /// the address of a lone one.
+    /// Notes the CPU's address and the length of each SGE of a request that has no buffer. The
+    /// address of a lone SGE goes in the slot.
     #[inline(always)]
     pub(super) fn set_targets(
         &self,
         request: u64,
         mut list: impl ExactSizeIterator<Item = (Sge, usize)>,
         flags: &mut SlotFlags,
-    ) -> Held {
+    ) -> SlotMemory {
         if list.len() <= 1 {
-            return Held::Target(list.next().map_or(0, |(_, host)| host));
+            return SlotMemory::Target(list.next().map_or(0, |(_, host)| host));
         }
         for ((sge, host), target) in list.zip(self.targets(request)) {
             target.host.store(host, Relaxed);
             target.len.store(sge.len, Relaxed);
         }
         *flags |= SlotFlags::LIST;
-        Held::Nothing
+        SlotMemory::Nothing
     }
 
     #[inline(always)]
@@ -224,7 +226,8 @@ impl WorkQueue {
         self.poster.borrowed_until.store(end, Relaxed);
     }
 
-    /// Notes that verbs refused to post the request `seq`, and gives the failure that it will be.
+    /// Notes that verbs refused to post the request `seq`, and returns the failure that the request
+    /// will complete with.
     pub(super) fn reject(&self, seq: u64, Metadata { id, operation, .. }: Metadata) -> Failure {
         *lock(&self.rejected) = seq..self.head();
         Failure { id, qpn: self.qpn, operation, syndrome: GENERAL, vendor_syndrome: 0 }
@@ -239,7 +242,7 @@ impl WorkQueue {
         counter.store(counter.load(Relaxed) + 1, Relaxed);
     }
 
-    /// The requests that failed, and those that were flushed.
+    /// The number of requests that failed, and the number that were flushed.
     pub(crate) fn errors(&self) -> (u64, u64) {
         (self.failed.load(Relaxed), self.flushed.load(Relaxed))
     }

@@ -25,7 +25,8 @@ use crate::util::cold;
 /// The smallest MTU. Some providers refuse inline data that does not fit in one packet.
 const MAX_INLINE: usize = 256;
 
-/// The stand-in for a vector that libmlx5 would build. A work request's target is where a GID would be.
+/// The stand-in for the address vector that libmlx5 would build. The work request's AH, QP number
+/// and Q_Key lie in place of the GID.
 pub(crate) fn address_vector(ah: &Ah, peer: &Address) -> AddressVector {
     let target = UdTarget { ah: ah.as_ptr(), remote_qpn: peer.qpn(), remote_qkey: peer.qkey() };
     // SAFETY: the target has no padding. Only the provider follows its pointer.
@@ -33,25 +34,25 @@ pub(crate) fn address_vector(ah: &Ah, peer: &Address) -> AddressVector {
     AddressVector { rgid, ..AddressVector::default() }
 }
 
-pub(crate) struct Reader {
+pub(crate) struct WqeReader {
     pub(crate) ring: Ring,
     /// The ring, and after it room for the wrapped part of one WQE.
     pub(super) memory: Registration,
-    /// What the provider takes inline.
+    /// The most bytes that the provider takes inline.
     device_inline: usize,
-    /// For each opcode of a SEND, WRITE or READ, that of verbs and the offset of the data. For the others,
-    /// an offset of 0.
-    forms: [(u8, u8); 256],
+    /// For each opcode of a SEND, WRITE or READ, the verbs opcode and the offset of the data. The
+    /// other opcodes have an offset of 0.
+    opcodes: [(u8, u8); 256],
     is_ethernet: bool,
-    /// On UD: a handle for the datagrams that stand in for NOPs.
-    nowhere: Option<Ah>,
+    /// On UD, the AH of the datagrams that stand in for NOPs.
+    nop_ah: Option<Ah>,
 }
 
 /// The verbs flags for each flags byte.
 const SEND_FLAGS: [u8; 256] = {
     let (mut table, mut bits) = ([0; 256], 0);
-    const fn flag(bits: usize, ours: CtrlFlags, theirs: u32) -> u8 {
-        if bits as u8 & ours.bits() != 0 { theirs as u8 } else { 0 }
+    const fn flag(bits: usize, mlx5: CtrlFlags, verbs: u32) -> u8 {
+        if bits as u8 & mlx5.bits() != 0 { verbs as u8 } else { 0 }
     }
     while bits < table.len() {
         table[bits] = flag(bits, CtrlFlags::SIGNALED, IBV_SEND_SIGNALED)
@@ -62,14 +63,14 @@ const SEND_FLAGS: [u8; 256] = {
     table
 };
 
-impl Reader {
+impl WqeReader {
     /// Makes a ring of at least `bytes`, which lives as long as the result.
     pub(crate) fn new(
         pd: &ProtectionDomain,
         bytes: usize,
         device_inline: u32,
         transport: Transport,
-        nowhere: Option<Ah>,
+        nop_ah: Option<Ah>,
     ) -> Result<Self> {
         let size = bytes.next_power_of_two();
         let memory = Memory::zeroed(size + MAX_DS * DS_BYTES)?;
@@ -78,27 +79,32 @@ impl Reader {
         let ring = unsafe { Ring::new(memory.ptr(), size) }.expect("fresh pages are aligned");
         let (device_inline, is_ethernet) =
             (MAX_INLINE.min(device_inline as usize), transport == Transport::Ethernet);
-        let (mut forms, send_ds) =
-            ([(0, 0); 256], if nowhere.is_some() { 4 } else { u8::from(!is_ethernet) });
-        for (ours, theirs, ds) in [
+        let (mut opcodes, send_ds) =
+            ([(0, 0); 256], if nop_ah.is_some() { 4 } else { u8::from(!is_ethernet) });
+        for (mlx5, verbs, ds) in [
             (Opcode::SEND, IBV_WR_SEND, send_ds),
             (Opcode::SEND_IMM, IBV_WR_SEND_WITH_IMM, send_ds),
             (Opcode::RDMA_WRITE, IBV_WR_RDMA_WRITE, 2),
             (Opcode::RDMA_WRITE_IMM, IBV_WR_RDMA_WRITE_WITH_IMM, 2),
             (Opcode::RDMA_READ, IBV_WR_RDMA_READ, 2),
         ] {
-            forms[usize::from(ours.0)] = (theirs as u8, ds * DS_BYTES as u8);
+            opcodes[usize::from(mlx5.0)] = (verbs as u8, ds * DS_BYTES as u8);
         }
-        Ok(Self { ring, memory, device_inline, forms, is_ethernet, nowhere })
+        Ok(Self { ring, memory, device_inline, opcodes, is_ethernet, nop_ah })
     }
 
-    /// Reads a WQE from `offset` on into each request of a chain, and gives the offset after the last.
+    /// Reads a WQE from `offset` on into each work request of a list, and returns the offset after
+    /// the last WQE.
     ///
     /// # Safety
-    /// The builder must have written the WQEs, [`Reader::unwrap`] must have seen them, and the requests'
-    /// lists must have room for them.
+    /// The WQE writer must have written the WQEs, [`WqeReader::copy_wrapped`] must have seen them,
+    /// and the requests' lists must have room for them.
     #[inline(never)]
-    pub(super) unsafe fn read_chain(&self, mut offset: usize, mut next: *mut ibv_send_wr) -> usize {
+    pub(super) unsafe fn read_requests(
+        &self,
+        mut offset: usize,
+        mut next: *mut ibv_send_wr,
+    ) -> usize {
         // SAFETY: passed on to the caller.
         while let Some(request) = unsafe { next.as_mut() } {
             // SAFETY: as above.
@@ -108,10 +114,10 @@ impl Reader {
         offset
     }
 
-    /// Reads the WQE at `start` in the ring, and gives its bytes.
+    /// Reads the WQE at `start` in the ring, and returns its bytes.
     ///
     /// # Safety
-    /// As for [`Reader::read_chain`].
+    /// As for [`WqeReader::read_requests`].
     #[inline(always)]
     unsafe fn read(&self, start: *const u8, request: &mut ibv_send_wr) -> usize {
         // SAFETY: a block of the ring is four initialised segments, which nothing writes now.
@@ -119,7 +125,7 @@ impl Reader {
         let ctrl = CtrlSeg::from_bytes(first[0]);
         (request.wr_id, request.imm_data) = (WrId::send(ctrl).0, ctrl.imm.raw());
         request.send_flags = SEND_FLAGS[usize::from(ctrl.flags.bits())].into();
-        let (opcode, data_offset) = self.forms[usize::from(ctrl.opcode().0)];
+        let (opcode, data_offset) = self.opcodes[usize::from(ctrl.opcode().0)];
         let len = ctrl.ds() * DS_BYTES;
         // SAFETY: the WQE lies in one piece, and the caller vouches for the rest.
         unsafe {
@@ -129,7 +135,7 @@ impl Reader {
                 return len;
             }
             request.opcode = opcode.into();
-            if self.nowhere.is_some() {
+            if self.nop_ah.is_some() {
                 request.wr.ud = ptr::from_ref(&first[3]).cast::<UdTarget>().read();
             } else {
                 // A SEND has no target, and its provider does not look.
@@ -140,11 +146,11 @@ impl Reader {
         len
     }
 
-    /// Reads the segments in `data` into the request's list from `to` on, and sets the list's length to
-    /// their number.
+    /// Reads the segments in `data` into the request's list from `to` on, and sets the list's
+    /// length to their number.
     ///
     /// # Safety
-    /// They must be the data of a WQE, and the list must have room for them.
+    /// The segments must be the data of a WQE, and the list must have room for them.
     #[inline(always)]
     unsafe fn read_list(
         &self,
@@ -173,12 +179,14 @@ impl Reader {
                     return;
                 }
             }
-            // From the last, so that the offset is also the count.
+            // The list is read backwards, so that the offset also counts the segments that are
+            // left.
             loop {
                 let segment = data.start.add(bytes).cast::<DataSeg>().sub(1).read();
                 to.byte_add(bytes).sub(1).write(sge(segment));
                 bytes -= DS_BYTES;
-                // Or the compiler would prepare for long lists, which are rare.
+                // The fence keeps the compiler from vectorising the loop for long lists, which are
+                // rare.
                 compiler_fence(SeqCst);
                 if bytes == 0 {
                     break;
@@ -190,7 +198,7 @@ impl Reader {
     /// Fills in a request that is no SEND, WRITE or READ.
     ///
     /// # Safety
-    /// As for [`Reader::read`].
+    /// As for [`WqeReader::read`].
     #[inline(never)]
     unsafe fn read_other(&self, wqe: &[Segment], request: &mut ibv_send_wr) {
         let ds;
@@ -215,20 +223,22 @@ impl Reader {
         request.num_sge += i32::from(headers);
     }
 
-    /// Verbs has no NOP. An empty write has its key ignored, and QP 0 takes no datagram. Gives the opcode.
+    /// Verbs has no NOP. An empty write has its rkey ignored, and QP 0 takes no datagram. Returns
+    /// the opcode.
     fn nop(&self, request: &mut ibv_send_wr) -> u32 {
-        let Some(nowhere) = &self.nowhere else {
+        let Some(nop_ah) = &self.nop_ah else {
             request.wr.rdma = RdmaTarget { remote_addr: 0, rkey: 0 };
             return IBV_WR_RDMA_WRITE;
         };
-        request.wr.ud = UdTarget { ah: nowhere.as_ptr(), remote_qpn: 0, remote_qkey: 0 };
+        request.wr.ud = UdTarget { ah: nop_ah.as_ptr(), remote_qpn: 0, remote_qkey: 0 };
         IBV_WR_SEND
     }
 
-    /// If the new WQEs at these offsets cross the ring's end, repeats its start after it, so that each lies
-    /// in one piece. The WQE that crossed it a lap ago has been retired.
+    /// If the new WQEs at these offsets cross the ring's end, repeats the ring's start after the
+    /// end, so that each WQE lies in one piece. The WQE that crossed the end on the last pass has
+    /// been retired.
     #[inline(always)]
-    pub(super) fn unwrap(&self, new: Range<usize>) {
+    pub(super) fn copy_wrapped(&self, new: Range<usize>) {
         let (base, size) = (self.memory.ptr(), self.ring.size());
         if let Some(wrapped @ 1..) = new.len().checked_sub(self.ring.until_wrap(new.start)) {
             // SAFETY: the memory has that much room after the ring, and only this thread writes it.
@@ -245,7 +255,7 @@ fn remote(segment: Segment) -> RdmaTarget {
     RdmaTarget { remote_addr: remote.addr.get(), rkey: remote.rkey.get() }
 }
 
-/// Fills in the remote address and the operands, and gives the ds at which the data starts.
+/// Fills in the remote address and the operands, and returns the ds at which the data starts.
 fn atomic(wqe: &[Segment], request: &mut ibv_send_wr, is_swap: bool) -> usize {
     let (RdmaTarget { remote_addr, rkey }, operands) =
         (remote(wqe[1]), AtomicSeg::from_bytes(wqe[2]));

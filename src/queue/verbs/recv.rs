@@ -4,24 +4,25 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
-use super::{CHAIN, Rejected, WrId, unsupported};
+use super::{MAX_LIST, Rejected, WrId, unsupported};
 use crate::error::Result;
 use crate::hw::{Ring, Segment};
 use crate::memory::{Memory, Sge};
 use crate::queue::entries::Entries;
-use crate::queue::{Publisher, RecvLayout};
+use crate::queue::{RecvBackend, RecvLayout};
 use crate::sys::verbs::*;
 use crate::sys::{Qp, Srq};
 use crate::util::lock;
 
-enum Target {
+enum Queue {
     Qp(Arc<Qp>, PostRecv<ibv_qp>),
     Srq(Arc<Srq>, PostRecv<ibv_srq>),
 }
 
 pub(crate) struct RecvTranslator {
-    target: Target,
-    /// While another thread can reset the QP: whether it has. No provider takes both calls at once.
+    queue: Queue,
+    /// Whether the QP has been reset, while another thread can do that. No provider allows a reset
+    /// and a post at once.
     pub(crate) stopped: Option<Arc<Mutex<bool>>>,
     _ring: Memory,
 }
@@ -34,7 +35,7 @@ impl RecvTranslator {
         qp: &Arc<Qp>,
         depth: usize,
         sges: usize,
-    ) -> Result<(RecvLayout, Publisher)> {
+    ) -> Result<(RecvLayout, RecvBackend)> {
         let post = qp
             .spec
             .pd
@@ -42,25 +43,25 @@ impl RecvTranslator {
             .operations()
             .post_recv
             .ok_or_else(|| unsupported("ibv_post_recv"))?;
-        Self::with_ring(Target::Qp(qp.clone(), post), depth, sges)
+        Self::with_ring(Queue::Qp(qp.clone(), post), depth, sges)
     }
 
     pub(crate) fn for_srq(
         srq: &Arc<Srq>,
         depth: usize,
         sges: usize,
-    ) -> Result<(RecvLayout, Publisher)> {
+    ) -> Result<(RecvLayout, RecvBackend)> {
         let post = srq
             .pd
             .context
             .operations()
             .post_srq_recv
             .ok_or_else(|| unsupported("ibv_post_srq_recv"))?;
-        Self::with_ring(Target::Srq(srq.clone(), post), depth + 1, sges)
+        Self::with_ring(Queue::Srq(srq.clone(), post), depth + 1, sges)
     }
 
-    fn with_ring(target: Target, entries: usize, sges: usize) -> Result<(RecvLayout, Publisher)> {
-        let linked = matches!(target, Target::Srq(..));
+    fn with_ring(queue: Queue, entries: usize, sges: usize) -> Result<(RecvLayout, RecvBackend)> {
+        let linked = matches!(queue, Queue::Srq(..));
         let (entries, stride) = (
             entries.next_power_of_two(),
             (Self::LIST_OFFSET + sges * size_of::<ibv_sge>()).next_power_of_two(),
@@ -79,8 +80,8 @@ impl RecvTranslator {
             // SAFETY: the entry is inside the ring, and aligned.
             unsafe { ring.at(entry * stride).cast::<ibv_recv_wr>().write(request) };
         }
-        let translator = Self { target, stopped: None, _ring: memory };
-        Ok((RecvLayout { ring, stride, linked, sges }, Publisher::Verbs(Box::new(translator))))
+        let translator = Self { queue, stopped: None, _ring: memory };
+        Ok((RecvLayout { ring, stride, linked, sges }, RecvBackend::Verbs(Box::new(translator))))
     }
 
     /// Posts the entries of the receives `new`.
@@ -93,15 +94,15 @@ impl RecvTranslator {
         let stopped = self.stopped.as_deref().map(lock);
         let at = |seq| request(entries.list(entries.of(seq)));
         while !new.is_empty() && stopped.as_deref() != Some(&true) {
-            let chain = new.start..new.end.min(new.start + CHAIN as u64);
+            let chain = new.start..new.end.min(new.start + MAX_LIST as u64);
             let (first, last, mut bad) = (at(chain.start), at(chain.end - 1), ptr::null_mut());
-            // SAFETY: the requests are linked in order, the queue is live, and whoever pushed the entries
-            // vouched for their memory.
+            // SAFETY: the requests are linked in order, the queue is live, and whoever pushed the
+            // entries vouched for their memory.
             let errno = unsafe {
                 let next = (&raw mut (*last).next).replace(ptr::null_mut());
-                let errno = match &self.target {
-                    Target::Qp(qp, post) => post(qp.as_ptr(), first, &mut bad),
-                    Target::Srq(srq, post) => post(srq.as_ptr(), first, &mut bad),
+                let errno = match &self.queue {
+                    Queue::Qp(qp, post) => post(qp.as_ptr(), first, &mut bad),
+                    Queue::Srq(srq, post) => post(srq.as_ptr(), first, &mut bad),
                 };
                 (*last).next = next;
                 errno
@@ -122,7 +123,8 @@ fn request(list: *mut Segment) -> *mut ibv_recv_wr {
     list.wrapping_byte_sub(RecvTranslator::LIST_OFFSET).cast()
 }
 
-/// Fills the entry whose list is at `to`. On an SRQ, `next` is the list of the entry that follows it.
+/// Fills the entry whose list is at `to`. On an SRQ, `next` is the list of the entry that follows
+/// it.
 ///
 /// # Safety
 /// The entry must be free, and have room for the list.
