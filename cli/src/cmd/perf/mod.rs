@@ -1,0 +1,83 @@
+//! `mlx5-direct perf`: perftest's eight tests, with its flags, its output and its socket protocol.
+
+// What to run, and the form of its results.
+mod args;
+mod stats;
+
+// The checked flags, and what the two ends tell each other of their QPs.
+mod dest;
+mod plan;
+
+// The data path, and the control path.
+mod handshake;
+mod queues;
+
+// What runs beside a measurement, and what is printed after it.
+mod monitor;
+mod report;
+
+// The timed loops.
+mod measure;
+
+// One connection.
+mod session;
+
+use anyhow::{Context, Result};
+use mlx5_direct::{Rc, Uc, Ud};
+
+pub(crate) use self::args::Args;
+use self::args::Connection;
+use self::handshake::Peer;
+use self::plan::{CycleBuffer, Plan};
+use self::queues::{Post, Queues};
+use self::report::{Files, Run, Table};
+use self::session::Session;
+use crate::common::flags::BackendChoice;
+use crate::common::socket::Connector;
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let (plan, files) = (Plan::new(args)?, Files::prepare(&args.output)?);
+    let runs = match args.run.connection {
+        Connection::Rc => run_on::<Rc>(&plan),
+        Connection::Uc => run_on::<Uc>(&plan),
+        Connection::Ud => run_on::<Ud>(&plan),
+    }?;
+    Table(&plan).comparison(&runs)?;
+    files.write(&plan, &runs)
+}
+
+/// Makes one run, and a second through verbs if either end has `--compare`.
+fn run_on<T: Post>(plan: &Plan) -> Result<Vec<Run>> {
+    let Args { socket, run, path, .. } = plan.args;
+    let mut backend = if run.compare { BackendChoice::Direct } else { path.backend };
+    let (mut connector, mut runs) = (Connector::new(socket, "perftest"), Vec::new());
+    loop {
+        // Whatever can fail at this end fails before the peer is involved.
+        let device = match path.port.open(backend) {
+            Err(error) if run.compare => Err(error).context("--compare cannot run")?,
+            device => device?,
+        };
+        let mut queues = Queues::<T>::new(plan, &device, CycleBuffer::DEFAULT)?;
+        let socket = connector
+            .connect(|address| Table(plan).note(format_args!(" Listening on    : {address}")))?;
+        let compares = run.compare && runs.is_empty();
+        let (peer, agreed) = Peer::handshake(socket, plan, queues.settings.mtu, compares)?;
+        if agreed.cycle != CycleBuffer::DEFAULT {
+            drop(queues);
+            queues = Queues::new(plan, &device, agreed.cycle)?;
+        }
+        queues.settings.mtu = agreed.mtu;
+
+        let settings = queues.settings.clone();
+        let mut done = Run { settings, peer: agreed.program, rows: Vec::new() };
+        Table(plan).banner(&done)?;
+        done.rows = Session::connect(queues, peer)?.run()?;
+        runs.push(done);
+        if !agreed.compares || runs.len() == 2 {
+            return Ok(runs);
+        }
+        if matches!(path.backend, BackendChoice::Auto) {
+            backend = BackendChoice::Verbs;
+        }
+    }
+}
