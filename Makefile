@@ -53,7 +53,7 @@ test-full: test test-asan test-install
 test-asan:
 	@scripts/install-packages test
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=address $(CARGO) test --locked --release \
-		--target "$$(rustc --print host-tuple)" --test conformance -- --ignored full_soak
+		--target "$$(rustc --print host-tuple)" --test api -- --ignored full_soak
 
 # The last commit from outside the checkout: from git, from the packages, and as a dependency.
 test-install:

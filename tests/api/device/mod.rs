@@ -1,0 +1,7 @@
+//! Opening a device, choosing its back end, addressing peers and adopting verbs objects.
+
+mod addresses;
+mod adoption;
+mod backends;
+mod routes;
+mod setup;

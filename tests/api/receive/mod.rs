@@ -1,0 +1,4 @@
+//! Posting receives, to an RQ or an SRQ.
+
+mod refill;
+mod split;

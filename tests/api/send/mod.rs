@@ -1,0 +1,10 @@
+//! Posting send requests.
+
+mod chains;
+mod datagrams;
+mod doorbells;
+mod generic;
+mod inline;
+mod operations;
+mod refusals;
+mod signalling;

@@ -1,0 +1,3 @@
+//! The driver against upstream rdma-core.
+
+mod oracle;
