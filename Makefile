@@ -23,8 +23,24 @@ COST := $(CARGO) bench --locked $(WITH_BASELINES) --bench cost --
 FEATURES := rdmacm serde tokio
 TOOLS := $(TARGET_DIR)/tools
 
+# The assembly tests have their own targets.
+TEST := $(CARGO) test --locked --workspace --exclude mlx5-assembly
+# A filter matches any part of a name, so the `::` keeps a name like `a_full_cq` out of the long forms.
+LONG := ::full_
+# The tests for the VM, for `test-rdma-core`, and for a card.
+NOT_ON_HOST := --skip softroce --skip another_rdma_core --skip installed_device
+# The stored errors of tests/compile_fail are in the words of one release.
+ERRORS_OF := 1.95
+OTHER_RUST = $(if $(filter $(ERRORS_OF).%,$(shell rustc --version)),,\
+	$(warning ignored: tests/compile_fail, which needs Rust $(ERRORS_OF))--skip misuses_do_not_compile)
+# Many tests only wait for a time-out, so there are more threads than cores.
+TEST_THREADS ?= $(shell echo $$((2 * $$(nproc))))
+# The launcher of the VM finds the test programs in the messages of their build.
+BUILD_TESTS := --no-run --message-format=json-render-diagnostics >"$(TARGET_DIR)/tests.json"
+IN_VM := --quiet --test softroce-vm <"$(TARGET_DIR)/tests.json" --
+
 .PHONY: api deny test-install
-.PHONY: demo test test-full test-asan test-rdma-core lint fuzz-targets
+.PHONY: demo build-tests test test-softroce test-full test-asan test-rdma-core lint fuzz-targets
 .PHONY: test-assembly test-assembly-aarch64 test-aarch64 aarch64-tools
 .PHONY: bench figures budgets test-budgets
 .PHONY: c-library install header
@@ -36,24 +52,34 @@ demo:
 	@scripts/install-packages demo
 	$(CARGO) run --locked --release -p mlx5-direct-cli -- demo
 
-# On the emulator and, in a VM, on Soft-RoCE.
-test:
+build-tests:
 	@scripts/install-packages test
-	$(CARGO) test --locked --workspace
+	@mkdir -p "$(TARGET_DIR)"
+	$(TEST) $(BUILD_TESTS)
 
-# Adds the sweeps, the soaks, and the emulator's errors held against Soft-RoCE's. The VM is told
-# of the build's folder, which it would not see under /tmp.
+# All but the long forms. The pipe carries nothing: it runs the VM at the same time as the other
+# tests, and fails if either does.
+test: SHELL := bash
+test: build-tests
+	set -o pipefail; $(TEST) $(IN_VM) --skip $(LONG) | \
+		$(TEST) --no-fail-fast -- --include-ignored --test-threads $(TEST_THREADS) \
+		--skip $(LONG) $(NOT_ON_HOST) $(OTHER_RUST)
+
+# ONLY selects tests by a part of their name.
+test-softroce: build-tests
+	$(TEST) $(IN_VM) --skip $(LONG) $(ONLY)
+
+# Adds the sweeps and the soaks.
 test-full: test test-asan test-install
-	$(CARGO) test --locked --release --workspace --tests -- --ignored --test-threads 1 full_
-	CARGO_TARGET_DIR="$(TARGET_DIR)" \
-		$(CARGO) test --locked --workspace --test suite \
-		--config "target.'cfg(all())'.runner = ['$(CURDIR)/scripts/softroce-vm']" -- --ignored soft_roce_
+	$(TEST) --release --tests $(BUILD_TESTS)
+	$(TEST) --release --tests -- --ignored --test-threads 1 $(LONG) $(NOT_ON_HOST)
+	$(TEST) --release $(IN_VM) $(LONG)
 
 # Naming the target keeps the sanitizer out of build scripts and procedural macros.
 test-asan:
 	@scripts/install-packages test
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=address $(CARGO) test --locked --release \
-		--target "$$(rustc --print host-tuple)" --test api -- --ignored full_soak
+		--target "$$(rustc --print host-tuple)" --test soak -- --ignored full_soak
 
 # The last commit from outside the checkout: from git, from the packages, and as a dependency.
 test-install:
@@ -64,8 +90,7 @@ test-install:
 test-rdma-core:
 	$(if $(wildcard $(RDMA_CORE)/lib/libibverbs.so.1),,$(error set RDMA_CORE to a prefix that has lib/libibverbs.so.1))
 	@scripts/install-packages demo
-	RDMA_CORE="$(abspath $(RDMA_CORE))" $(CARGO) test --locked --workspace --test command -- \
-		--ignored another_rdma_core
+	RDMA_CORE="$(abspath $(RDMA_CORE))" $(TEST) --test command -- --ignored another_rdma_core
 
 # The barriers and stores that the release build really runs.
 test-assembly:
@@ -93,6 +118,7 @@ lint:
 	$(CARGO) fmt --manifest-path api/Cargo.toml --check
 	shellcheck .ci/run scripts/*
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked --workspace --test softroce-vm -- -D warnings
 	$(FUZZING) $(CARGO) clippy $(FUZZ) --no-default-features --all-targets -- -D warnings
 	for feature in '' $(FEATURES); do \
 		$(CARGO) clippy --locked -p mlx5-direct --features "$$feature" -- -D warnings || exit; done

@@ -95,3 +95,17 @@ fn every_error_has_a_row() {
         }
     }
 }
+
+/// `make test` skips by name, so a short test with such a name would never run there.
+#[test]
+fn only_ignored_tests_have_the_name_of_a_long_form() {
+    let folders = ["src", "tests", "capi", "cli", "emulator", "hwdefs", "transport"];
+    for file in folders.into_iter().flat_map(|folder| files(folder, "rs")) {
+        let source = read(&file);
+        let lines: Vec<_> = source.lines().map(str::trim).collect();
+        for pair in lines.windows(2).filter(|pair| pair[1].starts_with("fn full_")) {
+            let is_test = pair[0] == "#[test]" || pair[1].contains("(rig: &Rig)");
+            assert!(!is_test, "{}: `{}` is not ignored", file.display(), pair[1]);
+        }
+    }
+}

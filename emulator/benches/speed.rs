@@ -5,9 +5,6 @@
 //! `OTHER` is any command that runs a program on some other emulated device. It is measured in the
 //! same run, turn and turn about.
 
-#[path = "../tests/support/mod.rs"]
-mod support;
-
 use std::io::Read;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -66,7 +63,8 @@ fn idle_share() -> f64 {
 fn main() {
     let mut other: Vec<String> = std::env::args().skip(1).collect();
     if other == [PAIR] {
-        return print!("{}", support::run_pair(WRITE_BW, WRITE_BW));
+        let [server, client] = mlx5_testkit::process::pair(WRITE_BW, WRITE_BW);
+        return print!("{}{}", client.stdout, server.says(&[]).stdout);
     } else if other.pop_if(|last| last == "--bench").is_none() {
         // `cargo test --all-targets` runs benchmarks too.
         return;

@@ -1,26 +1,24 @@
 //! The driver's behaviour, through its public API alone.
 //!
-//! A case is a function of a [`support::Rig`], and becomes one test for each way that it can run:
+//! A case is a function of a [`Rig`](mlx5_testkit::driver::Rig), and has up to three variants:
 //!
 //! | Test | Back end | Device |
 //! |---|---|---|
 //! | `CASE::direct` | direct | the emulator |
 //! | `CASE::verbs` | verbs | the emulator |
-//! | `CASE::softroce` | verbs | the kernel's Soft-RoCE, in a VM that boots once for all |
+//! | `CASE::softroce` | verbs | the kernel's Soft-RoCE, which `make test` runs in a VM |
 //!
-//! Each also fails if it leaks a descriptor, or on the emulator a verbs object, or if it breaks a
-//! rule of the hardware. `-- --skip softroce` leaves the VM out.
-
-#[macro_use]
-mod support;
+//! Each variant also fails if it leaks a descriptor. On the emulator, it fails if it leaks a verbs
+//! object or breaks a rule of the hardware.
 
 mod cq;
 mod device;
 mod features;
 mod lifecycle;
 mod memory;
-mod misuse;
 mod offloads;
 mod receive;
 mod send;
-mod soak;
+
+#[global_allocator]
+static ALLOCATOR: mlx5_testkit::heap::Counting = mlx5_testkit::heap::Counting;

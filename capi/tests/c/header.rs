@@ -4,7 +4,10 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
-use crate::installed::{CRATE, output};
+use mlx5_testkit::c;
+use mlx5_testkit::process::output;
+
+use crate::installed::CRATE;
 
 const HEADER: &str = "include/mlx5direct.h";
 
@@ -35,22 +38,26 @@ fn the_committed_header_is_current() {
     assert!(committed().as_bytes() == header, "the header is out of date: run `make header`");
 }
 
-fn check_syntax(compiler: &str, flags: &[&str], source: &str) {
-    let mut command = Command::new(compiler);
+fn check_syntax(mut command: Command, flags: &[&str], source: &str) {
     command.args(["-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-Iinclude"]);
     output(command.args(flags).arg(source).current_dir(CRATE));
 }
 
 #[test]
-fn it_stands_alone_in_old_and_strict_dialects() {
+fn it_stands_alone_in_old_and_strict_c() {
     assert!(!committed().contains("infiniband/"));
-    check_syntax("cc", &["-xc", "-std=c99", "-pedantic"], HEADER);
-    check_syntax("c++", &["-xc++", "-std=c++11", "-pedantic"], HEADER);
+    check_syntax(c::compiler(), &["-xc", "-std=c99", "-pedantic"], HEADER);
+}
+
+#[test]
+#[ignore = "outside: a C++ compiler"]
+fn it_stands_alone_in_old_and_strict_cpp() {
+    check_syntax(Command::new("c++"), &["-xc++", "-std=c++11", "-pedantic"], HEADER);
 }
 
 #[test]
 fn layouts_and_codes_are_those_of_verbs_and_of_the_first_release() {
-    check_syntax("cc", &[], "tests/c/abi.c");
+    check_syntax(c::compiler(), &[], "tests/c/abi.c");
 }
 
 #[test]

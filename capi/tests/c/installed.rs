@@ -5,6 +5,8 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::{env, fs};
 
+use mlx5_testkit::process::output;
+
 use crate::header;
 
 pub(crate) const CRATE: &str = env!("CARGO_MANIFEST_DIR");
@@ -29,14 +31,6 @@ fn install(prefix: &Path) -> Command {
     make
 }
 
-/// What a command prints. It must succeed.
-#[track_caller]
-pub(crate) fn output(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
 pub(crate) fn pkg_config(question: &str) -> String {
     let mut command = Command::new("pkg-config");
     command.env("PKG_CONFIG_PATH", PREFIX.join("lib/pkgconfig"));
@@ -48,6 +42,7 @@ pub(crate) fn dynamic_section(file: &Path) -> String {
 }
 
 #[test]
+#[ignore = "outside: make, pkg-config and binutils"]
 fn both_libraries_export_what_the_header_declares_and_nothing_else() {
     for (library, table) in [("libmlx5direct.so", "-D"), ("libmlx5direct.a", "-g")] {
         let mut nm = Command::new("nm");
@@ -61,6 +56,7 @@ fn both_libraries_export_what_the_header_declares_and_nothing_else() {
 }
 
 #[test]
+#[ignore = "outside: make, pkg-config and binutils"]
 fn the_shared_library_has_a_soname_and_links_no_rdma_library() {
     let section = dynamic_section(&PREFIX.join("lib/libmlx5direct.so"));
     assert!(section.contains("[libmlx5direct.so.1]"), "{section}");
@@ -69,6 +65,7 @@ fn the_shared_library_has_a_soname_and_links_no_rdma_library() {
 }
 
 #[test]
+#[ignore = "outside: make, pkg-config and binutils"]
 fn a_prefix_that_pkg_config_cannot_name_is_refused_before_anything_is_written() {
     let scratch = tempfile::tempdir().unwrap();
     for prefix in ["relative", "/with space"] {

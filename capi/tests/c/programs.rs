@@ -7,8 +7,10 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use mlx5_emulator::{Atomics, Emulator, LinkLayer};
+use mlx5_testkit::c;
+use mlx5_testkit::process::output;
 
-use crate::installed::{CRATE, PREFIX, dynamic_section, output, pkg_config};
+use crate::installed::{CRATE, PREFIX, dynamic_section, pkg_config};
 
 const SOURCES: [&str; 6] =
     ["suite.c", "arguments.c", "queues.c", "threads.c", "traffic.c", "with_verbs.c"];
@@ -16,11 +18,21 @@ const BACKENDS: [&str; 2] = ["direct", "verbs"];
 const DYNAMIC: &str = "--libs";
 const STATIC: &str = "--variable=static_libs";
 
+/// It is linked to the library that cargo has built, so it needs no installation.
 static SUITE: LazyLock<PathBuf> = LazyLock::new(|| {
-    let sources = SOURCES.map(|name| format!("tests/c/{name}"));
-    let flags =
-        ["-g", "-pthread", concat!("-DVERSION=\"", env!("CARGO_PKG_VERSION"), "\""), "-libverbs"];
-    build("suite", "cc", &[&sources.each_ref().map(String::as_str)[..], &flags].concat(), DYNAMIC)
+    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR")).join("c-suite");
+    let _ = fs::remove_dir_all(&scratch);
+    fs::create_dir_all(&scratch).unwrap();
+    let (program, library) = (scratch.join("suite"), scratch.join("libmlx5direct.so.1"));
+    let built = std::env::current_exe().unwrap().with_file_name("libmlx5direct.so");
+    std::os::unix::fs::symlink(built, &library).unwrap();
+
+    let mut compiler = c::compiler();
+    compiler.current_dir(CRATE).args(SOURCES.map(|name| format!("tests/c/{name}")));
+    compiler.args(["-g", "-pthread", "-Iinclude", "-o"]).args([&program, &library]);
+    compiler.arg(concat!("-DVERSION=\"", env!("CARGO_PKG_VERSION"), "\""));
+    output(compiler.arg(format!("-Wl,-rpath,{}", scratch.display())).arg("-libverbs"));
+    program
 });
 
 pub(crate) fn suite_source() -> String {
@@ -28,6 +40,7 @@ pub(crate) fn suite_source() -> String {
     SOURCES.map(read).concat()
 }
 
+/// Builds against the installation, as its user would.
 fn build(name: &str, compiler: &str, arguments: &[&str], linking: &str) -> PathBuf {
     let program = PREFIX.with_file_name(name);
     let flags = pkg_config("--cflags") + &pkg_config(linking);
@@ -42,7 +55,7 @@ fn run(emulator: Emulator, backend: &str, mut command: Command) -> String {
     let log = tempfile::NamedTempFile::new().unwrap();
     let file = File::create(&log).unwrap();
     command.stdout(file.try_clone().unwrap()).stderr(file);
-    command.env("MLX5_DIRECT_BACKEND", backend).env("LD_LIBRARY_PATH", PREFIX.join("lib"));
+    command.env("MLX5_DIRECT_BACKEND", backend);
     let status = emulator.timeout(Duration::from_secs(120)).run(command);
     let log = fs::read_to_string(&log).unwrap();
     assert!(status.as_ref().is_ok_and(|it| it.success()), "on {backend}: {status:?}\n{log}");
@@ -54,24 +67,29 @@ fn example(compiler: &str, arguments: &[&str], expected: &str) {
         let program = build(&format!("{compiler}-{name}"), compiler, arguments, linking);
         assert_eq!(dynamic_section(&program).contains("libmlx5direct"), linking == DYNAMIC);
         for backend in BACKENDS {
-            let log = run(Emulator::new(), backend, Command::new(&program));
+            let mut command = Command::new(&program);
+            command.env("LD_LIBRARY_PATH", PREFIX.join("lib"));
+            let log = run(Emulator::new(), backend, command);
             assert_eq!(log, format!("{backend}: {expected}\n"));
         }
     }
 }
 
 #[test]
+#[ignore = "outside: make, pkg-config and binutils"]
 fn the_c_example_runs() {
     example("cc", &["-std=c99", "-pedantic", "examples/loopback.c"], "read back \"hello\"");
 }
 
 #[test]
+#[ignore = "outside: make, pkg-config, binutils and a C++ compiler"]
 fn the_cpp_example_runs() {
     let arguments = ["-std=c++17", "-pedantic", "-pthread", "examples/stream.cpp"];
     example("c++", &arguments, "10000 messages arrived in order");
 }
 
 #[test]
+#[ignore = "outside: make, pkg-config and binutils"]
 fn the_snippets_of_the_manual_compile_and_link() {
     let page = fs::read_to_string(Path::new(CRATE).join("../docs/c.md")).unwrap();
     let snippets = page.split("```c\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
@@ -113,7 +131,7 @@ fn atomics_are_refused_where_replies_are_big_endian() {
 }
 
 #[test]
-#[ignore = "a long form, which `make test-full` runs"]
+#[ignore = "long: run by make test-full"]
 fn full_the_suite_leaks_nothing_and_stays_in_bounds_under_valgrind() {
     for backend in BACKENDS {
         let mut valgrind = Command::new("valgrind");

@@ -28,7 +28,7 @@ static void start(struct receiver *it, struct rig *r, void *(*body)(void *))
     OK(pthread_create(&it->thread, NULL, body, it));
 }
 
-/* Posts one receive, by each of the two calls in turn. Gives whether the QP is still up. */
+/* Posts one receive, by each of the two calls in turn. Returns whether the QP is still up. */
 static bool post_receive(struct receiver *it)
 {
     struct mlx5d_recv recv = { it->posted, range(it->rig, 8 * (it->posted % DEPTH), 8) };
@@ -76,7 +76,7 @@ static void send_numbers(struct rig *r, struct mlx5d_qp *qp, uint64_t count)
     OK(mlx5d_qp_drain(qp, r->cq, &wc, 1, PATIENCE_MS));
 }
 
-/* Every receive that was accepted must come out once, in order. Gives their number. */
+/* Every receive that was accepted must come out once, in order. Returns their number. */
 static uint64_t finish(struct receiver *it)
 {
     struct mlx5d_wc wc;

@@ -1,15 +1,11 @@
 //! `mlx5-direct alltoall` under mpirun, and with the other launchers' variables.
 
-#[path = "../../../transport/tests/job/ports.rs"]
-mod ports;
-
 use std::net::TcpListener;
 
 use mlx5_emulator::Emulator;
+use mlx5_testkit::net::taken_master_port;
+use mlx5_testkit::process::{Outcome, Process, run, wait_for};
 use serde_json::Value;
-
-use self::ports::taken_master_port;
-use crate::process::{Outcome, Process, run, wait_for};
 
 /// What Open MPI needs to run as root, and with more ranks than cores.
 const OPEN_MPI: &str = "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1 \
@@ -34,12 +30,13 @@ fn eight_ranks_on_each_link(flags: &str) {
 }
 
 #[test]
+#[ignore = "outside: mpirun"]
 fn eight_ranks_pass_under_mpirun() {
     eight_ranks_on_each_link(SMALL);
 }
 
 #[test]
-#[ignore = "a long run"]
+#[ignore = "long: run by make test-full"]
 fn full_eight_ranks_pass_under_mpirun() {
     eight_ranks_on_each_link("");
     mpirun("", "-n 8 mlx5-direct alltoall").says(&[RIGHT]);
@@ -48,6 +45,7 @@ fn full_eight_ranks_pass_under_mpirun() {
 }
 
 #[test]
+#[ignore = "outside: mpirun"]
 fn the_json_has_the_matrix_and_its_slowest_pair() {
     let outcome =
         mpirun("", "-n 3 mlx5-direct alltoall --bytes 1 --backend verbs --json").says(&[]);
@@ -106,7 +104,6 @@ fn torchruns_and_sruns_variables_work_with_the_port_taken() {
     });
 }
 
-/// Part of the Soft-RoCE guest's run.
 pub(crate) fn two_ranks_on_soft_roce() {
     for link in ["rc", "ud"] {
         pass(
@@ -119,6 +116,7 @@ pub(crate) fn two_ranks_on_soft_roce() {
 }
 
 #[test]
+#[ignore = "outside: mpirun"]
 fn a_wrong_byte_is_reported_and_fails_the_run() {
     let outcome = mpirun(
         "",
@@ -135,6 +133,7 @@ fn a_wrong_byte_is_reported_and_fails_the_run() {
 }
 
 #[test]
+#[ignore = "outside: mpirun"]
 fn a_rank_that_never_joins_is_named_through_pmix() {
     let outcome = mpirun("", "-n 2 mlx5-direct alltoall --timeout 3 : -n 1 sleep 1000");
     assert!(

@@ -3,8 +3,8 @@
 use std::{fs, io};
 
 use mlx5_emulator::{Emulator, LinkLayer};
-
-use crate::process::{Process, command, free_port, listener, run};
+use mlx5_testkit::net::{free_port, listener};
+use mlx5_testkit::process::{Process, command, run};
 
 #[test]
 fn bad_flags() {
@@ -27,7 +27,7 @@ fn bad_flags() {
 }
 
 #[test]
-fn stock_flags_that_cannot_be_honoured() {
+fn upstream_flags_that_cannot_be_honoured() {
     for flag in ["-o", "-O", "-P", "-t", "-j", "-N", "-U"] {
         run(&format!("mlx5-direct pingpong {flag}")).refuses(1, &format!("{flag} asks for"));
     }
@@ -85,7 +85,8 @@ fn tcp_ports_that_are_taken_or_closed() {
 }
 
 #[test]
-fn a_stock_peer_on_roce_without_a_gid() {
+#[ignore = "outside: ibverbs-utils"]
+fn an_upstream_peer_on_roce_without_a_gid() {
     Emulator::new().link_layer(LinkLayer::Roce).test(|_| {
         let (server, port) = Process::serve("mlx5-direct pingpong");
         assert_eq!(run(&format!("ibv_rc_pingpong -p {port} 127.0.0.1")).code, Some(1));

@@ -5,13 +5,13 @@ use std::net::{Shutdown, TcpStream};
 
 use mlx5_direct::{Address, Buffer, Device, Mtu};
 use mlx5_emulator::Emulator;
-
-use crate::process::{Outcome, Process, listener, run, wait_for};
+use mlx5_testkit::net::listener;
+use mlx5_testkit::process::{Outcome, Process, run, wait_for};
 
 const OURS: &str = "mlx5-direct pingpong";
 const RECORD: &str = "0001:000abc:000001:00000000000000000000000000000000\0";
 
-/// Starts our client, and gives the server's end of its connection.
+/// Starts our client, and returns the server's end of its connection.
 fn client(flags: &str) -> (Process, TcpStream) {
     let (listener, port) = listener();
     let client = Process::start(&format!("{OURS} {flags} -p {port} 127.0.0.1"));
@@ -55,16 +55,21 @@ fn a_foreign_peer() {
     });
 }
 
+/// These wait out their time-outs side by side.
 #[test]
 fn a_peer_whose_qp_is_not_there() {
     Emulator::new().test(|_| {
-        for (flags, phrase) in [
+        let cases = [
             ("", "round 1 of 1000: send 0 on QP"),
             ("--transport uc --timeout 2", "nothing came from the peer"),
             ("--transport ud --timeout 2 -e", "nothing came from the peer"),
-        ] {
+        ];
+        let started = cases.map(|(flags, phrase)| {
             let (ours, mut peer) = client(flags);
             peer.write_all(RECORD.as_bytes()).unwrap();
+            (ours, peer, phrase)
+        });
+        for (ours, _peer, phrase) in started {
             ours.finish().refuses(1, phrase);
         }
     });
@@ -73,14 +78,16 @@ fn a_peer_whose_qp_is_not_there() {
 #[test]
 fn a_peer_that_dies() {
     Emulator::new().test(|nic| {
-        for (flags, server_dies) in [("", true), ("-e --backend verbs", false)] {
+        let survivors = [("-e --backend verbs", false), ("", true)].map(|(flags, server_dies)| {
             let line = format!("{OURS} -n 4000000000 --timeout 3 {flags}");
             let (server, port) = Process::serve(&line);
             let before = nic.stats().wqes;
             let client = Process::start(&format!("{line} -p {port} 127.0.0.1"));
             wait_for("traffic", || (nic.stats().wqes > before + 10).then_some(()));
-            let (victim, survivor) = if server_dies { (server, client) } else { (client, server) };
-            drop(victim);
+            // The other process is killed as it is dropped.
+            if server_dies { client } else { server }
+        });
+        for survivor in survivors {
             survivor.finish().refuses(1, " of 4000000000: ");
         }
     });

@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use mlx5_emulator::{Emulator, LinkLayer};
-
-use crate::process::{Outcome, Process, listener, run};
+use mlx5_testkit::net::listener;
+use mlx5_testkit::process::{Outcome, Process, run};
 
 const OURS: &str = "mlx5-direct calc-pingpong";
 const SUM: &str = "-c add -t int64 -o 1,2";
@@ -43,28 +43,34 @@ pub(crate) fn passes(flags: &str, phrases: &[&str], results: [&str; 2]) {
     }
 }
 
-fn every_pair(engine: &str) {
+/// Runs each pair in `modes` of the four modes, which take turns.
+fn every_pair(engine: &str, modes: usize) {
     let engine = format!("engine:         {engine}\n");
     passes(SUM, &[&engine, "8192000 bytes in", "1000 iters in"], ["3999", "4001"]);
-    for mode in ["", "-w", "-e", "-w -e"] {
-        for (operation, kind, operands, results) in PAIRS {
-            passes(
-                &format!("-c {operation} -t {kind} -o {operands} -n 5 {mode}"),
-                &[&engine],
-                results,
-            );
+    let mut turns = ["", "-w", "-e", "-w -e"].into_iter().cycle();
+    for (operation, kind, operands, results) in PAIRS {
+        for mode in turns.by_ref().take(modes) {
+            let flags = format!("-c {operation} -t {kind} -o {operands} -n 5 {mode}");
+            passes(&flags, &[&engine], results);
         }
     }
 }
 
 #[test]
 fn every_pair_on_the_host() {
-    Emulator::new().test(|_| every_pair("host"));
+    Emulator::new().test(|_| every_pair("host", 1));
 }
 
 #[test]
 fn every_pair_on_the_nic() {
-    Emulator::new().cross_channel(true).test(|_| every_pair("NIC"));
+    Emulator::new().cross_channel(true).test(|_| every_pair("NIC", 1));
+}
+
+#[test]
+#[ignore = "long: run by make test-full"]
+fn full_every_pair_in_every_mode() {
+    Emulator::new().test(|_| every_pair("host", 4));
+    Emulator::new().cross_channel(true).test(|_| every_pair("NIC", 4));
 }
 
 #[test]

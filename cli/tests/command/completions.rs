@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use crate::process::{PROGRAM, run};
+use mlx5_testkit::process::run;
+
+use crate::PROGRAM;
 
 /// What bash offers for the last word of `line`.
 fn offers(line: &str) -> String {
@@ -19,6 +21,7 @@ fn offers(line: &str) -> String {
 }
 
 #[test]
+#[ignore = "outside: bash"]
 fn bash_completes_subcommands_flags_and_values() {
     assert_eq!(offers("mlx5-direct calc"), "calc-pingpong");
     assert_eq!(offers("mlx5-direct calc-pingpong --bi"), "--bind");

@@ -4,9 +4,8 @@ use std::io::{Read, Write};
 use std::process::Stdio;
 use std::{fs, thread};
 
+use mlx5_testkit::process::{Outcome, command, run};
 use serde_json::{Value, json};
-
-use crate::process::{Outcome, command, run};
 
 const LIBMLX5: &str = include_str!("../fixtures/dumps/libmlx5.txt");
 const KERNEL: &str = include_str!("../fixtures/dumps/kernel.txt");
@@ -234,7 +233,7 @@ fn it_streams_in_constant_memory_and_ends_with_its_reader() {
 }
 
 #[test]
-fn it_reads_what_stock_libmlx5_prints() {
+fn it_reads_what_upstream_libmlx5_prints() {
     let log = tempfile::NamedTempFile::new().unwrap();
     let provoke = "mlx5-direct emulate -- mlx5-direct selftest --timeout 900 --only bad-rkey";
     run(&format!("MLX5_DEBUG_FILE={} {provoke}", log.path().display())).says(&[]);

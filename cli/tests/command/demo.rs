@@ -2,8 +2,7 @@
 
 use mlx5_direct::Device;
 use mlx5_emulator::{Atomics, Emulator, LinkLayer, Objects};
-
-use crate::process::run;
+use mlx5_testkit::process::run;
 
 const STEPS: [&str; 3] = ["send     ok", "write    ok", "read     ok"];
 

@@ -1,9 +1,8 @@
 //! `info`, held against `ibv_devinfo`.
 
 use mlx5_emulator::{Atomics, Emulator, Feature, LinkLayer};
+use mlx5_testkit::process::run;
 use serde_json::{Value, json};
-
-use crate::process::run;
 
 fn report(settings: &str) -> Value {
     let outcome = run(&format!("{settings} mlx5-direct info --json")).says(&[]);
@@ -11,6 +10,7 @@ fn report(settings: &str) -> Value {
 }
 
 #[test]
+#[ignore = "outside: ibverbs-utils"]
 fn it_agrees_with_ibv_devinfo() {
     Emulator::new().test(|_| {
         let devinfo = run("ibv_devinfo -v").says(&[]).stdout;

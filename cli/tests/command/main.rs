@@ -1,4 +1,4 @@
-//! The subcommands but `emulate`, as a user meets them.
+//! The command, as a user meets it.
 
 mod alltoall;
 mod bad_input;
@@ -7,10 +7,12 @@ mod calc_pingpong;
 mod completions;
 mod decode;
 mod demo;
+mod emulate;
 mod info;
 mod perf;
-mod process;
+mod pingpong;
 mod selftest;
-mod soft_roce;
-mod stock;
+mod softroce;
 mod stored;
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_mlx5-direct");

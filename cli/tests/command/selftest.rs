@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use mlx5_testkit::process::{Outcome, run};
 use serde_json::{Value, json};
 
-use crate::process::{Outcome, run};
-
 /// The checks that break a rule which the emulator enforces.
-const BREACHES: &str = "doorbell-page,blueflame-copy,blueflame-half,wqe-size,wqe-reserved";
+const VIOLATIONS: &str = "doorbell-page,blueflame-copy,blueflame-half,wqe-size,wqe-reserved";
 /// The checks that no device runs.
 const NEVER: [&str; 12] = [
     "blueflame-copy/pieces",
@@ -64,7 +63,7 @@ impl Report {
     /// Nothing else was skipped, but for what always is.
     #[track_caller]
     fn lacks(&self, names: &str) {
-        let skipped = names.split_whitespace().chain(BREACHES.split(',')).chain(NEVER);
+        let skipped = names.split_whitespace().chain(VIOLATIONS.split(',')).chain(NEVER);
         assert_eq!(self.names("skipped"), skipped.collect());
     }
 }
@@ -141,8 +140,8 @@ fn what_a_device_lacks_is_skipped_with_the_reason() {
 }
 
 #[test]
-fn the_breaches_break_the_rules_that_they_name() {
-    let outcome = selftest("--lenient", &format!("--json --only {BREACHES}")).says(&[]);
+fn the_violations_break_the_rules_that_they_name() {
+    let outcome = selftest("--lenient", &format!("--json --only {VIOLATIONS}")).says(&[]);
     for rule in ["doorbell-page", "blueflame-copy", "wqe-size", "wqe-reserved"] {
         assert!(
             outcome.stderr.contains(&format!("broke rule {rule} ")),
@@ -151,7 +150,7 @@ fn the_breaches_break_the_rules_that_they_name() {
         );
     }
     let report = Report::new(outcome);
-    assert_eq!(report.names("passed"), BREACHES.split(',').collect());
+    assert_eq!(report.names("passed"), VIOLATIONS.split(',').collect());
     report.says(&[("wqe-size", "syndrome 0x02")]);
 }
 
@@ -179,8 +178,9 @@ fn corrupted_data_fails_every_check_that_moves_any() {
 #[test]
 fn a_device_that_answers_nothing_is_given_up() {
     let only = "--only rc-send,rc-write,rc-read,inline";
+    // With atomics, each opening of the device would wait for a probe of the masked ones.
     let line = format!(
-        "mlx5-direct emulate --paused -- mlx5-direct selftest --json --timeout 0.01 {only}"
+        "mlx5-direct emulate --paused --atomics none -- mlx5-direct selftest --json --timeout 0.01 {only}"
     );
     let report = Report::new(run(&line).refuses(1, "failed: rc-send, rc-write, rc-read\n"));
     report.says(&[

@@ -1,16 +1,23 @@
 //! WAIT, ENABLE and CALC, as words written straight into rings that libmlx5 has exported.
 
 use mlx5_emulator::{Emulator, Nic, Rule};
+use mlx5_hwdefs::{Cqe, OpOwn};
+use mlx5_testkit::verbs::state;
 
 use crate::pair::{DEFAULT, End, paused, with_pair_on};
 use crate::raw::Raw;
-use crate::verbs::state;
 
 const SEND: u32 = 0x0a;
 const WRITE: u32 = 0x08;
+const READ: u32 = 0x10;
 const WAIT: u32 = 0x0f;
 const RECV_ENABLE: u32 = 0x16;
 const SEND_ENABLE: u32 = 0x17;
+/// The opmods of a CALC run from this one to `XOR`.
+const INT_ADD: u32 = 1;
+const XOR: u32 = 6;
+/// Marks a segment as inline data.
+const INLINE: u32 = 1 << 31;
 const LOCAL_LENGTH: u8 = 1;
 const LOCAL_QP_OPERATION: u8 = 2;
 const FLUSHED: u8 = 5;
@@ -19,7 +26,11 @@ fn granting() -> Emulator {
     paused().cross_channel(true)
 }
 
-/// A signalled WQE. `operation` is the opmod and the opcode, in their places.
+fn calc(opmod: u32, opcode: u32) -> u32 {
+    opmod << 24 | opcode
+}
+
+/// A signalled WQE. `operation` is an opcode, or the result of [`calc`].
 fn wqe(qpn: u32, index: u16, operation: u32, segments: &[[u32; 4]]) -> Vec<u8> {
     let ctrl = [operation | u32::from(index) << 8, qpn << 8 | (1 + segments.len() as u32), 8, 0];
     [&[ctrl], segments].concat().as_flattened().iter().flat_map(|word| word.to_be_bytes()).collect()
@@ -41,29 +52,30 @@ fn target(end: &End) -> [u32; 4] {
 }
 
 fn cqn(end: &End) -> u32 {
-    end.puppet.call::<4>("export_cq", &[end.cq])[3] as u32
+    end.verbs.call::<4>("export_cq", &[end.cq])[3] as u32
 }
 
 /// The syndrome of each CQE so far, or 0 for a success.
 fn syndromes(end: &End) -> Vec<u8> {
-    let ring = end.puppet.peek(end.puppet.call::<4>("export_cq", &[end.cq])[1], 16 * 64);
-    let written = ring.chunks(64).take_while(|cqe| cqe[63] >> 4 != 0xf);
-    written.map(|cqe| if cqe[63] >> 4 >= 0xd { cqe[55] } else { 0 }).collect()
+    let ring = end.verbs.peek(end.verbs.call::<4>("export_cq", &[end.cq])[1], 16 * 64);
+    let cqes = ring.as_chunks().0.iter().map(|bytes| Cqe::from_bytes(*bytes));
+    let written = cqes.take_while(|cqe| cqe.op_own.opcode() != OpOwn::FRESH.opcode());
+    written.map(|cqe| cqe.error().map_or(0, |error| error.syndrome.0)).collect()
 }
 
-/// Gives `a` a second QP to post steps to, and the number and rings of its first.
+/// Gives `a` a second QP to post steps to. Returns its first QP's number, and a writer of that ring.
 fn add_management_qp(a: &mut End, b: &End) -> (u32, impl Fn(&End, u16, &[u8]) + use<>) {
-    let [_, sq] = a.puppet.call("export_qp", &[a.qp]);
+    let [_, sq] = a.verbs.call("export_qp", &[a.qp]);
     let managed = a.qpn;
     a.new_qp();
     a.connect(b, state::RTS);
-    (managed, move |a: &End, index: u16, wqe: &[u8]| a.puppet.poke(sq + 64 * u64::from(index), wqe))
+    (managed, move |a: &End, index: u16, wqe: &[u8]| a.verbs.poke(sq + 64 * u64::from(index), wqe))
 }
 
 #[test]
 fn without_the_rights_each_fails() {
     paused().test(|nic| {
-        for operation in [WAIT, SEND_ENABLE, RECV_ENABLE, 1 << 24 | SEND] {
+        for operation in [WAIT, SEND_ENABLE, RECV_ENABLE, calc(INT_ADD, SEND)] {
             let (a, b) = End::pair(DEFAULT, DEFAULT);
             b.receive(1);
             let segment = match operation {
@@ -144,12 +156,12 @@ fn a_calc_sends_one_result() {
         for (opmod, result) in (1..).zip(results) {
             b.write(0, &[0xee; 32]);
             let segments = [target(&a), data(&a, 0, 16), data(&a, 16, 16)];
-            run(nic, &a, opmod as u16 - 1, opmod << 24 | WRITE, &segments);
+            run(nic, &a, opmod as u16 - 1, calc(opmod, WRITE), &segments);
             let result = operand(result, if opmod == 3 { 8 } else { 0 });
             assert_eq!(b.read(0, 32), [result, vec![0xee; 16]].concat(), "opmod {opmod}");
         }
         b.receive(1);
-        run(nic, &a, 6, 6 << 24 | SEND, &[data(&a, 0, 16); 3]);
+        run(nic, &a, 6, calc(XOR, SEND), &[data(&a, 0, 16); 3]);
         assert_eq!((b.lengths(), b.read(0, 16)), (vec![16], operand(less, 0)));
     });
 }
@@ -161,15 +173,15 @@ fn a_bad_one_gets_an_error_cqe() {
         (LOCAL_QP_OPERATION, |_, _| (WAIT, vec![[0, 0, 0, 0xff_fff0]])),
         (LOCAL_QP_OPERATION, |_, b| (WAIT, vec![[0, 0, 0, cqn(b)]])),
         (LOCAL_QP_OPERATION, |a, _| (WAIT, vec![[1, 0, 0, cqn(a)]])),
-        (LOCAL_QP_OPERATION, |a, _| (1 << 24 | WAIT, vec![[0, 0, 0, cqn(a)]])),
+        (LOCAL_QP_OPERATION, |a, _| (calc(INT_ADD, WAIT), vec![[0, 0, 0, cqn(a)]])),
         (LOCAL_QP_OPERATION, |_, _| (SEND_ENABLE, vec![[0, 0, 0, 0xff_fff0]])),
         (LOCAL_QP_OPERATION, |_, b| (RECV_ENABLE, vec![[0, 0, 0, b.qpn]])),
-        (LOCAL_QP_OPERATION, |a, _| (7 << 24 | SEND, vec![data(a, 0, 16)])),
-        (LOCAL_QP_OPERATION, |a, _| (1 << 24 | 0x10, vec![target(a), data(a, 0, 16)])),
-        (LOCAL_QP_OPERATION, |a, _| (1 << 24 | SEND, vec![data(a, 8, 16)])),
-        (LOCAL_QP_OPERATION, |_, _| (1 << 24 | SEND, vec![[1 << 31 | 16, 0, 0, 0], [0; 4]])),
-        (LOCAL_LENGTH, |a, _| (1 << 24 | SEND, vec![data(a, 0, 32)])),
-        (LOCAL_LENGTH, |_, _| (1 << 24 | SEND, vec![])),
+        (LOCAL_QP_OPERATION, |a, _| (calc(XOR + 1, SEND), vec![data(a, 0, 16)])),
+        (LOCAL_QP_OPERATION, |a, _| (calc(INT_ADD, READ), vec![target(a), data(a, 0, 16)])),
+        (LOCAL_QP_OPERATION, |a, _| (calc(INT_ADD, SEND), vec![data(a, 8, 16)])),
+        (LOCAL_QP_OPERATION, |_, _| (calc(INT_ADD, SEND), vec![[INLINE | 16, 0, 0, 0], [0; 4]])),
+        (LOCAL_LENGTH, |a, _| (calc(INT_ADD, SEND), vec![data(a, 0, 32)])),
+        (LOCAL_LENGTH, |_, _| (calc(INT_ADD, SEND), vec![])),
     ];
     granting().test(|nic| {
         for (syndrome, case) in cases {

@@ -1,13 +1,13 @@
-//! Each completion error, provoked through stock verbs, with the status that the InfiniBand
+//! Each completion error, provoked through upstream verbs, with the status that the InfiniBand
 //! specification gives it.
 
 use std::time::{Duration, Instant};
 
 use mlx5_emulator::Emulator;
+use mlx5_testkit::verbs::status::*;
+use mlx5_testkit::verbs::{ALL_ACCESS, UC, UD, access, op, state};
 
 use crate::pair::{BUFFER, DEFAULT, End, Request, Setup, on};
-use crate::verbs::status::*;
-use crate::verbs::{UC, UD, access, op, state};
 
 struct Case {
     name: &'static str,
@@ -53,7 +53,7 @@ impl Case {
 
 /// A key to the whole buffer, with other rights or in another protection domain.
 fn key(end: &End, pd: u64, access: u64) -> u64 {
-    end.puppet.call::<2>("mr", &[pd, end.buffer, BUFFER, end.buffer, access])[1]
+    end.verbs.call::<2>("mr", &[pd, end.buffer, BUFFER, end.buffer, access])[1]
 }
 
 fn with_key(a: &End, opcode: u64, key: u64) {
@@ -75,7 +75,7 @@ fn cases() -> Vec<Case> {
     vec![
         case("wrong local key", LOC_PROT_ERR, None, |a, _| with_key(a, op::WRITE, a.key ^ 1)),
         case("local key of another PD", LOC_PROT_ERR, None, |a, _| {
-            with_key(a, op::WRITE, key(a, a.puppet.make("pd", &[a.context]), access::ALL));
+            with_key(a, op::WRITE, key(a, a.verbs.create("pd", &[a.context]), ALL_ACCESS));
         }),
         case("gather past the region", LOC_PROT_ERR, None, |a, _| {
             a.post(Request { sges: vec![a.sge(BUFFER - 7, 8)], ..a.request(op::WRITE, 0) });
@@ -100,10 +100,10 @@ fn cases() -> Vec<Case> {
             with_remote(a, op::WRITE, 0, b.key ^ 1)
         }),
         case("remote key of another PD", REM_ACCESS_ERR, None, |a, b| {
-            with_remote(a, op::READ, 0, key(b, b.puppet.make("pd", &[b.context]), access::ALL));
+            with_remote(a, op::READ, 0, key(b, b.verbs.create("pd", &[b.context]), ALL_ACCESS));
         }),
         case("deregistered remote key", REM_ACCESS_ERR, None, |a, b| {
-            b.puppet.order("free_mr", &[b.mr]);
+            b.verbs.run("free_mr", &[b.mr]);
             a.start(op::WRITE, 8);
         }),
         case("write past the region", REM_ACCESS_ERR, None, |a, b| {
@@ -156,8 +156,12 @@ fn each_error_has_the_status_of_the_specification() {
 
 /// The differences are explained in `docs/emulator.md`.
 #[test]
-#[ignore = "needs a Soft-RoCE device rxe0, with an IPv4 address at GID index 1"]
-fn soft_roce_differs_only_where_documented() {
+#[ignore = "outside: the Soft-RoCE VM"]
+fn softroce_differs_only_where_documented() {
+    mlx5_testkit::softroce::test(compare_with_soft_roce);
+}
+
+fn compare_with_soft_roce() {
     let docs = include_str!("../../../docs/emulator.md");
     let mut surprises = Vec::new();
     for case in cases() {

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use mlx5_emulator::{Nic, Objects};
+use mlx5_testkit::verbs::status::{RETRY_EXC_ERR, SUCCESS, WR_FLUSH_ERR};
+use mlx5_testkit::verbs::{RC, event, flag, op, state};
 
 use crate::pair::{DEFAULT, End, Request, Setup, paused, with_pair};
-use crate::verbs::status::{RETRY_EXC_ERR, SUCCESS, WR_FLUSH_ERR};
-use crate::verbs::{RC, event, flag, op, state};
 
 fn write(nic: &Nic, end: &End) {
     end.start(op::WRITE, 8);
@@ -17,7 +17,7 @@ fn write(nic: &Nic, end: &End) {
 fn one_arming_gives_one_event() {
     with_pair(DEFAULT, |nic, a, _b| {
         for _ in 0..6 {
-            a.puppet.order("arm", &[a.cq, 0]);
+            a.verbs.run("arm", &[a.cq, 0]);
             nic.run_until_idle();
             assert_eq!(a.cq_events(), []);
             write(nic, &a);
@@ -32,7 +32,7 @@ fn arming_behind_the_producer_fires_at_once_but_not_twice() {
     with_pair(DEFAULT, |nic, a, _b| {
         write(nic, &a);
         for _ in 0..2 {
-            a.puppet.order("arm", &[a.cq, 0]);
+            a.verbs.run("arm", &[a.cq, 0]);
             nic.run_until_idle();
         }
         assert_eq!(a.cq_events(), [a.cq]);
@@ -43,13 +43,13 @@ fn arming_behind_the_producer_fires_at_once_but_not_twice() {
 fn a_solicited_arming_waits_for_a_solicited_message_or_an_error() {
     with_pair(DEFAULT, |nic, a, b| {
         b.receive(3);
-        b.puppet.order("arm", &[b.cq, 1]);
+        b.verbs.run("arm", &[b.cq, 1]);
         for (flags, events) in [(0, 0), (flag::SOLICITED, 1)] {
             a.post(Request { flags, ..a.request(op::SEND, 8) });
             nic.run_until_idle();
             assert_eq!((b.cq_events().len(), b.lengths()), (events, vec![8]));
         }
-        b.puppet.order("arm", &[b.cq, 1]);
+        b.verbs.run("arm", &[b.cq, 1]);
         b.move_to(state::ERR);
         nic.run_until_idle();
         assert_eq!(b.cq_events(), [b.cq]);
@@ -59,9 +59,9 @@ fn a_solicited_arming_waits_for_a_solicited_message_or_an_error() {
 #[test]
 fn an_arming_survives_being_overwritten_by_another() {
     with_pair(DEFAULT, |nic, a, _b| {
-        let others = [0; 2].map(|_| a.puppet.make("cq", &[a.context, 4, a.channel]));
-        [a.cq, others[0], others[1]].into_iter().for_each(|cq| a.puppet.order("arm", &[cq, 0]));
-        a.puppet.order("free_cq", &[others[1]]);
+        let others = [0; 2].map(|_| a.verbs.create("cq", &[a.context, 4, a.channel]));
+        [a.cq, others[0], others[1]].into_iter().for_each(|cq| a.verbs.run("arm", &[cq, 0]));
+        a.verbs.run("free_cq", &[others[1]]);
         write(nic, &a);
         assert_eq!(a.cq_events(), [a.cq]);
     });
@@ -70,13 +70,13 @@ fn an_arming_survives_being_overwritten_by_another() {
 #[test]
 fn destroying_an_object_withdraws_its_unread_events() {
     with_pair(DEFAULT, |nic, a, _b| {
-        a.puppet.order("arm", &[a.cq, 0]);
+        a.verbs.run("arm", &[a.cq, 0]);
         write(nic, &a);
         nic.link_down(0);
         nic.fail_qp(a.qpn);
         nic.link_up(0);
-        a.puppet.order("free_qp", &[a.qp]);
-        a.puppet.order("free_cq", &[a.cq]);
+        a.verbs.run("free_qp", &[a.qp]);
+        a.verbs.run("free_cq", &[a.cq]);
         assert_eq!(a.events(), [(event::PORT_ERR, 1), (event::PORT_ACTIVE, 1)]);
         assert_eq!(a.cq_events(), []);
     });
@@ -143,7 +143,7 @@ fn the_first_request_in_rtr_establishes_communication() {
 fn an_srq_warns_once_at_its_limit_and_outlives_a_failed_qp() {
     with_pair(Setup { srq: true, ..DEFAULT }, |nic, mut a, mut b| {
         b.receive(5);
-        b.puppet.order("srq_limit", &[b.srq, 4]);
+        b.verbs.run("srq_limit", &[b.srq, 4]);
         for events in [vec![], vec![(event::SRQ_LIMIT_REACHED, b.srq)], vec![]] {
             a.send_lengths([8]);
             nic.run_until_idle();
@@ -169,17 +169,17 @@ fn an_object_in_use_cannot_be_destroyed() {
         let end = End::new(Setup { srq: true, ..DEFAULT });
         let users = [("free_pd", end.pd), ("free_cq", end.cq), ("free_srq", end.srq)];
         for (command, object) in users {
-            assert_eq!(end.puppet.attempt(command, &[object]), Err(libc::EBUSY), "{command}");
+            assert_eq!(end.verbs.try_call(command, &[object]), Err(libc::EBUSY), "{command}");
         }
-        let other = end.puppet.make("pd", &[end.puppet.make("open", &[0])]);
+        let other = end.verbs.create("pd", &[end.verbs.create("open", &[0])]);
         assert!(
-            end.puppet.attempt("qp", &[other, end.cq, 0, RC, 1, 0, 0]).is_err(),
+            end.verbs.try_call("qp", &[other, end.cq, 0, RC, 1, 0, 0]).is_err(),
             "it took another context's CQ"
         );
         for (command, object) in
             [("free_qp", end.qp), ("free_mr", end.mr)].into_iter().chain(users.into_iter().rev())
         {
-            end.puppet.order(command, &[object]);
+            end.verbs.run(command, &[object]);
         }
         let left = nic.stats().objects;
         assert_eq!(
@@ -199,7 +199,7 @@ fn closing_a_device_or_dying_frees_everything() {
         a.start(op::WRITE, 8);
         nic.advance(Duration::from_secs(1));
         assert_eq!(a.statuses(), [RETRY_EXC_ERR]);
-        a.puppet.order("close", &[a.context]);
+        a.verbs.run("close", &[a.context]);
         assert_eq!((nic.stats().objects.contexts, nic.stats().objects.qps), (0, 0));
         drop(a);
         assert_eq!(nic.stats().objects, Objects::default());

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use mlx5_emulator::{Emulator, Fault, Nic};
+use mlx5_testkit::verbs::status::{RETRY_EXC_ERR, RNR_RETRY_EXC_ERR, SUCCESS, WR_FLUSH_ERR};
+use mlx5_testkit::verbs::{RC, UC, UD, event, op, state};
 
 use crate::pair::{DEFAULT, End, Request, Setup, TIMEOUT, on, paused, with_pair, with_pair_on};
-use crate::verbs::status::{RETRY_EXC_ERR, RNR_RETRY_EXC_ERR, SUCCESS, WR_FLUSH_ERR};
-use crate::verbs::{RC, UC, UD, event, op, state};
 
 const INSTANT: Duration = Duration::from_nanos(1);
 const SECOND: Duration = Duration::from_secs(1);
@@ -221,7 +221,7 @@ fn rc_rides_out_a_short_outage_but_not_a_long_one() {
         let (a, b) = End::pair(DEFAULT, Setup { device: 1, ..DEFAULT });
         for (outage, status) in [(3 * TIMEOUT, SUCCESS), (SECOND, RETRY_EXC_ERR)] {
             nic.link_down(1);
-            assert_eq!(b.puppet.make("port", &[b.context]), 1);
+            assert_eq!(b.verbs.create("port", &[b.context]), 1);
             a.start(op::WRITE, 8);
             nic.advance(outage);
             nic.link_up(1);
@@ -253,9 +253,9 @@ fn a_failed_device_can_only_be_cleaned_up() {
         nic.fail_device(0);
         nic.run_until_idle();
         assert_eq!((a.events()[0].0, a.statuses()), (event::DEVICE_FATAL, vec![WR_FLUSH_ERR]));
-        assert_eq!(a.puppet.attempt("pd", &[a.context]), Err(libc::EIO));
+        assert_eq!(a.verbs.try_call("pd", &[a.context]), Err(libc::EIO));
         [("free_qp", a.qp), ("free_cq", a.cq), ("free_mr", a.mr)]
             .into_iter()
-            .for_each(|(free, object)| a.puppet.order(free, &[object]));
+            .for_each(|(free, object)| a.verbs.run(free, &[object]));
     });
 }

@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use mlx5_emulator::{Emulator, Error, is_emulated};
+use mlx5_testkit::process::output;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 fn shell(script: &str) -> Command {
@@ -73,6 +74,7 @@ fn a_run_leaves_no_process_or_file() {
 }
 
 #[test]
+#[ignore = "outside: ibverbs-utils"]
 fn an_inner_emulator_joins_the_outer_or_is_refused() {
     Emulator::new().devices(2).test(|_| {
         assert!(Emulator::new().run(shell("ibv_devices | grep -q mlx5_1")).unwrap().success());
@@ -111,32 +113,58 @@ fn error_without(call: libc::c_long) -> String {
 }
 
 #[test]
-fn missing_rights_are_named_with_their_cure() {
+fn missing_privileges_are_named_with_their_fix() {
     let message = error_without(libc::SYS_seccomp);
     assert!(message.contains("seccomp=unconfined"), "{message}");
     let message = error_without(libc::SYS_process_vm_readv);
     assert!(message.contains("ptrace_scope") && message.contains("SYS_PTRACE"), "{message}");
 }
 
-/// Builds a crate that knows nothing of this workspace, with the test that the docs show.
-#[test]
-fn a_crate_outside_the_workspace_can_use_it() {
+/// The test that the manual shows.
+fn example() -> &'static str {
     let docs = include_str!("../../../docs/emulator.md");
-    let example = docs.split("```rust\n").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
+    docs.split("```rust\n").nth(1).and_then(|rest| rest.split("```").next()).unwrap()
+}
+
+/// Links the example to the emulator that cargo built last, which lies beside this program.
+#[test]
+#[ignore = "outside: rustc and ibverbs-utils"]
+fn the_example_of_the_manual_passes() {
+    let deps = std::env::current_exe().unwrap().with_file_name("");
+    let files = deps.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let libraries = files.filter(|path| {
+        let name = path.file_name().unwrap().to_string_lossy();
+        name.starts_with("libmlx5_emulator-") && name.ends_with(".rlib")
+    });
+    let library = libraries.max_by_key(|path| path.metadata().unwrap().modified().unwrap());
+
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("example.rs"), example()).unwrap();
+    let mut rustc = Command::new(Path::new(env!("CARGO")).with_file_name("rustc"));
+    rustc.args(["--test", "--edition=2021", "example.rs"]).current_dir(&dir);
+    rustc.arg(format!("--extern=mlx5_emulator={}", library.unwrap().display()));
+    output(rustc.arg(format!("-Ldependency={}", deps.display())));
+    let report = output(&mut Command::new(dir.path().join("example")));
+    assert!(report.contains("1 passed"), "{report}");
+}
+
+/// Builds the emulator and all its dependencies again, for a crate that has only the example.
+#[test]
+#[ignore = "long: run by make test-full"]
+fn full_a_crate_outside_the_workspace_can_use_it() {
     let (dir, emulator) = (tempfile::tempdir().unwrap(), Path::new(env!("CARGO_MANIFEST_DIR")));
     let manifest = format!(
         "[package]\nname = \"outsider\"\nedition = \"2021\"\n[lib]\npath = \"lib.rs\"\n[workspace]\n\
          [profile.dev]\ndebug = false\n[dev-dependencies]\nmlx5-emulator = {{ path = {emulator:?} }}\n"
     );
     std::fs::write(dir.path().join("Cargo.toml"), manifest).unwrap();
-    std::fs::write(dir.path().join("lib.rs"), example).unwrap();
+    std::fs::write(dir.path().join("lib.rs"), example()).unwrap();
     // The same versions, which are therefore on this machine already.
     std::fs::copy(emulator.join("../Cargo.lock"), dir.path().join("Cargo.lock")).unwrap();
     let mut cargo = Command::new(env!("CARGO"));
     cargo
         .args(["test", "--lib", "--offline", "--target-dir"])
         .arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join("outsider"));
-    let output = cargo.current_dir(&dir).output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    let report = output(cargo.current_dir(&dir));
+    assert!(report.contains("1 passed"), "{report}");
 }

@@ -1,4 +1,4 @@
-//! The emulator, judged by programs on stock libibverbs and libmlx5.
+//! The emulator, judged by programs on upstream libibverbs and libmlx5.
 
 mod cross_channel;
 mod errors;
@@ -9,11 +9,7 @@ mod memory;
 mod offloads;
 mod operations;
 mod pair;
-mod puppet;
 mod raw;
 mod rules;
-mod stock;
-#[path = "../support/mod.rs"]
-mod support;
 mod traits;
-mod verbs;
+mod upstream;

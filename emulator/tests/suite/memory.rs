@@ -1,24 +1,24 @@
 //! Registration.
 
+use mlx5_testkit::verbs::status::{LOC_PROT_ERR, REM_ACCESS_ERR, SUCCESS};
+use mlx5_testkit::verbs::{ALL_ACCESS, access, op};
+
 use crate::pair::{BUFFER, DEFAULT, End, Request, pattern, paused, with_pair};
-use crate::support::text;
-use crate::verbs::status::{LOC_PROT_ERR, REM_ACCESS_ERR, SUCCESS};
-use crate::verbs::{access, op};
 
 #[test]
 fn registration_refuses_what_the_kernel_refuses() {
     paused().test(|_| {
-        let End { puppet, pd, buffer, .. } = End::new(DEFAULT);
+        let End { verbs, pd, buffer, .. } = End::new(DEFAULT);
         let (read_only, holed) =
-            (puppet.make("map", &[4096, 1]), puppet.make("map", &[3 << 16, 3]));
-        puppet.order("unmap", &[holed + (1 << 16), 1 << 16]);
+            (verbs.create("map", &[4096, 1]), verbs.create("map", &[3 << 16, 3]));
+        verbs.run("unmap", &[holed + (1 << 16), 1 << 16]);
         let register = |addr, len, iova, access| {
-            puppet.attempt("mr", &[pd, addr, len, iova, access]).map(drop)
+            verbs.try_call("mr", &[pd, addr, len, iova, access]).map(drop)
         };
-        assert_eq!(register(buffer, 0, buffer, access::ALL), Err(libc::EINVAL));
-        assert_eq!(register(buffer, u64::MAX, buffer, access::ALL), Err(libc::EINVAL));
+        assert_eq!(register(buffer, 0, buffer, ALL_ACCESS), Err(libc::EINVAL));
+        assert_eq!(register(buffer, u64::MAX, buffer, ALL_ACCESS), Err(libc::EINVAL));
         assert_eq!(register(buffer, 8, buffer, access::REMOTE_WRITE), Err(libc::EINVAL));
-        assert_eq!(register(buffer, 8, 1, access::ALL), Err(libc::EINVAL));
+        assert_eq!(register(buffer, 8, 1, ALL_ACCESS), Err(libc::EINVAL));
         assert_eq!(register(holed, 3 << 16, holed, 0), Err(libc::EFAULT));
         assert_eq!(register(read_only, 8, read_only, access::LOCAL_WRITE), Err(libc::EFAULT));
         assert_eq!(register(read_only, 8, read_only, 0), Ok(()));
@@ -30,10 +30,10 @@ fn an_iova_or_a_dma_buf_is_addressed_as_it_was_registered() {
     const IOVA: u64 = 0x7000_0010;
     for dmabuf in [false, true] {
         with_pair(DEFAULT, |nic, a, b| {
-            let [addr, fd] = b.puppet.call("map", &[8192, 3]);
+            let [addr, fd] = b.verbs.call("map", &[8192, 3]);
             let [_, key] = match dmabuf {
-                true => b.puppet.call("dmabuf_mr", &[b.pd, 0x10, 100, IOVA, fd, access::ALL]),
-                false => b.puppet.call("mr", &[b.pd, addr + 0x10, 100, IOVA, access::ALL]),
+                true => b.verbs.call("dmabuf_mr", &[b.pd, 0x10, 100, IOVA, fd, ALL_ACCESS]),
+                false => b.verbs.call("mr", &[b.pd, addr + 0x10, 100, IOVA, ALL_ACCESS]),
             };
             a.write(0, &pattern(90));
             a.post(Request { remote: [IOVA + 10, key], ..a.request(op::WRITE, 90) });
@@ -45,10 +45,10 @@ fn an_iova_or_a_dma_buf_is_addressed_as_it_was_registered() {
             a.post(Request { remote: [IOVA + 11, key], ..a.request(op::WRITE, 90) });
             nic.run_until_idle();
             assert_eq!(a.statuses(), [SUCCESS, SUCCESS, REM_ACCESS_ERR]);
-            assert_eq!(b.puppet.peek(addr + 0x1a, 91), [pattern(90), vec![0]].concat());
+            assert_eq!(b.verbs.peek(addr + 0x1a, 91), [pattern(90), vec![0]].concat());
             assert_eq!(a.read(200, 89), pattern(90)[1..]);
             assert_eq!(
-                b.puppet.attempt("dmabuf_mr", &[b.pd, 0, 8193, 0, fd, 0]),
+                b.verbs.try_call("dmabuf_mr", &[b.pd, 0, 8193, 0, fd, 0]),
                 Err(libc::EINVAL)
             );
         });
@@ -58,10 +58,10 @@ fn an_iova_or_a_dma_buf_is_addressed_as_it_was_registered() {
 #[test]
 fn a_dma_buf_gets_no_right_that_its_descriptor_lacks() {
     paused().test(|_| {
-        let End { puppet, pd, .. } = End::new(DEFAULT);
-        let [_, fd] = puppet.call("map", &[4096, 3]);
-        let fd = puppet.make("read_only", &[fd]);
-        let register = |access| puppet.attempt("dmabuf_mr", &[pd, 0, 8, 0, fd, access]).map(drop);
+        let End { verbs, pd, .. } = End::new(DEFAULT);
+        let [_, fd] = verbs.call("map", &[4096, 3]);
+        let fd = verbs.create("read_only", &[fd]);
+        let register = |access| verbs.try_call("dmabuf_mr", &[pd, 0, 8, 0, fd, access]).map(drop);
         assert_eq!(register(access::LOCAL_WRITE), Err(libc::EACCES));
         assert_eq!(register(0), Ok(()));
     });
@@ -70,7 +70,7 @@ fn a_dma_buf_gets_no_right_that_its_descriptor_lacks() {
 #[test]
 fn memory_unmapped_under_a_region_harms_nothing_else() {
     with_pair(DEFAULT, |nic, a, b| {
-        b.puppet.order("unmap", &[b.buffer, BUFFER / 2]);
+        b.verbs.run("unmap", &[b.buffer, BUFFER / 2]);
         a.write(0, &pattern(8));
         a.start(op::WRITE, 8);
         a.post(Request { remote: [b.buffer + BUFFER / 2, b.key], ..a.request(op::WRITE, 8) });
@@ -82,24 +82,26 @@ fn memory_unmapped_under_a_region_harms_nothing_else() {
 }
 
 #[test]
+#[ignore = "outside: ibverbs-utils"]
 fn a_limit_that_a_program_lowers_for_itself_holds() {
     paused().test(|_| {
         let script = "ulimit -S -l 16 && exec ibv_rc_pingpong -p 0 -s 100000";
         let output = std::process::Command::new("sh").args(["-c", script]).output().unwrap();
-        assert!(text(&output).contains("Couldn't register MR"), "{}", text(&output));
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(stderr.contains("Couldn't register MR"), "{stderr}");
     });
 }
 
 #[test]
 fn the_locked_memory_limit_holds_for_each_process() {
     paused().memlock_limit(BUFFER + (256 << 10)).test(|nic| {
-        let (End { puppet, context, pd, buffer, mr, .. }, _other) = End::pair(DEFAULT, DEFAULT);
+        let (End { verbs, context, pd, buffer, mr, .. }, _other) = End::pair(DEFAULT, DEFAULT);
         let before = nic.stats().objects;
-        let register = || puppet.attempt("mr", &[pd, buffer, BUFFER / 2, buffer, 0]).map(drop);
+        let register = || verbs.try_call("mr", &[pd, buffer, BUFFER / 2, buffer, 0]).map(drop);
         assert_eq!(register(), Err(libc::ENOMEM));
-        assert_eq!(puppet.attempt("cq", &[context, 4096, 0]), Err(libc::ENOMEM));
+        assert_eq!(verbs.try_call("cq", &[context, 4096, 0]), Err(libc::ENOMEM));
         assert_eq!(nic.stats().objects, before);
-        puppet.order("free_mr", &[mr]);
+        verbs.run("free_mr", &[mr]);
         assert_eq!(register(), Ok(()));
     });
     paused().memlock_limit(16 << 10).test(|_| {

@@ -1,12 +1,12 @@
 //! What each operation does when all goes well, and the QP state machine.
 
 use mlx5_emulator::LinkLayer;
+use mlx5_testkit::verbs::status::{LOC_PROT_ERR, SUCCESS, WR_FLUSH_ERR};
+use mlx5_testkit::verbs::{RC, UC, UD, attr, event, flag, op, required_masks, state};
 
 use crate::pair::{
     BUFFER, DEFAULT, End, IMMEDIATE, Request, Setup, on, pattern, paused, with_pair, with_pair_on,
 };
-use crate::verbs::status::{LOC_PROT_ERR, SUCCESS, WR_FLUSH_ERR};
-use crate::verbs::{RC, UC, UD, event, flag, op, required_masks, state};
 
 #[test]
 fn a_send_is_gathered_and_scattered() {
@@ -137,8 +137,8 @@ fn libibverbs_finds_the_sender_in_each_kind_of_grh() {
             a.start(op::SEND, 33);
             nic.run_until_idle();
             assert!(b.poll()[0].has_grh);
-            let [high, low] = a.puppet.call("gid", &[a.context, gid]);
-            assert_eq!(b.puppet.call("sender", &[b.context, b.buffer]), [gid, high, low]);
+            let [high, low] = a.verbs.call("gid", &[a.context, gid]);
+            assert_eq!(b.verbs.call("sender", &[b.context, b.buffer]), [gid, high, low]);
         });
     }
 }
@@ -161,8 +161,7 @@ fn unreliable_transports_drop_what_finds_no_receive() {
 }
 
 #[test]
-fn each_step_requires_its_attributes_and_allows_no_stranger() {
-    const CAP: u64 = 1 << 19;
+fn each_step_requires_its_attributes_and_refuses_others() {
     for transport in [RC, UC, UD] {
         paused().test(|_| {
             let mut end = End::new(on(transport));
@@ -177,9 +176,9 @@ fn each_step_requires_its_attributes_and_allows_no_stranger() {
                         "{next} without {bit:#x}"
                     );
                 }
-                let stranger = if transport == UD { 1 << 3 } else { 1 << 6 };
-                assert_eq!(end.modify(next, mask | stranger), Err(libc::EINVAL));
-                assert!(end.modify(next, mask | CAP).is_err());
+                let foreign = if transport == UD { attr::ACCESS_FLAGS } else { attr::QKEY };
+                assert_eq!(end.modify(next, mask | foreign), Err(libc::EINVAL));
+                assert!(end.modify(next, mask | attr::CAP).is_err());
                 assert_eq!(end.state(), next - 1);
                 end.modify(next, mask).unwrap();
             }
@@ -262,8 +261,8 @@ fn a_resized_cq_keeps_its_entries() {
             nic.run_until_idle();
         };
         write(0..3);
-        assert_eq!(a.puppet.attempt("resize_cq", &[a.cq, 1]), Err(libc::EINVAL));
-        a.puppet.order("resize_cq", &[a.cq, 15]);
+        assert_eq!(a.verbs.try_call("resize_cq", &[a.cq, 1]), Err(libc::EINVAL));
+        a.verbs.run("resize_cq", &[a.cq, 15]);
         write(3..15);
         assert!(a.poll().iter().map(|wc| wc.id).eq(0..15));
     });

@@ -1,9 +1,8 @@
-//! Two puppets with a QP each, connected to each other.
+//! Two processes on upstream verbs, with a QP each, connected to each other.
 
 use mlx5_emulator::{Emulator, Nic};
-
-use crate::puppet::Puppet;
-use crate::verbs::{RC, UD, access, flag, op, required_masks, state};
+use mlx5_testkit::VerbsProcess;
+use mlx5_testkit::verbs::{ALL_ACCESS, RC, UD, flag, op, required_masks, state};
 
 /// The size of each end's buffer.
 pub(crate) const BUFFER: u64 = 1 << 20;
@@ -57,7 +56,7 @@ pub(crate) const DEFAULT: Setup = Setup {
     thread_domain: false,
     signal_all: false,
     mtu: 1024,
-    access: access::ALL,
+    access: ALL_ACCESS,
     psn: 0,
     timeout: 14,
     retries: 7,
@@ -78,7 +77,7 @@ pub(crate) struct Peer {
 }
 
 pub(crate) struct End {
-    pub puppet: Puppet,
+    pub verbs: VerbsProcess,
     pub setup: Setup,
     pub context: u64,
     pub pd: u64,
@@ -124,18 +123,18 @@ pub(crate) struct Completion {
 impl End {
     /// An end whose QP is in RESET.
     pub(crate) fn new(setup: Setup) -> Self {
-        let puppet = Puppet::new();
-        let context = puppet.make("open", &[setup.device]);
-        let pd = puppet.make("pd", &[context]);
-        let pd = if setup.thread_domain { puppet.make("thread_domain", &[pd]) } else { pd };
-        let channel = puppet.make("channel", &[context]);
-        let cq = puppet.make("cq", &[context, setup.cq_depth, channel]);
-        let srq = if setup.srq { puppet.make("srq", &[pd, setup.depth]) } else { 0 };
-        let buffer = puppet.make("map", &[BUFFER, 3]);
-        let [mr, key] = puppet.call("mr", &[pd, buffer, BUFFER, buffer, access::ALL]);
+        let verbs = VerbsProcess::spawn();
+        let context = verbs.create("open", &[setup.device]);
+        let pd = verbs.create("pd", &[context]);
+        let pd = if setup.thread_domain { verbs.create("thread_domain", &[pd]) } else { pd };
+        let channel = verbs.create("channel", &[context]);
+        let cq = verbs.create("cq", &[context, setup.cq_depth, channel]);
+        let srq = if setup.srq { verbs.create("srq", &[pd, setup.depth]) } else { 0 };
+        let buffer = verbs.create("map", &[BUFFER, 3]);
+        let [mr, key] = verbs.call("mr", &[pd, buffer, BUFFER, buffer, ALL_ACCESS]);
         let peer = Peer::default();
         let mut end = Self {
-            puppet,
+            verbs,
             setup,
             context,
             pd,
@@ -165,15 +164,15 @@ impl End {
     pub(crate) fn new_qp(&mut self) {
         let Setup { transport, depth, signal_all, .. } = self.setup;
         let [qp, qpn] = self
-            .puppet
+            .verbs
             .call("qp", &[self.pd, self.cq, self.srq, transport, depth, 60, signal_all.into()]);
         (self.qp, self.qpn) = (qp, qpn as u32);
     }
 
     /// The path to this end from one that is set up as `source`.
     pub(crate) fn path_from(&self, source: Setup) -> [u64; 5] {
-        let [_, _, lid] = self.puppet.call("port", &[self.context]);
-        let [high, low] = self.puppet.call("gid", &[self.context, self.setup.gid.unwrap_or(0)]);
+        let [_, _, lid] = self.verbs.call("port", &[self.context]);
+        let [high, low] = self.verbs.call("gid", &[self.context, self.setup.gid.unwrap_or(0)]);
         [lid, source.gid.is_some().into(), source.gid.unwrap_or(0), high, low]
     }
 
@@ -182,7 +181,7 @@ impl End {
         let path = other.path_from(self.setup);
         self.peer = Peer { qpn: other.qpn, buffer: other.buffer, key: other.key, path };
         if self.setup.transport == UD {
-            self.ah = self.puppet.make("ah", &[&[self.pd][..], &path].concat());
+            self.ah = self.verbs.create("ah", &[&[self.pd][..], &path].concat());
         }
         for (state, mask) in (state::INIT..=last).zip(required_masks(self.setup.transport)) {
             self.modify(state, mask).unwrap();
@@ -194,7 +193,7 @@ impl End {
         let (peer, mtu) = (self.peer.qpn.into(), u64::from(mtu.ilog2()) - 7);
         let args =
             [self.qp, mask, state, peer, mtu, access, QKEY, psn, timeout, retries, rnr_retries];
-        self.puppet.attempt("modify", &[&args[..], &self.peer.path].concat()).map(drop)
+        self.verbs.try_call("modify", &[&args[..], &self.peer.path].concat()).map(drop)
     }
 
     pub(crate) fn move_to(&self, state: u64) {
@@ -202,7 +201,7 @@ impl End {
     }
 
     pub(crate) fn state(&self) -> u64 {
-        self.puppet.make("state", &[self.qp])
+        self.verbs.create("state", &[self.qp])
     }
 
     pub(crate) fn sge(&self, offset: u64, len: u64) -> [u64; 3] {
@@ -224,7 +223,7 @@ impl End {
         let Request { id, opcode, flags, remote, operands, sges } = request;
         let args =
             [&[self.qp, id, opcode, flags, IMMEDIATE][..], &remote, &operands, sges.as_flattened()];
-        self.puppet.order("send", &args.concat());
+        self.verbs.run("send", &args.concat());
     }
 
     #[track_caller]
@@ -239,7 +238,7 @@ impl End {
 
     #[track_caller]
     pub(crate) fn receive_into(&self, id: u64, sges: &[[u64; 3]]) {
-        self.puppet.order("recv", &[&[self.qp, id][..], sges.as_flattened()].concat());
+        self.verbs.run("recv", &[&[self.qp, id][..], sges.as_flattened()].concat());
     }
 
     /// Posts receives of 8 KiB at the start of the buffer, with ids from 0.
@@ -257,7 +256,7 @@ impl End {
             slid: wc[5],
             has_grh: wc[6] & 1 != 0,
         };
-        self.puppet.drain("poll", self.cq).into_iter().map(completion).collect()
+        self.verbs.drain("poll", self.cq).into_iter().map(completion).collect()
     }
 
     pub(crate) fn statuses(&self) -> Vec<u64> {
@@ -276,7 +275,7 @@ impl End {
 
     /// The type and the object of each asynchronous event.
     pub(crate) fn events(&self) -> Vec<(u64, u64)> {
-        self.puppet
+        self.verbs
             .drain("async_event", self.context)
             .iter()
             .map(|event| (event[0], event[1]))
@@ -285,15 +284,15 @@ impl End {
 
     /// The CQ of each completion event.
     pub(crate) fn cq_events(&self) -> Vec<u64> {
-        self.puppet.drain("cq_event", self.channel).concat()
+        self.verbs.drain("cq_event", self.channel).concat()
     }
 
     pub(crate) fn write(&self, offset: u64, bytes: &[u8]) {
-        self.puppet.poke(self.buffer + offset, bytes);
+        self.verbs.poke(self.buffer + offset, bytes);
     }
 
     pub(crate) fn read(&self, offset: u64, len: u64) -> Vec<u8> {
-        self.puppet.peek(self.buffer + offset, len)
+        self.verbs.peek(self.buffer + offset, len)
     }
 }
 

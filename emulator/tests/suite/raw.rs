@@ -17,7 +17,7 @@ pub(crate) struct Raw<'a> {
 
 impl<'a> Raw<'a> {
     pub(crate) fn new(end: &'a End) -> Self {
-        let [dbrec, sq, blocks, rq, entries, register] = end.puppet.call("export_qp", &[end.qp]);
+        let [dbrec, sq, blocks, rq, entries, register] = end.verbs.call("export_qp", &[end.qp]);
         Self { end, dbrec, sq, blocks: blocks as u32, rq, entries: entries as u32, register }
     }
 
@@ -31,15 +31,15 @@ impl<'a> Raw<'a> {
     }
 
     pub(crate) fn place(&self, index: u16, wqe: &[u8]) {
-        self.end.puppet.poke(self.sq + u64::from(u32::from(index) % self.blocks) * 64, wqe);
+        self.end.verbs.poke(self.sq + u64::from(u32::from(index) % self.blocks) * 64, wqe);
     }
 
     pub(crate) fn publish(&self, producer: u32) {
-        self.end.puppet.poke(self.dbrec + 4, &producer.to_be_bytes());
+        self.end.verbs.poke(self.dbrec + 4, &producer.to_be_bytes());
     }
 
     pub(crate) fn ring(&self, half: u64, doorbell: &[u8]) {
-        self.end.puppet.poke(self.register + 256 * half, doorbell);
+        self.end.verbs.poke(self.register + 256 * half, doorbell);
     }
 
     /// Posts a WQE of one block properly, with `doorbell` in the first half.

@@ -3,11 +3,11 @@
 use mlx5_emulator::{Nic, Rule};
 use mlx5_hwdefs::doorbell::{Arm, UAR_CQ_ARM};
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DataSeg, InlineSeg, Opcode, SrqNextSeg};
+use mlx5_testkit::verbs::status::{LOC_QP_OP_ERR, RNR_RETRY_EXC_ERR};
+use mlx5_testkit::verbs::{op, state};
 
 use crate::pair::{DEFAULT, End, Setup, paused, with_pair, with_pair_on};
 use crate::raw::Raw;
-use crate::verbs::status::{LOC_QP_OP_ERR, RNR_RETRY_EXC_ERR};
-use crate::verbs::{op, state};
 
 const SETUP: Setup = Setup { thread_domain: true, ..DEFAULT };
 
@@ -80,7 +80,7 @@ fn a_wqe_above_the_devices_limit_is_reported() {
 }
 
 #[test]
-fn an_unknown_opcode_is_an_error_cqe_and_no_breach() {
+fn an_unknown_opcode_is_an_error_cqe_and_no_violation() {
     with_pair(SETUP, |nic, a, _b| {
         a.start(op::WRITE, 8);
         let raw = Raw::new(&a);
@@ -121,19 +121,19 @@ fn a_doorbell_must_agree_with_the_ring() {
         raw.post(0, &raw.write(0), &patched(raw.write(0), 7, &[2])[..8])
     });
     breaks(Rule::DoorbellPage, |_, raw, _| {
-        let other_page = raw.end.puppet.call::<3>("export_cq", &[raw.end.cq])[2];
+        let other_page = raw.end.verbs.call::<3>("export_cq", &[raw.end.cq])[2];
         raw.place(0, &raw.write(0));
         raw.publish(1);
-        raw.end.puppet.poke(other_page + 0x800, &raw.write(0)[..8]);
+        raw.end.verbs.poke(other_page + 0x800, &raw.write(0)[..8]);
     });
 }
 
 #[test]
-fn a_doorbell_that_outlives_its_memory_is_no_breach() {
+fn a_doorbell_that_outlives_its_memory_is_no_violation() {
     with_pair(SETUP, |nic, a, _b| {
         a.start(op::WRITE, 8);
         // As when a process dies, which loses its memory before its device is closed.
-        a.puppet.order("unmap", &[Raw::new(&a).dbrec & !0xfff, 4096]);
+        a.verbs.run("unmap", &[Raw::new(&a).dbrec & !0xfff, 4096]);
         assert_eq!((nic.catch_breaches(|| ()), nic.stats().wqes), (vec![], 0));
     });
 }
@@ -166,9 +166,9 @@ fn a_receive_queue_is_judged_when_a_message_comes() {
     let empty = [DataSeg::new(0, 0, 0x4200).to_bytes(), DataSeg::TERMINATOR.to_bytes()].concat();
     for (rule, overfill) in [(Rule::RqOverrun, true), (Rule::DataLength, false)] {
         breaks(rule, |_, raw, peer| {
-            raw.end.puppet.poke(raw.rq, &empty);
+            raw.end.verbs.poke(raw.rq, &empty);
             raw.end
-                .puppet
+                .verbs
                 .poke(raw.dbrec, &(if overfill { raw.entries + 1 } else { 1 }).to_be_bytes());
             peer.send_lengths([8]);
         });
@@ -179,15 +179,15 @@ fn a_receive_queue_is_judged_when_a_message_comes() {
 fn an_srq_is_walked_by_its_links() {
     for (link, broken) in [(5, false), (0, true), (1000, true)] {
         with_pair(Setup { srq: true, rnr_retries: 0, ..DEFAULT }, |nic, a, b| {
-            let [dbrec, ring, stride] = b.puppet.call("export_srq", &[b.srq]);
+            let [dbrec, ring, stride] = b.verbs.call("export_srq", &[b.srq]);
             for (entry, next) in [(0, link), (5, 6)] {
                 let data = DataSeg::new(b.buffer + 100 * entry, 100, b.key as u32);
-                b.puppet.poke(
+                b.verbs.poke(
                     ring + entry * stride,
                     &[SrqNextSeg::new(next).to_bytes(), data.to_bytes()].concat(),
                 );
             }
-            b.puppet.poke(dbrec, &2u32.to_be_bytes());
+            b.verbs.poke(dbrec, &2u32.to_be_bytes());
             a.write(0, &[9; 100]);
             let rules: Vec<_> = nic
                 .catch_breaches(|| a.send_lengths([100; 2]))
@@ -206,7 +206,7 @@ fn an_srq_is_walked_by_its_links() {
 #[test]
 fn a_consumer_index_ahead_of_the_producer_is_reported() {
     with_pair(Setup { cq_depth: 1, ..DEFAULT }, |nic, a, _b| {
-        a.puppet.poke(a.puppet.make("export_cq", &[a.cq]), &5u32.to_be_bytes());
+        a.verbs.poke(a.verbs.create("export_cq", &[a.cq]), &5u32.to_be_bytes());
         nic.expect_breach(Rule::CqConsumer, || (0..2).for_each(|_| a.start(op::WRITE, 8)));
     });
 }
@@ -217,14 +217,14 @@ fn an_arming_is_judged() {
         [(Rule::CqArm, 1, true, 0), (Rule::CqArm, 0, false, 0), (Rule::DoorbellPage, 0, true, 64)]
     {
         breaks(rule, |_, raw, _| {
-            let puppet = &raw.end.puppet;
-            let [dbrec, _, page, cqn] = puppet.call("export_cq", &[raw.end.cq]);
+            let verbs = &raw.end.verbs;
+            let [dbrec, _, page, cqn] = verbs.call("export_cq", &[raw.end.cq]);
             let arm =
                 Arm { sequence, solicited_only: false, index: 0, cqn: cqn as u32 ^ cqn_error };
             if recorded {
-                puppet.poke(dbrec + 4, &arm.record().get().to_be_bytes());
+                verbs.poke(dbrec + 4, &arm.record().get().to_be_bytes());
             }
-            puppet.poke(page + UAR_CQ_ARM as u64, &arm.doorbell().get().to_be_bytes());
+            verbs.poke(page + UAR_CQ_ARM as u64, &arm.doorbell().get().to_be_bytes());
         });
     }
 }
@@ -237,7 +237,7 @@ fn ring_too_early(nic: &Nic, a: End, _b: End) {
 
 #[test]
 #[should_panic(expected = "broke rule doorbell-record")]
-fn a_breach_stops_the_run() {
+fn a_violation_stops_the_run() {
     with_pair(SETUP, ring_too_early);
 }
 

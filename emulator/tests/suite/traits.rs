@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use mlx5_emulator::{Atomics, LinkLayer};
 use mlx5_hwdefs::{AtomicSeg, CtrlFlags, CtrlSeg, Opcode};
+use mlx5_testkit::verbs::status::{LOC_LEN_ERR, RETRY_EXC_ERR, SUCCESS};
+use mlx5_testkit::verbs::{RC, UD, access, flag, op, required_masks, state};
 
 use crate::pair::{DEFAULT, End, Request, Setup, on, pattern, paused, with_pair_on};
 use crate::raw::Raw;
-use crate::verbs::status::{LOC_LEN_ERR, RETRY_EXC_ERR, SUCCESS};
-use crate::verbs::{RC, UD, access, flag, op, required_masks, state};
 
 const LONG_ENOUGH: Duration = Duration::from_secs(1);
 
@@ -16,12 +16,12 @@ const LONG_ENOUGH: Duration = Duration::from_secs(1);
 fn blueflame_needs_write_combining() {
     for (write_combining, half, doorbells) in [(true, 256, (1, 1)), (false, 0, (0, 2))] {
         with_pair_on(paused().write_combining(write_combining), DEFAULT, |nic, mut a, b| {
-            assert_eq!(a.puppet.call::<7>("export_qp", &[a.qp])[6], half);
+            assert_eq!(a.verbs.call::<7>("export_qp", &[a.qp])[6], half);
             a.write(0, &pattern(60));
             a.post(Request { flags: flag::INLINE, ..a.request(op::WRITE, 60) });
             nic.run_until_idle();
             // Too large for a register.
-            let [qp, qpn] = a.puppet.call("qp", &[a.pd, a.cq, 0, RC, 1, 300, 0]);
+            let [qp, qpn] = a.verbs.call("qp", &[a.pd, a.cq, 0, RC, 1, 300, 0]);
             (a.qp, a.qpn) = (qp, qpn as u32);
             a.connect(&b, state::RTS);
             a.post(Request { flags: flag::INLINE, ..a.request(op::WRITE, 300) });
@@ -80,7 +80,7 @@ fn atomics_reply_in_the_chosen_order() {
     ];
     for (mode, capability, reply) in modes {
         with_pair_on(paused().atomics(mode), DEFAULT, |nic, a, b| {
-            assert_eq!(a.puppet.make("device", &[a.context]), capability);
+            assert_eq!(a.verbs.create("device", &[a.context]), capability);
             b.write(0, &OLD.to_ne_bytes());
             // libmlx5 posts no atomic unless the device offers them.
             let (raw, write) = (Raw::new(&a), Raw::new(&a).write(0));
@@ -102,10 +102,10 @@ fn atomics_reply_in_the_chosen_order() {
 #[test]
 fn the_largest_wqe_sets_the_inline_limits() {
     paused().max_wqe_size(256).test(|_| {
-        let End { puppet, pd, cq, .. } = End::new(DEFAULT);
+        let End { verbs, pd, cq, .. } = End::new(DEFAULT);
         for (transport, limit) in [(RC, 60), (UD, 188)] {
             let grant = |inline| {
-                puppet.attempt("qp", &[pd, cq, 0, transport, 4, inline, 0]).map(|qp| qp[2])
+                verbs.try_call("qp", &[pd, cq, 0, transport, 4, inline, 0]).map(|qp| qp[2])
             };
             assert_eq!((grant(limit), grant(limit + 1)), (Ok(limit), Err(libc::EINVAL)));
         }
@@ -115,7 +115,7 @@ fn the_largest_wqe_sets_the_inline_limits() {
 #[test]
 fn a_message_above_the_largest_is_a_length_error() {
     with_pair_on(paused().max_message(5000), DEFAULT, |nic, a, _b| {
-        assert_eq!(a.puppet.call::<4>("port", &[a.context])[3], 5000);
+        assert_eq!(a.verbs.call::<4>("port", &[a.context])[3], 5000);
         [5000, 5001].into_iter().for_each(|len| a.start(op::WRITE, len));
         nic.run_until_idle();
         assert_eq!(a.statuses(), [SUCCESS, LOC_LEN_ERR]);
@@ -127,7 +127,7 @@ fn a_packet_above_a_ports_mtu_never_arrives() {
     paused().devices(2).device_mtu(1, 1024).test(|nic| {
         for (mtu, status) in [(1024, SUCCESS), (4096, RETRY_EXC_ERR)] {
             let (a, b) = End::pair(Setup { mtu, ..DEFAULT }, Setup { mtu, device: 1, ..DEFAULT });
-            let ports = [&a, &b].map(|end| end.puppet.call("port", &[end.context]));
+            let ports = [&a, &b].map(|end| end.verbs.call("port", &[end.context]));
             assert_eq!(ports, [[4, 4096, 1], [4, 1024, 2]]);
             [1024, 4096].into_iter().for_each(|len| a.start(op::WRITE, len));
             nic.advance(LONG_ENOUGH);
@@ -142,7 +142,7 @@ fn roce_has_a_gid_table_and_needs_an_entry_of_it() {
     const IPV4: [u64; 2] = [0, 0xffff_c000_0201];
     paused().link_layer(LinkLayer::Roce).test(|_| {
         let mut end = End::new(DEFAULT);
-        let entry = |index| end.puppet.attempt("gid", &[end.context, index]);
+        let entry = |index| end.verbs.try_call("gid", &[end.context, index]);
         for (index, ([high, low], version)) in
             (0..).zip([(LINK_LOCAL, 1), (LINK_LOCAL, 2), (IPV4, 1), (IPV4, 2)])
         {
@@ -185,9 +185,9 @@ fn only_routable_gids_of_one_version_carry_traffic() {
 fn relaxed_ordering_is_taken_or_refused() {
     for (accepted, result) in [(true, Ok(())), (false, Err(libc::EINVAL))] {
         paused().relaxed_ordering(accepted).test(|nic| {
-            let End { puppet, pd, buffer, .. } = End::new(DEFAULT);
+            let End { verbs, pd, buffer, .. } = End::new(DEFAULT);
             assert_eq!(
-                puppet.attempt("mr", &[pd, buffer, 8, buffer, access::RELAXED_ORDERING]).map(drop),
+                verbs.try_call("mr", &[pd, buffer, 8, buffer, access::RELAXED_ORDERING]).map(drop),
                 result
             );
             assert_eq!(nic.stats().objects.relaxed_mrs, accepted.into());
@@ -202,7 +202,7 @@ fn a_qp_number_is_reused_at_once_only_if_asked() {
             let old = a.qpn;
             // Its doorbell must not be taken for one of the new QP.
             a.start(op::WRITE, 8);
-            a.puppet.order("free_qp", &[a.qp]);
+            a.verbs.run("free_qp", &[a.qp]);
             a.new_qp();
             nic.run_until_idle();
             assert_eq!((a.qpn == old, nic.stats().wqes), (reuse, 0));

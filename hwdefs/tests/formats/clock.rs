@@ -4,8 +4,6 @@ use std::fmt::Write;
 
 use mlx5_hwdefs::ClockInfo;
 
-use crate::header::run_c;
-
 /// A clock of 156.25 MHz with a 41-bit counter, read just before it wraps.
 const CLOCK: ClockInfo = ClockInfo {
     nsec: 1_700_000_000_000_000_000,
@@ -31,7 +29,8 @@ fn stamps_convert_as_libmlx5_converts_them() {
             writeln!(ours, "{}", CLOCK.nanoseconds(stamp)).unwrap();
         }
     }
-    assert_eq!(ours, run_c(&source));
+    let program = format!("#include <infiniband/mlx5dv.h>\nint main(void) {{ {source} }}");
+    assert_eq!(ours, mlx5_testkit::c::run(&program));
 }
 
 #[test]

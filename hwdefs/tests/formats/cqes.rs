@@ -26,13 +26,22 @@ fn error_cqes_from_real_cards() {
     );
 }
 
+/// Plays a device that goes round a ring of 8 entries, and flips the owner bit at each wrap.
 #[test]
-fn an_entry_is_ready_on_its_own_lap_unless_it_is_fresh() {
+fn an_entry_is_ready_from_its_write_until_the_next_wrap_unless_it_is_fresh() {
     assert_eq!(OpOwn::FRESH, OpOwn(0xf0));
-    for index in [0, 7, 8, 15, 16, 0xff_ffff, 0x100_0000, u32::MAX] {
-        for byte in 0..=255 {
-            let expected = byte >> 4 != 15 && u32::from(byte % 2) == index / 8 % 2;
-            assert_eq!(OpOwn(byte).is_ready(index, 8), expected, "{byte:#x} at {index}");
+    for byte in (0..=255).map(OpOwn) {
+        let is_valid = byte.opcode() != OpOwn::FRESH.opcode();
+        // Two of these runs cross the wrap of the 24-bit and of the 32-bit consumer index.
+        for mut index in [0, (1 << 24) - 16, u32::MAX - 15] {
+            for owner in [false, true, false, true] {
+                for _ in 0..8 {
+                    let (written, old) = (byte.with_owner(owner), byte.with_owner(!owner));
+                    assert_eq!(written.is_ready(index, 8), is_valid, "{written:?} at {index}");
+                    assert!(!old.is_ready(index, 8), "{old:?} at {index}");
+                    index = index.wrapping_add(1);
+                }
+            }
         }
     }
 }
@@ -47,9 +56,15 @@ fn the_last_byte_packs_and_unpacks() {
             [false, true].map(|owner| byte.with_owner(owner)),
             [false, true].map(with_owner)
         );
-        assert_eq!(byte.opcode().is_receive(), (0x10..0x50).contains(&byte.0));
+        let receives = [
+            CqeOpcode::RESP_WRITE_IMM,
+            CqeOpcode::RESP_SEND,
+            CqeOpcode::RESP_SEND_IMM,
+            CqeOpcode::RESP_SEND_INVAL,
+        ];
+        assert_eq!(byte.opcode().is_receive(), receives.contains(&byte.opcode()));
         let is_error = Cqe { op_own: byte, ..Cqe::default() }.error().is_some();
-        assert_eq!(is_error, (0xd0..0xf0).contains(&byte.0));
+        assert_eq!(is_error, [CqeOpcode::REQ_ERR, CqeOpcode::RESP_ERR].contains(&byte.opcode()));
     }
 }
 

@@ -1,39 +1,12 @@
 //! Has the C compiler hold our constants and layouts against the installed `mlx5dv.h`.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
-
 use memoffset::span_of;
 use mlx5_hwdefs::doorbell::*;
 use mlx5_hwdefs::*;
 
-/// Gives the compiler's complaints.
+/// The error has the compiler's diagnostics.
 pub(crate) fn assert_in_c(claims: &[String]) -> Result<(), String> {
-    let mut source = "#include <stddef.h>\n#include <infiniband/mlx5dv.h>\n".to_owned();
-    source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
-    let mut cc = Command::new("cc");
-    cc.args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped());
-    let mut cc = cc.spawn().expect("install gcc and libibverbs-dev");
-    cc.stdin.as_mut().unwrap().write_all(source.as_bytes()).unwrap();
-    let output = cc.wait_with_output().unwrap();
-    if output.status.success() {
-        Ok(())
-    } else {
-        Err(String::from_utf8_lossy(&output.stderr).into())
-    }
-}
-
-/// What a `main` of these statements prints.
-pub(crate) fn run_c(statements: &str) -> String {
-    let path = format!("{}/header-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-    let source = format!("#include <infiniband/mlx5dv.h>\nint main(void) {{ {statements} }}");
-    let cc = Command::new("cc").args(["-xc", "-", "-o", &path]).stdin(Stdio::piped()).spawn();
-    let mut cc = cc.expect("install gcc and libibverbs-dev");
-    cc.stdin.as_mut().unwrap().write_all(source.as_bytes()).unwrap();
-    assert!(cc.wait().unwrap().success());
-    let output = Command::new(&path).output().unwrap();
-    std::fs::remove_file(path).unwrap();
-    String::from_utf8(output.stdout).unwrap()
+    mlx5_testkit::c::static_assert("infiniband/mlx5dv.h", &[], claims)
 }
 
 /// A name in C is ours unless another follows `as`.

@@ -5,9 +5,8 @@ use std::collections::HashMap;
 use mlx5_direct::{
     CompletionQueue, ErrorKind, Event, PostError, QueuePair, Rc, RemoteRegion, Status,
 };
-
-use crate::support::application::Intruder;
-use crate::support::*;
+use mlx5_testkit::driver::application::ForeignQp;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     a_qp_that_the_cq_has_no_room_for_is_refused,
@@ -162,7 +161,7 @@ fn a_burst_from_more_qps_than_entries_is_held_back(rig: &Rig) {
 }
 
 fn a_thousand_deep_qps_share_a_small_cq_and_all_fail_together(rig: &Rig) {
-    let (mut cq, forged) = (credit_cq(rig, 4096), crate::lifecycle::failures::forged(rig));
+    let (mut cq, forged) = (credit_cq(rig, 4096), rig.deregistered());
     let mut qps = senders(rig, &cq, 1000, 256);
     let mut posted: HashMap<u32, u64> = HashMap::new();
     for id in 0..256 {
@@ -194,7 +193,7 @@ fn a_forced_overrun_surfaces_as_an_event(rig: &Rig) {
     let mut cq = rig.cq(8);
     let mut qp = looped(rig.pd.rc(&cq).send_depth(4).recv_depth(4));
     qp.receive(1, rig.buffer(8)).unwrap();
-    let intruder = Intruder::new(rig, &cq, 200);
+    let foreign_qp = ForeignQp::new(rig, &cq, 200);
     rig.await_event(Event::CqFailed(cq.id()));
     assert_eq!(cq.poll(|completion| panic!("{completion:?}")), 0);
     assert!(cq.counters().strays > 0);
@@ -202,5 +201,5 @@ fn a_forced_overrun_surfaces_as_an_event(rig: &Rig) {
     drop(qp);
     let flushed = one(&mut cq);
     assert_eq!((status(&flushed), flushed.buffer().is_some()), (Some(Status::Flushed), true));
-    intruder.close();
+    foreign_qp.close();
 }

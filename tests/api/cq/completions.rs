@@ -5,8 +5,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use mlx5_direct::{Buffer, Completion, Rc, Sge, Ud};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     a_poll_gives_at_most_a_batch,
@@ -82,7 +81,7 @@ fn sends_and_receives_can_complete_in_different_cqs(rig: &Rig) {
 fn a_small_cq_of_either_entry_size_goes_round(rig: &Rig) {
     for size in [64, 128] {
         let cq = rig.device.cq_builder().cqe_size(size).build(14).unwrap();
-        assert_eq!(cq.cqe_size(), if rig.way == Way::Direct { size } else { 64 });
+        assert_eq!(cq.cqe_size(), if rig.variant == Variant::Direct { size } else { 64 });
         go_round(rig, cq);
     }
 }

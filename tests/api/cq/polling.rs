@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 use std::panic::{self, AssertUnwindSafe};
 
 use mlx5_direct::{Completion, CompletionQueue, Rc, Status};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     every_way_to_poll_gives_the_same_completions,
@@ -24,7 +23,7 @@ impl<F: FnMut(&mut CompletionQueue, &mut Vec<Completion>)> Poll for F {}
 const MIXED: usize = 12;
 
 /// Leaves completions of every kind in the CQ: signalled requests, buffers that a later CQE returns,
-/// receives, and flushes. Gives a test of what was polled.
+/// receives, and flushes. Returns a test of what was polled.
 fn mixed(rig: &Rig, cq: &CompletionQueue) -> impl FnOnce(Vec<Completion>) + use<> {
     let (mut qp, target) = (looped(rig.pd.rc(cq).send_depth(16).recv_depth(8)), rig.target(8));
     qp.refill((100..).zip(rig.pd.buffers(6, 8).unwrap())).unwrap();
@@ -132,7 +131,7 @@ fn collect_live(rig: &Rig, cq: &mut CompletionQueue, mut poll: impl Poll) {
     let mut qp = looped(rig.pd.rc(&*cq).send_depth(12).recv_depth(12));
     let mut buffers = rig.pd.buffers(24, 8).unwrap();
     // Enough to take the CQ's ring round.
-    for _ in 0..if rig.way == Way::SoftRoce { 1 } else { 10 } {
+    for _ in 0..if rig.variant == Variant::SoftRoce { 1 } else { 10 } {
         assert_eq!(qp.refill((100..).zip(buffers.drain(12..))).unwrap(), 12);
         for (id, buffer) in (0..).zip(buffers.drain(..)) {
             let request = if id % 3 == 2 { qp.send().signaled(id) } else { qp.send().id(id) };
@@ -155,7 +154,7 @@ fn collect_live(rig: &Rig, cq: &mut CompletionQueue, mut poll: impl Poll) {
 
 fn assert_loses_nothing(rig: &Rig, cq: &mut CompletionQueue, mut poll: impl Poll) {
     // Only the emulator can tell that a request has completed before it is polled.
-    if rig.way != Way::SoftRoce {
+    if rig.variant != Variant::SoftRoce {
         collect(rig, cq, &mut poll);
     }
     collect_live(rig, cq, poll);
@@ -197,7 +196,7 @@ fn a_handler_may_end_a_poll_inside_a_compressed_run(rig: &Rig) {
 
 fn a_cq_with_a_completion_to_give_is_never_idle(rig: &Rig) {
     let (mut a, _b) = rig.rc(|qp| qp);
-    let (target, can_tell) = (rig.target(8), rig.way == Way::Direct);
+    let (target, can_tell) = (rig.target(8), rig.variant == Variant::Direct);
     rig.assert_idle(&mut a.cq);
     assert_eq!(a.cq.is_idle(), can_tell);
 

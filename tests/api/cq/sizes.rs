@@ -3,9 +3,8 @@
 #![allow(unsafe_code)]
 
 use mlx5_direct::{CompletionQueue, Error, ErrorKind, PostError, QueuePair, Rc, Status};
-
-use crate::support::application::{BareCq, BareQp};
-use crate::support::*;
+use mlx5_testkit::driver::application::{BareCq, BareQp};
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     a_cq_of_501_takes_a_qp_of_1_and_500,
@@ -18,7 +17,7 @@ cases!([direct, verbs]: a_full_adopted_cq_holds_when_its_handler_refills_it);
 
 /// Fills both queues, and has every request fail.
 fn assert_holds_every_flush(qp: &mut QueuePair<Rc>, cq: &mut CompletionQueue, rig: &Rig) {
-    let (limits, forged) = (qp.limits(), crate::lifecycle::failures::forged(rig));
+    let (limits, forged) = (qp.limits(), rig.deregistered());
     qp.connect(&qp.address()).unwrap();
     (0..limits.recv_depth).for_each(|_| qp.receive_empty(0).unwrap());
     (0..limits.send_depth).for_each(|_| qp.write(forged).inline(b"x").unwrap());
@@ -85,12 +84,14 @@ fn adopted<V>(
 }
 
 fn an_adopted_qp_shrinks_to_fit_its_adopted_cq(rig: &Rig) {
-    for (entries, [sends, receives]) in [(501, [1, 500]), (200, [100, 100]), (254, [127, 127])] {
+    for (entries, usable, [sends, receives]) in
+        [(501, 493, [1, 500]), (200, 196, [100, 100]), (254, 250, [127, 127])]
+    {
         adopted(rig, entries, [sends, receives], |qp, cq| {
             let mut qp = qp.unwrap();
             let depths = [qp.limits().send_depth, qp.limits().recv_depth];
             assert!(2 * depths[0] > sends as usize && 2 * depths[1] > receives as usize);
-            assert!(cq.capacity() >= entries - entries.div_ceil(64));
+            assert!(cq.capacity() >= usable, "{} of {entries} entries", cq.capacity());
             if sends == 1 {
                 assert!(depths[1] >= 500, "{depths:?}");
             }

@@ -4,8 +4,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use mlx5_direct::{CompletionChannel, CompletionQueue, ErrorKind, Rc, Status, Wait, WakeOn};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     arming_after_direct_polls_wakes_for_the_next_completion_only,
@@ -104,7 +103,7 @@ fn a_solicited_only_sleeper_wakes_for_solicited_messages_and_failures(rig: &Rig)
     assert_eq!(ids(&b.take(3)), [0, 1, 2]);
 
     // Soft-RoCE does not count a failure as solicited.
-    if rig.way != Way::SoftRoce {
+    if rig.variant != Variant::SoftRoce {
         assert!(b.cq.arm(WakeOn::Solicited).unwrap() && is_quiet(rig, &channel));
         a.send().inline(b"too long").unwrap();
         a.ring();

@@ -5,8 +5,7 @@ use std::net::Ipv4Addr;
 use std::str::FromStr;
 
 use mlx5_direct::{Address, Error, ErrorKind, Mtu, RemoteRegion};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 /// Samples of format version 1, which every later version must go on reading.
 const ADDRESS_V1: &str = include_str!("../../fixtures/address-v1.txt");

@@ -8,10 +8,10 @@ use mlx5_direct::{
     CompletionChannel, CompletionQueue, Device, DoorbellKind, ErrorKind, PostError,
     ProtectionDomain, QpState, QueuePair, Rc, Status, Wait,
 };
+use mlx5_testkit::driver::application::{Application, State, query_path};
+use mlx5_testkit::driver::*;
 
 use crate::cq::completions::{SMALL, assert_canary, canary};
-use crate::support::application::{Application, State, query_path};
-use crate::support::*;
 
 cases!([direct, verbs, softroce]:
     a_qp_is_adopted_fresh_initialised_or_connected,
@@ -113,7 +113,7 @@ fn an_adopted_region_is_a_source_a_sink_and_a_target(rig: &Rig) {
         theirs.write(region.remote()).inline(b"ab").unwrap();
         theirs.write(region.remote().at(2)).gather(&[region.slice(..2).unwrap()]).unwrap();
         theirs.drain(&mut adopted.cq, PATIENCE, drop).unwrap();
-        if rig.way == Way::Direct {
+        if rig.variant == Variant::Direct {
             // Its reply could come inside a CQE, and the CPU may be unable to copy that there.
             let refused = theirs.read(region.remote()).scatter(&[region.sink(4..8).unwrap()]);
             assert!(matches!(refused, Err(PostError::Unsupported(_))), "{refused:?}");
@@ -174,7 +174,7 @@ fn small_replies_reach_the_buffers_of_an_adopted_qp(rig: &Rig) {
         qp.fetch_add(region.remote(), 1).into_buffer(canary()).unwrap();
         qp.ring();
         assert_canary(one(cq), &bytes[..8]);
-        if rig.way == Way::Direct {
+        if rig.variant == Variant::Direct {
             let sizes = if cq.cqe_size() == 64 { 2 } else { 4 };
             assert_eq!(rig.nic().stats().scattered_cqes, 3 * sizes + 1);
         }
@@ -266,7 +266,7 @@ fn a_header_before_a_full_list_is_sent_or_refused_but_never_fatal(rig: &Rig) {
         let payload = payload.unwrap();
         let mut list = vec![payload.slice(..).unwrap(); count];
         qp.receive(0, pd.buffer(64).unwrap()).unwrap();
-        if rig.way != Way::Direct {
+        if rig.variant != Variant::Direct {
             let refusal = PostError::TooManySges { count, max: count - 1 };
             assert_eq!(qp.send().header(b"h").gather(&list), Err(refusal));
             list.pop();

@@ -1,9 +1,8 @@
 //! Choosing a back end, missing libraries, and a provider that takes only part of a chain.
 
 use mlx5_direct::{Backend, Device, ErrorKind, QpState, Status};
-
-use crate::support::application::ration_posts;
-use crate::support::*;
+use mlx5_testkit::driver::application::limit_posts;
+use mlx5_testkit::driver::*;
 
 cases!([softroce]: another_vendor_s_device_gets_verbs_and_refuses_direct);
 cases!([verbs, softroce]:
@@ -86,7 +85,7 @@ fn a_partly_posted_chain_fails_the_qp_and_completes_each_request_once(rig: &Rig)
     let target = rig.target(8);
     // The last two stop in the first and in the second call of a long batch.
     for (count, taken) in [(5, 0), (5, 2), (100, 63), (100, 70)] {
-        ration_posts(&rig.device, taken);
+        limit_posts(&rig.device, taken);
         let (mut a, mut b) = rig.rc(|qp| qp);
         for (id, buffer) in (0..).zip(rig.pd.buffers(count, 8).unwrap()) {
             a.write(target.remote()).id(id).buffer(buffer).unwrap();
@@ -107,7 +106,7 @@ fn a_partly_posted_chain_fails_the_qp_and_completes_each_request_once(rig: &Rig)
         }
         rig.assert_idle(&mut a.cq);
 
-        ration_posts(&rig.device, u32::MAX);
+        limit_posts(&rig.device, u32::MAX);
         a.reset().unwrap();
         b.reset().unwrap();
         connect(&mut a, &mut b);
@@ -116,7 +115,7 @@ fn a_partly_posted_chain_fails_the_qp_and_completes_each_request_once(rig: &Rig)
 }
 
 fn partly_posted_receives_fail_the_qp_and_come_back_once(rig: &Rig) {
-    ration_posts(&rig.device, 1);
+    limit_posts(&rig.device, 1);
     let (mut a, _b) = rig.rc(|qp| qp);
     a.refill((0..).zip(rig.pd.buffers(3, 8).unwrap())).unwrap();
     assert_eq!(a.check().unwrap_err().failure().unwrap().id(), 1);
@@ -127,14 +126,14 @@ fn partly_posted_receives_fail_the_qp_and_come_back_once(rig: &Rig) {
 }
 
 fn receives_that_an_srq_s_provider_refuses_fail_alone(rig: &Rig) {
-    ration_posts(&rig.device, 1);
+    limit_posts(&rig.device, 1);
     let mut cq = rig.cq(256);
     let mut srq = rig.pd.srq(&cq).depth(3).build().unwrap();
     let mut qp = looped(rig.pd.rc(&cq).srq(&srq));
     srq.refill((0..).zip(rig.pd.buffers(3, 8).unwrap())).unwrap();
     assert_eq!(outcomes(&take(&mut cq, 2)), [1, 2].map(|id| (id, Some(Status::General))));
 
-    ration_posts(&rig.device, u32::MAX);
+    limit_posts(&rig.device, u32::MAX);
     for id in 0..10 {
         srq.receive(id + 1, rig.buffer(8)).unwrap();
         qp.send().inline(&[id as u8]).unwrap();

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use mlx5_direct::{Address, ErrorKind, GidKind, Mtu, QpState, Rc, Route, Status, Ud};
 use mlx5_emulator::{Emulator, LinkLayer};
-
-use crate::support::application::{Path, query_path};
-use crate::support::*;
+use mlx5_testkit::driver::application::{Path, query_path};
+use mlx5_testkit::driver::*;
 
 fn roce() -> Emulator {
     Emulator::new().link_layer(LinkLayer::Roce)
@@ -31,7 +30,7 @@ cases!([softroce]: a_connect_that_the_kernel_refuses_says_what_was_tried);
 
 fn the_default_gid_is_roce_v2_over_ipv4(rig: &Rig) {
     let entry = rig.device.port(1).unwrap().default_gid().unwrap();
-    let index = if rig.way == Way::SoftRoce { 1 } else { 3 };
+    let index = if rig.variant == Variant::SoftRoce { 1 } else { 3 };
     let gid = Ipv4Addr::new(192, 0, 2, 1).to_ipv6_mapped();
     assert_eq!((entry.index, entry.kind, entry.gid), (index, GidKind::RoceV2, gid));
     let (mut a, mut b) = rig.rc(|qp| qp);
@@ -89,9 +88,9 @@ fn every_setting_of_a_path_reaches_the_device(rig: &Rig) {
         rnr_timer: 20,
         read_depth: 2,
     };
-    let expected = match rig.way {
+    let expected = match rig.variant {
         // Soft-RoCE keeps no service level, and the kernel takes the hop limit from the IP route.
-        Way::SoftRoce => Path { service_level: 0, hop_limit: 64, ..expected },
+        Variant::SoftRoce => Path { service_level: 0, hop_limit: 64, ..expected },
         _ => expected,
     };
     assert_eq!(query_path(&a), expected);

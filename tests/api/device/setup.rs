@@ -2,8 +2,7 @@
 
 use mlx5_direct::{Device, ErrorKind, LinkLayer, PortState, PostError, QpState, Rc, Route, Ud};
 use mlx5_emulator::Emulator;
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     a_device_tells_which_transports_it_has,
@@ -17,7 +16,7 @@ cases!([direct, verbs, softroce]:
 );
 cases!([direct, verbs]:
     the_default_device_is_the_first_with_an_active_port on Emulator::new().devices(2),
-    a_port_that_is_down_is_named_with_the_cure,
+    a_port_that_is_down_is_named_with_the_fix,
     the_default_inline_size_shrinks_to_what_the_device_allows on Emulator::new().max_wqe_size(256),
 );
 cases!([direct]:
@@ -29,8 +28,8 @@ cases!([verbs]:
 );
 
 fn a_listed_device_opens_by_name_and_has_an_active_port(rig: &Rig) {
-    let (name, link_layer) = match rig.way {
-        Way::SoftRoce => ("rxe0", LinkLayer::Ethernet),
+    let (name, link_layer) = match rig.variant {
+        Variant::SoftRoce => ("rxe0", LinkLayer::Ethernet),
         _ => ("mlx5_0", LinkLayer::InfiniBand),
     };
     assert_eq!(Device::list().unwrap(), [name]);
@@ -144,7 +143,7 @@ fn the_default_device_is_the_first_with_an_active_port(rig: &Rig) {
     assert_eq!(default(), names[0]);
 }
 
-fn a_port_that_is_down_is_named_with_the_cure(rig: &Rig) {
+fn a_port_that_is_down_is_named_with_the_fix(rig: &Rig) {
     rig.nic().link_down(0);
     let parts = ["port 1 of mlx5_0 is down", "cable"];
     assert_error(rig.pd.rc(rig.cq(256)).build(), ErrorKind::PortDown, &parts);
@@ -154,7 +153,7 @@ fn the_default_inline_size_shrinks_to_what_the_device_allows(rig: &Rig) {
     let (mut a, mut b) = rig.rc(|qp| qp.send_sges(11));
     let message = pattern(0, a.limits().max_inline);
     // The ring of the verbs back end has room for any header.
-    assert_eq!(message.len() < 64, rig.way == Way::Direct, "{:?}", a.limits());
+    assert_eq!(message.len() < 64, rig.variant == Variant::Direct, "{:?}", a.limits());
     b.receive(0, rig.buffer(64)).unwrap();
     a.send().inline(&message).unwrap();
     a.finish();

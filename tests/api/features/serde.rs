@@ -2,10 +2,9 @@
 
 use mlx5_direct::tag_matching::TagAddress;
 use mlx5_direct::{Address, RemoteRegion};
+use mlx5_testkit::driver::*;
 use serde::de::value::{Error, SeqDeserializer};
 use serde::{Deserialize, Serialize};
-
-use crate::support::*;
 
 /// Samples of [`hello`], which every later version must go on reading.
 const JSON_V1: &str = include_str!("../../fixtures/serde-v1.json");

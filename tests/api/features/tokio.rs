@@ -4,11 +4,10 @@ use std::pin::pin;
 use std::task::{Context, Waker};
 
 use mlx5_direct::{AsyncChannel, CompletionQueue, ErrorKind, Rc, Status, Wait, WakeOn};
+use mlx5_testkit::driver::*;
 use tokio::runtime::Builder;
 use tokio::task::{spawn, yield_now};
 use tokio::time::timeout;
-
-use crate::support::*;
 
 cases!([direct, verbs, softroce]:
     two_runtimes_lose_no_wake_up_though_waits_are_cancelled,

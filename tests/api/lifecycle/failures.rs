@@ -5,12 +5,11 @@
 use std::time::Duration;
 
 use mlx5_direct::{
-    Access, Error, ErrorKind, Event, Memory, Operation, QpState, Rc, RemoteRegion, Sge, Status, Ud,
+    Access, Error, ErrorKind, Event, Memory, Operation, QpState, Rc, Sge, Status, Ud,
 };
 use mlx5_emulator::{Emulator, Fault};
-
-use crate::support::application::{State, query_path};
-use crate::support::*;
+use mlx5_testkit::driver::application::{State, query_path};
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     the_first_cause_is_kept_apart_from_the_flushes_and_every_buffer_comes_back,
@@ -41,12 +40,7 @@ cases!([direct, verbs]:
 
 const FLUSHED: Option<Status> = Some(Status::Flushed);
 
-/// A token whose key the device does not know.
-pub(crate) fn forged(rig: &Rig) -> RemoteRegion {
-    rig.target(64).remote()
-}
-
-/// Drains a QP that must fail, and gives the completions and the error.
+/// Drains a QP that must fail, and returns the completions and the error.
 #[track_caller]
 fn drain_failing<T>(end: &mut End<T>) -> (Vec<mlx5_direct::Completion>, Error) {
     let mut all = Vec::new();
@@ -59,7 +53,7 @@ fn the_first_cause_is_kept_apart_from_the_flushes_and_every_buffer_comes_back(ri
     let ((mut a, b), target) = (rig.rc(|qp| qp), rig.target(8));
     a.receive(9, rig.buffer(8)).unwrap();
     a.write(target.remote()).id(1).buffer(rig.filled(b"good")).unwrap();
-    a.write(forged(rig)).id(2).buffer(rig.filled(b"bad")).unwrap();
+    a.write(rig.deregistered()).id(2).buffer(rig.filled(b"bad")).unwrap();
     a.read(target.remote()).id(3).into_buffer(rig.buffer(8), 8).unwrap();
     a.send().signaled(4).inline(b"never").unwrap();
     a.ring();
@@ -75,7 +69,7 @@ fn the_first_cause_is_kept_apart_from_the_flushes_and_every_buffer_comes_back(ri
     let (failure, error) = (sends[1].result().unwrap_err(), a.check().unwrap_err());
     assert_eq!((failure.id(), failure.qpn(), failure.operation()), (2, a.qpn(), Operation::Write));
     assert_eq!((failure.syndrome(), error.failure()), (0x13, Some(failure)));
-    assert_eq!(failure.vendor_syndrome() == 0, rig.way == Way::SoftRoce);
+    assert_eq!(failure.vendor_syndrome() == 0, rig.variant == Variant::SoftRoce);
     let (near, far) = (format!("QP {:#x}", a.qpn()), format!("to QP {:#x}", b.qpn()));
     assert_mentions(
         error,
@@ -110,8 +104,8 @@ fn a_short_receive_fails_both_ends(rig: &Rig) {
     (1..3).for_each(|id| b.receive(id, rig.buffer(8)).unwrap());
     a.send().signaled(1).inline(&[0; 9]).unwrap();
     // Soft-RoCE takes this for a malformed receive.
-    let (sender, receiver) = match rig.way {
-        Way::SoftRoce => (Status::RemoteOperation, Status::LocalQpOperation),
+    let (sender, receiver) = match rig.variant {
+        Variant::SoftRoce => (Status::RemoteOperation, Status::LocalQpOperation),
         _ => (Status::RemoteInvalidRequest, Status::LocalLength),
     };
     assert_eq!(outcomes(&drain_failing(&mut a).0), [(1, Some(sender))]);
@@ -167,7 +161,7 @@ fn lost_traffic_fails_the_first_unsignalled_write_and_spares_the_other_qp(rig: &
 }
 
 fn one_dead_qp_does_not_stop_a_shared_cq(rig: &Rig) {
-    let (mut cq, target, forged) = (rig.cq(1024), rig.target(8), forged(rig));
+    let (mut cq, target, forged) = (rig.cq(1024), rig.target(8), rig.deregistered());
     let [mut dead, mut live] = [(); 2].map(|()| looped(rig.pd.rc(&cq)));
     for id in 0..20 {
         dead.write(forged).signaled(id).inline(b"x").unwrap();
@@ -216,7 +210,7 @@ fn a_flush_that_is_polled_first_does_not_hide_the_cause(rig: &Rig) {
     let mut receives = rig.cq(256);
     let (mut a, _b) = rig.rc(|qp| qp.recv_cq(&receives));
     a.receive_empty(1).unwrap();
-    a.write(forged(rig)).signaled(2).inline(b"x").unwrap();
+    a.write(rig.deregistered()).signaled(2).inline(b"x").unwrap();
     a.ring();
     assert_eq!(outcomes(&take(&mut receives, 1)), [(1, FLUSHED)]);
     assert_eq!(a.state(), QpState::Failed);
@@ -246,7 +240,7 @@ fn a_failed_connection_can_be_reset_and_made_again(rig: &Rig) {
     let (mut a, mut b) = rig.rc(|qp| qp.send_depth(4).recv_depth(4));
     for round in 1..6 {
         (0..round).for_each(|_| a.assert_reaches(&mut b));
-        a.write(forged(rig)).signaled(1).inline(b"x").unwrap();
+        a.write(rig.deregistered()).signaled(1).inline(b"x").unwrap();
         drain_failing(&mut a);
         let old = a.address();
         a.reset().unwrap();
@@ -264,7 +258,7 @@ fn a_failed_connection_can_be_reset_and_made_again(rig: &Rig) {
 fn old_requests_that_are_polled_after_a_reset_do_not_fail_the_new_connection(rig: &Rig) {
     let ((mut a, mut b), target) = (rig.rc(|qp| qp), rig.target(8));
     a.write(target.remote()).signaled(1).inline(b"x").unwrap();
-    a.write(forged(rig)).signaled(2).inline(b"x").unwrap();
+    a.write(rig.deregistered()).signaled(2).inline(b"x").unwrap();
     a.write(target.remote()).signaled(3).inline(b"x").unwrap();
     a.ring();
     eventually(|| (query_path(&a).state == State::Error as u32).then_some(()));
@@ -289,7 +283,7 @@ fn waiting_for_an_event_times_out(rig: &Rig) {
 
 fn a_responder_hears_of_an_access_violation(rig: &Rig) {
     let (mut a, b) = rig.rc(|qp| qp);
-    a.write(forged(rig)).inline(b"x").unwrap();
+    a.write(rig.deregistered()).inline(b"x").unwrap();
     a.ring();
     rig.await_event(Event::QpAccessViolation(b.qpn()));
 }

@@ -3,8 +3,7 @@
 use std::sync::mpsc;
 
 use mlx5_direct::QueueCounters;
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     counters_count_each_queue_and_run_on_across_a_reset,

@@ -1,6 +1,6 @@
 //! A queue's life: threads, inspection, failure and teardown.
 
-pub(crate) mod failures;
+mod failures;
 mod inspection;
-pub(crate) mod teardown;
+mod teardown;
 mod threads;

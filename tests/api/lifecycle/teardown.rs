@@ -1,11 +1,8 @@
 //! Dropping anything, in any order, with work in flight.
 
-use std::any::Any;
-
 use mlx5_direct::{Access, Memory, Rc, Status, Wait};
 use mlx5_emulator::Emulator;
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     an_unconnected_qp_and_its_parents_drop_in_every_order,
@@ -20,17 +17,6 @@ cases!([direct, verbs]:
     stale_cqes_never_reach_a_reused_qp_number on Emulator::new().reuse_qp_numbers(true),
     dropping_does_not_wait_for_a_silent_peer,
 );
-
-/// Drops what `make` gives in each possible order.
-pub(crate) fn in_every_order<const N: usize>(mut make: impl FnMut() -> [Box<dyn Any>; N]) {
-    for mut order in 0..(1..=N).product() {
-        let mut handles = Vec::from(make());
-        while let len @ 1.. = handles.len() {
-            drop(handles.remove(order % len));
-            order /= len;
-        }
-    }
-}
 
 fn an_unconnected_qp_and_its_parents_drop_in_every_order(rig: &Rig) {
     in_every_order(|| {

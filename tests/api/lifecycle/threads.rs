@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::thread;
 
 use mlx5_direct::{CompletionQueue, PostError, QueuePair, Rc, Status};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     one_thread_posts_while_another_polls,
@@ -20,7 +19,7 @@ cases!([direct, verbs]:
 
 /// The guest has one slow CPU.
 fn scaled(rig: &Rig, count: u64) -> u64 {
-    if rig.way == Way::SoftRoce { count / 10 } else { count }
+    if rig.variant == Variant::SoftRoce { count / 10 } else { count }
 }
 
 /// Posts until it is accepted, and rings meanwhile.

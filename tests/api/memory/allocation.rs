@@ -5,8 +5,7 @@
 use std::hint::black_box;
 
 use mlx5_direct::{CompletionQueue, Pool, PostError, QueuePair, Rc, Sge, Uc, Ud};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     no_request_on_a_connection_allocates,
@@ -34,7 +33,7 @@ pub(crate) fn attach(cq: &mut CompletionQueue) {
     assert_eq!((cq.poll(drop), heap::allocations()), (0, before));
 }
 
-/// Takes `count` completions, puts their buffers back, and gives the number that failed.
+/// Takes `count` completions, puts their buffers back, and returns the number that failed.
 #[track_caller]
 pub(crate) fn retire(cq: &mut CompletionQueue, pool: &mut Pool, mut count: usize) -> usize {
     let mut failed = 0;
@@ -132,8 +131,7 @@ fn datagrams_and_srqs_do_not_allocate(rig: &Rig) {
 
 fn refusals_and_failures_do_not_allocate(rig: &Rig) {
     let (mut a, _b): (End<Rc>, _) = rig.rc(|qp| qp.send_depth(4));
-    let (mut pool, forged) =
-        (rig.pd.pool(8).build().unwrap(), crate::lifecycle::failures::forged(rig));
+    let (mut pool, forged) = (rig.pd.pool(8).build().unwrap(), rig.deregistered());
     attach(&mut a.cq);
     assert_no_allocation(|| {
         let refused = a.chain::<()>(|chain| {

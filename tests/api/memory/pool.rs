@@ -3,8 +3,7 @@
 use std::io::Write;
 
 use mlx5_direct::{Buffer, ErrorKind, PostError};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     a_pool_grows_by_chunks_up_to_its_quota,

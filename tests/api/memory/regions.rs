@@ -9,8 +9,7 @@ use std::ptr::NonNull;
 
 use mlx5_direct::{Access, Device, ErrorKind, Memory, PostError, RemoteRegion, Sge};
 use mlx5_emulator::Emulator;
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     a_peer_reaches_a_region_at_its_iova,
@@ -107,7 +106,7 @@ fn huge_pages_work_or_the_error_says_how_to_reserve_them(rig: &Rig) {
             assert_eq!(pool.unwrap().stats().buffers, 512);
         }
         Err(error) => {
-            assert_ne!(rig.way, Way::SoftRoce, "{error}");
+            assert_ne!(rig.variant, Variant::SoftRoce, "{error}");
             assert_mentions(error, &["reserve 1 more"]);
         }
     }
@@ -119,7 +118,7 @@ fn relaxed_ordering_is_granted(rig: &Rig) {
     let _pool = rig.pd.pool(64).relaxed_ordering().build().unwrap();
     assert_eq!(region.access(), access);
     round_trip(rig, region.remote(), b"relaxed");
-    if rig.way != Way::SoftRoce {
+    if rig.variant != Variant::SoftRoce {
         assert_eq!(rig.nic().stats().objects.relaxed_mrs, 2);
     }
 }

@@ -1,9 +1,7 @@
 //! Messages of several packets: ranges of a send buffer, and receives into ranges of a region.
 
 use mlx5_direct::{PostError, QpState, Rc, Refused, SendBuffer, Status, Ud};
-
-use crate::lifecycle::teardown::in_every_order;
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     a_message_is_sent_in_packets_resent_and_reassembled,
@@ -139,7 +137,7 @@ fn stopping_a_qp_ends_the_flight(rig: &Rig) {
 
 fn a_failure_ends_the_flight_when_the_last_range_is_polled(rig: &Rig) {
     let (mut message, (mut a, mut b)) = (message(rig, b"again"), rig.rc(|qp| qp));
-    let forged = crate::lifecycle::failures::forged(rig);
+    let forged = rig.deregistered();
     (0..3).for_each(|id| a.write(forged).id(id).range(&mut message, ..).unwrap());
     a.ring();
     for status in [Status::RemoteAccess, Status::Flushed, Status::Flushed] {
@@ -242,8 +240,8 @@ fn opaque_memory_is_refused_where_a_message_may_arrive_inside_its_cqe(rig: &Rig)
     let mut srq = rig.pd.srq(&a.cq).build().unwrap();
     let (mut qp, sink) = (rig.end::<Rc>(|qp| qp.scatter_to_cqe(true)), || opaque.sink(..).unwrap());
     for posted in [qp.receive_into(0, sink()), srq.receive_into(0, sink())] {
-        match rig.way {
-            Way::Direct => assert_mentions(posted.unwrap_err(), &["scatter-to-CQE", "SRQ"]),
+        match rig.variant {
+            Variant::Direct => assert_mentions(posted.unwrap_err(), &["scatter-to-CQE", "SRQ"]),
             _ => posted.unwrap(),
         }
     }

@@ -1,11 +1,10 @@
 //! Posting and polling with offloads neither allocate nor free. Changes to keys are the exception.
 
 use mlx5_direct::Flow;
+use mlx5_testkit::driver::*;
+use mlx5_testkit::frames::Frame;
 
-use super::ethernet;
-use super::frames::Frame;
 use crate::memory::allocation::{assert_no_allocation, attach, retire};
-use crate::support::*;
 
 cases!([direct]: dc_and_frames_do_not_allocate_with_compression_or_timestamps on ethernet());
 

@@ -1,9 +1,7 @@
 //! The WQEs that libmlx5 cannot post, against the layouts in UCX's `rc_mlx5.inl` and DPDK's `mlx5_tx.h`.
 
 use mlx5_direct::{Address, Dc, Ethernet, QueuePair, RemoteRegion};
-
-use super::ethernet;
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct]:
     masked_atomics,

@@ -3,10 +3,8 @@
 use mlx5_direct::Feature::{self, *};
 use mlx5_direct::{ErrorKind, PostError, RemoteRegion, Result};
 use mlx5_emulator::Feature as Lacking;
-
-use super::ethernet;
-use super::frames::Frame;
-use crate::support::*;
+use mlx5_testkit::driver::*;
+use mlx5_testkit::frames::Frame;
 
 cases!([direct, verbs, softroce]:
     each_back_end_has_what_it_can_and_refuses_the_rest on ethernet(),
@@ -50,7 +48,7 @@ fn set_ups(rig: &Rig, feature: Feature) -> Vec<Result<()>> {
 fn assert_lacks_only(rig: &Rig, lacking: &[Feature]) {
     for &feature in DIRECT_ONLY.iter().chain(OTHERS) {
         let is_there = !lacking.contains(&feature)
-            && (rig.way == Way::Direct || !DIRECT_ONLY.contains(&feature));
+            && (rig.variant == Variant::Direct || !DIRECT_ONLY.contains(&feature));
         assert_eq!(
             rig.device.has(feature),
             is_there,
@@ -78,7 +76,7 @@ fn assert_lacks_only(rig: &Rig, lacking: &[Feature]) {
 
 fn each_back_end_has_what_it_can_and_refuses_the_rest(rig: &Rig) {
     let soft_roce_lacks = &[FRAMES, &[Timestamps]].concat();
-    assert_lacks_only(rig, if rig.way == Way::SoftRoce { soft_roce_lacks } else { &[] });
+    assert_lacks_only(rig, if rig.variant == Variant::SoftRoce { soft_roce_lacks } else { &[] });
 }
 
 fn an_infiniband_port_has_no_raw_ethernet(rig: &Rig) {
@@ -125,8 +123,8 @@ without! {
 }
 
 #[track_caller]
-fn assert_unsupported(error: PostError, cure: &str) {
-    assert!(matches!(error, PostError::Unsupported(why) if why.contains(cure)), "{error}");
+fn assert_unsupported(error: PostError, fix: &str) {
+    assert!(matches!(error, PostError::Unsupported(why) if why.contains(fix)), "{error}");
 }
 
 fn a_qp_refuses_what_it_was_not_built_for(rig: &Rig) {

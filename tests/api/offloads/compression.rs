@@ -5,10 +5,8 @@ use std::os::fd::AsFd;
 use mlx5_direct::{
     CompletionQueue, CqBuilder, Dc, ErrorKind, Ethernet, Flow, QueuePair, Rc, Status, Wait, WakeOn,
 };
-
-use super::ethernet;
-use super::frames::Frame;
-use crate::support::*;
+use mlx5_testkit::driver::*;
+use mlx5_testkit::frames::Frame;
 
 cases!([direct]:
     runs_of_every_length_start_at_every_slot,

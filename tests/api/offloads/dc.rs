@@ -1,13 +1,11 @@
 //! DC: one initiator, any number of targets.
 
 use mlx5_direct::{
-    Address, CompletionQueue, Dc, DcTarget, Destination, Error, ErrorKind, Mtu, Operation,
-    PostError, PostSend, QpBuilder, QpState, RemoteRegion, Route, SharedReceiveQueue, Status,
+    Address, Dc, Destination, Error, ErrorKind, Mtu, Operation, PostError, PostSend, QpBuilder,
+    QpState, RemoteRegion, Route, Status,
 };
 use mlx5_emulator::{Emulator, Fault, LinkLayer};
-
-use crate::lifecycle::teardown::in_every_order;
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct]:
     every_operation_reaches_a_target,
@@ -35,38 +33,6 @@ cases!([direct]:
 
 const FLUSHED: Option<Status> = Some(Status::Flushed);
 
-/// A target with an SRQ and a CQ of its own.
-pub(super) struct Server {
-    pub(super) target: DcTarget,
-    pub(super) srq: SharedReceiveQueue,
-    pub(super) cq: CompletionQueue,
-}
-
-impl Server {
-    pub(super) fn new(rig: &Rig) -> Self {
-        let cq = rig.cq(256);
-        let srq = rig.pd.srq(&cq).depth(128).build().unwrap();
-        Self { target: rig.pd.dc_target(&srq).build().unwrap(), srq, cq }
-    }
-
-    pub(super) fn from(&self, initiator: &End<Dc>) -> Destination<Dc> {
-        initiator.destination(&self.target.address()).unwrap()
-    }
-
-    #[track_caller]
-    fn assert_hears(&mut self, initiator: &mut End<Dc>) {
-        let to = self.from(initiator);
-        self.srq.receive_empty(900).unwrap();
-        initiator.to(&to).send().immediate(902).signaled(901).empty().unwrap();
-        assert_eq!(ids(&initiator.finish()), [901]);
-        let received = one(&mut self.cq);
-        assert_eq!(
-            (received.id(), received.result(), received.immediate()),
-            (900, Ok(0), Some(902))
-        );
-    }
-}
-
 /// An initiator that soon gives up on a silent target.
 pub(super) fn initiator(rig: &Rig) -> End<Dc> {
     rig.end(impatient)
@@ -77,8 +43,8 @@ fn impatient(builder: QpBuilder<Dc>) -> QpBuilder<Dc> {
 }
 
 fn every_operation_reaches_a_target(rig: &Rig) {
-    let (mut a, mut server, memory) = (initiator(rig), Server::new(rig), rig.target(16384));
-    let (to, remote, long) = (server.from(&a), memory.remote(), pattern(1, 10_000));
+    let (mut a, mut server, memory) = (initiator(rig), DcServer::new(rig), rig.target(16384));
+    let (to, remote, long) = (server.destination(&a), memory.remote(), pattern(1, 10_000));
     assert_eq!(a.state(), QpState::Ready);
     server.srq.refill([(1, rig.buffer(10_000)), (2, rig.buffer(8)), (3, rig.buffer(8))]).unwrap();
 
@@ -110,8 +76,8 @@ fn every_operation_reaches_a_target(rig: &Rig) {
 fn one_initiator_serves_many_targets_across_the_rings_end(rig: &Rig) {
     let (far, mut a) = (rig.second(), rig.end::<Dc>(|qp| qp.send_depth(5).max_inline(200)));
     let mut servers: Vec<_> =
-        (0..12).map(|n| Server::new(if n % 2 == 0 { rig } else { &far })).collect();
-    let destinations: Vec<_> = servers.iter().map(|server| server.from(&a)).collect();
+        (0..12).map(|n| DcServer::new(if n % 2 == 0 { rig } else { &far })).collect();
+    let destinations: Vec<_> = servers.iter().map(|server| server.destination(&a)).collect();
     // WQEs of 1 to 5 blocks start at every place in the ring.
     for len in 0..=200 {
         let (n, message) = (len % 12, pattern(len as u64, len));
@@ -125,9 +91,9 @@ fn one_initiator_serves_many_targets_across_the_rings_end(rig: &Rig) {
 }
 
 fn many_initiators_share_a_target_and_a_destination(rig: &Rig) {
-    let (server, counter) = (Server::new(rig), rig.target(8));
+    let (server, counter) = (DcServer::new(rig), rig.target(8));
     let mut all: Vec<_> = (0..8).map(|_| initiator(rig)).collect();
-    let to = server.from(&all[0]);
+    let to = server.destination(&all[0]);
     for a in &mut all {
         for _ in 0..10 {
             a.to(&to).fetch_add(counter.remote(), 1).into_buffer(rig.buffer(8)).unwrap();
@@ -142,9 +108,9 @@ fn many_initiators_share_a_target_and_a_destination(rig: &Rig) {
 
 /// Sends a good request, one to `bad` and another good one, and then recovers.
 #[track_caller]
-fn assert_fails_alone(rig: &Rig, server: &mut Server, bad: Address) -> Error {
+fn assert_fails_alone(rig: &Rig, server: &mut DcServer, bad: Address) -> Error {
     let (mut a, mut bystander) = (initiator(rig), initiator(rig));
-    let (good, bad, memory) = (server.from(&a), a.destination(&bad).unwrap(), rig.target(3));
+    let (good, bad, memory) = (server.destination(&a), a.destination(&bad).unwrap(), rig.target(3));
     for (id, to) in (0..).zip([&good, &bad, &good]) {
         a.to(to).write(memory.remote().at(id)).id(id).buffer(rig.filled(&[1])).unwrap();
     }
@@ -157,17 +123,17 @@ fn assert_fails_alone(rig: &Rig, server: &mut Server, bad: Address) -> Error {
     assert_eq!(a.to(&good).send().empty(), Err(PostError::WrongState(QpState::Failed)));
     let error = a.check().unwrap_err();
 
-    server.assert_hears(&mut bystander);
+    server.assert_receives_from(&mut bystander);
     a.reset().unwrap();
     assert_eq!(a.state(), QpState::Ready);
     a.to(&good).write(memory.remote()).inline(b"new").unwrap();
-    server.assert_hears(&mut a);
+    server.assert_receives_from(&mut a);
     assert_eq!(bytes_at(&memory, 0, 3), b"new");
     error
 }
 
 fn a_wrong_key_fails_only_that_initiator_which_recovers(rig: &Rig) {
-    let mut server = Server::new(rig);
+    let mut server = DcServer::new(rig);
     let address = server.target.address();
     // Each half of the key counts.
     for bit in [0, 63] {
@@ -177,25 +143,25 @@ fn a_wrong_key_fails_only_that_initiator_which_recovers(rig: &Rig) {
 }
 
 fn a_target_that_is_gone_fails_only_that_initiator_which_recovers(rig: &Rig) {
-    let (mut server, gone) = (Server::new(rig), Server::new(rig).target.address());
+    let (mut server, gone) = (DcServer::new(rig), DcServer::new(rig).target.address());
     let error = assert_fails_alone(rig, &mut server, gone);
     assert_eq!(error.failure().unwrap().status(), Status::RetryExceeded);
 }
 
 fn a_refused_access_fails_the_initiator_and_not_the_target(rig: &Rig) {
-    let (mut a, mut server) = (initiator(rig), Server::new(rig));
-    let to = server.from(&a);
-    a.to(&to).write(crate::lifecycle::failures::forged(rig)).id(1).inline(b"x").unwrap();
+    let (mut a, mut server) = (initiator(rig), DcServer::new(rig));
+    let to = server.destination(&a);
+    a.to(&to).write(rig.deregistered()).id(1).inline(b"x").unwrap();
     a.ring();
     assert_eq!(outcomes(&a.take(1)), [(1, Some(Status::RemoteAccess))]);
-    server.assert_hears(&mut initiator(rig));
+    server.assert_receives_from(&mut initiator(rig));
 }
 
 fn a_send_waits_for_a_receive_or_fails_without_rnr_retries(rig: &Rig) {
     let (mut patient, mut hasty) = (initiator(rig), rig.end::<Dc>(|qp| qp.rnr_retries(0)));
-    let mut server = Server::new(rig);
+    let mut server = DcServer::new(rig);
     for (a, byte) in [(&mut patient, 1), (&mut hasty, 2)] {
-        let to = server.from(a);
+        let to = server.destination(a);
         a.to(&to).send().signaled(0).inline(&[byte]).unwrap();
         a.ring();
     }
@@ -206,16 +172,16 @@ fn a_send_waits_for_a_receive_or_fails_without_rnr_retries(rig: &Rig) {
 }
 
 fn a_lost_acknowledgement_repeats_no_atomic(rig: &Rig) {
-    let (mut a, server, counter) = (initiator(rig), Server::new(rig), rig.target(8));
-    let to = server.from(&a);
+    let (mut a, server, counter) = (initiator(rig), DcServer::new(rig), rig.target(8));
+    let to = server.destination(&a);
     rig.nic().inject(a.qpn(), 0, Fault::LoseAck);
     a.to(&to).fetch_add(counter.remote(), 1).into_buffer(rig.buffer(8)).unwrap();
     assert_eq!((a.finish()[0].fetched(), counter.load_acquire(0)), (Some(0), Ok(1)));
 }
 
 fn a_chain_to_several_targets_is_taken_whole_or_not_at_all(rig: &Rig) {
-    let (mut a, mut servers) = (initiator(rig), [Server::new(rig), Server::new(rig)]);
-    let [first, second] = [0, 1].map(|n| servers[n].from(&a));
+    let (mut a, mut servers) = (initiator(rig), [DcServer::new(rig), DcServer::new(rig)]);
+    let [first, second] = [0, 1].map(|n| servers[n].destination(&a));
     servers.iter_mut().for_each(|server| server.srq.receive(0, rig.buffer(8)).unwrap());
     let mut post = |one: &[u8], other: &[u8]| {
         a.chain(|chain| {
@@ -241,8 +207,8 @@ fn one_function_posts_to_an_initiator_and_to_its_chain(rig: &Rig) {
     ) -> Result<(), PostError> {
         queue.to(to).write(at).inline(b"dc")
     }
-    let (mut a, server, memory) = (initiator(rig), Server::new(rig), rig.target(4));
-    let to = server.from(&a);
+    let (mut a, server, memory) = (initiator(rig), DcServer::new(rig), rig.target(4));
+    let to = server.destination(&a);
     post(&mut a.qp, &to, memory.remote()).unwrap();
     a.try_chain(|chain| post(chain, &to, memory.remote().at(2))).unwrap();
     a.finish();
@@ -250,8 +216,8 @@ fn one_function_posts_to_an_initiator_and_to_its_chain(rig: &Rig) {
 }
 
 fn a_destination_may_be_dropped_before_the_ring(rig: &Rig) {
-    let (mut a, server, memory) = (initiator(rig), Server::new(rig), rig.target(8));
-    let to = server.from(&a);
+    let (mut a, server, memory) = (initiator(rig), DcServer::new(rig), rig.target(8));
+    let to = server.destination(&a);
     a.to(&to).write(memory.remote()).inline(b"dropped!").unwrap();
     drop(to);
     a.finish();
@@ -259,7 +225,7 @@ fn a_destination_may_be_dropped_before_the_ring(rig: &Rig) {
 }
 
 fn an_address_carries_its_key_as_text_and_as_bytes(rig: &Rig) {
-    let server = Server::new(rig);
+    let server = DcServer::new(rig);
     for key in [0, 1, u64::MAX, 0x0102_0304_0506_0708] {
         let target = rig.pd.dc_target(&server.srq).key(key).build().unwrap();
         let (address, mut a) = (target.address(), initiator(rig));
@@ -269,12 +235,12 @@ fn an_address_carries_its_key_as_text_and_as_bytes(rig: &Rig) {
         a.to(&to).write(RemoteRegion::new(0, 0, 0)).empty().unwrap();
         a.finish();
     }
-    assert_ne!(server.target.address().dc_key(), Server::new(rig).target.address().dc_key());
+    assert_ne!(server.target.address().dc_key(), DcServer::new(rig).target.address().dc_key());
 }
 
 fn targets_on_one_port_share_an_address_handle(rig: &Rig) {
-    let (mut a, first, mut second) = (initiator(rig), Server::new(rig), Server::new(rig));
-    let base = first.from(&a);
+    let (mut a, first, mut second) = (initiator(rig), DcServer::new(rig), DcServer::new(rig));
+    let base = first.destination(&a);
     let handles = rig.nic().stats().objects.ahs;
     let to = base.with_dc_target(&second.target.address()).unwrap();
     assert_eq!((to.address(), rig.nic().stats().objects.ahs), (second.target.address(), handles));
@@ -288,14 +254,14 @@ fn targets_on_one_port_share_an_address_handle(rig: &Rig) {
 
 fn a_target_of_a_smaller_mtu_is_refused(rig: &Rig) {
     let far = rig.second();
-    let (mut server, long) = (Server::new(&far), pattern(1, 3000));
+    let (mut server, long) = (DcServer::new(&far), pattern(1, 3000));
     let (address, parts) = (server.target.address(), ["MTU 1024", "4096 bytes"]);
     assert_error(initiator(rig).destination(&address), ErrorKind::InvalidInput, &parts);
     let port = rig.pd.destination(Route::new(), &address).unwrap();
     assert_error(port.with_dc_target(&address), ErrorKind::InvalidInput, &parts);
 
     let mut a = rig.end::<Dc>(|qp| qp.route(Route::new().mtu(Mtu::B1024)));
-    let to = server.from(&a);
+    let to = server.destination(&a);
     server.srq.receive(0, far.buffer(3000)).unwrap();
     a.to(&to).send().buffer(rig.filled(&long)).unwrap();
     a.finish();
@@ -303,7 +269,7 @@ fn a_target_of_a_smaller_mtu_is_refused(rig: &Rig) {
 }
 
 fn bad_settings_are_refused(rig: &Rig) {
-    let (server, other) = (Server::new(rig), rig.again());
+    let (server, other) = (DcServer::new(rig), rig.again());
     let invalid = ErrorKind::InvalidInput;
     assert_error(rig.pd.dc(&server.cq).srq(&server.srq).build(), invalid, &["DC", "SRQ"]);
     assert_error(other.pd.dc_target(&server.srq).build(), invalid, &["another protection domain"]);
@@ -315,20 +281,20 @@ fn bad_settings_are_refused(rig: &Rig) {
 }
 
 fn a_destination_of_another_domain_is_refused(rig: &Rig) {
-    let (other, server) = (rig.again(), Server::new(rig));
-    let (mut a, to) = (initiator(rig), server.from(&initiator(&other)));
+    let (other, server) = (rig.again(), DcServer::new(rig));
+    let (mut a, to) = (initiator(rig), server.destination(&initiator(&other)));
     assert_eq!(a.to(&to).send().empty(), Err(PostError::WrongDomain));
 }
 
 fn a_message_that_was_acknowledged_survives_its_targets_drop(rig: &Rig) {
-    let (mut a, mut server) = (initiator(rig), Server::new(rig));
-    let to = server.from(&a);
+    let (mut a, mut server) = (initiator(rig), DcServer::new(rig));
+    let to = server.destination(&a);
     server.srq.refill([(1, rig.buffer(8)), (2, rig.buffer(8))]).unwrap();
     a.to(&to).send().inline(b"first").unwrap();
     a.finish();
 
     server.target = rig.pd.dc_target(&server.srq).build().unwrap();
-    let to = server.from(&a);
+    let to = server.destination(&a);
     a.to(&to).send().inline(b"second").unwrap();
     a.finish();
     assert!(take(&mut server.cq, 2).iter().map(contents).eq([&b"first"[..], b"second"]));
@@ -338,13 +304,13 @@ fn a_message_that_was_acknowledged_survives_its_targets_drop(rig: &Rig) {
 
 fn everything_drops_in_every_order_with_work_in_flight(rig: &Rig) {
     in_every_order(|| {
-        let (End { mut qp, cq }, mut server) = (initiator(rig), Server::new(rig));
+        let (End { mut qp, cq }, mut server) = (initiator(rig), DcServer::new(rig));
         let to = qp.destination(&server.target.address()).unwrap();
         server.srq.receive(0, rig.buffer(8)).unwrap();
         // The second finds no receive, and stays in flight.
         (0..2).for_each(|_| qp.to(&to).send().buffer(rig.filled(b"x")).unwrap());
         qp.ring();
-        let Server { target, srq, cq: far_cq } = server;
+        let DcServer { target, srq, cq: far_cq } = server;
         [Box::new((qp, to)), Box::new(cq), Box::new(target), Box::new(srq), Box::new(far_cq)]
     });
 }

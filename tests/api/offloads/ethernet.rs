@@ -4,11 +4,8 @@ use mlx5_direct::{
     Checksums, Completion, ErrorKind, Ethernet, Flow, FlowRule, PostError, QpBuilder, QpState,
     Status,
 };
-
-use super::ethernet;
-use super::frames::Frame;
-use crate::lifecycle::teardown::in_every_order;
-use crate::support::*;
+use mlx5_testkit::driver::*;
+use mlx5_testkit::frames::Frame;
 
 cases!([direct, verbs]:
     a_frame_arrives_unchanged_in_every_form on ethernet(),
@@ -45,7 +42,7 @@ impl<'a> Listener<'a> {
         Self { _rule: end.steer(Flow::matching()).unwrap(), end, rig }
     }
 
-    /// Runs `send`, and gives the `count` frames that it must cause.
+    /// Runs `send`, and returns the `count` frames that it must cause.
     #[track_caller]
     fn hear(&mut self, count: usize, send: impl FnOnce()) -> Vec<Completion> {
         self.end.refill((0..).zip(self.rig.pd.buffers(count, 1600).unwrap())).unwrap();
@@ -101,16 +98,16 @@ fn the_receiver_is_told_which_checksums_are_right(rig: &Rig) {
         };
         let unfilled = kind.with(&pattern(1, 101));
         let filled = echo(&unfilled, true);
-        let mut spoilt = contents(&filled);
-        assert_eq!(kind.payload(&spoilt), kind.payload(&unfilled));
-        *spoilt.last_mut().unwrap() ^= 1;
+        let mut corrupted = contents(&filled);
+        assert_eq!(kind.payload(&corrupted), kind.payload(&unfilled));
+        *corrupted.last_mut().unwrap() ^= 1;
         let verdicts =
-            [filled, echo(&spoilt, false), echo(&unfilled, false)].map(|got| got.checksums());
+            [filled, echo(&corrupted, false), echo(&unfilled, false)].map(|got| got.checksums());
 
         let (both, ip, none) = (Checksums::all(), Checksums::IP, Checksums::empty());
-        let expected = match (rig.way, kind.is_ipv6) {
-            (Way::Direct, false) => [both, ip, none],
-            (Way::Direct, true) => [both, ip, ip],
+        let expected = match (rig.variant, kind.is_ipv6) {
+            (Variant::Direct, false) => [both, ip, none],
+            (Variant::Direct, true) => [both, ip, ip],
             (_, false) => [both, none, none],
             (_, true) => [none; 3],
         };

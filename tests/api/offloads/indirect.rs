@@ -1,11 +1,10 @@
 //! Indirect keys: their rights, limits and lifetimes. [`super::layouts`] checks the bytes.
 
 use mlx5_direct::{Access, ErrorKind, Layout, Operation, PostError, Rc, RemoteRegion, Status};
+use mlx5_testkit::driver::*;
 
 use super::private;
 use super::windows::{DENIED, poke};
-use crate::lifecycle::teardown::in_every_order;
-use crate::support::*;
 
 cases!([direct]:
     a_key_can_be_used_by_the_very_next_request,
@@ -193,7 +192,7 @@ fn a_flushed_mapping_leaves_the_old_regions_registered(rig: &Rig) {
         .unwrap();
     a.finish();
     let old = key.remote();
-    a.write(crate::lifecycle::failures::forged(rig)).inline(b"x").unwrap();
+    a.write(rig.deregistered()).inline(b"x").unwrap();
     a.map(&mut key, Layout::list(&[private(rig, b"new").piece(..).unwrap()]), Access::REMOTE_READ)
         .id(2)
         .post()

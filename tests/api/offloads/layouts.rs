@@ -4,13 +4,13 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use mlx5_direct::{Access, IndirectKey, Layout, Rc, Region, Shared};
+use mlx5_testkit::driver::*;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::private;
-use crate::support::*;
 
 cases!([direct]: a_transfer_through_any_layout_is_the_copy_that_it_describes);
 
@@ -198,7 +198,7 @@ fn transfers(rig: &Rig, cases: u32) {
         select(&[Send, Write, Read, PeerWrites, PeerReads][..]),
         any::<([Index; 2], u64)>(),
     );
-    // A failure may have spoilt the bench, so it is reported as it is found.
+    // A failure may have corrupted the bench, so it is reported as it is found.
     let rng_seed = RngSeed::Fixed(0x6d6c_7835);
     let config = Config {
         cases,
@@ -221,5 +221,5 @@ fn a_transfer_through_any_layout_is_the_copy_that_it_describes(rig: &Rig) {
 #[test]
 #[ignore = "long: run by make test-full"]
 fn full_transfers_through_layouts() {
-    Setup::from(mlx5_emulator::Emulator::new()).direct(|rig| transfers(rig, 20_000));
+    Rig::run("direct", mlx5_emulator::Emulator::new(), |rig| transfers(rig, 20_000));
 }

@@ -4,9 +4,7 @@
 
 use mlx5_direct::{Dc, Operation, PostError, Status, Word};
 use mlx5_emulator::{Atomics, Emulator};
-
-use super::dc::Server;
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct]:
     each_does_what_the_model_does,
@@ -101,8 +99,8 @@ fn a_carry_stops_at_each_boundary(rig: &Rig) {
 
 fn they_go_in_chains_and_over_dc(rig: &Rig) {
     let (mut a, server) =
-        (rig.end::<Dc>(|qp| qp.masked_atomics().send_depth(4).max_inline(0)), Server::new(rig));
-    let (to, memory) = (server.from(&a), rig.target(8));
+        (rig.end::<Dc>(|qp| qp.masked_atomics().send_depth(4).max_inline(0)), DcServer::new(rig));
+    let (to, memory) = (server.destination(&a), rig.target(8));
     for round in 0..10u64 {
         a.chain(|chain| {
             chain.to(&to).swap(memory.remote(), round << 32).into_buffer(rig.buffer(8))?;

@@ -1,15 +1,12 @@
-//! DC, masked atomics, windows and indirect keys, raw Ethernet, CQE compression and timestamps.
+//! What a card can do beyond plain verbs, and the refusal of each offload on a device without it.
 
 mod allocation;
 mod bytes;
 mod capabilities;
-mod capture;
 mod compression;
 mod cross_channel;
 mod dc;
-mod dc_stock;
 mod ethernet;
-mod frames;
 mod indirect;
 mod layouts;
 mod masked;
@@ -19,14 +16,7 @@ mod timestamps;
 mod windows;
 
 use mlx5_direct::{Access, Memory, Region, Shared};
-use mlx5_emulator::{Emulator, LinkLayer};
-
-use crate::support::Rig;
-
-/// Devices with Ethernet ports, which carry RoCE and raw frames alike.
-fn ethernet() -> Emulator {
-    Emulator::new().devices(2).link_layer(LinkLayer::Roce)
-}
+use mlx5_testkit::driver::Rig;
 
 /// Bytes that peers can reach only through a window or an indirect key.
 fn private(rig: &Rig, bytes: &[u8]) -> Region<Shared> {

@@ -1,10 +1,8 @@
 //! Flow steering: which QP gets a frame.
 
 use mlx5_direct::{ErrorKind, Ethernet, Flow};
-
-use super::ethernet;
-use super::frames::{Frame, HERE, THERE};
-use crate::support::*;
+use mlx5_testkit::driver::*;
+use mlx5_testkit::frames::{Frame, HERE, THERE};
 
 cases!([direct, verbs]:
     each_field_tells_frames_apart on ethernet(),

@@ -3,8 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use mlx5_direct::{Completion, CqBuilder, Rc};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs]:
     stamps_are_as_far_apart_as_their_completions,
@@ -76,7 +75,7 @@ fn only_a_success_with_a_cqe_of_its_own_has_one(rig: &Rig) {
     let ((mut a, _b), target) = (pair(rig, |cq| cq), rig.target(8));
     a.write(target.remote()).buffer(rig.filled(b"x")).unwrap();
     a.read(target.remote()).signaled(1).into_buffer(rig.buffer(8), 8).unwrap();
-    a.write(crate::lifecycle::failures::forged(rig)).signaled(2).inline(b"x").unwrap();
+    a.write(rig.deregistered()).signaled(2).inline(b"x").unwrap();
     a.nop().signaled(3).post().unwrap();
     a.ring();
     assert!(

@@ -1,10 +1,11 @@
 //! Memory windows: binding, the two ways to invalidate, and the fence.
 
+use mlx5_direct::WqeTrace;
 use mlx5_direct::{Access, Operation, PostError, Rc, RemoteRegion, Status, Uc};
+use mlx5_hwdefs::CtrlFlags;
+use mlx5_testkit::driver::*;
 
 use super::private;
-use crate::lifecycle::teardown::in_every_order;
-use crate::support::*;
 
 cases!([direct, verbs, softroce]:
     a_window_lends_a_range_and_its_token_may_follow_at_once,
@@ -34,7 +35,7 @@ fn pair(rig: &Rig) -> (End<Rc>, End<Rc>) {
     rig.rc(|qp| qp.windows())
 }
 
-/// Writes one byte, and gives the status if that fails.
+/// Writes one byte, and returns the status if that fails.
 #[track_caller]
 pub(super) fn poke(peer: &mut End<Rc>, remote: RemoteRegion) -> Option<Status> {
     peer.write(remote).signaled(0).inline(&[0xee]).unwrap();
@@ -284,8 +285,10 @@ fn the_request_after_a_binding_is_fenced_however_late_it_comes(rig: &Rig) {
     a.signal_tail().unwrap();
     a.ring();
 
-    let fences: Vec<_> = a.outstanding_wqes().iter().map(|wqe| wqe.bytes()[11] & 0xe0).collect();
-    assert_eq!(fences, [0, 0x20, 0, 0, 0x80, 0, 0x20]);
+    let fence = |wqe: &WqeTrace| ctrl(wqe).flags.difference(CtrlFlags::SIGNALED);
+    let fences: Vec<_> = a.outstanding_wqes().iter().map(fence).collect();
+    let (none, small, full) = (CtrlFlags::empty(), CtrlFlags::SMALL_FENCE, CtrlFlags::FENCE);
+    assert_eq!(fences, [none, small, none, none, full, none, small]);
     rig.nic().resume();
     a.finish();
 }

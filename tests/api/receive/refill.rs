@@ -5,8 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use mlx5_direct::{
     CompletionQueue, ErrorKind, Event, PostError, Rc, Sge, SharedReceiveQueue, Status, Ud,
 };
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     a_refill_is_one_batch_and_stops_at_the_depth,

@@ -3,10 +3,8 @@
 use std::thread;
 
 use mlx5_direct::{Completion, ErrorKind, PostError, QpState, Rc, Status, Ud};
-
-use crate::lifecycle::teardown::in_every_order;
-use crate::support::application::ration_posts;
-use crate::support::*;
+use mlx5_testkit::driver::application::limit_posts;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     one_thread_sends_while_another_receives,
@@ -36,7 +34,7 @@ fn one_thread_sends_while_another_receives(rig: &Rig) {
     let mut qp = looped(builder.rnr_timer(1));
     let mut receives = qp.take_receive_queue().unwrap();
     assert_eq!(receives.refill((0..).zip(rig.pd.buffers(20, 8).unwrap())).unwrap(), 16);
-    let count: u64 = if rig.way == Way::SoftRoce { 50 } else { 1000 };
+    let count: u64 = if rig.variant == Variant::SoftRoce { 50 } else { 1000 };
     let receiver = thread::spawn(move || {
         for n in 0..count {
             let arrived = eventually(|| arrivals.poll_one());
@@ -177,7 +175,7 @@ fn a_receive_that_races_with_a_stop_is_never_lost(rig: &Rig) {
 }
 
 fn a_receive_that_the_provider_refuses_fails_both_halves(rig: &Rig) {
-    ration_posts(&rig.device, 1);
+    limit_posts(&rig.device, 1);
     let mut end = rig.end::<Rc>(|qp| qp);
     let mut receives = end.take_receive_queue().unwrap();
     assert_eq!(receives.refill((0..).zip(rig.pd.buffers(3, 8).unwrap())).unwrap(), 3);
@@ -193,13 +191,13 @@ fn a_receive_that_the_provider_refuses_fails_both_halves(rig: &Rig) {
 
 fn a_refused_receive_completes_after_the_earlier_ones_without_an_abort(rig: &Rig) {
     for (taken, filled) in [(0, 0), (2, 0), (2, 1), (2, 2)] {
-        ration_posts(&rig.device, u32::MAX);
+        limit_posts(&rig.device, u32::MAX);
         let (mut a, mut b) = rig.rc(|qp| qp);
         let mut receives = b.take_receive_queue().unwrap();
         (0..taken).for_each(|id| receives.receive(id, rig.buffer(8)).unwrap());
         (0..filled).for_each(|_| a.send().inline(b"x").unwrap());
         a.finish();
-        ration_posts(&rig.device, 0);
+        limit_posts(&rig.device, 0);
         // So that the poller hears of the refusal before the provider has flushed.
         rig.nic().pause();
         receives.refill((taken..).zip(rig.pd.buffers(2, 8).unwrap())).unwrap();

@@ -2,8 +2,7 @@
 
 use mlx5_direct::{Mtu, PostError, QpState, Route, Status, Ud};
 use mlx5_emulator::{Emulator, LinkLayer};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     a_datagram_tells_its_sender_and_can_be_answered,
@@ -143,7 +142,7 @@ fn a_compact_destination_keeps_its_handle_only_on_verbs(rig: &Rig) {
     let (mut a, mut b) = ends(rig, Route::new());
     b.receive(1, rig.buffer(64)).unwrap();
     let to = a.destination(&b.address()).unwrap().compact();
-    assert_eq!(to.as_raw().is_null(), rig.way == Way::Direct);
+    assert_eq!(to.as_raw().is_null(), rig.variant == Variant::Direct);
     a.send_to(&to).inline(b"small").unwrap();
     a.finish();
     assert_eq!(contents(&b.take(1)[0]), b"small");
@@ -155,5 +154,5 @@ fn a_reset_makes_a_datagram_qp_ready_again(rig: &Rig) {
     a.reset().unwrap();
     b.reset().unwrap();
     assert_eq!(outcomes(&b.take(1)), [(1, Some(Status::Flushed))]);
-    ask_and_answer((rig, a), (rig, b), rig.way == Way::SoftRoce);
+    ask_and_answer((rig, a), (rig, b), rig.variant == Variant::SoftRoce);
 }

@@ -2,8 +2,7 @@
 
 use mlx5_direct::{DoorbellKind, PostError, QueuePair, Rc, SharedRegister};
 use mlx5_emulator::Emulator;
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct]:
     a_lone_small_wqe_takes_blueflame_and_all_else_the_plain_doorbell,
@@ -21,7 +20,7 @@ cases!([direct, verbs, softroce]:
     a_shared_register_rings_only_its_own_qps,
 );
 
-/// Rings on a paused NIC, and gives how many BlueFlame and plain doorbells it then saw.
+/// Rings on a paused NIC, and returns how many BlueFlame and plain doorbells it then saw.
 fn doorbells(rig: &Rig, ring: impl FnOnce()) -> (u64, u64) {
     rig.nic().pause();
     let before = rig.nic().stats();
@@ -77,7 +76,7 @@ fn assert_plain(rig: &Rig, (mut a, _b): (End<Rc>, End<Rc>)) {
     (1..4).for_each(|len| assert_eq!(write(rig, &mut a, &[len]), PLAIN));
 }
 
-/// The emulator reports a breach if a half is used out of turn.
+/// The emulator reports a violation if a half is used out of turn.
 fn qps_that_share_a_register_take_its_halves_in_turn(rig: &Rig) {
     let (mut cq, mut register, target) = (rig.cq(1024), rig.pd.blueflame_register(), rig.target(8));
     let pages = rig.nic().stats().objects.uars;
@@ -123,7 +122,7 @@ fn a_reset_keeps_the_register_s_half(rig: &Rig) {
 
 fn nothing_leaves_before_the_ring(rig: &Rig) {
     let ((mut a, _b), target) = (rig.rc(|qp| qp), rig.target(8));
-    assert_eq!(a.doorbell() == DoorbellKind::Verbs, rig.way != Way::Direct);
+    assert_eq!(a.doorbell() == DoorbellKind::Verbs, rig.variant != Variant::Direct);
     a.write(target.remote()).signaled(1).inline(&[1; 8]).unwrap();
     rig.assert_idle(&mut a.cq);
     assert_eq!(target.load_acquire(0), Ok(0));

@@ -4,8 +4,7 @@ use mlx5_direct::{
     Completion, CompletionQueue, Connected, Destination, Operation, PostError, PostRecv, PostSend,
     QpState, Rc, Refused, RemoteRegion, Sge, Uc, Ud,
 };
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     one_function_posts_to_a_qp_and_to_a_chain,

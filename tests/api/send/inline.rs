@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use mlx5_direct::{Frozen, PostError, Rc, Region, Request, Transport, Ud, kind};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     sends_cross_the_end_of_the_ring_at_every_block,
@@ -108,7 +107,7 @@ fn pad<T: Nop>(end: &mut End<T>, block: usize) {
             T::nop(end).ok()
         });
         let nop = end.outstanding_wqes().pop().unwrap();
-        let index = usize::from(u16::from_be_bytes([nop.bytes()[1], nop.bytes()[2]]));
+        let index = usize::from(ctrl(&nop).index());
         end.ring();
         if (index + 1) % RING_BLOCKS == block {
             return eventually(|| {

@@ -4,8 +4,7 @@
 
 use mlx5_direct::{Connected, Operation, PostError, Rc, Region, Sge, Shared, Uc};
 use mlx5_emulator::{Atomics, Emulator, LinkLayer};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     rc_sends_and_writes_with_and_without_an_immediate,

@@ -4,11 +4,10 @@
 
 use mlx5_direct::{Access, Error, ErrorKind, Memory, PostError, QpState, Rc, Refused, Sge, Ud};
 use mlx5_emulator::Emulator;
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
-    full_too_many_sges_and_too_much_inline_are_distinct_and_only_full_is_retryable,
+    the_three_limits_have_distinct_errors_and_only_a_full_queue_is_retryable,
     a_refusal_leaves_the_wqes_of_a_full_ring_alone,
     an_unconnected_qp_takes_receives_but_no_sends,
     a_failed_qp_takes_nothing,
@@ -31,7 +30,7 @@ fn with_buffer(result: Result<(), Refused>) -> PostError {
     error
 }
 
-fn full_too_many_sges_and_too_much_inline_are_distinct_and_only_full_is_retryable(rig: &Rig) {
+fn the_three_limits_have_distinct_errors_and_only_a_full_queue_is_retryable(rig: &Rig) {
     let (mut a, mut b) = rig.rc(|qp| qp.send_depth(16).send_sges(2).max_inline(64));
     let source = rig.frozen(&[1; 65]);
     let slice = source.slice(..1).unwrap();

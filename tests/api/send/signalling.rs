@@ -1,8 +1,7 @@
 //! Signalling is the caller's choice, and never wedges a queue.
 
 use mlx5_direct::{ErrorKind, PostError, Uc, Ud};
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     a_queue_that_never_asks_for_completions_never_stalls,
@@ -29,7 +28,8 @@ fn a_queue_that_never_asks_for_completions_never_stalls(rig: &Rig) {
     }
     assert!(a.finish().is_empty());
     assert_eq!((target.load_acquire(0), a.send_free()), (Ok(10_000), 512));
-    assert_eq!(a.cq.counters().cqes, 10_000u64.div_ceil(256));
+    // One CQE for each 256 requests, which is half the depth, and one for the tail.
+    assert_eq!(a.cq.counters().cqes, 39 + 1);
 }
 
 fn only_signalled_requests_and_buffers_are_reported(rig: &Rig) {

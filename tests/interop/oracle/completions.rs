@@ -2,11 +2,12 @@
 
 use mlx5_direct::{Completion, Operation, Sge, Status};
 use mlx5_hwdefs::{Be32, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, ErrCqe, GRH_BYTES, OpOwn, Syndrome};
+use mlx5_testkit::pattern;
 
+use super::libmlx5::{self, Area, SHIM};
 use super::ours::Subject;
-use super::rig::{Rig, assert_same, contents, rehearse};
-use super::script::{Report, noise};
-use super::stock::{self, Area, SHIM};
+use super::rig::{Rig, assert_same, contents, run_and_undo};
+use super::script::Report;
 
 /// What both can say of a completion, in the numbers of verbs.
 #[derive(Debug, PartialEq, Eq)]
@@ -18,7 +19,7 @@ enum Seen {
 }
 
 impl Seen {
-    fn from_stock(wc: &stock::Completion, is_datagram: bool) -> Self {
+    fn from_upstream(wc: &libmlx5::Completion, is_datagram: bool) -> Self {
         let (opcode, len) = (wc.opcode, wc.len as usize);
         match opcode {
             _ if wc.status != 0 => Self::Failed { status: wc.status, vendor: wc.vendor },
@@ -92,7 +93,7 @@ impl<T: Subject> Rig<T> {
             app: 0,
             sop_drop_qpn: Be32::new(self.qp.qpn()),
             op_own: OpOwn::new(opcode, CqeFormat::Plain, solicited, false),
-            ..Cqe::from_bytes(noise(report.noise, CQE_BYTES).try_into().unwrap())
+            ..Cqe::from_bytes(pattern(report.noise, CQE_BYTES).try_into().unwrap())
         }
     }
 
@@ -129,7 +130,7 @@ impl<T: Subject> Rig<T> {
     ) {
         let stride = self.rings.cq_stride;
         let scatter = scatter.filter(|&(_, len)| len <= stride / 2 && report.error.is_none());
-        let data = scatter.map(|(_, len)| noise(!report.noise, len));
+        let data = scatter.map(|(_, len)| pattern(!report.noise, len));
         let list = scatter.map_or(&[][..], |(list, _)| list);
         // SAFETY: the list is posted, or once polled in the rig's hands.
         let mut areas: Vec<_> = list.iter().map(|sge| unsafe { Area::of(sge) }).collect();
@@ -137,10 +138,10 @@ impl<T: Subject> Rig<T> {
         areas.push(self.rings.cq_record);
 
         self.produce(cqes[0], data.as_deref(), report.error);
-        let (qp, mut wc) = (self.qp.as_raw(), stock::Completion::default());
+        let (qp, mut wc) = (self.qp.as_raw(), libmlx5::Completion::default());
         // SAFETY: the QP is alive.
         let poll = || assert_eq!(unsafe { (SHIM.poll)(qp, &mut wc) }, 1);
-        let mut stock = rehearse(&areas, || self.on_stock_ring(poll));
+        let mut theirs = run_and_undo(&areas, || self.on_upstream_ring(poll));
         assert_eq!((wc.id, wc.qpn), (id, self.qp.qpn()));
 
         self.produce(cqes[1], data.as_deref(), report.error);
@@ -158,16 +159,16 @@ impl<T: Subject> Rig<T> {
         });
         self.cqes += 1;
         let is_shown = is_reported || has_buffer || report.error.is_some();
-        assert_eq!(seen, is_shown.then(|| Seen::from_stock(&wc, self.is_datagram())));
+        assert_eq!(seen, is_shown.then(|| Seen::from_upstream(&wc, self.is_datagram())));
 
         let mut ours = contents(&areas);
-        assert_same("the CQ's doorbell record", &ours.pop().unwrap(), &stock.pop().unwrap());
+        assert_same("the CQ's doorbell record", &ours.pop().unwrap(), &theirs.pop().unwrap());
         let (ours, mut expected) = (ours.concat(), data.unwrap_or_default());
         expected.resize(ours.len(), 0xee);
         assert_eq!(ours, expected, "data from inside the CQE");
         // Until rdma-core 64, libmlx5 takes a reply from the wrong half of a 128-byte entry.
         if cqes[0].op_own.opcode() != CqeOpcode::REQ || stride == CQE_BYTES {
-            assert_same("data from inside the CQE", &ours, &stock.concat());
+            assert_same("data from inside the CQE", &ours, &theirs.concat());
         }
     }
 }

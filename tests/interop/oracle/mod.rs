@@ -1,4 +1,4 @@
-//! The byte oracle: stock libmlx5 and our driver take turns on the very same queues.
+//! The byte oracle: upstream libmlx5 and our driver take turns on the very same queues.
 //!
 //! The emulator is paused, so it never looks at them, and each driver keeps its own counters.
 //! libmlx5 posts, what it wrote is noted and undone, and then we post: the whole ring, the doorbell
@@ -8,14 +8,14 @@
 #![allow(unsafe_code)]
 
 mod completions;
+mod libmlx5;
+mod mirror;
 mod offloads;
 mod ours;
 mod receives;
 mod rig;
 mod script;
 mod sends;
-mod stock;
-mod twin;
 
 use mlx5_direct::{Rc, Uc, Ud};
 use mlx5_emulator::{Emulator, LinkLayer};

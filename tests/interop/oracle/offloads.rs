@@ -3,23 +3,21 @@
 use mlx5_direct::Operation::{CompareSwap, FetchAdd, Read, Send as Message, Write};
 use mlx5_direct::{Access, Buffer, Dc, Ethernet, Layout, LinkLayer, Memory, Rc, RemoteRegion, Sge};
 use mlx5_hwdefs::{DS_BYTES, EthSeg};
+use mlx5_testkit::pattern;
+use mlx5_testkit::verbs::{op, qp_type};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::script::{Form, Send, Shape, noise, send, shape};
-use super::sends::inline_padding;
-use super::stock::SHIM;
-use super::twin::{BIND, CHECKSUMS, INLINE, MOST_REQUESTS, Request, Twin};
+use super::libmlx5::SHIM;
+use super::mirror::{CHECKSUMS, INLINE, MOST_REQUESTS, Mirror, Request};
+use super::script::{Form, Send, Shape, send, shape};
+use super::sends::{inline_padding, wr_opcode};
 use super::{paused, runner};
 
 const CASES: u32 = 12;
 
-/// The values of `enum ibv_wr_opcode`.
-const SEND: u32 = 2;
-const LOCAL_INVALIDATE: u32 = 7;
-const SEND_WITH_INVALIDATE: u32 = 9;
-const TSO: u32 = 10;
-const LAY_OUT: u32 = 11;
+/// `mirror.c` takes this opcode for a request to lay out an indirect key.
+const LAY_OUT: u64 = op::DRIVER1;
 
 fn scripts<S: Strategy>(step: S, run: impl Fn(Shape, Vec<S::Value>)) {
     let outcome = runner(CASES).run(&(shape(), vec(step, MOST_REQUESTS)), |(shape, steps)| {
@@ -46,7 +44,7 @@ fn dc(mut shape: Shape, steps: Vec<(Send, u32, u64)>) {
     let port = mlx5_direct::Device::open_default().unwrap().port(1).unwrap();
     if port.link_layer != LinkLayer::InfiniBand {
         let gid = port.default_gid().unwrap();
-        shape.route = super::stock::Route {
+        shape.route = super::libmlx5::Route {
             has_grh: true,
             gid: gid.gid.octets(),
             gid_index: gid.index,
@@ -54,12 +52,12 @@ fn dc(mut shape: Shape, steps: Vec<(Send, u32, u64)>) {
         };
     }
     let (route, peer) = shape.destination();
-    let mut twin = Twin::<Dc>::new(0xff, |qp| qp.route(route));
+    let mut mirror = Mirror::<Dc>::new(qp_type::DRIVER, |qp| qp.route(route));
     // SAFETY: the domain is alive.
-    let ah = unsafe { (SHIM.create_ah)(twin.pd.as_raw(), &shape.route) };
+    let ah = unsafe { (SHIM.create_ah)(mirror.pd.as_raw(), &shape.route) };
     let (first, region) = (
-        twin.qp.destination(&peer).unwrap(),
-        twin.pd.shared(Memory::zeroed(8).unwrap(), Access::empty()).unwrap(),
+        mirror.qp.destination(&peer).unwrap(),
+        mirror.pd.shared(Memory::zeroed(8).unwrap(), Access::empty()).unwrap(),
     );
 
     for (
@@ -74,8 +72,8 @@ fn dc(mut shape: Shape, steps: Vec<(Send, u32, u64)>) {
             .with_dc_key(dc_key);
         let (to, is_message) =
             (first.with_dc_target(&target).unwrap(), matches!(operation, Message | Write));
-        let inline =
-            (is_message && form == Form::Inline).then(|| noise(dc_key, operands.0 as usize % 201));
+        let inline = (is_message && form == Form::Inline)
+            .then(|| pattern(dc_key, operands.0 as usize % 201));
         list.truncate(3);
         if let Some(bytes) = &inline {
             list = vec![sge_of(bytes)];
@@ -85,37 +83,32 @@ fn dc(mut shape: Shape, steps: Vec<(Send, u32, u64)>) {
         // The compare operand of a fetch-and-add follows the address vector and the remote address.
         let compare = (operation == FetchAdd).then_some(88..96);
         let padding = |end| inline_padding(inline.as_ref().map_or(0, Vec::len), end);
-        twin.compare((fence, signaled), compare, padding, |qp, options| {
+        mirror.compare((fence, signaled), compare, padding, |qp, options| {
             let (start, at) = (qp.to(&to), RemoteRegion::new(remote.0, u64::MAX, remote.1));
             // SAFETY: the paused device never follows the list.
-            let opcode = unsafe {
+            let posted = unsafe {
                 match operation {
-                    Read => options.on(start.read(at)).scatter_raw(&list).map(|()| 4),
+                    Read => options.on(start.read(at)).scatter_raw(&list),
                     CompareSwap => options
                         .on(start.compare_swap(at, operands.0, operands.1))
-                        .into_raw(list[0].addr, list[0].lkey)
-                        .map(|()| 5),
+                        .into_raw(list[0].addr, list[0].lkey),
                     FetchAdd => options
                         .on(start.fetch_add(at, operands.0))
-                        .into_raw(list[0].addr, list[0].lkey)
-                        .map(|()| 6),
+                        .into_raw(list[0].addr, list[0].lkey),
                     _ => {
-                        let (request, opcode) = if operation == Write {
-                            (start.write(at), 0)
-                        } else {
-                            (start.send(), SEND)
-                        };
+                        let request =
+                            if operation == Write { start.write(at) } else { start.send() };
                         let request = immediate
                             .into_iter()
                             .fold(options.on(request), |request, word| request.immediate(word));
-                        let posted = match &inline {
+                        match &inline {
                             Some(bytes) => request.inline(bytes),
                             None => request.gather_raw(&list),
-                        };
-                        posted.map(|()| opcode + u32::from(immediate.is_some()))
+                        }
                     }
                 }
             };
+            posted.unwrap();
             Request {
                 remote_addr: remote.0,
                 rkey: remote.1,
@@ -125,7 +118,7 @@ fn dc(mut shape: Shape, steps: Vec<(Send, u32, u64)>) {
                 ah,
                 dctn,
                 dc_key,
-                ..Request::new(opcode.unwrap(), &list)
+                ..Request::new(wr_opcode(operation, immediate.is_some()), &list)
             }
         });
     }
@@ -163,10 +156,10 @@ fn frames_are_the_same() {
 type Step = (Frame, (bool, (bool, bool), u64));
 
 fn frames(steps: Vec<Step>) {
-    let mut twin = Twin::<Ethernet>::new(8, |qp| qp.tso());
-    let pd = twin.pd.clone();
+    let mut mirror = Mirror::<Ethernet>::new(qp_type::RAW_PACKET, |qp| qp.tso());
+    let pd = mirror.pd.clone();
     for (frame, (checksums, options, seed)) in steps {
-        let bytes = noise(seed, 300);
+        let bytes = pattern(seed, 300);
         let buffers = |lens: &[usize]| {
             let filled = lens.iter().map(|&len| {
                 let mut buffer = pd.buffer(len).unwrap();
@@ -198,7 +191,7 @@ fn frames(steps: Vec<Step>) {
             }
             _ => 0..0,
         };
-        twin.compare(options, None, padding, |qp, options| {
+        mirror.compare(options, None, padding, |qp, options| {
             if let Frame::Tso { header, mss, .. } = frame {
                 options
                     .on(qp.send_segmented(&bytes[..header], mss))
@@ -210,7 +203,7 @@ fn frames(steps: Vec<Step>) {
                     header_len,
                     mss,
                     flags: CHECKSUMS,
-                    ..Request::new(TSO, &list)
+                    ..Request::new(op::TSO, &list)
                 };
             }
             let request = options.on(qp.send_frame());
@@ -224,7 +217,7 @@ fn frames(steps: Vec<Step>) {
                 Frame::Buffers(_) => request.buffer(payload.unwrap()).unwrap(),
                 _ => request.header(&bytes[..18]).buffer(payload.unwrap()).unwrap(),
             }
-            Request { flags, ..Request::new(SEND, &list) }
+            Request { flags, ..Request::new(op::SEND, &list) }
         });
     }
 }
@@ -264,10 +257,10 @@ fn changes_to_keys_and_the_fences_after_them_are_the_same() {
 
 fn changes(steps: Vec<(Change, Access, (bool, bool))>) {
     const LOCAL_WRITE: u32 = 1;
-    let mut twin = Twin::<Rc>::new(2, |qp| qp.windows().indirect_keys(15));
-    twin.qp.connect(&twin.qp.address()).unwrap();
-    let region = twin.pd.shared(Memory::zeroed(4096).unwrap(), Access::WINDOWS).unwrap();
-    let (mut window, mut key) = (twin.pd.window().unwrap(), twin.pd.indirect_key(15).unwrap());
+    let mut mirror = Mirror::<Rc>::new(qp_type::RC, |qp| qp.windows().indirect_keys(15));
+    mirror.qp.connect(&mirror.qp.address()).unwrap();
+    let region = mirror.pd.shared(Memory::zeroed(4096).unwrap(), Access::WINDOWS).unwrap();
+    let (mut window, mut key) = (mirror.pd.window().unwrap(), mirror.pd.indirect_key(15).unwrap());
     let piece = |&(start, len, _): &Part| region.piece(start..start + len).unwrap();
     let strided = |&(start, len, skip): &Part| {
         region.piece(start..).unwrap().strided(len as u16, len as u16 + skip)
@@ -286,7 +279,7 @@ fn changes(steps: Vec<(Change, Access, (bool, bool))>) {
             parts.iter().map(|part| (sge(part), u32::from(part.2))).unzip();
         let mut message = None;
         if let Change::SendInvalidating(_, len) = change {
-            list.push(sge_of(message.insert(noise(0, len))));
+            list.push(sge_of(message.insert(pattern(0, len))));
         }
         // The key's context starts at byte 64. libmlx5 writes only the fields that the mask names.
         let cleared = match change {
@@ -301,30 +294,30 @@ fn changes(steps: Vec<(Change, Access, (bool, bool))>) {
             access: access.bits() | LOCAL_WRITE,
             ..Request::new(LAY_OUT, &list)
         };
-        twin.compare(options, cleared, padding, |qp, options| match &change {
+        mirror.compare(options, cleared, padding, |qp, options| match &change {
             Change::Bind(part) => {
                 options.on(qp.bind(&mut window, piece(part), access)).post().unwrap();
                 Request {
                     key: window_key,
                     new_key: window.remote().rkey(),
                     access: access.bits(),
-                    ..Request::new(BIND, &list)
+                    ..Request::new(op::BIND_MW, &list)
                 }
             }
             Change::InvalidateWindow => {
                 options.on(qp.invalidate(&mut window)).post().unwrap();
-                Request { key: window_key, ..Request::new(LOCAL_INVALIDATE, &[]) }
+                Request { key: window_key, ..Request::new(op::LOCAL_INV, &[]) }
             }
             Change::InvalidateKey => {
                 options.on(qp.invalidate(&mut key)).post().unwrap();
-                Request { key: indirect_key, ..Request::new(LOCAL_INVALIDATE, &[]) }
+                Request { key: indirect_key, ..Request::new(op::LOCAL_INV, &[]) }
             }
             &Change::SendInvalidating(key, _) => {
                 options
                     .on(qp.send_invalidating(RemoteRegion::new(0, 0, key)))
                     .inline(message.as_ref().unwrap())
                     .unwrap();
-                Request { key, flags: INLINE, ..Request::new(SEND_WITH_INVALIDATE, &list) }
+                Request { key, flags: INLINE, ..Request::new(op::SEND_WITH_INV, &list) }
             }
             Change::List(parts) => {
                 let pieces: Vec<_> = parts.iter().map(piece).collect();

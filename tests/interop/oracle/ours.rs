@@ -1,9 +1,10 @@
-//! One way to start a request through our public API, whatever the transport.
+//! One interface for starting a request through our public API, whatever the transport.
 
 use mlx5_direct::Operation::{self, CompareSwap, FetchAdd, Read, Send as Message, Write};
 use mlx5_direct::{
     Chain, Destination, QueuePair, Rc, Refused, RemoteRegion, Request, Transport, Uc, Ud, kind,
 };
+use mlx5_testkit::verbs;
 
 use super::script::Send;
 
@@ -68,7 +69,7 @@ type Build<'a> = &'a mut dyn FnMut(&mut dyn Starter) -> Result<(), Refused>;
 
 pub(crate) trait Subject: Transport + Sized {
     /// The value of `enum ibv_qp_type`.
-    const QP_TYPE: u32;
+    const QP_TYPE: u64;
     const OPERATIONS: &[Operation];
 
     fn connect(qp: &mut QueuePair<Self>);
@@ -77,9 +78,9 @@ pub(crate) trait Subject: Transport + Sized {
 }
 
 macro_rules! subject {
-    ($transport:ty, $qp_type:literal, $operations:expr, $connect:expr) => {
+    ($transport:ty, $qp_type:path, $operations:expr, $connect:expr) => {
         impl Subject for $transport {
-            const QP_TYPE: u32 = $qp_type;
+            const QP_TYPE: u64 = $qp_type;
             const OPERATIONS: &[Operation] = &$operations;
 
             fn connect(qp: &mut QueuePair<Self>) {
@@ -98,8 +99,8 @@ macro_rules! subject {
     };
 }
 
-subject!(Rc, 2, [Message, Write, Read, CompareSwap, FetchAdd], |qp| qp
+subject!(Rc, verbs::RC, [Message, Write, Read, CompareSwap, FetchAdd], |qp| qp
     .connect(&qp.address())
     .unwrap());
-subject!(Uc, 3, [Message, Write], |qp| qp.connect(&qp.address()).unwrap());
-subject!(Ud, 4, [Message], |_| {});
+subject!(Uc, verbs::UC, [Message, Write], |qp| qp.connect(&qp.address()).unwrap());
+subject!(Ud, verbs::UD, [Message], |_| {});

@@ -3,10 +3,10 @@
 use mlx5_direct::{Buffer, Sge};
 use mlx5_hwdefs::{Be16, Be32, CqeOpcode, DS_BYTES, GRH_BYTES, SrqNextSeg};
 
+use super::libmlx5::{Rings, SHIM};
 use super::ours::Subject;
-use super::rig::{Rig, assert_same, contents, rehearse};
+use super::rig::{Rig, assert_same, contents, run_and_undo};
 use super::script::{PART_BYTES, Report};
-use super::stock::{Rings, SHIM};
 
 struct Outstanding {
     id: u64,
@@ -21,27 +21,27 @@ pub(crate) struct Receives {
     /// The entry that a device would read next, with libmlx5 and with us.
     next: [u16; 2],
     /// libmlx5 keeps an SRQ's free list in the ring, so it needs a copy of its own.
-    stock_ring: Vec<u8>,
+    upstream_ring: Vec<u8>,
 }
 
 impl Receives {
     pub(crate) fn new(rings: &Rings) -> Self {
-        Self { outstanding: Vec::new(), posted: 0, next: [0; 2], stock_ring: rings.rq.read() }
+        Self { outstanding: Vec::new(), posted: 0, next: [0; 2], upstream_ring: rings.rq.read() }
     }
 }
 
 impl<T: Subject> Rig<T> {
     /// Runs `act` on libmlx5's copy of the SRQ, if there is one.
-    pub(crate) fn on_stock_ring(&mut self, act: impl FnOnce()) {
+    pub(crate) fn on_upstream_ring(&mut self, act: impl FnOnce()) {
         if self.srq.is_none() {
             return act();
         }
-        let (ring, copy) = (self.rings.rq, &mut self.receives.stock_ring);
+        let (ring, copy) = (self.rings.rq, &mut self.receives.upstream_ring);
         let act = || {
             ring.write(0, copy);
             act();
         };
-        *copy = rehearse(&[ring], act).remove(0);
+        *copy = run_and_undo(&[ring], act).remove(0);
     }
 
     pub(crate) fn receive(&mut self, lens: &[usize], raw: bool) {
@@ -59,15 +59,15 @@ impl<T: Subject> Rig<T> {
             None => self.ranges(&lens),
         };
         // Difference 3: on an SRQ, libmlx5 would write an empty entry, which means 2 GiB.
-        let mut stock_list = list.clone();
-        stock_list.retain(|sge| sge.len != 0 || self.srq.is_none());
+        let mut upstream_list = list.clone();
+        upstream_list.retain(|sge| sge.len != 0 || self.srq.is_none());
 
         let (areas, qp) =
             ([self.rings.rq, self.rings.qp_record, self.rings.srq_record], self.qp.as_raw());
-        let (first, count) = (stock_list.as_ptr(), stock_list.len() as i32);
+        let (first, count) = (upstream_list.as_ptr(), upstream_list.len() as i32);
         // SAFETY: the list is alive.
         let post = || assert_eq!(unsafe { (SHIM.post_recv)(qp, id, first, count) }, 0);
-        let stock = rehearse(&areas, || self.on_stock_ring(post));
+        let theirs = run_and_undo(&areas, || self.on_upstream_ring(post));
         // SAFETY: the region outlives the queues.
         unsafe {
             match (&mut self.srq, buffers) {
@@ -78,13 +78,13 @@ impl<T: Subject> Rig<T> {
             }
         }
         let ours = contents(&areas);
-        assert_same("the doorbell record", &ours[1..].concat(), &stock[1..].concat());
+        assert_same("the doorbell record", &ours[1..].concat(), &theirs[1..].concat());
 
-        let Receives { outstanding, posted, next, stock_ring } = &mut self.receives;
+        let Receives { outstanding, posted, next, upstream_ring } = &mut self.receives;
         let (entries, stride) = (*next, self.rings.rq_stride);
         *posted += 1;
         if self.srq.is_none() {
-            assert_same("the receive ring", &ours[0], &stock[0]);
+            assert_same("the receive ring", &ours[0], &theirs[0]);
             *next = [*posted as u16; 2];
         } else {
             // Difference 4: once entries have been freed, each links them in its own order.
@@ -92,18 +92,18 @@ impl<T: Subject> Rig<T> {
                 assert_same(
                     "the SRQ",
                     &ours[0][..*posted * stride],
-                    &stock_ring[..*posted * stride],
+                    &upstream_ring[..*posted * stride],
                 );
             }
-            let used = (stride / DS_BYTES).min(stock_list.len() + 2) * DS_BYTES;
-            let [stock, ours] = [(&*stock_ring, 0), (&ours[0], 1)].map(|(ring, side)| {
+            let used = (stride / DS_BYTES).min(upstream_list.len() + 2) * DS_BYTES;
+            let [theirs, ours] = [(&*upstream_ring, 0), (&ours[0], 1)].map(|(ring, side)| {
                 let mut entry = ring[usize::from(entries[side]) * stride..][..used].to_vec();
                 next[side] =
                     SrqNextSeg::from_bytes(*entry.first_chunk().unwrap()).next_wqe_index.get();
                 entry[2..4].fill(0);
                 entry
             });
-            assert_same("the SRQ entry", &ours, &stock);
+            assert_same("the SRQ entry", &ours, &theirs);
         }
         outstanding.push(Outstanding { id, list, entries });
     }

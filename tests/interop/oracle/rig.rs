@@ -7,16 +7,18 @@ use mlx5_direct::{
     Access, Address, Buffer, CompletionQueue, Destination, Device, LinkLayer, Memory, QueuePair,
     Region, Route, Sge, Shared, SharedReceiveQueue,
 };
+use mlx5_testkit::pattern;
+use mlx5_testkit::verbs;
 
+use super::libmlx5::{Area, Handle, MAX_SGES, Rings, SHIM};
 use super::ours::Subject;
 use super::receives::Receives;
-use super::script::{PART_BYTES, Shape, Step, noise};
+use super::script::{PART_BYTES, Shape, Step};
 use super::sends::Outstanding;
-use super::stock::{Area, Handle, MAX_SGES, Rings, SHIM};
 
 pub(crate) struct Rig<T> {
     pub(crate) qp: QueuePair<T>,
-    _adopted: Option<StockQp>,
+    _adopted: Option<VerbsQp>,
     pub(crate) srq: Option<SharedReceiveQueue>,
     pub(crate) cq: CompletionQueue,
     pub(crate) shape: Shape,
@@ -44,9 +46,9 @@ impl<T> Drop for Rig<T> {
     }
 }
 
-struct StockQp(NonNull<std::ffi::c_void>);
+struct VerbsQp(NonNull<std::ffi::c_void>);
 
-impl Drop for StockQp {
+impl Drop for VerbsQp {
     fn drop(&mut self) {
         // SAFETY: the driver has let go of it.
         unsafe { (SHIM.destroy_qp)(self.0.as_ptr()) };
@@ -69,7 +71,7 @@ impl<T: Subject> Rig<T> {
         let pd = pd.unwrap();
         let cq = device.cq_builder().cqe_size(shape.cqe_size).build(2 * depth).unwrap();
         // libmlx5 has no SRQs for UC.
-        let srq = (shape.has_srq && T::QP_TYPE != 3)
+        let srq = (shape.has_srq && T::QP_TYPE != verbs::UC)
             .then(|| pd.srq(&cq).depth(depth).sges(sges).build().unwrap());
         let mut builder = pd.qp::<T>(&cq).send_depth(depth).blueflame(true).scatter_to_cqe(true);
         builder = match &srq {
@@ -80,8 +82,9 @@ impl<T: Subject> Rig<T> {
             let srq = srq.as_ref().map_or(ptr::null_mut(), SharedReceiveQueue::as_raw);
             let cap = [depth, depth, sges, sges, inline].map(|limit| limit as u32);
             // SAFETY: the handles are alive.
-            let qp = unsafe { (SHIM.create_qp)(pd.as_raw(), cq.as_raw(), srq, T::QP_TYPE, &cap) };
-            StockQp(NonNull::new(qp).unwrap())
+            let qp =
+                unsafe { (SHIM.create_qp)(pd.as_raw(), cq.as_raw(), srq, T::QP_TYPE as u32, &cap) };
+            VerbsQp(NonNull::new(qp).unwrap())
         });
         let qp = match &adopted {
             // SAFETY: it is fresh, alone in its thread domain, and dropped after the result.
@@ -93,7 +96,7 @@ impl<T: Subject> Rig<T> {
 
         if device.port(1).unwrap().link_layer != LinkLayer::InfiniBand {
             let gid = qp.address().gid().unwrap().octets();
-            shape.route = super::stock::Route { has_grh: true, gid, gid_index: 3, ..shape.route };
+            shape.route = super::libmlx5::Route { has_grh: true, gid, gid_index: 3, ..shape.route };
         }
         let mut rings = Rings::default();
         // SAFETY: the handles are alive.
@@ -102,9 +105,9 @@ impl<T: Subject> Rig<T> {
         };
         assert!(exported == 0 && !ah.is_null());
         // So that a byte which only one of them writes will show.
-        rings.sq.write(0, &noise(1, rings.sq.len));
+        rings.sq.write(0, &pattern(1, rings.sq.len));
         if srq.is_none() {
-            rings.rq.write(0, &noise(2, rings.rq.len));
+            rings.rq.write(0, &pattern(2, rings.rq.len));
         }
         let (route, peer) = shape.destination();
         Self {
@@ -138,7 +141,7 @@ impl<T: Subject> Rig<T> {
     }
 
     pub(crate) fn is_datagram(&self) -> bool {
-        T::QP_TYPE == 4
+        T::QP_TYPE == verbs::UD
     }
 
     pub(crate) fn next_id(&mut self) -> u64 {
@@ -184,7 +187,7 @@ impl Shape {
 }
 
 /// Runs `act`, gives what the areas then hold, and puts back what they held before.
-pub(crate) fn rehearse(areas: &[Area], act: impl FnOnce()) -> Vec<Vec<u8>> {
+pub(crate) fn run_and_undo(areas: &[Area], act: impl FnOnce()) -> Vec<Vec<u8>> {
     let before = contents(areas);
     act();
     let after = contents(areas);
@@ -198,10 +201,10 @@ pub(crate) fn contents(areas: &[Area]) -> Vec<Vec<u8>> {
 
 /// Names the first segment that differs.
 #[track_caller]
-pub(crate) fn assert_same(what: &str, ours: &[u8], stock: &[u8]) {
-    if ours != stock {
-        let mut segments = ours.chunks(16).zip(stock.chunks(16)).enumerate();
-        let (ds, (ours, stock)) = segments.find(|(_, (ours, stock))| ours != stock).unwrap();
-        panic!("{what} differs at byte {}:\n   ours {ours:02x?}\nlibmlx5 {stock:02x?}", ds * 16);
+pub(crate) fn assert_same(what: &str, ours: &[u8], theirs: &[u8]) {
+    if ours != theirs {
+        let mut segments = ours.chunks(16).zip(theirs.chunks(16)).enumerate();
+        let (ds, (ours, theirs)) = segments.find(|(_, (ours, theirs))| ours != theirs).unwrap();
+        panic!("{what} differs at byte {}:\n   ours {ours:02x?}\nlibmlx5 {theirs:02x?}", ds * 16);
     }
 }

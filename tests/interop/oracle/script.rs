@@ -5,7 +5,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::stock::{MAX_BATCH, MAX_SGES, Route};
+use super::libmlx5::{MAX_BATCH, MAX_SGES, Route};
 
 /// The bytes in each buffer, and in each entry of a list that the driver may follow.
 pub(crate) const PART_BYTES: usize = 72;
@@ -153,10 +153,4 @@ pub(crate) fn steps(operations: &'static [Operation]) -> impl Strategy<Value = V
         2 => report().prop_map(Step::Arrive),
     ];
     vec(step, 1..150)
-}
-
-/// Bytes that follow from a seed.
-pub(crate) fn noise(seed: u64, len: usize) -> Vec<u8> {
-    let next = |state: &u64| Some(state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1));
-    std::iter::successors(Some(seed), next).take(len).map(|state| (state >> 56) as u8).collect()
 }

@@ -6,11 +6,13 @@ use std::ptr;
 use mlx5_direct::Operation::{self, CompareSwap, FetchAdd, Read, Write};
 use mlx5_direct::{Buffer, Destination, Refused, Region, Request, Sge, Shared};
 use mlx5_hwdefs::{Be16, Be32, CqeOpcode, CtrlSeg, DS_BYTES, Opcode, WQEBB_BYTES};
+use mlx5_testkit::pattern;
+use mlx5_testkit::verbs::{flag, op};
 
+use super::libmlx5::{self, SHIM};
 use super::ours::{Starter, Subject};
-use super::rig::{Rig, assert_same, contents, rehearse};
-use super::script::{Form, PART_BYTES, Report, Send, noise};
-use super::stock::{self, SHIM};
+use super::rig::{Rig, assert_same, contents, run_and_undo};
+use super::script::{Form, PART_BYTES, Report, Send};
 
 /// A request within the QP's limits, with its memory.
 struct Prepared {
@@ -34,27 +36,36 @@ fn has_reply(operation: Operation) -> bool {
     matches!(operation, Read | CompareSwap | FetchAdd)
 }
 
+/// The value of `enum ibv_wr_opcode`.
+pub(crate) fn wr_opcode(operation: Operation, has_immediate: bool) -> u64 {
+    match (operation, has_immediate) {
+        (Read, _) => op::READ,
+        (CompareSwap, _) => op::COMPARE_SWAP,
+        (FetchAdd, _) => op::FETCH_ADD,
+        (Write, false) => op::WRITE,
+        (Write, true) => op::WRITE_IMM,
+        (_, false) => op::SEND,
+        (_, true) => op::SEND_IMM,
+    }
+}
+
 impl Prepared {
-    fn for_stock(&self, ah: stock::Handle, (remote_qpn, qkey): (u32, u32)) -> stock::Request {
-        let Send { operation, immediate, remote, operands, ref list, .. } = self.send;
-        // `enum ibv_wr_opcode` and `enum ibv_send_flags`.
-        let opcode = match operation {
-            Write => u32::from(immediate.is_some()),
-            Read => 4,
-            CompareSwap => 5,
-            FetchAdd => 6,
-            _ => 2 + u32::from(immediate.is_some()),
-        };
-        let flags =
-            [self.send.fence, self.has_cqe, self.send.solicited, self.send.form.is_inline()];
-        stock::Request {
+    fn for_libmlx5(&self, ah: libmlx5::Handle, (remote_qpn, qkey): (u32, u32)) -> libmlx5::Request {
+        let Send { immediate, remote, operands, ref list, .. } = self.send;
+        let flags = [
+            (self.send.fence, flag::FENCE),
+            (self.has_cqe, flag::SIGNALED),
+            (self.send.solicited, flag::SOLICITED),
+            (self.send.form.is_inline(), flag::INLINE),
+        ];
+        libmlx5::Request {
             id: self.id,
             remote_addr: remote.0,
             compare_add: operands.0,
             swap: operands.1,
             ah,
-            opcode,
-            flags: flags.iter().rev().fold(0, |flags, &on| flags << 1 | u32::from(on)),
+            opcode: wr_opcode(self.send.operation, immediate.is_some()) as u32,
+            flags: flags.iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| *flag as u32).sum(),
             immediate: immediate.unwrap_or(0),
             rkey: remote.1,
             remote_qpn,
@@ -148,7 +159,7 @@ impl<T: Subject> Rig<T> {
         }
         match send.form {
             form if form.is_inline() => {
-                inline = noise(send.operands.0, send.len().min(self.shape.inline));
+                inline = pattern(send.operands.0, send.len().min(self.shape.inline));
                 let mut rest = &inline[..];
                 for sge in &mut send.list {
                     let piece = rest.split_off(..rest.len().min(sge.len as usize)).unwrap();
@@ -186,8 +197,8 @@ impl<T: Subject> Rig<T> {
         let mut batch: Vec<_> = batch.iter().take(room).map(|send| self.prepare(send)).collect();
         let ah = if self.is_datagram() { self.ah } else { ptr::null_mut() };
         let requests: Vec<_> =
-            batch.iter().map(|next| next.for_stock(ah, self.shape.peer)).collect();
-        assert!((1..=stock::MAX_BATCH).contains(&requests.len()));
+            batch.iter().map(|next| next.for_libmlx5(ah, self.shape.peer)).collect();
+        assert!((1..=libmlx5::MAX_BATCH).contains(&requests.len()));
 
         let areas = [self.rings.sq, self.rings.register, self.rings.qp_record];
         let (old_ring, old_register) = (self.rings.sq.read(), self.rings.register.read());
@@ -195,7 +206,7 @@ impl<T: Subject> Rig<T> {
         let post = if through_wr { SHIM.wr } else { SHIM.post_send };
         // SAFETY: the requests and their inline data are alive.
         let post = || assert_eq!(unsafe { post(raw, requests.as_ptr(), requests.len()) }, 0);
-        let mut stock = rehearse(&areas, post);
+        let mut theirs = run_and_undo(&areas, post);
         let (to, region) = (&self.destination, &self.region);
         let mut build =
             |qp: &mut dyn Starter| batch.iter_mut().try_for_each(|next| next.post(qp, to, region));
@@ -203,7 +214,7 @@ impl<T: Subject> Rig<T> {
         self.qp.ring();
         let ours = contents(&areas);
 
-        let [ring, register, record] = &mut stock[..] else { unreachable!() };
+        let [ring, register, record] = &mut theirs[..] else { unreachable!() };
         let is_alone = batch.len() == 1;
         for Prepared { send, id, has_cqe, inline, .. } in batch {
             let start = self.blocks * WQEBB_BYTES % ring.len();

@@ -1,4 +1,4 @@
-/* Stock verbs, much of which is inline functions, as symbols that stock.rs can call. */
+/* Upstream verbs, much of which is inline functions, as symbols that libmlx5.rs can call. */
 
 #include <endian.h>
 #include <infiniband/mlx5dv.h>

@@ -6,11 +6,11 @@ use mlx5_direct::{
     SharedReceiveQueue, Ud,
 };
 use mlx5_emulator::Nic;
+use mlx5_testkit::driver::packets::{ACK, FIRST, HELLO, Handshake, MESSAGE, packet, status, word};
 use mlx5_transport::links::{Endpoint, Event, Link};
 use mlx5_transport::messages::{Messenger, Pattern};
 
 use crate::Result;
-use crate::wire::{ACK, FIRST, Greeter, HELLO, MESSAGE, packet, status, word};
 
 const RECEIVES: usize = 16;
 
@@ -23,8 +23,8 @@ pub(crate) struct Crowd {
     pool: Pool,
     hub: Destination,
     /// The peer that is being played.
-    peer: Greeter,
-    /// The hub's greeting to it.
+    peer: Handshake,
+    /// The hub's handshake to it.
     hello: Vec<u8>,
     /// How many of the hub's messages it has had.
     received: u32,
@@ -40,7 +40,7 @@ impl Crowd {
         let dc = (link == Link::Dc).then(|| dct.address());
         Ok(Self {
             hub: ud.destination(&place)?,
-            peer: Greeter {
+            peer: Handshake {
                 id: 0,
                 target: hub.address().id(),
                 epoch: 1,
@@ -59,7 +59,7 @@ impl Crowd {
         })
     }
 
-    /// Has a new peer connect, and a tagged message go each way. Gives the hub's endpoint.
+    /// Has a new peer connect, and a tagged message go each way. Returns the hub's endpoint.
     pub(crate) fn join(&mut self, nic: &Nic, hub: &mut Messenger) -> Result<Endpoint> {
         (self.peer.id, self.peer.epoch, self.received) = (self.peer.id + 1, self.peer.epoch + 1, 0);
         self.hello.clear();

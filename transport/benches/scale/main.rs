@@ -3,12 +3,6 @@
 //! `cargo bench -p mlx5-transport --bench scale [-- tags|ud|dc]`. The method is in docs/messages.md.
 
 mod crowd;
-#[path = "../../../tests/conformance/support/heap.rs"]
-#[allow(dead_code)]
-mod heap;
-#[path = "../../tests/links/support/wire.rs"]
-#[allow(dead_code)]
-mod wire;
 
 use std::hint::black_box;
 use std::process::ExitCode;
@@ -16,10 +10,14 @@ use std::time::{Duration, Instant};
 
 use mlx5_direct::{Device, ProtectionDomain};
 use mlx5_emulator::{Emulator, Nic};
+use mlx5_testkit::{Rng, heap};
 use mlx5_transport::links::{Endpoint, Link, Worker};
 use mlx5_transport::messages::{Data, Messenger, Pattern, Request};
 
 use self::crowd::Crowd;
+
+#[global_allocator]
+static ALLOCATOR: heap::Counting = heap::Counting;
 
 const SIZES: [usize; 2] = [100, 10_000];
 const MAX_BYTES: f64 = 512.0;
@@ -33,7 +31,7 @@ const TURNS: usize = 1000;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// Nanoseconds for one operation at each size, in its fastest turn. `batch` gives its own time.
+/// Nanoseconds for one operation at each size, in its fastest turn. `batch` returns its own time.
 fn race<T>(rigs: &mut [T; 2], mut batch: impl FnMut(&mut T) -> Duration) -> [f64; 2] {
     let mut fastest = [Duration::MAX; 2];
     for _ in 0..TURNS {
@@ -123,7 +121,7 @@ struct Tags {
     messenger: Messenger,
     itself: Endpoint,
     tags: Vec<u64>,
-    random: u64,
+    rng: Rng,
     next: usize,
 }
 
@@ -134,7 +132,7 @@ impl Tags {
             Messenger::builder().unexpected_limit(16 << 20).build(Worker::builder().build(pd)?)?;
         let itself = messenger.connect(&messenger.address())?;
         let tags = (0..size as u64).step_by(size / active).collect();
-        let mut rig = Self { messenger, itself, tags, random: 1, next: active };
+        let mut rig = Self { messenger, itself, tags, rng: Rng::with_seed(1), next: active };
         for tag in 0..size as u64 {
             if posted {
                 _ = rig.messenger.recv(Pattern::tag(tag), vec![0; 16]);
@@ -149,10 +147,7 @@ impl Tags {
     /// The next tags, of an order that is shuffled whenever it runs out.
     fn draw(&mut self) -> [u64; BATCH] {
         if self.next == self.tags.len() {
-            for last in 1..self.tags.len() {
-                self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-                self.tags.swap(last, (self.random >> 33) as usize % (last + 1));
-            }
+            self.rng.shuffle(&mut self.tags);
             self.next = 0;
         }
         self.next += BATCH;

@@ -4,15 +4,15 @@ use std::sync::Mutex;
 
 use mlx5_emulator::{Atomics, Emulator};
 
-use crate::support::{RC, UD, Way, every_way};
+use crate::support::{RC, UD, Variant, every_variant};
 
 const RANKS: usize = 3;
 const TURNS: u64 = 20;
 const TOTAL: u64 = RANKS as u64 * TURNS;
 
-pub(crate) fn nothing_is_lost_or_seen_twice(way: Way) {
+pub(crate) fn nothing_is_lost_or_seen_twice(variant: Variant) {
     let (tickets, batons) = (Mutex::new(Vec::new()), Mutex::new(Vec::new()));
-    way.run(RANKS, |job| {
+    variant.run(RANKS, |job| {
         let words = job.allocate(24).unwrap();
         let (counter, baton, sum) = (words.at(0), words.at(8), words.at(16));
         for _ in 0..TURNS {
@@ -44,7 +44,7 @@ pub(crate) fn nothing_is_lost_or_seen_twice(way: Way) {
 
 #[test]
 fn atomics_are_atomic() {
-    every_way(nothing_is_lost_or_seen_twice);
+    every_variant(nothing_is_lost_or_seen_twice);
 }
 
 #[test]

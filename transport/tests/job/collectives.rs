@@ -7,15 +7,18 @@ use mlx5_transport::ErrorKind;
 use mlx5_transport::job::{Bootstrap, Layout};
 use mlx5_transport::links::Link;
 
-use crate::support::{RC, UD, assert_error, every_way, pattern, read};
+use crate::support::{RC, UD, assert_error, every_variant, pattern, read};
 
 #[test]
 fn every_pair_is_on_the_chosen_link_and_exchanges_messages() {
-    every_way(|way| {
-        way.run(3, |job| {
+    every_variant(|variant| {
+        variant.run(3, |job| {
             let rank = job.rank();
             for (peer, len) in (0..3).flat_map(|peer| [(peer, 0), (peer, 100_000)]) {
-                assert_eq!(job.link(peer), Some(if peer == rank { Link::Loopback } else { way.0 }));
+                assert_eq!(
+                    job.link(peer),
+                    Some(if peer == rank { Link::Loopback } else { variant.0 })
+                );
                 let sent = job.send((rank + peer) % 3, 9, &pattern(len, rank)).unwrap();
                 let from = (rank + 3 - peer) % 3;
                 let message = job.receive(from, 9, vec![0; len + 1]).unwrap();
@@ -44,8 +47,8 @@ fn no_rank_passes_a_barrier_before_all_have_reached_it() {
 
 #[test]
 fn parts_differ_in_length_and_a_freed_segment_is_refused() {
-    every_way(|way| {
-        way.run(3, |job| {
+    every_variant(|variant| {
+        variant.run(3, |job| {
             let rank = job.rank();
             let old = job.register(pattern(10 * rank, rank)).unwrap();
             assert_eq!([0, 1, 2].map(|rank| job.len(rank, old).unwrap()), [0, 10, 20]);

@@ -11,15 +11,15 @@ use mlx5_transport::ErrorKind;
 use mlx5_transport::job::Layout;
 use mlx5_transport::links::{Event, Worker, WorkerAddress};
 
-use crate::support::{PATIENCE, RC, UD, WAYS, assert_error, bootstraps, domain, read};
+use crate::support::{PATIENCE, RC, UD, VARIANTS, assert_error, bootstraps, domain, read};
 
 const SILENCE: Duration = Duration::from_secs(3);
 
 #[test]
 fn a_dead_rank_is_named_by_its_requests_and_collectives_and_the_rest_carry_on() {
-    let run = |way: crate::support::Way| {
+    let run = |variant: crate::support::Variant| {
         let gate = Barrier::new(3);
-        way.run_with(
+        variant.run_with(
             3,
             |_, builder| builder.worker(Worker::builder().timeout(SILENCE)),
             |mut job| {
@@ -57,7 +57,9 @@ fn a_dead_rank_is_named_by_its_requests_and_collectives_and_the_rest_carry_on() 
         );
     };
     Emulator::new().test(|_| {
-        thread::scope(|scope| WAYS.into_iter().for_each(|way| _ = scope.spawn(move || run(way))))
+        thread::scope(|scope| {
+            VARIANTS.into_iter().for_each(|variant| _ = scope.spawn(move || run(variant)))
+        })
     });
 }
 

@@ -5,10 +5,10 @@ use std::net::{TcpListener, TcpStream};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use mlx5_testkit::net::taken_master_port;
 use mlx5_transport::job::Bootstrap;
 use mlx5_transport::{ErrorKind, Result};
 
-use crate::ports::taken_master_port;
 use crate::support::{PATIENCE, assert_error};
 
 const BRIEF: Duration = Duration::from_secs(2);
@@ -117,11 +117,11 @@ fn stray_connections_neither_join_nor_hold_up_the_job() {
     let (_master, port) = taken_master_port();
     let host = start(port, "a", 0, 2, PATIENCE);
     let mut strays: Vec<_> = (0..100).map(|_| connect(port + 1)).collect();
-    let mut greeting = [0; 20];
-    strays[99].read_exact(&mut greeting).unwrap();
-    strays[99].write_all(&[&greeting[..], &[0xff; 10]].concat()).unwrap();
+    let mut handshake = [0; 20];
+    strays[99].read_exact(&mut handshake).unwrap();
+    strays[99].write_all(&[&handshake[..], &[0xff; 10]].concat()).unwrap();
     strays[98].write_all(&[0; 5000]).unwrap();
-    strays[97].write_all(&greeting).unwrap();
+    strays[97].write_all(&handshake).unwrap();
     assert_met("a", vec![host, start(port, "a", 1, 2, PATIENCE)]);
 }
 

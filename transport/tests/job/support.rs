@@ -7,32 +7,31 @@ use std::time::Duration;
 
 use mlx5_direct::{Backend, Device, ProtectionDomain};
 use mlx5_emulator::Emulator;
+pub(crate) use mlx5_testkit::PATIENCE;
 use mlx5_transport::job::{Bootstrap, Job, JobBuilder, Place};
 use mlx5_transport::links::Link;
 use mlx5_transport::{Error, ErrorKind, Result};
 
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
-
 /// A link on a back end.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Way(pub(crate) Link, pub(crate) Backend);
+pub(crate) struct Variant(pub(crate) Link, pub(crate) Backend);
 
-pub(crate) const WAYS: [Way; 5] = [
-    Way(Link::Rc, Backend::Direct),
-    Way(Link::Ud, Backend::Direct),
-    Way(Link::Dc, Backend::Direct),
-    Way(Link::Rc, Backend::Verbs),
-    Way(Link::Ud, Backend::Verbs),
+pub(crate) const VARIANTS: [Variant; 5] = [
+    Variant(Link::Rc, Backend::Direct),
+    Variant(Link::Ud, Backend::Direct),
+    Variant(Link::Dc, Backend::Direct),
+    Variant(Link::Rc, Backend::Verbs),
+    Variant(Link::Ud, Backend::Verbs),
 ];
-pub(crate) const RC: Way = WAYS[0];
-pub(crate) const UD: Way = WAYS[1];
+pub(crate) const RC: Variant = VARIANTS[0];
+pub(crate) const UD: Variant = VARIANTS[1];
 
 /// Runs `body` for every link and back end, under one emulator.
-pub(crate) fn every_way(body: impl Fn(Way)) {
+pub(crate) fn every_variant(body: impl Fn(Variant)) {
     Emulator::new().test(|_| {
-        for way in WAYS {
-            println!("{way:?}");
-            body(way);
+        for variant in VARIANTS {
+            println!("{variant:?}");
+            body(variant);
         }
     });
 }
@@ -60,7 +59,7 @@ pub(crate) fn bootstraps(size: usize) -> Vec<Bootstrap> {
     (0..size).map(bootstrap).collect::<Result<_>>().unwrap()
 }
 
-impl Way {
+impl Variant {
     pub(crate) fn builder(self, bootstrap: Bootstrap) -> JobBuilder {
         Job::builder()
             .bootstrap(bootstrap)

@@ -13,7 +13,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, TestRunner};
 use zerocopy::{Immutable, IntoBytes};
 
-use crate::support::{PATIENCE, RC, UD, Way, assert_error, every_way, pattern, read};
+use crate::support::{PATIENCE, RC, UD, Variant, assert_error, every_variant, pattern, read};
 
 /// A layout, and its blocks as nested loops give them.
 type Case = (Layout, Vec<(usize, usize, usize)>);
@@ -61,10 +61,10 @@ fn vector() -> impl Strategy<Value = Case> {
 }
 
 /// Rank 0 puts to and gets from rank 1 and itself, by each method, while rank 1 waits in a barrier.
-pub(crate) fn transfers_match_a_plain_copy(way: Way, cases: u32) {
+pub(crate) fn transfers_match_a_plain_copy(variant: Variant, cases: u32) {
     const ROOM: usize = 256 << 10;
     let bytes = pattern(ROOM, 0);
-    way.run(2, |job| {
+    variant.run(2, |job| {
         let (source, target) = (job.register(bytes.clone()).unwrap(), job.allocate(ROOM).unwrap());
         if job.rank() != 0 {
             return;
@@ -111,13 +111,13 @@ pub(crate) fn transfers_match_a_plain_copy(way: Way, cases: u32) {
 
 #[test]
 fn strided_and_vector_transfers_match_a_plain_copy() {
-    every_way(|way| transfers_match_a_plain_copy(way, 24));
+    every_variant(|variant| transfers_match_a_plain_copy(variant, 24));
 }
 
 #[test]
-#[ignore = "a long sweep"]
+#[ignore = "long: run by make test-full"]
 fn full_strided_and_vector_transfers_match_a_plain_copy() {
-    every_way(|way| transfers_match_a_plain_copy(way, 500));
+    every_variant(|variant| transfers_match_a_plain_copy(variant, 500));
 }
 
 #[test]
@@ -129,8 +129,8 @@ fn transfers_survive_a_bad_fabric() {
 #[test]
 fn more_operations_and_blocks_than_the_windows_hold_all_arrive() {
     const BLOCKS: usize = 6000;
-    every_way(|way| {
-        way.run(2, |job| {
+    every_variant(|variant| {
+        variant.run(2, |job| {
             let (peer, len) = (1 - job.rank(), 64 * BLOCKS);
             let (source, target) = (
                 job.register(pattern(len, job.rank())).unwrap(),
@@ -213,8 +213,8 @@ fn accumulate<T: IntoBytes + Immutable + Copy + Into<Scale>>(
 
 #[test]
 fn accumulates_from_all_ranks_add_up_in_every_type() {
-    every_way(|way| {
-        way.run(3, |job| {
+    every_variant(|variant| {
+        variant.run(3, |job| {
             accumulate(job, i32::MAX, |n| n, |n| i32::MAX.wrapping_mul(9 * n));
             accumulate(job, -1_i64 << 33, i64::from, |n| -i64::from(9 * n) << 33);
             accumulate(job, 0.5_f32, |n| n as f32, |n| 4.5 * n as f32);
@@ -268,11 +268,11 @@ enum Serving {
 
 #[test]
 fn an_accumulate_is_served_while_polling_asleep_or_by_the_thread() {
-    every_way(|way| {
+    every_variant(|variant| {
         for serving in [Serving::Polling, Serving::Asleep, Serving::Thread] {
             let (done, is_done) = mpsc::channel();
             let is_done = Mutex::new(is_done);
-            way.run_with(
+            variant.run_with(
                 2,
                 |_, builder| builder.progress_thread(serving == Serving::Thread),
                 |mut job| {

@@ -82,7 +82,7 @@ fn a_full_worker_refuses(rig: &Rig) {
     assert_eq!((pair.a.seen.connected.len(), pair.a.seen.closed.len()), (1, 0));
 }
 
-/// Connects from `a`, and gives the link that both ends report.
+/// Connects from `a`, and returns the link that both ends report.
 fn link_between(a: &mut Node, b: &mut Node) -> Link {
     let (endpoint, known) = (a.connect(&b.address()).unwrap(), b.seen.connected.len());
     run_all(&mut [a, b], |nodes| {
@@ -153,14 +153,14 @@ fn an_address_survives_a_round_trip_and_nothing_else(rig: &Rig) {
         address
     );
     for place in 0..bytes.len() {
-        let mut spoilt = bytes.clone();
-        spoilt[place] ^= 2;
+        let mut corrupted = bytes.clone();
+        corrupted[place] ^= 2;
         let part = ["something else", "format version 3"].get(place).unwrap_or(&"damaged");
-        assert_error(WorkerAddress::from_bytes(&spoilt), ErrorKind::InvalidInput, part);
+        assert_error(WorkerAddress::from_bytes(&corrupted), ErrorKind::InvalidInput, part);
         assert_error(WorkerAddress::from_bytes(&bytes[..place]), ErrorKind::InvalidInput, "not 44");
     }
-    for spoilt in ["", "é", &text[1..], &text[..text.len() - 1], &format!("{text}é")] {
-        assert_error(spoilt.parse::<WorkerAddress>(), ErrorKind::InvalidInput, "hex digits");
+    for corrupted in ["", "é", &text[1..], &text[..text.len() - 1], &format!("{text}é")] {
+        assert_error(corrupted.parse::<WorkerAddress>(), ErrorKind::InvalidInput, "hex digits");
     }
 }
 

@@ -210,7 +210,7 @@ fn a_peer_that_never_answers_times_out(rig: &Rig) {
 fn a_failed_datagram_qp_is_revived(rig: &Rig) {
     let mut pair = rig.pair();
     (0..300).for_each(|header| pair.a.send(pair.ab, 0, header, &[0; 200]).unwrap());
-    rig.nic().fail_qp(puppet::word(&pair.a.address().to_bytes(), 26) as u32);
+    rig.nic().fail_qp(raw_peer::word(&pair.a.address().to_bytes(), 26) as u32);
     pair.a.close(pair.ab, 1).unwrap();
     assert_eq!(pair.done(1), Ok(0));
     pair.until(|_, b| !b.seen.closed.is_empty());

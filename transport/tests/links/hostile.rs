@@ -3,7 +3,7 @@
 use mlx5_direct::Access;
 use mlx5_transport::links::{Atomic, Link, LinkError, Piece, Span};
 
-use crate::support::puppet::*;
+use crate::support::raw_peer::*;
 use crate::support::*;
 
 cases!([rc, ud, ud_verbs]:
@@ -14,16 +14,16 @@ cases!([rc, ud, ud_verbs]:
 cases!([ud, ud_verbs]:
     packets_from_before_a_reset_are_dropped_and_counted,
     a_reply_must_fit_its_request,
-    spoilt_packets_harm_nobody_else,
+    corrupted_packets_harm_nobody_else,
 );
 cases!([rc, rc_verbs]: a_packet_out_of_its_place_ends_the_endpoint, an_overlong_packet_fails_only_its_qp);
 
-cases!([loopback]: a_greeting_cannot_end_the_loopback);
+cases!([loopback]: a_handshake_cannot_end_the_loopback);
 
-fn rig_up(rig: &Rig) -> (Node, Puppet) {
-    let victim = rig.node(rig.builder());
-    let puppet = Puppet::new(rig, &victim);
-    (victim, puppet)
+fn rig_up(rig: &Rig) -> (Node, RawPeer) {
+    let node = rig.node(rig.builder());
+    let raw = RawPeer::new(rig, &node);
+    (node, raw)
 }
 
 fn operands(rkey: u32, value: u64) -> Vec<u8> {
@@ -31,16 +31,16 @@ fn operands(rkey: u32, value: u64) -> Vec<u8> {
 }
 
 #[track_caller]
-fn ends_with(victim: &mut Node, cause: LinkError) {
-    let endpoint = *victim.seen.connected.last().unwrap();
-    victim.until(|victim| victim.seen.closed.last().is_some_and(|end| end.0 == endpoint));
-    assert_eq!(victim.seen.closed.last(), Some(&(endpoint, cause)));
+fn ends_with(node: &mut Node, cause: LinkError) {
+    let endpoint = *node.seen.connected.last().unwrap();
+    node.until(|node| node.seen.closed.last().is_some_and(|end| end.0 == endpoint));
+    assert_eq!(node.seen.closed.last(), Some(&(endpoint, cause)));
 }
 
 fn a_forged_access_reaches_nothing(rig: &Rig) {
-    let (mut victim, mut puppet) = rig_up(rig);
-    let (open, remote) = victim.expose_all(&[7; 64]);
-    let (private, secret) = victim.expose(&[7; 64], Access::empty());
+    let (mut node, mut raw) = rig_up(rig);
+    let (open, remote) = node.expose_all(&[7; 64]);
+    let (private, secret) = node.expose(&[7; 64], Access::empty());
     let put = |rkey: u32, len| [&rkey.to_le_bytes()[..], &vec![1; len]].concat();
     let (addr, rkey) = (remote.addr(), remote.rkey());
     for (kind, addr, body) in [
@@ -55,87 +55,87 @@ fn a_forged_access_reaches_nothing(rig: &Rig) {
         (FETCH_ADD, addr + 64, operands(rkey, 1)),
         (FETCH_ADD, secret.addr(), operands(secret.rkey(), 1)),
     ] {
-        puppet.connect(&mut victim);
-        puppet.data(kind, 0, addr, &body);
-        let answer = puppet.expect(&mut victim, |packet| [REPLY, RESET].contains(&packet[1]));
+        raw.connect(&mut node);
+        raw.data(kind, 0, addr, &body);
+        let answer = raw.expect(&mut node, |packet| [REPLY, RESET].contains(&packet[1]));
         assert_eq!(answer[..2], [3, RESET]);
-        ends_with(&mut victim, LinkError::RemoteAccess);
+        ends_with(&mut node, LinkError::RemoteAccess);
     }
-    assert_eq!([victim.bytes(open), victim.bytes(private)], [[7; 64]; 2]);
+    assert_eq!([node.bytes(open), node.bytes(private)], [[7; 64]; 2]);
 
-    puppet.connect(&mut victim);
-    puppet.data(PUT, 0, addr + 56, &put(rkey, 8));
-    victim.until(|victim| victim.bytes(open)[55..] == [7, 1, 1, 1, 1, 1, 1, 1, 1]);
+    raw.connect(&mut node);
+    raw.data(PUT, 0, addr + 56, &put(rkey, 8));
+    node.until(|node| node.bytes(open)[55..] == [7, 1, 1, 1, 1, 1, 1, 1, 1]);
 }
 
 fn a_reply_that_nobody_asked_for_ends_the_endpoint(rig: &Rig) {
-    let (mut victim, mut puppet) = rig_up(rig);
-    puppet.connect(&mut victim);
-    puppet.data(REPLY, 0, 0, &[1; 8]);
-    ends_with(&mut victim, LinkError::Protocol);
+    let (mut node, mut raw) = rig_up(rig);
+    raw.connect(&mut node);
+    raw.data(REPLY, 0, 0, &[1; 8]);
+    ends_with(&mut node, LinkError::Protocol);
 }
 
-fn a_greeting_cannot_end_the_loopback(rig: &Rig) {
+fn a_handshake_cannot_end_the_loopback(rig: &Rig) {
     let mut pair = rig.pair();
-    let mut puppet = Puppet::new(rig, &pair.a);
-    let mut hello = puppet.hello(0, false);
+    let mut raw = RawPeer::new(rig, &pair.a);
+    let mut hello = raw.hello(0, false);
     hello[24..32].copy_from_slice(&pair.a.address().id().to_le_bytes());
     hello[70] = 9;
-    puppet.datagram(&hello);
-    puppet.sync(&mut pair.a);
+    raw.datagram(&hello);
+    raw.sync(&mut pair.a);
     assert_eq!((pair.a.link(pair.ab), pair.a.counters().stale), (Some(Link::Loopback), 2));
 }
 
 fn a_reply_must_fit_its_request(rig: &Rig) {
-    let (mut victim, mut puppet) = rig_up(rig);
-    let (sink, remote) = victim.expose(&[7; 64], Access::empty());
-    let endpoint = puppet.connect(&mut victim);
-    victim.get(endpoint, &[Piece::new(Span::new(sink, 8, 16), remote)], 1).unwrap();
-    puppet.data(REPLY, 0, 0, &[1; 17]);
-    ends_with(&mut victim, LinkError::Protocol);
+    let (mut node, mut raw) = rig_up(rig);
+    let (sink, remote) = node.expose(&[7; 64], Access::empty());
+    let endpoint = raw.connect(&mut node);
+    node.get(endpoint, &[Piece::new(Span::new(sink, 8, 16), remote)], 1).unwrap();
+    raw.data(REPLY, 0, 0, &[1; 17]);
+    ends_with(&mut node, LinkError::Protocol);
 
-    let endpoint = puppet.connect(&mut victim);
-    victim.atomic(endpoint, remote, Atomic::FetchAdd(1), 2).unwrap();
-    puppet.data(REPLY, 0, 0, &[1; 7]);
-    ends_with(&mut victim, LinkError::Protocol);
-    assert_eq!(victim.seen.done, [1, 2].map(|token| (token, Err(LinkError::Protocol))));
-    assert_eq!(victim.bytes(sink), [7; 64]);
+    let endpoint = raw.connect(&mut node);
+    node.atomic(endpoint, remote, Atomic::FetchAdd(1), 2).unwrap();
+    raw.data(REPLY, 0, 0, &[1; 7]);
+    ends_with(&mut node, LinkError::Protocol);
+    assert_eq!(node.seen.done, [1, 2].map(|token| (token, Err(LinkError::Protocol))));
+    assert_eq!(node.bytes(sink), [7; 64]);
 }
 
 /// The window is 16, and replies have 8 more.
 fn a_peer_cannot_overdraw_its_credits(rig: &Rig) {
-    let (mut victim, mut puppet) = rig_up(rig);
-    let endpoint = puppet.connect(&mut victim);
-    victim.pause(endpoint);
-    (0..40).for_each(|number| puppet.data(MESSAGE, number, number.into(), &[]));
+    let (mut node, mut raw) = rig_up(rig);
+    let endpoint = raw.connect(&mut node);
+    node.pause(endpoint);
+    (0..40).for_each(|number| raw.data(MESSAGE, number, number.into(), &[]));
     if rig.link == Link::Ud {
-        puppet.sync(&mut victim);
-        victim.abort(endpoint);
+        raw.sync(&mut node);
+        node.abort(endpoint);
     }
     ends_with(
-        &mut victim,
+        &mut node,
         if rig.link == Link::Ud { LinkError::Aborted } else { LinkError::Protocol },
     );
-    assert_eq!(victim.seen.headers(), (0..24).collect::<Vec<_>>());
+    assert_eq!(node.seen.headers(), (0..24).collect::<Vec<_>>());
 }
 
 fn a_packet_out_of_its_place_ends_the_endpoint(rig: &Rig) {
-    let (mut victim, mut puppet) = rig_up(rig);
-    puppet.connect(&mut victim);
+    let (mut node, mut raw) = rig_up(rig);
+    raw.connect(&mut node);
     // A datagram has no business in an RC endpoint's stream.
-    puppet.datagram(&packet(puppet.to, [MESSAGE, 0], [FIRST; 2], 1, &[]));
-    puppet.sync(&mut victim);
-    puppet.data(MESSAGE, 0, 2, &[]);
-    puppet.data(MESSAGE, 2, 3, &[]);
-    ends_with(&mut victim, LinkError::Protocol);
-    assert_eq!(victim.seen.headers(), [2]);
+    raw.datagram(&packet(raw.to, [MESSAGE, 0], [FIRST; 2], 1, &[]));
+    raw.sync(&mut node);
+    raw.data(MESSAGE, 0, 2, &[]);
+    raw.data(MESSAGE, 2, 3, &[]);
+    ends_with(&mut node, LinkError::Protocol);
+    assert_eq!(node.seen.headers(), [2]);
 }
 
 fn an_overlong_packet_fails_only_its_qp(rig: &Rig) {
     let mut pair = rig.pair();
-    let mut puppet = Puppet::new(rig, &pair.a);
-    let endpoint = puppet.connect(&mut pair.a);
-    puppet.data(MESSAGE, 0, 0, &[0; 8000]);
+    let mut raw = RawPeer::new(rig, &pair.a);
+    let endpoint = raw.connect(&mut pair.a);
+    raw.data(MESSAGE, 0, 0, &[0; 8000]);
     rig.nic().run_until_idle();
     pair.a.send(endpoint, 0, 0, &[]).unwrap();
     pair.until(|a, _| !a.seen.closed.is_empty());
@@ -146,67 +146,67 @@ fn an_overlong_packet_fails_only_its_qp(rig: &Rig) {
 }
 
 fn packets_from_before_a_reset_are_dropped_and_counted(rig: &Rig) {
-    let (mut victim, mut puppet) = rig_up(rig);
-    let (memory, _) = victim.expose(&[7; 64], Access::empty());
-    let old = puppet.connect(&mut victim);
-    (0..3).for_each(|header| victim.send_short(old, 0, header, &[]).unwrap());
+    let (mut node, mut raw) = rig_up(rig);
+    let (memory, _) = node.expose(&[7; 64], Access::empty());
+    let old = raw.connect(&mut node);
+    (0..3).for_each(|header| node.send_short(old, 0, header, &[]).unwrap());
     let old_packets = [
-        puppet.status(ACK, 3),
-        packet(puppet.to, [MESSAGE, 0], [FIRST, FIRST + 3], 99, &[]),
-        puppet.hello(0, false),
-        puppet.hello(puppet.to, true),
+        raw.status(ACK, 3),
+        packet(raw.to, [MESSAGE, 0], [FIRST, FIRST + 3], 99, &[]),
+        raw.hello(0, false),
+        raw.hello(raw.to, true),
     ];
-    victim.abort(old);
-    ends_with(&mut victim, LinkError::Aborted);
+    node.abort(old);
+    ends_with(&mut node, LinkError::Aborted);
 
-    let new = puppet.connect(&mut victim);
+    let new = raw.connect(&mut node);
     assert!(new.index() == old.index() && new != old);
-    victim.send_zero_copy(new, 0, 0, &[], Span::new(memory, 0, 64), 1).unwrap();
-    let stale = victim.counters().stale;
-    old_packets.iter().for_each(|packet| puppet.datagram(packet));
-    puppet.datagram(&puppet.status(ACK, 3));
-    puppet.sync(&mut victim);
-    assert_eq!(victim.counters().stale - stale, 4 + 1 + 1, "the old, the impossible and the sync");
-    assert_eq!((victim.seen.done.len(), victim.detach(memory).err()), (0, Some(LinkError::Busy)));
+    node.send_zero_copy(new, 0, 0, &[], Span::new(memory, 0, 64), 1).unwrap();
+    let stale = node.counters().stale;
+    old_packets.iter().for_each(|packet| raw.datagram(packet));
+    raw.datagram(&raw.status(ACK, 3));
+    raw.sync(&mut node);
+    assert_eq!(node.counters().stale - stale, 4 + 1 + 1, "the old, the impossible and the sync");
+    assert_eq!((node.seen.done.len(), node.detach(memory).err()), (0, Some(LinkError::Busy)));
 
-    [1, 0, 1, 0, 2].into_iter().for_each(|number| puppet.data(MESSAGE, number, number.into(), &[]));
-    puppet.datagram(&puppet.status(ACK, 1));
-    puppet.sync(&mut victim);
-    assert_eq!((victim.seen.headers(), victim.counters().duplicates), (vec![0, 1, 2], 2));
-    assert_eq!((&victim.seen.done[..], victim.seen.closed.len()), (&[(1, Ok(0))][..], 1));
+    [1, 0, 1, 0, 2].into_iter().for_each(|number| raw.data(MESSAGE, number, number.into(), &[]));
+    raw.datagram(&raw.status(ACK, 1));
+    raw.sync(&mut node);
+    assert_eq!((node.seen.headers(), node.counters().duplicates), (vec![0, 1, 2], 2));
+    assert_eq!((&node.seen.done[..], node.seen.closed.len()), (&[(1, Ok(0))][..], 1));
 }
 
 /// Sound packets of every kind, each cut short or with a few bytes changed.
-fn spoilt_packets_harm_nobody_else(rig: &Rig) {
+fn corrupted_packets_harm_nobody_else(rig: &Rig) {
     let mut pair = rig.pair();
-    let mut puppet = Puppet::new(rig, &pair.a);
+    let mut raw = RawPeer::new(rig, &pair.a);
     let (private, secret) = pair.a.expose(&[7; 4096], Access::empty());
     let (_, open) = pair.a.expose_all(&[0; 4096]);
     for round in 0..150 {
-        let endpoint = puppet.connect(&mut pair.a);
+        let endpoint = raw.connect(&mut pair.a);
         pair.a.send(endpoint, 0, 0, &[0; 500]).unwrap();
         for (number, dice) in (0..).zip(pattern(round, 8 * 12).chunks(8)) {
             let target = if dice[0] < 32 { secret } else { open };
             let data = |kind| {
                 let body = operands(target.rkey(), dice[2].into());
-                packet(puppet.to, [kind, 0], [FIRST + number / 2, FIRST], target.addr(), &body)
+                packet(raw.to, [kind, 0], [FIRST + number / 2, FIRST], target.addr(), &body)
             };
             let mut bytes = match dice[1] % 12 {
                 kind @ 0..=6 => data(kind),
-                7 => puppet.hello(puppet.to, true),
-                kind => puppet.status(kind + 9, u32::from(dice[2] % 2)),
+                7 => raw.hello(raw.to, true),
+                kind => raw.status(kind + 9, u32::from(dice[2] % 2)),
             };
             match (usize::from(dice[3]) % bytes.len(), dice[4] % 4) {
                 (len, 0) => bytes.truncate(len),
-                // Not the epoch: the puppet's next must be higher. Nor its address, for answers.
+                // Not the epoch: the raw peer's next must be higher. Nor its address, for answers.
                 (place, 1 | 2) if bytes[1] != HELLO || !(32..78).contains(&place) => {
                     bytes[place] ^= dice[5]
                 }
                 _ => {}
             }
-            puppet.datagram(&bytes);
+            raw.datagram(&bytes);
         }
-        puppet.sync(&mut pair.a);
+        raw.sync(&mut pair.a);
     }
     assert!(pair.a.counters().malformed > 0 && pair.a.counters().stale > 150);
     assert!(pair.a.bytes(private) == [7; 4096]);

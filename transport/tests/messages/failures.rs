@@ -6,7 +6,6 @@ use mlx5_direct::Access;
 use mlx5_transport::links::LinkError;
 use mlx5_transport::messages::{Data, MessageError, Pattern, Sent};
 
-use crate::rules::bytes;
 use crate::support::*;
 
 cases!(between_peers:
@@ -36,7 +35,7 @@ fn each_request_of_a_dead_peer_fails_and_the_others_carry_on(rig: &Rig) {
     ];
     requests.extend((0..40).filter_map(|_| net[0].send(doomed, 1, &[0; 8000]).unwrap()));
     let from_anyone = net[0].recv(Pattern::tag(9), vec![0; 8]);
-    let to_another = net[0].send(sound, 1, &bytes(0, 20_000)).unwrap().unwrap();
+    let to_another = net[0].send(sound, 1, &pattern(0, 20_000)).unwrap().unwrap();
     dying.links_mut().abort(back);
 
     let failed = |result| matches!(result, Err(MessageError::Link(LinkError::Reset)));
@@ -58,7 +57,7 @@ fn each_request_of_a_dead_peer_fails_and_the_others_carry_on(rig: &Rig) {
     assert!(matches!(refused.into_data(), Data::Bytes(it) if it == [1, 2]));
 
     assert_eq!(net.recv(0, Pattern::any().source(doomed), 16), b"last words");
-    assert!(net.recv(1, Pattern::any(), 20_000) == bytes(0, 20_000));
+    assert!(net.recv(1, Pattern::any(), 20_000) == pattern(0, 20_000));
     net.wait(0, to_another).result().unwrap();
     let to = net.endpoint(1, 0);
     net.send(1, to, 9, b"alive");
@@ -98,7 +97,7 @@ fn a_flush_reports_what_was_lost_before_it(rig: &Rig) {
     net.send(0, to, 1, &[0; 20_000]);
     lose(&mut net, to);
 
-    // A flush that has timed out, here because the peer never answers the greeting.
+    // A flush that has timed out, here because the peer never answers the handshake.
     let to = net.endpoint(0, 2);
     assert!(matches!(net[0].flush(Duration::from_millis(5)), Err(MessageError::TimedOut(_))));
     lose(&mut net, to);
@@ -165,10 +164,10 @@ fn a_failed_read_gives_the_region_back(rig: &Rig) {
 fn a_region_of_another_domain_is_pulled(rig: &Rig) {
     let mut net = rig.net(2);
     let to = net.open(0, 1);
-    let source = rig.pd(2).frozen(bytes(1, 50_000), Access::REMOTE_READ).unwrap();
+    let source = rig.pd(2).frozen(pattern(1, 50_000), Access::REMOTE_READ).unwrap();
     let send = net[0].send_frozen(to, 0, &source, 0..50_000).unwrap().unwrap();
     let sink = net[1].links().pd().shared(vec![0; 50_000], Access::empty()).unwrap();
     let receive = net[1].recv(Pattern::any(), sink);
-    assert!(net.wait(1, receive).into_vec().unwrap() == bytes(1, 50_000));
+    assert!(net.wait(1, receive).into_vec().unwrap() == pattern(1, 50_000));
     net.wait(0, send).result().unwrap();
 }

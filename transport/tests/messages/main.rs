@@ -7,11 +7,10 @@
 mod support;
 
 mod failures;
-#[path = "../../../tests/conformance/support/heap.rs"]
-mod heap;
 mod matching;
 mod pressure;
 mod requests;
-#[path = "../../src/messages/model/rules.rs"]
-mod rules;
 mod transfers;
+
+#[global_allocator]
+static ALLOCATOR: mlx5_testkit::heap::Counting = mlx5_testkit::heap::Counting;

@@ -1,5 +1,6 @@
 //! MPI's ordering rules, over real links and across the protocols.
 
+use mlx5_testkit::mpi::{self, Message, Receive};
 use mlx5_transport::links::Link;
 use mlx5_transport::messages::{Data, MessageError, Pattern};
 use proptest::collection::vec;
@@ -7,7 +8,6 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, TestRunner};
 
-use crate::rules::{self, Message, Receive};
 use crate::support::*;
 
 cases!(every_link: random_programs_keep_the_rules);
@@ -53,13 +53,14 @@ fn run_program(net: &mut Net, steps: &[Step], one_source: bool) {
     let post = |net: &mut Net, source: Option<usize>, tag, mask, room| {
         let pattern = Pattern::masked(tag, mask);
         let pattern = source.map_or(pattern, |source| pattern.source(sources[source - 1]));
-        let receive = Receive { source: source.map(node), tag, mask, room, got: None };
+        let receive =
+            Receive { source: source.map(node), tag, mask, capacity: room, matched: None };
         (receive, net[0].recv(pattern, vec![0; room]))
     };
     for step in steps {
         match *step {
             Step::Send { source, tag, len, copies } => (0..copies).for_each(|_| {
-                let (to, bytes) = (net.endpoint(source, 0), rules::bytes(messages.len(), len));
+                let (to, bytes) = (net.endpoint(source, 0), pattern(messages.len() as u64, len));
                 net.send(source, to, tag, &bytes);
                 messages.push(Message { source: node(source), tag, bytes });
             }),
@@ -76,7 +77,7 @@ fn run_program(net: &mut Net, steps: &[Step], one_source: bool) {
     // Wildcards then take whatever is left, so the run has ended when every message is taken.
     let mut taken = 0;
     let mut collect = |net: &mut Net, receives: &mut [(Receive, _)]| {
-        for (receive, request) in receives.iter_mut().filter(|it| it.0.got.is_none()) {
+        for (receive, request) in receives.iter_mut().filter(|it| it.0.matched.is_none()) {
             let Some(done) = net[0].test(*request).unwrap() else { continue };
             let (Ok(envelope) | Err(MessageError::Truncated { envelope, .. })) = done.result()
             else {
@@ -85,18 +86,19 @@ fn run_program(net: &mut Net, steps: &[Step], one_source: bool) {
             let Data::Bytes(mut bytes) = done.into_data() else { panic!("another kind") };
             bytes.truncate(envelope.len());
             let source = 1 + sources.iter().position(|&it| it == envelope.peer()).unwrap();
-            receive.got = Some((Message { source, tag: envelope.tag(), bytes }, envelope.len()));
+            receive.matched =
+                Some((Message { source, tag: envelope.tag(), bytes }, envelope.len()));
             taken += 1;
         }
         taken
     };
     receives.extend((0..messages.len()).map(|_| post(net, None, 0, 0, 100)));
     net.until(|net| (collect(net, &mut receives) == messages.len()).then_some(()));
-    for (_, request) in receives.iter().filter(|it| it.0.got.is_none()) {
+    for (_, request) in receives.iter().filter(|it| it.0.matched.is_none()) {
         assert!(net[0].cancel(*request));
         net[0].detach(*request);
     }
     let receives: Vec<_> = receives.into_iter().map(|it| it.0).collect();
-    assert!(rules::check(messages, &receives).is_empty());
+    mpi::assert_ordered(messages, &receives);
     assert_eq!(net[0].unexpected_bytes(), 0);
 }

@@ -2,7 +2,6 @@
 
 use mlx5_transport::messages::Pattern;
 
-use crate::rules::bytes;
 use crate::support::*;
 
 cases!(every_link: a_message_behind_a_flood_can_be_probed_and_received);
@@ -35,8 +34,8 @@ fn a_flood_from_one_peer_holds_up_no_other(rig: &Rig) {
     let held_back = net[1].send(loud, 1, b"last").unwrap().unwrap();
     net.until(|net| (net[0].unexpected_bytes() > LIMIT - 8256).then_some(()));
     for n in 0..40 {
-        net.send(2, quiet, 2, &bytes(n, 8000));
-        assert!(net.recv(0, Pattern::tag(2), 8000) == bytes(n, 8000));
+        net.send(2, quiet, 2, &pattern(n as u64, 8000));
+        assert!(net.recv(0, Pattern::tag(2), 8000) == pattern(n as u64, 8000));
         assert!(net[0].unexpected_bytes() <= LIMIT);
     }
     assert!(net[1].test(held_back).unwrap().is_none());
@@ -47,9 +46,9 @@ fn two_peers_flood_each_other_first(rig: &Rig) {
     let len = |n: usize| [8000, 8000, 10, 9000][n % 4];
     for node in [0, 1] {
         let to = net.endpoint(node, 1 - node);
-        (0..80).for_each(|n| net.send(node, to, n as u64, &bytes(n, len(n))));
+        (0..80).for_each(|n| net.send(node, to, n as u64, &pattern(n as u64, len(n))));
     }
     for (n, node) in (0..80).rev().flat_map(|n| [(n, 0), (n, 1)]) {
-        assert!(net.recv(node, Pattern::tag(n as u64), 9000) == bytes(n, len(n)));
+        assert!(net.recv(node, Pattern::tag(n as u64), 9000) == pattern(n as u64, len(n)));
     }
 }

@@ -4,11 +4,10 @@ use std::thread;
 use std::time::Duration;
 
 use mlx5_direct::Access;
+use mlx5_testkit::heap;
 use mlx5_transport::links::{Event, ProgressThread};
 use mlx5_transport::messages::{Data, MessageError, Messenger, Pattern, Sent};
 
-use crate::heap;
-use crate::rules::bytes;
 use crate::support::*;
 
 static_assertions::assert_impl_all!(Messenger: Send);
@@ -81,8 +80,8 @@ fn blocking_calls_sleep_and_wake(rig: &Rig) {
         let _ = server.send_owned(call.result().unwrap().peer(), 2, call.into_data());
         server.flush(PATIENCE).unwrap();
     });
-    client.send(to, 1, &bytes(0, 100_000)).unwrap();
-    assert!(client.wait(reply, PATIENCE).unwrap().into_vec().unwrap() == bytes(0, 100_000));
+    client.send(to, 1, &pattern(0, 100_000)).unwrap();
+    assert!(client.wait(reply, PATIENCE).unwrap().into_vec().unwrap() == pattern(0, 100_000));
     while !server.is_finished() {
         _ = client.wait_any(Duration::from_millis(1));
     }
@@ -145,19 +144,19 @@ fn a_progress_thread_moves_a_long_message(rig: &Rig) {
     let [sender, mut receiver] = rig.net(2).0.try_into().unwrap();
     let sender = ProgressThread::spawn(sender).unwrap();
     let to = sender.lock().connect(&receiver.address()).unwrap();
-    sender.lock().send(to, 0, &bytes(0, 1 << 20)).unwrap();
+    sender.lock().send(to, 0, &pattern(0, 1 << 20)).unwrap();
     let receive = receiver.recv(Pattern::any(), vec![0; 1 << 20]);
-    assert!(receiver.wait(receive, PATIENCE).unwrap().into_vec().unwrap() == bytes(0, 1 << 20));
+    assert!(receiver.wait(receive, PATIENCE).unwrap().into_vec().unwrap() == pattern(0, 1 << 20));
 }
 
 fn a_forgotten_messenger_keeps_its_memory(rig: &Rig) {
     let mut net = rig.net(2);
     let to = net.open(0, 1);
-    let source = net[0].links().pd().shared(bytes(0, 50_000), Access::REMOTE_READ).unwrap();
+    let source = net[0].links().pd().shared(pattern(0, 50_000), Access::REMOTE_READ).unwrap();
     std::mem::forget(net[0].send_owned(to, 0, source));
     net.until(|net| net[1].probe(Pattern::any()));
     std::mem::forget(net.0.remove(0));
     let sink = net[0].links().pd().shared(vec![0; 50_000], Access::empty()).unwrap();
     let receive = net[0].recv(Pattern::any(), sink);
-    assert!(net.wait(0, receive).into_vec().unwrap() == bytes(0, 50_000));
+    assert!(net.wait(0, receive).into_vec().unwrap() == pattern(0, 50_000));
 }

@@ -5,29 +5,17 @@ use std::time::{Duration, Instant};
 
 use mlx5_direct::{Backend, Device, ProtectionDomain};
 use mlx5_emulator::{Emulator, Nic};
+pub(crate) use mlx5_testkit::{PATIENCE, pattern};
 use mlx5_transport::links::{Endpoint, Link, Worker, WorkerBuilder};
 use mlx5_transport::messages::{Completed, Messenger, Pattern, Request};
 
-/// How long to wait for what must happen. Only a failing test ever waits this long.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
-
-/// Makes tests of cases: on `every_link`, `between_peers` (all but the loopback), or as listed.
+/// As [`mlx5_testkit::cases!`], with names for the usual sets of variants.
 macro_rules! cases {
-    (every_link: $($case:ident),+ $(,)?) => {
-        cases!([loopback, rc, rc_verbs, dc, ud, ud_verbs, ud_lossy]: $($case),+);
+    (every_link: $($cases:tt)+) => {
+        cases!([loopback, rc, rc_verbs, dc, ud, ud_verbs, ud_lossy]: $($cases)+);
     };
-    (between_peers: $($case:ident),+ $(,)?) => {
-        cases!([rc, rc_verbs, dc, ud, ud_verbs, ud_lossy]: $($case),+);
-    };
-    ($ways:tt: $($case:ident),+ $(,)?) => { $(cases!(@one $case $ways);)+ };
-    (@one $case:ident [$($way:ident),+]) => {
-        mod $case {
-            $(#[test]
-            fn $way() {
-                crate::support::run(stringify!($way), super::$case);
-            })+
-        }
-    };
+    (between_peers: $($cases:tt)+) => { cases!([rc, rc_verbs, dc, ud, ud_verbs, ud_lossy]: $($cases)+); };
+    ($($all:tt)+) => { mlx5_testkit::cases!($($all)+); };
 }
 
 pub(crate) struct Rig<'a> {
@@ -36,17 +24,17 @@ pub(crate) struct Rig<'a> {
     backend: Backend,
 }
 
-pub(crate) fn run(way: &str, case: fn(&Rig)) {
-    let (link, variant) = way.split_once('_').unwrap_or((way, ""));
-    let backend = if variant == "verbs" { Backend::Verbs } else { Backend::Direct };
-    let mut emulator = Emulator::new().devices(3);
-    if variant == "lossy" {
-        emulator = emulator.loss(0.05).duplication(0.05).reordering(0.05);
-    }
-    emulator.test(|nic| case(&Rig { nic, link: link.parse().unwrap(), backend }));
-}
-
 impl Rig<'_> {
+    /// Runs `case` on the link that `variant` names, which may end in `_verbs` or `_lossy`.
+    pub(crate) fn run(variant: &str, mut emulator: Emulator, case: fn(&Rig)) {
+        let (link, suffix) = variant.split_once('_').unwrap_or((variant, ""));
+        let backend = if suffix == "verbs" { Backend::Verbs } else { Backend::Direct };
+        if suffix == "lossy" {
+            emulator = emulator.loss(0.05).duplication(0.05).reordering(0.05);
+        }
+        emulator.devices(3).test(|nic| case(&Rig { nic, link: link.parse().unwrap(), backend }));
+    }
+
     pub(crate) fn pd(&self, device: usize) -> ProtectionDomain {
         let options = Device::options().name(&format!("mlx5_{device}")).backend(self.backend);
         options.open().unwrap().protection_domain().unwrap()
@@ -108,7 +96,7 @@ impl Net {
         self.0.iter_mut().map(Messenger::progress).sum()
     }
 
-    /// Makes progress until `attempt` gives a value, and leaves the CPU to the device in between.
+    /// Makes progress until `attempt` returns a value, and leaves the CPU to the device in between.
     #[track_caller]
     pub(crate) fn until<T>(&mut self, mut attempt: impl FnMut(&mut Self) -> Option<T>) -> T {
         let start = Instant::now();

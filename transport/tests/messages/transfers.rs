@@ -4,7 +4,6 @@ use mlx5_direct::{Access, Memory};
 use mlx5_transport::links::{Link, MAX_SHORT, Worker};
 use mlx5_transport::messages::{Data, MessageError, Messenger, Pattern, Sent};
 
-use crate::rules::bytes;
 use crate::support::*;
 
 cases!(every_link:
@@ -25,7 +24,7 @@ fn any_length_arrives_whether_it_was_expected_or_not(rig: &Rig) {
     let edges = [1, MAX_SHORT, packet, 2 * packet - 4, EAGER, 3 * packet];
     let lengths = edges.into_iter().flat_map(|edge| edge - 1..=edge + 1).chain([1 << 20]);
     for (len, expected) in lengths.flat_map(|len| [(len, true), (len, false)]) {
-        let (message, tag) = (bytes(len, len), !(len as u64) - 1);
+        let (message, tag) = (pattern(len as u64, len), !(len as u64) - 1);
         let early = expected.then(|| net[1].recv(Pattern::tag(tag), vec![0; len]));
         let send = net[0].send(to, tag, &message).unwrap();
         let receive = early.unwrap_or_else(|| {
@@ -52,7 +51,7 @@ fn pieces_are_gathered_and_scattered(rig: &Rig) {
     for (len, owned) in
         [0, 50, 7000, 50_000].into_iter().flat_map(|len| [(len, true), (len, false)])
     {
-        let message = bytes(1, len);
+        let message = pattern(1, len);
         let pieces = cut(&message, 13);
         let receive = net[1].recv(Pattern::any(), cut(&vec![0; len], 4999));
         if owned {
@@ -75,7 +74,7 @@ fn a_short_receive_keeps_the_first_bytes_and_says_so(rig: &Rig) {
     let to = net.endpoint(0, 1);
     for len in [16, EAGER, 40_000] {
         for room in [0, 1, len / 2, len - 1] {
-            let message = bytes(room, len);
+            let message = pattern(room as u64, len);
             let send = net[0].send(to, 1, &message).unwrap();
             net.send(0, to, 1, b"next");
             let receive = net[1].recv(Pattern::tag(1), vec![0; room]);
@@ -95,7 +94,7 @@ fn the_nic_reads_between_regions_where_it_can(rig: &Rig) {
     const LEN: usize = 400_000;
     let mut net = rig.net(2);
     let to = net.open(0, 1);
-    let message = bytes(3, LEN + 10);
+    let message = pattern(3, LEN + 10);
     for (access, room) in
         [(Access::REMOTE_READ, LEN), (Access::REMOTE_READ, 99), (Access::empty(), LEN)]
     {
@@ -151,9 +150,11 @@ fn peers_may_differ_in_their_limits(rig: &Rig) {
     let mut net = Net(vec![bold.build(worker(0)).unwrap(), meek.build(worker(1)).unwrap()]);
     for (from, peer) in [(0, 1), (1, 0)] {
         let to = net.endpoint(from, peer);
-        (0..6).for_each(|n| net.send(from, to, n as u64, &bytes(n, 32 << 10)));
+        (0..6).for_each(|n| net.send(from, to, n as u64, &pattern(n as u64, 32 << 10)));
         for n in (0..6).rev() {
-            assert!(net.recv(peer, Pattern::tag(n as u64), 32 << 10) == bytes(n, 32 << 10));
+            assert!(
+                net.recv(peer, Pattern::tag(n as u64), 32 << 10) == pattern(n as u64, 32 << 10)
+            );
         }
     }
     for wrong in

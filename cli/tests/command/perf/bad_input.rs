@@ -4,9 +4,9 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use mlx5_emulator::Emulator;
+use mlx5_testkit::process::run;
 
 use super::OURS;
-use crate::process::run;
 
 #[test]
 fn bad_flags() {

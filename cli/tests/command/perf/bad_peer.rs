@@ -5,9 +5,10 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
 
 use mlx5_emulator::Emulator;
+use mlx5_testkit::net::listener;
+use mlx5_testkit::process::{Process, run, wait_for};
 
-use super::{OURS, PATIENT, call, check_table, rows, serve, stock};
-use crate::process::{Process, listener, run, wait_for};
+use super::{OURS, PATIENT, call, check_table, perftest, rows, serve};
 
 const SIZES: &[u8] = b"\0\0\x10\0\0\0\0\x40";
 const KEY: &[u8] = b"0001:0010:000abc:000001:00000001:0000000000001000:00000000\0";
@@ -16,7 +17,7 @@ fn version(text: &str) -> Vec<u8> {
     format!("{text:\0<16}").into()
 }
 
-fn greeting() -> Vec<u8> {
+fn handshake() -> Vec<u8> {
     [&version("6.29"), SIZES, b"5\0"].concat()
 }
 
@@ -36,9 +37,9 @@ fn client(flags: &str, script: &[u8]) -> (Process, TcpStream) {
     (client, peer)
 }
 
-/// The greeting, and as many key records as come before the run of a test with one QP.
+/// The handshake, and as many key records as come before the run of a test with one QP.
 fn prelude(keys: usize) -> Vec<u8> {
-    [greeting(), KEY.repeat(keys)].concat()
+    [handshake(), KEY.repeat(keys)].concat()
 }
 
 /// These wait out their time-outs side by side.
@@ -49,7 +50,7 @@ fn a_silent_peer() {
         let ends = [
             (client("send_bw --timeout 3", b""), "did not finish the handshake within 3s"),
             (server("send_bw --timeout 3", b"6.2"), "did not finish the handshake within 3s"),
-            (server("send_bw --timeout 3", &greeting()), "was silent for 3s"),
+            (server("send_bw --timeout 3", &handshake()), "was silent for 3s"),
             (server("read_bw --timeout 3", &prelude(3)), "was silent for 3s"),
             (server("send_bw --timeout 3 -e", &prelude(4)), "nothing came from the peer for 3s"),
             (client("write_lat --timeout 3", &prelude(4)), "nothing came from the peer for 3s"),
@@ -75,8 +76,8 @@ fn a_foreign_peer() {
                 (version("6.29"), "hung up"),
                 ([version("6.29"), vec![0xff; 8]].concat(), foreign),
                 ([&version("6.29"), SIZES, b"9\0"].concat(), foreign),
-                ([greeting(), vec![b'x'; 59]].concat(), foreign),
-                ([greeting(), with_gid.clone()].concat(), "give -x to both or to neither"),
+                ([handshake(), vec![b'x'; 59]].concat(), foreign),
+                ([handshake(), with_gid.clone()].concat(), "give -x to both or to neither"),
             ] {
                 let (ours, peer) = start("write_bw", &script);
                 // This fails only if ours has closed its end already.
@@ -93,10 +94,10 @@ fn endless_heartbeats_hold_up_neither_the_handshake_nor_a_failed_run() {
         words.iter().fold(String::from("perf/1"), |text, word| format!("{text}:{word:016x}"))
     };
     let terms = tagged(&[1, 0, 0, 65536, 1, 0, 1000, 0, 0]) + &tagged(&[0]);
-    let greeting = [&b"6.20\0mlx5-direct"[..], terms.as_bytes(), SIZES, b"5\0"].concat();
+    let handshake = [&b"6.20\0mlx5-direct"[..], terms.as_bytes(), SIZES, b"5\0"].concat();
     Emulator::new().test(|_| {
         for (keys, phrase) in [(0, "it sent \"..."), (4, "nothing came from the peer for 3s")] {
-            let script = [greeting.clone(), KEY.repeat(keys), vec![b'.'; 64]].concat();
+            let script = [handshake.clone(), KEY.repeat(keys), vec![b'.'; 64]].concat();
             let (ours, mut peer) = server("send_bw --timeout 3", &script);
             std::thread::spawn(move || while peer.write_all(&[b'.'; 4096]).is_ok() {});
             ours.finish().refuses(1, phrase);
@@ -144,13 +145,20 @@ fn a_mismatched_peer() {
                 end.refuses(1, &format!("the peer's {flag} differs"));
             }
         }
+    });
+}
+
+#[test]
+#[ignore = "outside: perftest"]
+fn a_mismatched_perftest_peer() {
+    Emulator::new().test(|_| {
         for (flags, phrase) in [
             ("send_bw -q 2", "not those of this test and -q"),
             ("send_bw -s 64", "sent 64 bytes, not 65536"),
             ("send_bw -x 0", "give -x to both"),
         ] {
             let (server, port) = serve(&format!("{PATIENT} send_bw"));
-            let _client = Process::start(&call(&stock(flags), port));
+            let _client = Process::start(&call(&perftest(flags), port));
             server.finish().refuses(1, phrase);
         }
     });
@@ -203,9 +211,9 @@ fn full_heartbeats_tell_a_long_run_from_a_stopped_one() {
 
 #[test]
 #[ignore = "long: run by make test-full"]
-fn full_a_stock_server_that_is_not_started_again() {
+fn full_a_upstream_server_that_is_not_started_again() {
     Emulator::new().test(|_| {
-        let (_server, port) = serve(&stock("write_bw -n 10"));
+        let (_server, port) = serve(&perftest("write_bw -n 10"));
         let client = run(&call(&format!("{OURS} write_bw -n 10 --compare --timeout 3"), port));
         check_table(&client.refuses(1, "start it twice"), &[65536], Some(10));
     });

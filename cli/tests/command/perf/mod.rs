@@ -1,12 +1,12 @@
-//! `perf` against stock perftest, against itself, and against bad flags and bad peers.
+//! `perf` against upstream perftest, against itself, and against bad flags and bad peers.
 
 mod bad_input;
 mod bad_peer;
 mod ours;
 mod output;
-pub(crate) mod stock;
+pub(crate) mod perftest;
 
-use crate::process::{Outcome, Process, run};
+use mlx5_testkit::process::{Outcome, Process, run};
 
 const OURS: &str = "mlx5-direct perf";
 /// For runs that must succeed, however loaded the machine is.
@@ -22,7 +22,7 @@ const TESTS: [&str; 8] = [
     "atomic_bw",
 ];
 
-fn stock(test_and_flags: &str) -> String {
+fn perftest(test_and_flags: &str) -> String {
     format!("ib_{test_and_flags} -F")
 }
 
@@ -37,7 +37,7 @@ fn call(line: &str, port: u16) -> String {
     format!("{line} -p {port} 127.0.0.1")
 }
 
-/// Gives the server's outcome and the client's, which must both be successes.
+/// Returns the server's outcome and the client's, which must both be successes.
 #[track_caller]
 fn pair(server: &str, client: &str) -> [Outcome; 2] {
     let (server, port) = serve(server);

@@ -1,12 +1,12 @@
-//! Ours at both ends, with the device's counters as witness of what was done.
+//! Ours at both ends, with the device's counters to show what was done.
 
 use mlx5_emulator::Emulator;
+use mlx5_testkit::process::Outcome;
 
 use super::{PATIENT, TESTS, check_table, pair, rows, sweep};
-use crate::process::Outcome;
 
 #[track_caller]
-fn twins(line: &str) -> [Outcome; 2] {
+fn both_ours(line: &str) -> [Outcome; 2] {
     let line = format!("{PATIENT} {line}");
     pair(&line, &line)
 }
@@ -38,12 +38,12 @@ fn signalling_and_doorbells_follow_the_flags() {
             ("-s 8 -l 16 -Q 4 -t 16 -e", 251),
         ] {
             let before = nic.stats().cqes;
-            let [_, client] = twins(&format!("write_bw -n 1001 {flags}"));
+            let [_, client] = both_ours(&format!("write_bw -n 1001 {flags}"));
             assert_eq!(nic.stats().cqes - before, cqes, "{flags}");
             let row = &rows(&client)[0];
             assert!(row[2] >= row[3], "the peak is below the average: {row:?}");
         }
-        assert_eq!(rows(&twins("write_bw -s 8 -n 10 -N")[1])[0][2], 0.0);
+        assert_eq!(rows(&both_ours("write_bw -s 8 -n 10 -N")[1])[0][2], 0.0);
     });
 }
 
@@ -60,7 +60,7 @@ fn transports_queues_and_sizes() {
             ("read_bw -s 3000 -n 50 -b -q 2 -x 0 -S 2 --tclass 96", vec![3000], 100),
             ("atomic_bw -n 50 -A cmp_and_swap -o 1", vec![8], 50),
         ] {
-            twins(line).iter().for_each(|end| check_table(end, &sizes, Some(iterations)));
+            both_ours(line).iter().for_each(|end| check_table(end, &sizes, Some(iterations)));
         }
     });
 }
@@ -77,7 +77,9 @@ fn ends_that_differ_in_what_need_not_agree() {
             check_table(&end, &[512], Some(100));
         }
         // The usual inline size does not fit this device.
-        twins("send_lat -s 230 -n 10").iter().for_each(|end| check_table(end, &[230], Some(10)));
+        both_ours("send_lat -s 230 -n 10")
+            .iter()
+            .for_each(|end| check_table(end, &[230], Some(10)));
     });
 }
 
@@ -85,7 +87,7 @@ fn ends_that_differ_in_what_need_not_agree() {
 fn runs_of_a_set_time() {
     Emulator::new().test(|_| {
         for test in ["send_lat", "send_bw -b", "write_lat", "write_bw"] {
-            let ends = twins(&format!("{test} -s 8 -D 0.4"));
+            let ends = both_ours(&format!("{test} -s 8 -D 0.4"));
             ends.iter().for_each(|end| check_table(end, &[8], None));
         }
     });
@@ -94,7 +96,7 @@ fn runs_of_a_set_time() {
 #[test]
 fn lost_datagrams_are_counted() {
     Emulator::new().loss(0.2).test(|_| {
-        let [server, _] = twins("send_bw -c UD -s 8 -n 200");
+        let [server, _] = both_ours("send_bw -c UD -s 8 -n 200");
         let arrived = rows(&server)[0][1] as u32;
         server.says(&[&format!("Lost {} of 200 messages", 200 - arrived)]);
     });

@@ -6,14 +6,15 @@ use std::process::{Command, Stdio};
 use mlx5_emulator::Emulator;
 use serde_json::Value;
 
-use super::{PATIENT, call, pair, rows, serve, stock};
-use crate::process::PROGRAM;
+use super::{PATIENT, call, pair, perftest, rows, serve};
+use crate::PROGRAM;
 
 fn keys(object: &Value) -> Vec<&String> {
     object.as_object().unwrap().keys().collect()
 }
 
 #[test]
+#[ignore = "outside: perftest"]
 fn the_json_has_the_keys_of_perftest() {
     Emulator::new().test(|_| {
         let folder = tempfile::tempdir().unwrap();
@@ -23,7 +24,7 @@ fn the_json_has_the_keys_of_perftest() {
                 format!("{test} -n 10 --out_json --out_json_file {}", file.display())
             };
             let [server, _] =
-                pair(&format!("{PATIENT} {} --json", flags(&ours)), &stock(&flags(&theirs)));
+                pair(&format!("{PATIENT} {} --json", flags(&ours)), &perftest(&flags(&theirs)));
             assert_eq!(fs::read_to_string(&ours).unwrap(), server.stdout);
             let report: Value = serde_json::from_str(&server.stdout).unwrap();
             assert_eq!((&report["format"], &report["emulated"]), (&1.into(), &true.into()));
@@ -118,6 +119,7 @@ fn lists_of_samples() {
 }
 
 #[test]
+#[ignore = "outside: script, from util-linux"]
 fn progress_shows_only_on_a_terminal() {
     Emulator::new().test(|_| {
         let line = format!("{PATIENT} send_bw -s 8 -D 1.5");

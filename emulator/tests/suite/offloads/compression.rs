@@ -1,12 +1,21 @@
 //! CQE compression. libmlx5 can ask for it but cannot read it, so these tests read the ring.
 
 use mlx5_emulator::Nic;
+use mlx5_testkit::verbs::{flag, op, state};
 
 use crate::pair::{DEFAULT, End, Request, Setup, paused};
-use crate::verbs::{flag, op, state};
 
 pub(super) const HASH: u64 = 1;
 const ENTRIES: u32 = 128;
+
+/// The offsets of a CQE's fields.
+const BYTE_CNT: usize = 44;
+const QPN: usize = 56;
+const WQE_COUNTER: usize = 60;
+const OP_OWN: usize = 63;
+/// Values of the opcode and of the format, which lie in `op_own`.
+const INVALID: u8 = 15;
+const COMPRESSED: u8 = 3;
 
 /// A receiver's CQ, read as the format is described and with no help from `mlx5-hwdefs`.
 struct Reader {
@@ -21,8 +30,8 @@ impl Reader {
     fn pair(size: u64) -> (End, Self) {
         let setup = Setup { depth: 128, ..DEFAULT };
         let (mut sender, mut end) = (End::new(setup), End::new(setup));
-        end.cq = end.puppet.make("dv_cq", &[end.context, (ENTRIES - 1).into(), size, HASH, 0]);
-        let [dbrec, ring] = end.puppet.call("export_cq", &[end.cq]);
+        end.cq = end.verbs.create("dv_cq", &[end.context, (ENTRIES - 1).into(), size, HASH, 0]);
+        let [dbrec, ring] = end.verbs.call("export_cq", &[end.cq]);
         end.new_qp();
         sender.connect(&end, state::RTS);
         end.connect(&sender, state::RTS);
@@ -39,22 +48,25 @@ impl Reader {
         let word = |bytes: &[u8]| u32::from_be_bytes(bytes[..4].try_into().unwrap());
         let mut runs = Vec::new();
         loop {
-            let cqe = self.end.puppet.peek(self.slot(0), 64);
-            if cqe[63] >> 4 == 15 || u32::from(cqe[63] & 1) != self.index / ENTRIES % 2 {
-                self.end.puppet.poke(self.dbrec, &self.index.to_be_bytes());
+            let cqe = self.end.verbs.peek(self.slot(0), 64);
+            let (opcode, format, owner) = (cqe[OP_OWN] >> 4, cqe[OP_OWN] >> 2 & 3, cqe[OP_OWN] & 1);
+            if opcode == INVALID || u32::from(owner) != self.index / ENTRIES % 2 {
+                self.end.verbs.poke(self.dbrec, &self.index.to_be_bytes());
                 return runs;
             }
-            assert_eq!((word(&cqe[56..]), word(&cqe[60..]) >> 16), (self.end.qpn, self.index));
+            let counter = u16::from_be_bytes([cqe[WQE_COUNTER], cqe[WQE_COUNTER + 1]]);
+            assert_eq!((word(&cqe[QPN..]), counter.into()), (self.end.qpn, self.index));
             let mini = |nth: u32| {
                 let array = self.slot(if nth < 8 { 1 } else { nth / 8 * 8 });
-                word(&self.end.puppet.peek(array + u64::from(nth % 8) * 8 + 4, 4)).into()
+                word(&self.end.verbs.peek(array + u64::from(nth % 8) * 8 + 4, 4)).into()
             };
-            let run: Vec<u64> = match cqe[63] >> 2 & 3 {
-                3 => (0..word(&cqe[44..])).map(mini).collect(),
-                _ => vec![word(&cqe[44..]).into()],
+            let run: Vec<u64> = match format {
+                COMPRESSED => (0..word(&cqe[BYTE_CNT..])).map(mini).collect(),
+                _ => vec![word(&cqe[BYTE_CNT..]).into()],
             };
-            (0..run.len())
-                .for_each(|nth| self.end.puppet.poke(self.slot(nth as u32) + 63, &[0xf0]));
+            (0..run.len()).for_each(|nth| {
+                self.end.verbs.poke(self.slot(nth as u32) + OP_OWN as u64, &[INVALID << 4])
+            });
             self.index += run.len() as u32;
             runs.push(run);
         }
@@ -82,8 +94,8 @@ fn a_burst_becomes_runs_of_up_to_64() {
             assert_eq!(nic.stats().compressed_cqes - before.compressed_cqes, 106);
 
             // libmlx5 has seen no receive complete, so the rest are published past it.
-            let [dbrec] = reader.end.puppet.call("export_qp", &[reader.end.qp]);
-            reader.end.puppet.poke(dbrec, &200u32.to_be_bytes());
+            let [dbrec] = reader.end.verbs.call("export_qp", &[reader.end.qp]);
+            reader.end.verbs.poke(dbrec, &200u32.to_be_bytes());
             assert_eq!(burst(nic, &sender, &mut reader, 40), [40], "across the ring's end");
         }
     });

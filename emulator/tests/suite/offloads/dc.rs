@@ -2,18 +2,29 @@
 
 use mlx5_emulator::{Fault, LinkLayer, Nic};
 use mlx5_hwdefs::{AddressVector, Be16, Be32, Opcode, RaddrSeg};
+use mlx5_testkit::verbs::status::*;
+use mlx5_testkit::verbs::{access, attr, op, state};
 
 use super::DRIVER;
 use crate::pair::{DEFAULT, End, Setup, pattern, paused};
-use crate::verbs::status::*;
-use crate::verbs::{access, op, state};
 
 pub(super) const DCT: u64 = 1;
 pub(super) const DCI: u64 = 2;
 const KEY: u64 = 0x0123_4567_89ab_cdef;
 /// The attributes of each step from RESET.
-const INITIATOR_STEPS: [u64; 3] = [0x31, 0x101, 0x1_2e01];
-const TARGET_STEPS: [u64; 2] = [0x39, 0x8181];
+const INITIATOR_STEPS: [u64; 3] = [
+    INIT_MASK,
+    attr::STATE | attr::PATH_MTU,
+    attr::STATE
+        | attr::SQ_PSN
+        | attr::MAX_QP_RD_ATOMIC
+        | attr::RETRY_CNT
+        | attr::RNR_RETRY
+        | attr::TIMEOUT,
+];
+const TARGET_STEPS: [u64; 2] =
+    [INIT_MASK | attr::ACCESS_FLAGS, attr::STATE | attr::AV | attr::PATH_MTU | attr::MIN_RNR_TIMER];
+const INIT_MASK: u64 = attr::STATE | attr::PKEY_INDEX | attr::PORT;
 
 fn start(end: &End, steps: &[u64]) {
     (state::INIT..).zip(steps).for_each(|(state, mask)| end.modify(state, *mask).unwrap());
@@ -32,15 +43,15 @@ fn target(setup: Setup) -> End {
     end.peer.path = end.path_from(setup);
     assert_eq!(end.qpn, 0, "a target has no number before RTR");
     start(&end, &TARGET_STEPS);
-    end.qpn = end.puppet.make("qpn", &[end.qp]) as u32;
+    end.qpn = end.verbs.create("qpn", &[end.qp]) as u32;
     end
 }
 
 /// Posts a request between the starts of the two buffers.
 fn post(from: &End, to: &End, opcode: u64, len: u64, key: u64) {
-    let ah = from.puppet.make("ah", &[&[from.pd][..], &to.path_from(from.setup)].concat());
+    let ah = from.verbs.create("ah", &[&[from.pd][..], &to.path_from(from.setup)].concat());
     let args = [from.qp, opcode, ah, to.qpn.into(), key, to.buffer, to.key];
-    from.puppet.order("dc_send", &[&args[..], &from.sge(0, len)].concat());
+    from.verbs.run("dc_send", &[&args[..], &from.sge(0, len)].concat());
 }
 
 fn run(nic: &Nic, from: &End, to: &End, opcode: u64, len: u64) -> u64 {
@@ -101,8 +112,8 @@ fn a_failure_ends_the_initiator_and_never_the_target() {
         let from = initiator(Setup { rnr_retries: 1, ..DEFAULT });
         let (to, dead) =
             (target(Setup { access: access::REMOTE_WRITE, ..DEFAULT }), target(DEFAULT));
-        dead.puppet.order("free_qp", &[dead.qp]);
-        from.write(0, b"intruder");
+        dead.verbs.run("free_qp", &[dead.qp]);
+        from.write(0, b"foreign_qp");
         for (to, opcode, key, status) in [
             (&to, op::WRITE, KEY ^ 1, REM_ACCESS_ERR),
             (&to, op::WRITE, KEY ^ 1 << 63, REM_ACCESS_ERR),

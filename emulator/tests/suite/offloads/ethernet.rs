@@ -6,15 +6,15 @@ use std::process::Command;
 use etherparse::{IpHeaders, IpNumber, Ipv4Header, PacketBuilder, PacketBuilderStep};
 use mlx5_emulator::{Emulator, Fault, LinkLayer, Nic, Rule};
 use mlx5_hwdefs::{ChecksumFlags, EthSeg, InlineSeg, Opcode};
+use mlx5_testkit::process::output;
+use mlx5_testkit::verbs::flag::IP_CSUM;
+use mlx5_testkit::verbs::status::{LOC_LEN_ERR, LOC_QP_OP_ERR, SUCCESS};
+use mlx5_testkit::verbs::{flag, op, state};
 
 use super::RAW_PACKET;
 use crate::pair::{DEFAULT, End, Request, Setup, pattern, paused};
-use crate::support::text;
-use crate::verbs::status::{LOC_LEN_ERR, LOC_QP_OP_ERR, SUCCESS};
-use crate::verbs::{flag, op, state};
 
 pub(super) const SNIFFER: u64 = 3;
-const IP_CSUM: u64 = 1 << 4;
 const IP_CSUM_OK: u64 = 1 << 2;
 /// Receive N is this far into its end's buffer, N + 1 times.
 const SLOT: u64 = 16 << 10;
@@ -49,13 +49,13 @@ impl End {
             assert_eq!(wc[1], SUCCESS);
             (self.read((wc[0] + 1) * SLOT, wc[2]), wc[6] & IP_CSUM_OK != 0)
         };
-        self.puppet.drain("poll", self.cq).into_iter().map(frame).collect()
+        self.verbs.drain("poll", self.cq).into_iter().map(frame).collect()
     }
 }
 
 pub(super) fn sniffed_pair() -> (End, End) {
     let (a, b) = (End::raw_packet(0), End::raw_packet(0));
-    b.puppet.order("flow", &[b.qp, SNIFFER, 0, 0, 0]);
+    b.verbs.run("flow", &[b.qp, SNIFFER, 0, 0, 0]);
     (a, b)
 }
 
@@ -108,7 +108,7 @@ fn checksums_are_filled_in_on_request_and_judged_on_arrival() {
     }
 }
 
-/// Posts a TSO of `payload` in pieces of 1000 bytes, and gives the frames that it should make.
+/// Posts a TSO of `payload` in pieces of 1000 bytes, and returns the frames that it should make.
 pub(super) fn post_tso(end: &End, v4: bool, payload: &[u8], flags: u64) -> Vec<Vec<u8>> {
     let segment = |nth: u16, first: bool, last: bool, payload: &[u8]| {
         let sequence = (u32::MAX - 1500).wrapping_add(1000 * u32::from(nth));
@@ -121,7 +121,7 @@ pub(super) fn post_tso(end: &End, v4: bool, payload: &[u8], flags: u64) -> Vec<V
     let header = segment(0, true, true, &[]);
     end.write(0, &[&header, payload].concat());
     let (start, len) = (header.len() as u64, payload.len() as u64);
-    end.puppet.order(
+    end.verbs.run(
         "tso",
         &[&[end.qp, flags, 1000, end.buffer, start][..], &end.sge(start, len)].concat(),
     );
@@ -155,13 +155,13 @@ fn tso_cuts_a_payload_into_whole_tcp_segments() {
             let (a, header) = (End::raw_packet(0), packet(ip(true, false, 0), tcp, 1, &[]));
             a.write(0, &header);
             let args = [a.qp, 0, mss, a.buffer, header.len() as u64];
-            a.puppet.order("tso", &[&args[..], &a.sge(0, len)].concat());
+            a.verbs.run("tso", &[&args[..], &a.sge(0, len)].concat());
             assert_eq!(a.outcome(nic), status);
         }
     });
 }
 
-/// Posts one WQE of two frames by pointer with one inline between them, and gives them.
+/// Posts one WQE of two frames by pointer with one inline between them, and returns them.
 pub(super) fn post_three_frames(end: &End) -> [Vec<u8>; 3] {
     let frames = [30, 3, 700].map(|len| packet(ip(true, false, 0), false, 1, &pattern(len)));
     let mut body = EthSeg::new(ChecksumFlags::L3 | ChecksumFlags::L4, 0, 0).to_bytes().to_vec();
@@ -228,6 +228,7 @@ fn faults_befall_frames_too() {
 }
 
 #[test]
+#[ignore = "outside: tshark"]
 fn tshark_reads_the_capture_and_agrees_on_every_checksum() {
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulator-checksums.pcap");
     ethernet().pcap(&path).test(|nic| {
@@ -242,16 +243,11 @@ fn tshark_reads_the_capture_and_agrees_on_every_checksum() {
             "-e frame.time_relative -e tcp.len -e ip.checksum.status -e tcp.checksum.status -r"
                 .split(' '),
         );
-        let output = tshark.arg(&path).output().expect("install tshark");
+        let output = output(tshark.arg(&path));
         let expected =
             [(0, "1\t1"), (5, "\t1"), (10, "0\t0"), (15, "\t0")].map(|(time, verdicts)| {
                 [1000, 500].map(|len| format!("{time}.000000000\t{len}\t{verdicts}\n"))
             });
-        assert_eq!(
-            String::from_utf8_lossy(&output.stdout),
-            expected.as_flattened().concat(),
-            "{}",
-            text(&output)
-        );
+        assert_eq!(output, expected.as_flattened().concat());
     });
 }

@@ -2,13 +2,11 @@
 
 use mlx5_emulator::{Nic, Rule};
 use mlx5_hwdefs::Opcode;
+use mlx5_testkit::verbs::status::*;
+use mlx5_testkit::verbs::{ALL_ACCESS, access, op};
 
 use crate::pair::{End, Request, pattern, paused};
-use crate::verbs::status::*;
-use crate::verbs::{access, op};
 
-const LOCAL_INV: u64 = 7;
-const SEND_WITH_INV: u64 = 9;
 const ZERO_BASED: u64 = 1 << 5;
 
 fn with_pair(body: impl FnOnce(&Nic, End, End)) {
@@ -28,16 +26,16 @@ fn reach(nic: &Nic, a: &mut End, b: &mut End, opcode: u64, remote: [u64; 2], len
     status
 }
 
-/// Binds a window to 100 bytes at offset 50, and gives its key and the status.
+/// Binds a window to 100 bytes at offset 50, and returns its key and the status.
 fn bind(nic: &Nic, end: &End, window: u64, rights: u64) -> (u64, u64) {
-    let key = end.puppet.make("bind", &[end.qp, window, end.mr, end.buffer + 50, 100, rights]);
+    let key = end.verbs.create("bind", &[end.qp, window, end.mr, end.buffer + 50, 100, rights]);
     (key, end.outcome(nic))
 }
 
 /// A new key with a list of SGEs, or with `interleave` the cycles and entries.
 fn lay_out(nic: &Nic, end: &End, command: &str, layout: &[u64]) -> u64 {
-    let [mkey, key] = end.puppet.call("mkey", &[end.pd, 8]);
-    end.puppet.order(command, &[&[end.qp, mkey, access::ALL], layout].concat());
+    let [mkey, key] = end.verbs.call("mkey", &[end.pd, 8]);
+    end.verbs.run(command, &[&[end.qp, mkey, ALL_ACCESS], layout].concat());
     assert_eq!(end.outcome(nic), SUCCESS);
     key
 }
@@ -45,7 +43,7 @@ fn lay_out(nic: &Nic, end: &End, command: &str, layout: &[u64]) -> u64 {
 #[test]
 fn a_window_grants_its_range_and_rights_under_its_latest_key() {
     with_pair(|nic, mut a, mut b| {
-        let (window, start) = (b.puppet.make("mw", &[b.pd, 1]), b.buffer + 50);
+        let (window, start) = (b.verbs.create("mw", &[b.pd, 1]), b.buffer + 50);
         let (stale, _) = bind(nic, &b, window, access::REMOTE_WRITE);
         let (key, _) = bind(nic, &b, window, access::REMOTE_WRITE);
         a.write(0, &pattern(101));
@@ -60,7 +58,7 @@ fn a_window_grants_its_range_and_rights_under_its_latest_key() {
             assert_eq!(reach(nic, &mut a, &mut b, opcode, remote, len), status);
         }
         assert_eq!((b.read(50, 100), nic.stats().objects.mws), (pattern(100), 1));
-        b.puppet.order("free_mw", &[window]);
+        b.verbs.run("free_mw", &[window]);
         assert_eq!(reach(nic, &mut a, &mut b, op::WRITE, [start, key], 1), REM_ACCESS_ERR);
     });
 }
@@ -69,28 +67,28 @@ fn a_window_grants_its_range_and_rights_under_its_latest_key() {
 fn a_type_2_window_belongs_to_one_qp_until_it_is_invalidated() {
     with_pair(|nic, mut a, mut b| {
         let rights = access::REMOTE_WRITE | ZERO_BASED;
-        for (by_peer, opcode) in [(false, LOCAL_INV), (true, SEND_WITH_INV)] {
-            let window = b.puppet.make("mw", &[b.pd, 2]);
+        for (by_peer, opcode) in [(false, op::LOCAL_INV), (true, op::SEND_WITH_INV)] {
+            let window = b.verbs.create("mw", &[b.pd, 2]);
             for _ in 0..2 {
                 let (key, status) = bind(nic, &b, window, rights);
                 assert_eq!(status, SUCCESS);
                 assert_eq!(reach(nic, &mut a, &mut b, op::WRITE, [0, key], 100), SUCCESS);
                 let end = if by_peer { &a } else { &b };
                 b.receive(by_peer.into());
-                end.puppet.order("invalidate", &[end.qp, opcode, key]);
+                end.verbs.run("invalidate", &[end.qp, opcode, key]);
                 assert_eq!(end.outcome(nic), SUCCESS);
-                // The puppet takes the word for an immediate, which is in network order.
+                // The process takes the word for an immediate, which is in network order.
                 let reported = b.poll().pop().map(|wc| u64::from((wc.immediate as u32).to_be()));
                 assert_eq!(reported, by_peer.then_some(key));
                 assert_eq!(reach(nic, &mut a, &mut b, op::WRITE, [0, key], 1), REM_ACCESS_ERR);
             }
         }
-        let window = b.puppet.make("mw", &[b.pd, 2]);
+        let window = b.verbs.create("mw", &[b.pd, 2]);
         let (key, _) = bind(nic, &b, window, rights);
         assert_eq!(bind(nic, &b, window, rights).1, MW_BIND_ERR, "it is not free");
         a.reconnect_dv(&mut b);
         assert_eq!(reach(nic, &mut a, &mut b, op::WRITE, [0, key], 1), REM_ACCESS_ERR);
-        b.puppet.order("invalidate", &[b.qp, LOCAL_INV, key]);
+        b.verbs.run("invalidate", &[b.qp, op::LOCAL_INV, key]);
         assert_eq!(b.outcome(nic), MW_BIND_ERR, "another QP bound it");
     });
 }
@@ -98,14 +96,14 @@ fn a_type_2_window_belongs_to_one_qp_until_it_is_invalidated() {
 #[test]
 fn a_region_and_a_type_1_window_cannot_be_invalidated_by_a_peer() {
     with_pair(|nic, mut a, mut b| {
-        let (window, _) = bind(nic, &b, b.puppet.make("mw", &[b.pd, 1]), access::REMOTE_WRITE);
+        let (window, _) = bind(nic, &b, b.verbs.create("mw", &[b.pd, 1]), access::REMOTE_WRITE);
         for key in [b.key, window] {
             b.receive(1);
-            a.puppet.order("invalidate", &[a.qp, SEND_WITH_INV, key]);
+            a.verbs.run("invalidate", &[a.qp, op::SEND_WITH_INV, key]);
             assert_eq!((a.outcome(nic), b.outcome(nic)), (REM_INV_REQ_ERR, WR_FLUSH_ERR));
             a.reconnect_dv(&mut b);
         }
-        b.puppet.order("invalidate", &[b.qp, LOCAL_INV, b.key]);
+        b.verbs.run("invalidate", &[b.qp, op::LOCAL_INV, b.key]);
         assert_eq!(b.outcome(nic), MW_BIND_ERR);
     });
 }
@@ -176,14 +174,14 @@ fn a_transfer_between_any_layouts_is_the_copy_that_they_describe() {
 #[test]
 fn a_list_is_bounded_and_checked_when_it_is_used() {
     with_pair(|nic, mut a, mut b| {
-        let [_, free] = b.puppet.call("mkey", &[b.pd, 4]);
+        let [_, free] = b.verbs.call("mkey", &[b.pd, 4]);
         let nest = |key, _| lay_out(nic, &b, "list", &[0, 8, key]);
         let deepest = (1..4).fold(lay_out(nic, &b, "list", &b.sge(0, 8)), nest);
         let too_deep = nest(deepest, 0);
-        let [mkey, looped] = b.puppet.call("mkey", &[b.pd, 4]);
-        b.puppet.order("list", &[b.qp, mkey, access::ALL, 0, 8, looped]);
+        let [mkey, looped] = b.verbs.call("mkey", &[b.pd, 4]);
+        b.verbs.run("list", &[b.qp, mkey, ALL_ACCESS, 0, 8, looped]);
         assert_eq!(b.outcome(nic), SUCCESS);
-        let [_, unwritable] = b.puppet.call("mr", &[b.pd, b.buffer, 8, b.buffer, 0]);
+        let [_, unwritable] = b.verbs.call("mr", &[b.pd, b.buffer, 8, b.buffer, 0]);
         let read_only = lay_out(nic, &b, "list", &[b.buffer, 8, unwritable]);
         let split = lay_out(nic, &b, "list", &[b.sge(0, 4), b.sge(8, 4)].concat());
         for (opcode, key, len, status) in [
@@ -205,10 +203,10 @@ fn a_list_is_bounded_and_checked_when_it_is_used() {
         assert_eq!(a.outcome(nic), LOC_PROT_ERR);
         // With its header, this list has five entries.
         let entries = [[b.buffer, 8, 0, b.key]; 4];
-        b.puppet.order("interleave", &[&[b.qp, mkey, 1, 1], entries.as_flattened()].concat());
+        b.verbs.run("interleave", &[&[b.qp, mkey, 1, 1], entries.as_flattened()].concat());
         assert_eq!(b.outcome(nic), MW_BIND_ERR);
         let before = nic.stats().objects.mkeys;
-        b.puppet.order("free_mkey", &[mkey]);
+        b.verbs.run("free_mkey", &[mkey]);
         assert_eq!(nic.stats().objects.mkeys, before - 1);
     });
 }
@@ -216,8 +214,8 @@ fn a_list_is_bounded_and_checked_when_it_is_used() {
 #[test]
 fn the_wqe_after_a_pending_umr_needs_a_fence() {
     with_pair(|nic, a, _b| {
-        let [mkey, key] = a.puppet.call("mkey", &[a.pd, 4]);
-        let umr = || a.puppet.order("list", &[&[a.qp, mkey, 1][..], &a.sge(0, 8)].concat());
+        let [mkey, key] = a.verbs.call("mkey", &[a.pd, 4]);
+        let umr = || a.verbs.run("list", &[&[a.qp, mkey, 1][..], &a.sge(0, 8)].concat());
         // libmlx5 fences by itself, except for a raw WQE.
         umr();
         a.post(Request { sges: vec![[0, 8, key]], ..a.request(op::WRITE, 0) });

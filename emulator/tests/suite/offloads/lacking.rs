@@ -1,14 +1,14 @@
 //! Devices that lack a feature: each says so, and refuses it and nothing else.
 
 use mlx5_emulator::{Feature, Nic};
+use mlx5_testkit::verbs::state;
+use mlx5_testkit::verbs::status::SUCCESS;
 
 use super::compression::HASH;
 use super::dc::{DCI, DCT};
 use super::ethernet::{ethernet, post_three_frames};
 use super::{DRIVER, RAW_PACKET, masked};
 use crate::pair::{DEFAULT, End, Setup, paused};
-use crate::verbs::state;
-use crate::verbs::status::SUCCESS;
 
 /// The features that this file can probe, each with those that go when it does.
 const FEATURES: [(Feature, &[Feature]); 11] = [
@@ -28,11 +28,11 @@ const FEATURES: [(Feature, &[Feature]); 11] = [
 /// What each way of asking for a feature, or of using it, says of its presence.
 fn evidence(nic: &Nic, end: &mut End, feature: Feature) -> Vec<bool> {
     let (context, pd) = (end.context, end.pd);
-    let [flags, clock, max_tso, max_run, dv_flags] = end.puppet.call("caps", &[context]);
-    let works = |command, args: &[u64]| end.puppet.attempt(command, args).is_ok();
+    let [flags, clock, max_tso, max_run, dv_flags] = end.verbs.call("caps", &[context]);
+    let works = |command, args: &[u64]| end.verbs.try_call(command, args).is_ok();
     // One bit of the firmware's capabilities, if DEVX is there to ask.
     let firmware = |group, bit: usize| {
-        let bytes = end.puppet.attempt("hca_cap", &[context, group]).ok();
+        let bytes = end.verbs.try_call("hca_cap", &[context, group]).ok();
         Vec::from_iter(bytes.map(|bytes| bytes[bit / 8] << (bit % 8) & 0x80 != 0))
     };
     match feature {

@@ -2,9 +2,9 @@
 
 use mlx5_emulator::{Atomics, Fault};
 use mlx5_hwdefs::{Opcode, RaddrSeg};
+use mlx5_testkit::verbs::status::{LOC_LEN_ERR, REM_INV_REQ_ERR, SUCCESS};
 
 use crate::pair::{End, paused};
-use crate::verbs::status::{LOC_LEN_ERR, REM_INV_REQ_ERR, SUCCESS};
 
 pub(super) const ADD: Opcode = Opcode::ATOMIC_MASKED_FA;
 const SWAP: Opcode = Opcode::ATOMIC_MASKED_CS;

@@ -35,7 +35,7 @@ fn spec((kind, len): Kind, offset: usize, value: &[u8]) -> Vec<u8> {
 fn steer(end: &End, rule: [u64; 3], specs: &[Vec<u8>]) -> Result<u64, i32> {
     let mut args = [&[end.qp][..], &rule, &[specs.len() as u64]].concat();
     args.extend(specs.concat().into_iter().map(u64::from));
-    end.puppet.attempt("flow", &args).map(|made| made[0])
+    end.verbs.try_call("flow", &args).map(|made| made[0])
 }
 
 #[test]
@@ -68,8 +68,8 @@ fn each_spec_selects_on_its_header() {
             let got =
                 b.frames().into_iter().map(|(got, _)| frames.iter().position(|sent| *sent == got));
             assert_eq!(got.collect::<Option<Vec<_>>>().unwrap(), expected, "{specs:x?}");
-            assert_eq!(b.puppet.attempt("free_qp", &[b.qp]), Err(libc::EBUSY));
-            b.puppet.order("free_flow", &[flow]);
+            assert_eq!(b.verbs.try_call("free_qp", &[b.qp]), Err(libc::EBUSY));
+            b.verbs.run("free_flow", &[flow]);
         }
         assert_eq!(steer(&b, [NORMAL, 0, 0], &[spec((0x50, 4), 0, &[])]), Err(libc::EOPNOTSUPP));
         assert_eq!(steer(&b, [ALL_DEFAULT, 0, DONT_TRAP], &[]), Err(libc::EINVAL));
@@ -109,7 +109,7 @@ fn priorities_and_kinds_decide_who_gets_a_frame() {
 fn a_receive_reports_its_rules_tag_and_not_its_qp() {
     ethernet().test(|nic| {
         let (a, b) = (End::raw_packet(0), End::raw_packet(0));
-        let [_, ring] = b.puppet.call("export_cq", &[b.cq]);
+        let [_, ring] = b.verbs.call("export_cq", &[b.cq]);
         let action = |kind: u32, rest: &[u32]| {
             let size = 8 + size_of_val(rest) as u32;
             [&[kind, size], rest].concat().into_iter().flat_map(u32::to_ne_bytes).collect()
@@ -119,7 +119,7 @@ fn a_receive_reports_its_rules_tag_and_not_its_qp() {
             steer(&b, [NORMAL, priority, 0], &specs).unwrap();
             a.send_frame(nic, &[0xff; 60], 0);
         }
-        let words = [0, 64].map(|cqe| b.puppet.peek(ring + cqe + 56, 4));
+        let words = [0, 64].map(|cqe| b.verbs.peek(ring + cqe + 56, 4));
         assert_eq!((words, b.frames().len()), ([vec![0; 4], vec![0, 0xab, 0xcd, 0xef]], 2));
     });
 }

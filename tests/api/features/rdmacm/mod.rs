@@ -1,11 +1,9 @@
 //! Connecting by IP address. Only Soft-RoCE has a connection manager.
 
 mod refusals;
-mod stock;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
-use std::path::Path;
 use std::process::Command;
 use std::thread;
 use std::time::Duration;
@@ -13,8 +11,7 @@ use std::time::Duration;
 use mlx5_direct::rdmacm::*;
 use mlx5_direct::{QpState, Rc, Route, Status};
 use mlx5_emulator::Emulator;
-
-use crate::support::*;
+use mlx5_testkit::driver::*;
 
 cases!([softroce]:
     a_connection_carries_private_data_and_every_operation on guest(),
@@ -24,13 +21,10 @@ cases!([softroce]:
     a_dropped_connection_tells_its_peer on guest(),
 );
 
-/// The guest's own address, with any port.
-const HERE: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), 0);
-
 /// librdmacm keeps a device open from its first use on, which must not count as a case's leak.
 fn guest() -> Emulator {
-    if Path::new("/sys/class/infiniband/rxe0").exists() {
-        let _ = Listener::bind(HERE);
+    if std::env::var_os(mlx5_testkit::softroce::IN_GUEST).is_some() {
+        let _ = Listener::bind(GUEST);
     }
     Emulator::new()
 }
@@ -67,12 +61,12 @@ fn join(listener: &mut Listener, a: &mut End<Rc>, b: &mut End<Rc>) -> (Connectio
 }
 
 fn ends(rig: &Rig) -> (Listener, End<Rc>, End<Rc>) {
-    (Listener::bind(HERE).unwrap(), rig.end(|qp| qp), rig.end(|qp| qp))
+    (Listener::bind(GUEST).unwrap(), rig.end(|qp| qp), rig.end(|qp| qp))
 }
 
 fn a_connection_carries_private_data_and_every_operation(rig: &Rig) {
-    let mut listener = Listener::bind(HERE).unwrap();
-    let connector = Connector::resolve_from(HERE, listener.local_addr(), PATIENCE).unwrap();
+    let mut listener = Listener::bind(GUEST).unwrap();
+    let connector = Connector::resolve_from(GUEST, listener.local_addr(), PATIENCE).unwrap();
     assert_eq!((connector.device(), connector.route()), ("rxe0", Route::new().port(1)));
     let mut a = rig.end(|qp| qp.route(connector.route().traffic_class(104)));
     let mut b = rig.end(|qp| qp.read_depth(1));
@@ -84,7 +78,7 @@ fn a_connection_carries_private_data_and_every_operation(rig: &Rig) {
             assert!(is_readable(listener.as_fd(), PATIENCE));
             let incoming = request(&mut listener);
             assert_eq!((incoming.device(), incoming.route()), ("rxe0", Route::new().port(1)));
-            assert_eq!((incoming.private_data(), incoming.peer_addr().ip()), (&*asked, HERE.ip()));
+            assert_eq!((incoming.private_data(), incoming.peer_addr().ip()), (&*asked, GUEST.ip()));
             incoming.accept(&mut b, &answered, PATIENCE).unwrap()
         },
     );
@@ -124,7 +118,7 @@ fn the_address_decides_the_gid(rig: &Rig) {
 
 fn one_listener_serves_many_and_they_outlive_it(rig: &Rig) {
     let mut listener = Listener::bind((Ipv4Addr::UNSPECIFIED, 0).into()).unwrap();
-    let address = SocketAddr::new(HERE.ip(), listener.local_addr().port());
+    let address = SocketAddr::new(GUEST.ip(), listener.local_addr().port());
     let mut pairs: Vec<_> = (0..4).map(|_| (rig.end(|qp| qp), rig.end(|qp| qp))).collect();
     let (clients, mut servers): (Vec<_>, Vec<_>) = pairs.iter_mut().map(|(a, b)| (a, b)).unzip();
     let _connections = thread::scope(|scope| {

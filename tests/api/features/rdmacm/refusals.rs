@@ -28,7 +28,7 @@ fn a_host_without_the_library_is_told_its_package() {
     });
 }
 
-/// Has `answer` meet a request of `a`, which must come back rejected. Gives the private data.
+/// Has `answer` meet a request of `a`, which must come back rejected. Returns the private data.
 fn rejected(listener: &mut Listener, a: &mut End<Rc>, answer: impl FnOnce(Incoming)) -> Vec<u8> {
     let connector = resolve(listener);
     let (result, ()) = both(|| connector.connect(a, b"", PATIENCE), || answer(request(listener)));
@@ -64,7 +64,7 @@ fn a_silent_peer_is_a_time_out_at_each_step(rig: &Rig) {
     assert_error(late.accept(&mut b, b"", MOMENT), kind, &["accept 192.0.2.1"]);
     b.reset().unwrap();
 
-    let mut listener = Listener::bind(HERE).unwrap();
+    let mut listener = Listener::bind(GUEST).unwrap();
     let (client, mut server) = join(&mut listener, &mut a, &mut b);
     assert_error(client.disconnect(&mut a, MOMENT), kind, &["this end is closed"]);
     assert_eq!(a.state(), QpState::Failed);
@@ -87,7 +87,7 @@ fn an_address_needs_an_rdma_device(_: &Rig) {
     let parts = ["198.51.100.1:7471", "RDMA port"];
     assert_error(Listener::bind(plain), ErrorKind::Os, &parts);
     assert_error(Connector::resolve(plain, PATIENCE), ErrorKind::Os, &parts);
-    assert_error(Connector::resolve_from(plain, HERE, PATIENCE), ErrorKind::Os, &parts);
+    assert_error(Connector::resolve_from(plain, GUEST, PATIENCE), ErrorKind::Os, &parts);
     ip("link delete plain0");
 }
 

@@ -2,9 +2,9 @@
 
 use mlx5_direct::Operation;
 use mlx5_direct::cross_channel::{Calc, Operand};
+use mlx5_testkit::driver::*;
 
 use super::{Bench, numbers, operand, operand_at};
-use crate::support::{Rig, bytes_at, contents, one, take};
 
 on_both_engines!(
     each_calc_gives_the_known_result,

@@ -3,11 +3,9 @@
 use std::time::Duration;
 
 use mlx5_direct::{ErrorKind, Operation, Rc, Wait};
+use mlx5_testkit::driver::*;
 
 use super::Bench;
-use crate::support::{
-    MOMENT, PATIENCE, Rig, assert_error, bytes_at, contents, eventually, ids, one, take,
-};
 
 on_both_engines!(
     sends_are_held_until_enabled,

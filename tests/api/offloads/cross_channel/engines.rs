@@ -1,11 +1,13 @@
 //! Which engine runs, and what only one of them does.
 
+use mlx5_direct::WqeTrace;
 use mlx5_direct::cross_channel::{Calc, Engine, Manager, Operand};
 use mlx5_direct::{ErrorKind, Feature, Status};
 use mlx5_emulator::Emulator;
+use mlx5_hwdefs::{CalcOpmod, CtrlFlags, CtrlSeg, DS_BYTES, DataSeg, Opcode, WaitEnableSeg};
+use mlx5_testkit::driver::*;
 
 use super::{Bench, Maker, granting, numbers, operand};
-use crate::support::{PATIENCE, Rig, Way, assert_error, contents, ids, one, take};
 
 cases!([direct]:
     the_nic_runs_a_chain_while_the_host_does_nothing on granting().paused(true),
@@ -66,19 +68,29 @@ fn the_nic_gets_the_wqes_of_ofed(rig: &Rig) {
     post_answer(&mut bench);
     let (own, managed) = (bench.manager.management_qp().qpn(), bench.qpn);
     let steps = bench.manager.management_qp().outstanding_wqes();
-    let words = |bytes: &[u8]| -> Vec<u32> {
-        bytes.as_chunks().0.iter().map(|word| u32::from_be_bytes(*word)).collect()
-    };
-    let steps: Vec<_> = steps.iter().map(|wqe| words(wqe.bytes())).collect();
-    assert_eq!(steps[0], [0x0016, own << 8 | 2, 8, 0, 0, 0, 1, managed]);
-    assert_eq!(steps[1][..7], [0x010f, own << 8 | 2, 8, 0, 0, 0, 0]);
-    assert_eq!(steps[2], [0x0217, own << 8 | 2, 8, 0, 0, 0, 1, managed]);
-    let calc = words(bench.qp().outstanding_wqes()[0].bytes());
-    assert_eq!([calc[0], calc[1], calc[4], calc[8]], [0x0100_000a, managed << 8 | 3, 16, 16]);
+    let heads: Vec<_> = steps.iter().map(ctrl).collect();
+    let step = |opcode, index| CtrlSeg::new(opcode, index, own, 2, CtrlFlags::SIGNALED, 0);
+    let expected =
+        [step(Opcode::RECV_ENABLE, 0), step(Opcode::WAIT, 1), step(Opcode::SEND_ENABLE, 2)];
+    assert_eq!(heads, expected);
+    let body =
+        |wqe: &WqeTrace| WaitEnableSeg::from_bytes(wqe.bytes()[DS_BYTES..].try_into().unwrap());
+    let [receive, wait, send] = [0, 1, 2].map(|step| body(&steps[step]));
+    assert_eq!([receive, send], [WaitEnableSeg::enable(managed, 1); 2]);
+    // The public API does not show a CQ's number.
+    assert_eq!(wait, WaitEnableSeg::wait(wait.number(), 1));
+
+    let calc = bench.qp().outstanding_wqes().remove(0);
+    let head = ctrl(&calc);
+    assert_eq!((head.opcode(), head.index(), head.qpn()), (Opcode::SEND, 0, managed));
+    assert_eq!(head.opmod(), CalcOpmod::INT_ADD.0);
+    let (operands, []) = calc.bytes()[DS_BYTES..].as_chunks() else { panic!("{calc:?}") };
+    let lengths: Vec<_> = operands.iter().map(|it| DataSeg::from_bytes(*it).bytes()).collect();
+    assert_eq!(lengths, [Operand::BYTES as u32; 2]);
 }
 
 fn only_adopted_qps_with_rights_get_the_nic(rig: &Rig) {
-    let (mut maker, cq, is_direct) = (Maker::new(rig), rig.cq(64), rig.way == Way::Direct);
+    let (mut maker, cq, is_direct) = (Maker::new(rig), rig.cq(64), rig.variant == Variant::Direct);
     assert_eq!(rig.device.has(Feature::CrossChannel), is_direct);
     let engine = |qp| Manager::new(qp).unwrap().engine();
     let own = maker.builder(&cq, &cq).cross_channel_rights(true).build().unwrap();

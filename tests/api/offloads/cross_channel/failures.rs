@@ -6,10 +6,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use mlx5_direct::cross_channel::{Calc, Manager, Operand};
 use mlx5_direct::{ErrorKind, PostError, QpState, RemoteRegion, Status};
 use mlx5_emulator::Emulator;
+use mlx5_testkit::driver::application::limit_posts;
+use mlx5_testkit::driver::*;
 
 use super::{Bench, Maker, granting, numbers, operand};
-use crate::support::application::ration_posts;
-use crate::support::{PATIENCE, Rig, assert_error, contents, ids, one, outcomes, take};
 
 const FLUSHED: Option<Status> = Some(Status::Flushed);
 
@@ -23,11 +23,10 @@ on_both_engines!(
 );
 
 mod emulated {
-    use super::{
-        a_failed_management_qp_runs_no_more_steps as failed, a_forgotten_chain_is_harmless,
-    };
+    use super::a_failed_management_qp_runs_no_more_steps as failed;
+    use super::*;
     cases!([direct, verbs]: a_failed_management_qp_on_the_host = failed, a_forgotten_chain_is_harmless);
-    cases!([direct]: a_failed_management_qp_on_the_nic = failed on crate::offloads::cross_channel::granting());
+    cases!([direct]: a_failed_management_qp_on_the_nic = failed on granting());
 }
 
 cases!([verbs, softroce]: a_request_that_verbs_refuses_takes_the_held_ones_with_it);
@@ -54,14 +53,14 @@ fn a_neglected_manager_goes_on_with_its_memory_kept(rig: &Rig) {
 }
 
 fn a_request_that_verbs_refuses_takes_the_held_ones_with_it(rig: &Rig) {
-    ration_posts(&rig.device, u32::MAX);
+    limit_posts(&rig.device, u32::MAX);
     let mut bench = Bench::new(rig);
     let qpn = bench.qpn;
     bench.qp().send().id(1).empty().unwrap();
     bench.qp().calc(Calc::Or, &numbers(rig, &[7u64.into()]), &[0]).id(2).send().unwrap();
-    ration_posts(&rig.device, 0);
+    limit_posts(&rig.device, 0);
     bench.manager.chain().enable_sends(qpn, 1).enable_sends(qpn, 1).post().unwrap();
-    ration_posts(&rig.device, u32::MAX);
+    limit_posts(&rig.device, u32::MAX);
     assert_eq!(outcomes(&take(&mut bench.sends, 2)), [(1, Some(Status::General)), (2, FLUSHED)]);
     assert_eq!(outcomes(&take(&mut bench.steps, 2)), [(0, Some(Status::General)), (0, FLUSHED)]);
     assert_eq!((rig.pd.reclaim(), bench.qp().state()), (0, QpState::Failed));

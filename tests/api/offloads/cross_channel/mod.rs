@@ -1,15 +1,15 @@
-//! Cross-channel chains. Each case runs on the host engine in all three ways, and on the NIC's.
+//! Cross-channel chains. Each case runs on the host engine in all three variants, and on the NIC's.
 
-/// Makes the tests `host::CASE::WAY` and `nic::CASE::direct`.
+/// Makes the tests `host::CASE::VARIANT` and `nic::CASE::direct`.
 macro_rules! on_both_engines {
     ($($case:ident),+ $(,)?) => {
         mod host {
-            use super::{$($case),+};
-            cases!([direct, verbs, softroce]: $($case),+);
+            use super::*;
+            mlx5_testkit::cases!([direct, verbs, softroce]: $($case),+);
         }
         mod nic {
-            use super::{$($case),+};
-            cases!([direct]: $($case on crate::offloads::cross_channel::granting()),+);
+            use super::*;
+            mlx5_testkit::cases!([direct]: $($case on crate::offloads::cross_channel::granting()),+);
         }
     };
 }
@@ -24,9 +24,8 @@ mod volume;
 use mlx5_direct::cross_channel::{Engine, Managed, Manager, Operand};
 use mlx5_direct::{Completion, CompletionQueue, Feature, QpBuilder, QueuePair, Rc, Region, Shared};
 use mlx5_emulator::Emulator;
-
-use crate::support::application::BareQp;
-use crate::support::{End, PATIENCE, Rig, bytes_at};
+use mlx5_testkit::driver::application::BareQp;
+use mlx5_testkit::driver::{End, PATIENCE, Rig, bytes_at};
 
 const DEPTH: usize = 16;
 const SGES: usize = 4;
@@ -113,7 +112,7 @@ impl<'r> Bench<'r> {
         self.peer.connect(&ours).unwrap();
     }
 
-    /// Adds a managed QP on the same CQs, and gives its number and its peer.
+    /// Adds a managed QP on the same CQs, and returns its number and its peer.
     fn another(&mut self) -> (u32, End<Rc>) {
         let qpn = self.manager.manage(self.maker.qp(&self.sends, &self.receives)).unwrap();
         let (mut qp, mut peer) = (self.manager.qp(qpn).unwrap(), self.maker.rig.end(|qp| qp));
@@ -126,7 +125,7 @@ impl<'r> Bench<'r> {
         self.manager.qp(self.qpn).unwrap()
     }
 
-    /// Gives the steps' completions until all have ended well.
+    /// Returns the steps' completions until all have ended well.
     #[track_caller]
     fn finish(&mut self) -> Vec<Completion> {
         let mut all = Vec::new();

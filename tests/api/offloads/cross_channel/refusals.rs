@@ -2,9 +2,9 @@
 
 use mlx5_direct::cross_channel::{Calc, Manager};
 use mlx5_direct::{ErrorKind, PostError};
+use mlx5_testkit::driver::*;
 
 use super::{Bench, DEPTH, SGES, numbers};
-use crate::support::{MOMENT, Rig, assert_error, assert_mentions, ids, looped};
 
 on_both_engines!(a_chain_is_taken_whole_or_not_at_all, a_bad_calc_is_refused);
 cases!([direct, verbs, softroce]: an_unfit_qp_is_refused);

@@ -2,14 +2,14 @@
 
 use mlx5_direct::cross_channel::{Calc, Operand};
 use mlx5_direct::{CompletionQueue, Region, Shared};
+use mlx5_testkit::driver::*;
 
 use super::{Bench, DEPTH, numbers};
-use crate::support::{PATIENCE, Rig, eventually, heap};
 
 on_both_engines!(chains_do_not_allocate);
 
 mod wrap {
-    use super::every_counter_wraps;
+    use super::*;
     cases!([direct, verbs]: host = every_counter_wraps);
     cases!([direct]: nic = every_counter_wraps on crate::offloads::cross_channel::granting());
 }

@@ -134,10 +134,10 @@ fn a_short_message_is_cut_to_its_buffer(rig: &Rig) {
     b.matcher.check(b.peer).unwrap();
 }
 
-/// Polls until the peer has failed and `count` other events have come, and gives those.
+/// Polls until the peer has failed and `count` other events have come, and returns those.
 #[track_caller]
 fn until_failed(rig: &Rig, side: &mut Side, count: usize) -> Vec<TagEvent> {
-    let mut events: Vec<_> = (0..=count).map(|_| side.next()).collect();
+    let mut events: Vec<_> = (0..=count).map(|_| side.next_event()).collect();
     events.retain(|event| !matches!(event, TagEvent::PeerFailed(peer) if *peer == side.peer));
     assert_eq!(events.len(), count, "{events:?}");
     side.assert_idle(rig);
@@ -180,7 +180,7 @@ fn a_long_message_fails_only_its_connection(rig: &Rig) {
 
 fn a_message_above_the_unexpected_buffers_fails_its_connection(rig: &Rig) {
     let (mut a, mut b) = sides(rig);
-    a.matcher.eager(a.peer, 1).buffer(rig.filled(&[1; SPARE_BYTES - 15])).unwrap();
+    a.matcher.eager(a.peer, 1).buffer(rig.filled(&[1; UNEXPECTED_BYTES - 15])).unwrap();
     until_failed(rig, &mut b, 0);
     let failure = b.matcher.check(b.peer).unwrap_err().failure().unwrap();
     assert_eq!((failure.status(), b.unexpected_free()), (Status::LocalLength, 0));
@@ -233,7 +233,7 @@ fn disconnecting_cancels_a_read_of_the_devices(rig: &Rig) {
     side.assert_idle(rig);
     assert!(!side.remove(handle));
     side.disconnect(peer).unwrap();
-    assert!((0..2).all(|_| error_of(&side.next()) == Some(TagError::Cancelled)));
+    assert!((0..2).all(|_| error_of(&side.next_event()) == Some(TagError::Cancelled)));
     side.assert_idle(rig);
     assert_eq!((side.tags_free(), side.add_peer().is_ok()), (1, true));
 }
@@ -262,8 +262,8 @@ fn a_busy_peer_does_not_hold_up_the_end_of_another(rig: &Rig) {
     a.unexpected();
     b.assert_idle(rig);
     b.disconnect(gone).unwrap();
-    (0..SPARES).for_each(|_| a.deliver(rig, 2, b"busy"));
-    let ended = (0..4).find_map(|_| error_of(&b.next()));
+    (0..UNEXPECTED_BUFFERS).for_each(|_| a.deliver(rig, 2, b"busy"));
+    let ended = (0..4).find_map(|_| error_of(&b.next_event()));
     assert_eq!((ended, b.sends_outstanding()), (Some(TagError::Cancelled), 0));
 }
 
@@ -297,7 +297,7 @@ fn bad_headers_are_counted_and_dropped(rig: &Rig) {
     let eager = Tmh::new(TmhOp::EAGER, 0, 1).to_bytes();
     let bad = [&[][..], &[9; 40], &eager[..15], &whole_request[..31], &finished, &finished[..3]];
     // More than there are buffers, so each must have been posted again.
-    for (count, message) in bad.iter().cycle().take(2 * SPARES).enumerate() {
+    for (count, message) in bad.iter().cycle().take(2 * UNEXPECTED_BUFFERS).enumerate() {
         send(message);
         eventually(|| {
             assert!(side.poll().is_none());
@@ -315,7 +315,7 @@ fn bad_headers_are_counted_and_dropped(rig: &Rig) {
     assert_eq!(whole(side.received()), (2, vec![], true));
 }
 
-/// Leaves `b` with a buffer in every state, and gives their number.
+/// Leaves `b` with a buffer in every state, and returns their number.
 fn entangle(rig: &Rig, a: &mut Side, b: &mut Side, data: RemoteRegion) -> usize {
     a.deliver(rig, 9, b"unexpected");
     a.matcher.rendezvous(a.peer, 9, data, 0).unwrap();
@@ -331,7 +331,7 @@ fn entangle(rig: &Rig, a: &mut Side, b: &mut Side, data: RemoteRegion) -> usize 
     b.accept(eager, rig.buffer(100), 5).unwrap();
     b.accept(rendezvous, rig.buffer(100), 6).unwrap();
     b.matcher.eager(b.peer, 1).id(7).buffer(rig.filled(b"unsent")).unwrap();
-    SPARES + 8
+    UNEXPECTED_BUFFERS + 8
 }
 
 fn closing_gives_every_buffer_back_once(rig: &Rig) {

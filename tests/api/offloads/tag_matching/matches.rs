@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::mpsc;
 
 use mlx5_direct::PostError;
-use mlx5_direct::tag_matching::TagError;
+use mlx5_direct::tag_matching::{TagError, Unexpected};
 use mlx5_emulator::Emulator;
 
 use super::*;
@@ -80,7 +80,7 @@ fn untagged_messages_pass_every_tag_and_are_not_counted(rig: &Rig) {
     for data in [vec![], vec![3; 40], pattern(1, 5000)] {
         a.matcher.untagged(a.peer).buffer(rig.filled(&data)).unwrap();
         assert_eq!(a.sent().into_buffer().as_deref(), Some(&data[..]));
-        let TagEvent::Untagged(peer, buffer) = b.next() else { panic!("not untagged") };
+        let TagEvent::Untagged(peer, buffer) = b.next_event() else { panic!("not untagged") };
         assert_eq!((peer, &buffer[..]), (b.peer, &data[..]));
     }
     b.expect(rig, (0, 0), 64, 2);
@@ -158,18 +158,23 @@ fn a_full_list_refuses_until_an_entry_is_polled(rig: &Rig) {
 
 fn messages_wait_for_a_buffer(rig: &Rig) {
     let (mut a, mut b) = sides(rig);
-    (0..=SPARES as u64).for_each(|tag| a.matcher.eager(a.peer, tag).inline(&[]).unwrap());
-    let mut held: Vec<_> = (0..SPARES).map(|_| b.unexpected()).collect();
+    (0..=UNEXPECTED_BUFFERS as u64)
+        .for_each(|tag| a.matcher.eager(a.peer, tag).inline(&[]).unwrap());
+    let mut held: Vec<_> = (0..UNEXPECTED_BUFFERS).map(|_| b.unexpected()).collect();
     b.assert_idle(rig);
     b.post_unexpected(held.pop().unwrap().into_buffer()).unwrap();
-    assert_eq!(b.unexpected().envelope().tag, SPARES as u64);
+    assert_eq!(b.unexpected().envelope().tag, UNEXPECTED_BUFFERS as u64);
 
     // Accepting posts a buffer again even when others have taken its place.
-    rig.pd.buffers(SPARES, 64).unwrap().into_iter().for_each(|new| b.post_unexpected(new).unwrap());
+    rig.pd
+        .buffers(UNEXPECTED_BUFFERS, 64)
+        .unwrap()
+        .into_iter()
+        .for_each(|new| b.post_unexpected(new).unwrap());
     b.accept(held.pop().unwrap(), rig.buffer(8), 1).unwrap();
     assert_eq!(b.post_unexpected(rig.buffer(64)).unwrap_err().error(), PostError::Full);
     let unused = b.matcher.close().into_iter().filter(|event| matches!(event, TagEvent::Unused(_)));
-    assert_eq!(unused.count(), SPARES + 1);
+    assert_eq!(unused.count(), UNEXPECTED_BUFFERS + 1);
 }
 
 fn the_count_wraps(rig: &Rig) {

@@ -92,7 +92,7 @@ fn the_device_sends_a_lost_read_and_a_lost_answer_again(rig: &Rig) {
         rig.nic().inject(address.matching().qpn(), skip, fault);
         side.expect(rig, (3, EXACT), 9000, 1);
         side.rendezvous(peer, 3, data.remote(), 9).unwrap();
-        for event in [side.next(), side.next()] {
+        for event in [side.next_event(), side.next_event()] {
             match event {
                 TagEvent::Received(one) => assert_eq!(whole(one), (1, data.to_vec(), true)),
                 TagEvent::Sent(sent) => assert_eq!(sent.result(), Ok(())),
