@@ -77,13 +77,11 @@ fn every_link_leads_somewhere() {
 #[test]
 fn every_error_has_a_row() {
     let page = read("docs/errors.md");
-    for (file, name) in
-        [("error", "ErrorKind"), ("error", "PostError"), ("failure", "Status"), ("event", "Event")]
-    {
+    let source: String = files("src", "rs").iter().map(read).collect();
+    for name in ["ErrorKind", "PostError", "Status", "Event"] {
         let table = page.split_once(&format!("\n| `{name}` |")).unwrap().1.split("\n\n").next();
         let listed: String =
             table.unwrap().lines().filter_map(|row| row.split('|').nth(1)).collect();
-        let source = read(format!("src/{file}.rs"));
         let body = source.split_once(&format!("pub enum {name} {{")).unwrap().1.split("\n}").next();
         let variants: Vec<_> = (body.unwrap().split("\n    "))
             .filter(|line| line.starts_with(char::is_uppercase))

@@ -175,17 +175,17 @@ bool cq_close(struct ibv_cq *cq)
 	return !ibv_destroy_cq(cq);
 }
 
-/* A provider that takes only `ration` more work requests, however they are chained. */
+/* A provider that takes only `posts_left` more work requests, however they are chained. */
 static struct ibv_context_ops provider;
-static uint32_t ration;
+static uint32_t posts_left;
 
-#define RATIONED(call, Queue, Request)                                        \
+#define LIMITED(call, Queue, Request)                                         \
 	static int call(struct Queue *queue, struct Request *chain, struct Request **bad) \
 	{                                                                     \
-		for (; chain; chain = chain->next, ration--) {                \
+		for (; chain; chain = chain->next, posts_left--) {            \
 			struct Request one = *chain;                          \
 			one.next = NULL;                                      \
-			if (!ration || provider.call(queue, &one, bad)) {     \
+			if (!posts_left || provider.call(queue, &one, bad)) { \
 				*bad = chain;                                 \
 				return ENOMEM;                                \
 			}                                                     \
@@ -193,13 +193,13 @@ static uint32_t ration;
 		return 0;                                                     \
 	}
 
-RATIONED(post_send, ibv_qp, ibv_send_wr)
-RATIONED(post_recv, ibv_qp, ibv_recv_wr)
-RATIONED(post_srq_recv, ibv_srq, ibv_recv_wr)
+LIMITED(post_send, ibv_qp, ibv_send_wr)
+LIMITED(post_recv, ibv_qp, ibv_recv_wr)
+LIMITED(post_srq_recv, ibv_srq, ibv_recv_wr)
 
 void limit_posts(struct ibv_context *context, uint32_t requests)
 {
-	ration = requests;
+	posts_left = requests;
 	if (context->ops.post_send == post_send)
 		return;
 	provider = context->ops;

@@ -93,7 +93,7 @@ static int post(struct ibv_send_wr wr)
 static int do_mw(void) { return made(ibv_alloc_mw(PTR(0), arg[1])); }
 static int do_free_mw(void) { return ibv_dealloc_mw(PTR(0)); }
 
-/* QP, window, region, address, length and rights. Returns the new key. */
+/* QP, window, region, address, length and access flags. Returns the new key. */
 static int do_bind(void)
 {
 	struct ibv_mw *mw = PTR(1);
@@ -119,7 +119,7 @@ static int do_mkey(void)
 
 static int do_free_mkey(void) { return mlx5dv_destroy_mkey(PTR(0)); }
 
-/* QP, key, rights, then SGEs. */
+/* QP, key, access flags, then SGEs. */
 static int do_list(void)
 {
 	struct ibv_sge list[MAX_SGES];
@@ -128,7 +128,7 @@ static int do_list(void)
 	return ibv_wr_complete(qp);
 }
 
-/* QP, key, rights, cycles, then the address, length, gap and key of each entry. */
+/* QP, key, access flags, cycles, then the address, length, gap and key of each entry. */
 static int do_interleave(void)
 {
 	struct mlx5dv_mr_interleaved list[MAX_SGES];

@@ -58,6 +58,8 @@ fn main() -> ExitCode {
     vm.env(softroce::IN_GUEST, "1").env("RUST_BACKTRACE", "0").env_remove("MLX5_DIRECT_BACKEND");
     // The guest sees these two folders even if they are under /tmp.
     vm.current_dir(workspace).env("CARGO_TARGET_DIR", target);
+    // One boot serves every crate, on a machine that the other tests keep busy.
+    vm.env("SOFTROCE_TIMEOUT", env::var_os("SOFTROCE_TIMEOUT").unwrap_or("1800".into()));
     let report = vm.output().expect("scripts/softroce-vm starts");
     io::stderr().write_all(&[report.stdout, report.stderr].concat()).unwrap();
     if report.status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }

@@ -51,7 +51,7 @@ impl Case {
     }
 }
 
-/// A key to the whole buffer, with other rights or in another protection domain.
+/// A key to the whole buffer, with other access flags or in another protection domain.
 fn key(end: &End, pd: u64, access: u64) -> u64 {
     end.verbs.call::<2>("mr", &[pd, end.buffer, BUFFER, end.buffer, access])[1]
 }

@@ -93,7 +93,7 @@ pub(crate) struct End {
     ah: u64,
 }
 
-/// A send request. [`End::request`] gives a valid one to change.
+/// A send request. [`End::request`] returns a valid one to change.
 #[derive(Clone, Debug)]
 pub(crate) struct Request {
     pub id: u64,

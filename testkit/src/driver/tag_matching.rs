@@ -111,7 +111,7 @@ impl Side {
         self.sent().result().unwrap();
     }
 
-    /// Lets the device and the matcher finish, and checks that this gives no event.
+    /// Lets the device and the matcher finish, and checks that no event comes.
     #[track_caller]
     pub fn assert_idle(&mut self, rig: &Rig) {
         for _ in 0..4 {

@@ -82,7 +82,7 @@ fn a_poll_gives_no_more_than_was_asked_for_or_64(rig: &Rig) {
     assert!(all.iter().map(Completion::id).eq(0..200));
 }
 
-/// Polls with a handler that gives an error at every `nth` completion.
+/// Polls with a handler that returns an error at every `nth` completion.
 fn failing(nth: usize) -> impl Poll {
     move |cq, all| {
         let before = all.len();
@@ -200,7 +200,7 @@ fn a_cq_with_a_completion_to_give_is_never_idle(rig: &Rig) {
     rig.assert_idle(&mut a.cq);
     assert_eq!(a.cq.is_idle(), can_tell);
 
-    // One CQE gives both.
+    // One CQE completes both.
     a.write(target.remote()).id(0).buffer(rig.filled(b"x")).unwrap();
     a.write(target.remote()).signaled(1).empty().unwrap();
     a.ring();
@@ -211,7 +211,7 @@ fn a_cq_with_a_completion_to_give_is_never_idle(rig: &Rig) {
     }
     assert_eq!(a.cq.is_idle(), can_tell);
 
-    // No CQE gives this.
+    // This completion has no CQE.
     a.receive_empty(2).unwrap();
     a.abort().unwrap();
     assert!(!a.cq.is_idle());

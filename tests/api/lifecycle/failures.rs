@@ -81,9 +81,9 @@ fn the_first_cause_is_kept_apart_from_the_flushes_and_every_buffer_comes_back(ri
 }
 
 fn remote_access_is_off_unless_asked_for(rig: &Rig) {
-    let rights = [Access::REMOTE_WRITE, Access::REMOTE_READ, Access::REMOTE_ATOMIC];
-    for needed in rights {
-        for granted in [Access::default(), Access::from_iter(rights) - needed] {
+    let flags = [Access::REMOTE_WRITE, Access::REMOTE_READ, Access::REMOTE_ATOMIC];
+    for needed in flags {
+        for granted in [Access::default(), Access::from_iter(flags) - needed] {
             let (mut a, _b) = rig.rc(|qp| qp);
             let region = rig.pd.shared(Memory::zeroed(8).unwrap(), granted).unwrap();
             let (remote, buffer) = (region.remote(), rig.filled(&[1; 8]));

@@ -1,4 +1,4 @@
-//! Compressed CQEs: polling gives what it would without them.
+//! Compressed CQEs: polling returns what it would without them.
 
 use std::os::fd::AsFd;
 

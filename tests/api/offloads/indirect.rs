@@ -1,4 +1,4 @@
-//! Indirect keys: their rights, limits and lifetimes. [`super::layouts`] checks the bytes.
+//! Indirect keys: their access flags, limits and lifetimes. [`super::layouts`] checks the bytes.
 
 use mlx5_direct::{Access, ErrorKind, Layout, Operation, PostError, Rc, RemoteRegion, Status};
 use mlx5_testkit::driver::*;
@@ -8,7 +8,7 @@ use super::windows::{DENIED, poke};
 
 cases!([direct]:
     a_key_can_be_used_by_the_very_next_request,
-    peers_have_only_the_rights_and_the_range_of_the_mapping,
+    peers_have_only_the_access_and_the_range_of_the_mapping,
     an_invalidated_key_opens_nothing_until_it_is_mapped_again,
     an_alias_shifts_the_address_and_a_list_puts_it_back,
     the_longest_layouts_fit_anywhere_in_the_ring,
@@ -39,7 +39,7 @@ fn a_key_can_be_used_by_the_very_next_request(rig: &Rig) {
     assert_eq!(contents(&b.one()), b"hello world");
 }
 
-fn peers_have_only_the_rights_and_the_range_of_the_mapping(rig: &Rig) {
+fn peers_have_only_the_access_and_the_range_of_the_mapping(rig: &Rig) {
     let (region, mut key) = (rig.target(8), rig.pd.indirect_key(1).unwrap());
     for (access, offset, expected) in
         [(WRITE, 3, None), (WRITE, 4, DENIED), (Access::REMOTE_READ, 0, DENIED)]

@@ -9,7 +9,7 @@ use super::private;
 
 cases!([direct, verbs, softroce]:
     a_window_lends_a_range_and_its_token_may_follow_at_once,
-    a_window_grants_only_its_rights_within_its_region,
+    a_window_grants_only_its_access_within_its_region,
     an_invalidation_revokes_it,
     the_peer_can_invalidate_it,
     an_old_token_opens_nothing_after_the_next_binding,
@@ -67,7 +67,7 @@ fn a_window_lends_a_range_and_its_token_may_follow_at_once(rig: &Rig) {
     assert_eq!((bound.id(), bound.operation(), bound.result()), (1, Operation::Bind, Ok(0)));
 }
 
-fn a_window_grants_only_its_rights_within_its_region(rig: &Rig) {
+fn a_window_grants_only_its_access_within_its_region(rig: &Rig) {
     assert_denies(rig, [(Access::REMOTE_READ, 8), (BOTH, 24)]);
 }
 

@@ -119,7 +119,7 @@ impl<T: Subject> Rig<T> {
     }
 
     /// Has libmlx5 poll the first CQE and us the second. They differ only in an SRQ's entry.
-    /// `scatter` gives a list and a length, for data to go inside the CQE if it fits.
+    /// `scatter` has a list and a length, for data to go inside the CQE if it fits.
     pub(crate) fn poll_both(
         &mut self,
         report: Report,

@@ -186,7 +186,7 @@ impl Shape {
     }
 }
 
-/// Runs `act`, gives what the areas then hold, and puts back what they held before.
+/// Runs `act`, returns what the areas then hold, and puts back what they held before.
 pub(crate) fn run_and_undo(areas: &[Area], act: impl FnOnce()) -> Vec<Vec<u8>> {
     let before = contents(areas);
     act();

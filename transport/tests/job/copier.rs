@@ -14,8 +14,8 @@ use mlx5_transport::job::Copier;
 
 use crate::support::{PATIENCE, assert_error, domain, pattern};
 
-/// Rights of the source and the destination that make a copy a WRITE, a READ, or both.
-const RIGHTS: [(Access, Access); 3] = [
+/// Access flags of the source and the destination that make a copy a WRITE, a READ, or both.
+const ACCESS: [(Access, Access); 3] = [
     (Access::empty(), Access::REMOTE_WRITE),
     (Access::REMOTE_READ, Access::empty()),
     (Access::empty(), Access::empty()),
@@ -41,7 +41,7 @@ fn contents(region: &Region<Shared>) -> Vec<u8> {
 
 pub(crate) fn copies_any_length(pd: &ProtectionDomain, copier: &mut Copier, lengths: &[usize]) {
     for ((reads, writes), &len) in
-        RIGHTS.into_iter().flat_map(|rights| lengths.iter().map(move |len| (rights, len)))
+        ACCESS.into_iter().flat_map(|access| lengths.iter().map(move |len| (access, len)))
     {
         let (from, to) =
             (pd.frozen(pattern(len + 3, len), reads).unwrap(), zeros(pd, len + 6, writes));
@@ -55,7 +55,7 @@ pub(crate) fn copies_any_length(pd: &ProtectionDomain, copier: &mut Copier, leng
 }
 
 #[test]
-fn a_copy_works_whatever_the_regions_rights() {
+fn a_copy_works_whatever_the_regions_access_flags() {
     on_both_back_ends(Emulator::new(), |_, pd, copier| {
         copies_any_length(pd, copier, &[0, 1, 4097, 600_000])
     });
@@ -102,7 +102,7 @@ fn a_dma_buf_is_copied_to_and_from() {
 #[test]
 fn a_copy_is_asynchronous_and_outlives_its_source() {
     on_both_back_ends(Emulator::new(), |nic, pd, copier| {
-        for (reads, writes) in RIGHTS {
+        for (reads, writes) in ACCESS {
             let (from, to) = (pd.frozen(pattern(64, 0), reads).unwrap(), zeros(pd, 64, writes));
             nic.pause();
             let copying = copier.copy(&from, 0..64, &to, 0).unwrap();

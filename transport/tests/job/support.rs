@@ -12,7 +12,7 @@ use mlx5_transport::job::{Bootstrap, Job, JobBuilder, Place};
 use mlx5_transport::links::Link;
 use mlx5_transport::{Error, ErrorKind, Result};
 
-/// A link on a back end.
+/// A link and a back end.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Variant(pub(crate) Link, pub(crate) Backend);
 

@@ -211,7 +211,7 @@ fn full_heartbeats_tell_a_long_run_from_a_stopped_one() {
 
 #[test]
 #[ignore = "long: run by make test-full"]
-fn full_a_upstream_server_that_is_not_started_again() {
+fn full_an_upstream_server_that_is_not_started_again() {
     Emulator::new().test(|_| {
         let (_server, port) = serve(&perftest("write_bw -n 10"));
         let client = run(&call(&format!("{OURS} write_bw -n 10 --compare --timeout 3"), port));

@@ -132,7 +132,7 @@ fn full_durations() {
 
 #[test]
 #[ignore = "long: run by make test-full"]
-fn full_compare_with_a_upstream_peer_that_runs_twice() {
+fn full_compare_with_an_upstream_peer_that_runs_twice() {
     long(|| {
         let (upstream, ours) =
             (perftest("write_bw -n 20"), format!("{PATIENT} write_bw -n 20 --compare"));

@@ -27,8 +27,8 @@ fn reach(nic: &Nic, a: &mut End, b: &mut End, opcode: u64, remote: [u64; 2], len
 }
 
 /// Binds a window to 100 bytes at offset 50, and returns its key and the status.
-fn bind(nic: &Nic, end: &End, window: u64, rights: u64) -> (u64, u64) {
-    let key = end.verbs.create("bind", &[end.qp, window, end.mr, end.buffer + 50, 100, rights]);
+fn bind(nic: &Nic, end: &End, window: u64, flags: u64) -> (u64, u64) {
+    let key = end.verbs.create("bind", &[end.qp, window, end.mr, end.buffer + 50, 100, flags]);
     (key, end.outcome(nic))
 }
 
@@ -41,7 +41,7 @@ fn lay_out(nic: &Nic, end: &End, command: &str, layout: &[u64]) -> u64 {
 }
 
 #[test]
-fn a_window_grants_its_range_and_rights_under_its_latest_key() {
+fn a_window_grants_its_range_and_access_under_its_latest_key() {
     with_pair(|nic, mut a, mut b| {
         let (window, start) = (b.verbs.create("mw", &[b.pd, 1]), b.buffer + 50);
         let (stale, _) = bind(nic, &b, window, access::REMOTE_WRITE);
@@ -66,11 +66,11 @@ fn a_window_grants_its_range_and_rights_under_its_latest_key() {
 #[test]
 fn a_type_2_window_belongs_to_one_qp_until_it_is_invalidated() {
     with_pair(|nic, mut a, mut b| {
-        let rights = access::REMOTE_WRITE | ZERO_BASED;
+        let flags = access::REMOTE_WRITE | ZERO_BASED;
         for (by_peer, opcode) in [(false, op::LOCAL_INV), (true, op::SEND_WITH_INV)] {
             let window = b.verbs.create("mw", &[b.pd, 2]);
             for _ in 0..2 {
-                let (key, status) = bind(nic, &b, window, rights);
+                let (key, status) = bind(nic, &b, window, flags);
                 assert_eq!(status, SUCCESS);
                 assert_eq!(reach(nic, &mut a, &mut b, op::WRITE, [0, key], 100), SUCCESS);
                 let end = if by_peer { &a } else { &b };
@@ -84,8 +84,8 @@ fn a_type_2_window_belongs_to_one_qp_until_it_is_invalidated() {
             }
         }
         let window = b.verbs.create("mw", &[b.pd, 2]);
-        let (key, _) = bind(nic, &b, window, rights);
-        assert_eq!(bind(nic, &b, window, rights).1, MW_BIND_ERR, "it is not free");
+        let (key, _) = bind(nic, &b, window, flags);
+        assert_eq!(bind(nic, &b, window, flags).1, MW_BIND_ERR, "it is not free");
         a.reconnect_dv(&mut b);
         assert_eq!(reach(nic, &mut a, &mut b, op::WRITE, [0, key], 1), REM_ACCESS_ERR);
         b.verbs.run("invalidate", &[b.qp, op::LOCAL_INV, key]);
