@@ -19,7 +19,7 @@ pub fn test(body: impl FnOnce()) {
     body();
 }
 
-/// As [`test`], but in a new process if `variables` are not set in this one.
+/// As [`test()`], but in a new process if `variables` are not set in this one.
 #[track_caller]
 pub fn test_with_env(variables: &[(&str, OsString)], body: impl FnOnce()) {
     test(|| {
