@@ -77,13 +77,11 @@ fn every_link_leads_somewhere() {
 #[test]
 fn every_error_has_a_row() {
     let page = read("docs/errors.md");
-    for (file, name) in
-        [("error", "ErrorKind"), ("error", "PostError"), ("failure", "Status"), ("event", "Event")]
-    {
+    let source: String = files("src", "rs").iter().map(read).collect();
+    for name in ["ErrorKind", "PostError", "Status", "Event"] {
         let table = page.split_once(&format!("\n| `{name}` |")).unwrap().1.split("\n\n").next();
         let listed: String =
             table.unwrap().lines().filter_map(|row| row.split('|').nth(1)).collect();
-        let source = read(format!("src/{file}.rs"));
         let body = source.split_once(&format!("pub enum {name} {{")).unwrap().1.split("\n}").next();
         let variants: Vec<_> = (body.unwrap().split("\n    "))
             .filter(|line| line.starts_with(char::is_uppercase))
@@ -92,6 +90,20 @@ fn every_error_has_a_row() {
         assert!(!variants.is_empty(), "{name} has no variants");
         for variant in variants {
             assert!(listed.contains(&format!("`{variant}`")), "{name}::{variant} has no row");
+        }
+    }
+}
+
+/// `make test` skips by name, so a short test with such a name would never run there.
+#[test]
+fn only_ignored_tests_have_the_name_of_a_long_form() {
+    let folders = ["src", "tests", "capi", "cli", "emulator", "hwdefs", "transport"];
+    for file in folders.into_iter().flat_map(|folder| files(folder, "rs")) {
+        let source = read(&file);
+        let lines: Vec<_> = source.lines().map(str::trim).collect();
+        for pair in lines.windows(2).filter(|pair| pair[1].starts_with("fn full_")) {
+            let is_test = pair[0] == "#[test]" || pair[1].contains("(rig: &Rig)");
+            assert!(!is_test, "{}: `{}` is not ignored", file.display(), pair[1]);
         }
     }
 }
