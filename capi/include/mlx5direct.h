@@ -11,8 +11,8 @@
  *            but for adopted objects and the memory that is registered or posted. An output may
  *            not overlap an input. Initialise every field of an input, even one that is ignored.
  * Lifetimes. A handle keeps alive what it was made from, so handles can be destroyed in any order,
- *            each once. Destroying a null handle does nothing, and its `_raw` call gives null. What
- *            a `_raw` or `_fd` call gives is the handle's, and lasts as long as the handle does.
+ *            each once. Destroying a null handle does nothing, and its `_raw` call returns null. What
+ *            a `_raw` or `_fd` call returns is the handle's, and lasts as long as the handle does.
  * Threads.   Any threads may use a device, PD, MR or destination at once. An SRQ, CQ, channel, DC
  *            target or half of a QP (see struct mlx5d_qp) may be in one call at a time, from any
  *            thread; the library takes no lock for that. So one thread may post sends, a second
@@ -36,108 +36,6 @@
 
 // The revision of this interface. It rises with each addition; nothing is changed or removed.
 #define MLX5D_API_VERSION 2
-
-// Room for any address as bytes.
-#define MLX5D_ADDRESS_BYTES 128
-
-// The request succeeded. The statuses are IBV_WC_*'s.
-#define MLX5D_WC_SUCCESS 0
-
-// The message is longer than the receive.
-#define MLX5D_WC_LOC_LEN_ERR 1
-
-// The device found the request malformed.
-#define MLX5D_WC_LOC_QP_OP_ERR 2
-
-// A local key is wrong, or the range lies outside it.
-#define MLX5D_WC_LOC_PROT_ERR 4
-
-// The QP had failed or was stopped. The cause is elsewhere: see mlx5d_qp_check.
-#define MLX5D_WC_WR_FLUSH_ERR 5
-
-// A memory window could not be bound.
-#define MLX5D_WC_MW_BIND_ERR 6
-
-// The responder's answer made no sense.
-#define MLX5D_WC_BAD_RESP_ERR 7
-
-// An incoming write with immediate broke the rights of local memory.
-#define MLX5D_WC_LOC_ACCESS_ERR 8
-
-// The responder found the request invalid.
-#define MLX5D_WC_REM_INV_REQ_ERR 9
-
-// The responder refused the key, the range or the right.
-#define MLX5D_WC_REM_ACCESS_ERR 10
-
-// The responder failed on its own side.
-#define MLX5D_WC_REM_OP_ERR 11
-
-// The responder never answered.
-#define MLX5D_WC_RETRY_EXC_ERR 12
-
-// The responder never posted a receive.
-#define MLX5D_WC_RNR_RETRY_EXC_ERR 13
-
-// The peer gave the operation up.
-#define MLX5D_WC_REM_ABORT_ERR 16
-
-// Any other failure.
-#define MLX5D_WC_GENERAL_ERR 21
-
-// A SEND has completed. The opcodes are IBV_WC_*'s too.
-#define MLX5D_WC_SEND 0
-
-// A WRITE has completed.
-#define MLX5D_WC_RDMA_WRITE 1
-
-// A READ has completed.
-#define MLX5D_WC_RDMA_READ 2
-
-// A compare-and-swap has completed.
-#define MLX5D_WC_COMP_SWAP 3
-
-// A fetch-and-add has completed.
-#define MLX5D_WC_FETCH_ADD 4
-
-// A receive took a SEND, or failed.
-#define MLX5D_WC_RECV 128
-
-// A WRITE with immediate consumed a receive.
-#define MLX5D_WC_RECV_RDMA_WITH_IMM 129
-
-// In `wc_flags`: the first 40 bytes of the datagram's buffer hold a GRH.
-#define MLX5D_WC_GRH 1
-
-// In `wc_flags`: the message had an immediate.
-#define MLX5D_WC_WITH_IMM 2
-
-// Any completion wakes a sleeper.
-#define MLX5D_WAKE_ANY 0
-
-// Only a failure, or the receive of a message with MLX5D_SEND_SOLICITED, wakes a sleeper.
-#define MLX5D_WAKE_SOLICITED 1
-
-// Leaves the back end to MLX5_DIRECT_BACKEND in the environment, and without that to the device.
-#define MLX5D_BACKEND_AUTO 0
-
-// WQEs go straight into an mlx5 device's rings.
-#define MLX5D_BACKEND_DIRECT 1
-
-// Requests go through libibverbs, on any InfiniBand or RoCE device.
-#define MLX5D_BACKEND_VERBS 2
-
-// The capability of atomics. A device that replies big-endian has it, but refuses them from C.
-#define MLX5D_CAP_ATOMICS 1
-
-// The capability of UC QPs.
-#define MLX5D_CAP_UC 2
-
-// The capability of DC initiators and targets. Only the direct back end has it.
-#define MLX5D_CAP_DC 3
-
-// The capability of registering a dma-buf.
-#define MLX5D_CAP_DMABUF 4
 
 // An argument is null or out of range, or does not fit with another.
 #define MLX5D_ERR_INVALID -1
@@ -187,8 +85,32 @@
 // The kernel or the device refused. The message has the errno.
 #define MLX5D_ERR_OS -16
 
-// A bug in this library. Use the call's handles no more.
+// A bug in this library. Do not use the call's handles again.
 #define MLX5D_ERR_INTERNAL -17
+
+// Room for any address as bytes.
+#define MLX5D_ADDRESS_BYTES 128
+
+// Leaves the back end to MLX5_DIRECT_BACKEND in the environment, and without that to the device.
+#define MLX5D_BACKEND_AUTO 0
+
+// WQEs go straight into an mlx5 device's rings.
+#define MLX5D_BACKEND_DIRECT 1
+
+// Requests go through libibverbs, on any InfiniBand or RoCE device.
+#define MLX5D_BACKEND_VERBS 2
+
+// The capability of atomics. A device that replies big-endian has it, but refuses them from C.
+#define MLX5D_CAP_ATOMICS 1
+
+// The capability of UC QPs.
+#define MLX5D_CAP_UC 2
+
+// The capability of DC initiators and targets. Only the direct back end has it.
+#define MLX5D_CAP_DC 3
+
+// The capability of registering a dma-buf.
+#define MLX5D_CAP_DMABUF 4
 
 // An event with no kind of its own. Treat a kind that you do not know as this.
 #define MLX5D_EVENT_OTHER 0
@@ -205,7 +127,7 @@
 // The port's LID, GIDs, P_Keys or subnet manager changed, so addresses may be stale.
 #define MLX5D_EVENT_PORT_CHANGED 4
 
-// The QP failed outside any completion, as when its peer breaks a key's rights.
+// The QP failed outside any completion, as when its peer violates an rkey's access flags.
 #define MLX5D_EVENT_QP_FAILED 5
 
 // A CQ or an SRQ has failed.
@@ -225,6 +147,84 @@
 
 // The device may reorder its writes to the region. It is dropped if the device refuses it.
 #define MLX5D_ACCESS_RELAXED_ORDERING (1 << 20)
+
+// The request succeeded. The statuses are IBV_WC_*'s.
+#define MLX5D_WC_SUCCESS 0
+
+// The message is longer than the receive.
+#define MLX5D_WC_LOC_LEN_ERR 1
+
+// The device found the request malformed.
+#define MLX5D_WC_LOC_QP_OP_ERR 2
+
+// A local key is wrong, or the range lies outside it.
+#define MLX5D_WC_LOC_PROT_ERR 4
+
+// The QP had failed or was stopped. The cause is elsewhere: see mlx5d_qp_check.
+#define MLX5D_WC_WR_FLUSH_ERR 5
+
+// A memory window could not be bound.
+#define MLX5D_WC_MW_BIND_ERR 6
+
+// The responder's answer made no sense.
+#define MLX5D_WC_BAD_RESP_ERR 7
+
+// An incoming write with immediate violated the access flags of local memory.
+#define MLX5D_WC_LOC_ACCESS_ERR 8
+
+// The responder found the request invalid.
+#define MLX5D_WC_REM_INV_REQ_ERR 9
+
+// The responder refused the key, the range or the kind of access.
+#define MLX5D_WC_REM_ACCESS_ERR 10
+
+// The responder failed on its own side.
+#define MLX5D_WC_REM_OP_ERR 11
+
+// The responder never answered.
+#define MLX5D_WC_RETRY_EXC_ERR 12
+
+// The responder never posted a receive.
+#define MLX5D_WC_RNR_RETRY_EXC_ERR 13
+
+// The peer gave the operation up.
+#define MLX5D_WC_REM_ABORT_ERR 16
+
+// Any other failure.
+#define MLX5D_WC_GENERAL_ERR 21
+
+// A SEND has completed. The opcodes are IBV_WC_*'s too.
+#define MLX5D_WC_SEND 0
+
+// A WRITE has completed.
+#define MLX5D_WC_RDMA_WRITE 1
+
+// A READ has completed.
+#define MLX5D_WC_RDMA_READ 2
+
+// A compare-and-swap has completed.
+#define MLX5D_WC_COMP_SWAP 3
+
+// A fetch-and-add has completed.
+#define MLX5D_WC_FETCH_ADD 4
+
+// A receive took a SEND, or failed.
+#define MLX5D_WC_RECV 128
+
+// A WRITE with immediate consumed a receive.
+#define MLX5D_WC_RECV_RDMA_WITH_IMM 129
+
+// In `wc_flags`: the first 40 bytes of the datagram's buffer hold a GRH.
+#define MLX5D_WC_GRH 1
+
+// In `wc_flags`: the message had an immediate.
+#define MLX5D_WC_WITH_IMM 2
+
+// Any completion wakes a waiting thread.
+#define MLX5D_WAKE_ANY 0
+
+// Only a failure, or the receive of a message with MLX5D_SEND_SOLICITED, wakes a waiting thread.
+#define MLX5D_WAKE_SOLICITED 1
 
 // The QP takes receives, and waits to be connected.
 #define MLX5D_QP_UNCONNECTED 1
@@ -299,34 +299,35 @@ struct ibv_qp;
 
 struct ibv_srq;
 
-// What one thread sleeps on, for any number of CQs.
+// A completion channel (`ibv_comp_channel`): what one thread sleeps on, for any number of CQs.
 struct mlx5d_channel;
 
-// Where the requests of any number of queues complete. It cannot overrun, unless it is `unchecked`.
+// A completion queue (`ibv_cq`), for any number of queues. It cannot overrun unless `unchecked`.
 struct mlx5d_cq;
 
 // The receiving end of DC.
 struct mlx5d_dct;
 
-// Where a datagram or a DC request goes. Any QP of the same transport, PD and port can use it.
+// An address handle (`ibv_ah`) with its remote QP: where a datagram or a DC request goes. Any QP
+// of the same transport, PD and port can use it.
 struct mlx5d_destination;
 
-// An open RDMA device.
+// An open RDMA device: an `ibv_context`.
 struct mlx5d_device;
 
-// Registered memory.
+// A memory region: an `ibv_mr`.
 struct mlx5d_mr;
 
-// A protection domain: the scope of keys and destinations.
+// A protection domain (`ibv_pd`): the scope of keys and destinations.
 struct mlx5d_pd;
 
-// A send queue and a receive queue, which two threads may use at once.
+// A queue pair (`ibv_qp`): a send queue and a receive queue, which two threads may use at once.
 //
 // mlx5d_qp_receive, mlx5d_qp_refill and mlx5d_qp_recv_counters use its receive half. mlx5d_qp_query,
 // mlx5d_qp_reset and mlx5d_qp_destroy use both halves. Every other call uses its send half.
 struct mlx5d_qp;
 
-// Receives that any of several QPs may consume. They complete in any order, all in one CQ.
+// A shared receive queue (`ibv_srq`). Its receives complete in any order, all in one CQ.
 struct mlx5d_srq;
 
 // Where a QP or a DC target is. Send it to the peer as bytes, or fill one from a handshake of your
@@ -338,11 +339,11 @@ struct mlx5d_address {
     uint64_t dc_key;
     // The QP's number: 24 bits.
     uint32_t qpn;
-    // The sequence number of its first packet: 24 bits.
+    // The PSN of its first packet: 24 bits.
     uint32_t psn;
     // The Q_Key of a UD QP.
     uint32_t qkey;
-    // The largest MTU that it takes, in bytes. A connection uses the smaller of its two ends'.
+    // The QP's largest MTU, in bytes. A connection uses the smaller MTU of its two ends.
     uint16_t mtu;
     // The port's LID; 0 on RoCE.
     uint16_t lid;
@@ -350,31 +351,70 @@ struct mlx5d_address {
     uint64_t reserved[3];
 };
 
-// The counters of a send queue, a receive queue or an SRQ. They run on across resets, and take in
-// the hidden requests of mlx5d_qp_drain and mlx5d_qp_signal_tail.
-struct mlx5d_queue_counters {
-    // The requests that were accepted.
-    uint64_t posted;
-    // Those that polling has retired, with or without an error.
-    uint64_t completed;
-    // Those that failed for a cause of their own.
-    uint64_t failed;
-    // Those that were flushed.
-    uint64_t flushed;
-    // The doorbells, or for receives the updates of the doorbell record.
-    uint64_t doorbells;
+// The kernel's name for a device.
+struct mlx5d_device_name {
+    // Such as "mlx5_0".
+    char name[64];
 };
 
-// The counters of a CQ.
-struct mlx5d_poll_counters {
-    // The CQEs that were consumed.
-    uint64_t cqes;
-    // Those that named no outstanding request, and were dropped. A sound device writes none.
-    uint64_t strays;
-    // The completion events that its channel has taken for it.
-    uint64_t events;
-    // On verbs, the calls to `ibv_poll_cq` that failed.
-    uint64_t poll_errors;
+// What a device is, and how much it allows.
+struct mlx5d_device_info {
+    // Such as "mlx5_0".
+    char name[64];
+    // The firmware's version.
+    char firmware[64];
+    // Why this back end was chosen, in words.
+    char backend_reason[256];
+    // The node GUID, in host order.
+    uint64_t guid;
+    // The largest MR, in bytes.
+    uint64_t max_region;
+    // MLX5D_BACKEND_DIRECT or MLX5D_BACKEND_VERBS.
+    uint32_t backend;
+    // The number of ports.
+    uint32_t ports;
+    // The most QPs.
+    uint32_t max_qps;
+    // The deepest send or receive queue. Large requests lower it on mlx5.
+    uint32_t max_depth;
+    // The longest gather or scatter list.
+    uint32_t max_sges;
+    // The most entries in a CQ.
+    uint32_t max_cq_entries;
+    // The deepest SRQ; 0 if the device has none.
+    uint32_t max_srq_depth;
+    // The most READs and atomics that a QP can have on the wire.
+    uint32_t max_read_depth;
+};
+
+// A port, as it was when queried.
+struct mlx5d_port_info {
+    // 1 if the port carries traffic, or else 0.
+    uint32_t active;
+    // 1 for RoCE, and 0 for InfiniBand.
+    uint32_t ethernet;
+    // The base LID; 0 on RoCE.
+    uint32_t lid;
+    // The MTU in use, in bytes.
+    uint32_t mtu;
+    // The longest message, in bytes.
+    uint32_t max_message;
+    // The index of the GID that a QP takes by default; -1 if it has none.
+    int32_t gid_index;
+    // That GID.
+    uint8_t gid[16];
+};
+
+// Something that happened to a device, a port or a queue.
+struct mlx5d_event {
+    // An MLX5D_EVENT_*.
+    uint32_t kind;
+    // The number of the port or the QP, or else 0.
+    uint32_t number;
+    // Zeros.
+    uint64_t reserved[3];
+    // What happened, in words.
+    char text[96];
 };
 
 // The settings of a CQ.
@@ -401,7 +441,7 @@ struct mlx5d_cq_options {
 // A request that has ended, laid out as `struct ibv_wc`. There is one for each receive, and for
 // each send request that was signalled or failed.
 struct mlx5d_wc {
-    // The request's.
+    // The request's `wr_id`.
     uint64_t wr_id;
     // MLX5D_WC_SUCCESS, or an MLX5D_WC_*_ERR.
     uint32_t status;
@@ -431,116 +471,9 @@ struct mlx5d_wc {
     uint16_t reserved;
 };
 
-// The kernel's name for a device.
-struct mlx5d_device_name {
-    // Such as "mlx5_0".
-    char name[64];
-};
-
-// What a device is, and how much it allows.
-struct mlx5d_device_info {
-    // Such as "mlx5_0".
-    char name[64];
-    // The firmware's version.
-    char firmware[64];
-    // Why it has its back end, in words.
-    char backend_reason[256];
-    // The node GUID, in host order.
-    uint64_t guid;
-    // The largest MR, in bytes.
-    uint64_t max_region;
-    // MLX5D_BACKEND_DIRECT or MLX5D_BACKEND_VERBS.
-    uint32_t backend;
-    // The number of ports.
-    uint32_t ports;
-    // The most QPs.
-    uint32_t max_qps;
-    // The deepest send or receive queue. Large requests lower it on mlx5.
-    uint32_t max_depth;
-    // The longest gather or scatter list.
-    uint32_t max_sges;
-    // The most entries in a CQ.
-    uint32_t max_cq_entries;
-    // The deepest SRQ; 0 if the device has none.
-    uint32_t max_srq_depth;
-    // The most READs and atomics that a QP can have on the wire.
-    uint32_t max_read_depth;
-};
-
-// A port, as it was when queried.
-struct mlx5d_port_info {
-    // 1 if it carries traffic, or else 0.
-    uint32_t active;
-    // 1 for RoCE, and 0 for InfiniBand.
-    uint32_t ethernet;
-    // Its base LID; 0 on RoCE.
-    uint32_t lid;
-    // The MTU in use, in bytes.
-    uint32_t mtu;
-    // The longest message, in bytes.
-    uint32_t max_message;
-    // The index of the GID that a QP takes by default; -1 if it has none.
-    int32_t gid_index;
-    // That GID.
-    uint8_t gid[16];
-};
-
-// Something that happened to a device, a port or a queue.
-struct mlx5d_event {
-    // An MLX5D_EVENT_*.
-    uint32_t kind;
-    // The number of the port or the QP, or else 0.
-    uint32_t number;
-    // Zeros.
-    uint64_t reserved[3];
-    // What happened, in words.
-    char text[96];
-};
-
-// A range of registered memory, laid out as `struct ibv_sge`. The library touches it only for an
-// inline send or with scatter_to_cqe, so it may be a GPU's. One of no bytes is skipped.
-struct mlx5d_sge {
-    // The address, as it was registered. If the library touches the range, it must be its pointer.
-    uint64_t addr;
-    // The bytes.
-    uint32_t length;
-    // The local key, of an `mlx5d_mr` or of any other MR in the same PD.
-    uint32_t lkey;
-};
-
-// A send request. Fields that its opcode and flags do not use are ignored.
-struct mlx5d_send {
-    // Comes back in its completion.
-    uint64_t wr_id;
-    // An MLX5D_WR_*.
-    uint16_t opcode;
-    // Any of MLX5D_SEND_*.
-    uint16_t flags;
-    // The entries in `sg_list`, or 0 to use `data`.
-    uint32_t num_sge;
-    // The local memory, if it is one range. It may be empty.
-    struct mlx5d_sge data;
-    // The peer's memory, for a write, a READ or an atomic.
-    uint64_t remote_addr;
-    // Its key.
-    uint32_t rkey;
-    // The immediate, in network order.
-    uint32_t imm_data;
-    // The local memory, if `num_sge` is not 0.
-    const struct mlx5d_sge *sg_list;
-    // Where it goes, on UD and DC.
-    const struct mlx5d_destination *destination;
-    // What an atomic compares with, or adds.
-    uint64_t compare_add;
-    // What a compare-and-swap stores.
-    uint64_t swap;
-    // For opcodes and flags to come.
-    uint64_t reserved[2];
-};
-
 // A QP's state and limits.
 struct mlx5d_qp_info {
-    // Its number, as its completions give it.
+    // The QP number, as in `qp_num` of its completions.
     uint32_t qpn;
     // An MLX5D_QP_*, as far as polling has shown.
     uint32_t state;
@@ -554,12 +487,41 @@ struct mlx5d_qp_info {
     uint32_t recv_sges;
     // The most inline bytes in a request.
     uint32_t max_inline;
-    // 1 if it has a BlueFlame register, or else 0.
+    // 1 if the QP has a BlueFlame register, or else 0.
     uint32_t blueflame;
     // The send requests that have been posted and not yet retired by a poll.
     uint32_t send_outstanding;
     // The receives that have been posted and not yet polled.
     uint32_t recv_outstanding;
+};
+
+// A range of registered memory, laid out as `struct ibv_sge`. The library touches it only for an
+// inline send or with scatter_to_cqe, so it may be a GPU's. One of no bytes is skipped.
+struct mlx5d_sge {
+    // The address, as it was registered. If the library touches the range, it must be its pointer.
+    uint64_t addr;
+    // The bytes.
+    uint32_t length;
+    // The local key, of an `mlx5d_mr` or of any other MR in the same PD.
+    uint32_t lkey;
+};
+
+// One receive of a refill.
+struct mlx5d_recv {
+    // Returned in the request's completion.
+    uint64_t wr_id;
+    // Where the message goes. It may be empty.
+    struct mlx5d_sge data;
+};
+
+// The settings of an SRQ.
+struct mlx5d_srq_options {
+    // Set by mlx5d_options_init.
+    uint32_t size;
+    // The receives that the SRQ can hold. Default 128.
+    uint32_t depth;
+    // The longest list of a receive. Default 1.
+    uint32_t sges;
 };
 
 // The settings of a QP or a DC target. Those that its transport lacks are ignored.
@@ -602,13 +564,13 @@ struct mlx5d_qp_options {
     uint32_t gid_index;
     // Caps the MTU below the port's, in bytes.
     uint32_t mtu;
-    // Default 0.
+    // The SL. Default 0.
     uint32_t service_level;
-    // The GRH's, which on RoCE v2 is DSCP and ECN. Default 0.
+    // The GRH's traffic class, which on RoCE v2 is DSCP and ECN. Default 0.
     uint32_t traffic_class;
-    // The GRH's. Default 64.
+    // The GRH's hop limit. Default 64.
     uint32_t hop_limit;
-    // The GRH's. Default 0.
+    // The GRH's flow label. Default 0.
     uint32_t flow_label;
     // The low bits of the source LID. Default 0.
     uint32_t path_bits;
@@ -618,22 +580,61 @@ struct mlx5d_qp_options {
     uint64_t dc_key;
 };
 
-// One receive of a refill.
-struct mlx5d_recv {
-    // Comes back in its completion.
-    uint64_t wr_id;
-    // Where the message goes. It may be empty.
-    struct mlx5d_sge data;
+// The counters of a send queue, a receive queue or an SRQ. A reset keeps them. They include
+// the hidden requests of mlx5d_qp_drain and mlx5d_qp_signal_tail.
+struct mlx5d_queue_counters {
+    // The requests that were accepted.
+    uint64_t posted;
+    // The requests that polling has retired, with or without an error.
+    uint64_t completed;
+    // The requests that failed for a cause of their own.
+    uint64_t failed;
+    // The requests that were flushed.
+    uint64_t flushed;
+    // The doorbells, or for receives the updates of the doorbell record.
+    uint64_t doorbells;
 };
 
-// The settings of an SRQ.
-struct mlx5d_srq_options {
-    // Set by mlx5d_options_init.
-    uint32_t size;
-    // The receives that it can hold. Default 128.
-    uint32_t depth;
-    // The longest list of a receive. Default 1.
-    uint32_t sges;
+// The counters of a CQ.
+struct mlx5d_poll_counters {
+    // The CQEs that were consumed.
+    uint64_t cqes;
+    // Unmatched CQEs, which named no outstanding request and were dropped. A healthy device has none.
+    uint64_t strays;
+    // The completion events that the channel has read for this CQ.
+    uint64_t events;
+    // On verbs, the calls to `ibv_poll_cq` that failed.
+    uint64_t poll_errors;
+};
+
+// A send request. Fields that its opcode and flags do not use are ignored.
+struct mlx5d_send {
+    // Returned in the request's completion.
+    uint64_t wr_id;
+    // An MLX5D_WR_*.
+    uint16_t opcode;
+    // Any of MLX5D_SEND_*.
+    uint16_t flags;
+    // The entries in `sg_list`, or 0 to use `data`.
+    uint32_t num_sge;
+    // The local memory, if it is one range. It may be empty.
+    struct mlx5d_sge data;
+    // The peer's memory, for a write, a READ or an atomic.
+    uint64_t remote_addr;
+    // The rkey of that memory.
+    uint32_t rkey;
+    // The immediate, in network order.
+    uint32_t imm_data;
+    // The local memory, if `num_sge` is not 0.
+    const struct mlx5d_sge *sg_list;
+    // Where the request goes, on UD and DC.
+    const struct mlx5d_destination *destination;
+    // What an atomic compares with, or adds.
+    uint64_t compare_add;
+    // What a compare-and-swap stores.
+    uint64_t swap;
+    // For opcodes and flags to come.
+    uint64_t reserved[2];
 };
 
 #ifdef __cplusplus
@@ -646,106 +647,30 @@ uint32_t mlx5d_api_version(void);
 // The library's release, such as "0.1.0".
 const char *mlx5d_version(void);
 
-// Writes an address into `size` bytes, with a version and a checksum, and gives the number used.
-// They mean the same on any host, and to the Rust API.
+// What a code means, as a static string.
+const char *mlx5d_strerror(int code);
+
+// The cause and the fix of this thread's last failure, or "" if it has had none. The string lasts
+// until the thread's next failure, or its end.
+const char *mlx5d_last_error(void);
+
+// Prepares any `struct mlx5d_*_options`: call it with `sizeof`, then assign the fields that you
+// want. It stores the size and sets all other bits, which leaves each field at its default.
+//
+// Null options mean all the defaults. A library that is older than the header refuses options only
+// if a field that it does not know has been assigned.
+int mlx5d_options_init(void *options, size_t size);
+
+// Writes an address into `size` bytes, with a version and a checksum, and returns the number used.
+// The bytes mean the same on any host, and to the Rust API.
 int mlx5d_address_to_bytes(const struct mlx5d_address *address, void *bytes, size_t size);
 
 // Reads exactly the bytes that mlx5d_address_to_bytes wrote, and refuses damaged ones.
 int mlx5d_address_from_bytes(const void *bytes, size_t size, struct mlx5d_address *address);
 
-// Makes a destination for `peer`, on the route of a UD QP or a DC initiator.
-int mlx5d_destination_create(const struct mlx5d_qp *qp,
-                             const struct mlx5d_address *peer,
-                             struct mlx5d_destination **out);
-
-// Destroys it. Requests to it may still be in flight.
-void mlx5d_destination_destroy(struct mlx5d_destination *destination);
-
-// Its verbs object.
-struct ibv_ah *mlx5d_destination_raw(const struct mlx5d_destination *destination);
-
-// Fills `counters`, whose `sizeof` is `size`, from the send queue.
-int mlx5d_qp_send_counters(const struct mlx5d_qp *qp,
-                           struct mlx5d_queue_counters *counters,
-                           size_t size);
-
-// As mlx5d_qp_send_counters, from the receive queue. A QP that has none gives zeros.
-int mlx5d_qp_recv_counters(const struct mlx5d_qp *qp,
-                           struct mlx5d_queue_counters *counters,
-                           size_t size);
-
-// As mlx5d_qp_send_counters, from an SRQ.
-int mlx5d_srq_counters(const struct mlx5d_srq *srq,
-                       struct mlx5d_queue_counters *counters,
-                       size_t size);
-
-// Fills `counters`, whose `sizeof` is `size`. It may not run beside a poll of this CQ.
-int mlx5d_cq_counters(const struct mlx5d_cq *cq, struct mlx5d_poll_counters *counters, size_t size);
-
-// Makes a CQ for queues whose depths add up to at most `entries`. `channel` may be null.
-int mlx5d_cq_create(const struct mlx5d_device *device,
-                    size_t entries,
-                    const struct mlx5d_channel *channel,
-                    const struct mlx5d_cq_options *options,
-                    struct mlx5d_cq **out);
-
-// Adopts a CQ that was never polled, armed or written, and is not compressed. One in 64 of its
-// entries, and at most 64, is kept back. To sleep on it, adopt its channel and pass that.
-//
-// From now on only this library may poll or arm it, and post to the queues that complete in it.
-// Afterwards it can only be destroyed.
-int mlx5d_cq_adopt(struct ibv_cq *ibv_cq,
-                   const struct mlx5d_device *device,
-                   const struct mlx5d_channel *channel,
-                   const struct mlx5d_cq_options *options,
-                   struct mlx5d_cq **out);
-
-// Destroys it. Queues that are still on it can complete nothing more.
-void mlx5d_cq_destroy(struct mlx5d_cq *cq);
-
-// Its verbs object. Never poll, arm or resize it through verbs.
-struct ibv_cq *mlx5d_cq_raw(const struct mlx5d_cq *cq);
-
-// Writes up to `max` completions, and gives their number. It never waits, and gives at most 64 at a
-// time, so more may be ready. Polling is also what frees the slots of send and receive queues.
-int mlx5d_cq_poll(struct mlx5d_cq *cq, struct mlx5d_wc *wc, size_t max);
-
-// Asks for one event on the CQ's channel, for an MLX5D_WAKE_*. Gives 1 if it is safe to sleep, and
-// 0 if there is something to poll already, for which no event may come.
-int mlx5d_cq_arm(struct mlx5d_cq *cq, uint32_t wake);
-
-// Makes a channel.
-int mlx5d_channel_create(const struct mlx5d_device *device, struct mlx5d_channel **out);
-
-// Adopts a completion channel, and makes its descriptor non-blocking. Only this library
-// may take events from it.
-int mlx5d_channel_adopt(struct ibv_comp_channel *ibv_comp_channel,
-                        const struct mlx5d_device *device,
-                        struct mlx5d_channel **out);
-
-// Destroys the handle. The channel is freed after its CQs.
-void mlx5d_channel_destroy(struct mlx5d_channel *channel);
-
-// Its verbs object.
-struct ibv_comp_channel *mlx5d_channel_raw(const struct mlx5d_channel *channel);
-
-// Sleeps until one of `count` CQs of this channel has something to poll, with no lost wake-up.
-// Gives 1, or 0 if the time ran out. The poll may still give nothing: some CQEs only free slots.
-int mlx5d_channel_wait(struct mlx5d_channel *channel,
-                       struct mlx5d_cq *const *cqs,
-                       size_t count,
-                       uint32_t wake,
-                       int timeout_ms);
-
-// Gives the descriptor for an event loop of your own. Do not read or close it. When it is readable,
-// call mlx5d_channel_acknowledge; then poll and arm each CQ until arming gives 1.
-int mlx5d_channel_fd(const struct mlx5d_channel *channel);
-
-// Takes every event that has arrived, without waiting.
-int mlx5d_channel_acknowledge(struct mlx5d_channel *channel);
-
-// Writes the names of up to `max` RDMA devices of any vendor, and gives the number that there are.
-int mlx5d_device_list(struct mlx5d_device_name *names, size_t max);
+// Writes the names of up to `max` RDMA devices of any vendor, and returns the number that there are.
+int mlx5d_device_list(struct mlx5d_device_name *names,
+                      size_t max);
 
 // Opens a device on an MLX5D_BACKEND_*. A null name takes the first that has an active port.
 int mlx5d_device_open(const char *name, uint32_t backend, struct mlx5d_device **out);
@@ -758,7 +683,7 @@ int mlx5d_device_adopt(struct ibv_context *ibv_context,
 // Destroys the handle. The device closes after everything made from it.
 void mlx5d_device_close(struct mlx5d_device *device);
 
-// Its verbs object.
+// Returns the `ibv_context`.
 struct ibv_context *mlx5d_device_raw(const struct mlx5d_device *device);
 
 // Fills `info`, whose `sizeof` is `size`. As in every query, fields that the library is too old to
@@ -773,7 +698,7 @@ int mlx5d_port_query(const struct mlx5d_device *device,
                      struct mlx5d_port_info *info,
                      size_t size);
 
-// Gives 1 if the device has an MLX5D_CAP_* on its back end, and 0 if not, or if the library does
+// Returns 1 if the device has an MLX5D_CAP_* on its back end, and 0 if not, or if the library does
 // not know that capability. Finding out may need an active port.
 int mlx5d_device_has(const struct mlx5d_device *device, uint32_t capability);
 
@@ -781,20 +706,13 @@ int mlx5d_device_has(const struct mlx5d_device *device, uint32_t capability);
 // any device. A child may destroy the handles that it inherits, but not use them.
 int mlx5d_prepare_for_fork(void);
 
-// What a code means, as a static string.
-const char *mlx5d_strerror(int code);
-
-// The cause and the cure of this thread's last failure, or "" if it has had none. The string lasts
-// until the thread's next failure, or its end.
-const char *mlx5d_last_error(void);
-
-// Waits for the next event. Gives 1 if it has filled `event`, and 0 if the time ran out. An event
+// Waits for the next event. Returns 1 if it has filled `event`, and 0 if the time ran out. An event
 // needs no acknowledgement. On an adopted context, this competes with its owner for events.
 int mlx5d_device_next_event(const struct mlx5d_device *device,
                             int timeout_ms,
                             struct mlx5d_event *event);
 
-// Gives a descriptor that is readable when there is an event. Do not read or close it.
+// Returns a descriptor that is readable when there is an event. Do not read or close it.
 int mlx5d_device_event_fd(const struct mlx5d_device *device);
 
 // Makes a PD.
@@ -806,7 +724,7 @@ int mlx5d_pd_adopt(struct ibv_pd *ibv_pd, const struct mlx5d_device *device, str
 // Destroys the handle. The PD is freed after everything made from it.
 void mlx5d_pd_destroy(struct mlx5d_pd *pd);
 
-// Its verbs object.
+// Returns the `ibv_pd`.
 struct ibv_pd *mlx5d_pd_raw(const struct mlx5d_pd *pd);
 
 // Registers any writable address range, such as a GPU's, which must stay mapped until it is
@@ -829,7 +747,7 @@ int mlx5d_mr_register_dmabuf(const struct mlx5d_pd *pd,
                              uint32_t access,
                              struct mlx5d_mr **out);
 
-// Revokes its keys at once. A request that still uses them fails.
+// Deregisters an MR, whose keys become invalid at once. A request that still uses them fails.
 void mlx5d_mr_deregister(struct mlx5d_mr *mr);
 
 // The local key; 0 if `mr` is null.
@@ -838,58 +756,100 @@ uint32_t mlx5d_mr_lkey(const struct mlx5d_mr *mr);
 // The remote key; 0 if `mr` is null.
 uint32_t mlx5d_mr_rkey(const struct mlx5d_mr *mr);
 
-// Its verbs object.
+// Returns the `ibv_mr`.
 struct ibv_mr *mlx5d_mr_raw(const struct mlx5d_mr *mr);
 
-// Prepares any `struct mlx5d_*_options`: call it with `sizeof`, then assign the fields that you
-// want. It stores the size and sets all other bits, which leaves each field at its default.
+// Makes a CQ for queues whose depths add up to at most `entries`. `channel` may be null.
+int mlx5d_cq_create(const struct mlx5d_device *device,
+                    size_t entries,
+                    const struct mlx5d_channel *channel,
+                    const struct mlx5d_cq_options *options,
+                    struct mlx5d_cq **out);
+
+// Adopts a CQ that was never polled, armed or written, and is not compressed. One in 64 of its
+// entries, and at most 64, is kept back. To sleep on it, adopt its channel and pass that.
 //
-// Null options mean all the defaults. A library that is older than the header refuses options only
-// if a field that it does not know has been assigned.
-int mlx5d_options_init(void *options, size_t size);
+// From now on only this library may poll or arm it, and post to the queues that complete in it.
+// Afterwards it can only be destroyed.
+int mlx5d_cq_adopt(struct ibv_cq *ibv_cq,
+                   const struct mlx5d_device *device,
+                   const struct mlx5d_channel *channel,
+                   const struct mlx5d_cq_options *options,
+                   struct mlx5d_cq **out);
 
-// Writes `count` requests into the send queue, all or none. They leave with the next ring. A batch
-// of up to half the queue's depth always fits in the end.
-//
-// The requests, their lists and inline data are free when it returns. Other memory is the device's
-// until that request, or a later one of the QP, has completed.
-int mlx5d_qp_post(struct mlx5d_qp *qp, const struct mlx5d_send *sends, size_t count);
+// Destroys a CQ. Queues that still use it can complete nothing more.
+void mlx5d_cq_destroy(struct mlx5d_cq *cq);
 
-// Hands the device every request posted since the last ring, with one doorbell.
-int mlx5d_qp_ring(struct mlx5d_qp *qp);
+// Returns the `ibv_cq`. Never poll, arm or resize it through verbs.
+struct ibv_cq *mlx5d_cq_raw(const struct mlx5d_cq *cq);
 
-// Posts, and if that succeeds rings, in one call.
-int mlx5d_qp_post_ring(struct mlx5d_qp *qp, const struct mlx5d_send *sends, size_t count);
+// Writes up to `max` completions, and returns their number. It never waits, and returns at most 64 at a
+// time, so more may be ready. Polling is also what frees the slots of send and receive queues.
+int mlx5d_cq_poll(struct mlx5d_cq *cq,
+                  struct mlx5d_wc *wc,
+                  size_t max);
 
-// Gives the number of send requests that the QP has room for now.
-int mlx5d_qp_send_free(const struct mlx5d_qp *qp);
+// Asks for one event on the CQ's channel, for an MLX5D_WAKE_*. Returns 1 if it is safe to sleep, and
+// 0 if there is something to poll already, for which no event may come.
+int mlx5d_cq_arm(struct mlx5d_cq *cq,
+                 uint32_t wake);
 
-// Stops it at once and destroys it. What was outstanding still comes out of its CQs, completed or
+// Makes a channel.
+int mlx5d_channel_create(const struct mlx5d_device *device, struct mlx5d_channel **out);
+
+// Adopts a completion channel, and makes its descriptor non-blocking. Only this library
+// may take events from it.
+int mlx5d_channel_adopt(struct ibv_comp_channel *ibv_comp_channel,
+                        const struct mlx5d_device *device,
+                        struct mlx5d_channel **out);
+
+// Destroys the handle. The channel is freed after its CQs.
+void mlx5d_channel_destroy(struct mlx5d_channel *channel);
+
+// Returns the `ibv_comp_channel`.
+struct ibv_comp_channel *mlx5d_channel_raw(const struct mlx5d_channel *channel);
+
+// Sleeps until one of `count` CQs of this channel has something to poll, with no lost wake-up.
+// Returns 1, or 0 if the time ran out. The poll may still return nothing: some CQEs only free slots.
+int mlx5d_channel_wait(struct mlx5d_channel *channel,
+                       struct mlx5d_cq *const *cqs,
+                       size_t count,
+                       uint32_t wake,
+                       int timeout_ms);
+
+// Returns the descriptor for an event loop of your own. Do not read or close it. When it is readable,
+// call mlx5d_channel_acknowledge; then poll and arm each CQ until arming returns 1.
+int mlx5d_channel_fd(const struct mlx5d_channel *channel);
+
+// Takes every event that has arrived, without waiting.
+int mlx5d_channel_acknowledge(struct mlx5d_channel *channel);
+
+// Stops a QP at once and destroys it. Outstanding requests still come out of its CQs, completed or
 // flushed, and until then the memory of receives, READs and atomics must stay.
 void mlx5d_qp_destroy(struct mlx5d_qp *qp);
 
-// Its verbs object, for settings such as ECE or the LAG port. Never post to it or change its
+// Returns the `ibv_qp`, for settings such as ECE or the LAG port. Never post to it or change its
 // state through verbs.
 struct ibv_qp *mlx5d_qp_raw(const struct mlx5d_qp *qp);
 
 // Fills `info`, whose `sizeof` is `size`.
 int mlx5d_qp_query(const struct mlx5d_qp *qp, struct mlx5d_qp_info *info, size_t size);
 
-// Writes what a peer needs to reach it. A reset changes the PSN, so exchange it again.
+// Writes what a peer needs to reach the QP. A reset changes the PSN, so exchange it again.
 int mlx5d_qp_address(const struct mlx5d_qp *qp, struct mlx5d_address *address);
 
 // Connects an RC or UC QP to `peer`, which must connect back before it can receive.
 int mlx5d_qp_connect(struct mlx5d_qp *qp, const struct mlx5d_address *peer);
 
-// Gives MLX5D_ERR_FAILED if it has failed. Then mlx5d_last_error has the first cause, apart from
+// Returns MLX5D_ERR_FAILED if the QP has failed. Then mlx5d_last_error has the first cause, apart from
 // the flushes that followed, and both ends of the path.
 int mlx5d_qp_check(const struct mlx5d_qp *qp);
 
-// Stops it at once, and leaves it failed. All that is outstanding completes at the next polls. A
+// Stops a QP at once, and leaves it failed. The next polls complete every outstanding request. A
 // receive that another thread posts at that very moment may wait for the reset or the destruction.
 int mlx5d_qp_abort(struct mlx5d_qp *qp);
 
-// Aborts it, and makes it as new. The old requests keep their slots until they have been polled.
+// Aborts a QP, and makes it as new. The old requests keep their slots until they have been polled.
 int mlx5d_qp_reset(struct mlx5d_qp *qp);
 
 // Rings, and if the newest request is unsignalled adds a hidden one, so that polling will retire
@@ -898,14 +858,56 @@ int mlx5d_qp_signal_tail(struct mlx5d_qp *qp);
 
 // Rings, and polls the QP's send CQ until no send request is outstanding, signalled or not.
 //
-// Whenever it meets completions, of any QP, it writes up to `max` and gives their number: call it
-// again. At the end it gives 0, or MLX5D_ERR_FAILED as mlx5d_qp_check does. If one call meets
-// neither in its time, it gives MLX5D_ERR_TIMED_OUT.
+// If the CQ has completions, of any QP, the call writes up to `max` and returns their number: call
+// it again. Once the queue is empty it returns 0, or MLX5D_ERR_FAILED as mlx5d_qp_check does. If
+// neither happens within `timeout_ms`, it returns MLX5D_ERR_TIMED_OUT.
 int mlx5d_qp_drain(struct mlx5d_qp *qp,
                    struct mlx5d_cq *cq,
                    struct mlx5d_wc *wc,
                    size_t max,
                    int timeout_ms);
+
+// Posts one receive into a list of `num_sge` ranges, which may be 0. It takes effect at once, and
+// the memory is the device's until the completion has been polled. A datagram's payload starts at
+// byte 40, after room for its GRH.
+int mlx5d_qp_receive(struct mlx5d_qp *qp,
+                     uint64_t wr_id,
+                     const struct mlx5d_sge *sg_list,
+                     size_t num_sge);
+
+// Posts as many of `count` receives as there is room for, from the first on and as one batch, and
+// returns their number. On an error it has posted none.
+int mlx5d_qp_refill(struct mlx5d_qp *qp, const struct mlx5d_recv *recvs, size_t count);
+
+// Makes an SRQ. The receives of all its QPs complete in `cq`.
+int mlx5d_srq_create(const struct mlx5d_pd *pd,
+                     const struct mlx5d_cq *cq,
+                     const struct mlx5d_srq_options *options,
+                     struct mlx5d_srq **out);
+
+// Adopts a shared receive queue of this PD that was never posted to. Its limits are the options', or
+// its own where those are smaller. From now on only this library's QPs may use it, and afterwards
+// it can only be destroyed.
+int mlx5d_srq_adopt(struct ibv_srq *ibv_srq,
+                    const struct mlx5d_pd *pd,
+                    const struct mlx5d_cq *cq,
+                    const struct mlx5d_srq_options *options,
+                    struct mlx5d_srq **out);
+
+// Destroys the handle. Its receives are flushed once all its QPs have been destroyed too.
+void mlx5d_srq_destroy(struct mlx5d_srq *srq);
+
+// Returns the `ibv_srq`. Never post to it through verbs.
+struct ibv_srq *mlx5d_srq_raw(const struct mlx5d_srq *srq);
+
+// As mlx5d_qp_receive.
+int mlx5d_srq_receive(struct mlx5d_srq *srq,
+                      uint64_t wr_id,
+                      const struct mlx5d_sge *sg_list,
+                      size_t num_sge);
+
+// As mlx5d_qp_refill.
+int mlx5d_srq_refill(struct mlx5d_srq *srq, const struct mlx5d_recv *recvs, size_t count);
 
 // Makes a QP of MLX5D_RC, MLX5D_UC, MLX5D_UD or MLX5D_DC. It takes receives at once. RC and UC send
 // once they are connected, and the others at once.
@@ -940,56 +942,59 @@ int mlx5d_dct_create(const struct mlx5d_pd *pd,
                      const struct mlx5d_qp_options *options,
                      struct mlx5d_dct **out);
 
-// Destroys it.
+// Destroys a DC target.
 void mlx5d_dct_destroy(struct mlx5d_dct *dct);
 
-// Writes what an initiator needs to reach it, the key included.
+// Writes what an initiator needs to reach the target, the key included.
 int mlx5d_dct_address(const struct mlx5d_dct *dct, struct mlx5d_address *address);
 
-// Its verbs object.
+// Returns the `ibv_qp`.
 struct ibv_qp *mlx5d_dct_raw(const struct mlx5d_dct *dct);
 
-// Posts one receive into a list of `num_sge` ranges, which may be 0. It takes effect at once, and
-// the memory is the device's until the completion has been polled. A datagram's payload starts at
-// byte 40, after room for its GRH.
-int mlx5d_qp_receive(struct mlx5d_qp *qp,
-                     uint64_t wr_id,
-                     const struct mlx5d_sge *sg_list,
-                     size_t num_sge);
+// Fills `counters`, whose `sizeof` is `size`, from the send queue.
+int mlx5d_qp_send_counters(const struct mlx5d_qp *qp,
+                           struct mlx5d_queue_counters *counters,
+                           size_t size);
 
-// Posts as many of `count` receives as there is room for, from the first on and as one batch, and
-// gives their number. On an error it has posted none.
-int mlx5d_qp_refill(struct mlx5d_qp *qp, const struct mlx5d_recv *recvs, size_t count);
+// As mlx5d_qp_send_counters, from the receive queue. A QP that has none returns zeros.
+int mlx5d_qp_recv_counters(const struct mlx5d_qp *qp,
+                           struct mlx5d_queue_counters *counters,
+                           size_t size);
 
-// Makes an SRQ. The receives of all its QPs complete in `cq`.
-int mlx5d_srq_create(const struct mlx5d_pd *pd,
-                     const struct mlx5d_cq *cq,
-                     const struct mlx5d_srq_options *options,
-                     struct mlx5d_srq **out);
+// As mlx5d_qp_send_counters, from an SRQ.
+int mlx5d_srq_counters(const struct mlx5d_srq *srq,
+                       struct mlx5d_queue_counters *counters,
+                       size_t size);
 
-// Adopts a shared receive queue of this PD that was never posted to. Its limits are the options', or
-// its own where those are smaller. From now on only this library's QPs may use it, and afterwards
-// it can only be destroyed.
-int mlx5d_srq_adopt(struct ibv_srq *ibv_srq,
-                    const struct mlx5d_pd *pd,
-                    const struct mlx5d_cq *cq,
-                    const struct mlx5d_srq_options *options,
-                    struct mlx5d_srq **out);
+// Fills `counters`, whose `sizeof` is `size`. It may not run beside a poll of this CQ.
+int mlx5d_cq_counters(const struct mlx5d_cq *cq, struct mlx5d_poll_counters *counters, size_t size);
 
-// Destroys the handle. Its receives are flushed once all its QPs have been destroyed too.
-void mlx5d_srq_destroy(struct mlx5d_srq *srq);
+// Makes a destination for `peer`, on the route of a UD QP or a DC initiator.
+int mlx5d_destination_create(const struct mlx5d_qp *qp,
+                             const struct mlx5d_address *peer,
+                             struct mlx5d_destination **out);
 
-// Its verbs object. Never post to it through verbs.
-struct ibv_srq *mlx5d_srq_raw(const struct mlx5d_srq *srq);
+// Destroys it. Requests to it may still be in flight.
+void mlx5d_destination_destroy(struct mlx5d_destination *destination);
 
-// As mlx5d_qp_receive.
-int mlx5d_srq_receive(struct mlx5d_srq *srq,
-                      uint64_t wr_id,
-                      const struct mlx5d_sge *sg_list,
-                      size_t num_sge);
+// Returns the `ibv_ah`.
+struct ibv_ah *mlx5d_destination_raw(const struct mlx5d_destination *destination);
 
-// As mlx5d_qp_refill.
-int mlx5d_srq_refill(struct mlx5d_srq *srq, const struct mlx5d_recv *recvs, size_t count);
+// Writes `count` requests into the send queue, all or none. They leave with the next ring. A batch
+// of at most half the queue's depth succeeds once you have polled.
+//
+// The requests, their lists and inline data may be reused on return. Other memory is the device's
+// until that request, or a later one of the QP, has completed.
+int mlx5d_qp_post(struct mlx5d_qp *qp, const struct mlx5d_send *sends, size_t count);
+
+// Hands the device every request posted since the last ring, with one doorbell.
+int mlx5d_qp_ring(struct mlx5d_qp *qp);
+
+// Posts, and if that succeeds rings, in one call.
+int mlx5d_qp_post_ring(struct mlx5d_qp *qp, const struct mlx5d_send *sends, size_t count);
+
+// Returns the number of send requests that the QP has room for now.
+int mlx5d_qp_send_free(const struct mlx5d_qp *qp);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::error::{Code, Result, status};
 
-/// The longest array. Counts come back as an `int`, and a negative one passed in ends up above this.
+/// The longest array, since counts are returned as an `int`. A negative count converts to more.
 const LONGEST: usize = c_int::MAX as usize;
 
 #[cold]
@@ -48,7 +48,7 @@ pub(crate) unsafe fn array<'a, T>(first: *const T, count: usize, name: &str) -> 
 /// # Safety
 /// As for [`array()`], and nothing else may use the entries meanwhile.
 #[inline(always)]
-pub(crate) unsafe fn room<'a, T>(
+pub(crate) unsafe fn out_array<'a, T>(
     first: *mut T,
     count: usize,
     name: &str,

@@ -18,11 +18,11 @@ pub const MLX5D_WC_WR_FLUSH_ERR: u32 = 5;
 pub const MLX5D_WC_MW_BIND_ERR: u32 = 6;
 /// The responder's answer made no sense.
 pub const MLX5D_WC_BAD_RESP_ERR: u32 = 7;
-/// An incoming write with immediate broke the rights of local memory.
+/// An incoming write with immediate violated the access flags of local memory.
 pub const MLX5D_WC_LOC_ACCESS_ERR: u32 = 8;
 /// The responder found the request invalid.
 pub const MLX5D_WC_REM_INV_REQ_ERR: u32 = 9;
-/// The responder refused the key, the range or the right.
+/// The responder refused the key, the range or the kind of access.
 pub const MLX5D_WC_REM_ACCESS_ERR: u32 = 10;
 /// The responder failed on its own side.
 pub const MLX5D_WC_REM_OP_ERR: u32 = 11;
@@ -61,7 +61,7 @@ const GRH_BYTES: u32 = 40;
 #[derive(Default)]
 #[repr(C)]
 pub struct mlx5d_wc {
-    /// The request's.
+    /// The request's `wr_id`.
     pub wr_id: u64,
     /// MLX5D_WC_SUCCESS, or an MLX5D_WC_*_ERR.
     pub status: u32,

@@ -7,26 +7,25 @@ use std::ptr::NonNull;
 use std::slice;
 
 use mlx5_direct::{
-    Completion, CompletionChannel, CompletionQueue, CqBuilder, CqCounters, CqHandle, Operation,
-    Wait, WakeOn,
+    Completion, CompletionChannel, CompletionQueue, CqBuilder, CqHandle, Operation, Wait, WakeOn,
 };
 
-use crate::arguments::{array, create, destroy, raw, required, room, timeout};
+use crate::arguments::{array, create, destroy, out_array, raw, required, timeout};
 use crate::completion::mlx5d_wc;
 use crate::device::mlx5d_device;
-use crate::error::{Code, Result, counting, status};
+use crate::error::{Code, Result, counting, ensure, status};
 use crate::options::{apply, setting};
-use crate::revision;
+use crate::revision::{self, growing};
 use crate::verbs::{ibv_comp_channel, ibv_cq};
 
-/// Any completion wakes a sleeper.
+/// Any completion wakes a waiting thread.
 pub const MLX5D_WAKE_ANY: u32 = 0;
-/// Only a failure, or the receive of a message with MLX5D_SEND_SOLICITED, wakes a sleeper.
+/// Only a failure, or the receive of a message with MLX5D_SEND_SOLICITED, wakes a waiting thread.
 pub const MLX5D_WAKE_SOLICITED: u32 = 1;
 
-/// Where the requests of any number of queues complete. It cannot overrun, unless it is `unchecked`.
+/// A completion queue (`ibv_cq`), for any number of queues. It cannot overrun unless `unchecked`.
 pub struct mlx5d_cq {
-    queue: CompletionQueue,
+    pub(crate) queue: CompletionQueue,
     shared: SharedCq,
 }
 
@@ -39,10 +38,6 @@ pub(crate) struct SharedCq {
 impl mlx5d_cq {
     fn new(queue: CompletionQueue) -> Self {
         Self { shared: SharedCq { handle: queue.handle(), raw: queue.as_raw() }, queue }
-    }
-
-    pub(crate) fn counters(&self) -> CqCounters {
-        self.queue.counters()
     }
 
     /// # Safety
@@ -61,7 +56,7 @@ impl mlx5d_cq {
     }
 }
 
-/// What one thread sleeps on, for any number of CQs.
+/// A completion channel (`ibv_comp_channel`): what one thread sleeps on, for any number of CQs.
 pub struct mlx5d_channel(CompletionChannel);
 
 /// The settings of a CQ.
@@ -86,6 +81,8 @@ pub struct mlx5d_cq_options {
     pub unchecked: u32,
 }
 
+growing!(options: mlx5d_cq_options = 12);
+
 /// # Safety
 /// As for [`revision::read`], and the caller must keep the rule of `unchecked` if that is set.
 unsafe fn builder(
@@ -96,13 +93,13 @@ unsafe fn builder(
     // SAFETY: passed on to the caller.
     let options = unsafe { revision::read(options) }?;
     let mut builder = apply!(required(device, "device")?.0.cq_builder(), options; cqe_size);
-    let is_set = |value, name| setting(value, name).map(|value| value == Some(true));
-    match (is_set(options.credits, "credits")?, is_set(options.unchecked, "unchecked")?) {
-        (true, true) => return Err(Code::invalid("set only one of `credits` and `unchecked`")),
-        (true, false) => builder = builder.credits(),
+    let credits = setting(options.credits, "credits")? == Some(true);
+    if setting(options.unchecked, "unchecked")? == Some(true) {
+        ensure!(!credits, "set only one of `credits` and `unchecked`");
         // SAFETY: passed on to the caller.
-        (false, true) => builder = unsafe { builder.unchecked() },
-        (false, false) => {}
+        builder = unsafe { builder.unchecked() };
+    } else if credits {
+        builder = builder.credits();
     }
     Ok(channel.into_iter().fold(builder, |builder, channel| builder.channel(&channel.0)))
 }
@@ -140,13 +137,13 @@ pub unsafe extern "C" fn mlx5d_cq_adopt(
     })
 }
 
-/// Destroys it. Queues that are still on it can complete nothing more.
+/// Destroys a CQ. Queues that still use it can complete nothing more.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_cq_destroy(cq: Option<Box<mlx5d_cq>>) {
     destroy(cq);
 }
 
-/// Its verbs object. Never poll, arm or resize it through verbs.
+/// Returns the `ibv_cq`. Never poll, arm or resize it through verbs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_cq_raw(cq: *const mlx5d_cq) -> *mut ibv_cq {
     // SAFETY: the handle is null or live.
@@ -156,16 +153,16 @@ pub unsafe extern "C" fn mlx5d_cq_raw(cq: *const mlx5d_cq) -> *mut ibv_cq {
 #[inline(always)]
 pub(crate) fn poll(cq: &mut CompletionQueue, room: &mut [MaybeUninit<mlx5d_wc>]) -> usize {
     let first = room.as_mut_ptr();
-    let mut filling = Filling(first);
-    cq.poll_into(&mut filling, room.len());
-    // SAFETY: it went up from `first`, inside `room`.
-    unsafe { filling.0.offset_from_unsigned(first) }
+    let mut cursor = WcCursor(first);
+    cq.poll_into(&mut cursor, room.len());
+    // SAFETY: the cursor advanced from `first`, inside `room`.
+    unsafe { cursor.0.offset_from_unsigned(first) }
 }
 
-/// The next place in a caller's array, which has room for all that a poll gives.
-struct Filling(*mut MaybeUninit<mlx5d_wc>);
+/// The next entry of the caller's array, which has room for every completion of one poll.
+struct WcCursor(*mut MaybeUninit<mlx5d_wc>);
 
-impl Extend<Completion> for Filling {
+impl Extend<Completion> for WcCursor {
     #[inline(always)]
     fn extend<I: IntoIterator<Item = Completion>>(&mut self, completions: I) {
         // C posts no `Buffer`, so there is nothing to drop.
@@ -183,7 +180,7 @@ impl Extend<Completion> for Filling {
     }
 }
 
-/// Writes up to `max` completions, and gives their number. It never waits, and gives at most 64 at a
+/// Writes up to `max` completions, and returns their number. It never waits, and returns at most 64 at a
 /// time, so more may be ready. Polling is also what frees the slots of send and receive queues.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_cq_poll(cq: *mut mlx5d_cq, wc: *mut mlx5d_wc, max: usize) -> c_int {
@@ -198,12 +195,12 @@ pub unsafe extern "C" fn mlx5d_cq_poll(cq: *mut mlx5d_cq, wc: *mut mlx5d_wc, max
     }
 }
 
-/// This and the next are `extern "C"` so that they cannot unwind, and are reached by a jump.
+/// This and `poll_ready` are `extern "C"` so that they cannot unwind, and are reached by a jump.
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn refuse_poll(cq: *mut mlx5d_cq, wc: *mut mlx5d_wc, max: usize) -> c_int {
-    // SAFETY: passed on to the caller. Only room for none passes the checks.
-    status(|| unsafe { mlx5d_cq::queue(cq).and_then(|_| room(wc, max, "wc")).map(drop) })
+    // SAFETY: passed on to the caller. Only an empty array passes the checks.
+    status(|| unsafe { mlx5d_cq::queue(cq).and_then(|_| out_array(wc, max, "wc")).map(drop) })
 }
 
 #[inline(never)]
@@ -224,7 +221,7 @@ fn wake_on(wake: u32) -> Result<WakeOn> {
     }
 }
 
-/// Asks for one event on the CQ's channel, for an MLX5D_WAKE_*. Gives 1 if it is safe to sleep, and
+/// Asks for one event on the CQ's channel, for an MLX5D_WAKE_*. Returns 1 if it is safe to sleep, and
 /// 0 if there is something to poll already, for which no event may come.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_cq_arm(cq: *mut mlx5d_cq, wake: u32) -> c_int {
@@ -253,9 +250,8 @@ pub unsafe extern "C" fn mlx5d_channel_adopt(
         let channel = required(ibv_comp_channel, "ibv_comp_channel")?;
         let device = &required(device, "device")?.0;
         // SAFETY: a channel is live, and its first field is its context.
-        if unsafe { channel.cast::<*mut c_void>().read() } != device.as_raw() {
-            return Err(Code::invalid("the channel belongs to another context: adopt that first"));
-        }
+        let is_ours = unsafe { channel.cast::<*mut c_void>().read() } == device.as_raw();
+        ensure!(is_ours, "the channel belongs to another context: adopt that first");
         // SAFETY: the rules of adoption are the driver's.
         Ok(mlx5d_channel(unsafe { device.adopt_completion_channel(channel.cast()) }?))
     })
@@ -267,14 +263,14 @@ pub extern "C" fn mlx5d_channel_destroy(channel: Option<Box<mlx5d_channel>>) {
     destroy(channel);
 }
 
-/// Its verbs object.
+/// Returns the `ibv_comp_channel`.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_channel_raw(channel: Option<&mlx5d_channel>) -> *mut ibv_comp_channel {
     raw(channel, |channel| channel.0.as_raw())
 }
 
 /// Sleeps until one of `count` CQs of this channel has something to poll, with no lost wake-up.
-/// Gives 1, or 0 if the time ran out. The poll may still give nothing: some CQEs only free slots.
+/// Returns 1, or 0 if the time ran out. The poll may still return nothing: some CQEs only free slots.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_channel_wait(
     channel: Option<&mut mlx5d_channel>,
@@ -296,8 +292,8 @@ pub unsafe extern "C" fn mlx5d_channel_wait(
     })
 }
 
-/// Gives the descriptor for an event loop of your own. Do not read or close it. When it is readable,
-/// call mlx5d_channel_acknowledge; then poll and arm each CQ until arming gives 1.
+/// Returns the descriptor for an event loop of your own. Do not read or close it. When it is readable,
+/// call mlx5d_channel_acknowledge; then poll and arm each CQ until arming returns 1.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_channel_fd(channel: Option<&mlx5d_channel>) -> c_int {
     counting(|| Ok(required(channel, "channel")?.0.as_raw_fd() as usize))

@@ -6,10 +6,10 @@ use std::ptr::NonNull;
 
 use mlx5_direct::{Backend, Device, DeviceOptions, Feature, LinkLayer, PortState, Uc};
 
-use crate::arguments::{create, destroy, raw, required, room, text};
+use crate::arguments::{create, destroy, out_array, raw, required, text};
 use crate::error::{Code, Result, counting, status};
 use crate::options::convert;
-use crate::revision::query;
+use crate::revision::{growing, query};
 use crate::verbs::ibv_context;
 
 /// Leaves the back end to MLX5_DIRECT_BACKEND in the environment, and without that to the device.
@@ -28,7 +28,7 @@ pub const MLX5D_CAP_DC: u32 = 3;
 /// The capability of registering a dma-buf.
 pub const MLX5D_CAP_DMABUF: u32 = 4;
 
-/// An open RDMA device.
+/// An open RDMA device: an `ibv_context`.
 pub struct mlx5d_device(pub(crate) Device);
 
 /// The kernel's name for a device.
@@ -45,7 +45,7 @@ pub struct mlx5d_device_info {
     pub name: [c_char; 64],
     /// The firmware's version.
     pub firmware: [c_char; 64],
-    /// Why it has its back end, in words.
+    /// Why this back end was chosen, in words.
     pub backend_reason: [c_char; 256],
     /// The node GUID, in host order.
     pub guid: u64,
@@ -69,14 +69,16 @@ pub struct mlx5d_device_info {
     pub max_read_depth: u32,
 }
 
+growing!(info: mlx5d_device_info = 432);
+
 /// A port, as it was when queried.
 #[repr(C)]
 pub struct mlx5d_port_info {
-    /// 1 if it carries traffic, or else 0.
+    /// 1 if the port carries traffic, or else 0.
     pub active: u32,
     /// 1 for RoCE, and 0 for InfiniBand.
     pub ethernet: u32,
-    /// Its base LID; 0 on RoCE.
+    /// The base LID; 0 on RoCE.
     pub lid: u32,
     /// The MTU in use, in bytes.
     pub mtu: u32,
@@ -88,12 +90,14 @@ pub struct mlx5d_port_info {
     pub gid: [u8; 16],
 }
 
-/// Writes the names of up to `max` RDMA devices of any vendor, and gives the number that there are.
+growing!(info: mlx5d_port_info = 40);
+
+/// Writes the names of up to `max` RDMA devices of any vendor, and returns the number that there are.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_device_list(names: *mut mlx5d_device_name, max: usize) -> c_int {
     counting(|| {
         // SAFETY: the caller has room for `max`.
-        let (room, names) = (unsafe { room(names, max, "names") }?, Device::list()?);
+        let (room, names) = (unsafe { out_array(names, max, "names") }?, Device::list()?);
         for (slot, name) in room.iter_mut().zip(&names) {
             slot.write(mlx5d_device_name { name: text(name) });
         }
@@ -147,7 +151,7 @@ pub extern "C" fn mlx5d_device_close(device: Option<Box<mlx5d_device>>) {
     destroy(device);
 }
 
-/// Its verbs object.
+/// Returns the `ibv_context`.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_device_raw(device: Option<&mlx5d_device>) -> *mut ibv_context {
     raw(device, |device| device.0.as_raw())
@@ -212,7 +216,7 @@ pub unsafe extern "C" fn mlx5d_port_query(
     unsafe { query(info, size, get) }
 }
 
-/// Gives 1 if the device has an MLX5D_CAP_* on its back end, and 0 if not, or if the library does
+/// Returns 1 if the device has an MLX5D_CAP_* on its back end, and 0 if not, or if the library does
 /// not know that capability. Finding out may need an active port.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_device_has(device: Option<&mlx5d_device>, capability: u32) -> c_int {

@@ -39,7 +39,7 @@ pub const MLX5D_ERR_MISSING_LIBRARY: c_int = -14;
 pub const MLX5D_ERR_TIMED_OUT: c_int = -15;
 /// The kernel or the device refused. The message has the errno.
 pub const MLX5D_ERR_OS: c_int = -16;
-/// A bug in this library. Use the call's handles no more.
+/// A bug in this library. Do not use the call's handles again.
 pub const MLX5D_ERR_INTERNAL: c_int = -17;
 
 /// What a code means, as a static string.
@@ -69,15 +69,15 @@ pub extern "C" fn mlx5d_strerror(code: c_int) -> *const c_char {
     text.as_ptr()
 }
 
-/// The cause and the cure of this thread's last failure, or "" if it has had none. The string lasts
+/// The cause and the fix of this thread's last failure, or "" if it has had none. The string lasts
 /// until the thread's next failure, or its end.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_last_error() -> *const c_char {
     let text = LAST.try_with(|last| {
         let Last { cause, text } = &mut *last.borrow_mut();
         let message = cause.take().map(|cause| match cause {
-            Cause::Refusal(error, None) => error.to_string(),
-            Cause::Refusal(error, Some(index)) => format!("sends[{index}]: {error}"),
+            Cause::Post(error, None) => error.to_string(),
+            Cause::Post(error, Some(index)) => format!("sends[{index}]: {error}"),
             Cause::Text(text) => text.replace('\0', "\\0"),
         });
         if let Some(message) = message {
@@ -88,10 +88,10 @@ pub extern "C" fn mlx5d_last_error() -> *const c_char {
     text.unwrap_or(c"".as_ptr())
 }
 
-/// A refusal is put into words only on demand, so that a full queue costs no allocation.
+/// A `PostError` is formatted only on demand, so that a full queue costs no allocation.
 enum Cause {
     /// With the request's place in its batch.
-    Refusal(PostError, Option<usize>),
+    Post(PostError, Option<usize>),
     Text(Cow<'static, str>),
 }
 
@@ -103,13 +103,13 @@ struct Last {
 
 thread_local!(static LAST: RefCell<Last> = RefCell::default());
 
-/// The code of a failure whose cause has been noted.
+/// The code of a failure whose cause is in `LAST`.
 pub(crate) struct Code(c_int);
 
-pub(crate) type Result<T> = std::result::Result<T, Code>;
+pub(crate) type Result<T = ()> = std::result::Result<T, Code>;
 
 impl Code {
-    fn note(code: c_int, cause: Cause) -> Self {
+    fn record(code: c_int, cause: Cause) -> Self {
         // A thread that is ending keeps no message.
         let _ = LAST.try_with(|last| last.borrow_mut().cause = Some(cause));
         Self(code)
@@ -118,17 +118,36 @@ impl Code {
     #[cold]
     #[inline(never)]
     pub(crate) fn new(code: c_int, text: impl Into<Cow<'static, str>>) -> Self {
-        Self::note(code, Cause::Text(text.into()))
-    }
-
-    pub(crate) fn get(self) -> c_int {
-        self.0
+        Self::record(code, Cause::Text(text.into()))
     }
 
     pub(crate) fn invalid(text: impl Into<Cow<'static, str>>) -> Self {
         Self::new(MLX5D_ERR_INVALID, text)
     }
+
+    /// Adds the index of the refused request, within its batch, to the last message.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn at(self, index: usize) -> Self {
+        let _ = LAST.try_with(|last| {
+            if let Some(Cause::Post(_, at)) = &mut last.borrow_mut().cause {
+                *at = Some(index);
+            }
+        });
+        self
+    }
 }
+
+/// Returns MLX5D_ERR_INVALID, with a formatted message, unless a condition holds.
+macro_rules! ensure {
+    ($condition:expr, $message:literal) => {
+        if !$condition {
+            return Err($crate::error::Code::invalid(format!($message)));
+        }
+    };
+}
+
+pub(crate) use ensure;
 
 impl From<Error> for Code {
     fn from(error: Error) -> Self {
@@ -150,16 +169,9 @@ impl From<Error> for Code {
 }
 
 impl From<PostError> for Code {
-    #[inline(always)]
-    fn from(error: PostError) -> Self {
-        Self::refusal(error)
-    }
-}
-
-impl Code {
     #[cold]
     #[inline(never)]
-    fn refusal(error: PostError) -> Self {
+    fn from(error: PostError) -> Self {
         let code = match error {
             PostError::Full | PostError::CqFull => MLX5D_ERR_FULL,
             PostError::ChainTooLong => MLX5D_ERR_BATCH_TOO_LONG,
@@ -172,34 +184,22 @@ impl Code {
             PostError::Unsupported(_) => MLX5D_ERR_UNSUPPORTED,
             _ => MLX5D_ERR_INVALID,
         };
-        Self::note(code, Cause::Refusal(error, None))
-    }
-
-    /// Names the request of a batch that was just refused.
-    #[cold]
-    #[inline(never)]
-    pub(crate) fn at(self, index: usize) -> Self {
-        let _ = LAST.try_with(|last| {
-            if let Some(Cause::Refusal(_, at)) = &mut last.borrow_mut().cause {
-                *at = Some(index);
-            }
-        });
-        self
+        Self::record(code, Cause::Post(error, None))
     }
 }
 
-/// Runs the body of a call that gives a count, and keeps a panic from reaching C.
+/// Runs the body of a call that returns a count, and keeps a panic from reaching C.
 #[inline(always)]
 pub(crate) fn counting(body: impl FnOnce() -> Result<usize>) -> c_int {
-    let call = || body().map_or_else(Code::get, |count| count as c_int);
+    let call = || body().map_or_else(|code| code.0, |count| count as c_int);
     panic::catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| {
         Code::new(MLX5D_ERR_INTERNAL, "mlx5-direct has a bug: report what it printed on stderr").0
     })
 }
 
-/// As [`counting`], for a call that gives 0.
+/// As [`counting`], for a call that returns 0.
 #[inline(always)]
-pub(crate) fn status(body: impl FnOnce() -> Result<()>) -> c_int {
+pub(crate) fn status(body: impl FnOnce() -> Result) -> c_int {
     counting(|| body().map(|()| 0))
 }
 

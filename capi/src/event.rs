@@ -20,7 +20,7 @@ pub const MLX5D_EVENT_PORT_ACTIVE: u32 = 2;
 pub const MLX5D_EVENT_PORT_DOWN: u32 = 3;
 /// The port's LID, GIDs, P_Keys or subnet manager changed, so addresses may be stale.
 pub const MLX5D_EVENT_PORT_CHANGED: u32 = 4;
-/// The QP failed outside any completion, as when its peer breaks a key's rights.
+/// The QP failed outside any completion, as when its peer violates an rkey's access flags.
 pub const MLX5D_EVENT_QP_FAILED: u32 = 5;
 /// A CQ or an SRQ has failed.
 pub const MLX5D_EVENT_QUEUE_FAILED: u32 = 6;
@@ -38,7 +38,7 @@ pub struct mlx5d_event {
     pub text: [c_char; 96],
 }
 
-/// Waits for the next event. Gives 1 if it has filled `event`, and 0 if the time ran out. An event
+/// Waits for the next event. Returns 1 if it has filled `event`, and 0 if the time ran out. An event
 /// needs no acknowledgement. On an adopted context, this competes with its owner for events.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_device_next_event(
@@ -65,7 +65,7 @@ pub extern "C" fn mlx5d_device_next_event(
     })
 }
 
-/// Gives a descriptor that is readable when there is an event. Do not read or close it.
+/// Returns a descriptor that is readable when there is an event. Do not read or close it.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_device_event_fd(device: Option<&mlx5d_device>) -> c_int {
     counting(|| Ok(required(device, "device")?.0.event_fd()?.as_raw_fd() as usize))

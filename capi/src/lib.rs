@@ -6,27 +6,52 @@
 //!
 //! Released numbers and layouts never change. Options, infos and counters grow at their ends, and
 //! the other structs into their reserved fields.
+//!
+//! The modules are declared from the lowest layer to the highest, which is the header's order too.
 
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
-pub mod address;
-mod arguments;
-pub mod completion;
-pub mod counters;
-pub mod cq;
-pub mod device;
+// What every call needs: error codes, checks of arguments, and structs that grow.
 pub mod error;
-pub mod event;
-pub mod memory;
-pub mod options;
-pub mod post;
-pub mod qp;
-pub mod qp_setup;
-pub mod recv;
-mod request;
+
+mod arguments;
+
 mod revision;
-pub mod send;
+
+pub mod options;
+
 pub mod verbs;
+
+// Devices and their resources.
+pub mod address;
+
+pub mod device;
+
+pub mod event;
+
+pub mod memory;
+
+// Queues.
+pub mod completion;
+
+pub mod cq;
+
+pub mod qp;
+
+pub mod recv;
+
+pub mod qp_setup;
+
+pub mod counters;
+
+// Posting send requests.
+pub mod destination;
+
+pub mod send;
+
+mod request;
+
+pub mod post;
 
 use std::ffi::c_char;
 
@@ -36,7 +61,7 @@ use static_assertions::assert_impl_all;
 assert_impl_all!(device::mlx5d_device: Send, Sync);
 assert_impl_all!(memory::mlx5d_pd: Send, Sync);
 assert_impl_all!(memory::mlx5d_mr: Send, Sync);
-assert_impl_all!(address::mlx5d_destination: Send, Sync);
+assert_impl_all!(destination::mlx5d_destination: Send, Sync);
 assert_impl_all!(qp_setup::mlx5d_dct: Send);
 assert_impl_all!(qp::Qp: Send);
 assert_impl_all!(mlx5_direct::ReceiveQueue: Send);

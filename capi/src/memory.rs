@@ -9,7 +9,7 @@ use mlx5_direct::{Access, Opaque, ProtectionDomain, Region, Sge};
 
 use crate::arguments::{create, destroy, raw, required};
 use crate::device::mlx5d_device;
-use crate::error::{Code, Result};
+use crate::error::{Code, Result, ensure};
 use crate::verbs::{ibv_mr, ibv_pd};
 
 /// The device may write the region. This is always granted. The bits are IBV_ACCESS_*'s.
@@ -23,10 +23,10 @@ pub const MLX5D_ACCESS_REMOTE_ATOMIC: u32 = 8;
 /// The device may reorder its writes to the region. It is dropped if the device refuses it.
 pub const MLX5D_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
 
-/// A protection domain: the scope of keys and destinations.
+/// A protection domain (`ibv_pd`): the scope of keys and destinations.
 pub struct mlx5d_pd(pub(crate) ProtectionDomain);
 
-/// Registered memory.
+/// A memory region: an `ibv_mr`.
 pub struct mlx5d_mr(Region<Opaque>);
 
 /// A range of registered memory, laid out as `struct ibv_sge`. The library touches it only for an
@@ -90,16 +90,16 @@ pub extern "C" fn mlx5d_pd_destroy(pd: Option<Box<mlx5d_pd>>) {
     destroy(pd);
 }
 
-/// Its verbs object.
+/// Returns the `ibv_pd`.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_pd_raw(pd: Option<&mlx5d_pd>) -> *mut ibv_pd {
     raw(pd, |pd| pd.0.as_raw())
 }
 
-fn rights(access: u32) -> Result<Access> {
-    // Windows are not in this interface.
-    let rights = Access::from_bits(access & !MLX5D_ACCESS_LOCAL_WRITE);
-    rights.filter(|rights| !rights.contains(Access::WINDOWS)).ok_or_else(|| {
+fn access_flags(access: u32) -> Result<Access> {
+    // Memory windows are not in this interface.
+    let flags = Access::from_bits(access & !MLX5D_ACCESS_LOCAL_WRITE);
+    flags.filter(|flags| !flags.contains(Access::WINDOWS)).ok_or_else(|| {
         Code::invalid(format!("`access` is {access:#x}, which has bits that are no MLX5D_ACCESS_*"))
     })
 }
@@ -118,9 +118,9 @@ pub unsafe extern "C" fn mlx5d_mr_register(
     out: Option<&mut MaybeUninit<*mut mlx5d_mr>>,
 ) -> c_int {
     create(out, || {
-        let (pd, addr) = (required(pd, "pd")?, required(addr, "addr")?);
+        let (pd, addr) = (&required(pd, "pd")?.0, required(addr, "addr")?.as_ptr());
         // SAFETY: the caller keeps the range mapped, and Rust has no reference into it.
-        Ok(mlx5d_mr(unsafe { pd.0.register_raw(addr.as_ptr(), length, iova, rights(access)?) }?))
+        Ok(mlx5d_mr(unsafe { pd.register_raw(addr, length, iova, access_flags(access)?) }?))
     })
 }
 
@@ -136,10 +136,8 @@ pub unsafe extern "C" fn mlx5d_mr_register_dmabuf(
     out: Option<&mut MaybeUninit<*mut mlx5d_mr>>,
 ) -> c_int {
     create(out, || {
-        let (pd, access) = (required(pd, "pd")?, rights(access)?);
-        if fd < 0 {
-            return Err(Code::invalid(format!("`fd` is {fd}, which is no descriptor")));
-        }
+        let (pd, access) = (required(pd, "pd")?, access_flags(access)?);
+        ensure!(fd >= 0, "`fd` is {fd}, which is no descriptor");
         // SAFETY: the descriptor is open during the call, and Rust has no reference into its memory.
         Ok(mlx5d_mr(unsafe {
             pd.0.register_dmabuf(BorrowedFd::borrow_raw(fd), offset, length, iova, access)
@@ -147,7 +145,7 @@ pub unsafe extern "C" fn mlx5d_mr_register_dmabuf(
     })
 }
 
-/// Revokes its keys at once. A request that still uses them fails.
+/// Deregisters an MR, whose keys become invalid at once. A request that still uses them fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_mr_deregister(mr: Option<Box<mlx5d_mr>>) {
     destroy(mr);
@@ -165,7 +163,7 @@ pub extern "C" fn mlx5d_mr_rkey(mr: Option<&mlx5d_mr>) -> u32 {
     mr.map_or(0, |mr| mr.0.remote().rkey())
 }
 
-/// Its verbs object.
+/// Returns the `ibv_mr`.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_mr_raw(mr: Option<&mlx5d_mr>) -> *mut ibv_mr {
     raw(mr, |mr| mr.0.as_raw())

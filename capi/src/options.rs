@@ -9,7 +9,7 @@ use crate::arguments::required;
 use crate::error::{Code, Result, status};
 use crate::revision::{UNSET, check_size};
 
-/// No options are smaller, and a pointer is.
+/// The size of the smallest options struct. It exceeds a pointer's, which catches `sizeof(pointer)`.
 const SMALLEST: usize = 12;
 
 /// Prepares any `struct mlx5d_*_options`: call it with `sizeof`, then assign the fields that you
@@ -20,7 +20,7 @@ const SMALLEST: usize = 12;
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_options_init(options: *mut c_void, size: usize) -> c_int {
     status(|| {
-        let size = check_size(size, SMALLEST, "pass sizeof(*options)")?;
+        check_size(size, SMALLEST, "pass sizeof(*options)")?;
         let options = required(ptr::NonNull::new(options), "options")?;
         // SAFETY: the caller has `size` bytes there.
         unsafe {
@@ -31,9 +31,9 @@ pub unsafe extern "C" fn mlx5d_options_init(options: *mut c_void, size: usize) -
     })
 }
 
-/// What a field can stand for.
+/// A type that a `uint32_t` option converts to.
 pub(crate) trait Setting: Sized {
-    /// The values that it takes, in words.
+    /// The valid values, in words.
     const RANGE: &str;
 
     fn new(value: u32) -> Option<Self>;
@@ -65,7 +65,7 @@ pub(crate) fn convert<T: Setting>(value: u32, name: &str) -> Result<T> {
         .ok_or_else(|| Code::invalid(format!("`{name}` is {value}, but must be {}", T::RANGE)))
 }
 
-/// Gives `None` for a field that is at its default.
+/// Returns `None` for a field that is at its default.
 pub(crate) fn setting<T: Setting>(value: u32, name: &str) -> Result<Option<T>> {
     (value != u32::MAX).then(|| convert(value, name)).transpose()
 }

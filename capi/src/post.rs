@@ -10,14 +10,14 @@ use mlx5_direct::QueuePair;
 
 use crate::arguments::{array, required};
 use crate::error::{Code, counting, status};
-use crate::qp::{any, mlx5d_qp};
+use crate::qp::{any, mlx5d_qp, send_half, send_half_ref};
 use crate::request::{self, Opcodes};
 use crate::send::mlx5d_send;
 
 /// Writes `count` requests into the send queue, all or none. They leave with the next ring. A batch
-/// of up to half the queue's depth always fits in the end.
+/// of at most half the queue's depth succeeds once you have polled.
 ///
-/// The requests, their lists and inline data are free when it returns. Other memory is the device's
+/// The requests, their lists and inline data may be reused on return. Other memory is the device's
 /// until that request, or a later one of the QP, has completed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_post(
@@ -26,18 +26,14 @@ pub unsafe extern "C" fn mlx5d_qp_post(
     count: usize,
 ) -> c_int {
     // SAFETY: the caller keeps the rules above.
-    unsafe { enter(qp, sends, count, false) }
+    unsafe { dispatch(qp, sends, count, false) }
 }
 
 /// Hands the device every request posted since the last ring, with one doorbell.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_ring(qp: *mut mlx5d_qp) -> c_int {
     // SAFETY: this thread has the send half.
-    let qp = unsafe { mlx5d_qp::send_half(qp) };
-    status(|| {
-        any!(required(qp, "qp")?, qp => qp.ring());
-        Ok(())
-    })
+    status(|| unsafe { send_half(qp) }.map(|qp| any!(qp, qp => qp.ring())))
 }
 
 /// Posts, and if that succeeds rings, in one call.
@@ -48,26 +44,25 @@ pub unsafe extern "C" fn mlx5d_qp_post_ring(
     count: usize,
 ) -> c_int {
     // SAFETY: the caller keeps the rules of `mlx5d_qp_post`.
-    unsafe { enter(qp, sends, count, true) }
+    unsafe { dispatch(qp, sends, count, true) }
 }
 
-/// Gives the number of send requests that the QP has room for now.
+/// Returns the number of send requests that the QP has room for now.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_send_free(qp: *const mlx5d_qp) -> c_int {
     // SAFETY: this thread has the send half.
-    let qp = unsafe { mlx5d_qp::send_half_ref(qp) };
-    counting(|| Ok(any!(required(qp, "qp")?, qp => qp.send_free())))
+    counting(|| Ok(any!(unsafe { send_half_ref(qp) }?, qp => qp.send_free())))
 }
 
 #[inline(always)]
-unsafe fn enter(qp: *mut mlx5d_qp, sends: *const mlx5d_send, count: usize, ring: bool) -> c_int {
+unsafe fn dispatch(qp: *mut mlx5d_qp, sends: *const mlx5d_send, count: usize, ring: bool) -> c_int {
     // SAFETY: passed on to the caller.
     unsafe {
-        let Some(qp) = mlx5d_qp::send_half(qp) else { return refuse_null() };
+        let Some(qp) = (!qp.is_null()).then(|| &mut (*qp).send) else { return refuse_null() };
         if count != 1 {
             return any!(qp, qp => post_chain(qp, sends, count, ring));
         }
-        // One request is all or none without a chain.
+        // A single request needs no chain to be all or none.
         any!(qp, qp => post_one(qp, sends, ring))
     }
 }

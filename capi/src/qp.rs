@@ -1,4 +1,4 @@
-//! A QP's life, once it is made.
+//! Connecting, querying, draining and destroying a QP.
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
@@ -9,11 +9,11 @@ use mlx5_direct::{
 };
 
 use crate::address::mlx5d_address;
-use crate::arguments::{destroy, raw, required, room, timeout};
+use crate::arguments::{destroy, out_array, raw, required, timeout};
 use crate::completion::mlx5d_wc;
 use crate::cq::{self, mlx5d_cq};
-use crate::error::{Code, MLX5D_ERR_TIMED_OUT, Result, counting, status};
-use crate::revision::query;
+use crate::error::{Code, MLX5D_ERR_TIMED_OUT, Result, counting, ensure, status};
+use crate::revision::{growing, query};
 use crate::verbs::ibv_qp;
 
 /// The QP takes receives, and waits to be connected.
@@ -23,13 +23,13 @@ pub const MLX5D_QP_READY: u32 = 2;
 /// A completion reported an error, or the QP was aborted. It takes nothing until it is reset.
 pub const MLX5D_QP_FAILED: u32 = 3;
 
-/// A send queue and a receive queue, which two threads may use at once.
+/// A queue pair (`ibv_qp`): a send queue and a receive queue, which two threads may use at once.
 ///
 /// mlx5d_qp_receive, mlx5d_qp_refill and mlx5d_qp_recv_counters use its receive half. mlx5d_qp_query,
 /// mlx5d_qp_reset and mlx5d_qp_destroy use both halves. Every other call uses its send half.
 pub struct mlx5d_qp {
-    send: Qp,
-    /// Only compared.
+    pub(crate) send: Qp,
+    /// Identifies the send CQ, and is never dereferenced.
     send_cq: *mut c_void,
     /// Dropped after the send half, which stops the QP.
     recv: OwnLine<Option<ReceiveQueue>>,
@@ -60,54 +60,54 @@ macro_rules! any {
 
 pub(crate) use any;
 
-/// A call borrows only the half that it uses, since another thread may have the other.
 impl mlx5d_qp {
     pub(crate) fn new(mut send: Qp, send_cq: *mut c_void) -> Self {
         let recv = OwnLine(any!(&mut send, qp => qp.take_receive_queue()));
         Self { send, send_cq, recv }
     }
-
-    /// # Safety
-    /// `qp` must be null or live, and nothing else may use this half meanwhile.
-    #[inline(always)]
-    pub(crate) unsafe fn send_half<'a>(qp: *mut Self) -> Option<&'a mut Qp> {
-        // SAFETY: passed on to the caller.
-        (!qp.is_null()).then(|| unsafe { &mut (*qp).send })
-    }
-
-    /// # Safety
-    /// `qp` must be null or live, and nothing may change this half meanwhile.
-    #[inline(always)]
-    pub(crate) unsafe fn send_half_ref<'a>(qp: *const Self) -> Option<&'a Qp> {
-        // SAFETY: passed on to the caller.
-        (!qp.is_null()).then(|| unsafe { &(*qp).send })
-    }
-
-    /// # Safety
-    /// As for [`Self::send_half`].
-    #[inline(always)]
-    pub(crate) unsafe fn recv_half<'a>(qp: *mut Self) -> Result<&'a mut ReceiveQueue> {
-        // SAFETY: passed on to the caller.
-        let half = required((!qp.is_null()).then(|| unsafe { &mut (*qp).recv.0 }), "qp")?;
-        Ok(half.as_mut().ok_or(NO_RECEIVE_QUEUE)?)
-    }
-
-    /// # Safety
-    /// `qp` must be null or live, and nothing may change its receive half meanwhile.
-    pub(crate) unsafe fn recv_counters(qp: *const Self) -> Result<QueueCounters> {
-        // SAFETY: passed on to the caller.
-        let half = required((!qp.is_null()).then(|| unsafe { &(*qp).recv.0 }), "qp")?;
-        Ok(half.as_ref().map(ReceiveQueue::counters).unwrap_or_default())
-    }
 }
 
-const NO_RECEIVE_QUEUE: PostError =
-    PostError::Unsupported("the QP has no receive queue: post to its SRQ, or set recv_depth");
+/// Borrows only the send half, since another thread may have the receive half.
+///
+/// # Safety
+/// `qp` must be null or live, and nothing else may use this half meanwhile.
+#[inline(always)]
+pub(crate) unsafe fn send_half<'a>(qp: *mut mlx5d_qp) -> Result<&'a mut Qp> {
+    // SAFETY: passed on to the caller.
+    required((!qp.is_null()).then(|| unsafe { &mut (*qp).send }), "qp")
+}
+
+/// # Safety
+/// `qp` must be null or live, and nothing may change this half meanwhile.
+#[inline(always)]
+pub(crate) unsafe fn send_half_ref<'a>(qp: *const mlx5d_qp) -> Result<&'a Qp> {
+    // SAFETY: passed on to the caller.
+    required((!qp.is_null()).then(|| unsafe { &(*qp).send }), "qp")
+}
+
+/// # Safety
+/// As for [`send_half`].
+#[inline(always)]
+pub(crate) unsafe fn recv_half<'a>(qp: *mut mlx5d_qp) -> Result<&'a mut ReceiveQueue> {
+    const NO_RECEIVE_QUEUE: PostError =
+        PostError::Unsupported("the QP has no receive queue: post to its SRQ, or set recv_depth");
+    // SAFETY: passed on to the caller.
+    let half = required((!qp.is_null()).then(|| unsafe { &mut (*qp).recv.0 }), "qp")?;
+    Ok(half.as_mut().ok_or(NO_RECEIVE_QUEUE)?)
+}
+
+/// # Safety
+/// `qp` must be null or live, and nothing may change its receive half meanwhile.
+pub(crate) unsafe fn recv_counters(qp: *const mlx5d_qp) -> Result<QueueCounters> {
+    // SAFETY: passed on to the caller.
+    let half = required((!qp.is_null()).then(|| unsafe { &(*qp).recv.0 }), "qp")?;
+    Ok(half.as_ref().map(ReceiveQueue::counters).unwrap_or_default())
+}
 
 /// A QP's state and limits.
 #[repr(C)]
 pub struct mlx5d_qp_info {
-    /// Its number, as its completions give it.
+    /// The QP number, as in `qp_num` of its completions.
     pub qpn: u32,
     /// An MLX5D_QP_*, as far as polling has shown.
     pub state: u32,
@@ -121,7 +121,7 @@ pub struct mlx5d_qp_info {
     pub recv_sges: u32,
     /// The most inline bytes in a request.
     pub max_inline: u32,
-    /// 1 if it has a BlueFlame register, or else 0.
+    /// 1 if the QP has a BlueFlame register, or else 0.
     pub blueflame: u32,
     /// The send requests that have been posted and not yet retired by a poll.
     pub send_outstanding: u32,
@@ -129,19 +129,21 @@ pub struct mlx5d_qp_info {
     pub recv_outstanding: u32,
 }
 
-/// Stops it at once and destroys it. What was outstanding still comes out of its CQs, completed or
+growing!(info: mlx5d_qp_info = 40);
+
+/// Stops a QP at once and destroys it. Outstanding requests still come out of its CQs, completed or
 /// flushed, and until then the memory of receives, READs and atomics must stay.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_qp_destroy(qp: Option<Box<mlx5d_qp>>) {
     destroy(qp);
 }
 
-/// Its verbs object, for settings such as ECE or the LAG port. Never post to it or change its
+/// Returns the `ibv_qp`, for settings such as ECE or the LAG port. Never post to it or change its
 /// state through verbs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_raw(qp: *const mlx5d_qp) -> *mut ibv_qp {
     // SAFETY: this thread has the send half.
-    raw(unsafe { mlx5d_qp::send_half_ref(qp) }, |qp| any!(qp, qp => qp.as_raw()))
+    raw((!qp.is_null()).then(|| unsafe { &(*qp).send }), |qp| any!(qp, qp => qp.as_raw()))
 }
 
 /// Fills `info`, whose `sizeof` is `size`.
@@ -179,16 +181,15 @@ fn describe<T>(qp: &QueuePair<T>, recv: Option<&ReceiveQueue>) -> mlx5d_qp_info 
     }
 }
 
-/// Writes what a peer needs to reach it. A reset changes the PSN, so exchange it again.
+/// Writes what a peer needs to reach the QP. A reset changes the PSN, so exchange it again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_address(
     qp: *const mlx5d_qp,
     address: Option<&mut MaybeUninit<mlx5d_address>>,
 ) -> c_int {
-    // SAFETY: this thread has the send half.
-    let qp = unsafe { mlx5d_qp::send_half_ref(qp) };
     status(|| {
-        let ours = any!(required(qp, "qp")?, qp => qp.address());
+        // SAFETY: this thread has the send half.
+        let ours = any!(unsafe { send_half_ref(qp) }?, qp => qp.address());
         required(address, "address")?.write(mlx5d_address::new(ours));
         Ok(())
     })
@@ -200,10 +201,9 @@ pub unsafe extern "C" fn mlx5d_qp_connect(
     qp: *mut mlx5d_qp,
     peer: Option<&mlx5d_address>,
 ) -> c_int {
-    // SAFETY: this thread has the send half.
-    let qp = unsafe { mlx5d_qp::send_half(qp) };
     status(|| {
-        let (qp, peer) = (required(qp, "qp")?, required(peer, "peer")?.parse()?);
+        // SAFETY: this thread has the send half.
+        let (qp, peer) = (unsafe { send_half(qp) }?, required(peer, "peer")?.parse()?);
         match qp {
             Qp::Rc(qp) => Ok(qp.connect(&peer)?),
             Qp::Uc(qp) => Ok(qp.connect(&peer)?),
@@ -212,25 +212,23 @@ pub unsafe extern "C" fn mlx5d_qp_connect(
     })
 }
 
-/// Gives MLX5D_ERR_FAILED if it has failed. Then mlx5d_last_error has the first cause, apart from
+/// Returns MLX5D_ERR_FAILED if the QP has failed. Then mlx5d_last_error has the first cause, apart from
 /// the flushes that followed, and both ends of the path.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_check(qp: *const mlx5d_qp) -> c_int {
     // SAFETY: this thread has the send half.
-    let qp = unsafe { mlx5d_qp::send_half_ref(qp) };
-    status(|| Ok(any!(required(qp, "qp")?, qp => qp.check())?))
+    status(|| Ok(any!(unsafe { send_half_ref(qp) }?, qp => qp.check())?))
 }
 
-/// Stops it at once, and leaves it failed. All that is outstanding completes at the next polls. A
+/// Stops a QP at once, and leaves it failed. The next polls complete every outstanding request. A
 /// receive that another thread posts at that very moment may wait for the reset or the destruction.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_abort(qp: *mut mlx5d_qp) -> c_int {
     // SAFETY: this thread has the send half.
-    let qp = unsafe { mlx5d_qp::send_half(qp) };
-    status(|| Ok(any!(required(qp, "qp")?, qp => qp.abort())?))
+    status(|| Ok(any!(unsafe { send_half(qp) }?, qp => qp.abort())?))
 }
 
-/// Aborts it, and makes it as new. The old requests keep their slots until they have been polled.
+/// Aborts a QP, and makes it as new. The old requests keep their slots until they have been polled.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_qp_reset(qp: Option<&mut mlx5d_qp>) -> c_int {
     status(|| {
@@ -253,15 +251,14 @@ fn reset<T>(qp: &mut QueuePair<T>, recv: &mut Option<ReceiveQueue>) -> mlx5_dire
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_signal_tail(qp: *mut mlx5d_qp) -> c_int {
     // SAFETY: this thread has the send half.
-    let qp = unsafe { mlx5d_qp::send_half(qp) };
-    status(|| Ok(any!(required(qp, "qp")?, qp => qp.signal_tail())?))
+    status(|| Ok(any!(unsafe { send_half(qp) }?, qp => qp.signal_tail())?))
 }
 
 /// Rings, and polls the QP's send CQ until no send request is outstanding, signalled or not.
 ///
-/// Whenever it meets completions, of any QP, it writes up to `max` and gives their number: call it
-/// again. At the end it gives 0, or MLX5D_ERR_FAILED as mlx5d_qp_check does. If one call meets
-/// neither in its time, it gives MLX5D_ERR_TIMED_OUT.
+/// If the CQ has completions, of any QP, the call writes up to `max` and returns their number: call
+/// it again. Once the queue is empty it returns 0, or MLX5D_ERR_FAILED as mlx5d_qp_check does. If
+/// neither happens within `timeout_ms`, it returns MLX5D_ERR_TIMED_OUT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_drain(
     qp: *mut mlx5d_qp,
@@ -272,29 +269,19 @@ pub unsafe extern "C" fn mlx5d_qp_drain(
 ) -> c_int {
     counting(|| {
         // SAFETY: this thread has the send half, and `send_cq` is never written.
-        let (qp, send_cq) = unsafe { (required(mlx5d_qp::send_half(qp), "qp")?, (*qp).send_cq) };
+        let (qp, send_cq) = unsafe { (send_half(qp)?, (*qp).send_cq) };
         // SAFETY: this thread has the CQ, and room for `max`.
-        let (cq, room) = unsafe { (mlx5d_cq::queue(cq)?, room(wc, max, "wc")?) };
-        if cq.as_raw() != send_cq {
-            return Err(Code::invalid("drain needs the CQ that the QP's sends complete in"));
-        }
-        if room.is_empty() {
-            return Err(Code::invalid("`max` is 0, but drain needs room for a completion"));
-        }
+        let (cq, room) = unsafe { (mlx5d_cq::queue(cq)?, out_array(wc, max, "wc")?) };
+        ensure!(cq.as_raw() == send_cq, "drain needs the CQ that the QP's sends complete in");
+        ensure!(max > 0, "`max` is 0, but drain needs room for a completion");
         let (start, mut is_late) = (Instant::now(), false);
         loop {
             let left = any!(&*qp, qp => qp.send_outstanding());
             if left == 0 || is_late {
                 any!(&*qp, qp => qp.check())?;
-                return match left {
-                    0 => Ok(0),
-                    _ => Err(Code::new(
-                        MLX5D_ERR_TIMED_OUT,
-                        format!(
-                            "{left} request(s) are still outstanding: wait on, or abort the QP"
-                        ),
-                    )),
-                };
+                let text =
+                    || format!("{left} request(s) are still outstanding: wait on, or abort the QP");
+                return if left == 0 { Ok(0) } else { Err(Code::new(MLX5D_ERR_TIMED_OUT, text())) };
             }
             // A full queue has a CQE due, so polling makes room for the next try.
             let _ = any!(&mut *qp, qp => qp.signal_tail());

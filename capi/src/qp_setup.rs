@@ -14,7 +14,7 @@ use crate::memory::mlx5d_pd;
 use crate::options::apply;
 use crate::qp::{Qp, mlx5d_qp};
 use crate::recv::mlx5d_srq;
-use crate::revision;
+use crate::revision::{self, growing};
 use crate::verbs::ibv_qp;
 
 /// Reliable connected: every opcode, acknowledged and in order.
@@ -67,13 +67,13 @@ pub struct mlx5d_qp_options {
     pub gid_index: u32,
     /// Caps the MTU below the port's, in bytes.
     pub mtu: u32,
-    /// Default 0.
+    /// The SL. Default 0.
     pub service_level: u32,
-    /// The GRH's, which on RoCE v2 is DSCP and ECN. Default 0.
+    /// The GRH's traffic class, which on RoCE v2 is DSCP and ECN. Default 0.
     pub traffic_class: u32,
-    /// The GRH's. Default 64.
+    /// The GRH's hop limit. Default 64.
     pub hop_limit: u32,
-    /// The GRH's. Default 0.
+    /// The GRH's flow label. Default 0.
     pub flow_label: u32,
     /// The low bits of the source LID. Default 0.
     pub path_bits: u32,
@@ -82,6 +82,8 @@ pub struct mlx5d_qp_options {
     /// The key of a DC target. By default it is random.
     pub dc_key: u64,
 }
+
+growing!(options: mlx5d_qp_options = 104);
 
 impl mlx5d_qp_options {
     fn route(&self) -> Result<Route> {
@@ -95,14 +97,14 @@ impl mlx5d_qp_options {
 }
 
 /// What a QP is made from, whatever its transport.
-struct Plan<'a> {
+struct Common<'a> {
     adopted: Option<NonNull<c_void>>,
     recv_cq: Option<&'a SharedCq>,
     srq: Option<&'a mlx5d_srq>,
     options: &'a mlx5d_qp_options,
 }
 
-impl Plan<'_> {
+impl Common<'_> {
     /// # Safety
     /// A QP to be adopted must keep the driver's rules.
     unsafe fn build<T: Transport>(&self, builder: QpBuilder<T>) -> Result<QueuePair<T>> {
@@ -132,20 +134,18 @@ unsafe fn make(
     srq: Option<&mlx5d_srq>,
     options: *const mlx5d_qp_options,
 ) -> Result<mlx5d_qp> {
+    const KNOWN: &str = "MLX5D_RC, UC, UD or DC";
     // SAFETY: passed on to the caller.
     unsafe {
         let (pd, options) = (&required(pd, "pd")?.0, &revision::read(options)?);
         let SharedCq { handle: cq, raw } = required(mlx5d_cq::shared(send_cq), "send_cq")?;
-        let plan = Plan { adopted, recv_cq: mlx5d_cq::shared(recv_cq), srq, options };
+        let common = Common { adopted, recv_cq: mlx5d_cq::shared(recv_cq), srq, options };
         let qp = match transport {
-            MLX5D_RC => Qp::Rc(plan.build(options.reliable(pd.rc(cq))?)?),
-            MLX5D_UC => Qp::Uc(plan.build(pd.uc(cq))?),
-            MLX5D_UD => Qp::Ud(plan.build(apply!(pd.ud(cq), options; qkey))?),
-            MLX5D_DC => Qp::Dc(plan.build(options.reliable(pd.dc(cq))?)?),
-            _ => {
-                let message = format!("`transport` is {transport}, not MLX5D_RC, UC, UD or DC");
-                return Err(Code::invalid(message));
-            }
+            MLX5D_RC => Qp::Rc(common.build(options.reliable(pd.rc(cq))?)?),
+            MLX5D_UC => Qp::Uc(common.build(pd.uc(cq))?),
+            MLX5D_UD => Qp::Ud(common.build(apply!(pd.ud(cq), options; qkey))?),
+            MLX5D_DC => Qp::Dc(common.build(options.reliable(pd.dc(cq))?)?),
+            _ => return Err(Code::invalid(format!("`transport` is {transport}, not {KNOWN}"))),
         };
         Ok(mlx5d_qp::new(qp, *raw))
     }
@@ -214,13 +214,13 @@ pub unsafe extern "C" fn mlx5d_dct_create(
     })
 }
 
-/// Destroys it.
+/// Destroys a DC target.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_dct_destroy(dct: Option<Box<mlx5d_dct>>) {
     destroy(dct);
 }
 
-/// Writes what an initiator needs to reach it, the key included.
+/// Writes what an initiator needs to reach the target, the key included.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_dct_address(
     dct: Option<&mlx5d_dct>,
@@ -232,7 +232,7 @@ pub extern "C" fn mlx5d_dct_address(
     })
 }
 
-/// Its verbs object.
+/// Returns the `ibv_qp`.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_dct_raw(dct: Option<&mlx5d_dct>) -> *mut ibv_qp {
     raw(dct, |dct| dct.0.as_raw())

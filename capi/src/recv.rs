@@ -11,11 +11,11 @@ use crate::cq::mlx5d_cq;
 use crate::error::{Result, counting, status};
 use crate::memory::{mlx5d_pd, mlx5d_sge};
 use crate::options::apply;
-use crate::qp::mlx5d_qp;
-use crate::revision;
+use crate::qp::{mlx5d_qp, recv_half};
+use crate::revision::{self, growing};
 use crate::verbs::ibv_srq;
 
-/// Receives that any of several QPs may consume. They complete in any order, all in one CQ.
+/// A shared receive queue (`ibv_srq`). Its receives complete in any order, all in one CQ.
 pub struct mlx5d_srq(pub(crate) SharedReceiveQueue);
 
 /// The settings of an SRQ.
@@ -23,16 +23,18 @@ pub struct mlx5d_srq(pub(crate) SharedReceiveQueue);
 pub struct mlx5d_srq_options {
     /// Set by mlx5d_options_init.
     pub size: u32,
-    /// The receives that it can hold. Default 128.
+    /// The receives that the SRQ can hold. Default 128.
     pub depth: u32,
     /// The longest list of a receive. Default 1.
     pub sges: u32,
 }
 
+growing!(options: mlx5d_srq_options = 12);
+
 /// One receive of a refill.
 #[repr(C)]
 pub struct mlx5d_recv {
-    /// Comes back in its completion.
+    /// Returned in the request's completion.
     pub wr_id: u64,
     /// Where the message goes. It may be empty.
     pub data: mlx5d_sge,
@@ -51,9 +53,8 @@ unsafe fn entries(
     let recvs = unsafe { array(recvs, count, "recvs") }?;
     let (lengths, max) = (recvs.iter().map(|recv| recv.data.length), i32::MAX as u32);
     if lengths.clone().fold(0, |bits, len| bits | len) > max {
-        return Err(
-            PostError::MessageTooLong { len: lengths.max().unwrap_or(0).into(), max }.into()
-        );
+        let len = lengths.max().unwrap_or(0).into();
+        return Err(PostError::MessageTooLong { len, max }.into());
     }
     Ok(recvs.iter().map(|recv| (recv.wr_id, recv.data.sge())))
 }
@@ -71,12 +72,12 @@ pub unsafe extern "C" fn mlx5d_qp_receive(
     // SAFETY: this thread has the receive half and the list, and gives up the list's memory.
     status(|| unsafe {
         let list = mlx5d_sge::list(array(sg_list, num_sge, "sg_list")?);
-        Ok(mlx5d_qp::recv_half(qp)?.receive_raw(wr_id, list)?)
+        Ok(recv_half(qp)?.receive_raw(wr_id, list)?)
     })
 }
 
 /// Posts as many of `count` receives as there is room for, from the first on and as one batch, and
-/// gives their number. On an error it has posted none.
+/// returns their number. On an error it has posted none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_refill(
     qp: *mut mlx5d_qp,
@@ -86,7 +87,7 @@ pub unsafe extern "C" fn mlx5d_qp_refill(
     // SAFETY: this thread has the receive half and the receives, and gives up their memory.
     counting(|| unsafe {
         let entries = entries(recvs, count)?;
-        Ok(mlx5d_qp::recv_half(qp)?.refill_raw(entries)?)
+        Ok(recv_half(qp)?.refill_raw(entries)?)
     })
 }
 
@@ -138,7 +139,7 @@ pub extern "C" fn mlx5d_srq_destroy(srq: Option<Box<mlx5d_srq>>) {
     destroy(srq);
 }
 
-/// Its verbs object. Never post to it through verbs.
+/// Returns the `ibv_srq`. Never post to it through verbs.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_srq_raw(srq: Option<&mlx5d_srq>) -> *mut ibv_srq {
     raw(srq, |srq| srq.0.as_raw())

@@ -7,41 +7,39 @@ use mlx5_direct::{
     Dc, Destination, PostError, PostSend, Rc, RemoteRegion, Request, Sge, Uc, Ud, kind,
 };
 
-use crate::address::mlx5d_destination;
+use crate::destination::mlx5d_destination;
+use crate::error::Result;
 use crate::memory::mlx5d_sge;
 use crate::send::*;
-
-/// Each refusal becomes a code where it arises, so that no path carries the fields of an error.
-type Posted<T = ()> = crate::error::Result<T>;
 
 /// The most ranges of an inline request.
 const PIECES: usize = 32;
 const FLAGS: u16 =
     MLX5D_SEND_FENCE | MLX5D_SEND_SIGNALED | MLX5D_SEND_SOLICITED | MLX5D_SEND_INLINE;
-const LACKING: PostError =
+const NO_SUCH_OPCODE: PostError =
     PostError::Unsupported("the QP's transport lacks this opcode: use RC or DC");
-/// The driver's own words would name a cure that C lacks.
+/// The driver's own words would name a fix that C lacks.
 const NO_ATOMICS: PostError = PostError::Unsupported(
     "this device has no atomics, or replies big-endian, which only the Rust API can correct",
 );
 
-/// A transport, with every operation whether it has it or not.
+/// Starts each kind of request on a transport. An opcode that the transport lacks is refused.
 pub(crate) trait Opcodes: Sized {
     fn send<'q>(
         queue: &'q mut impl PostSend<Self>,
         to: To<'q>,
-    ) -> Posted<Request<'q, kind::Message>>;
+    ) -> Result<Request<'q, kind::Message>>;
 
-    fn write<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Posted<Request<'q, kind::Message>> {
-        refuse(LACKING)
+    fn write<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Result<Request<'q, kind::Message>> {
+        refuse(NO_SUCH_OPCODE)
     }
 
-    fn read<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Posted<Request<'q, kind::Read>> {
-        refuse(LACKING)
+    fn read<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Result<Request<'q, kind::Read>> {
+        refuse(NO_SUCH_OPCODE)
     }
 
-    fn atomic<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Posted<Request<'q, kind::Atomic>> {
-        refuse(LACKING)
+    fn atomic<'q>(_: &'q mut impl PostSend<Self>, _: To<'q>) -> Result<Request<'q, kind::Atomic>> {
+        refuse(NO_SUCH_OPCODE)
     }
 }
 
@@ -58,12 +56,12 @@ impl<'q> To<'q> {
 
     #[inline(always)]
     fn destination(self) -> Option<&'q mlx5d_destination> {
-        // SAFETY: it is null or live.
+        // SAFETY: the destination is null or live.
         unsafe { self.0.destination.as_ref() }
     }
 
     #[inline(always)]
-    fn ud(self) -> Posted<&'q Destination> {
+    fn ud(self) -> Result<&'q Destination> {
         match self.destination() {
             Some(mlx5d_destination::Ud(destination)) => Ok(destination),
             _ => refuse(PostError::Invalid("`destination` must be one that a UD QP has made")),
@@ -71,7 +69,7 @@ impl<'q> To<'q> {
     }
 
     #[inline(always)]
-    fn dc(self) -> Posted<&'q Destination<Dc>> {
+    fn dc(self) -> Result<&'q Destination<Dc>> {
         match self.destination() {
             Some(mlx5d_destination::Dc(destination)) => Ok(destination),
             _ => refuse(PostError::Invalid("`destination` must be one that a DC QP has made")),
@@ -79,13 +77,13 @@ impl<'q> To<'q> {
     }
 }
 
-/// Gives a transport the operations that it lists, each with its body.
+/// Implements the listed operations for a transport.
 macro_rules! opcodes {
     ($transport:ty: |$queue:ident, $to:ident| $($method:ident -> $kind:ident $body:block)+) => {
         impl Opcodes for $transport {
             $(#[inline(always)]
             #[allow(unused_variables)]
-            fn $method<'q>($queue: &'q mut impl PostSend<Self>, $to: To<'q>) -> Posted<Request<'q, kind::$kind>> {
+            fn $method<'q>($queue: &'q mut impl PostSend<Self>, $to: To<'q>) -> Result<Request<'q, kind::$kind>> {
                 Ok($body)
             })+
         }
@@ -124,7 +122,7 @@ opcodes!(Dc: |queue, to|
 /// # Safety
 /// The request's pointers must be null or valid, and its memory must stay as `mlx5d_qp_post` says.
 #[inline(always)]
-pub(crate) unsafe fn post<T: Opcodes>(queue: &mut impl PostSend<T>, send: &mlx5d_send) -> Posted {
+pub(crate) unsafe fn post<T: Opcodes>(queue: &mut impl PostSend<T>, send: &mlx5d_send) -> Result {
     let (to, is_inline) = (To(send), send.flags & MLX5D_SEND_INLINE != 0);
     // SAFETY: passed on to the caller.
     unsafe {
@@ -159,15 +157,16 @@ pub(crate) unsafe fn post<T: Opcodes>(queue: &mut impl PostSend<T>, send: &mlx5d
     }
 }
 
+/// Turns an error into its code where it arises, so that no path carries the fields of an error.
 #[inline(always)]
-fn refuse<T>(error: PostError) -> Posted<T> {
+fn refuse<T>(error: PostError) -> Result<T> {
     Err(error.into())
 }
 
 /// # Safety
 /// As for [`post`].
 #[inline(always)]
-unsafe fn sg_list(send: &mlx5d_send) -> Posted<&[mlx5d_sge]> {
+unsafe fn sg_list(send: &mlx5d_send) -> Result<&[mlx5d_sge]> {
     if send.sg_list.is_null() {
         return refuse(PostError::Invalid("`sg_list` is null"));
     }
@@ -178,7 +177,7 @@ unsafe fn sg_list(send: &mlx5d_send) -> Posted<&[mlx5d_sge]> {
 /// # Safety
 /// As for [`post`].
 #[inline(always)]
-unsafe fn post_message(request: Request<'_, kind::Message>, send: &mlx5d_send) -> Posted {
+unsafe fn post_message(request: Request<'_, kind::Message>, send: &mlx5d_send) -> Result {
     let mut request = signal(request, send);
     // One test for all that most requests lack. The opcodes with an immediate are the odd ones.
     let pair = |opcode: u16, flags: u16| u32::from(opcode) | u32::from(flags) << u16::BITS;
@@ -215,15 +214,15 @@ unsafe fn post_message(request: Request<'_, kind::Message>, send: &mlx5d_send) -
 }
 
 #[inline(always)]
-fn flag<'q, K>(request: Request<'q, K>, send: &mlx5d_send) -> Posted<Request<'q, K>> {
+fn flag<'q, K>(request: Request<'q, K>, send: &mlx5d_send) -> Result<Request<'q, K>> {
     let request = signal(request, send);
     if send.flags & !MLX5D_SEND_SIGNALED == 0 { Ok(request) } else { fence(request, send) }
 }
 
-/// Few requests get here, so the flags are checked here too.
+/// Only a request with a rare flag comes here, so this is also where unknown flags are refused.
 #[cold]
 #[inline(always)]
-fn fence<'q, K>(request: Request<'q, K>, send: &mlx5d_send) -> Posted<Request<'q, K>> {
+fn fence<'q, K>(request: Request<'q, K>, send: &mlx5d_send) -> Result<Request<'q, K>> {
     if send.flags & !FLAGS != 0 {
         return refuse(PostError::Invalid("`flags` has bits that are no MLX5D_SEND_*"));
     }
@@ -241,7 +240,7 @@ fn signal<'q, K>(request: Request<'q, K>, send: &mlx5d_send) -> Request<'q, K> {
 /// # Safety
 /// Unless it is empty or at address 0, the range must be readable while the result is used.
 #[inline(always)]
-unsafe fn bytes<'a>(range: mlx5d_sge) -> Posted<&'a [u8]> {
+unsafe fn bytes<'a>(range: mlx5d_sge) -> Result<&'a [u8]> {
     match (range.addr as usize, range.length as usize) {
         (0, 0) => Ok(&[]),
         (0, _) => refuse(PostError::Invalid("the address of inline data is null")),

@@ -5,14 +5,8 @@ use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use crate::arguments::{array, room};
-use crate::counters::{mlx5d_poll_counters, mlx5d_queue_counters};
-use crate::cq::mlx5d_cq_options;
-use crate::device::{mlx5d_device_info, mlx5d_port_info};
-use crate::error::{Code, MLX5D_ERR_UNSUPPORTED, Result, status};
-use crate::qp::mlx5d_qp_info;
-use crate::qp_setup::mlx5d_qp_options;
-use crate::recv::mlx5d_srq_options;
+use crate::arguments::{array, out_array};
+use crate::error::{Code, MLX5D_ERR_UNSUPPORTED, Result, ensure, status};
 
 /// Each byte of an option that is left at its default.
 pub(crate) const UNSET: u8 = 0xff;
@@ -28,35 +22,26 @@ pub(crate) unsafe trait Growing {
     const NAME: &str;
 }
 
+/// Implements [`Growing`], given the argument's name, its type and its first size.
 macro_rules! growing {
-    ($($name:ident: $type:ty = $size:literal,)+) => {$(
+    ($name:ident: $type:ty = $size:literal) => {
         // SAFETY: tests/c/abi.c has the compiler check for padding.
-        unsafe impl Growing for $type {
+        unsafe impl $crate::revision::Growing for $type {
             const FIRST_SIZE: usize = $size;
             const NAME: &str = stringify!($name);
         }
-    )+};
+    };
 }
 
-growing! {
-    options: mlx5d_cq_options = 12,
-    options: mlx5d_qp_options = 104,
-    options: mlx5d_srq_options = 12,
-    info: mlx5d_device_info = 432,
-    info: mlx5d_port_info = 40,
-    info: mlx5d_qp_info = 40,
-    counters: mlx5d_queue_counters = 40,
-    counters: mlx5d_poll_counters = 32,
+pub(crate) use growing;
+
+pub(crate) fn check_size(size: usize, least: usize, fix: impl Display) -> Result {
+    let is_valid = (least..=LARGEST).contains(&size) && size.is_multiple_of(4);
+    ensure!(is_valid, "{size} is not the size of the struct: {fix}");
+    Ok(())
 }
 
-pub(crate) fn check_size(size: usize, least: usize, cure: impl Display) -> Result<usize> {
-    match (least..=LARGEST).contains(&size) && size.is_multiple_of(4) {
-        true => Ok(size),
-        false => Err(Code::invalid(format!("{size} is not the size of the struct: {cure}"))),
-    }
-}
-
-/// Reads the caller's revision of some options. What it lacks is left at its default.
+/// Reads the caller's revision of some options. Fields that it lacks keep their defaults.
 ///
 /// # Safety
 /// Unless it is null, `options` must start with a `u32`, and have as many bytes as that says.
@@ -79,7 +64,7 @@ pub(crate) unsafe fn read<T: Growing>(options: *const T) -> Result<T> {
     Ok(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
 }
 
-/// The body of a query. It fills the caller's revision of `T`, with zeros in what we do not know.
+/// The body of a query. It fills the caller's revision of `T`, with zeros in any newer fields.
 ///
 /// # Safety
 /// Unless it is null, `info` must have room for `size` bytes.
@@ -91,7 +76,7 @@ pub(crate) unsafe fn query<T: Growing>(
     status(|| {
         check_size(size, T::FIRST_SIZE, format_args!("pass sizeof(*{})", T::NAME))?;
         // SAFETY: passed on to the caller.
-        let bytes = unsafe { room(info.cast::<u8>(), size, T::NAME) }?;
+        let bytes = unsafe { out_array(info.cast::<u8>(), size, T::NAME) }?;
         let value = get()?;
         bytes.fill(MaybeUninit::new(0));
         let (from, known) = (ptr::from_ref(&value).cast(), size.min(size_of::<T>()));
@@ -110,7 +95,7 @@ mod tests {
     #[repr(C)]
     struct Grown([u32; 4]);
 
-    growing!(grown: Grown = 12,);
+    growing!(grown: Grown = 12);
 
     #[test]
     fn an_older_program_gets_the_default_of_a_new_option() {

@@ -1,6 +1,6 @@
 //! Send requests, in the codes of `struct ibv_send_wr`.
 
-use crate::address::mlx5d_destination;
+use crate::destination::mlx5d_destination;
 use crate::memory::mlx5d_sge;
 
 /// Writes the data to `remote_addr`. The opcodes are IBV_WR_*'s.
@@ -33,7 +33,7 @@ pub const MLX5D_SEND_INLINE: u16 = 8;
 /// A send request. Fields that its opcode and flags do not use are ignored.
 #[repr(C)]
 pub struct mlx5d_send {
-    /// Comes back in its completion.
+    /// Returned in the request's completion.
     pub wr_id: u64,
     /// An MLX5D_WR_*.
     pub opcode: u16,
@@ -45,13 +45,13 @@ pub struct mlx5d_send {
     pub data: mlx5d_sge,
     /// The peer's memory, for a write, a READ or an atomic.
     pub remote_addr: u64,
-    /// Its key.
+    /// The rkey of that memory.
     pub rkey: u32,
     /// The immediate, in network order.
     pub imm_data: u32,
     /// The local memory, if `num_sge` is not 0.
     pub sg_list: *const mlx5d_sge,
-    /// Where it goes, on UD and DC.
+    /// Where the request goes, on UD and DC.
     pub destination: *const mlx5d_destination,
     /// What an atomic compares with, or adds.
     pub compare_add: u64,

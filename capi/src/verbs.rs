@@ -1,5 +1,5 @@
-//! The libibverbs objects that can be adopted or lent. The header only declares them, so that it
-//! needs no other header and the compiler still tells them apart.
+//! The libibverbs objects that can be adopted, or that a `_raw` call returns. The header only
+//! declares them, so it needs no other header and the compiler still tells them apart.
 
 #![allow(missing_docs)]
 
