@@ -1,10 +1,8 @@
-//! What kind of devices and fabric to play.
+//! The settings of the devices and of their fabric.
 
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
-
-use crate::Feature;
 
 /// The link layer of every port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,6 +28,60 @@ pub enum Atomics {
     BigEndianAdvertised,
     /// `atomic_cap` is `NONE`, and an atomic WQE fails.
     Absent,
+}
+
+macro_rules! features {
+    ($($(#[$doc:meta])+ $variant:ident = $name:literal,)+) => {
+        /// Something that every device has, unless it is made [without](crate::Emulator::without) it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Feature {
+            $($(#[$doc])+ $variant,)+
+        }
+
+        impl Feature {
+            /// Every feature.
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            /// What `mlx5-direct emulate --without` calls it.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name),+ }
+            }
+        }
+    };
+}
+
+features! {
+    /// DC initiators and targets.
+    Dc = "dc",
+    /// Masked atomics. Without them, such a WQE fails with a local QP operation error.
+    MaskedAtomics = "masked-atomics",
+    /// Memory windows of both types.
+    Windows = "windows",
+    /// The keys of `mlx5dv_create_mkey`, which a UMR lays out.
+    IndirectKeys = "indirect-keys",
+    /// DEVX contexts. Indirect keys need one.
+    Devx = "devx",
+    /// The core clock, and its readings in CQEs.
+    Timestamps = "timestamps",
+    /// CQs that compress their receive completions.
+    CqeCompression = "cqe-compression",
+    /// Raw packet QPs and flow steering. They need an Ethernet port.
+    RawEthernet = "raw-ethernet",
+    /// Filling in and checking the IP, TCP and UDP checksums of Ethernet frames.
+    ChecksumOffload = "checksum-offload",
+    /// TCP segmentation offload.
+    Tso = "tso",
+    /// Enhanced multi-packet send.
+    MultiPacketSend = "multi-packet-send",
+    /// Tag-matching SRQs for RC, with rendezvous. They need an InfiniBand port.
+    TagMatching = "tag-matching",
+}
+
+impl fmt::Display for Feature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -113,7 +165,7 @@ impl Config {
         self.link_layer == LinkLayer::Roce
     }
 
-    /// Whether the devices have a feature, and all that it rests on.
+    /// Whether the devices have a feature, and every feature that it needs.
     pub(crate) fn has(&self, feature: Feature) -> bool {
         !self.lacking.contains(&feature)
             && match feature {
@@ -150,31 +202,31 @@ impl Config {
             need(index < self.gids(), "a routable GID index", index, &range)?;
         }
         if self.pcap.is_some() && !self.has(Feature::RawEthernet) {
-            return Err("a capture holds raw Ethernet frames only, so it needs devices that have \
-                        that feature and the RoCE link layer"
-                .into());
+            let needs = "devices that have that feature and the RoCE link layer";
+            return Err(format!("a capture holds raw Ethernet frames only, so it needs {needs}"));
         }
         let whole_blocks = (256..=1024).contains(&wqe) && wqe.is_multiple_of(64);
         need(whole_blocks, "the largest WQE", wqe, "a multiple of 64 from 256 to 1024")?;
         need((8..=1 << 30).contains(&message), "the largest message", message, "from 8 to 2^30")?;
-        [
-            ("loss", self.loss),
-            ("duplication", self.duplication),
-            ("reordering", self.reordering),
-            ("corruption", self.corruption),
-        ]
-        .into_iter()
-        .try_for_each(|(what, rate)| need((0.0..=1.0).contains(&rate), what, rate, "from 0 to 1"))
-    }
-
-    /// Prints one line of the trace, if it is on.
-    #[inline]
-    pub(crate) fn trace(&self, line: fmt::Arguments<'_>) {
-        if self.trace {
-            report(line);
-        }
+        let fraction =
+            |what, rate: f64| need((0.0..=1.0).contains(&rate), what, rate, "from 0 to 1");
+        fraction("loss", self.loss)?;
+        fraction("duplication", self.duplication)?;
+        fraction("reordering", self.reordering)?;
+        fraction("corruption", self.corruption)
     }
 }
+
+/// Prints one line of the trace, if `$config` turns it on.
+macro_rules! trace {
+    ($config:expr, $($line:tt)+) => {
+        if $config.trace {
+            $crate::config::report(format_args!($($line)+));
+        }
+    };
+}
+
+pub(crate) use trace;
 
 /// Prints a line to standard error in one piece, since the programs write there too.
 #[cold]

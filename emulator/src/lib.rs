@@ -1,8 +1,8 @@
-//! A software ConnectX (mlx5) card that runs beneath stock libibverbs and libmlx5.
+//! A software ConnectX (mlx5) card that runs beneath upstream libibverbs and libmlx5.
 //!
-//! It stands where the kernel stands. A seccomp filter hands it a program's uverbs calls, and it
-//! plays the NIC on the program's own rings. It needs no root, kernel module or preloaded library.
-//! It is stricter than a card: a breach of a hardware [`Rule`] stops the run with a report.
+//! It takes the kernel's place. A seccomp filter hands it a program's uverbs calls, and it acts as
+//! the NIC on the program's own rings. It needs no root, kernel module or preloaded library.
+//! It is stricter than a card: a violation of a hardware [`Rule`] stops the run with a report.
 //!
 //! ```no_run
 //! use mlx5_emulator::{Emulator, LinkLayer};
@@ -15,37 +15,32 @@
 //! });
 //! ```
 
-// `linux` traps system calls and hands them to `kernel`, which serves uverbs and owns the `nic`.
+// The layers, from the lowest up. A module uses only those above it here.
+
+// The settings.
 mod config;
-mod control;
-mod emulator;
-mod error;
-mod feature;
+
+// The NIC: a deterministic state machine that makes no system call.
+mod nic;
+
+// The kernel's side of uverbs: commands, handles and events. It owns the NIC.
+mod kernel;
+
+// Starts a program, and hands its system calls to `kernel`. All `unsafe` is here.
+mod linux;
+
+// `Emulator`, and the `Nic` handle through which a test controls it.
+mod api;
+
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing;
-mod harness;
-mod kernel;
-mod linux;
-mod nic;
-mod rules;
-mod stats;
-mod table;
 
-pub use config::{Atomics, LinkLayer};
-pub use control::Nic;
-pub use emulator::Emulator;
-pub use error::Error;
-pub use feature::Feature;
-pub use nic::Fault;
-pub use rules::{Breach, Rule};
-pub use stats::{Objects, Stats};
-
-/// The environment variable that is set for every program under an emulator.
-pub const ENV_VAR: &str = "MLX5_EMULATOR";
-
-/// Whether this process runs under an emulator. If so, it should yield the CPU while it waits
-/// for the device, which needs a core too.
-pub fn is_emulated() -> bool {
-    std::env::var_os(ENV_VAR).is_some()
-}
+pub use api::emulator::Emulator;
+pub use api::nic::{Nic, is_emulated};
+pub use config::{Atomics, Feature, LinkLayer};
+pub use linux::control::ENV_VAR;
+pub use linux::error::Error;
+pub use nic::fabric::faults::Fault;
+pub use nic::rules::{Breach, Rule};
+pub use nic::stats::{Objects, Stats};

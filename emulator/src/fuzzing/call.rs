@@ -46,10 +46,8 @@ pub(super) fn ioctl(object_id: u16, method_id: u16, parts: &[(u16, Part)]) -> Ve
 }
 
 pub(super) fn legacy(command: Command, core: &[u8], driver: &[u8]) -> Vec<u8> {
-    let number =
-        Command::ALL.iter().find(|(_, known)| *known == command).map_or(0, |(number, _)| *number);
     let parts = [
-        (WRITE_CMD, Part::Value(number.into())),
+        (WRITE_CMD, Part::Value(command as u64)),
         (CORE_IN, Part::Input(core)),
         (UHW_IN, Part::Input(driver)),
         (CORE_OUT, Part::Output(REPLY, 320)),

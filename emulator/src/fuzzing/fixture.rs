@@ -1,5 +1,6 @@
 //! A context with one of everything, set up through the same ioctls that libibverbs makes.
 
+use std::cell::RefMut;
 use std::ops::Range;
 
 use mlx5_hwdefs::{SrqNextSeg, Transport};
@@ -7,13 +8,14 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::call::{CALL, DRIVER_REPLY, Part, REPLY, ioctl, legacy};
-use super::guest::{BASE, Guest};
-use crate::Feature;
-use crate::config::Config;
+use super::guest::{BASE, Guest, Ram};
+use crate::config::{Config, Feature};
 use crate::kernel::Kernel;
 use crate::kernel::abi::{self, Command, DRIVER_NS, UHW_IN};
-use crate::nic::Space;
+use crate::nic::memory::dma::Space;
+use crate::nic::stats::Objects;
 
+/// The first address space that is added.
 const SPACE: Space = Space(1);
 
 /// Entries in each ring.
@@ -63,7 +65,7 @@ pub(super) struct Fixture {
     pub qps: Vec<Qp>,
     /// The handle and key of a window, and of an indirect key.
     pub indirect: Vec<(u32, u32)>,
-    /// Handle, key and address. The first has every right, the second none.
+    /// Handle, key and address. The first has every access flag, the second none.
     pub regions: Vec<(u32, u32, u64)>,
     /// All the memory that the NIC was given.
     pub given: Vec<Range<u64>>,
@@ -74,6 +76,7 @@ pub(super) struct Fixture {
 impl Fixture {
     pub(super) fn new(config: Config) -> Self {
         let mut kernel = Kernel::new(config, Guest::new());
+        kernel.nic.dma.spaces.insert(|_| kernel.host.ram.clone());
         let (context, (cq, srq)) = (kernel.open_context(0, SPACE), Default::default());
         let (qps, indirect, regions, given, history) = Default::default();
         let mut this =
@@ -87,7 +90,7 @@ impl Fixture {
         let [page, ..] = this.must(ioctl(DRIVER_NS + 8, DRIVER_NS, &uar));
         [this.pd, ..] = this.must(legacy(Command::AllocPd, &[], &[]));
         for access_flags in [0xf, 0] {
-            let (start, length, pd_handle) = (this.give(REGION_BYTES), REGION_BYTES, this.pd);
+            let (start, length, pd_handle) = (this.reserve(REGION_BYTES), REGION_BYTES, this.pd);
             let command =
                 abi::RegMr { start, length, hca_va: start, pd_handle, access_flags, response: 0 };
             let [handle, key, ..] = this.must(legacy(Command::RegMr, command.as_bytes(), &[]));
@@ -159,11 +162,15 @@ impl Fixture {
         }
     }
 
+    pub(super) fn ram(&self) -> RefMut<'_, Ram> {
+        self.kernel.host.ram.borrow_mut()
+    }
+
     pub(super) fn call(&mut self, ioctl: &[u8]) -> Result<(), Errno> {
-        let allowed = self.kernel.host().allowed.take();
-        self.kernel.host().memory.put(CALL, ioctl);
+        let allowed = self.ram().allowed.take();
+        self.ram().memory.put(CALL, ioctl);
         let result = self.kernel.ioctl(self.context, SPACE, CALL);
-        self.kernel.host().allowed = allowed;
+        self.ram().allowed = allowed;
         result
     }
 
@@ -178,12 +185,12 @@ impl Fixture {
         let mut words = [0u32; 4];
         words
             .as_mut_bytes()
-            .copy_from_slice(self.kernel.host().memory.get(addr, 16).expect("it is mapped"));
+            .copy_from_slice(self.ram().memory.get(addr, 16).expect("it is mapped"));
         words
     }
 
     /// Sets memory aside for the NIC, with a gap before it.
-    fn give(&mut self, len: u64) -> u64 {
+    fn reserve(&mut self, len: u64) -> u64 {
         let start =
             self.given.last().map_or(BASE + 0x1000, |last| last.end.next_multiple_of(64) + 64);
         self.given.push(start..start + len);
@@ -192,7 +199,7 @@ impl Fixture {
 
     fn create_cq(&mut self, page: u32) {
         let [channel, ..] = self.must(legacy(Command::CreateCompChannel, &[], &[]));
-        let (ring, dbrec) = (self.give(u64::from(CQ_DEPTH) * 128), self.give(8));
+        let (ring, dbrec) = (self.reserve(u64::from(CQ_DEPTH) * 128), self.reserve(8));
         let base =
             abi::CreateCq { cqe: CQ_DEPTH - 1, comp_channel: channel as i32, ..Default::default() };
         let driver = abi::Mlx5CreateCq {
@@ -213,18 +220,16 @@ impl Fixture {
 
     /// With tags, it is a tag-matching one.
     fn create_srq(&mut self, max_num_tags: u32) -> Queue {
-        let (ring, dbrec) = (self.give((DEPTH * STRIDE).into()), self.give(8));
+        let (ring, dbrec) = (self.reserve((DEPTH * STRIDE).into()), self.reserve(8));
         for index in 0..DEPTH {
             let link = SrqNextSeg::new(((index + 1) % DEPTH) as u16).to_bytes();
-            self.kernel.host().memory.put(ring + u64::from(index * STRIDE), &link);
+            self.ram().memory.put(ring + u64::from(index * STRIDE), &link);
         }
         let command = abi::CreateXsrq {
             srq_type: if max_num_tags > 0 { 2 } else { 0 },
             max_num_tags,
             cq_handle: self.cq.handle,
-            pd_handle: self.pd,
-            max_wr: DEPTH - 1,
-            max_sge: 3,
+            attr: abi::SrqAttr { pd_handle: self.pd, max_wr: DEPTH - 1, max_sge: 3, srq_limit: 0 },
             ..Default::default()
         };
         let driver = abi::Mlx5CreateSrq { buf_addr: ring, db_addr: dbrec, ..Default::default() };
@@ -245,7 +250,7 @@ impl Fixture {
             _ => (8, OWN_PAGE | SELF_LOOPBACK),
         };
         let is_srq = srq.is_some();
-        let (ring, dbrec) = (self.give(u64::from(DEPTH * (STRIDE + 64))), self.give(8));
+        let (ring, dbrec) = (self.reserve(u64::from(DEPTH * (STRIDE + 64))), self.reserve(8));
         let base = abi::CreateQp {
             pd_handle: self.pd,
             send_cq_handle: self.cq.handle,
@@ -329,8 +334,8 @@ impl Fixture {
     pub(super) fn finish(mut self) {
         self.kernel.deliver_events();
         self.kernel.close_context(self.context);
-        let left = crate::Objects { channels: 0, ..self.kernel.stats().objects };
-        assert_eq!(left, crate::Objects::default());
+        let left = Objects { channels: 0, ..self.kernel.stats().objects };
+        assert_eq!(left, Objects::default());
         self.kernel.nic.run_until_idle();
     }
 }

@@ -1,13 +1,16 @@
 //! A guest that is a block of plain memory.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
 use rustix::io::Errno;
 
-use crate::kernel::{ChannelId, FIRST_UAR, Host};
-use crate::nic::{GuestMemory, Space, UarMemory, UarWords, Unmapped};
+use crate::kernel::device::FIRST_UAR;
+use crate::kernel::{ChannelId, Host};
+use crate::nic::memory::dma::{AddressSpace, Unmapped};
+use crate::nic::queue::uar::{UarMemory, UarWords};
 
 pub(super) const BASE: u64 = 0x10_0000;
 pub(super) const SIZE: usize = 0x2_0000;
@@ -30,22 +33,29 @@ impl Memory {
 /// Plays the program, which runs while the NIC does.
 pub(super) type Meanwhile = Box<dyn FnMut(&mut Memory)>;
 
-pub(super) struct Guest {
+/// The memory as the NIC sees it.
+pub(super) struct Ram {
     pub memory: Memory,
-    pub pages: Vec<Rc<UarWords>>,
     /// When set, an access outside these ranges panics.
     pub allowed: Option<Vec<Range<u64>>>,
     /// Runs before each access.
     pub meanwhile: Option<Meanwhile>,
+}
+
+pub(super) struct Guest {
+    pub ram: Rc<RefCell<Ram>>,
+    pub pages: Vec<Rc<UarWords>>,
     channels: BTreeMap<ChannelId, Vec<u8>>,
 }
 
 impl Guest {
     pub(super) fn new() -> Self {
-        let (memory, channels) = (Memory(vec![0; SIZE]), BTreeMap::new());
-        Self { memory, pages: Vec::new(), allowed: None, meanwhile: None, channels }
+        let ram = Ram { memory: Memory(vec![0; SIZE]), allowed: None, meanwhile: None };
+        Self { ram: Rc::new(RefCell::new(ram)), pages: Vec::new(), channels: BTreeMap::new() }
     }
+}
 
+impl Ram {
     fn access(&mut self, addr: u64, len: usize) -> Option<&mut [u8]> {
         if let Some(allowed) = &self.allowed {
             let inside = |range: &Range<u64>| range.start <= addr && addr + len as u64 <= range.end;
@@ -61,16 +71,16 @@ impl Guest {
     }
 }
 
-impl GuestMemory for Guest {
-    fn read(&mut self, _: Space, addr: u64, into: &mut [u8]) -> Result<(), Unmapped> {
-        into.copy_from_slice(self.access(addr, into.len()).ok_or(Unmapped)?);
+impl AddressSpace for RefCell<Ram> {
+    fn read(&self, addr: u64, into: &mut [u8]) -> Result<(), Unmapped> {
+        into.copy_from_slice(self.borrow_mut().access(addr, into.len()).ok_or(Unmapped)?);
         Ok(())
     }
 
-    fn write(&mut self, _: Space, ranges: &[(u64, usize)], mut bytes: &[u8]) {
+    fn write(&self, ranges: &[(u64, usize)], mut bytes: &[u8]) {
         for &(addr, len) in ranges {
             let part = bytes.split_off(..len).expect("there are bytes for every range");
-            if let Some(place) = self.access(addr, len) {
+            if let Some(place) = self.borrow_mut().access(addr, len) {
                 place.copy_from_slice(part);
             }
         }
@@ -78,7 +88,7 @@ impl GuestMemory for Guest {
 }
 
 impl Host for Guest {
-    fn is_mapped(&mut self, _: Space, range: Range<u64>, _: bool) -> bool {
+    fn is_mapped(&self, range: Range<u64>, _: bool) -> bool {
         BASE <= range.start && range.end <= BASE + SIZE as u64
     }
 
@@ -100,11 +110,9 @@ impl Host for Guest {
 
     fn close_device(&mut self, _: u32) {}
 
-    fn open_file(&mut self, _: i32, _: bool) -> Result<(Space, u64), Errno> {
-        Ok((Space(2), BASE + SIZE as u64))
+    fn open_file(&mut self, _: i32, _: bool) -> Result<(Rc<dyn AddressSpace>, u64), Errno> {
+        Ok((self.ram.clone(), BASE + SIZE as u64))
     }
-
-    fn close_file(&mut self, _: Space) {}
 
     fn open_channel(&mut self) -> Result<(ChannelId, u32), Errno> {
         let fd = self.channels.len() as u32;

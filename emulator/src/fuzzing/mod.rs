@@ -1,7 +1,7 @@
 //! Entry points for fuzzers. Each panics only if the emulator is at fault.
 //!
 //! Random bytes would seldom pass the first check, so the input is read as a list of actions on a
-//! working fabric, and of ways to spoil them.
+//! working fabric, and of ways to corrupt them.
 
 mod call;
 mod fixture;
@@ -16,9 +16,8 @@ use zerocopy::IntoBytes;
 use self::call::{Part, ioctl, legacy};
 use self::fixture::Fixture;
 use self::program::Program;
-use crate::config::Config;
+use crate::config::{Config, Feature, LinkLayer};
 use crate::kernel::abi::{self, Command, DRIVER_NS};
-use crate::{Feature, LinkLayer};
 
 /// The fuzzer's bytes, followed by zeros.
 struct Input<'a>(&'a [u8]);
@@ -37,7 +36,7 @@ impl Input<'_> {
     }
 
     /// Overwrites a few of `bytes`, one time in `odds`.
-    fn spoil(&mut self, bytes: &mut [u8], odds: u8) {
+    fn corrupt(&mut self, bytes: &mut [u8], odds: u8) {
         if self.byte() % odds == odds - 1 {
             for _ in 0..=self.byte() % 4 {
                 let (start, len, value) =
@@ -65,7 +64,7 @@ impl Input<'_> {
     }
 }
 
-/// Drives the uverbs command layer with valid and spoilt commands.
+/// Drives the uverbs command layer with valid and corrupted commands.
 pub fn commands(data: &[u8]) {
     let mut input = Input(data);
     let mut fixture = Fixture::new(input.config());
@@ -73,7 +72,7 @@ pub fn commands(data: &[u8]) {
     templates.extend(more_commands(&fixture));
     while !input.0.is_empty() {
         let mut call = input.pick(&templates);
-        input.spoil(&mut call, 2);
+        input.corrupt(&mut call, 2);
         let before = fixture.kernel.stats().objects;
         if fixture.call(&call).is_err() {
             assert_eq!(fixture.kernel.stats().objects, before, "a command failed half done");
@@ -143,7 +142,7 @@ fn more_commands(fixture: &Fixture) -> Vec<Vec<u8>> {
     calls
 }
 
-/// Drives the NIC with valid and spoilt WQEs, receives, doorbells and faults. It must stay within
+/// Drives the NIC with valid and corrupted WQEs, receives, doorbells and faults. It must stay within
 /// the queues and regions that it was given.
 pub fn wqes(data: &[u8]) {
     run_wqes(data).finish();
@@ -151,8 +150,8 @@ pub fn wqes(data: &[u8]) {
 
 fn run_wqes(data: &[u8]) -> Fixture {
     let mut input = Input(data);
-    let mut fixture = Fixture::new(input.config());
-    fixture.kernel.host().allowed = Some(fixture.given.clone());
+    let fixture = Fixture::new(input.config());
+    fixture.ram().allowed = Some(fixture.given.clone());
     let mut program = Program::new(fixture, input);
     while !program.input.0.is_empty() {
         program.act();
@@ -198,17 +197,14 @@ mod tests {
         use mlx5_hwdefs::{Cqe, CqeOpcode, Opcode, Transport};
         let (mut totals, mut succeeded) = ([0; 4], std::collections::HashSet::new());
         for input in inputs(3000) {
-            let mut fixture = super::run_wqes(&input);
+            let fixture = super::run_wqes(&input);
             let crate::Stats { cqes, error_cqes, compressed_cqes, frames, .. } =
                 fixture.kernel.stats();
             let counts = [cqes - error_cqes, error_cqes, compressed_cqes, frames];
             totals = std::array::from_fn(|kind| totals[kind] + counts[kind]);
-            let ring = fixture
-                .kernel
-                .host()
-                .memory
-                .get(fixture.cq.ring, 128 * super::fixture::CQ_DEPTH as usize);
-            for entry in ring.unwrap().as_chunks::<128>().0 {
+            let ring_bytes = 128 * super::fixture::CQ_DEPTH as usize;
+            let ring = fixture.ram().memory.get(fixture.cq.ring, ring_bytes).unwrap().to_vec();
+            for entry in ring.as_chunks::<128>().0 {
                 let cqe = Cqe::from_bytes(*entry.last_chunk().unwrap());
                 let qp = fixture.qps.iter().find(|qp| qp.queue.number == cqe.qpn());
                 succeeded.extend(qp.and_then(|qp| match cqe.op_own.opcode() {

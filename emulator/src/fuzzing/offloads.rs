@@ -59,7 +59,7 @@ impl Program<'_> {
         header.extend(ip);
         // To TCP, this says that its header has no options.
         header.resize(l4 + usize::from(l4_len), 0x50);
-        self.input.spoil(&mut header, 3);
+        self.input.corrupt(&mut header, 3);
         if opcode == Opcode::ENHANCED_MPSW {
             header.clear();
         }

@@ -1,4 +1,4 @@
-//! A program that posts what its input says, and now and then spoils it.
+//! A program that posts what its input says, and now and then corrupts it.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
@@ -12,7 +12,7 @@ use mlx5_hwdefs::{
 
 use super::Input;
 use super::fixture::{DC_KEY, DEPTH, Fixture, QKEY, Qp, REGION_BYTES, STRIDE};
-use crate::Fault;
+use crate::nic::fabric::faults::Fault;
 
 pub(super) struct Program<'a> {
     pub fixture: Fixture,
@@ -49,7 +49,7 @@ impl<'a> Program<'a> {
                     Fault::Reorder,
                     delay,
                 ]);
-                nic.qps[qpn].faults.plan(0, fault);
+                nic.qps[qpn].faults.inject(0, fault);
             }
             25 | 26 => {
                 let (consumed, dbrec) = (nic.stats.cqes as u32, self.fixture.cq.dbrec);
@@ -69,20 +69,20 @@ impl<'a> Program<'a> {
             28 => {
                 let range = self.input.pick(&self.fixture.given);
                 let addr = range.start + u64::from(self.input.word()) % (range.end - range.start);
-                self.fixture.kernel.host().memory.put(addr, &[self.input.byte()]);
+                self.fixture.ram().memory.put(addr, &[self.input.byte()]);
             }
             _ => [which, qp.peer].into_iter().for_each(|which| self.reconnect(which)),
         }
     }
 
     fn put(&mut self, addr: u64, bytes: &mut [u8]) {
-        self.input.spoil(bytes, 64);
-        self.fixture.kernel.host().memory.put(addr, bytes);
+        self.input.corrupt(bytes, 64);
+        self.fixture.ram().memory.put(addr, bytes);
     }
 
     fn store(&mut self, offset: usize, bytes: &mut [u8]) {
-        self.input.spoil(bytes, 64);
-        let words = self.fixture.kernel.host().pages[0][offset / 8..].iter();
+        self.input.corrupt(bytes, 64);
+        let words = self.fixture.kernel.host.pages[0][offset / 8..].iter();
         for (word, bytes) in words.zip(bytes.as_chunks().0) {
             word.store(u64::from_ne_bytes(*bytes), Ordering::Relaxed);
         }
@@ -93,7 +93,7 @@ impl<'a> Program<'a> {
         // A DC target cannot be reset.
         if qp.sends || qp.transport != Transport::Dc {
             self.fixture.connect(which);
-            self.fixture.kernel.host().memory.put(qp.queue.dbrec, &[0; 8]);
+            self.fixture.ram().memory.put(qp.queue.dbrec, &[0; 8]);
             self.sent[which] = 0;
             self.posted.remove(&qp.queue.ring);
         }
@@ -129,7 +129,7 @@ impl<'a> Program<'a> {
     /// The segments that say where a message goes, on a transport whose WQEs do.
     fn destination(&mut self, Qp { transport, peer, .. }: Qp) -> Vec<u8> {
         let (rgid, peer) = (self.fixture.gid(), self.fixture.qps[peer].queue.number);
-        let rmac = crate::nic::mac_of(rgid.into());
+        let rmac = crate::nic::fabric::port::mac_of(rgid.into());
         let av = AddressVector { rlid: Be16::new(1), rgid, rmac, ..Default::default() };
         match transport {
             Transport::Ud => av.with_destination(peer, QKEY).to_bytes().into(),
@@ -197,9 +197,9 @@ impl<'a> Program<'a> {
         let ctrl =
             CtrlSeg::new(opcode, self.sent[which], qp.number, ds, flags, key).with_opmod(opmod);
         let mut wqe = [&ctrl.to_bytes()[..], body].concat();
-        self.input.spoil(&mut wqe, 8);
+        self.input.corrupt(&mut wqe, 8);
         for block in wqe.chunks(64) {
-            self.fixture.kernel.host().memory.put(qp.send_block(self.sent[which]), block);
+            self.fixture.ram().memory.put(qp.send_block(self.sent[which]), block);
             self.sent[which] = self.sent[which].wrapping_add(1);
         }
         self.put(qp.dbrec + 4, &mut u32::from(self.sent[which]).to_be_bytes());

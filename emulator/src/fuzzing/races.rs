@@ -13,7 +13,7 @@ use mlx5_hwdefs::{Cqe, CqeOpcode, CtrlFlags, CtrlSeg, OpOwn, Opcode, wqebbs};
 use super::fixture::{CQ_DEPTH, DEPTH, Fixture, Qp, Queue};
 use super::guest::Memory;
 use crate::config::Config;
-use crate::nic::{HALF_BYTES, UarWords};
+use crate::nic::queue::uar::{HALF_BYTES, UarWords};
 
 enum Store {
     Memory(u64, Vec<u8>),
@@ -119,14 +119,14 @@ impl Program {
 
 fn race(seed: u64, qps: usize, wqes: u32) {
     let mut fixture = Fixture::new(Config::default());
-    let (cq, guest) = (fixture.cq, fixture.kernel.host());
+    let cq = fixture.cq;
     (1..=u64::from(CQ_DEPTH))
-        .for_each(|entry| guest.memory.put(cq.ring + entry * 128 - 1, &[OpOwn::FRESH.0]));
+        .for_each(|entry| fixture.ram().memory.put(cq.ring + entry * 128 - 1, &[OpOwn::FRESH.0]));
     let sender =
         |&Qp { queue: qp, .. }| Sender { qp, head: 0, tail: 0, in_flight: VecDeque::new() };
     let program = Rc::new(RefCell::new(Program {
         rng: fastrand::Rng::with_seed(seed),
-        page: Rc::clone(&guest.pages[0]),
+        page: Rc::clone(&fixture.kernel.host.pages[0]),
         cq,
         consumed: 0,
         senders: fixture.qps[..qps].iter().map(sender).collect(),
@@ -135,28 +135,28 @@ fn race(seed: u64, qps: usize, wqes: u32) {
         left: wqes,
     }));
     let meanwhile = Rc::clone(&program);
-    guest.meanwhile = Some(Box::new(move |memory| meanwhile.borrow_mut().run(memory)));
+    fixture.ram().meanwhile = Some(Box::new(move |memory| meanwhile.borrow_mut().run(memory)));
 
     for _ in 0..wqes * 100 {
         if program.borrow().consumed == wqes {
             break;
         }
-        program.borrow_mut().run(&mut fixture.kernel.host().memory);
+        program.borrow_mut().run(&mut fixture.ram().memory);
         fixture.kernel.nic.run_round();
-        if let Some(breach) = fixture.kernel.nic.breaches.first() {
-            panic!("seed {seed}: {breach}");
+        if let Some(violation) = fixture.kernel.nic.violations.first() {
+            panic!("seed {seed}: {violation}");
         }
     }
     assert_eq!(program.borrow().consumed, wqes, "seed {seed}: a doorbell was lost");
 }
 
 #[test]
-fn a_register_of_its_own_is_never_misjudged() {
+fn a_register_of_its_own_is_never_reported() {
     race(0, 1, 70_000);
     (1..200).for_each(|seed| race(seed, 1, 500));
 }
 
 #[test]
-fn a_shared_register_is_never_misjudged_and_loses_no_doorbell() {
+fn a_shared_register_is_never_reported_and_loses_no_doorbell() {
     (0..200).for_each(|seed| race(seed, 3, 500));
 }

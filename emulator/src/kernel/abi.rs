@@ -2,7 +2,7 @@
 //!
 //! Legacy commands that have a reply start with a `response` pointer, which the ioctl leaves unused.
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 macro_rules! structs {
     ($($name:ident [$size:literal] { $($field:ident: $type:ty),+ $(,)? })+) => {$(
@@ -85,12 +85,11 @@ structs! {
     }
     Mlx5ResizeCq[16] { buf_addr: u64, cqe_size: u16, reserved: [u8; 6] }
 
-    CreateSrq[32] {
-        response: u64, user_handle: u64, pd_handle: u32, max_wr: u32, max_sge: u32, srq_limit: u32,
-    }
+    SrqAttr[16] { pd_handle: u32, max_wr: u32, max_sge: u32, srq_limit: u32 }
+    CreateSrq[32] { response: u64, user_handle: u64, attr: SrqAttr }
     CreateXsrq[48] {
-        response: u64, user_handle: u64, srq_type: u32, pd_handle: u32, max_wr: u32, max_sge: u32,
-        srq_limit: u32, max_num_tags: u32, xrcd_handle: u32, cq_handle: u32,
+        response: u64, user_handle: u64, srq_type: u32, attr: SrqAttr, max_num_tags: u32,
+        xrcd_handle: u32, cq_handle: u32,
     }
     Mlx5CreateSrq[24] { buf_addr: u64, db_addr: u64, flags: u32, reserved: u32 }
     ModifySrq[16] { srq_handle: u32, attr_mask: u32, max_wr: u32, srq_limit: u32 }
@@ -138,21 +137,21 @@ structs! {
     FlowSpec[8] { kind: u32, size: u16, reserved: u16 }
 }
 
-/// Implements the conversions between a legacy command's number and its name.
-macro_rules! commands {
-    ($($name:ident = $number:expr,)+) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Command { $($name),+ }
+const EXTENDED: u64 = 1 << 31;
 
-        impl Command {
-            pub(crate) const ALL: &[(u32, Self)] = &[$(($number, Self::$name)),+];
-        }
-    };
+/// The number of an ioctl method. It lies above those of the legacy commands.
+pub(crate) const fn method(object_id: u16, method_id: u16) -> u64 {
+    1 << 32 | (object_id as u64) << 16 | method_id as u64
 }
 
-const EXTENDED: u32 = 1 << 31;
+/// The method that wraps a legacy command.
+pub(crate) const INVOKE_WRITE: u64 = method(0, 0);
 
-commands! {
+/// The legacy commands and the ioctl methods that are served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u64)]
+#[allow(dead_code, reason = "commands are read from their numbers")]
+pub(crate) enum Command {
     QueryDevice = 1,
     QueryPort = 2,
     AllocPd = 3,
@@ -183,6 +182,14 @@ commands! {
     ExModifyQp = EXTENDED | 26,
     CreateFlow = EXTENDED | 50,
     DestroyFlow = EXTENDED | 51,
+    GetContext = method(0, 3),
+    RegDmabufMr = method(7, 4),
+    AllocAsyncEvent = method(16, 0),
+    DevxQuery = method(DRIVER_NS, DRIVER_NS),
+    DevxCreate = method(DRIVER_NS + 1, DRIVER_NS),
+    DevxDestroy = method(DRIVER_NS + 1, DRIVER_NS + 1),
+    AllocUar = method(DRIVER_NS + 8, DRIVER_NS),
+    DestroyUar = method(DRIVER_NS + 8, DRIVER_NS + 1),
 }
 
 /// The first id that belongs to the driver, among objects, methods and attributes alike.

@@ -1,25 +1,26 @@
-//! Contexts, UAR pages, and what a device and its port say of themselves.
+//! Contexts, UAR pages, and the attributes of a device and its port.
 
-use rustix::io::Errno;
+use rustix::io::{Errno, Result};
 
 use super::abi::{self, CORE_IN, CORE_OUT, DRIVER_NS, UHW_IN, UHW_OUT};
 use super::call::Call;
 use super::objects::{Kind, Object};
 use super::{Host, Kernel, identity, limits};
-use crate::Feature;
-use crate::config::Atomics;
-use crate::nic::{
-    CLOCK_KHZ, CLOCK_OFFSET, ClockPages, HALF_BYTES, MAX_RENDEZVOUS_HEADER, MAX_RQ_STRIDE, MAX_RUN,
-    MAX_TAGS, MAX_TSO, Page, UAR_BYTES,
-};
+use crate::config::{Atomics, Feature};
+use crate::nic::device::clock::{CLOCK_KHZ, CLOCK_OFFSET};
+use crate::nic::fabric::frame::MAX_TSO;
+use crate::nic::queue::compression::MAX_RUN;
+use crate::nic::queue::rq::MAX_RQ_STRIDE;
+use crate::nic::queue::tag_list::{MAX_RENDEZVOUS_HEADER, MAX_TAGS};
+use crate::nic::queue::uar::{HALF_BYTES, UAR_BYTES, Uar};
 
 /// How far apart UAR pages lie in the device file: a whole page on any system.
-pub(crate) const UAR_SPACING: u64 = 1 << 16;
+const UAR_SPACING: u64 = 1 << 16;
 /// Where the first lies: beyond the pages of the clock, on any system.
 pub(crate) const FIRST_UAR: u64 = 1 << 28;
 
 impl<H: Host> Kernel<H> {
-    pub(super) fn get_context(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn get_context(&mut self, call: &mut Call) -> Result<()> {
         const NUM_COMP_VECTORS: u16 = 0;
         const CORE_SUPPORT: u16 = 1;
         const OPTIONAL_MR_ACCESS: u64 = 1;
@@ -30,7 +31,7 @@ impl<H: Host> Kernel<H> {
         const INLINE_NONE: u8 = 1;
         const INLINE_L2: u8 = 2;
 
-        let request: abi::AllocUcontext = self.input(call, UHW_IN)?;
+        let request: abi::AllocUcontext = call.input(UHW_IN)?;
         // The one flag asks for DEVX. If it is refused, libmlx5 tries again without it.
         if request.flags > self.nic.config.has(Feature::Devx).into()
             || request.lib_caps & LIB_CAP_DYN_UAR == 0
@@ -75,17 +76,17 @@ impl<H: Host> Kernel<H> {
 
     /// Fills the pages of the device file that libmlx5 maps to read the clock. It finds each by a
     /// command, in the second byte of the page's number.
-    fn map_clock(&mut self, context: u32) -> Result<(), Errno> {
+    fn map_clock(&mut self, context: u32) -> Result<()> {
         const CORE_CLOCK: u64 = 5;
         const CLOCK_INFO: u64 = 7;
-        let page_size = self.host().page_size();
-        let mut map = |command: u64| self.host().map_uar(context, (command << 8) * page_size);
-        let pages = ClockPages { counter: map(CORE_CLOCK)?, info: map(CLOCK_INFO)? };
-        self.nic.clock.attach(context, pages);
+        let page_size = self.host.page_size();
+        let mut map = |command: u64| self.host.map_uar(context, (command << 8) * page_size);
+        let (counter, info) = (map(CORE_CLOCK)?, map(CLOCK_INFO)?);
+        self.nic.clock.attach(context, counter, info);
         Ok(())
     }
 
-    pub(super) fn alloc_uar(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn alloc_uar(&mut self, call: &mut Call) -> Result<()> {
         let [handle_id, kind, mmap_offset, mmap_length, page_id] =
             [0, 1, 2, 3, 4].map(|id| DRIVER_NS + id);
         let write_combining = match call.value(kind)? {
@@ -93,12 +94,12 @@ impl<H: Host> Kernel<H> {
             1 => false,
             _ => return Err(Errno::OPNOTSUPP),
         };
-        self.admit(call, Kind::Uar, 0)?;
+        self.check_limits(call, Kind::Uar, 0)?;
         // No offset is used twice, since the program may still have the old page mapped.
         let offset = FIRST_UAR + self.contexts[call.context].uars * UAR_SPACING;
-        let memory = self.host().map_uar(call.context, offset)?;
+        let memory = self.host.map_uar(call.context, offset)?;
         self.contexts[call.context].uars += 1;
-        let page = self.nic.pages.insert(|_| Page::new(memory, write_combining));
+        let page = self.nic.uars.insert(|_| Uar::new(memory, write_combining));
         let handle = self.add(Object::new(Kind::Uar, call, page));
         call.reply_handle(handle_id, handle.into());
         call.reply(mmap_offset, offset);
@@ -107,7 +108,7 @@ impl<H: Host> Kernel<H> {
         Ok(())
     }
 
-    pub(super) fn query_device(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn query_device(&mut self, call: &mut Call) -> Result<()> {
         // Port-active events, a system image GUID, and RNR NAKs.
         const CAP_FLAGS: u32 = 1 << 10 | 1 << 11 | 1 << 12;
         const WINDOWS_OF_TYPES_1_AND_2B: u32 = 1 << 17 | 1 << 24;
@@ -172,7 +173,7 @@ impl<H: Host> Kernel<H> {
         Ok(())
     }
 
-    /// The mlx5 part of what a device says of itself.
+    /// The mlx5 part of a device's attributes.
     fn offloads(&self, response_length: u32) -> abi::Mlx5QueryDeviceResp {
         const RAW_PACKET_QPS: u32 = 1 << 8;
         const EVERY_MINI_FORMAT: u32 = 7;
@@ -195,9 +196,9 @@ impl<H: Host> Kernel<H> {
         }
     }
 
-    pub(super) fn query_port(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn query_port(&mut self, call: &mut Call) -> Result<()> {
         const IP_BASED_GIDS: u32 = 1 << 26;
-        let command: abi::QueryPort = self.input(call, CORE_IN)?;
+        let command: abi::QueryPort = call.input(CORE_IN)?;
         if command.port_num != 1 {
             return Err(Errno::INVAL);
         }

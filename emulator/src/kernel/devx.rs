@@ -1,17 +1,19 @@
 //! DEVX: commands in the firmware's own format. Two are served, which say what the device can do
 //! and make an indirect key.
 //!
-//! There are no DEVX event channels, and on finding that, UCX makes its queues through verbs.
+//! There are no DEVX event channels, so UCX makes its queues through verbs.
 
-use rustix::io::Errno;
+use rustix::io::{Errno, Result};
 
 use super::abi::DRIVER_NS;
 use super::call::Call;
 use super::objects::Kind;
 use super::{Host, Kernel, limits};
-use crate::Feature;
-use crate::config::Atomics;
-use crate::nic::{CLOCK_KHZ, Indirect, MAX_INDIRECTION, MAX_RUN};
+use crate::config::{Atomics, Feature};
+use crate::nic::device::clock::CLOCK_KHZ;
+use crate::nic::memory::indirect::Indirect;
+use crate::nic::memory::keys::MAX_INDIRECTION;
+use crate::nic::queue::compression::MAX_RUN;
 
 const QUERY_HCA_CAP: u32 = 0x100;
 const CREATE_MKEY: u32 = 0x200;
@@ -44,28 +46,23 @@ const OP_MOD: Field = Field(0x30, 16);
 
 impl<H: Host> Kernel<H> {
     /// The first `len` bytes of a command, if it has this opcode.
-    fn firmware_command(
-        &mut self,
-        call: &mut Call,
-        (id, len): (u16, usize),
-        opcode: u32,
-    ) -> Result<Vec<u8>, Errno> {
+    fn devx_input(&self, call: &Call, id: u16, len: usize, opcode: u32) -> Result<Vec<u8>> {
         if !self.contexts[call.context].devx {
             return Err(Errno::INVAL);
         }
-        let header = call.input_bytes(self.host(), id, HEADER_BYTES).map_err(|_| Errno::INVAL)?;
+        let header = call.input_bytes(id, HEADER_BYTES).map_err(|_| Errno::INVAL)?;
         if OPCODE.get(&header) != opcode {
             return Err(Errno::OPNOTSUPP);
         }
-        call.input_bytes(self.host(), id, len).map_err(|_| Errno::INVAL)
+        call.input_bytes(id, len).map_err(|_| Errno::INVAL)
     }
 
-    pub(super) fn devx_query(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn devx_query(&mut self, call: &mut Call) -> Result<()> {
         const GENERAL: u32 = 0;
         const ATOMIC: u32 = 3;
         let [command_id, reply_id] = [DRIVER_NS, DRIVER_NS + 1];
-        let command = self.firmware_command(call, (command_id, HEADER_BYTES), QUERY_HCA_CAP)?;
-        call.probe(self.host(), reply_id)?;
+        let command = self.devx_input(call, command_id, HEADER_BYTES, QUERY_HCA_CAP)?;
+        call.probe(reply_id)?;
         // The lowest bit chooses between current and greatest values, which are the same here.
         let fields = match OP_MOD.get(&command) >> 1 {
             GENERAL => self.general_caps(),
@@ -82,33 +79,21 @@ impl<H: Host> Kernel<H> {
     fn general_caps(&self) -> Vec<(Field, u32)> {
         let config = &self.nic.config;
         let if_has = |feature, value| if config.has(feature) { value } else { 0 };
-        let max_indirection = (Field(0x100, 8), MAX_INDIRECTION);
-        let log_max_klm_list_size =
-            (Field(0x11a, 6), if_has(Feature::IndirectKeys, limits::KLM_LIST.ilog2()));
-        let port_type = (Field(0x1b6, 2), config.is_roce().into());
-        let num_ports = (Field(0x1b8, 8), 1);
-        let log_max_msg = (Field(0x1c3, 5), config.max_message.ilog2());
-        let cqe_version = (Field(0x1fc, 4), 1);
-        let compact_address_vector = (Field(0x200, 1), 1);
-        let dct = (Field(0x21a, 1), if_has(Feature::Dc, 1));
-        let atomic = (Field(0x21e, 1), (config.atomics != Atomics::Absent).into());
-        let device_frequency_khz =
-            (Field(0x4e0, 32), if_has(Feature::Timestamps, CLOCK_KHZ as u32));
-        let cqe_compression_128b_and_64b = (Field(0x5be, 2), if_has(Feature::CqeCompression, 3));
-        let cqe_compression_max_num = (Field(0x5d0, 16), if_has(Feature::CqeCompression, MAX_RUN));
+        let log_klms = if_has(Feature::IndirectKeys, limits::KLM_LIST.ilog2());
+        let compression = |value| if_has(Feature::CqeCompression, value);
         vec![
-            max_indirection,
-            log_max_klm_list_size,
-            port_type,
-            num_ports,
-            log_max_msg,
-            cqe_version,
-            compact_address_vector,
-            dct,
-            atomic,
-            device_frequency_khz,
-            cqe_compression_128b_and_64b,
-            cqe_compression_max_num,
+            (Field(0x100, 8), MAX_INDIRECTION),            // max_indirection
+            (Field(0x11a, 6), log_klms),                   // log_max_klm_list_size
+            (Field(0x1b6, 2), config.is_roce().into()),    // port_type
+            (Field(0x1b8, 8), 1),                          // num_ports
+            (Field(0x1c3, 5), config.max_message.ilog2()), // log_max_msg
+            (Field(0x1fc, 4), 1),                          // cqe_version
+            (Field(0x200, 1), 1),                          // compact_address_vector
+            (Field(0x21a, 1), if_has(Feature::Dc, 1)),     // dct
+            (Field(0x21e, 1), (config.atomics != Atomics::Absent).into()), // atomic
+            (Field(0x4e0, 32), if_has(Feature::Timestamps, CLOCK_KHZ as u32)), // device_frequency_khz
+            (Field(0x5be, 2), compression(3)), // cqe_compression_128b, cqe_compression
+            (Field(0x5d0, 16), compression(MAX_RUN)), // cqe_compression_max_num
         ]
     }
 
@@ -128,7 +113,7 @@ impl<H: Host> Kernel<H> {
     }
 
     /// Makes a key as `mlx5dv_create_mkey` asks for it: free, for a UMR to lay out.
-    pub(super) fn devx_create(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn devx_create(&mut self, call: &mut Call) -> Result<()> {
         const CONTEXT_BYTES: usize = 64;
         // The first word of the context: free, open to UMRs, readable, and translated by KLMs.
         const FREE_KLM_KEY: u32 = 1 << 30 | 1 << 15 | 1 << 10 | 2 << 8;
@@ -142,8 +127,8 @@ impl<H: Host> Kernel<H> {
 
         let [handle_id, command_id, reply_id] = [0, 1, 2].map(|id| DRIVER_NS + id);
         let len = HEADER_BYTES + CONTEXT_BYTES;
-        let command = self.firmware_command(call, (command_id, len), CREATE_MKEY)?;
-        call.probe(self.host(), reply_id)?;
+        let command = self.devx_input(call, command_id, len, CREATE_MKEY)?;
+        call.probe(reply_id)?;
         let field = |field: Field| field.get(&command[HEADER_BYTES..]);
         let capacity = field(TRANSLATIONS_OCTWORD_SIZE);
         let plain = field(KIND) == FREE_KLM_KEY && field(BSF_EN) == 0;

@@ -1,31 +1,32 @@
 //! Completion channels and asynchronous events.
 
-use rustix::io::Errno;
+use rustix::io::{Errno, Result};
 use zerocopy::IntoBytes;
 
 use super::abi::{AsyncEventDesc, CORE_OUT};
 use super::call::Call;
 use super::objects::{Kind, Object};
 use super::{ChannelId, Host, Kernel};
-use crate::nic::{AsyncEvent, Event};
+use crate::config::trace;
+use crate::nic::device::{AsyncEvent, Event};
 
 /// The one port, as events name it.
 const PORT: u64 = 1;
 
 impl<H: Host> Kernel<H> {
-    pub(super) fn alloc_async_event(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn alloc_async_event(&mut self, call: &mut Call) -> Result<()> {
         const FD_HANDLE: u16 = 0;
         if self.contexts[call.context].events.is_some() {
             return Err(Errno::INVAL);
         }
-        let (channel, fd) = self.host().open_channel()?;
+        let (channel, fd) = self.host.open_channel()?;
         self.contexts[call.context].events = Some(channel);
         call.reply_handle(FD_HANDLE, fd.into());
         Ok(())
     }
 
-    pub(super) fn create_comp_channel(&mut self, call: &mut Call) -> Result<(), Errno> {
-        let (channel, fd) = self.host().open_channel()?;
+    pub(super) fn create_comp_channel(&mut self, call: &mut Call) -> Result<()> {
+        let (channel, fd) = self.host.open_channel()?;
         self.channels.insert(channel, call.context);
         call.reply(CORE_OUT, fd);
         Ok(())
@@ -43,7 +44,7 @@ impl<H: Host> Kernel<H> {
     /// Passes the NIC's interrupts on. The CQEs that they announce must have been written.
     pub(crate) fn deliver_events(&mut self) {
         for event in std::mem::take(&mut self.nic.events) {
-            self.nic.config.trace(format_args!("event {event:x?}"));
+            trace!(self.nic.config, "event {event:x?}");
             match event {
                 Event::Completion(cqn) => self.completion_event(cqn),
                 Event::Cq(cqn, event) => self.queue_event(Kind::Cq, cqn, event),
@@ -64,7 +65,7 @@ impl<H: Host> Kernel<H> {
         let Object { channel: Some(channel), user_handle, .. } = self.objects[handle] else {
             return;
         };
-        let posted = self.host().post_event(channel, user_handle.as_bytes());
+        let posted = self.host.post_event(channel, user_handle.as_bytes());
         let count = &mut self.objects[handle].completion_events;
         *count = count.wrapping_add(posted.into());
     }
@@ -80,10 +81,10 @@ impl<H: Host> Kernel<H> {
     fn async_event(&mut self, context: u32, element: u64, event: AsyncEvent) -> bool {
         let event = AsyncEventDesc { element, event_type: event as u32, reserved: 0 };
         let channel = self.contexts[context].events;
-        channel.is_some_and(|channel| self.host().post_event(channel, event.as_bytes()))
+        channel.is_some_and(|channel| self.host.post_event(channel, event.as_bytes()))
     }
 
-    /// Takes back the unread events of a destroyed object, which would point to freed memory.
+    /// Removes the unread events of a destroyed object, which would point to freed memory.
     /// Returns how many completion and asynchronous events were read.
     pub(super) fn withdraw_events(&mut self, object: &Object) -> [u32; 2] {
         let completions = (object.channel, size_of::<u64>(), object.completion_events);
@@ -91,12 +92,12 @@ impl<H: Host> Kernel<H> {
         let asynchronous = (events, size_of::<AsyncEventDesc>(), object.async_events);
         [completions, asynchronous].map(|(channel, size, posted)| {
             let Some(channel) = channel.filter(|_| posted != 0) else { return 0 };
-            let (queued, mut unread) = (self.host().drain_events(channel), 0);
+            let (queued, mut unread) = (self.host.drain_events(channel), 0);
             for event in queued.chunks(size) {
                 if event.starts_with(object.user_handle.as_bytes()) {
                     unread += 1;
                 } else {
-                    self.host().post_event(channel, event);
+                    self.host.post_event(channel, event);
                 }
             }
             posted.wrapping_sub(unread)

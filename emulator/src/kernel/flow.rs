@@ -1,19 +1,20 @@
 //! Flow-steering rules.
 
-use rustix::io::Errno;
+use rustix::io::{Errno, Result};
 use zerocopy::FromBytes;
 
 use super::abi::{self, CORE_IN, CORE_OUT};
 use super::call::Call;
 use super::objects::{Kind, Object};
 use super::{Host, Kernel};
-use crate::nic::{Fields, Filter, Flow, FlowKind, Layer};
+use crate::config::trace;
+use crate::nic::fabric::steering::{Fields, Filter, Flow, FlowKind, Layer};
 
 const DONT_TRAP: u32 = 1 << 1;
 const MAX_SPECS: u8 = 10;
 
 /// Adds one `ibv_flow_spec` to a rule. A filter is a value and then a mask of the same size.
-fn add_spec(flow: &mut Flow, kind: u32, body: &[u8]) -> Result<(), Errno> {
+fn add_spec(flow: &mut Flow, kind: u32, body: &[u8]) -> Result<()> {
     const TAG: u32 = 0x1000;
     const DROP: u32 = 0x1001;
     let (layer, known) = match kind {
@@ -24,7 +25,7 @@ fn add_spec(flow: &mut Flow, kind: u32, body: &[u8]) -> Result<(), Errno> {
         0x41 => (Layer::Udp, 4),
         TAG => {
             let (tag, _) = u32::read_from_prefix(body).map_err(|_| Errno::INVAL)?;
-            // The kernel gives no tag to what a default rule takes.
+            // The kernel allows no tag on a default rule.
             let tagged = matches!(flow.kind, FlowKind::Normal | FlowKind::Copying);
             flow.tag = Some(tag).filter(|tag| tagged && *tag < 1 << 24).ok_or(Errno::INVAL)?;
             return Ok(());
@@ -45,8 +46,8 @@ fn add_spec(flow: &mut Flow, kind: u32, body: &[u8]) -> Result<(), Errno> {
 }
 
 impl<H: Host> Kernel<H> {
-    pub(super) fn create_flow(&mut self, call: &mut Call) -> Result<(), Errno> {
-        let command: abi::CreateFlow = self.input(call, CORE_IN)?;
+    pub(super) fn create_flow(&mut self, call: &mut Call) -> Result<()> {
+        let command: abi::CreateFlow = call.input(CORE_IN)?;
         let qpn = self.lookup(call, Kind::Qp, command.qp_handle)?;
         let kind = match (command.kind, command.flags) {
             _ if self.nic.qps[qpn].spec.transport != mlx5_hwdefs::Transport::Ethernet => {
@@ -66,7 +67,7 @@ impl<H: Host> Kernel<H> {
         let mut flow = Flow { device, qpn: Some(qpn), kind, priority, filters: Vec::new(), tag: 0 };
 
         let start = size_of_val(&command);
-        let bytes = call.input_bytes(self.host(), CORE_IN, start + usize::from(command.size))?;
+        let bytes = call.input_bytes(CORE_IN, start + usize::from(command.size))?;
         let mut specs = &bytes[start..];
         for _ in 0..command.num_of_specs {
             let (header, _) = abi::FlowSpec::read_from_prefix(specs).map_err(|_| Errno::INVAL)?;
@@ -79,10 +80,10 @@ impl<H: Host> Kernel<H> {
         if !specs.is_empty() {
             return Err(Errno::INVAL);
         }
-        self.admit(call, Kind::Flow, 0)?;
+        self.check_limits(call, Kind::Flow, 0)?;
 
         let layers: Vec<_> = flow.filters.iter().map(|filter| filter.layer).collect();
-        self.nic.config.trace(format_args!("QP {qpn:#x}: {kind:?} rule {priority} on {layers:?}"));
+        trace!(self.nic.config, "QP {qpn:#x}: {kind:?} rule {priority} on {layers:?}");
         let (number, uses) = (self.nic.flows.insert(|_| flow), vec![command.qp_handle]);
         let handle = self.add(Object { uses, ..Object::new(Kind::Flow, call, number) });
         call.reply(CORE_OUT, [0, handle]);

@@ -1,13 +1,17 @@
-//! Protection domains, memory regions, windows and address handles.
+//! Protection domains, MRs, windows and address handles.
 
-use rustix::io::Errno;
+use rustix::io::{Errno, Result};
 
 use super::abi::{self, CORE_IN, CORE_OUT, UHW_OUT};
 use super::call::Call;
 use super::objects::{Kind, Object, pinned_by};
 use super::{Host, Kernel};
-use crate::Feature;
-use crate::nic::{Access, Extent, Indirect, Region, mac_of};
+use crate::config::{Feature, trace};
+use crate::nic::fabric::port::mac_of;
+use crate::nic::memory::access::Access;
+use crate::nic::memory::dma::{Extent, Space};
+use crate::nic::memory::indirect::Indirect;
+use crate::nic::memory::keys::Mr;
 
 /// Access flags that a kernel may ignore.
 const OPTIONAL_ACCESS: u32 = 0x3ff0_0000;
@@ -18,15 +22,15 @@ fn is_written(access: Access) -> bool {
 }
 
 impl<H: Host> Kernel<H> {
-    pub(super) fn alloc_pd(&mut self, call: &mut Call) -> Result<(), Errno> {
-        self.admit(call, Kind::Pd, 0)?;
+    pub(super) fn alloc_pd(&mut self, call: &mut Call) -> Result<()> {
+        self.check_limits(call, Kind::Pd, 0)?;
         let handle = self.add(Object::new(Kind::Pd, call, 0));
         call.reply(CORE_OUT, handle);
         call.reply(UHW_OUT, handle);
         Ok(())
     }
 
-    fn access(&self, flags: u32) -> Result<Access, Errno> {
+    fn access(&self, flags: u32) -> Result<Access> {
         let access = Access::from_bits_truncate(flags);
         let unknown = flags & !access.bits() & !OPTIONAL_ACCESS != 0;
         let peer_writes = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
@@ -41,49 +45,42 @@ impl<H: Host> Kernel<H> {
         }
     }
 
-    fn region(&self, pd: u32, access: Access, iova: u64, memory: Extent) -> Result<Region, Errno> {
+    fn new_mr(pd: u32, access: Access, iova: u64, memory: Extent) -> Result<Mr> {
         // The device translates whole pages, so both addresses share their offset in one.
         if (iova ^ memory.addr) & 0xfff != 0 || iova.checked_add(memory.len).is_none() {
             return Err(Errno::INVAL);
         }
-        Ok(Region { pd, access, iova, memory })
+        Ok(Mr { pd, access, iova, memory })
     }
 
     /// Returns the handle and the key.
-    fn add_region(
-        &mut self,
-        call: &Call,
-        region: Region,
-        pinned: u64,
-    ) -> Result<(u32, u32), Errno> {
-        self.admit(call, Kind::Mr, pinned)?;
-        let key = self.nic.keys.insert(region);
-        let Region { pd, access, iova, memory: Extent { len, .. } } = region;
-        self.nic
-            .config
-            .trace(format_args!("key {key:#x}: {len} bytes at {iova:#x}, PD {pd:#x}, {access:?}"));
+    fn add_mr(&mut self, call: &Call, mr: Mr, pinned: u64) -> Result<(u32, u32)> {
+        self.check_limits(call, Kind::Mr, pinned)?;
+        let key = self.nic.keys.insert(mr);
+        let Mr { pd, access, iova, memory: Extent { len, .. } } = mr;
+        trace!(self.nic.config, "key {key:#x}: {len} bytes at {iova:#x}, PD {pd:#x}, {access:?}");
         let object = Object { uses: vec![pd], pinned, ..Object::new(Kind::Mr, call, key) };
         Ok((self.add(object), key))
     }
 
-    pub(super) fn reg_mr(&mut self, call: &mut Call) -> Result<(), Errno> {
-        let command: abi::RegMr = self.input(call, CORE_IN)?;
+    pub(super) fn reg_mr(&mut self, call: &mut Call) -> Result<()> {
+        let command: abi::RegMr = call.input(CORE_IN)?;
         let (pd, access) =
             (self.lookup(call, Kind::Pd, command.pd_handle)?, self.access(command.access_flags)?);
         let memory = self.user_memory(call, (command.start, command.length), is_written(access))?;
-        let region = self.region(pd, access, command.hca_va, memory)?;
-        let (handle, key) = self.add_region(call, region, pinned_by(memory))?;
+        let mr = Self::new_mr(pd, access, command.hca_va, memory)?;
+        let (handle, key) = self.add_mr(call, mr, pinned_by(memory))?;
         call.reply(CORE_OUT, [handle, key, key]);
         Ok(())
     }
 
-    pub(super) fn rereg_mr(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn rereg_mr(&mut self, call: &mut Call) -> Result<()> {
         const TRANSLATION: u32 = 1;
         const PD: u32 = 2;
         const ACCESS: u32 = 4;
-        let command: abi::ReregMr = self.input(call, CORE_IN)?;
+        let command: abi::ReregMr = call.input(CORE_IN)?;
         let key = self.lookup(call, Kind::Mr, command.mr_handle)?;
-        let old = *self.nic.keys.region(key);
+        let old = *self.nic.keys.mr(key);
         if command.flags == 0 || command.flags & !(TRANSLATION | PD | ACCESS) != 0 {
             return Err(Errno::INVAL);
         } else if old.memory.space != call.space {
@@ -98,10 +95,10 @@ impl<H: Host> Kernel<H> {
             ((old.memory.addr, old.memory.len), old.iova)
         };
         let memory = self.user_memory(call, range, is_written(access))?;
-        let (region, pinned) = (self.region(pd, access, iova, memory)?, pinned_by(memory));
-        self.may_pin(call.space, pinned.saturating_sub(pinned_by(old.memory)))?;
+        let (mr, pinned) = (Self::new_mr(pd, access, iova, memory)?, pinned_by(memory));
+        self.check_memlock(call.space, pinned.saturating_sub(pinned_by(old.memory)))?;
 
-        *self.nic.keys.region(key) = region;
+        *self.nic.keys.mr(key) = mr;
         self.objects[old.pd].users -= 1;
         self.objects[pd].users += 1;
         let object = &mut self.objects[command.mr_handle];
@@ -110,19 +107,19 @@ impl<H: Host> Kernel<H> {
         Ok(())
     }
 
-    pub(super) fn reg_dmabuf_mr(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn reg_dmabuf_mr(&mut self, call: &mut Call) -> Result<()> {
         let [handle_id, pd, offset, length, iova, fd, access, lkey, rkey] =
             std::array::from_fn(|id| id as u16);
-        let pd = call.value(pd)?;
-        let pd = self.lookup(call, Kind::Pd, pd.try_into().map_err(|_| Errno::INVAL)?)?;
+        let pd = call.handle(pd).and_then(|handle| self.lookup(call, Kind::Pd, handle))?;
         let access = self.access(call.value(access)? as u32)?;
         let (offset, length, iova) = (call.value(offset)?, call.value(length)?, call.value(iova)?);
-        let (space, size) = self.host().open_file(call.value(fd)? as i32, is_written(access))?;
+        let (file, size) = self.host.open_file(call.value(fd)? as i32, is_written(access))?;
+        let space = Space(self.nic.dma.spaces.insert(|_| file));
         let inside = length > 0 && offset.checked_add(length).is_some_and(|end| end <= size);
         let added = (inside.then(|| Extent::new(space, offset, length)).ok_or(Errno::INVAL))
-            .and_then(|memory| self.region(pd, access, iova, memory))
-            .and_then(|region| self.add_region(call, region, 0));
-        let (handle, key) = added.inspect_err(|_| self.host().close_file(space))?;
+            .and_then(|memory| Self::new_mr(pd, access, iova, memory))
+            .and_then(|mr| self.add_mr(call, mr, 0));
+        let (handle, key) = added.inspect_err(|_| _ = self.nic.dma.spaces.remove(space.0))?;
         call.reply_handle(handle_id, handle.into());
         call.reply(lkey, key);
         call.reply(rkey, key);
@@ -136,19 +133,19 @@ impl<H: Host> Kernel<H> {
         kind: Kind,
         pd: u32,
         key: Indirect,
-    ) -> Result<(u32, u32), Errno> {
-        self.admit(call, kind, 0)?;
+    ) -> Result<(u32, u32)> {
+        self.check_limits(call, kind, 0)?;
         let key = self.nic.keys.insert_indirect(key);
-        self.nic.config.trace(format_args!("key {key:#x}: a free {kind:?}, PD {pd:#x}"));
+        trace!(self.nic.config, "key {key:#x}: a free {kind:?}, PD {pd:#x}");
         Ok((self.add(Object { uses: vec![pd], ..Object::new(kind, call, key) }), key))
     }
 
-    pub(super) fn alloc_mw(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn alloc_mw(&mut self, call: &mut Call) -> Result<()> {
         // One KLM, padded to a block.
         const LIST_DS: u32 = 4;
-        // Not zero, so that a driver that forgets the low byte is found out.
+        // Not zero, so that a driver that forgets the low byte is caught.
         const LOW_BYTE: u8 = 0x5a;
-        let command: abi::AllocMw = self.input(call, CORE_IN)?;
+        let command: abi::AllocMw = call.input(CORE_IN)?;
         let pd = self.lookup(call, Kind::Pd, command.pd_handle)?;
         if !self.nic.config.has(Feature::Windows) {
             return Err(Errno::OPNOTSUPP);
@@ -161,15 +158,13 @@ impl<H: Host> Kernel<H> {
         Ok(())
     }
 
-    pub(super) fn create_ah(&mut self, call: &mut Call) -> Result<(), Errno> {
-        let command: abi::CreateAh = self.input(call, CORE_IN)?;
+    pub(super) fn create_ah(&mut self, call: &mut Call) -> Result<()> {
+        let command: abi::CreateAh = call.input(CORE_IN)?;
         let pd = self.lookup(call, Kind::Pd, command.pd_handle)?;
         let abi::CreateAh { dgid, sgid_index, is_global, port_num, .. } = command;
-        self.path(
-            call,
-            &abi::QpDest { dgid, sgid_index, is_global, port_num, ..Default::default() },
-        )?;
-        self.admit(call, Kind::Ah, 0)?;
+        let dest = abi::QpDest { dgid, sgid_index, is_global, port_num, ..Default::default() };
+        self.path(call, &dest)?;
+        self.check_limits(call, Kind::Ah, 0)?;
         let handle = self.add(Object { uses: vec![pd], ..Object::new(Kind::Ah, call, 0) });
         call.reply(CORE_OUT, handle);
         let (response_length, dmac) =

@@ -1,18 +1,21 @@
 //! Creating, changing and querying QPs.
 
 use mlx5_hwdefs::{DS_BYTES, QUEUE_NUMBER_MASK, Transport, WQEBB_BYTES};
-use rustix::io::Errno;
+use rustix::io::{Errno, Result};
 
 use super::abi::{self, CORE_IN, CORE_OUT, UHW_IN, UHW_OUT};
 use super::call::Call;
-use super::objects::{Kind, Object, QpRecord, pinned_by};
+use super::objects::{Kind, Object, pinned_by};
 use super::transition::{self, Mask};
 use super::{Host, Kernel, limits};
-use crate::Feature;
-use crate::nic::{
-    Access, AsyncEvent, Event, Extent, GlobalRoute, MAX_RQ_STRIDE, Path, QpAttrs, QpSpec, Ring,
-    State, rq_number,
-};
+use crate::config::{Feature, trace};
+use crate::nic::device::{AsyncEvent, Event};
+use crate::nic::fabric::port::{GlobalRoute, Path};
+use crate::nic::memory::access::Access;
+use crate::nic::memory::dma::Extent;
+use crate::nic::queue::Ring;
+use crate::nic::queue::qp::{QpAttrs, QpSpec, State};
+use crate::nic::queue::rq::{MAX_RQ_STRIDE, rq_number};
 
 const SCATTER_CQE: u32 = 1 << 1;
 const TYPE_DCT: u32 = 1 << 4;
@@ -25,7 +28,7 @@ const UAR_PAGE_INDEX: u32 = 1 << 10;
 
 impl<H: Host> Kernel<H> {
     /// The transport of a new QP, if the device has it and the rest of the command suits it.
-    fn transport(&self, command: &abi::CreateQp, flags: u32) -> Result<Transport, Errno> {
+    fn transport(&self, command: &abi::CreateQp, flags: u32) -> Result<Transport> {
         const DRIVER: u8 = 0xff;
         let has = |feature| self.nic.config.has(feature);
         let receives = command.cap.max_recv_wr != 0 || command.cap.max_recv_sge != 0;
@@ -48,12 +51,8 @@ impl<H: Host> Kernel<H> {
         valid.then_some(transport).ok_or(Errno::INVAL)
     }
 
-    pub(super) fn create_qp(
-        &mut self,
-        call: &mut Call,
-        command: abi::CreateQp,
-    ) -> Result<(), Errno> {
-        let driver: abi::Mlx5CreateQp = self.input(call, UHW_IN)?;
+    pub(super) fn create_qp(&mut self, call: &mut Call, command: abi::CreateQp) -> Result<()> {
+        let driver: abi::Mlx5CreateQp = call.input(UHW_IN)?;
         let transport = self.transport(&command, driver.flags)?;
         let dc_key = (driver.flags & TYPE_DCT != 0).then_some(driver.sq_buf_addr_or_access_key);
         let srq_handle = (command.is_srq != 0).then_some(command.srq_handle);
@@ -64,7 +63,7 @@ impl<H: Host> Kernel<H> {
         } else {
             uses.push(self.uar_handle(call, driver.bfreg_index)?);
             let rings = self.qp_rings(call, &driver, transport)?;
-            (Some(driver.bfreg_index), Some(self.user_dbrec(call, driver.db_addr)?), rings)
+            (Some(driver.bfreg_index), self.user_dbrec(call, driver.db_addr)?, rings)
         };
         let scatter = driver.flags & SCATTER_CQE != 0
             && !matches!(transport, Transport::Ud | Transport::Ethernet);
@@ -91,55 +90,51 @@ impl<H: Host> Kernel<H> {
             scatter_receives: scatter,
             scatter_replies: scatter
                 && (command.sq_sig_all != 0 || driver.flags & ALLOW_SCATTER_CQE != 0),
-            hears_own_unicast: driver.flags & ALLOW_SELF_UNICAST != 0,
-            hears_own_multicast: driver.flags & ALLOW_SELF_MULTICAST != 0,
+            loopback_unicast: driver.flags & ALLOW_SELF_UNICAST != 0,
+            loopback_multicast: driver.flags & ALLOW_SELF_MULTICAST != 0,
         };
-        self.admit(call, Kind::Qp, pinned)?;
+        self.check_limits(call, Kind::Qp, pinned)?;
 
-        let granted = abi::QpCap {
+        let cap = abi::QpCap {
             max_recv_wr: rq.map_or(0, |ring| ring.count),
             max_recv_sge: rq.map_or(0, |ring| ring.stride / DS_BYTES as u32),
             ..command.cap
         };
-        let (qpn, cap, user_handle) = (self.nic.create_qp(spec), granted, command.user_handle);
-        self.nic.config.trace(format_args!("QP {qpn:#x}: {spec:x?}"));
-        let qp =
-            Some(Box::new(QpRecord { cap, sq_sig_all: command.sq_sig_all, ..Default::default() }));
-        let qp_handle =
-            self.add(Object { uses, pinned, user_handle, qp, ..Object::new(Kind::Qp, call, qpn) });
+        let qpn = self.nic.create_qp(spec);
+        trace!(self.nic.config, "QP {qpn:#x}: {spec:x?}");
+        let abi::CreateQp { user_handle, sq_sig_all, .. } = command;
+        let object = Object::new(Kind::Qp, call, qpn);
+        let qp_handle = self.add(Object { uses, pinned, user_handle, cap, sq_sig_all, ..object });
         if transport == Transport::Ethernet && self.contexts[call.context].devx {
             const RQN_AND_SQN: u32 = 1 << 2 | 1 << 3;
             let (comp_mask, rqn, sqn) = (RQN_AND_SQN, rq_number(qpn), qpn);
-            call.reply(
-                UHW_OUT,
-                abi::Mlx5CreateQpResp { comp_mask, rqn, sqn, ..Default::default() },
-            );
+            let response = abi::Mlx5CreateQpResp { comp_mask, rqn, sqn, ..Default::default() };
+            call.reply(UHW_OUT, response);
         }
         // A DC target learns its number when it reaches RTR.
         let qpn = if dc_key.is_some() { 0 } else { qpn };
         let response_length = call.len(CORE_OUT) as u32;
-        call.reply(
-            CORE_OUT,
-            abi::ExCreateQpResp { qp_handle, qpn, cap, response_length, ..Default::default() },
-        );
+        let reply =
+            abi::ExCreateQpResp { qp_handle, qpn, cap, response_length, ..Default::default() };
+        call.reply(CORE_OUT, reply);
         Ok(())
     }
 
     /// The receive ring, the send ring, and the bytes they pin. Only on a raw packet QP does the
     /// second not follow the first in one buffer.
     fn qp_rings(
-        &mut self,
+        &self,
         call: &Call,
         driver: &abi::Mlx5CreateQp,
         transport: Transport,
-    ) -> Result<(Option<Ring>, Option<Ring>, u64), Errno> {
+    ) -> Result<(Option<Ring>, Option<Ring>, u64)> {
         let rq_stride = 1u32.checked_shl(driver.rq_wqe_shift).unwrap_or(0);
         let rq_fits =
             driver.rq_wqe_count == 0 || (DS_BYTES as u32..=MAX_RQ_STRIDE).contains(&rq_stride);
         if !rq_fits || driver.rq_wqe_count.max(driver.sq_wqe_count) > limits::RING {
             return Err(Errno::INVAL);
         }
-        let mut ring = |addr, count, stride| {
+        let ring = |addr, count, stride| {
             (count > 0).then(|| self.user_ring(call, addr, count, stride)).transpose()
         };
         let len = |ring: Option<Ring>| ring.map_or(0, |ring| ring.memory.len);
@@ -155,7 +150,7 @@ impl<H: Host> Kernel<H> {
     }
 
     /// Checks an address as the kernel does: its source must exist, whatever its destination.
-    pub(super) fn path(&self, call: &Call, dest: &abi::QpDest) -> Result<Path, Errno> {
+    pub(super) fn path(&self, call: &Call, dest: &abi::QpDest) -> Result<Path> {
         let global = (dest.is_global != 0).then(|| GlobalRoute {
             dgid: dest.dgid.into(),
             sgid_index: dest.sgid_index,
@@ -173,16 +168,15 @@ impl<H: Host> Kernel<H> {
         }
     }
 
-    pub(super) fn modify_qp(&mut self, call: &mut Call) -> Result<(), Errno> {
-        let abi::ModifyQp { dest, qp_handle, attr_mask, settings, .. } =
-            self.input(call, CORE_IN)?;
+    pub(super) fn modify_qp(&mut self, call: &mut Call) -> Result<()> {
+        let abi::ModifyQp { dest, qp_handle, attr_mask, settings, .. } = call.input(CORE_IN)?;
         let qpn = self.lookup(call, Kind::Qp, qp_handle)?;
         let mask = Mask::from_bits(attr_mask).ok_or(Errno::OPNOTSUPP)?;
         let qp = &self.nic.qps[qpn];
-        let from = qp.state();
+        let from = qp.state;
         let to = if mask.contains(Mask::STATE) { state(settings.qp_state)? } else { from };
         if let Err(why) = transition::check(&qp.spec, from, to, mask) {
-            self.nic.config.trace(format_args!("QP {qpn:#x}: {why}"));
+            trace!(self.nic.config, "QP {qpn:#x}: {why}");
             return Err(Errno::INVAL);
         }
         let mut attrs = updated(qp.attrs, mask, &settings).ok_or(Errno::INVAL)?;
@@ -191,9 +185,9 @@ impl<H: Host> Kernel<H> {
         }
         if mask.contains(Mask::AV) {
             attrs.path = self.path(call, &dest)?;
-            self.objects[qp_handle].qp.get_or_insert_default().dest = dest;
+            self.objects[qp_handle].dest = dest;
         }
-        self.nic.config.trace(format_args!("QP {qpn:#x}: {from:?} to {to:?}, {attrs:x?}"));
+        trace!(self.nic.config, "QP {qpn:#x}: {from:?} to {to:?}, {attrs:x?}");
         self.nic.qps[qpn].attrs = attrs;
         self.nic.set_state(qpn, to);
         if self.nic.qps[qpn].spec.dc_key.is_some() && to == State::Rtr {
@@ -206,33 +200,30 @@ impl<H: Host> Kernel<H> {
         Ok(())
     }
 
-    pub(super) fn query_qp(&mut self, call: &mut Call) -> Result<(), Errno> {
-        let command: abi::Handle = self.input(call, CORE_IN)?;
+    pub(super) fn query_qp(&mut self, call: &mut Call) -> Result<()> {
+        let command: abi::Handle = call.input(CORE_IN)?;
         let qp = &self.nic.qps[self.lookup(call, Kind::Qp, command.handle)?];
-        let record = self.objects[command.handle].qp.as_deref().ok_or(Errno::INVAL)?;
+        let Object { cap, sq_sig_all, dest, .. } = self.objects[command.handle];
         if qp.spec.dc_key.is_some() {
-            let rights = Mask::ACCESS_FLAGS | Mask::PKEY_INDEX | Mask::PORT;
-            let known = Mask::STATE | rights | Mask::MIN_RNR_TIMER | Mask::AV | Mask::PATH_MTU;
+            let init = Mask::ACCESS_FLAGS | Mask::PKEY_INDEX | Mask::PORT;
+            let known = Mask::STATE | init | Mask::MIN_RNR_TIMER | Mask::AV | Mask::PATH_MTU;
             if command.argument & !known.bits() != 0
-                || matches!(qp.state(), State::Reset | State::Init)
+                || matches!(qp.state, State::Reset | State::Init)
             {
                 return Err(Errno::INVAL);
             }
         }
         let (attrs, datagram) = (&qp.attrs, qp.spec.transport == Transport::Ud);
+        let mtu = if datagram { self.nic.ports[qp.spec.device].mtu } else { attrs.mtu };
         let settings = abi::QpSettings {
             qkey: attrs.qkey,
             rq_psn: attrs.rq_psn,
             sq_psn: attrs.sq_psn,
             dest_qp_num: attrs.dest_qpn,
             qp_access_flags: attrs.access.bits(),
-            qp_state: qp.state() as u8,
-            cur_qp_state: qp.state() as u8,
-            path_mtu: abi::mtu_code(if datagram {
-                self.nic.ports[qp.spec.device].mtu
-            } else {
-                attrs.mtu
-            }),
+            qp_state: qp.state as u8,
+            cur_qp_state: qp.state as u8,
+            path_mtu: abi::mtu_code(mtu),
             max_rd_atomic: attrs.max_rd_atomic,
             max_dest_rd_atomic: attrs.max_dest_rd_atomic,
             min_rnr_timer: attrs.min_rnr_timer,
@@ -240,57 +231,44 @@ impl<H: Host> Kernel<H> {
             timeout: attrs.timeout,
             retry_cnt: attrs.retry_cnt,
             rnr_retry: attrs.rnr_retry,
-            sq_sig_all: record.sq_sig_all,
+            sq_sig_all,
             ..Default::default()
         };
-        call.reply(
-            CORE_OUT,
-            abi::QueryQpResp { dest: record.dest, cap: record.cap, settings, ..Default::default() },
-        );
+        call.reply(CORE_OUT, abi::QueryQpResp { dest, cap, settings, ..Default::default() });
         Ok(())
     }
 }
 
-fn state(code: u8) -> Result<State, Errno> {
+fn state(code: u8) -> Result<State> {
     use State::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
     [Reset, Init, Rtr, Rts, Sqd, Sqe, Error].get(usize::from(code)).copied().ok_or(Errno::INVAL)
 }
 
 /// `attrs` with the settings that `mask` selects, or `None` if one is out of range.
 fn updated(mut attrs: QpAttrs, mask: Mask, new: &abi::QpSettings) -> Option<QpAttrs> {
-    let bounded = [
-        (Mask::TIMEOUT, &mut attrs.timeout, new.timeout, 31),
-        (Mask::RETRY_CNT, &mut attrs.retry_cnt, new.retry_cnt, 7),
-        (Mask::RNR_RETRY, &mut attrs.rnr_retry, new.rnr_retry, 7),
-        (Mask::MIN_RNR_TIMER, &mut attrs.min_rnr_timer, new.min_rnr_timer, 31),
-        (Mask::MAX_QP_RD_ATOMIC, &mut attrs.max_rd_atomic, new.max_rd_atomic, limits::RD_ATOMIC),
-        (
-            Mask::MAX_DEST_RD_ATOMIC,
-            &mut attrs.max_dest_rd_atomic,
-            new.max_dest_rd_atomic,
-            limits::RD_ATOMIC,
-        ),
-    ];
-    for (_, field, value, most) in bounded.into_iter().filter(|(bit, ..)| mask.contains(*bit)) {
-        *field = (value <= most).then_some(value)?;
+    use limits::RD_ATOMIC;
+    let at_most = |most, value| (value <= most).then_some(value);
+    for bit in mask {
+        match bit {
+            Mask::TIMEOUT => attrs.timeout = at_most(31, new.timeout)?,
+            Mask::RETRY_CNT => attrs.retry_cnt = at_most(7, new.retry_cnt)?,
+            Mask::RNR_RETRY => attrs.rnr_retry = at_most(7, new.rnr_retry)?,
+            Mask::MIN_RNR_TIMER => attrs.min_rnr_timer = at_most(31, new.min_rnr_timer)?,
+            Mask::MAX_QP_RD_ATOMIC => attrs.max_rd_atomic = at_most(RD_ATOMIC, new.max_rd_atomic)?,
+            Mask::MAX_DEST_RD_ATOMIC => {
+                attrs.max_dest_rd_atomic = at_most(RD_ATOMIC, new.max_dest_rd_atomic)?
+            }
+            Mask::QKEY => attrs.qkey = new.qkey,
+            Mask::RQ_PSN => attrs.rq_psn = new.rq_psn & QUEUE_NUMBER_MASK,
+            Mask::SQ_PSN => attrs.sq_psn = new.sq_psn & QUEUE_NUMBER_MASK,
+            Mask::DEST_QPN => attrs.dest_qpn = new.dest_qp_num & QUEUE_NUMBER_MASK,
+            Mask::ACCESS_FLAGS => attrs.access = Access::from_bits_truncate(new.qp_access_flags),
+            Mask::PATH_MTU if (1..=5).contains(&new.path_mtu) => attrs.mtu = 128 << new.path_mtu,
+            Mask::PATH_MTU => return None,
+            Mask::PORT if new.port_num != 1 => return None,
+            Mask::PKEY_INDEX if new.pkey_index != 0 => return None,
+            _ => {}
+        }
     }
-    let words = [
-        (Mask::QKEY, &mut attrs.qkey, new.qkey),
-        (Mask::RQ_PSN, &mut attrs.rq_psn, new.rq_psn & QUEUE_NUMBER_MASK),
-        (Mask::SQ_PSN, &mut attrs.sq_psn, new.sq_psn & QUEUE_NUMBER_MASK),
-        (Mask::DEST_QPN, &mut attrs.dest_qpn, new.dest_qp_num & QUEUE_NUMBER_MASK),
-    ];
-    words
-        .into_iter()
-        .filter(|(bit, ..)| mask.contains(*bit))
-        .for_each(|(_, field, value)| *field = value);
-    if mask.contains(Mask::ACCESS_FLAGS) {
-        attrs.access = Access::from_bits_truncate(new.qp_access_flags);
-    }
-    if mask.contains(Mask::PATH_MTU) {
-        attrs.mtu = (1..=5).contains(&new.path_mtu).then(|| 128 << new.path_mtu)?;
-    }
-    let bad_port = mask.contains(Mask::PORT) && new.port_num != 1;
-    let bad_pkey = mask.contains(Mask::PKEY_INDEX) && new.pkey_index != 0;
-    (!bad_port && !bad_pkey).then_some(attrs)
+    Some(attrs)
 }

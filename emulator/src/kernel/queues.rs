@@ -1,14 +1,17 @@
 //! Creating and changing CQs and SRQs.
 
 use mlx5_hwdefs::DS_BYTES;
-use rustix::io::Errno;
+use rustix::io::{Errno, Result};
 
 use super::abi::{self, CORE_IN, CORE_OUT, UHW_IN, UHW_OUT};
 use super::call::Call;
 use super::objects::{Kind, Object, pinned_by};
 use super::{Host, Kernel, limits};
-use crate::Feature;
-use crate::nic::{CqSpec, MAX_RQ_STRIDE, MAX_TAGS, MiniFormat, Ring, TagList};
+use crate::config::{Feature, trace};
+use crate::nic::queue::Ring;
+use crate::nic::queue::cq::{CqSpec, MiniFormat};
+use crate::nic::queue::rq::{MAX_RQ_STRIDE, RecvQueue, Srq};
+use crate::nic::queue::tag_list::{MAX_TAGS, TagList};
 
 /// The SGEs of an SRQ entry follow its link segment.
 fn srq_sges(ring: Ring) -> u32 {
@@ -16,30 +19,20 @@ fn srq_sges(ring: Ring) -> u32 {
 }
 
 impl<H: Host> Kernel<H> {
-    fn cq_ring(
-        &mut self,
-        call: &Call,
-        addr: u64,
-        entries: u32,
-        stride: u32,
-    ) -> Result<Ring, Errno> {
+    fn cq_ring(&self, call: &Call, addr: u64, entries: u32, stride: u32) -> Result<Ring> {
         if entries >= limits::CQ_RING || !matches!(stride, 64 | 128) {
             return Err(Errno::INVAL);
         }
         self.user_ring(call, addr, (entries + 1).next_power_of_two(), stride)
     }
 
-    pub(super) fn create_cq(
-        &mut self,
-        call: &mut Call,
-        command: abi::CreateCq,
-        flags: u32,
-    ) -> Result<(), Errno> {
+    pub(super) fn create_cq(&mut self, call: &mut Call, command: abi::ExCreateCq) -> Result<()> {
         const TIMESTAMP: u32 = 1;
         const IGNORE_OVERRUN: u32 = 2;
         const PAD_TO_128: u16 = 1;
         const UAR_PAGE_INDEX: u16 = 2;
-        let driver: abi::Mlx5CreateCq = self.input(call, UHW_IN)?;
+        let abi::ExCreateCq { base: command, flags, .. } = command;
+        let driver: abi::Mlx5CreateCq = call.input(UHW_IN)?;
         let (config, padded) = (&self.nic.config, driver.flags & PAD_TO_128 != 0);
         if flags & !(TIMESTAMP | IGNORE_OVERRUN) != 0
             || (flags & TIMESTAMP != 0 && !config.has(Feature::Timestamps))
@@ -61,7 +54,7 @@ impl<H: Host> Kernel<H> {
         let channel = match command.comp_channel {
             ..0 => None,
             fd => {
-                let channel = self.host().find_channel(fd);
+                let channel = self.host.find_channel(fd);
                 let own =
                     channel.filter(|channel| self.channels.get(channel) == Some(&call.context));
                 Some(own.ok_or(Errno::BADF)?)
@@ -71,32 +64,25 @@ impl<H: Host> Kernel<H> {
         let uar = self.uar_handle(call, page)?;
         let ring = self.cq_ring(call, driver.buf_addr, command.cqe, driver.cqe_size)?;
         let (dbrec, pinned) = (self.user_dbrec(call, driver.db_addr)?, pinned_by(ring.memory));
-        self.admit(call, Kind::Cq, pinned)?;
+        self.check_limits(call, Kind::Cq, pinned)?;
 
         let (ignore_overrun, has_channel) = (flags & IGNORE_OVERRUN != 0, channel.is_some());
         let spec = CqSpec { ring, dbrec, page, ignore_overrun, has_channel, padded, compression };
         let cqn = self.nic.create_cq(spec);
-        self.nic.config.trace(format_args!("CQ {cqn:#x}: {ring:x?}"));
-        let user_handle = command.user_handle;
-        let object = Object {
-            uses: vec![uar],
-            pinned,
-            user_handle,
-            channel,
-            ..Object::new(Kind::Cq, call, cqn)
-        };
-        let handle = self.add(object);
+        trace!(self.nic.config, "CQ {cqn:#x}: {ring:x?}");
+        let (object, user_handle) = (Object::new(Kind::Cq, call, cqn), command.user_handle);
+        let handle = self.add(Object { uses: vec![uar], pinned, user_handle, channel, ..object });
         call.reply(CORE_OUT, [handle, ring.count - 1, 0, call.len(CORE_OUT) as u32]);
         call.reply(UHW_OUT, cqn);
         Ok(())
     }
 
-    pub(super) fn resize_cq(&mut self, call: &mut Call) -> Result<(), Errno> {
-        let abi::Handle { handle, argument: entries, .. } = self.input(call, CORE_IN)?;
-        let driver: abi::Mlx5ResizeCq = self.input(call, UHW_IN)?;
+    pub(super) fn resize_cq(&mut self, call: &mut Call) -> Result<()> {
+        let abi::Handle { handle, argument: entries, .. } = call.input(CORE_IN)?;
+        let driver: abi::Mlx5ResizeCq = call.input(UHW_IN)?;
         let cqn = self.lookup(call, Kind::Cq, handle)?;
         let ring = self.cq_ring(call, driver.buf_addr, entries, driver.cqe_size.into())?;
-        self.may_pin(call.space, pinned_by(ring.memory))?;
+        self.check_memlock(call.space, pinned_by(ring.memory))?;
         if entries == 0 || !self.nic.resize_cq(cqn, ring) {
             return Err(Errno::INVAL);
         }
@@ -105,96 +91,60 @@ impl<H: Host> Kernel<H> {
         Ok(())
     }
 
-    pub(super) fn create_xsrq(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn create_srq(&mut self, call: &mut Call, command: abi::CreateXsrq) -> Result<()> {
         const BASIC: u32 = 0;
         const TAG_MATCHING: u32 = 2;
-        let abi::CreateXsrq {
-            response,
-            user_handle,
-            srq_type,
-            pd_handle,
-            max_wr,
-            max_sge,
-            srq_limit,
-            max_num_tags,
-            cq_handle,
-            ..
-        } = self.input(call, CORE_IN)?;
-        let tags = match srq_type {
+        let abi::CreateXsrq { user_handle, attr, max_num_tags, cq_handle, .. } = command;
+        let tags = match command.srq_type {
             BASIC => None,
             TAG_MATCHING if self.nic.config.has(Feature::TagMatching) => {
                 let cqn = self.lookup(call, Kind::Cq, cq_handle)?;
-                if !(1..=MAX_TAGS).contains(&max_num_tags) {
-                    return Err(Errno::INVAL);
-                }
-                Some((cq_handle, TagList::new(cqn, max_num_tags)))
+                let valid = (1..=MAX_TAGS).contains(&max_num_tags);
+                Some(valid.then(|| TagList::new(cqn, max_num_tags)).ok_or(Errno::INVAL)?)
             }
             _ => return Err(Errno::OPNOTSUPP),
         };
-        self.create_srq(
-            call,
-            abi::CreateSrq { response, user_handle, pd_handle, max_wr, max_sge, srq_limit },
-            tags,
-        )
-    }
-
-    /// `tags` is the handle of a tag-matching SRQ's CQ, and its list.
-    pub(super) fn create_srq(
-        &mut self,
-        call: &mut Call,
-        command: abi::CreateSrq,
-        tags: Option<(u32, TagList)>,
-    ) -> Result<(), Errno> {
-        let driver: abi::Mlx5CreateSrq = self.input(call, UHW_IN)?;
-        let pd = self.lookup(call, Kind::Pd, command.pd_handle)?;
+        let driver: abi::Mlx5CreateSrq = call.input(UHW_IN)?;
+        let pd = self.lookup(call, Kind::Pd, attr.pd_handle)?;
         if driver.flags != 0 {
             return Err(Errno::OPNOTSUPP);
-        } else if command.max_wr >= limits::RING
-            || command.max_sge >= MAX_RQ_STRIDE / DS_BYTES as u32
-        {
+        } else if attr.max_wr >= limits::RING || attr.max_sge >= MAX_RQ_STRIDE / DS_BYTES as u32 {
             return Err(Errno::INVAL);
         }
-        let stride = (command.max_sge.max(1) + 1).next_power_of_two() * DS_BYTES as u32;
-        let ring = self.user_ring(
-            call,
-            driver.buf_addr,
-            (command.max_wr + 1).next_power_of_two(),
-            stride,
-        )?;
+        let count = (attr.max_wr + 1).next_power_of_two();
+        let stride = (attr.max_sge.max(1) + 1).next_power_of_two() * DS_BYTES as u32;
+        let ring = self.user_ring(call, driver.buf_addr, count, stride)?;
         let (dbrec, pinned) = (self.user_dbrec(call, driver.db_addr)?, pinned_by(ring.memory));
-        self.admit(call, Kind::Srq, pinned)?;
+        self.check_limits(call, Kind::Srq, pinned)?;
 
-        let (cq, tags) = tags.unzip();
-        let (srqn, user_handle) = (self.nic.create_srq(pd, ring, dbrec, tags), command.user_handle);
-        self.nic.config.trace(format_args!("SRQ {srqn:#x}: {ring:x?}"));
-        let handle = self.add(Object {
-            uses: [pd].into_iter().chain(cq).collect(),
-            pinned,
-            user_handle,
-            ..Object::new(Kind::Srq, call, srqn)
-        });
+        let uses = if tags.is_some() { vec![pd, cq_handle] } else { vec![pd] };
+        let queue = RecvQueue::shared(ring, dbrec);
+        let srqn = self.nic.srqs.insert(|_| Srq { pd, queue, tags });
+        trace!(self.nic.config, "SRQ {srqn:#x}: {ring:x?}");
+        let object = Object::new(Kind::Srq, call, srqn);
+        let handle = self.add(Object { uses, pinned, user_handle, ..object });
         call.reply(CORE_OUT, [handle, ring.count - 1, srq_sges(ring), srqn]);
         call.reply(UHW_OUT, srqn);
         Ok(())
     }
 
-    pub(super) fn modify_srq(&mut self, call: &mut Call) -> Result<(), Errno> {
+    pub(super) fn modify_srq(&mut self, call: &mut Call) -> Result<()> {
         const LIMIT: u32 = 2;
-        let command: abi::ModifySrq = self.input(call, CORE_IN)?;
+        let command: abi::ModifySrq = call.input(CORE_IN)?;
         let srqn = self.lookup(call, Kind::Srq, command.srq_handle)?;
         let queue = &mut self.nic.srqs[srqn].queue;
         // The only other attribute is the size, which mlx5 cannot change.
-        if command.attr_mask != LIMIT || command.srq_limit >= queue.ring().count {
+        if command.attr_mask != LIMIT || command.srq_limit >= queue.ring.count {
             return Err(Errno::INVAL);
         }
         queue.limit = command.srq_limit;
         Ok(())
     }
 
-    pub(super) fn query_srq(&mut self, call: &mut Call) -> Result<(), Errno> {
-        let command: abi::Handle = self.input(call, CORE_IN)?;
+    pub(super) fn query_srq(&mut self, call: &mut Call) -> Result<()> {
+        let command: abi::Handle = call.input(CORE_IN)?;
         let queue = &self.nic.srqs[self.lookup(call, Kind::Srq, command.handle)?].queue;
-        call.reply(CORE_OUT, [queue.ring().count - 1, srq_sges(queue.ring()), queue.limit]);
+        call.reply(CORE_OUT, [queue.ring.count - 1, srq_sges(queue.ring), queue.limit]);
         Ok(())
     }
 }

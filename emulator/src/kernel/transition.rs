@@ -1,8 +1,9 @@
-//! The QP state machine of the InfiniBand specification, and the attributes that each step takes.
+//! The QP state machine of the InfiniBand specification, and the attributes that each transition takes.
 
 use mlx5_hwdefs::Transport;
 
-use crate::nic::{QpSpec, State};
+use crate::nic::queue::qp::QpSpec;
+use crate::nic::queue::qp::State::{self, Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
 
 bitflags::bitflags! {
     /// With the values of `ibv_qp_attr_mask`. Alternate paths and rate limits are absent.
@@ -30,18 +31,19 @@ bitflags::bitflags! {
     }
 }
 
-/// The attributes that a step requires and those that it also allows, or `None` if it is illegal.
+const RETRIES: Mask =
+    Mask::TIMEOUT.union(Mask::RETRY_CNT).union(Mask::RNR_RETRY).union(Mask::MAX_QP_RD_ATOMIC);
+
+/// The attributes that a transition requires and those that it also allows, or `None` if it is illegal.
 fn attributes(transport: Transport, from: State, to: State) -> Option<(Mask, Mask)> {
-    use State::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
     let none = Mask::empty();
     let rc = |mask| if transport == Transport::Rc { mask } else { none };
     let connected = |mask| if transport == Transport::Ud { none } else { mask };
     // Who may reach the QP.
-    let rights = if transport == Transport::Ud { Mask::QKEY } else { Mask::ACCESS_FLAGS };
-    let placement = Mask::PKEY_INDEX | Mask::PORT | rights;
+    let access = if transport == Transport::Ud { Mask::QKEY } else { Mask::ACCESS_FLAGS };
+    let placement = Mask::PKEY_INDEX | Mask::PORT | access;
     let running =
-        Mask::CUR_STATE | rights | connected(Mask::PATH_MIG_STATE) | rc(Mask::MIN_RNR_TIMER);
-    let retries = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC;
+        Mask::CUR_STATE | access | connected(Mask::PATH_MIG_STATE) | rc(Mask::MIN_RNR_TIMER);
     let responder = Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
     Some(match (from, to) {
         (Reset, Error) => return None,
@@ -50,29 +52,26 @@ fn attributes(transport: Transport, from: State, to: State) -> Option<(Mask, Mas
         (Init, Init) => (none, placement),
         (Init, Rtr) => {
             let peer = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
-            (connected(peer) | rc(responder), Mask::PKEY_INDEX | rights)
+            (connected(peer) | rc(responder), Mask::PKEY_INDEX | access)
         }
-        (Rtr, Rts) => (Mask::SQ_PSN | rc(retries), running),
+        (Rtr, Rts) => (Mask::SQ_PSN | rc(RETRIES), running),
         (Rts | Sqd, Rts) => (none, running),
         (Rts, Sqd) => (none, Mask::EN_SQD_ASYNC_NOTIFY),
-        (Sqe, Rts) => (none, Mask::CUR_STATE | rights),
+        (Sqe, Rts) => (none, Mask::CUR_STATE | access),
         _ => return None,
     })
 }
 
-/// The same for a DC initiator, whose steps are the kernel's own.
+/// The same for a DC initiator, whose transitions are the kernel's own.
 fn initiator_attributes(from: State, to: State) -> Option<(Mask, Mask)> {
-    use State::{Error, Init, Reset, Rtr, Rts};
-    let (none, placement) = (Mask::empty(), Mask::PKEY_INDEX | Mask::PORT);
-    let retries = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC;
     let (required, optional) = match (from, to) {
         (Reset, Error) => return None,
-        (_, Reset | Error) => (none, none),
-        (Reset, Init) => (placement, none),
-        (Init, Init) => (none, placement),
+        (_, Reset | Error) => (Mask::empty(), Mask::empty()),
+        (Reset, Init) => (Mask::PKEY_INDEX | Mask::PORT, Mask::empty()),
+        (Init, Init) => (Mask::empty(), Mask::PKEY_INDEX | Mask::PORT),
         (Init, Rtr) => (Mask::PATH_MTU, Mask::PKEY_INDEX | Mask::AV),
-        (Rtr, Rts) => (Mask::SQ_PSN | retries, Mask::MIN_RNR_TIMER),
-        (Rts, Rts) => (none, Mask::MIN_RNR_TIMER),
+        (Rtr, Rts) => (Mask::SQ_PSN | RETRIES, Mask::MIN_RNR_TIMER),
+        (Rts, Rts) => (Mask::empty(), Mask::MIN_RNR_TIMER),
         _ => return None,
     };
     Some((required | Mask::STATE, optional))
@@ -81,8 +80,8 @@ fn initiator_attributes(from: State, to: State) -> Option<(Mask, Mask)> {
 /// The same for a DC target, which goes to RTR and stays there until it is destroyed.
 fn target_attributes(from: State, to: State) -> Option<(Mask, Mask)> {
     let required = match (from, to) {
-        (State::Reset, State::Init) => Mask::ACCESS_FLAGS | Mask::PKEY_INDEX | Mask::PORT,
-        (State::Init, State::Rtr) => Mask::MIN_RNR_TIMER | Mask::AV | Mask::PATH_MTU,
+        (Reset, Init) => Mask::ACCESS_FLAGS | Mask::PKEY_INDEX | Mask::PORT,
+        (Init, Rtr) => Mask::MIN_RNR_TIMER | Mask::AV | Mask::PATH_MTU,
         _ => return None,
     };
     Some((required | Mask::STATE, Mask::empty()))
@@ -94,7 +93,7 @@ fn ethernet_attributes(from: State, to: State) -> Option<(Mask, Mask)> {
     Some((required & Mask::PORT, Mask::empty()))
 }
 
-/// Why a step is refused, for the trace.
+/// Checks a transition and its attribute mask. The error is for the trace.
 pub(super) fn check(spec: &QpSpec, from: State, to: State, mask: Mask) -> Result<(), String> {
     let step = || format!("{from:?} to {to:?} on {}", spec.transport);
     let masks = match spec.transport {

@@ -1,106 +1,82 @@
-//! Serving the system calls that the filter traps.
+//! Serving the system calls that the filter hands over.
 
-use rustix::io::Errno;
+use std::ffi::CStr;
+use std::sync::Once;
+
+use rustix::io::Result;
 
 use super::host::Linux;
-use super::seccomp::{Answer, Trap};
+use super::memory::Process;
+use super::seccomp::Syscall;
 use super::{sys, sysfs};
 use crate::config::report;
 use crate::kernel::Kernel;
 
 const DEVICE_PREFIX: &str = "/dev/infiniband/uverbs";
 
-/// Why the emulator cannot reach into a process, and what to do about it.
+/// Why the emulator cannot access a process's memory, and what to do about it.
 pub(crate) const PTRACE_ADVICE: &str = "the emulator needs the right to ptrace its own children: \
     set kernel.yama.ptrace_scope to 0 or 1, or in a container allow process_vm_readv and \
     process_vm_writev (docker run --cap-add=SYS_PTRACE)";
 
-/// What a path or a descriptor names.
-#[derive(Clone, Copy)]
-enum Subject {
-    Path(u64),
-    Descriptor(u64),
-    /// The path, or if that is empty the descriptor.
-    Either(u64, u64),
-}
-
-/// Serves one call. `before_command` runs first if the call is one that changes a device.
+/// Serves one call, or returns `None` if it concerns no emulated device. `before_command` runs first
+/// if the call is a uverbs command.
 pub(super) fn serve(
     kernel: &mut Kernel<Linux>,
-    trap: Trap,
+    syscall: Syscall,
     before_command: impl FnOnce(&mut Kernel<Linux>),
-) -> Answer {
-    kernel.host().trap = Some(trap);
-    let [first, second, third, ..] = trap.args;
-    let result = match trap.call {
+) -> Option<Result<u32>> {
+    kernel.host.syscall = Some(syscall);
+    let [first, second, third, ..] = syscall.args;
+    let devices = kernel.nic.config.devices;
+    let named =
+        |path: &str| path.strip_prefix(DEVICE_PREFIX)?.parse().ok().filter(|n| *n < devices);
+    let at_path = |addr| named(&read_path(&syscall, addr)?);
+    let stat = |device: usize, buffer| {
+        let bytes = sys::device_stat(sysfs::MAJOR, sysfs::FIRST_MINOR + device as u32);
+        let written = Process(syscall.tid).write_some(&[(buffer, bytes.len())], &bytes);
+        written.map(|_| 0).map_err(sys::errno)
+    };
+    Some(match syscall.number {
         libc::SYS_ioctl => {
-            kernel.host().find_device(first as i32).map(|(context, _)| context).map(|context| {
-                before_command(kernel);
-                let space = kernel.host().space_of(trap.tid)?;
-                kernel.ioctl(context, space, third).map(|()| 0)
-            })
+            let (context, _) = kernel.host.find_device(first as i32)?;
+            before_command(kernel);
+            let space = kernel.host.space_of(syscall.tid, &mut kernel.nic.dma);
+            space.and_then(|space| kernel.ioctl(context, space, third)).map(|()| 0)
         }
-        libc::SYS_openat => {
-            device(kernel, &trap, Subject::Path(second)).map(|device| open(kernel, &trap, device))
+        libc::SYS_openat => open(kernel, &syscall, at_path(second)?),
+        libc::SYS_newfstatat => {
+            // With a null or empty path, the call is about the descriptor.
+            match if second == 0 { String::new() } else { read_path(&syscall, second)? }.as_str() {
+                "" => stat(kernel.host.find_device(first as i32)?.1, third),
+                path => stat(named(path)?, third),
+            }
         }
-        libc::SYS_newfstatat => stat(kernel, &trap, Subject::Either(first, second), third),
-        libc::SYS_fstat => stat(kernel, &trap, Subject::Descriptor(first), second),
-        libc::SYS_faccessat => device(kernel, &trap, Subject::Path(second)).map(|_| Ok(0)),
+        libc::SYS_fstat => stat(kernel.host.find_device(first as i32)?.1, second),
+        libc::SYS_faccessat => at_path(second).map(|_| Ok(0))?,
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_stat => stat(kernel, &trap, Subject::Path(first), second),
+        libc::SYS_stat => stat(at_path(first)?, second),
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_access => device(kernel, &trap, Subject::Path(first)).map(|_| Ok(0)),
-        _ => None,
-    };
-    result.map_or(Answer::Continue, Answer::Return)
-}
-
-/// The emulated device that `subject` names, if any.
-fn device(kernel: &mut Kernel<Linux>, trap: &Trap, subject: Subject) -> Option<usize> {
-    let (fd, path) = match subject {
-        Subject::Path(path) => (None, read_path(trap, path)?),
-        Subject::Descriptor(fd) | Subject::Either(fd, 0) => (Some(fd), String::new()),
-        Subject::Either(fd, path) => (Some(fd), read_path(trap, path)?),
-    };
-    if path.is_empty() {
-        return kernel.host().find_device(fd? as i32).map(|(_, file)| file.device);
-    }
-    let device = path.strip_prefix(DEVICE_PREFIX)?.parse().ok()?;
-    (device < kernel.nic.config.devices).then_some(device)
+        libc::SYS_access => at_path(first).map(|_| Ok(0))?,
+        _ => return None,
+    })
 }
 
 /// A path, if it is short enough to be a device's. The read may stop at an unmapped page.
-fn read_path(trap: &Trap, addr: u64) -> Option<String> {
+fn read_path(syscall: &Syscall, addr: u64) -> Option<String> {
     let mut bytes = [0; DEVICE_PREFIX.len() + 4];
-    let len = sys::read_process(trap.tid, addr, &mut bytes)
-        .inspect_err(|errno| warn_once(trap, *errno))
-        .ok()?;
-    Some(std::ffi::CStr::from_bytes_until_nul(&bytes[..len]).ok()?.to_str().ok()?.to_owned())
-}
-
-/// A process that has made itself undumpable, or left our family, is out of reach.
-fn warn_once(trap: &Trap, errno: Errno) {
-    static WARNED: std::sync::Once = std::sync::Once::new();
-    if errno == Errno::PERM {
-        WARNED.call_once(|| {
-            report(format_args!("process {} will see no device; {PTRACE_ADVICE}", trap.tid))
-        });
+    let read = Process(syscall.tid).read_some(addr, &mut bytes);
+    // A process that has made itself undumpable, or is no longer a descendant, is out of reach.
+    if read == Err(nix::Error::EPERM) {
+        static WARNED: Once = Once::new();
+        let tid = syscall.tid;
+        WARNED.call_once(|| report(format!("process {tid} will see no device; {PTRACE_ADVICE}")));
     }
+    Some(CStr::from_bytes_until_nul(&bytes[..read.ok()?]).ok()?.to_str().ok()?.to_owned())
 }
 
-fn open(kernel: &mut Kernel<Linux>, trap: &Trap, device: usize) -> Result<u32, Errno> {
-    let space = kernel.host().space_of(trap.tid)?;
+fn open(kernel: &mut Kernel<Linux>, syscall: &Syscall, device: usize) -> Result<u32> {
+    let space = kernel.host.space_of(syscall.tid, &mut kernel.nic.dma)?;
     let context = kernel.open_context(device, space);
-    kernel.host().open_device(context, device).inspect_err(|_| kernel.close_context(context))
-}
-
-fn stat(
-    kernel: &mut Kernel<Linux>,
-    trap: &Trap,
-    subject: Subject,
-    buffer: u64,
-) -> Option<Result<u32, Errno>> {
-    let bytes =
-        sys::device_stat(sysfs::MAJOR, sysfs::FIRST_MINOR + device(kernel, trap, subject)? as u32);
-    Some(sys::write_process(trap.tid, &[(buffer, bytes.len())], &bytes).map(|_| 0))
+    kernel.host.open_device(context, device).inspect_err(|_| kernel.close_context(context))
 }

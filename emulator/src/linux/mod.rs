@@ -1,15 +1,23 @@
 //! Standing between a program and Linux. All system calls, and all `unsafe`, are in here.
 
-mod calls;
-mod host;
-mod launch;
+// What the layer above uses too.
+pub(crate) mod control;
+pub(crate) mod error;
+
+// Wrappers of system calls, and the files that the emulator writes.
+mod memory;
 mod pcap;
-mod requests;
 mod seccomp;
 mod signals;
-mod strays;
-mod supervisor;
 mod sys;
 mod sysfs;
 
-pub(crate) use self::launch::{Launch, run};
+// The kernel layer's view of real processes.
+mod host;
+
+// Serving a program, and cleaning up after it.
+mod calls;
+mod orphans;
+mod supervisor;
+
+pub(crate) mod launch;

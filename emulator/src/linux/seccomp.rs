@@ -1,4 +1,4 @@
-//! The seccomp filter that hands a program's calls to us, and the listener that receives them.
+//! The seccomp filter that hands a program's calls to the emulator, and the listener that receives them.
 #![allow(unsafe_code)]
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -8,16 +8,15 @@ use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use libc::{
-    BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter,
-};
-use rustix::io::Errno;
+use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+use libc::{seccomp_data, sock_filter};
+use rustix::io::{Errno, Result};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use super::sys::check;
+use super::sys::errno;
 
 #[cfg(target_arch = "x86_64")]
 const AUDIT_ARCH: u32 = 0xc000_003e;
@@ -29,20 +28,24 @@ const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 /// An argument's number, the bits of it that matter, and their value.
 type Condition = (usize, u32, u32);
 
+/// Turns a C function's -1 into the error.
+fn check(result: impl Into<i64>) -> Result<usize> {
+    usize::try_from(result.into()).map_err(|_| errno(io::Error::last_os_error()))
+}
+
 fn instruction(code: u32, k: u32, skip_if_false: usize) -> sock_filter {
     sock_filter { code: code as u16, jt: 0, jf: skip_if_false as u8, k }
 }
 
 /// Code that returns `action` for one system call if all `conditions` hold, and else goes on.
 fn rule(call: libc::c_long, conditions: &[Condition], action: u32) -> Vec<sock_filter> {
-    let argument = |&(number, mask, value): &Condition| {
-        (offset_of!(libc::seccomp_data, args) + 8 * number, mask, value)
-    };
-    let mut tests = vec![
-        (offset_of!(libc::seccomp_data, arch), !0, AUDIT_ARCH),
-        (offset_of!(libc::seccomp_data, nr), !0, call as u32),
+    let header = [
+        (offset_of!(seccomp_data, arch), !0, AUDIT_ARCH),
+        (offset_of!(seccomp_data, nr), !0, call as u32),
     ];
-    tests.extend(conditions.iter().map(argument));
+    let mut tests = Vec::from(header);
+    let args = offset_of!(seccomp_data, args);
+    tests.extend(conditions.iter().map(|&(number, mask, value)| (args + 8 * number, mask, value)));
     let code = tests.iter().enumerate().flat_map(|(index, &(offset, mask, value))| {
         let rest = 3 * (tests.len() - index - 1) + 1;
         [
@@ -61,6 +64,7 @@ fn filter() -> Vec<sock_filter> {
     let open_flags = ((libc::O_ACCMODE | libc::O_CREAT) as u32, libc::O_RDWR as u32);
     let read_write = (libc::R_OK | libc::W_OK) as u32;
     let rdma_netlink = [(0, !0, libc::AF_NETLINK as u32), (2, !0, libc::NETLINK_RDMA as u32)];
+    let unsupported = libc::SECCOMP_RET_ERRNO | libc::EPROTONOSUPPORT as u32;
     [
         notify(libc::SYS_ioctl, &[(1, !0, RDMA_VERBS_IOCTL)]),
         notify(libc::SYS_openat, &[(2, open_flags.0, open_flags.1)]),
@@ -72,18 +76,14 @@ fn filter() -> Vec<sock_filter> {
         #[cfg(target_arch = "x86_64")]
         notify(libc::SYS_access, &[(1, !0, read_write)]),
         // Without RDMA netlink, libibverbs lists the devices under $SYSFS_PATH.
-        rule(
-            libc::SYS_socket,
-            &rdma_netlink,
-            libc::SECCOMP_RET_ERRNO | libc::EPROTONOSUPPORT as u32,
-        ),
+        rule(libc::SYS_socket, &rdma_netlink, unsupported),
         vec![instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0)],
     ]
     .concat()
 }
 
 /// Runs between fork and exec, so it may not allocate.
-fn install(code: &[sock_filter]) -> Result<OwnedFd, Errno> {
+fn install(code: &[sock_filter]) -> Result<OwnedFd> {
     rustix::thread::set_no_new_privs(true)?;
     let program = libc::sock_fprog { len: code.len() as u16, filter: code.as_ptr().cast_mut() };
     let attempt = |flags: libc::c_ulong| {
@@ -93,7 +93,7 @@ fn install(code: &[sock_filter]) -> Result<OwnedFd, Errno> {
             libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program)
         })
     };
-    // From Linux 5.19 a signal need not restart a call that we have begun to serve.
+    // From Linux 5.19 a signal need not restart a call that is being served.
     let fd = match attempt(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
         Err(Errno::INVAL) => attempt(0),
         result => result,
@@ -102,7 +102,7 @@ fn install(code: &[sock_filter]) -> Result<OwnedFd, Errno> {
     Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }
 
-/// Our end of the socket over which a child sends its listener, or the reason it has none.
+/// The parent's end of the socket over which a child sends its listener, or the reason it has none.
 /// Containers often forbid `pidfd_getfd`, which would be shorter.
 pub(super) struct Handover(UnixDatagram);
 
@@ -120,12 +120,7 @@ impl Handover {
                 control.push(SendAncillaryMessage::ScmRights(fds.as_slice()));
             }
             let message = errno.to_ne_bytes();
-            rustix::net::sendmsg(
-                &theirs,
-                &[IoSlice::new(&message)],
-                &mut control,
-                SendFlags::empty(),
-            )?;
+            sendmsg(&theirs, &[IoSlice::new(&message)], &mut control, SendFlags::empty())?;
             if errno == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(errno)) }
         };
         // SAFETY: the closure makes system calls, and neither allocates nor takes a lock.
@@ -134,12 +129,11 @@ impl Handover {
     }
 
     /// What the child sent before its exec. `None` if it did not get that far.
-    pub(super) fn receive(self) -> Option<Result<Listener, Errno>> {
+    pub(super) fn receive(self) -> Option<Result<Listener>> {
         let (mut errno, flags) = ([0; 4], RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        rustix::net::recvmsg(&self.0, &mut [IoSliceMut::new(&mut errno)], &mut control, flags)
-            .ok()?;
+        recvmsg(&self.0, &mut [IoSliceMut::new(&mut errno)], &mut control, flags).ok()?;
         match (i32::from_ne_bytes(errno), control.drain().next()) {
             (0, Some(RecvAncillaryMessage::ScmRights(mut fds))) => fds.next().map(Listener).map(Ok),
             (0, _) => Some(Err(Errno::MFILE)),
@@ -148,65 +142,53 @@ impl Handover {
     }
 }
 
-/// A system call whose thread waits for our answer.
+/// A system call whose thread waits for the emulator's response.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Trap {
+pub(super) struct Syscall {
     id: u64,
     pub tid: i32,
-    pub call: libc::c_long,
+    pub number: libc::c_long,
     pub args: [u64; 6],
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Answer {
-    /// It is none of our business: the kernel carries it out.
-    Continue,
-    Return(Result<u32, Errno>),
-}
-
-pub(super) struct Listener(OwnedFd);
+pub(super) struct Listener(pub OwnedFd);
 
 impl Listener {
     /// # Safety
     /// `T` must be the structure that `request` takes.
-    unsafe fn ioctl<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<usize, Errno> {
+    unsafe fn ioctl<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<usize> {
         // SAFETY: the caller vouches for the type, and the reference is exclusive.
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), request, std::ptr::from_mut(argument)) })
     }
 
-    /// The call that made the listener readable, unless a signal has since taken it away.
-    pub(super) fn receive(&self) -> Option<Trap> {
-        let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
-        let mut notice = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
+    /// The call that made the listener readable, unless a signal has since cancelled it.
+    pub(super) fn receive(&self) -> Option<Syscall> {
+        let data = seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
+        let mut notif = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
         // SAFETY: this request takes a `seccomp_notif`.
-        unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notice) }.ok()?;
-        let libc::seccomp_notif { id, pid, data, .. } = notice;
-        Some(Trap { id, tid: pid as i32, call: data.nr.into(), args: data.args })
+        unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notif) }.ok()?;
+        let libc::seccomp_notif { id, pid, data, .. } = notif;
+        Some(Syscall { id, tid: pid as i32, number: data.nr.into(), args: data.args })
     }
 
-    pub(super) fn answer(&self, trap: &Trap, answer: Answer) {
-        let (val, error, flags) = match answer {
-            Answer::Continue => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-            Answer::Return(Ok(value)) => (value.into(), 0, 0),
-            Answer::Return(Err(errno)) => (0, -errno.raw_os_error(), 0),
+    /// Makes the call return `result`. With `None`, the kernel executes the call as usual.
+    pub(super) fn respond(&self, syscall: &Syscall, result: Option<Result<u32>>) {
+        let (val, error, flags) = match result {
+            None => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Some(Ok(value)) => (value.into(), 0, 0),
+            Some(Err(errno)) => (0, -errno.raw_os_error(), 0),
         };
-        let mut response = libc::seccomp_notif_resp { id: trap.id, val, error, flags };
+        let mut response = libc::seccomp_notif_resp { id: syscall.id, val, error, flags };
         // SAFETY: this request takes a `seccomp_notif_resp`. It fails if the caller has died.
         let _ = unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
 
     /// Puts a copy of `fd` in the caller's table, and returns its number there.
-    pub(super) fn give(&self, trap: &Trap, fd: BorrowedFd) -> Result<u32, Errno> {
+    pub(super) fn add_fd(&self, syscall: &Syscall, fd: BorrowedFd) -> Result<u32> {
         let (srcfd, newfd_flags) = (fd.as_raw_fd() as u32, libc::O_CLOEXEC as u32);
         let mut request =
-            libc::seccomp_notif_addfd { id: trap.id, flags: 0, srcfd, newfd: 0, newfd_flags };
+            libc::seccomp_notif_addfd { id: syscall.id, flags: 0, srcfd, newfd: 0, newfd_flags };
         // SAFETY: this request takes a `seccomp_notif_addfd`.
         unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut request) }.map(|fd| fd as u32)
-    }
-}
-
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }

@@ -1,35 +1,41 @@
 //! The event loop: one thread that serves calls and requests, and runs the NIC between them.
 
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
+use nix::unistd::{self, getpgid, getsid};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal};
 
-use super::host::{Backing, Linux};
-use super::pcap::Pcap;
+use super::control::{self, Reply, Request};
+use super::error::{Context, Error};
+use super::host::Linux;
 use super::signals::Signals;
-use super::{calls, strays, sys};
-use crate::config::report;
+use super::{calls, orphans, pcap};
+use crate::config::{report, trace};
 use crate::kernel::{ChannelId, Kernel};
-use crate::nic::Space;
-use crate::{Breach, Error};
+use crate::nic::device::AsyncEvent;
+use crate::nic::queue::qp::State;
+use crate::nic::rules::Breach;
 
-/// No doorbell can wake us, so we look: without a break for this long after any work, and then
-/// after naps that grow with the time idle.
+/// No doorbell can wake this thread, so it polls: without a break for this long after any work, and
+/// then after sleeps that grow with the time idle.
 const SPIN: Duration = Duration::from_micros(25);
-const SHORTEST_NAP: Duration = Duration::from_micros(10);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
-/// While the NIC is busy, descriptors are looked at this often.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(10);
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+/// While the NIC is busy, descriptors are polled this often.
 const POLL_INTERVAL: Duration = Duration::from_micros(50);
+/// A client sends each request in one piece and then reads, so nothing should ever wait this long.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a descriptor stands for. Ready ones are served in this order: what has ended comes
 /// before any call that may have followed it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
     Channel(ChannelId),
-    Process(u32),
+    Process(i32),
     Signals,
     Listener,
     Client(usize),
@@ -39,14 +45,14 @@ enum Source {
 
 pub(super) struct Supervisor<'a> {
     pub kernel: Kernel<Linux>,
-    /// The process that we started, and its pidfd.
+    /// The program's first process, and its pidfd.
     pub program: (Pid, OwnedFd),
     pub socket: UnixListener,
     pub clients: Vec<Option<UnixStream>>,
     pub signals: Option<&'a Signals>,
     pub paused: bool,
-    pub pcap: Option<Pcap>,
-    /// Breaches, while a test expects them.
+    pub pcap: Option<File>,
+    /// Rule violations, while a test expects them.
     pub caught: Option<Vec<Breach>>,
     pub failure: Option<Error>,
 }
@@ -56,7 +62,6 @@ impl Supervisor<'_> {
     pub(super) fn run(&mut self, timeout: Option<Duration>) -> Result<(), Error> {
         let started = Instant::now();
         let (mut ticked, mut polled, mut worked) = (started, started, started);
-        let mut sources = Vec::new();
         loop {
             let now = Instant::now();
             if !self.paused {
@@ -64,26 +69,25 @@ impl Supervisor<'_> {
                 if self.kernel.nic.run_round() {
                     worked = Instant::now();
                 }
-                self.settle();
+                self.drain_nic();
             }
             ticked = now;
-            let left = timeout.map(|timeout| timeout.saturating_sub(now - started));
-            match (self.failure.take(), timeout) {
-                (Some(failure), _) => return Err(failure),
-                (None, Some(timeout)) if left == Some(Duration::ZERO) => {
-                    return Err(Error::TimedOut(timeout));
-                }
-                _ => {}
+            if let Some(failure) = self.failure.take() {
+                return Err(failure);
+            } else if let Some(timeout) = timeout.filter(|timeout| now - started >= *timeout) {
+                return Err(Error::TimedOut(timeout));
             }
 
-            let nap = self.nap(now.saturating_duration_since(worked)).into_iter().chain(left).min();
-            if nap == Some(Duration::ZERO) && now - polled < POLL_INTERVAL {
+            let left = timeout.map(|timeout| timeout - (now - started));
+            let idle = now.saturating_duration_since(worked);
+            let sleep = self.sleep_time(idle).into_iter().chain(left).min();
+            if sleep == Some(Duration::ZERO) && now - polled < POLL_INTERVAL {
                 continue;
             }
             let was_paused = self.paused;
-            self.poll(nap, &mut sources);
+            let sources = self.poll(sleep);
             polled = Instant::now();
-            for &source in &sources {
+            for source in sources {
                 match source {
                     Source::Program => return self.failure.take().map_or(Ok(()), Err),
                     // A doorbell often follows a command closely.
@@ -98,34 +102,30 @@ impl Supervisor<'_> {
         }
     }
 
-    /// How long to wait for a descriptor, after `idle` without work. `None` is for ever.
-    fn nap(&self, idle: Duration) -> Option<Duration> {
+    /// How long to wait for a descriptor, after `idle` without work. `None` is no limit.
+    fn sleep_time(&self, idle: Duration) -> Option<Duration> {
         let nic = &self.kernel.nic;
-        if self.paused || nic.pages.len() == 0 {
+        if self.paused || nic.uars.is_empty() {
             return None;
         } else if idle < SPIN {
             return Some(Duration::ZERO);
         }
-        let timer = nic
-            .next_deadline()
-            .map_or(Duration::MAX, |deadline| deadline.saturating_sub(nic.now()));
-        Some((idle / 8).min(timer).clamp(SHORTEST_NAP, LONGEST_NAP))
+        let timer = nic.next_deadline().map_or(Duration::MAX, |time| time.saturating_sub(nic.now));
+        Some((idle / 8).min(timer).clamp(SHORTEST_SLEEP, LONGEST_SLEEP))
     }
 
-    fn poll(&self, timeout: Option<Duration>, ready: &mut Vec<Source>) {
-        let host = &self.kernel.nic.dma.memory;
+    fn poll(&self, timeout: Option<Duration>) -> Vec<Source> {
+        let host = &self.kernel.host;
         let mut watched: Vec<(Source, BorrowedFd)> = vec![
-            (Source::Listener, host.listener.as_fd()),
+            (Source::Listener, host.listener.0.as_fd()),
             (Source::Socket, self.socket.as_fd()),
             (Source::Program, self.program.1.as_fd()),
         ];
-        watched.extend(self.signals.map(|signals| (Source::Signals, signals.as_fd())));
+        watched.extend(self.signals.map(|signals| (Source::Signals, signals.fd.as_fd())));
         // The writing end of a pipe is never readable, but reports the loss of its readers.
         watched.extend(host.channels.iter().map(|(id, pipe)| (Source::Channel(*id), pipe.as_fd())));
-        watched.extend(host.spaces.iter().filter_map(|(number, backing)| match backing {
-            Backing::Process(_, pidfd) => Some((Source::Process(number), pidfd.as_fd())),
-            Backing::File(_) => None,
-        }));
+        let processes = host.processes.iter();
+        watched.extend(processes.map(|(pid, (_, pidfd))| (Source::Process(*pid), pidfd.as_fd())));
         let clients = self.clients.iter().flatten().enumerate();
         watched.extend(clients.map(|(index, client)| (Source::Client(index), client.as_fd())));
         // Descriptors are examined in this order, so one that ended before a call is seen with it.
@@ -134,32 +134,27 @@ impl Supervisor<'_> {
         let mut fds: Vec<_> =
             watched.iter().map(|(_, fd)| PollFd::from_borrowed_fd(*fd, PollFlags::IN)).collect();
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        ready.clear();
-        if rustix::event::poll(&mut fds, timeout.as_ref()).is_ok() {
-            let is_ready = |source, events: PollFlags| match source {
-                Source::Listener => events.contains(PollFlags::IN),
-                _ => !events.is_empty(),
-            };
-            let sources = watched.iter().map(|(source, _)| *source).zip(&fds).rev();
-            ready.extend(
-                sources
-                    .filter(|(source, fd)| is_ready(*source, fd.revents()))
-                    .map(|(source, _)| source),
-            );
-        }
+        let _ = rustix::event::poll(&mut fds, timeout.as_ref());
+        let is_ready = |(source, fd): &(Source, &PollFd)| match source {
+            Source::Listener => fd.revents().contains(PollFlags::IN),
+            _ => !fd.revents().is_empty(),
+        };
+        let sources = watched.iter().map(|(source, _)| *source).zip(&fds).rev();
+        sources.filter(is_ready).map(|(source, _)| source).collect()
     }
 
-    /// Returns whether it was a command or a request.
+    /// Serves a ready descriptor. Returns whether it brought a command or a control request.
     fn serve(&mut self, source: Source) -> bool {
         match source {
             _ if self.failure.is_some() => {}
             Source::Channel(channel) => {
-                self.kernel.host().channels.remove(&channel);
+                self.kernel.host.channels.remove(&channel);
                 self.kernel.channel_closed(channel);
             }
-            Source::Process(number) => {
-                self.kernel.host().spaces.remove(number);
-                self.kernel.process_ended(Space(number));
+            Source::Process(pid) => {
+                if let Some((space, _)) = self.kernel.host.processes.remove(&pid) {
+                    self.kernel.process_ended(space);
+                }
             }
             Source::Signals => self.forward_signals(),
             Source::Listener => return self.serve_call(),
@@ -177,9 +172,9 @@ impl Supervisor<'_> {
     }
 
     fn serve_call(&mut self) -> bool {
-        let Some(trap) = self.kernel.host().listener.receive() else { return false };
+        let Some(syscall) = self.kernel.host.listener.receive() else { return false };
         let (running, mut is_command) = (!self.paused, false);
-        let answer = calls::serve(&mut self.kernel, trap, |kernel| {
+        let result = calls::serve(&mut self.kernel, syscall, |kernel| {
             is_command = true;
             // A card would have acted on every doorbell that came before this command.
             if running {
@@ -190,17 +185,68 @@ impl Supervisor<'_> {
         if running && is_command {
             self.kernel.nic.run_round();
         }
-        self.settle();
+        self.drain_nic();
         if self.failure.is_none() {
-            self.kernel.host().listener.answer(&trap, answer);
+            self.kernel.host.listener.respond(&syscall, result);
         }
         is_command
+    }
+
+    /// Serves one request. Returns false when the client has gone.
+    fn serve_client(&mut self, stream: &UnixStream) -> bool {
+        let _ = stream.set_read_timeout(Some(CLIENT_TIMEOUT));
+        let _ = stream.set_write_timeout(Some(CLIENT_TIMEOUT));
+        let Ok(request) = control::receive(stream) else { return false };
+        let reply = self.handle(request);
+        self.drain_nic();
+        // The client must not run on past a violation that ends the run.
+        self.failure.is_some() || control::send(stream, &reply).is_ok()
+    }
+
+    fn handle(&mut self, request: Request) -> Result<Reply, String> {
+        // What the program did before it asked comes first.
+        if !self.paused {
+            self.kernel.nic.run_until_idle();
+            self.drain_nic();
+        }
+        trace!(self.kernel.nic.config, "control: {request:x?}");
+        let nic = &mut self.kernel.nic;
+        match request {
+            Request::SetLink(device, _) | Request::FailDevice(device)
+                if device >= nic.ports.len() =>
+            {
+                return Err(format!("there is no device {device}"));
+            }
+            Request::FailQp(qpn) | Request::DropTraffic(qpn, _) | Request::Inject(qpn, ..)
+                if nic.qps.get(qpn).is_none() =>
+            {
+                return Err(format!("there is no QP {qpn:#x}"));
+            }
+            Request::FailQp(qpn) if nic.qps[qpn].state == State::Reset => {
+                return Err(format!("QP {qpn:#x} is in RESET, and cannot fail"));
+            }
+            Request::SetPaused(paused) => self.paused = paused,
+            Request::Step => return Ok(Reply::Progress(nic.step())),
+            Request::RunUntilIdle => nic.run_until_idle(),
+            Request::Advance(duration) => nic.advance(duration),
+            Request::SetLink(device, up) => nic.set_link(device, up),
+            Request::FailDevice(device) => nic.fail_device(device),
+            Request::FailQp(qpn) => nic.fail_qp(qpn, Some(AsyncEvent::QpFatal)),
+            Request::DropTraffic(qpn, drops_all) => nic.qps[qpn].faults.drops_all = drops_all,
+            Request::Inject(qpn, skip, fault) => nic.qps[qpn].faults.inject(skip, fault),
+            Request::Stats => return Ok(Reply::Stats(self.kernel.stats())),
+            Request::CatchViolations => self.caught = Some(Vec::new()),
+            Request::TakeViolations => {
+                return Ok(Reply::Violations(self.caught.take().unwrap_or_default()));
+            }
+        }
+        Ok(Reply::Done)
     }
 
     fn forward_signals(&self) {
         while let Some((signal, from_process)) = self.signals.and_then(Signals::next) {
             if signal == Signal::CHILD {
-                strays::reap_orphans(self.program.0);
+                orphans::reap_orphans(self.program.0);
             } else if from_process || !self.terminal_reaches_program(signal) {
                 let _ = rustix::process::pidfd_send_signal(&self.program.1, signal);
             }
@@ -210,25 +256,25 @@ impl Supervisor<'_> {
     /// A terminal signals a whole process group, which the program may have left. When it hangs
     /// up, it signals only the leader of its session.
     fn terminal_reaches_program(&self, signal: Signal) -> bool {
-        let (us, program) = (std::process::id() as i32, self.program.0.as_raw_nonzero().get());
-        let (group, session) = sys::group_and_session(us);
-        sys::group_and_session(program).0 == group && (signal != Signal::HUP || session != us)
+        // Unlike rustix's PID, nix's can be 0, as that of a group in an outer PID namespace is.
+        let program = unistd::Pid::from_raw(self.program.0.as_raw_nonzero().get());
+        let leads_session = getsid(None) == Ok(unistd::getpid());
+        getpgid(Some(program)) == getpgid(None) && !(signal == Signal::HUP && leads_session)
     }
 
-    /// Deals with what the NIC has left for us.
-    pub(super) fn settle(&mut self) {
+    /// Passes on the NIC's events, captured frames and rule violations.
+    fn drain_nic(&mut self) {
         self.kernel.deliver_events();
-        if let Some(pcap) = &mut self.pcap
-            && let Err(source) = pcap.append(&std::mem::take(&mut self.kernel.nic.captured))
-        {
-            self.failure.get_or_insert(Error::System { action: "write the capture file", source });
+        if let Some(file) = &mut self.pcap {
+            let written = pcap::append(file, std::mem::take(&mut self.kernel.nic.captured));
+            self.failure = self.failure.take().or(written.context("write the capture file").err());
         }
         let strict = self.kernel.nic.config.strict;
-        for breach in self.kernel.nic.breaches.drain(..) {
+        for violation in self.kernel.nic.violations.drain(..) {
             match &mut self.caught {
-                Some(caught) => caught.push(breach),
-                None if strict => _ = self.failure.get_or_insert(Error::Breach(breach)),
-                None => report(breach),
+                Some(caught) => caught.push(violation),
+                None if strict => _ = self.failure.get_or_insert(Error::Breach(violation)),
+                None => report(violation),
             }
         }
     }

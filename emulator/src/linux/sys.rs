@@ -1,73 +1,37 @@
-//! The system calls that have no safe wrapper, other than seccomp's and signals'.
+//! Small wrappers of system calls, with all the `unsafe` that is not seccomp's.
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::ptr::{self, NonNull};
 
-use rustix::io::Errno;
-use rustix::mm::{MapFlags, ProtFlags};
+use memmap2::{MmapOptions, MmapRaw};
+use nix::sys::signal::SigSet;
+use rustix::io::{Errno, Result};
 use rustix::process::{Resource, Rlimit, Signal};
 
-use crate::nic::{UAR_BYTES, UarWords};
+use crate::nic::queue::uar::{UAR_BYTES, UarWords};
 
-/// Turns a C function's -1 into the error.
-pub(super) fn check<T: Into<i64>>(result: T) -> Result<usize, Errno> {
-    let last = || Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
-    usize::try_from(result.into()).map_err(|_| last())
+pub(super) fn errno(error: impl Into<io::Error>) -> Errno {
+    Errno::from_io_error(&error.into()).unwrap_or(Errno::IO)
 }
 
-fn iovec(addr: u64, len: usize) -> libc::iovec {
-    libc::iovec { iov_base: addr as *mut _, iov_len: len }
-}
-
-/// Reads another process's memory. Returns how many bytes were mapped.
-pub(super) fn read_process(pid: i32, addr: u64, into: &mut [u8]) -> Result<usize, Errno> {
-    let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
-    // SAFETY: the kernel writes only within `into`.
-    check(unsafe { libc::process_vm_readv(pid, &local, 1, &iovec(addr, into.len()), 1, 0) } as i64)
-}
-
-/// Writes another process's memory, up to the first unmapped byte. Returns how many bytes.
-pub(super) fn write_process(
-    pid: i32,
-    ranges: &[(u64, usize)],
-    bytes: &[u8],
-) -> Result<usize, Errno> {
-    let local = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-    let remote: Vec<_> = ranges.iter().map(|&(addr, len)| iovec(addr, len)).collect();
-    // SAFETY: the kernel only reads `bytes`. `pid` is under our filter, so it is not this process.
-    // Its number is dropped at the first poll after it ends, and Linux hands numbers out in a cycle.
-    check(unsafe { libc::process_vm_writev(pid, &local, 1, remote.as_ptr(), remote.len() as _, 0) }
-        as i64)
-}
-
-/// The process group and the session of a process. Either is 0 if it began in an outer PID
-/// namespace, which rustix's `Pid` cannot hold.
-pub(super) fn group_and_session(pid: i32) -> (i32, i32) {
-    // SAFETY: neither call touches memory.
-    unsafe { (libc::getpgid(pid), libc::getsid(pid)) }
-}
-
-pub(super) fn page_size() -> u64 {
-    // SAFETY: the call touches no memory.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+/// A number in the text of a `/proc/PID/status` file.
+pub(super) fn status_field(status: &[u8], name: &str) -> Option<i32> {
+    String::from_utf8_lossy(status)
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
 }
 
 /// A page of a device file, shared with a program.
-pub(super) struct SharedPage(NonNull<UarWords>);
+pub(super) struct SharedPage(MmapRaw);
 
 impl SharedPage {
     /// `file` must be sealed against shrinking, or the program could make an access fault.
-    pub(super) fn map(file: impl AsFd, offset: u64) -> Result<Self, Errno> {
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping, where the kernel chooses, disturbs no other.
-        let page = unsafe {
-            rustix::mm::mmap(ptr::null_mut(), UAR_BYTES, protection, MapFlags::SHARED, file, offset)
-        }?;
-        NonNull::new(page.cast()).map(Self).ok_or(Errno::NOMEM)
+    pub(super) fn map(file: &File, offset: u64) -> Result<Self> {
+        assert!(offset.is_multiple_of(UAR_BYTES as u64));
+        MmapOptions::new().offset(offset).len(UAR_BYTES).map_raw(file).map(Self).map_err(errno)
     }
 }
 
@@ -75,15 +39,8 @@ impl std::ops::Deref for SharedPage {
     type Target = UarWords;
 
     fn deref(&self) -> &UarWords {
-        // SAFETY: the page is aligned and mapped until drop, and atomics may change under us.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl Drop for SharedPage {
-    fn drop(&mut self) {
-        // SAFETY: this is our mapping, and nothing borrows it any more.
-        let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), UAR_BYTES) };
+        // SAFETY: the page is aligned and mapped until drop, and atomics may change at any time.
+        unsafe { &*self.0.as_mut_ptr().cast() }
     }
 }
 
@@ -111,12 +68,13 @@ pub(super) fn prefer_short_turns() {
     }
 }
 
-/// Makes a child die with the thread that starts it, and gives it a locked-memory limit.
-pub(super) fn prepare_child(command: &mut Command, memlock: Option<u64>) {
+/// Makes a child die with the thread that starts it, and sets its signal mask and memlock limit.
+pub(super) fn prepare_child(command: &mut Command, mask: Option<SigSet>, memlock: Option<u64>) {
     let prepare = move || {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        mask.map(|mask| mask.thread_set_mask()).transpose()?;
         if let Some(limit) = memlock {
-            // Only for the program to read. We enforce the whole limit, even above the hard one.
+            // Only for the program to read: the emulator enforces the limit, even above the hard one.
             let maximum = rustix::process::getrlimit(Resource::Memlock).maximum;
             let current = Some(limit.min(maximum.unwrap_or(limit)));
             rustix::process::setrlimit(Resource::Memlock, Rlimit { current, maximum })?;

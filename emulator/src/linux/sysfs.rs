@@ -7,7 +7,7 @@ use std::{fs, io};
 use crate::config::Config;
 use crate::kernel::identity::{FIRMWARE, PCI_DEVICE, PCI_VENDOR};
 use crate::kernel::limits::GID_TABLE;
-use crate::nic::{GidType, Port};
+use crate::nic::fabric::port::{GidType, Port};
 
 /// The device numbers of `/dev/infiniband/uverbs0`.
 pub(super) const MAJOR: u32 = 231;
@@ -49,15 +49,11 @@ pub(super) fn build(root: &Path, config: &Config) -> io::Result<()> {
         put(format!("{device}/ports/1/pkeys/0"), "0xffff")?;
         for slot in 0..GID_TABLE as usize {
             let gid = port.gids.get(slot);
+            let address = gid.map_or([0; 16], |gid| gid.address.octets());
             let v2 = gid.is_some_and(|gid| gid.kind == GidType::RoceV2);
-            put(
-                format!("{device}/ports/1/gids/{slot}"),
-                &groups(&gid.map_or([0; 16], |gid| gid.address.octets())),
-            )?;
-            put(
-                format!("{device}/ports/1/gid_attrs/types/{slot}"),
-                if v2 { "RoCE v2" } else { "IB/RoCE v1" },
-            )?;
+            let kind = if v2 { "RoCE v2" } else { "IB/RoCE v1" };
+            put(format!("{device}/ports/1/gids/{slot}"), &groups(&address))?;
+            put(format!("{device}/ports/1/gid_attrs/types/{slot}"), kind)?;
             if gid.is_some() && config.is_roce() {
                 // The name must be that of an interface that exists.
                 put(format!("{device}/ports/1/gid_attrs/ndevs/{slot}"), "lo")?;

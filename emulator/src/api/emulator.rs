@@ -1,0 +1,198 @@
+//! Choosing a fabric, and running things on it.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus};
+use std::time::{Duration, UNIX_EPOCH};
+
+use super::harness;
+use super::nic::{Nic, is_emulated};
+use crate::config::{Atomics, Config, Feature, LinkLayer};
+use crate::linux::error::{Context, Error};
+use crate::linux::launch::Launch;
+
+/// Turns the trace on without a change to the code.
+const TRACE_VAR: &str = "MLX5_EMULATOR_TRACE";
+const TEST_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// A fabric of software ConnectX devices, `mlx5_0` and on, each with one port.
+///
+/// Settings are checked when it starts. Each start makes a new, private fabric.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Emulator {
+    config: Config,
+    env: Vec<(OsString, OsString)>,
+    timeout: Option<Duration>,
+}
+
+/// Defines builder methods that each store their argument.
+macro_rules! settings {
+    ($($(#[$doc:meta])+ $name:ident($argument:ident: $type:ty);)+) => {$(
+        $(#[$doc])+
+        pub fn $name(mut self, $argument: $type) -> Self {
+            self.config.$name = $argument.into();
+            self
+        }
+    )+};
+}
+
+impl Emulator {
+    /// One InfiniBand device with BlueFlame, on a fabric that loses nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    settings! {
+        /// The link layer of every port.
+        link_layer(link_layer: LinkLayer);
+        /// How many devices, up to 32.
+        devices(count: usize);
+        /// The active MTU of every port. The default is 4096.
+        mtu(bytes: u32);
+        /// Whether UAR pages combine writes. Without that there is no BlueFlame, as in some VMs.
+        write_combining(enabled: bool);
+        /// Whether data that fits a CQE always goes there (the default) or never does, on the QPs
+        /// that allow it.
+        scatter_to_cqe(always: bool);
+        /// Whether there are atomics, and the byte order of their replies.
+        atomics(atomics: Atomics);
+        /// Whether an MR may ask for relaxed ordering. If not, registration fails with `EINVAL`.
+        relaxed_ordering(accepted: bool);
+        /// Whether the next QP gets the number of the one last destroyed. By default a number
+        /// stays unused for as long as it can.
+        reuse_qp_numbers(at_once: bool);
+        /// The largest send WQE: a multiple of 64 from 256 to 1024, the default. libmlx5 derives
+        /// the inline limits from it: 196 bytes less for a plain RC QP, and 68 less for UD.
+        max_wqe_size(bytes: u32);
+        /// The largest message. The default is 2^30.
+        max_message(bytes: u32);
+        /// Limits the memory that each process may pin, root or not, and sets its
+        /// `RLIMIT_MEMLOCK` to match. By default the machine's limit is ignored, and only one that
+        /// a program lowers for itself holds.
+        memlock_limit(bytes: u64);
+        /// Whether the first 18 bytes of each Ethernet frame must be inline, as on a ConnectX-4.
+        /// Such a device has no multi-packet send. By default they need not be.
+        inline_headers(required: bool);
+        /// Whether every QP may post cross-channel WQEs, which verbs cannot ask for. Without that,
+        /// the default, a WAIT, an ENABLE or a CALC fails.
+        cross_channel(granted: bool);
+        /// Seeds the random faults.
+        seed(seed: u64);
+        /// The fraction of messages that are lost. On RC, half of those losses are of the reply.
+        loss(fraction: f64);
+        /// The fraction of datagrams that arrive twice.
+        duplication(fraction: f64);
+        /// The fraction of datagrams that are up to 1 ms late, so that others pass them.
+        reordering(fraction: f64);
+        /// The fraction of sends, writes and reads whose last byte arrives with a bit flipped, and
+        /// with no error, as through bad memory.
+        corruption(fraction: f64);
+        /// How long each message is on its way. An RC or UC QP has one on its way at a time.
+        delay(delay: Duration);
+        /// Whether to start [paused](Nic::pause). A paused NIC takes no CPU and checks nothing.
+        paused(paused: bool);
+        /// Whether a violation of a [`Rule`](crate::Rule) ends the run (the default) or is only printed.
+        strict(strict: bool);
+        /// Whether to print every command, WQE and CQE to standard error. Setting
+        /// `MLX5_EMULATOR_TRACE` does the same.
+        trace(trace: bool);
+    }
+
+    /// Makes every device lack a feature.
+    pub fn without(mut self, feature: Feature) -> Self {
+        self.config.lacking.push(feature);
+        self
+    }
+
+    /// Records every raw Ethernet frame that is sent in a pcap file, which replaces any at `path`.
+    /// The file holds a WQE's frames once any later call on [`Nic`] has returned.
+    pub fn pcap(mut self, path: impl Into<PathBuf>) -> Self {
+        self.config.pcap = Some(path.into());
+        self
+    }
+
+    /// The active MTU of one device's port.
+    pub fn device_mtu(mut self, device: usize, bytes: u32) -> Self {
+        self.config.device_mtus.push((device, bytes));
+        self
+    }
+
+    /// The only GID indexes that carry traffic. The others can be chosen, and lose all of it.
+    pub fn routable_gids(mut self, indexes: impl IntoIterator<Item = u8>) -> Self {
+        self.config.routable_gids = Some(indexes.into_iter().collect());
+        self
+    }
+
+    /// Sets an environment variable for the program.
+    pub fn env(mut self, key: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        self.env.push((key.as_ref().into(), value.as_ref().into()));
+        self
+    }
+
+    /// Stops the program after this long. The default is never, or for a test 120 seconds.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Runs a program and all that it starts on this fabric, and waits for it. A process that
+    /// it leaves behind is killed, unless it has dropped [`ENV_VAR`](crate::ENV_VAR) and never
+    /// opened a device. Nothing reads a piped output meanwhile, so use a file.
+    ///
+    /// Under an emulator already, the program joins that one, if this one has no setting of its own.
+    pub fn run(&self, command: Command) -> Result<ExitStatus, Error> {
+        self.launch(command, false)
+    }
+
+    /// As [`run`](Self::run), for a process that has no other thread, child or purpose: it also
+    /// passes signals on to the program. Returns the code to exit with, as a shell would report it.
+    pub fn run_in_foreground(&self, command: Command) -> Result<u8, Error> {
+        let status = self.launch(command, true)?;
+        Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8)
+    }
+
+    /// Puts this very program under the emulator. Call it first thing in `main`.
+    ///
+    /// It runs the executable again with the same arguments, and exits with that run's status.
+    /// Only there does it return `Ok`, as it does at once under any other emulator.
+    pub fn enter(&self) -> Result<Nic, Error> {
+        if is_emulated() {
+            return Nic::connect().context("reach the emulator");
+        }
+        let mut command = Command::new(std::env::current_exe().context("find this program")?);
+        let mut arguments = std::env::args_os();
+        command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+        std::process::exit(self.run_in_foreground(command)?.into())
+    }
+
+    /// Runs `body` on a private fabric, from within a `#[test]`.
+    ///
+    /// The body runs in a new process of the test binary, and the programs that it starts share
+    /// its fabric. What the test does before this call is done again there, except that earlier
+    /// calls are skipped; so a test may loop over several emulators.
+    ///
+    /// # Panics
+    /// With the body's output, if it panics, crashes, breaks a [`Rule`](crate::Rule) or times out.
+    #[track_caller]
+    pub fn test(&self, body: impl FnOnce(&Nic)) {
+        let emulator = self.clone().timeout(self.timeout.unwrap_or(TEST_TIMEOUT));
+        harness::test(&|command| emulator.run(command), body);
+    }
+
+    fn launch(&self, mut command: Command, foreground: bool) -> Result<ExitStatus, Error> {
+        self.config.validate().map_err(Error::Config)?;
+        command.envs(self.env.iter().cloned());
+        if !is_emulated() {
+            let trace = self.config.trace || std::env::var_os(TRACE_VAR).is_some();
+            let epoch = UNIX_EPOCH.elapsed().unwrap_or_default();
+            let config = Config { trace, epoch, ..self.config.clone() };
+            return Launch { config, timeout: self.timeout, foreground }.run(command);
+        } else if self.config != Config::default() || self.timeout.is_some() {
+            return Err(Error::Nested);
+        }
+        let result = if foreground { Err(command.exec()) } else { command.status() };
+        result.map_err(|source| Error::Spawn { program: command.get_program().into(), source })
+    }
+}

@@ -1,0 +1,130 @@
+//! Decoding an ioctl, and choosing its handler.
+
+use rustix::io::{Errno, Result};
+
+use super::abi::{self, CORE_IN, CORE_OUT, Command, DRIVER_NS, INVOKE_WRITE, UHW_OUT, WRITE_CMD};
+use super::call::Call;
+use super::objects::Kind;
+use super::{Host, Kernel};
+use crate::config::trace;
+use crate::nic::memory::dma::Space;
+
+/// The kind of object that a command destroys, if it destroys any.
+fn destroyed_by(command: Command) -> Option<Kind> {
+    Some(match command {
+        Command::DestroyUar => Kind::Uar,
+        Command::DevxDestroy => Kind::Mkey,
+        Command::DeallocMw => Kind::Mw,
+        Command::DestroyFlow => Kind::Flow,
+        Command::DeallocPd => Kind::Pd,
+        Command::DestroyAh => Kind::Ah,
+        Command::DeregMr => Kind::Mr,
+        Command::DestroyCq => Kind::Cq,
+        Command::DestroyQp => Kind::Qp,
+        Command::DestroySrq => Kind::Srq,
+        _ => return None,
+    })
+}
+
+impl<H: Host> Kernel<H> {
+    /// Serves the `RDMA_VERBS_IOCTL` whose header lies at `addr`. Nothing changes if it fails.
+    pub(crate) fn ioctl(&mut self, context: u32, space: Space, addr: u64) -> Result<()> {
+        let mut call = Call::read(&self.nic.dma, context, space, addr)?;
+        let method = abi::method(call.header.object_id, call.header.method_id);
+        let is_legacy = method == INVOKE_WRITE;
+        let number = if is_legacy { call.value(WRITE_CMD)? } else { method };
+        let command: Option<Command> =
+            zerocopy::try_transmute!(number).ok().filter(|_| is_legacy == (number < INVOKE_WRITE));
+        if command.is_none() && !is_legacy {
+            // On this error libibverbs falls back to the legacy command, if there is one.
+            return Err(Errno::PROTONOSUPPORT);
+        }
+        let result = self.run(&mut call, command);
+        let name = || command.map_or(format!("command {number:#x}"), |known| format!("{known:?}"));
+        match result {
+            Ok(()) => trace!(self.nic.config, "context {context}: {}", name()),
+            Err(errno) => trace!(self.nic.config, "context {context}: {}: {errno}", name()),
+        }
+        self.nic.dma.flush();
+        result.map(|()| call.commit())
+    }
+
+    /// `command` is `None` for a legacy command that the device lacks.
+    fn run(&mut self, call: &mut Call, command: Option<Command>) -> Result<()> {
+        let context = self.contexts.get(call.context).ok_or(Errno::BADF)?;
+        let (open, failed) = (context.open, self.nic.ports[context.device].failed);
+        let outputs: &[u16] = match command {
+            Some(Command::GetContext) => &[UHW_OUT],
+            Some(legacy) if (legacy as u64) < INVOKE_WRITE => &[CORE_OUT, UHW_OUT],
+            _ => &[],
+        };
+        outputs.iter().try_for_each(|id| call.probe(*id))?;
+        // Destroying works on a failed device too, so that programs can clean up.
+        if let Some(kind) = command.and_then(destroyed_by) {
+            return self.destroy(call, kind);
+        } else if failed {
+            return Err(Errno::IO);
+        } else if !open && command != Some(Command::GetContext) {
+            return Err(Errno::INVAL);
+        }
+        match command.ok_or(Errno::OPNOTSUPP)? {
+            Command::GetContext => self.get_context(call),
+            Command::AllocAsyncEvent => self.alloc_async_event(call),
+            Command::AllocUar => self.alloc_uar(call),
+            Command::RegDmabufMr => self.reg_dmabuf_mr(call),
+            Command::DevxQuery => self.devx_query(call),
+            Command::DevxCreate => self.devx_create(call),
+            Command::QueryDevice | Command::ExQueryDevice => self.query_device(call),
+            Command::QueryPort => self.query_port(call),
+            Command::AllocPd => self.alloc_pd(call),
+            Command::CreateAh => self.create_ah(call),
+            Command::RegMr => self.reg_mr(call),
+            Command::ReregMr => self.rereg_mr(call),
+            Command::AllocMw => self.alloc_mw(call),
+            Command::CreateFlow => self.create_flow(call),
+            Command::CreateCompChannel => self.create_comp_channel(call),
+            Command::CreateCq => {
+                let base = call.input_after_response()?;
+                self.create_cq(call, abi::ExCreateCq { base, ..Default::default() })
+            }
+            Command::ExCreateCq => self.create_cq(call, call.input(CORE_IN)?),
+            Command::ResizeCq => self.resize_cq(call),
+            Command::CreateQp => self.create_qp(call, call.input_after_response()?),
+            Command::ExCreateQp => match call.input(CORE_IN)? {
+                // The one flag blocks the loopback of multicasts, and there are none.
+                abi::ExCreateQp { base, comp_mask: 0, create_flags: 0 | 2, .. } => {
+                    self.create_qp(call, base)
+                }
+                _ => Err(Errno::OPNOTSUPP),
+            },
+            Command::QueryQp => self.query_qp(call),
+            Command::ModifyQp | Command::ExModifyQp => self.modify_qp(call),
+            Command::CreateSrq => {
+                let abi::CreateSrq { user_handle, attr, .. } = call.input(CORE_IN)?;
+                self.create_srq(call, abi::CreateXsrq { user_handle, attr, ..Default::default() })
+            }
+            Command::CreateXsrq => self.create_srq(call, call.input(CORE_IN)?),
+            Command::ModifySrq => self.modify_srq(call),
+            Command::QuerySrq => self.query_srq(call),
+            _ => Err(Errno::OPNOTSUPP),
+        }
+    }
+
+    /// Destroys an object that nothing uses. The reply counts the events that were read for it,
+    /// which the library waits to see acknowledged.
+    fn destroy(&mut self, call: &mut Call, kind: Kind) -> Result<()> {
+        let handle = match kind {
+            Kind::Uar | Kind::Mkey => call.handle(DRIVER_NS)?,
+            Kind::Qp | Kind::Srq | Kind::Cq => call.input_after_response()?,
+            Kind::Mw | Kind::Mr | Kind::Ah | Kind::Pd => call.input(CORE_IN)?,
+            Kind::Flow => call.input::<[u32; 2]>(CORE_IN)?[1],
+        };
+        self.lookup(call, kind, handle)?;
+        if self.objects[handle].users > 0 {
+            return Err(Errno::BUSY);
+        }
+        let [completions, events] = self.remove(handle);
+        call.reply(CORE_OUT, if kind == Kind::Cq { [completions, events] } else { [events, 0] });
+        Ok(())
+    }
+}

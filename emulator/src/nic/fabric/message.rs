@@ -1,0 +1,54 @@
+//! Requests, their replies, and datagrams.
+
+use mlx5_hwdefs::{CtrlSeg, Syndrome, Wqe};
+
+use super::port::Path;
+use crate::nic::memory::dma::Piece;
+use crate::nic::memory::keys::Extents;
+
+pub(crate) const PSN_MASK: u32 = 0x00ff_ffff;
+
+/// A message on its way. Its packets are not modelled one by one.
+#[derive(Debug)]
+pub(crate) struct Request<'a> {
+    pub from: u32,
+    pub wqe: &'a Wqe<'a>,
+    pub psn: u32,
+    pub len: u64,
+    pub payload: &'a [Piece<'a>],
+}
+
+impl Request<'_> {
+    pub(crate) fn next_psn(&self, mtu: u32) -> u32 {
+        let packets = if self.len <= mtu.into() { 1 } else { self.len.div_ceil(mtu.into()) };
+        self.psn.wrapping_add(packets as u32) & PSN_MASK
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Reply {
+    Ack,
+    /// The memory that a read asked for.
+    Data(Extents),
+    /// The value that an atomic found.
+    Atomic(u64),
+    /// No receive is posted; try again after this RNR timer.
+    RnrNak(u8),
+    Nak(Syndrome),
+    /// Nothing comes back.
+    Dropped,
+}
+
+/// The requester's own memory could not be read.
+pub(crate) const SOURCE_UNMAPPED: Syndrome = Syndrome::LOCAL_PROTECTION;
+
+#[derive(Debug)]
+pub(crate) struct Datagram {
+    pub ctrl: CtrlSeg,
+    pub source_device: usize,
+    pub source_qpn: u32,
+    pub path: Path,
+    pub dest_qpn: u32,
+    pub qkey: u32,
+    pub payload: Vec<u8>,
+}

@@ -1,0 +1,7 @@
+//! Ports, and what travels between them.
+
+pub(crate) mod faults;
+pub(crate) mod frame;
+pub(crate) mod message;
+pub(crate) mod port;
+pub(crate) mod steering;

@@ -1,0 +1,122 @@
+//! Memory keys: what a WQE or a peer may touch.
+
+use std::ops::Range;
+
+use mlx5_hwdefs::DataSeg;
+use smallvec::SmallVec;
+
+use super::access::{Access, Accessor, Span, offset_in};
+use super::dma::Extent;
+use super::indirect::Indirect;
+use crate::nic::table::Table;
+
+/// How many indirect keys may lie between a WQE and its memory.
+pub(crate) const MAX_INDIRECTION: u32 = 4;
+/// The most pieces that indirect keys may cut one end of a message into.
+pub(crate) const MAX_PIECES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mr {
+    /// Protection domains are numbered across the fabric, so this identifies the device too.
+    pub pd: u32,
+    pub access: Access,
+    /// The address by which WQEs name the first byte.
+    pub iova: u64,
+    pub memory: Extent,
+}
+
+/// The memory behind a range of addresses, in order.
+pub(crate) type Extents = SmallVec<[Extent; 2]>;
+
+#[derive(Debug)]
+enum Key {
+    Mr(Mr),
+    Indirect(Box<Indirect>),
+}
+
+/// Every key. A key is a 24-bit index above a low byte that must match too.
+#[derive(Debug, Default)]
+pub(crate) struct Keys(Table<Key>);
+
+impl Keys {
+    pub(crate) fn new() -> Self {
+        // Low indexes stay unused: key 0x100 ends a scatter list, and 0x400 opens a repeat block.
+        Self(Table::new(0x1000..1 << 24))
+    }
+
+    fn mr_key(index: u32) -> u32 {
+        index << 8 | index.wrapping_mul(0x9d) & 0xff
+    }
+
+    pub(crate) fn insert(&mut self, mr: Mr) -> u32 {
+        Self::mr_key(self.0.insert(|_| Key::Mr(mr)))
+    }
+
+    pub(crate) fn insert_indirect(&mut self, key: Indirect) -> u32 {
+        let low_byte = key.low_byte;
+        self.0.insert(|_| Key::Indirect(Box::new(key))) << 8 | u32::from(low_byte)
+    }
+
+    pub(crate) fn remove(&mut self, key: u32) {
+        self.0.remove(key >> 8);
+    }
+
+    /// The MR of a key that is known to be a live MR's.
+    pub(crate) fn mr(&mut self, key: u32) -> &mut Mr {
+        match &mut self.0[key >> 8] {
+            Key::Mr(mr) => mr,
+            Key::Indirect(_) => unreachable!("an MR's handle holds an MR's key"),
+        }
+    }
+
+    /// The indirect key of `pd` that has this index, whatever its low byte.
+    pub(crate) fn indirect(&mut self, pd: u32, key: u32) -> Option<&mut Indirect> {
+        match self.0.get_mut(key >> 8) {
+            Some(Key::Indirect(indirect)) if indirect.pd == pd => Some(indirect),
+            _ => None,
+        }
+    }
+
+    /// How many MRs have `access`.
+    pub(crate) fn count_mrs(&self, access: Access) -> usize {
+        self.0.select(|key| matches!(key, Key::Mr(mr) if mr.access.contains(access))).len()
+    }
+
+    /// Appends the memory behind `span` to `out`.
+    fn resolve(&self, who: Accessor, key: u32, span: Span, out: &mut Extents) -> Option<()> {
+        match self.0.get(key >> 8)? {
+            Key::Mr(mr) => {
+                let offset = offset_in((mr.iova, mr.memory.len), span)?;
+                let allowed = Self::mr_key(key >> 8) == key
+                    && mr.pd == who.pd
+                    && mr.access.contains(who.access)
+                    && out.len() < MAX_PIECES;
+                allowed.then(|| out.push(mr.memory.slice(offset, span.1)))
+            }
+            Key::Indirect(_) if who.depth == MAX_INDIRECTION => None,
+            Key::Indirect(indirect) => indirect
+                .walk(who, key, span, &mut |key, span| self.resolve(who.inner(), key, span, out)),
+        }
+    }
+
+    /// The memory behind `span`, unless the key is wrong or lacks the range or the access flag.
+    pub(crate) fn translate(&self, who: Accessor, key: u32, span: Span) -> Option<Extents> {
+        let mut extents = Extents::new();
+        self.resolve(who, key, span, &mut extents).map(|()| extents)
+    }
+
+    /// The writable memory behind bytes `wanted` of a scatter list. The rest goes unchecked.
+    pub(crate) fn scatter(&self, pd: u32, list: &[DataSeg], wanted: Range<u64>) -> Option<Extents> {
+        let (mut extents, mut start) = (Extents::new(), 0);
+        for segment in list {
+            let end = start + u64::from(segment.bytes());
+            let (from, to) = (wanted.start.max(start), wanted.end.min(end));
+            if from < to {
+                let span = (segment.addr.get().checked_add(from - start)?, to - from);
+                self.resolve(Accessor::local(pd, true), segment.lkey.get(), span, &mut extents)?;
+            }
+            start = end;
+        }
+        Some(extents)
+    }
+}

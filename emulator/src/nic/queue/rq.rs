@@ -1,0 +1,135 @@
+//! Receive queues, private and shared.
+
+use std::collections::VecDeque;
+
+use mlx5_hwdefs::doorbell::DBREC_RECV;
+use mlx5_hwdefs::{DS_BYTES, DataSeg, SrqNextSeg};
+
+use super::Ring;
+use super::tag_list::TagList;
+use crate::nic::memory::dma::{Dma, Extent};
+use crate::nic::rules::{Checked, Rule};
+
+/// The largest entry of a receive queue.
+pub(crate) const MAX_RQ_STRIDE: u32 = 512;
+
+/// The number of a raw packet QP's receive queue, which is an object of its own on a card.
+pub(crate) fn rq_number(qpn: u32) -> u32 {
+    qpn ^ 1 << 23
+}
+
+/// A posted receive.
+#[derive(Debug)]
+pub(crate) struct Receive {
+    /// What its CQE reports: the running count on an RQ, the entry's index on an SRQ.
+    counter: u16,
+    pub list: Vec<DataSeg>,
+}
+
+impl Receive {
+    pub(crate) fn capacity(&self) -> u64 {
+        self.list.iter().map(|segment| u64::from(segment.bytes())).sum()
+    }
+}
+
+/// How an SRQ finds its next entry.
+#[derive(Debug)]
+struct Links {
+    next: u16,
+    posted: Vec<bool>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct RecvQueue {
+    pub ring: Ring,
+    dbrec: Extent,
+    /// The producer counter of a managed queue, which overrides the record.
+    pub enabled: Option<u16>,
+    links: Option<Links>,
+    fetched: u16,
+    pub posted: VecDeque<Receive>,
+    /// The NIC's round when the doorbell record was last read.
+    round: u64,
+    /// A rule was broken, so no more entries are fetched.
+    broken: bool,
+    /// An SRQ raises an event once fewer receives than this are left.
+    pub limit: u32,
+}
+
+impl RecvQueue {
+    pub(crate) fn new(ring: Ring, dbrec: Extent) -> Self {
+        Self { ring, dbrec, ..Self::default() }
+    }
+
+    pub(crate) fn shared(ring: Ring, dbrec: Extent) -> Self {
+        let links = Some(Links { next: 0, posted: vec![false; ring.count as usize] });
+        Self { links, ..Self::new(ring, dbrec) }
+    }
+
+    /// Fetches new entries if there are none in hand. It also does so once in each `round`, so that
+    /// an overrun is seen as it happens.
+    pub(crate) fn refresh(&mut self, dma: &mut Dma, round: u64) -> Checked {
+        if self.broken || !self.posted.is_empty() && self.round == round {
+            return Ok(());
+        }
+        self.round = round;
+        self.fetch(dma).inspect_err(|_| self.broken = true)
+    }
+
+    /// Consumes the oldest receive, and returns the counter for its CQE.
+    pub(crate) fn pop(&mut self) -> Option<u16> {
+        let counter = self.posted.pop_front()?.counter;
+        if let Some(links) = &mut self.links {
+            links.posted[usize::from(counter)] = false;
+        }
+        Some(counter)
+    }
+
+    /// Takes in the entries that the doorbell record has come to cover.
+    fn fetch(&mut self, dma: &mut Dma) -> Checked {
+        let Ok(published) = dma.read_record(self.dbrec, DBREC_RECV) else { return Ok(()) };
+        let new = self.enabled.unwrap_or(published as u16).wrapping_sub(self.fetched);
+        let (outstanding, count) = (self.posted.len() + usize::from(new), self.ring.count);
+        if outstanding > count as usize {
+            let detail = format!("{outstanding} are posted to a ring of {count}");
+            return Err((Rule::RqOverrun, detail));
+        }
+        let mut entry = [0; MAX_RQ_STRIDE as usize];
+        let entry = &mut entry[..self.ring.stride as usize];
+        for _ in 0..new {
+            let counter = self.links.as_ref().map_or(self.fetched, |links| links.next);
+            if dma.read(self.ring.entry(counter.into()), entry).is_err() {
+                break;
+            }
+            let mut segments = entry.as_chunks::<DS_BYTES>().0.iter().copied();
+            if let Some(links) = &mut self.links {
+                match links.posted.get_mut(usize::from(counter)) {
+                    Some(posted @ false) => *posted = true,
+                    Some(true) => {
+                        return Err((Rule::SrqLink, format!("entry {counter} is posted twice")));
+                    }
+                    None => return Err((Rule::SrqLink, format!("there is no entry {counter}"))),
+                }
+                let link = SrqNextSeg::from_bytes(segments.next().unwrap_or_default());
+                links.next = link.next_wqe_index.get();
+            }
+            let list = segments.map(DataSeg::from_bytes).take_while(|seg| !seg.is_terminator());
+            let list: Vec<_> = list.collect();
+            // libmlx5 itself posts empty segments to an SRQ, where they count as 2 GiB.
+            let empty = list.iter().find(|seg| seg.byte_count.get() == 0 && self.links.is_none());
+            if let Some(segment) = empty {
+                return Err((Rule::DataLength, format!("receive {counter} holds {segment}")));
+            }
+            self.posted.push_back(Receive { counter, list });
+            self.fetched = self.fetched.wrapping_add(1);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Srq {
+    pub pd: u32,
+    pub queue: RecvQueue,
+    pub tags: Option<TagList>,
+}
