@@ -15,7 +15,7 @@
 //! });
 //! ```
 
-// The layers, from the lowest up. A module uses only those above it here.
+// The layers, from the lowest up. A module uses only those declared before it.
 
 // The settings.
 mod config;

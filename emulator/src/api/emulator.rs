@@ -93,7 +93,7 @@ impl Emulator {
         delay(delay: Duration);
         /// Whether to start [paused](Nic::pause). A paused NIC takes no CPU and checks nothing.
         paused(paused: bool);
-        /// Whether a violation of a [`Rule`](crate::Rule) ends the run (the default) or is only printed.
+        /// Whether a broken [`Rule`](crate::Rule) ends the run (the default), or is only printed.
         strict(strict: bool);
         /// Whether to print every command, WQE and CQE to standard error. Setting
         /// `MLX5_EMULATOR_TRACE` does the same.

@@ -128,7 +128,7 @@ impl Nic {
         self.request(Request::TakeViolations)
     }
 
-    /// As [`catch_breaches`](Self::catch_breaches), and panics unless `rule` alone is violated, once.
+    /// As [`catch_breaches`](Self::catch_breaches), and panics unless only `rule` is broken, once.
     #[track_caller]
     pub fn expect_breach(&self, rule: Rule, action: impl FnOnce()) -> Breach {
         match <[Breach; 1]>::try_from(self.catch_breaches(action)) {

@@ -142,8 +142,8 @@ fn more_commands(fixture: &Fixture) -> Vec<Vec<u8>> {
     calls
 }
 
-/// Drives the NIC with valid and corrupted WQEs, receives, doorbells and faults. It must stay within
-/// the queues and regions that it was given.
+/// Drives the NIC with valid and corrupted WQEs, receives, doorbells and faults. It must stay
+/// within the queues and regions that it was given.
 pub fn wqes(data: &[u8]) {
     run_wqes(data).finish();
 }

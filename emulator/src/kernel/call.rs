@@ -11,6 +11,11 @@ use crate::nic::memory::dma::{AddressSpace, Dma, Space};
 const MAX_ATTRS: usize = 64;
 const VALID_OUTPUT: u16 = 2;
 
+/// Fails a command with `errno` unless `condition` holds.
+pub(super) fn ensure(condition: bool, errno: Errno) -> Result<()> {
+    if condition { Ok(()) } else { Err(errno) }
+}
+
 pub(super) struct Call {
     pub context: u32,
     /// The process that made the call, whose memory its addresses refer to.
@@ -30,9 +35,7 @@ impl Call {
         memory.read(addr, header.as_mut_bytes()).map_err(|_| Errno::FAULT)?;
         let count = usize::from(header.num_attrs);
         let length = size_of::<IoctlHeader>() + count * size_of::<Attr>();
-        if count > MAX_ATTRS || usize::from(header.length) != length {
-            return Err(Errno::INVAL);
-        }
+        ensure(count <= MAX_ATTRS && usize::from(header.length) == length, Errno::INVAL)?;
         let attrs_at = addr + size_of::<IoctlHeader>() as u64;
         let mut attrs = vec![Attr::default(); count];
         memory.read(attrs_at, attrs.as_mut_bytes()).map_err(|_| Errno::FAULT)?;
@@ -92,14 +95,13 @@ impl Call {
         let Some(attr) = self.attr(id).filter(|attr| attr.len > 0) else { return Ok(()) };
         let last = attr.data.checked_add(u64::from(attr.len) - 1).ok_or(Errno::FAULT)?;
         let mapped = [attr.data, last].iter().all(|addr| self.memory.read(*addr, &mut [0]).is_ok());
-        if mapped { Ok(()) } else { Err(Errno::FAULT) }
+        ensure(mapped, Errno::FAULT)
     }
 
     /// Fills an output attribute, if it is there: with `value`, cut short or padded with zeros.
     pub(super) fn reply<T: IntoBytes + Immutable>(&mut self, id: u16, value: T) {
-        if let Some(attr) =
-            self.attrs.iter_mut().find(|attr| attr.attr_id == id).filter(|attr| attr.len > 0)
-        {
+        let attr = self.attrs.iter_mut().find(|attr| attr.attr_id == id);
+        if let Some(attr) = attr.filter(|attr| attr.len > 0) {
             attr.flags |= VALID_OUTPUT;
             let (addr, mut bytes) = (attr.data, value.as_bytes().to_vec());
             bytes.resize(attr.len.into(), 0);

@@ -3,7 +3,7 @@
 use rustix::io::{Errno, Result};
 
 use super::abi::{self, CORE_IN, CORE_OUT, DRIVER_NS, UHW_IN, UHW_OUT};
-use super::call::Call;
+use super::call::{Call, ensure};
 use super::objects::{Kind, Object};
 use super::{Host, Kernel, identity, limits};
 use crate::config::{Atomics, Feature};
@@ -33,15 +33,10 @@ impl<H: Host> Kernel<H> {
 
         let request: abi::AllocUcontext = call.input(UHW_IN)?;
         // The one flag asks for DEVX. If it is refused, libmlx5 tries again without it.
-        if request.flags > self.nic.config.has(Feature::Devx).into()
-            || request.lib_caps & LIB_CAP_DYN_UAR == 0
-            || request.max_cqe_version == 0
-        {
-            return Err(Errno::OPNOTSUPP);
-        }
-        if self.contexts[call.context].open {
-            return Err(Errno::INVAL);
-        }
+        ensure(request.flags <= self.nic.config.has(Feature::Devx).into(), Errno::OPNOTSUPP)?;
+        let is_recent = request.lib_caps & LIB_CAP_DYN_UAR != 0 && request.max_cqe_version > 0;
+        ensure(is_recent, Errno::OPNOTSUPP)?;
+        ensure(!self.contexts[call.context].open, Errno::INVAL)?;
         let timestamps = self.nic.config.has(Feature::Timestamps);
         if timestamps {
             self.map_clock(call.context)?;
@@ -199,9 +194,7 @@ impl<H: Host> Kernel<H> {
     pub(super) fn query_port(&mut self, call: &mut Call) -> Result<()> {
         const IP_BASED_GIDS: u32 = 1 << 26;
         let command: abi::QueryPort = call.input(CORE_IN)?;
-        if command.port_num != 1 {
-            return Err(Errno::INVAL);
-        }
+        ensure(command.port_num == 1, Errno::INVAL)?;
         let (port, roce) = (&self.nic.ports[self.device(call)], self.nic.config.is_roce());
         // ACTIVE and LinkUp, or DOWN and Disabled.
         let (state, phys_state) = if port.is_active() { (4, 5) } else { (1, 3) };

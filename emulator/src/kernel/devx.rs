@@ -6,7 +6,7 @@
 use rustix::io::{Errno, Result};
 
 use super::abi::DRIVER_NS;
-use super::call::Call;
+use super::call::{Call, ensure};
 use super::objects::Kind;
 use super::{Host, Kernel, limits};
 use crate::config::{Atomics, Feature};
@@ -47,13 +47,9 @@ const OP_MOD: Field = Field(0x30, 16);
 impl<H: Host> Kernel<H> {
     /// The first `len` bytes of a command, if it has this opcode.
     fn devx_input(&self, call: &Call, id: u16, len: usize, opcode: u32) -> Result<Vec<u8>> {
-        if !self.contexts[call.context].devx {
-            return Err(Errno::INVAL);
-        }
+        ensure(self.contexts[call.context].devx, Errno::INVAL)?;
         let header = call.input_bytes(id, HEADER_BYTES).map_err(|_| Errno::INVAL)?;
-        if OPCODE.get(&header) != opcode {
-            return Err(Errno::OPNOTSUPP);
-        }
+        ensure(OPCODE.get(&header) == opcode, Errno::OPNOTSUPP)?;
         call.input_bytes(id, len).map_err(|_| Errno::INVAL)
     }
 
@@ -80,6 +76,7 @@ impl<H: Host> Kernel<H> {
         let config = &self.nic.config;
         let if_has = |feature, value| if config.has(feature) { value } else { 0 };
         let log_klms = if_has(Feature::IndirectKeys, limits::KLM_LIST.ilog2());
+        let khz = if_has(Feature::Timestamps, CLOCK_KHZ as u32);
         let compression = |value| if_has(Feature::CqeCompression, value);
         vec![
             (Field(0x100, 8), MAX_INDIRECTION),            // max_indirection
@@ -91,9 +88,9 @@ impl<H: Host> Kernel<H> {
             (Field(0x200, 1), 1),                          // compact_address_vector
             (Field(0x21a, 1), if_has(Feature::Dc, 1)),     // dct
             (Field(0x21e, 1), (config.atomics != Atomics::Absent).into()), // atomic
-            (Field(0x4e0, 32), if_has(Feature::Timestamps, CLOCK_KHZ as u32)), // device_frequency_khz
-            (Field(0x5be, 2), compression(3)), // cqe_compression_128b, cqe_compression
-            (Field(0x5d0, 16), compression(MAX_RUN)), // cqe_compression_max_num
+            (Field(0x4e0, 32), khz),                       // device_frequency_khz
+            (Field(0x5be, 2), compression(3)),             // cqe_compression_128b, cqe_compression
+            (Field(0x5d0, 16), compression(MAX_RUN)),      // cqe_compression_max_num
         ]
     }
 
@@ -132,11 +129,8 @@ impl<H: Host> Kernel<H> {
         let field = |field: Field| field.get(&command[HEADER_BYTES..]);
         let capacity = field(TRANSLATIONS_OCTWORD_SIZE);
         let plain = field(KIND) == FREE_KLM_KEY && field(BSF_EN) == 0;
-        if !plain || !self.nic.config.has(Feature::IndirectKeys) {
-            return Err(Errno::OPNOTSUPP);
-        } else if capacity > limits::KLM_LIST {
-            return Err(Errno::INVAL);
-        }
+        ensure(plain && self.nic.config.has(Feature::IndirectKeys), Errno::OPNOTSUPP)?;
+        ensure(capacity <= limits::KLM_LIST, Errno::INVAL)?;
         let pd = self.lookup(call, Kind::Pd, field(PD))?;
         let key = Indirect::new(pd, field(LOW_BYTE) as u8, capacity, field(EN_RINVAL) != 0);
         let (handle, key) = self.add_indirect(call, Kind::Mkey, pd, key)?;

@@ -3,7 +3,7 @@
 use rustix::io::{Errno, Result};
 
 use super::abi::{self, CORE_IN, CORE_OUT, Command, DRIVER_NS, INVOKE_WRITE, UHW_OUT, WRITE_CMD};
-use super::call::Call;
+use super::call::{Call, ensure};
 use super::objects::Kind;
 use super::{Host, Kernel};
 use crate::config::trace;
@@ -35,10 +35,8 @@ impl<H: Host> Kernel<H> {
         let number = if is_legacy { call.value(WRITE_CMD)? } else { method };
         let command: Option<Command> =
             zerocopy::try_transmute!(number).ok().filter(|_| is_legacy == (number < INVOKE_WRITE));
-        if command.is_none() && !is_legacy {
-            // On this error libibverbs falls back to the legacy command, if there is one.
-            return Err(Errno::PROTONOSUPPORT);
-        }
+        // On this error libibverbs falls back to the legacy command, if there is one.
+        ensure(command.is_some() || is_legacy, Errno::PROTONOSUPPORT)?;
         let result = self.run(&mut call, command);
         let name = || command.map_or(format!("command {number:#x}"), |known| format!("{known:?}"));
         match result {
@@ -62,11 +60,9 @@ impl<H: Host> Kernel<H> {
         // Destroying works on a failed device too, so that programs can clean up.
         if let Some(kind) = command.and_then(destroyed_by) {
             return self.destroy(call, kind);
-        } else if failed {
-            return Err(Errno::IO);
-        } else if !open && command != Some(Command::GetContext) {
-            return Err(Errno::INVAL);
         }
+        ensure(!failed, Errno::IO)?;
+        ensure(open || command == Some(Command::GetContext), Errno::INVAL)?;
         match command.ok_or(Errno::OPNOTSUPP)? {
             Command::GetContext => self.get_context(call),
             Command::AllocAsyncEvent => self.alloc_async_event(call),
@@ -120,9 +116,7 @@ impl<H: Host> Kernel<H> {
             Kind::Flow => call.input::<[u32; 2]>(CORE_IN)?[1],
         };
         self.lookup(call, kind, handle)?;
-        if self.objects[handle].users > 0 {
-            return Err(Errno::BUSY);
-        }
+        ensure(self.objects[handle].users == 0, Errno::BUSY)?;
         let [completions, events] = self.remove(handle);
         call.reply(CORE_OUT, if kind == Kind::Cq { [completions, events] } else { [events, 0] });
         Ok(())

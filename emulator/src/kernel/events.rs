@@ -4,7 +4,7 @@ use rustix::io::{Errno, Result};
 use zerocopy::IntoBytes;
 
 use super::abi::{AsyncEventDesc, CORE_OUT};
-use super::call::Call;
+use super::call::{Call, ensure};
 use super::objects::{Kind, Object};
 use super::{ChannelId, Host, Kernel};
 use crate::config::trace;
@@ -16,9 +16,7 @@ const PORT: u64 = 1;
 impl<H: Host> Kernel<H> {
     pub(super) fn alloc_async_event(&mut self, call: &mut Call) -> Result<()> {
         const FD_HANDLE: u16 = 0;
-        if self.contexts[call.context].events.is_some() {
-            return Err(Errno::INVAL);
-        }
+        ensure(self.contexts[call.context].events.is_none(), Errno::INVAL)?;
         let (channel, fd) = self.host.open_channel()?;
         self.contexts[call.context].events = Some(channel);
         call.reply_handle(FD_HANDLE, fd.into());
@@ -62,12 +60,10 @@ impl<H: Host> Kernel<H> {
 
     fn completion_event(&mut self, cqn: u32) {
         let Some(handle) = self.handle_of(Kind::Cq, cqn) else { return };
-        let Object { channel: Some(channel), user_handle, .. } = self.objects[handle] else {
-            return;
-        };
-        let posted = self.host.post_event(channel, user_handle.as_bytes());
-        let count = &mut self.objects[handle].completion_events;
-        *count = count.wrapping_add(posted.into());
+        let cq = &mut self.objects[handle];
+        let post = |channel| self.host.post_event(channel, cq.user_handle.as_bytes());
+        cq.completion_events =
+            cq.completion_events.wrapping_add(cq.channel.is_some_and(post).into());
     }
 
     fn queue_event(&mut self, kind: Kind, number: u32, event: AsyncEvent) {

@@ -1,10 +1,11 @@
 //! Flow-steering rules.
 
+use mlx5_hwdefs::Transport;
 use rustix::io::{Errno, Result};
 use zerocopy::FromBytes;
 
 use super::abi::{self, CORE_IN, CORE_OUT};
-use super::call::Call;
+use super::call::{Call, ensure};
 use super::objects::{Kind, Object};
 use super::{Host, Kernel};
 use crate::config::trace;
@@ -36,9 +37,7 @@ fn add_spec(flow: &mut Flow, kind: u32, body: &[u8]) -> Result<()> {
         }
         _ => return Err(Errno::OPNOTSUPP),
     };
-    if !body.len().is_multiple_of(8) || !(1..=2 * known).contains(&body.len()) {
-        return Err(Errno::INVAL);
-    }
+    ensure(body.len().is_multiple_of(8) && (1..=2 * known).contains(&body.len()), Errno::INVAL)?;
     let (value, mask) = body.split_at(body.len() / 2);
     let pad = |bytes: &[u8]| -> Fields { std::array::from_fn(|at| *bytes.get(at).unwrap_or(&0)) };
     flow.filters.push(Filter { layer, value: pad(value), mask: pad(mask) });
@@ -49,12 +48,10 @@ impl<H: Host> Kernel<H> {
     pub(super) fn create_flow(&mut self, call: &mut Call) -> Result<()> {
         let command: abi::CreateFlow = call.input(CORE_IN)?;
         let qpn = self.lookup(call, Kind::Qp, command.qp_handle)?;
+        ensure(self.nic.qps[qpn].spec.transport == Transport::Ethernet, Errno::OPNOTSUPP)?;
+        ensure(command.comp_mask == 0 && command.port == 1, Errno::INVAL)?;
+        ensure(command.num_of_specs <= MAX_SPECS, Errno::INVAL)?;
         let kind = match (command.kind, command.flags) {
-            _ if self.nic.qps[qpn].spec.transport != mlx5_hwdefs::Transport::Ethernet => {
-                return Err(Errno::OPNOTSUPP);
-            }
-            _ if command.comp_mask != 0 || command.port != 1 => return Err(Errno::INVAL),
-            _ if command.num_of_specs > MAX_SPECS => return Err(Errno::INVAL),
             (0, 0) => FlowKind::Normal,
             (0, DONT_TRAP) => FlowKind::Copying,
             (1, 0) => FlowKind::Default,
@@ -77,9 +74,7 @@ impl<H: Host> Kernel<H> {
                 add_spec(&mut flow, header.kind, body)?;
             }
         }
-        if !specs.is_empty() {
-            return Err(Errno::INVAL);
-        }
+        ensure(specs.is_empty(), Errno::INVAL)?;
         self.check_limits(call, Kind::Flow, 0)?;
 
         let layers: Vec<_> = flow.filters.iter().map(|filter| filter.layer).collect();

@@ -3,7 +3,7 @@
 use rustix::io::{Errno, Result};
 
 use super::abi::{self, CORE_IN, CORE_OUT, UHW_OUT};
-use super::call::Call;
+use super::call::{Call, ensure};
 use super::objects::{Kind, Object, pinned_by};
 use super::{Host, Kernel};
 use crate::config::{Feature, trace};
@@ -32,24 +32,19 @@ impl<H: Host> Kernel<H> {
 
     fn access(&self, flags: u32) -> Result<Access> {
         let access = Access::from_bits_truncate(flags);
-        let unknown = flags & !access.bits() & !OPTIONAL_ACCESS != 0;
+        ensure(flags & !access.bits() & !OPTIONAL_ACCESS == 0, Errno::INVAL)?;
         let peer_writes = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
-        let refused =
-            access.contains(Access::RELAXED_ORDERING) && !self.nic.config.relaxed_ordering;
-        if unknown || refused || (peer_writes && !access.contains(Access::LOCAL_WRITE)) {
-            Err(Errno::INVAL)
-        } else if access.contains(Access::ON_DEMAND) {
-            Err(Errno::OPNOTSUPP)
-        } else {
-            Ok(access)
-        }
+        ensure(!peer_writes || access.contains(Access::LOCAL_WRITE), Errno::INVAL)?;
+        let relaxed = access.contains(Access::RELAXED_ORDERING);
+        ensure(!relaxed || self.nic.config.relaxed_ordering, Errno::INVAL)?;
+        ensure(!access.contains(Access::ON_DEMAND), Errno::OPNOTSUPP)?;
+        Ok(access)
     }
 
     fn new_mr(pd: u32, access: Access, iova: u64, memory: Extent) -> Result<Mr> {
         // The device translates whole pages, so both addresses share their offset in one.
-        if (iova ^ memory.addr) & 0xfff != 0 || iova.checked_add(memory.len).is_none() {
-            return Err(Errno::INVAL);
-        }
+        ensure((iova ^ memory.addr) & 0xfff == 0, Errno::INVAL)?;
+        iova.checked_add(memory.len).ok_or(Errno::INVAL)?;
         Ok(Mr { pd, access, iova, memory })
     }
 
@@ -81,11 +76,9 @@ impl<H: Host> Kernel<H> {
         let command: abi::ReregMr = call.input(CORE_IN)?;
         let key = self.lookup(call, Kind::Mr, command.mr_handle)?;
         let old = *self.nic.keys.mr(key);
-        if command.flags == 0 || command.flags & !(TRANSLATION | PD | ACCESS) != 0 {
-            return Err(Errno::INVAL);
-        } else if old.memory.space != call.space {
-            return Err(Errno::OPNOTSUPP);
-        }
+        let known = TRANSLATION | PD | ACCESS;
+        ensure(command.flags != 0 && command.flags & !known == 0, Errno::INVAL)?;
+        ensure(old.memory.space == call.space, Errno::OPNOTSUPP)?;
         let changes = |flag| command.flags & flag != 0;
         let pd = if changes(PD) { self.lookup(call, Kind::Pd, command.pd_handle)? } else { old.pd };
         let access = if changes(ACCESS) { self.access(command.access_flags)? } else { old.access };
@@ -147,11 +140,8 @@ impl<H: Host> Kernel<H> {
         const LOW_BYTE: u8 = 0x5a;
         let command: abi::AllocMw = call.input(CORE_IN)?;
         let pd = self.lookup(call, Kind::Pd, command.pd_handle)?;
-        if !self.nic.config.has(Feature::Windows) {
-            return Err(Errno::OPNOTSUPP);
-        } else if !matches!(command.mw_type, 1 | 2) {
-            return Err(Errno::INVAL);
-        }
+        ensure(self.nic.config.has(Feature::Windows), Errno::OPNOTSUPP)?;
+        ensure(matches!(command.mw_type, 1 | 2), Errno::INVAL)?;
         let window = Indirect::new(pd, LOW_BYTE, LIST_DS, command.mw_type == 2);
         let (handle, key) = self.add_indirect(call, Kind::Mw, pd, window)?;
         call.reply(CORE_OUT, [handle, key]);

@@ -3,7 +3,7 @@
 use rustix::io::{Errno, Result};
 
 use super::abi::{QpCap, QpDest};
-use super::call::Call;
+use super::call::{Call, ensure};
 use super::{ChannelId, Host, Kernel, limits};
 use crate::config::trace;
 use crate::nic::memory::access::{Access, Span};
@@ -88,9 +88,7 @@ impl<H: Host> Kernel<H> {
     /// Checks that one more object, which pins `pinned` more bytes, is within the limits.
     pub(super) fn check_limits(&self, call: &Call, kind: Kind, pinned: u64) -> Result<()> {
         let most = if kind == Kind::Uar { limits::UARS } else { limits::OBJECTS };
-        if self.handles[kind as usize].len() >= most as usize {
-            return Err(Errno::NOMEM);
-        }
+        ensure(self.handles[kind as usize].len() < most as usize, Errno::NOMEM)?;
         self.check_memlock(call.space, pinned)
     }
 
@@ -101,20 +99,16 @@ impl<H: Host> Kernel<H> {
         };
         let own = self.objects.iter().filter(|(_, object)| object.space == space);
         let total = own.fold(more, |total, (_, object)| total.saturating_add(object.pinned));
-        if total <= limit { Ok(()) } else { Err(Errno::NOMEM) }
+        ensure(total <= limit, Errno::NOMEM)
     }
 
     /// A range of the caller's memory, if it is mapped as the device needs it.
     pub(super) fn user_memory(&self, call: &Call, span: Span, write: bool) -> Result<Extent> {
         let (addr, len) = span;
         let fits = addr.checked_add(len).and_then(|end| end.checked_add(PAGE)).is_some();
-        if !fits || len == 0 {
-            Err(Errno::INVAL)
-        } else if self.host.is_mapped(addr..addr + len, write) {
-            Ok(Extent::new(call.space, addr, len))
-        } else {
-            Err(Errno::FAULT)
-        }
+        ensure(fits && len > 0, Errno::INVAL)?;
+        ensure(self.host.is_mapped(addr..addr + len, write), Errno::FAULT)?;
+        Ok(Extent::new(call.space, addr, len))
     }
 
     pub(super) fn user_ring(
@@ -124,28 +118,23 @@ impl<H: Host> Kernel<H> {
         count: u32,
         stride: u32,
     ) -> Result<Ring> {
-        if !count.is_power_of_two() {
-            return Err(Errno::INVAL);
-        }
+        ensure(count.is_power_of_two(), Errno::INVAL)?;
         let memory = self.user_memory(call, (addr, u64::from(count) * u64::from(stride)), true)?;
         Ok(Ring { memory, count, stride })
     }
 
     pub(super) fn user_dbrec(&self, call: &Call, addr: u64) -> Result<Extent> {
-        if !addr.is_multiple_of(4) {
-            return Err(Errno::INVAL);
-        }
+        ensure(addr.is_multiple_of(4), Errno::INVAL)?;
         self.user_memory(call, (addr, DBREC_BYTES), true)
     }
 
     /// Adds an object that has passed `check_limits`, and returns its handle.
     pub(super) fn add(&mut self, object: Object) -> u32 {
         object.uses.iter().for_each(|used| self.objects[*used].users += 1);
-        let (kind, is_numbered) = (object.kind, !matches!(object.kind, Kind::Pd | Kind::Ah));
-        let handle = self.objects.insert(|_| object);
-        let number = &mut self.objects[handle].number;
-        *number = if is_numbered { *number } else { handle };
-        self.handles[kind as usize].insert(*number, handle);
+        let (kind, goes_by_handle) = (object.kind, matches!(object.kind, Kind::Pd | Kind::Ah));
+        let number = |handle| if goes_by_handle { handle } else { object.number };
+        let handle = self.objects.insert(|handle| Object { number: number(handle), ..object });
+        self.handles[kind as usize].insert(number(handle), handle);
         handle
     }
 

@@ -4,7 +4,7 @@ use mlx5_hwdefs::{DS_BYTES, QUEUE_NUMBER_MASK, Transport, WQEBB_BYTES};
 use rustix::io::{Errno, Result};
 
 use super::abi::{self, CORE_IN, CORE_OUT, UHW_IN, UHW_OUT};
-use super::call::Call;
+use super::call::{Call, ensure};
 use super::objects::{Kind, Object, pinned_by};
 use super::transition::{self, Mask};
 use super::{Host, Kernel, limits};
@@ -70,9 +70,7 @@ impl<H: Host> Kernel<H> {
         let srq = srq_handle.map(|handle| self.lookup(call, Kind::Srq, handle)).transpose()?;
         // The receives of a tag-matching SRQ complete in its own CQ, whatever the QP names.
         let tag_cq = srq.and_then(|srqn| self.nic.srqs[srqn].tags.as_ref()).map(|tags| tags.cq);
-        if tag_cq.is_some() && transport != Transport::Rc {
-            return Err(Errno::OPNOTSUPP);
-        }
+        ensure(tag_cq.is_none() || transport == Transport::Rc, Errno::OPNOTSUPP)?;
         let spec = QpSpec {
             device: self.device(call),
             context: call.context,
@@ -129,11 +127,9 @@ impl<H: Host> Kernel<H> {
         transport: Transport,
     ) -> Result<(Option<Ring>, Option<Ring>, u64)> {
         let rq_stride = 1u32.checked_shl(driver.rq_wqe_shift).unwrap_or(0);
-        let rq_fits =
-            driver.rq_wqe_count == 0 || (DS_BYTES as u32..=MAX_RQ_STRIDE).contains(&rq_stride);
-        if !rq_fits || driver.rq_wqe_count.max(driver.sq_wqe_count) > limits::RING {
-            return Err(Errno::INVAL);
-        }
+        let stride_fits = (DS_BYTES as u32..=MAX_RQ_STRIDE).contains(&rq_stride);
+        ensure(stride_fits || driver.rq_wqe_count == 0, Errno::INVAL)?;
+        ensure(driver.rq_wqe_count.max(driver.sq_wqe_count) <= limits::RING, Errno::INVAL)?;
         let ring = |addr, count, stride| {
             (count > 0).then(|| self.user_ring(call, addr, count, stride)).transpose()
         };
@@ -180,9 +176,10 @@ impl<H: Host> Kernel<H> {
             return Err(Errno::INVAL);
         }
         let mut attrs = updated(qp.attrs, mask, &settings).ok_or(Errno::INVAL)?;
-        if mask.contains(Mask::CUR_STATE) && state(settings.cur_qp_state)? != from {
-            return Err(Errno::INVAL);
-        }
+        ensure(
+            !mask.contains(Mask::CUR_STATE) || state(settings.cur_qp_state)? == from,
+            Errno::INVAL,
+        )?;
         if mask.contains(Mask::AV) {
             attrs.path = self.path(call, &dest)?;
             self.objects[qp_handle].dest = dest;
@@ -207,11 +204,8 @@ impl<H: Host> Kernel<H> {
         if qp.spec.dc_key.is_some() {
             let init = Mask::ACCESS_FLAGS | Mask::PKEY_INDEX | Mask::PORT;
             let known = Mask::STATE | init | Mask::MIN_RNR_TIMER | Mask::AV | Mask::PATH_MTU;
-            if command.argument & !known.bits() != 0
-                || matches!(qp.state, State::Reset | State::Init)
-            {
-                return Err(Errno::INVAL);
-            }
+            ensure(command.argument & !known.bits() == 0, Errno::INVAL)?;
+            ensure(!matches!(qp.state, State::Reset | State::Init), Errno::INVAL)?;
         }
         let (attrs, datagram) = (&qp.attrs, qp.spec.transport == Transport::Ud);
         let mtu = if datagram { self.nic.ports[qp.spec.device].mtu } else { attrs.mtu };

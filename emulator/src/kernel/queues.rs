@@ -4,7 +4,7 @@ use mlx5_hwdefs::DS_BYTES;
 use rustix::io::{Errno, Result};
 
 use super::abi::{self, CORE_IN, CORE_OUT, UHW_IN, UHW_OUT};
-use super::call::Call;
+use super::call::{Call, ensure};
 use super::objects::{Kind, Object, pinned_by};
 use super::{Host, Kernel, limits};
 use crate::config::{Feature, trace};
@@ -20,9 +20,7 @@ fn srq_sges(ring: Ring) -> u32 {
 
 impl<H: Host> Kernel<H> {
     fn cq_ring(&self, call: &Call, addr: u64, entries: u32, stride: u32) -> Result<Ring> {
-        if entries >= limits::CQ_RING || !matches!(stride, 64 | 128) {
-            return Err(Errno::INVAL);
-        }
+        ensure(entries < limits::CQ_RING && matches!(stride, 64 | 128), Errno::INVAL)?;
         self.user_ring(call, addr, (entries + 1).next_power_of_two(), stride)
     }
 
@@ -33,17 +31,14 @@ impl<H: Host> Kernel<H> {
         const UAR_PAGE_INDEX: u16 = 2;
         let abi::ExCreateCq { base: command, flags, .. } = command;
         let driver: abi::Mlx5CreateCq = call.input(UHW_IN)?;
-        let (config, padded) = (&self.nic.config, driver.flags & PAD_TO_128 != 0);
-        if flags & !(TIMESTAMP | IGNORE_OVERRUN) != 0
-            || (flags & TIMESTAMP != 0 && !config.has(Feature::Timestamps))
-            || (driver.cqe_comp_en != 0 && !config.has(Feature::CqeCompression))
-            || driver.flags & !PAD_TO_128 != UAR_PAGE_INDEX
-        {
-            return Err(Errno::OPNOTSUPP);
-        } else if command.comp_vector >= limits::COMP_VECTORS || (padded && driver.cqe_size != 128)
-        {
-            return Err(Errno::INVAL);
-        }
+        let (has, padded) =
+            (|feature| self.nic.config.has(feature), driver.flags & PAD_TO_128 != 0);
+        ensure(flags & !(TIMESTAMP | IGNORE_OVERRUN) == 0, Errno::OPNOTSUPP)?;
+        ensure(flags & TIMESTAMP == 0 || has(Feature::Timestamps), Errno::OPNOTSUPP)?;
+        ensure(driver.cqe_comp_en == 0 || has(Feature::CqeCompression), Errno::OPNOTSUPP)?;
+        ensure(driver.flags & !PAD_TO_128 == UAR_PAGE_INDEX, Errno::OPNOTSUPP)?;
+        ensure(command.comp_vector < limits::COMP_VECTORS, Errno::INVAL)?;
+        ensure(!padded || driver.cqe_size == 128, Errno::INVAL)?;
         let compression = match (driver.cqe_comp_en, driver.cqe_comp_res_format) {
             (0, _) => None,
             (_, 1) => Some(MiniFormat::Hash),
@@ -83,9 +78,7 @@ impl<H: Host> Kernel<H> {
         let cqn = self.lookup(call, Kind::Cq, handle)?;
         let ring = self.cq_ring(call, driver.buf_addr, entries, driver.cqe_size.into())?;
         self.check_memlock(call.space, pinned_by(ring.memory))?;
-        if entries == 0 || !self.nic.resize_cq(cqn, ring) {
-            return Err(Errno::INVAL);
-        }
+        ensure(entries > 0 && self.nic.resize_cq(cqn, ring), Errno::INVAL)?;
         self.objects[handle].pinned = pinned_by(ring.memory);
         call.reply(CORE_OUT, ring.count - 1);
         Ok(())
@@ -99,18 +92,16 @@ impl<H: Host> Kernel<H> {
             BASIC => None,
             TAG_MATCHING if self.nic.config.has(Feature::TagMatching) => {
                 let cqn = self.lookup(call, Kind::Cq, cq_handle)?;
-                let valid = (1..=MAX_TAGS).contains(&max_num_tags);
-                Some(valid.then(|| TagList::new(cqn, max_num_tags)).ok_or(Errno::INVAL)?)
+                ensure((1..=MAX_TAGS).contains(&max_num_tags), Errno::INVAL)?;
+                Some(TagList::new(cqn, max_num_tags))
             }
             _ => return Err(Errno::OPNOTSUPP),
         };
         let driver: abi::Mlx5CreateSrq = call.input(UHW_IN)?;
         let pd = self.lookup(call, Kind::Pd, attr.pd_handle)?;
-        if driver.flags != 0 {
-            return Err(Errno::OPNOTSUPP);
-        } else if attr.max_wr >= limits::RING || attr.max_sge >= MAX_RQ_STRIDE / DS_BYTES as u32 {
-            return Err(Errno::INVAL);
-        }
+        ensure(driver.flags == 0, Errno::OPNOTSUPP)?;
+        ensure(attr.max_wr < limits::RING, Errno::INVAL)?;
+        ensure(attr.max_sge < MAX_RQ_STRIDE / DS_BYTES as u32, Errno::INVAL)?;
         let count = (attr.max_wr + 1).next_power_of_two();
         let stride = (attr.max_sge.max(1) + 1).next_power_of_two() * DS_BYTES as u32;
         let ring = self.user_ring(call, driver.buf_addr, count, stride)?;
@@ -134,9 +125,7 @@ impl<H: Host> Kernel<H> {
         let srqn = self.lookup(call, Kind::Srq, command.srq_handle)?;
         let queue = &mut self.nic.srqs[srqn].queue;
         // The only other attribute is the size, which mlx5 cannot change.
-        if command.attr_mask != LIMIT || command.srq_limit >= queue.ring.count {
-            return Err(Errno::INVAL);
-        }
+        ensure(command.attr_mask == LIMIT && command.srq_limit < queue.ring.count, Errno::INVAL)?;
         queue.limit = command.srq_limit;
         Ok(())
     }

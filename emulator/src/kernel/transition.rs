@@ -1,4 +1,4 @@
-//! The QP state machine of the InfiniBand specification, and the attributes that each transition takes.
+//! The QP state machine of the InfiniBand specification, with the attributes of each transition.
 
 use mlx5_hwdefs::Transport;
 
@@ -34,7 +34,7 @@ bitflags::bitflags! {
 const RETRIES: Mask =
     Mask::TIMEOUT.union(Mask::RETRY_CNT).union(Mask::RNR_RETRY).union(Mask::MAX_QP_RD_ATOMIC);
 
-/// The attributes that a transition requires and those that it also allows, or `None` if it is illegal.
+/// The required and the optional attributes of a transition, or `None` if it is illegal.
 fn attributes(transport: Transport, from: State, to: State) -> Option<(Mask, Mask)> {
     let none = Mask::empty();
     let rc = |mask| if transport == Transport::Rc { mask } else { none };

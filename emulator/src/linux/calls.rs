@@ -19,8 +19,8 @@ pub(crate) const PTRACE_ADVICE: &str = "the emulator needs the right to ptrace i
     set kernel.yama.ptrace_scope to 0 or 1, or in a container allow process_vm_readv and \
     process_vm_writev (docker run --cap-add=SYS_PTRACE)";
 
-/// Serves one call, or returns `None` if it concerns no emulated device. `before_command` runs first
-/// if the call is a uverbs command.
+/// Serves one call, or returns `None` if it concerns no emulated device. `before_command` runs
+/// first if the call is a uverbs command.
 pub(super) fn serve(
     kernel: &mut Kernel<Linux>,
     syscall: Syscall,

@@ -1,4 +1,4 @@
-//! The seccomp filter that hands a program's calls to the emulator, and the listener that receives them.
+//! The seccomp filter that hands a program's calls to the emulator, and its listener.
 #![allow(unsafe_code)]
 
 use std::io::{self, IoSlice, IoSliceMut};

@@ -74,7 +74,7 @@ pub(super) fn prepare_child(command: &mut Command, mask: Option<SigSet>, memlock
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
         mask.map(|mask| mask.thread_set_mask()).transpose()?;
         if let Some(limit) = memlock {
-            // Only for the program to read: the emulator enforces the limit, even above the hard one.
+            // For information: the emulator enforces the limit, even above the hard one.
             let maximum = rustix::process::getrlimit(Resource::Memlock).maximum;
             let current = Some(limit.min(maximum.unwrap_or(limit)));
             rustix::process::setrlimit(Resource::Memlock, Rlimit { current, maximum })?;

@@ -60,6 +60,17 @@ impl fmt::Display for Rule {
 /// The result of a check: the rule that was broken, and how.
 pub(crate) type Checked = Result<(), (Rule, String)>;
 
+/// Returns a failed [`Checked`], with a formatted detail, unless a condition holds.
+macro_rules! ensure {
+    ($condition:expr, $rule:expr, $($detail:tt)+) => {
+        if !$condition {
+            return Err(($rule, format!($($detail)+)));
+        }
+    };
+}
+
+pub(super) use ensure;
+
 /// A violation of a [`Rule`]. It prints as a report that names the queue and decodes the WQE.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[doc(alias = "violation")]

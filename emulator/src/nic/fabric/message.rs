@@ -2,8 +2,9 @@
 
 use mlx5_hwdefs::{CtrlSeg, Syndrome, Wqe};
 
+use super::faults::Fault;
 use super::port::Path;
-use crate::nic::memory::dma::Piece;
+use crate::nic::memory::dma::{Extent, Piece};
 use crate::nic::memory::keys::Extents;
 
 pub(crate) const PSN_MASK: u32 = 0x00ff_ffff;
@@ -11,11 +12,15 @@ pub(crate) const PSN_MASK: u32 = 0x00ff_ffff;
 /// A message on its way. Its packets are not modelled one by one.
 #[derive(Debug)]
 pub(crate) struct Request<'a> {
+    /// The requester's QP number.
     pub from: u32,
     pub wqe: &'a Wqe<'a>,
     pub psn: u32,
     pub len: u64,
     pub payload: &'a [Piece<'a>],
+    /// Where the reply to a read or an atomic goes.
+    pub targets: &'a [Extent],
+    pub fault: Option<Fault>,
 }
 
 impl Request<'_> {

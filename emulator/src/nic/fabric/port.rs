@@ -59,8 +59,8 @@ impl Port {
         self.up && !self.failed
     }
 
-    /// Whether the port sends and receives Ethernet frames of `len` bytes. A port whose RoCE MTU is above
-    /// 1024 must have jumbo frames.
+    /// Whether the port sends and receives Ethernet frames of `len` bytes. A port whose RoCE MTU is
+    /// above 1024 must have jumbo frames.
     pub(crate) fn carries_frame(&self, len: usize) -> bool {
         const HEADER_WITH_VLAN: usize = 18;
         self.is_active() && len <= HEADER_WITH_VLAN + if self.mtu > 1024 { 9000 } else { 1500 }

@@ -200,6 +200,12 @@ impl Dma {
         Ok(())
     }
 
+    /// Joins `pieces` in a new buffer.
+    pub(crate) fn collect(&mut self, pieces: &[Piece]) -> Result<Vec<u8>, Unmapped> {
+        let mut bytes = vec![0; pieces.iter().map(Piece::len).sum::<u64>() as usize];
+        self.gather(pieces, &mut bytes).map(|()| bytes)
+    }
+
     /// Copies `pieces` over `targets`, until either runs out.
     pub(crate) fn copy(&mut self, pieces: &[Piece], targets: &[Extent]) -> Result<(), Unmapped> {
         let mut targets = targets.iter().copied();

@@ -89,8 +89,7 @@ pub(crate) fn calc(nic: &mut Nic, wqe: &Wqe, operands: &[Piece]) -> Result<CalcO
             _ => return Err(MALFORMED),
         }
     }
-    let mut bytes = vec![0; wqe.message_len() as usize];
-    nic.dma.gather(operands, &mut bytes).map_err(|_| Syndrome::LOCAL_PROTECTION)?;
+    let bytes = nic.dma.collect(operands).map_err(|_| Syndrome::LOCAL_PROTECTION)?;
     let operands = bytes.as_chunks().0.iter().copied().map(CalcOperand::from_bytes);
     let result = CalcOpmod(wqe.ctrl.opmod()).reduce(operands);
     result.ok_or(Syndrome::LOCAL_LENGTH)

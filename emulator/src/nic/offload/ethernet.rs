@@ -7,7 +7,7 @@ use crate::config::{Feature, trace};
 use crate::nic::device::Nic;
 use crate::nic::fabric::faults::Fault;
 use crate::nic::fabric::frame::{self, Headers, MAX_TSO};
-use crate::nic::fabric::message::{Reply, Request};
+use crate::nic::fabric::message::{Reply, Request, SOURCE_UNMAPPED};
 use crate::nic::fabric::steering;
 use crate::nic::memory::dma::Piece;
 use crate::nic::queue::compression::CHECKSUM;
@@ -19,13 +19,8 @@ const MAX_TSO_FRAMES: u64 = 4096;
 /// The most bytes in any WQE: more than a multi-packet send of the largest frames.
 const MAX_WQE_BYTES: u64 = 1 << 20;
 
-/// Sends the frames of a WQE. `fault` applies to each of them.
-pub(crate) fn send_frames(
-    nic: &mut Nic,
-    request: &Request,
-    eth: &Eth,
-    fault: Option<Fault>,
-) -> Result<(), Syndrome> {
+/// Sends the frames of a WQE. The request's fault applies to each of them.
+pub(crate) fn send_frames(nic: &mut Nic, request: &Request, eth: &Eth) -> Result<(), Syndrome> {
     let (opcode, flags, header) = (request.wqe.ctrl.opcode(), eth.seg.cs_flags, eth.header);
     let offered = match opcode {
         Opcode::TSO => nic.config.has(Feature::Tso),
@@ -47,11 +42,9 @@ pub(crate) fn send_frames(
         return Err(Syndrome::LOCAL_LENGTH);
     }
 
-    let mut bytes = header.to_vec();
-    bytes.resize(request.len as usize, 0);
-    let gathered = nic.dma.gather(request.payload, &mut bytes[header.len()..]);
-    gathered.map_err(|_| Syndrome::LOCAL_PROTECTION)?;
-    let mut sender = Sender { nic, qpn: request.from, flags, fault };
+    let pieces = [&[Piece::Bytes(header)], request.payload].concat();
+    let mut bytes = nic.dma.collect(&pieces).map_err(|_| SOURCE_UNMAPPED)?;
+    let mut sender = Sender { nic, qpn: request.from, flags, fault: request.fault };
     match opcode {
         Opcode::TSO => frame::segments(header, &bytes[header.len()..], mss.into())
             .ok_or(Syndrome::LOCAL_QP_OPERATION)?
@@ -59,12 +52,11 @@ pub(crate) fn send_frames(
         Opcode::ENHANCED_MPSW => {
             let mut rest = &mut bytes[..];
             for segment in request.wqe.segments() {
-                let frame;
-                (frame, rest) = rest.split_at_mut(match segment {
+                let len = match segment {
                     Payload::Inline(bytes) => bytes.len(),
                     Payload::Pointer(segment) => segment.bytes() as usize,
-                });
-                sender.transmit(frame);
+                };
+                sender.transmit(rest.split_off_mut(..len).unwrap_or_default());
             }
         }
         _ => sender.transmit(&mut bytes),

@@ -8,7 +8,7 @@ use mlx5_hwdefs::{DS_BYTES, DataSeg, SrqNextSeg};
 use super::Ring;
 use super::tag_list::TagList;
 use crate::nic::memory::dma::{Dma, Extent};
-use crate::nic::rules::{Checked, Rule};
+use crate::nic::rules::{Checked, Rule, ensure};
 
 /// The largest entry of a receive queue.
 pub(crate) const MAX_RQ_STRIDE: u32 = 512;
@@ -90,10 +90,8 @@ impl RecvQueue {
         let Ok(published) = dma.read_record(self.dbrec, DBREC_RECV) else { return Ok(()) };
         let new = self.enabled.unwrap_or(published as u16).wrapping_sub(self.fetched);
         let (outstanding, count) = (self.posted.len() + usize::from(new), self.ring.count);
-        if outstanding > count as usize {
-            let detail = format!("{outstanding} are posted to a ring of {count}");
-            return Err((Rule::RqOverrun, detail));
-        }
+        let fits = outstanding <= count as usize;
+        ensure!(fits, Rule::RqOverrun, "{outstanding} are posted to a ring of {count}");
         let mut entry = [0; MAX_RQ_STRIDE as usize];
         let entry = &mut entry[..self.ring.stride as usize];
         for _ in 0..new {
@@ -103,13 +101,10 @@ impl RecvQueue {
             }
             let mut segments = entry.as_chunks::<DS_BYTES>().0.iter().copied();
             if let Some(links) = &mut self.links {
-                match links.posted.get_mut(usize::from(counter)) {
-                    Some(posted @ false) => *posted = true,
-                    Some(true) => {
-                        return Err((Rule::SrqLink, format!("entry {counter} is posted twice")));
-                    }
-                    None => return Err((Rule::SrqLink, format!("there is no entry {counter}"))),
-                }
+                let index = usize::from(counter);
+                ensure!(index < links.posted.len(), Rule::SrqLink, "there is no entry {counter}");
+                ensure!(!links.posted[index], Rule::SrqLink, "entry {counter} is posted twice");
+                links.posted[index] = true;
                 let link = SrqNextSeg::from_bytes(segments.next().unwrap_or_default());
                 links.next = link.next_wqe_index.get();
             }

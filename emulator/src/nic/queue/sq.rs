@@ -9,7 +9,7 @@ use mlx5_hwdefs::{
 use super::Ring;
 use crate::config::Config;
 use crate::nic::memory::dma::{Dma, Extent, Unmapped};
-use crate::nic::rules::{Breach, Checked, Rule};
+use crate::nic::rules::{Breach, Checked, Rule, ensure};
 
 /// Room for any WQE, joined if it wraps.
 pub(crate) type WqeBuffer = [u8; wqebbs(MAX_DS) * WQEBB_BYTES];
@@ -170,28 +170,18 @@ impl SendQueue {
     fn check(&self, index: u64, bytes: &[u8], config: &Config) -> Checked {
         let ctrl = self.ctrl(index);
         let ds = ctrl.qpn_ds.get() & 0xff;
-        if ctrl.index() != index as u16 {
-            return Err((
-                Rule::WqeIndex,
-                format!("it says {}, not {}", ctrl.index(), index as u16),
-            ));
-        }
-        if ctrl.qpn() != self.qpn {
-            return Err((Rule::WqeQpn, format!("it names QP {:#x}", ctrl.qpn())));
-        }
+        let (says, qpn) = (ctrl.index(), ctrl.qpn());
+        ensure!(says == index as u16, Rule::WqeIndex, "it says {says}, not {}", index as u16);
+        ensure!(qpn == self.qpn, Rule::WqeQpn, "it names QP {qpn:#x}");
         let most = (config.max_wqe_size / DS_BYTES as u32).min(MAX_DS as u32);
-        if !(1..=most).contains(&ds) {
-            return Err((Rule::WqeSize, format!("ds is {ds}, outside 1 to {most}")));
-        }
+        ensure!((1..=most).contains(&ds), Rule::WqeSize, "ds is {ds}, outside 1 to {most}");
         // perftest numbers the streams of an initiator that has none, so a card must ignore them.
-        let unexpected_stream = ctrl.dci_stream != [0; 2] && self.transport != Transport::Dc;
-        if ctrl.signature != 0 || unexpected_stream {
-            return Err((Rule::WqeReserved, format!("bytes 8 to 10 are {:02x?}", &bytes[8..11])));
-        }
+        let stream_ok = ctrl.dci_stream == [0; 2] || self.transport == Transport::Dc;
+        let zeroed = ctrl.signature == 0 && stream_ok;
+        ensure!(zeroed, Rule::WqeReserved, "bytes 8 to 10 are {:02x?}", &bytes[8..11]);
         let follows_umr = index == self.umr_end && self.retired < index;
-        if follows_umr && ctrl.flags.bits() & FENCE_BITS == 0 {
-            return Err((Rule::UmrFence, "this WQE has none".into()));
-        }
+        let has_fence = ctrl.flags.bits() & FENCE_BITS != 0;
+        ensure!(has_fence || !follows_umr, Rule::UmrFence, "this WQE has none");
         let lacks_header = |wqe: &Wqe| {
             let needed = wqe.message_len().min(EthSeg::L2_INLINE_BYTES as u64);
             wqe.eth.is_some_and(|eth| (eth.header.len() as u64) < needed)

@@ -1,8 +1,8 @@
 //! UAR pages: the doorbell registers, which here are memory shared with the program.
 //!
 //! A card sees every store to a register. The emulator sees only what a register holds when it is
-//! polled, and the program may be writing it then. So a doorbell is read by swapping a blank in, word
-//! by word: any word that is not blank was stored by the program since the last poll.
+//! polled, and the program may be writing it then. So a doorbell is read by swapping a blank in,
+//! word by word: any word that is not blank was stored by the program since the last poll.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

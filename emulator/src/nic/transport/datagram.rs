@@ -18,14 +18,8 @@ const OWN_QKEY: u32 = 1 << 31;
 /// The most datagrams that the wire holds back. It loses any more, as a full switch would.
 const WIRE_CAPACITY: usize = 1 << 16;
 
-pub(crate) fn send(
-    nic: &mut Nic,
-    request: &Request,
-    av: &AddressVector,
-    fault: Option<Fault>,
-) -> Result<(), Syndrome> {
-    let mut payload = vec![0; request.len as usize];
-    nic.dma.gather(request.payload, &mut payload).map_err(|_| SOURCE_UNMAPPED)?;
+pub(crate) fn send(nic: &mut Nic, request: &Request, av: &AddressVector) -> Result<(), Syndrome> {
+    let payload = nic.dma.collect(request.payload).map_err(|_| SOURCE_UNMAPPED)?;
     let qp = &nic.qps[request.from];
     let Some(path) = Path::of(av, nic.config.is_roce()).filter(|_| !qp.faults.drops_all) else {
         nic.stats.dropped += 1;
@@ -40,7 +34,7 @@ pub(crate) fn send(
         qkey: if av.qkey.get() & OWN_QKEY == 0 { av.qkey.get() } else { qp.attrs.qkey },
         payload,
     };
-    match fault {
+    match request.fault {
         Some(Fault::Lose) => nic.stats.dropped += 1,
         Some(Fault::Delay(_)) if nic.delayed.len() == WIRE_CAPACITY => nic.stats.dropped += 1,
         Some(Fault::Delay(delay)) => {
@@ -51,7 +45,7 @@ pub(crate) fn send(
         Some(Fault::Duplicate | Fault::LoseAck) | None => {
             let passed = nic.overtaken.extract_if(.., |held| held.source_qpn == request.from);
             let passed: Vec<_> = passed.collect();
-            let copy = (fault == Some(Fault::Duplicate)).then_some(&datagram);
+            let copy = (request.fault == Some(Fault::Duplicate)).then_some(&datagram);
             for next in [&datagram].into_iter().chain(copy).chain(&passed) {
                 arrive(nic, next);
             }

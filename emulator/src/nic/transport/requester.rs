@@ -14,8 +14,8 @@ use crate::nic::device::{AsyncEvent, Nic};
 use crate::nic::fabric::faults::Fault;
 use crate::nic::fabric::message::{Reply, Request};
 use crate::nic::memory::access::Accessor;
-use crate::nic::memory::dma::{Extent, Piece, slice_of};
-use crate::nic::memory::keys::{Extents, MAX_PIECES};
+use crate::nic::memory::dma::{Piece, slice_of};
+use crate::nic::memory::keys::{Extents, Keys, MAX_PIECES};
 use crate::nic::offload::tag_matching::Matcher;
 use crate::nic::offload::{cross_channel, ethernet};
 use crate::nic::queue::cq::Completion;
@@ -143,7 +143,7 @@ impl Requester<'_> {
             }
             Ok(_) if !ctrl.flags.contains(CtrlFlags::SIGNALED) => None,
             Ok(Done { len, data, .. }) => {
-                // A card promises the length of a reply only, so any other is reported as 0.
+                // Only a reply's length is defined, so any other is reported as 0.
                 let len = if has_reply(ctrl.opcode()) { len as u32 } else { 0 };
                 let cqe = Cqe { byte_cnt: Be32::new(len), ..cqe() };
                 Some(Completion { data, ..Completion::new(CqeOpcode::REQ, cqe) })
@@ -174,7 +174,7 @@ impl Requester<'_> {
             return Err(Syndrome::LOCAL_QP_OPERATION.into());
         }
 
-        // These send no message.
+        // Each of these WQEs ends here, with no message sent.
         if opcode == Opcode::NOP {
             return Ok(Done::default());
         } else if let Some(umr) = &wqe.umr {
@@ -201,28 +201,7 @@ impl Requester<'_> {
             return Err(Syndrome::LOCAL_LENGTH.into());
         }
 
-        let replied = has_reply(opcode);
-        let (who, mut payload, mut targets) =
-            (Accessor::local(spec.pd, replied), Vec::new(), Extents::new());
-        for segment in wqe.segments() {
-            match segment {
-                Payload::Inline(_) if replied => return Err(Syndrome::LOCAL_QP_OPERATION.into()),
-                Payload::Inline(bytes) => payload.push(Piece::Bytes(bytes)),
-                Payload::Pointer(seg) => {
-                    let span = (seg.addr.get(), seg.bytes().into());
-                    let room = MAX_PIECES.saturating_sub(payload.len() + targets.len());
-                    match nic
-                        .keys
-                        .translate(who, seg.lkey.get(), span)
-                        .filter(|all| all.len() <= room)
-                    {
-                        Some(extents) if replied => targets.extend(extents),
-                        Some(extents) => payload.extend(extents.into_iter().map(Piece::Memory)),
-                        None => return Err(Syndrome::LOCAL_PROTECTION.into()),
-                    }
-                }
-            }
-        }
+        let (payload, targets) = translate(&nic.keys, spec.pd, &wqe)?;
         let result = is_calc.then(|| cross_channel::calc(nic, &wqe, &payload)).transpose()?;
         let (result, mut flipped) = (result.map(|operand| operand.to_bytes()), [0]);
         let (len, mut payload) = match &result {
@@ -236,32 +215,26 @@ impl Requester<'_> {
             Resume::Arrive => None,
             _ => qp.faults.next(&self.nic.config, spec.transport),
         };
-        let request =
-            Request { from: qpn, wqe: &wqe, psn: qp.attrs.sq_psn, len, payload: &payload };
+        let (psn, payload, targets) = (qp.attrs.sq_psn, &payload, &targets);
+        let request = Request { from: qpn, wqe: &wqe, psn, len, payload, targets, fault };
         match (&wqe.av, &wqe.eth, fault) {
-            (Some(av), ..) if is_datagram => datagram::send(self.nic, &request, av, fault)?,
+            (Some(av), ..) if is_datagram => datagram::send(self.nic, &request, av)?,
             (.., Some(Fault::Delay(delay))) => return Err(NotDone::Stalled(delay, Resume::Arrive)),
-            (_, Some(eth), _) => ethernet::send_frames(self.nic, &request, eth, fault)?,
-            _ => return self.send_connected(&request, &targets, fault),
+            (_, Some(eth), _) => ethernet::send_frames(self.nic, &request, eth)?,
+            _ => return self.send_connected(&request),
         }
         Ok(Done { len, ..Done::default() })
     }
 
-    /// Sends a request on RC, UC or DC. A read's or an atomic's reply goes to `targets`.
-    fn send_connected(
-        &mut self,
-        request: &Request,
-        targets: &[Extent],
-        fault: Option<Fault>,
-    ) -> Result<Done, NotDone> {
-        let (nic, av) = (&mut *self.nic, &request.wqe.av);
+    /// Sends a request on RC, UC or DC.
+    fn send_connected(&mut self, request: &Request) -> Result<Done, NotDone> {
+        let (nic, &Request { wqe, fault, .. }) = (&mut *self.nic, request);
         let qp = &nic.qps[self.qpn];
-        let (reliable, mtu, peer) =
-            (qp.spec.transport.is_reliable(), qp.attrs.mtu, qp.attrs.dest_qpn);
-        let reply = match av {
+        let (reliable, mtu) = (qp.spec.transport.is_reliable(), qp.attrs.mtu);
+        let reply = match &wqe.av {
             _ if fault == Some(Fault::Lose) => Reply::Dropped,
             Some(av) => Responder { nic, qpn: av.qpn(), request }.respond_dc(av)?,
-            None => Responder { nic, qpn: peer, request }.respond()?,
+            None => Responder { qpn: qp.attrs.dest_qpn, nic, request }.respond()?,
         };
         let reply = if reliable && fault == Some(Fault::LoseAck) { Reply::Dropped } else { reply };
         self.nic.stats.dropped += u64::from(matches!(reply, Reply::Dropped));
@@ -274,12 +247,12 @@ impl Requester<'_> {
                 let mut flipped = [0];
                 let mut pieces = extents.into_iter().map(Piece::Memory).collect();
                 self.corrupt(&mut pieces, &mut flipped);
-                done = self.place_reply(request, &pieces, targets)?;
+                done = self.place_reply(request, &pieces)?;
             }
             Reply::Atomic(old) => {
                 let bytes = atomic::reply_bytes(&self.nic.config, old, request.len);
                 let reply = Piece::Bytes(&bytes[..request.len as usize]);
-                done = self.place_reply(request, &[reply], targets)?;
+                done = self.place_reply(request, &[reply])?;
             }
             Reply::Nak(syndrome) => return Err(syndrome.into()),
             Reply::RnrNak(timer) => return Err(self.rnr_nak(timer)),
@@ -301,13 +274,8 @@ impl Requester<'_> {
         }
     }
 
-    /// Puts the result of a read or an atomic in `targets`, or in the CQE.
-    fn place_reply(
-        &mut self,
-        request: &Request,
-        reply: &[Piece],
-        targets: &[Extent],
-    ) -> Result<Done, NotDone> {
+    /// Puts the result of a read or an atomic in the request's targets, or in the CQE.
+    fn place_reply(&mut self, request: &Request, reply: &[Piece]) -> Result<Done, NotDone> {
         let (spec, len) = (&self.nic.qps[self.qpn].spec, request.len);
         let signaled = request.wqe.ctrl.flags.contains(CtrlFlags::SIGNALED);
         let mut done = Done { len, ..Done::default() };
@@ -315,7 +283,7 @@ impl Requester<'_> {
         {
             self.nic.dma.gather(reply, &mut done.data.insert(([0; CQE_BYTES], len as usize)).0)
         } else {
-            self.nic.dma.copy(reply, targets)
+            self.nic.dma.copy(reply, request.targets)
         };
         // On an error the responder's memory has gone, most likely with its process.
         placed.map(|()| done).map_err(|_| self.time_out())
@@ -347,6 +315,33 @@ impl Requester<'_> {
         }
         NotDone::Stalled(rnr_delay(timer), Resume::Resend)
     }
+}
+
+/// The data that a WQE sends, and the memory that takes its reply. One of them is empty.
+fn translate<'a>(
+    keys: &Keys,
+    pd: u32,
+    wqe: &'a Wqe,
+) -> Result<(Vec<Piece<'a>>, Extents), Syndrome> {
+    let replied = has_reply(wqe.ctrl.opcode());
+    let (mut payload, mut targets) = (Vec::new(), Extents::new());
+    for segment in wqe.segments() {
+        match segment {
+            Payload::Inline(_) if replied => return Err(Syndrome::LOCAL_QP_OPERATION),
+            Payload::Inline(bytes) => payload.push(Piece::Bytes(bytes)),
+            Payload::Pointer(seg) => {
+                let (span, pieces) =
+                    ((seg.addr.get(), seg.bytes().into()), payload.len() + targets.len());
+                let extents = keys.translate(Accessor::local(pd, replied), seg.lkey.get(), span);
+                match extents.filter(|extents| pieces + extents.len() <= MAX_PIECES) {
+                    Some(extents) if replied => targets.extend(extents),
+                    Some(extents) => payload.extend(extents.into_iter().map(Piece::Memory)),
+                    None => return Err(Syndrome::LOCAL_PROTECTION),
+                }
+            }
+        }
+    }
+    Ok((payload, targets))
 }
 
 /// Whether the data segments of a WQE are where its reply goes.

@@ -1,7 +1,7 @@
 //! The receiving end of RC, UC and DC.
 //!
-//! A DC target is a QP with no rings of its own. It keeps nothing about its initiators, so no request
-//! can fail it, and it is the initiator that remembers what has been served.
+//! A DC target is a QP with no rings of its own. It keeps nothing about its initiators, so no
+//! request can fail it, and it is the initiator that remembers what has been served.
 
 use mlx5_hwdefs::{AddressVector, Opcode, Syndrome, Transport};
 
@@ -120,7 +120,7 @@ impl Responder<'_> {
         }
     }
 
-    /// Rejects the request. RC sends a NAK and fails, a DC target only sends the NAK, and UC drops it.
+    /// Rejects the request. RC sends a NAK and fails, DC only sends the NAK, and UC sends nothing.
     fn nak(&mut self, syndrome: Syndrome) -> Reply {
         let event = match (self.nic.qps[self.qpn].spec.transport, syndrome) {
             (Transport::Rc, Syndrome::REMOTE_ACCESS) => AsyncEvent::QpAccessError,
