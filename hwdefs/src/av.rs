@@ -3,44 +3,38 @@
 use core::fmt;
 use core::net::Ipv6Addr;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 use crate::{Be16, Be32, QUEUE_NUMBER_MASK};
 
-/// The destination of a UD or DC WQE. It follows the control segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct AddressVector {
-    /// The Q_Key, or the high half of a DC key.
-    pub qkey: Be32,
-    /// The low half of a DC key.
-    pub dc_key_low: Be32,
-    /// The destination QP; the top bit says that all 48 bytes are present, not just 16.
-    pub dqp_dct: Be32,
-    /// Static rate (high 4 bits) and service level.
-    pub stat_rate_sl: u8,
-    /// Source path bits.
-    pub fl_mlid: u8,
-    /// The destination LID, or on RoCE v2 the UDP source port.
-    pub rlid: Be16,
-    /// Zero.
-    pub reserved: [u8; 4],
-    /// The destination MAC address on RoCE.
-    pub rmac: [u8; 6],
-    /// Traffic class.
-    pub tclass: u8,
-    /// Hop limit.
-    pub hop_limit: u8,
-    /// GRH present (bit 30), source GID index (27:20) and flow label (19:0).
-    pub grh_gid_fl: Be32,
-    /// The destination GID.
-    pub rgid: [u8; 16],
+layout! {
+    /// The destination of a UD or DC WQE (`mlx5_wqe_av`). It follows the control segment.
+    #[doc(alias = "mlx5_wqe_av")]
+    AddressVector[48] {
+        /// The Q_Key, or the high half of a DC key.
+        qkey @ 0: Be32,
+        /// The low half of a DC key.
+        dc_key_low @ 4: Be32,
+        /// The destination QP; the top bit says that all 48 bytes are present, not just 16.
+        dqp_dct @ 8: Be32,
+        /// Static rate (high 4 bits) and service level.
+        stat_rate_sl @ 12: u8,
+        /// Source path bits.
+        fl_mlid @ 13: u8,
+        /// The destination LID, or on RoCE v2 the UDP source port.
+        rlid @ 14: Be16,
+        /// Zero.
+        reserved @ 16: [u8; 4],
+        /// The destination MAC address on RoCE.
+        rmac @ 20: [u8; 6],
+        /// Traffic class.
+        tclass @ 26: u8,
+        /// Hop limit.
+        hop_limit @ 27: u8,
+        /// GRH present (bit 30), source GID index (27:20) and flow label (19:0).
+        grh_gid_fl @ 28: Be32,
+        /// The destination GID.
+        rgid @ 32: [u8; 16],
+    }
 }
-
-layout!(AddressVector, 48, {
-    qkey @ 0, dc_key_low @ 4, dqp_dct @ 8, stat_rate_sl @ 12, fl_mlid @ 13, rlid @ 14,
-    reserved @ 16, rmac @ 20, tclass @ 26, hop_limit @ 27, grh_gid_fl @ 28, rgid @ 32,
-});
 
 impl AddressVector {
     const EXTENDED: u32 = 1 << 31;
@@ -54,7 +48,7 @@ impl AddressVector {
         self
     }
 
-    /// Completes the vector of an address handle with a DC target and the key that it demands.
+    /// Completes the vector of an address handle with a DC target and its access key.
     #[inline]
     #[must_use]
     pub const fn with_dc_target(mut self, dctn: u32, dc_key: u64) -> Self {

@@ -3,6 +3,7 @@
 /// A reading of the device's clock beside the time of day, and the rate that relates them.
 ///
 /// The kernel publishes it, in host order, and this is the layout of `mlx5dv_clock_info`.
+#[doc(alias = "mlx5dv_clock_info")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct ClockInfo {

@@ -3,23 +3,19 @@
 //! A run of N completions takes N slots of the ring. The first is the title: a CQE whose format is
 //! [`CqeFormat::Compressed`] and whose byte count is N. Arrays of eight mini CQEs lie 1, 8, 16, 24
 //! and so on slots after it, and the device leaves the other slots alone. An array covers its
-//! slot's `op_own`, so software must rewrite that byte in every slot before the next lap.
-
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+//! slot's `op_own`, so software must rewrite that byte in every slot before the ring wraps.
 
 use crate::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat};
 
-/// What sets one completion of a compressed run apart from the title.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct MiniCqe {
-    /// For a receive, the hash or the checksum, as chosen when the CQ was made.
-    pub info: Be32,
-    /// Bytes received.
-    pub byte_cnt: Be32,
+layout! {
+    /// What sets one completion of a compressed run apart from the title.
+    MiniCqe[8] {
+        /// For a receive, the hash or the checksum, as chosen when the CQ was made.
+        info @ 0: Be32,
+        /// Bytes received.
+        byte_cnt @ 4: Be32,
+    }
 }
-
-layout!(MiniCqe, 8, { info @ 0, byte_cnt @ 4 });
 
 impl MiniCqe {
     /// The mini CQEs in one array, which fills a CQE.

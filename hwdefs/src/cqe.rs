@@ -70,7 +70,7 @@ impl OpOwn {
     /// The byte of an entry that the device has never written.
     pub const FRESH: Self = Self::new(CqeOpcode::INVALID, CqeFormat::Plain, false, false);
 
-    /// Packs the byte. `owner` is the parity of the ring's lap.
+    /// Packs the byte. `owner` flips each time that the ring wraps.
     #[inline(always)]
     pub const fn new(opcode: CqeOpcode, format: CqeFormat, solicited: bool, owner: bool) -> Self {
         Self(opcode.0 << 4 | (format as u8) << 2 | (solicited as u8) << 1 | owner as u8)
@@ -99,7 +99,7 @@ impl OpOwn {
         self.0 & 2 != 0
     }
 
-    /// The parity of the lap on which the device wrote the entry.
+    /// The owner bit: how often the ring had wrapped when the entry was written, modulo 2.
     #[inline(always)]
     pub const fn owner(self) -> bool {
         self.0 & 1 != 0
@@ -107,7 +107,7 @@ impl OpOwn {
 
     /// Whether the entry at consumer index `index`, in a ring of `entries`, belongs to software.
     ///
-    /// A fresh entry already has the first lap's parity, so the opcode is tested too.
+    /// A fresh entry already has the owner bit of the first pass, so the opcode is tested too.
     #[inline(always)]
     pub const fn is_ready(self, index: u32, entries: u32) -> bool {
         self.owner() == (index & entries != 0) && self.opcode().0 != CqeOpcode::INVALID.0
@@ -120,7 +120,7 @@ impl OpOwn {
         Self(self.0 & !0x0c | (format as u8) << 2)
     }
 
-    /// The same byte on another lap.
+    /// The same byte with another owner bit.
     #[inline]
     #[must_use]
     pub const fn with_owner(self, owner: bool) -> Self {
@@ -128,56 +128,51 @@ impl OpOwn {
     }
 }
 
-/// The 64-byte CQE. With [`CqeFormat::Scatter32`], data overlays every field before `srqn_uidx`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Cqe {
-    /// Used by offloads only.
-    pub reserved0: [u8; 17],
-    /// The destination path bits of a datagram.
-    pub ml_path: u8,
-    /// Used by offloads only.
-    pub reserved1: [u8; 4],
-    /// The source LID.
-    pub slid: Be16,
-    /// GRH present (bits 29:28), SL or RoCE packet type (27:24) and source QP (23:0).
-    pub flags_rqpn: Be32,
-    /// The checksum verdicts of an Ethernet frame.
-    pub hds_ip_ext: u8,
-    /// The header types of an Ethernet frame.
-    pub l4_hdr_type_etc: u8,
-    /// The VLAN tag of an Ethernet frame.
-    pub vlan_info: Be16,
-    /// The SRQ number (CQE version 0) or libmlx5's user index (version 1).
-    pub srqn_uidx: Be32,
-    /// The immediate, the invalidated key or the P_Key index.
-    pub imm_inval_pkey: Be32,
-    /// 1 for tag matching.
-    pub app: u8,
-    /// The tag-matching event.
-    pub app_op: u8,
-    /// The tag-matching entry.
-    pub app_info: Be16,
-    /// Bytes received or read. Other requests leave it undefined.
-    pub byte_cnt: Be32,
-    /// Device clock cycles, which [`ClockInfo`](crate::ClockInfo) converts.
-    pub timestamp: Be64,
-    /// The send WQE's opcode (8 bits) and the QP number (24).
-    pub sop_drop_qpn: Be32,
-    /// The index of the send WQE's first WQEBB, or of the receive entry.
-    pub wqe_counter: Be16,
-    /// Zero unless signatures are on.
-    pub signature: u8,
-    /// Opcode, format and owner.
-    pub op_own: OpOwn,
+layout! {
+    /// The 64-byte CQE (`mlx5_cqe64`). With [`CqeFormat::Scatter32`], data overlays every field
+    /// before `srqn_uidx`.
+    #[doc(alias = "mlx5_cqe64")]
+    Cqe[64] {
+        /// Used by offloads only.
+        reserved0 @ 0: [u8; 17],
+        /// The destination path bits of a datagram.
+        ml_path @ 17: u8,
+        /// Used by offloads only.
+        reserved1 @ 18: [u8; 4],
+        /// The source LID.
+        slid @ 22: Be16,
+        /// GRH present (bits 29:28), SL or RoCE packet type (27:24) and source QP (23:0).
+        flags_rqpn @ 24: Be32,
+        /// The checksum verdicts of an Ethernet frame.
+        hds_ip_ext @ 28: u8,
+        /// The header types of an Ethernet frame.
+        l4_hdr_type_etc @ 29: u8,
+        /// The VLAN tag of an Ethernet frame.
+        vlan_info @ 30: Be16,
+        /// The SRQ number (CQE version 0) or libmlx5's user index (version 1).
+        srqn_uidx @ 32: Be32,
+        /// The immediate, the invalidated key or the P_Key index.
+        imm_inval_pkey @ 36: Be32,
+        /// 1 for tag matching.
+        app @ 40: u8,
+        /// The tag-matching event.
+        app_op @ 41: u8,
+        /// The tag-matching entry.
+        app_info @ 42: Be16,
+        /// Bytes received or read. Other requests leave it undefined.
+        byte_cnt @ 44: Be32,
+        /// Device clock cycles, which [`ClockInfo`](crate::ClockInfo) converts.
+        timestamp @ 48: Be64,
+        /// The send WQE's opcode (8 bits) and the QP number (24).
+        sop_drop_qpn @ 56: Be32,
+        /// The index of the send WQE's first WQEBB, or of the receive entry.
+        wqe_counter @ 60: Be16,
+        /// Zero unless signatures are on.
+        signature @ 62: u8,
+        /// Opcode, format and owner.
+        op_own @ 63: OpOwn,
+    }
 }
-
-layout!(Cqe, 64, {
-    reserved0 @ 0, ml_path @ 17, reserved1 @ 18, slid @ 22, flags_rqpn @ 24, hds_ip_ext @ 28,
-    l4_hdr_type_etc @ 29, vlan_info @ 30, srqn_uidx @ 32, imm_inval_pkey @ 36, app @ 40,
-    app_op @ 41, app_info @ 42, byte_cnt @ 44, timestamp @ 48, sop_drop_qpn @ 56,
-    wqe_counter @ 60, signature @ 62, op_own @ 63,
-});
 
 impl Cqe {
     /// The most bytes that [`CqeFormat::Scatter32`] holds: all those before `srqn_uidx`.
@@ -278,24 +273,22 @@ impl fmt::Display for Cqe {
     }
 }
 
-/// The last 8 bytes of any CQE: all that a poller needs to retire a send, in one load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct CqeTail {
-    /// As in [`Cqe`].
-    pub sop_drop_qpn: Be32,
-    /// As in [`Cqe`].
-    pub wqe_counter: Be16,
-    /// As in [`Cqe`].
-    pub signature: u8,
-    /// As in [`Cqe`].
-    pub op_own: OpOwn,
+layout! {
+    /// The last 8 bytes of any CQE: all that a poller needs to retire a send, in one load.
+    CqeTail[8] {
+        /// As in [`Cqe`].
+        sop_drop_qpn @ 0: Be32,
+        /// As in [`Cqe`].
+        wqe_counter @ 4: Be16,
+        /// As in [`Cqe`].
+        signature @ 6: u8,
+        /// As in [`Cqe`].
+        op_own @ 7: OpOwn,
+    }
 }
 
-layout!(CqeTail, 8, { sop_drop_qpn @ 0, wqe_counter @ 4, signature @ 6, op_own @ 7 });
-
 impl CqeTail {
-    /// Where it lies in the CQE.
+    /// Where the tail lies in the CQE.
     pub const OFFSET: usize = memoffset::offset_of!(Cqe, sop_drop_qpn);
 
     /// The QP that completed.
@@ -305,39 +298,34 @@ impl CqeTail {
     }
 }
 
-/// A CQE whose opcode is [`CqeOpcode::REQ_ERR`] or [`CqeOpcode::RESP_ERR`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct ErrCqe {
-    /// Undefined.
-    pub reserved0: [u8; 32],
-    /// As in [`Cqe`].
-    pub srqn_uidx: Be32,
-    /// Undefined.
-    pub reserved1: [u8; 16],
-    /// The hardware's own code, whose meaning is not published.
-    pub hw_syndrome: u8,
-    /// The kind of `hw_syndrome`.
-    pub hw_syndrome_type: u8,
-    /// The vendor's code, whose meaning is not published.
-    pub vendor_syndrome: u8,
-    /// The cause.
-    pub syndrome: Syndrome,
-    /// As in [`Cqe`].
-    pub sop_drop_qpn: Be32,
-    /// As in [`Cqe`].
-    pub wqe_counter: Be16,
-    /// As in [`Cqe`].
-    pub signature: u8,
-    /// As in [`Cqe`]; the format bits mean nothing here.
-    pub op_own: OpOwn,
+layout! {
+    /// A CQE whose opcode is [`CqeOpcode::REQ_ERR`] or [`CqeOpcode::RESP_ERR`] (`mlx5_err_cqe`).
+    #[doc(alias = "mlx5_err_cqe")]
+    ErrCqe[64] {
+        /// Undefined.
+        reserved0 @ 0: [u8; 32],
+        /// As in [`Cqe`].
+        srqn_uidx @ 32: Be32,
+        /// Undefined.
+        reserved1 @ 36: [u8; 16],
+        /// The hardware's own code, whose meaning is not published.
+        hw_syndrome @ 52: u8,
+        /// The kind of `hw_syndrome`.
+        hw_syndrome_type @ 53: u8,
+        /// The vendor's code, whose meaning is not published.
+        vendor_syndrome @ 54: u8,
+        /// The cause.
+        syndrome @ 55: Syndrome,
+        /// As in [`Cqe`].
+        sop_drop_qpn @ 56: Be32,
+        /// As in [`Cqe`].
+        wqe_counter @ 60: Be16,
+        /// As in [`Cqe`].
+        signature @ 62: u8,
+        /// As in [`Cqe`]; the format bits mean nothing here.
+        op_own @ 63: OpOwn,
+    }
 }
-
-layout!(ErrCqe, 64, {
-    reserved0 @ 0, srqn_uidx @ 32, reserved1 @ 36, hw_syndrome @ 52, hw_syndrome_type @ 53,
-    vendor_syndrome @ 54, syndrome @ 55, sop_drop_qpn @ 56, wqe_counter @ 60, signature @ 62,
-    op_own @ 63,
-});
 
 impl From<ErrCqe> for Cqe {
     #[inline]

@@ -2,24 +2,20 @@
 
 use core::fmt;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 use crate::doorbell::CQ_INDEX_MASK;
 use crate::{Be32, Be64, Opcode, QUEUE_NUMBER_MASK};
 
-/// The one segment of a WAIT, a SEND_ENABLE or a RECV_ENABLE.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct WaitEnableSeg {
-    /// Zero.
-    pub reserved: [u8; 8],
-    /// The index of the CQE to wait for, or the queue's new producer counter.
-    pub index: Be32,
-    /// The number of the CQ or the QP.
-    pub queue: Be32,
+layout! {
+    /// The one segment of a WAIT, a SEND_ENABLE or a RECV_ENABLE.
+    WaitEnableSeg[16] {
+        /// Zero.
+        reserved @ 0: [u8; 8],
+        /// The index of the CQE to wait for, or the queue's new producer counter.
+        index @ 8: Be32,
+        /// The number of the CQ or the QP.
+        queue @ 12: Be32,
+    }
 }
-
-layout!(WaitEnableSeg, 16, { reserved @ 0, index @ 8, queue @ 12 });
 
 impl WaitEnableSeg {
     /// The furthest that a WAIT can lie ahead of its CQ: half the range of a CQ's index.
@@ -101,7 +97,7 @@ impl CalcOpmod {
     ///
     /// No source settles the details, so these are choices: operands are taken in order, a sum that
     /// is not a number is the default quiet NaN, the lowest location wins a tie, and any other
-    /// operation gives location 0.
+    /// operation returns location 0.
     pub fn reduce(self, operands: impl IntoIterator<Item = CalcOperand>) -> Option<CalcOperand> {
         let combine: fn(u64, u64) -> u64 = match self {
             Self::INT_ADD => u64::wrapping_add,
@@ -126,17 +122,16 @@ fn add_floats(a: u64, b: u64) -> u64 {
     if sum.is_nan() { QUIET_NAN } else { sum.to_bits() }
 }
 
-/// One operand of a CALC, or its result. Each data segment points to one, on a 16-byte boundary.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct CalcOperand {
-    /// The bits of the integer or the double.
-    pub value: Be64,
-    /// What [`CalcOpmod::MAX_LOC`] carries along with the value.
-    pub location: Be64,
+layout! {
+    /// One operand of a CALC, or its result. Each data segment points to one, on a 16-byte
+    /// boundary.
+    CalcOperand[16] {
+        /// The bits of the integer or the double.
+        value @ 0: Be64,
+        /// What [`CalcOpmod::MAX_LOC`] carries along with the value.
+        location @ 8: Be64,
+    }
 }
-
-layout!(CalcOperand, 16, { value @ 0, location @ 8 });
 
 impl CalcOperand {
     /// An operand.

@@ -2,8 +2,6 @@
 
 use core::fmt;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 use crate::wqe::Hex;
 use crate::{Be16, Be32, Cqe, DS_BYTES, DecodeError};
 
@@ -21,30 +19,27 @@ flags! {
     }
 }
 
-/// The first ds of the Ethernet segment. An inline header starts in its last two bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct EthSeg {
-    /// Header offsets for the software parser.
-    pub swp_offsets: [u8; 4],
-    /// The checksums to fill in.
-    pub cs_flags: ChecksumFlags,
-    /// Flags for the software parser.
-    pub swp_flags: u8,
-    /// The payload of each frame that TSO cuts.
-    pub mss: Be16,
-    /// A value that steering rules can match.
-    pub metadata: Be32,
-    /// The length of the inline header.
-    pub inline_hdr_sz: Be16,
-    /// The first bytes of the inline header.
-    pub inline_hdr_start: [u8; 2],
+layout! {
+    /// The first ds of the Ethernet segment (`mlx5_wqe_eth_seg`). An inline header starts in its
+    /// last two bytes.
+    #[doc(alias = "mlx5_wqe_eth_seg")]
+    EthSeg[16] {
+        /// Header offsets for the software parser.
+        swp_offsets @ 0: [u8; 4],
+        /// The checksums to fill in.
+        cs_flags @ 4: ChecksumFlags,
+        /// Flags for the software parser.
+        swp_flags @ 5: u8,
+        /// The payload of each frame that TSO cuts.
+        mss @ 6: Be16,
+        /// A value that steering rules can match.
+        metadata @ 8: Be32,
+        /// The length of the inline header.
+        inline_hdr_sz @ 12: Be16,
+        /// The first bytes of the inline header.
+        inline_hdr_start @ 14: [u8; 2],
+    }
 }
-
-layout!(EthSeg, 16, {
-    swp_offsets @ 0, cs_flags @ 4, swp_flags @ 5, mss @ 6, metadata @ 8, inline_hdr_sz @ 12,
-    inline_hdr_start @ 14,
-});
 
 impl EthSeg {
     /// Where the inline header starts.
@@ -108,7 +103,7 @@ impl fmt::Display for Eth<'_> {
 }
 
 flags! {
-    /// The layers of a received frame that the device checked and found right.
+    /// The layers of a received frame that the device checked and found valid.
     ChecksumVerdict: u8 {
         /// The Ethernet frame.
         const L2_OK = 1;
@@ -156,7 +151,7 @@ impl L4Header {
 }
 
 impl Cqe {
-    /// Which checksums of a received frame were right.
+    /// Which checksums of a received frame were valid.
     #[inline(always)]
     pub const fn checksum_verdict(&self) -> ChecksumVerdict {
         ChecksumVerdict::from_bits_retain(self.hds_ip_ext & 7)

@@ -1,6 +1,20 @@
-/// Asserts a format's size and each field's offset, and gives it its byte conversions.
+/// Defines a format of `$size` bytes, with each field's offset after its `@`. It asserts both, and
+/// adds the byte conversions.
 macro_rules! layout {
-    ($name:ident, $size:literal, { $($field:ident @ $offset:literal),+ $(,)? }) => {
+    (
+        $(#[$meta:meta])*
+        $name:ident[$size:literal] {
+            $($(#[$doc:meta])* $field:ident @ $offset:literal: $type:ty,)+
+        }
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
+        #[repr(C)]
+        pub struct $name {
+            $($(#[$doc])* pub $field: $type,)+
+        }
+
         static_assertions::const_assert_eq!(size_of::<$name>(), $size);
         $(static_assertions::const_assert_eq!(memoffset::offset_of!($name, $field), $offset);)+
 

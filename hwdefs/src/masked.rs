@@ -2,26 +2,22 @@
 
 use core::fmt;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 use crate::wqe::take;
 use crate::{Be32, Be64, CtrlSeg, DecodeError, Opcode};
 
-/// The operands of a 4-byte masked compare-and-swap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct MaskedCs32Seg {
-    /// The value to swap in.
-    pub swap: Be32,
-    /// The value to compare with.
-    pub compare: Be32,
-    /// The bits that a match replaces.
-    pub swap_mask: Be32,
-    /// The bits that must match.
-    pub compare_mask: Be32,
+layout! {
+    /// The operands of a 4-byte masked compare-and-swap.
+    MaskedCs32Seg[16] {
+        /// The value to swap in.
+        swap @ 0: Be32,
+        /// The value to compare with.
+        compare @ 4: Be32,
+        /// The bits that a match replaces.
+        swap_mask @ 8: Be32,
+        /// The bits that must match.
+        compare_mask @ 12: Be32,
+    }
 }
-
-layout!(MaskedCs32Seg, 16, { swap @ 0, compare @ 4, swap_mask @ 8, compare_mask @ 12 });
 
 impl MaskedCs32Seg {
     /// The operands, in the order in which they are stored.
@@ -36,21 +32,20 @@ impl MaskedCs32Seg {
     }
 }
 
-/// The operands of an 8-byte masked compare-and-swap. They take two ds, and may wrap between them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct MaskedCs64Seg {
-    /// The value to swap in.
-    pub swap: Be64,
-    /// The value to compare with.
-    pub compare: Be64,
-    /// The bits that a match replaces.
-    pub swap_mask: Be64,
-    /// The bits that must match.
-    pub compare_mask: Be64,
+layout! {
+    /// The operands of an 8-byte masked compare-and-swap. They take two ds, and may wrap between
+    /// them.
+    MaskedCs64Seg[32] {
+        /// The value to swap in.
+        swap @ 0: Be64,
+        /// The value to compare with.
+        compare @ 8: Be64,
+        /// The bits that a match replaces.
+        swap_mask @ 16: Be64,
+        /// The bits that must match.
+        compare_mask @ 24: Be64,
+    }
 }
-
-layout!(MaskedCs64Seg, 32, { swap @ 0, compare @ 8, swap_mask @ 16, compare_mask @ 24 });
 
 impl MaskedCs64Seg {
     /// The operands, in the order in which they are stored.
@@ -65,19 +60,17 @@ impl MaskedCs64Seg {
     }
 }
 
-/// The operands of a 4-byte masked fetch-and-add.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct MaskedFa32Seg {
-    /// The value to add.
-    pub add: Be32,
-    /// The top bit of each field: no carry leaves a bit that is set here.
-    pub boundary: Be32,
-    /// Zero.
-    pub reserved: [u8; 8],
+layout! {
+    /// The operands of a 4-byte masked fetch-and-add.
+    MaskedFa32Seg[16] {
+        /// The value to add.
+        add @ 0: Be32,
+        /// The top bit of each field: no carry leaves a bit that is set here.
+        boundary @ 4: Be32,
+        /// Zero.
+        reserved @ 8: [u8; 8],
+    }
 }
-
-layout!(MaskedFa32Seg, 16, { add @ 0, boundary @ 4, reserved @ 8 });
 
 impl MaskedFa32Seg {
     /// The operands. With no `boundary`, the word is one field.
@@ -87,17 +80,15 @@ impl MaskedFa32Seg {
     }
 }
 
-/// The operands of an 8-byte masked fetch-and-add.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct MaskedFa64Seg {
-    /// The value to add.
-    pub add: Be64,
-    /// The top bit of each field: no carry leaves a bit that is set here.
-    pub boundary: Be64,
+layout! {
+    /// The operands of an 8-byte masked fetch-and-add.
+    MaskedFa64Seg[16] {
+        /// The value to add.
+        add @ 0: Be64,
+        /// The top bit of each field: no carry leaves a bit that is set here.
+        boundary @ 8: Be64,
+    }
 }
-
-layout!(MaskedFa64Seg, 16, { add @ 0, boundary @ 8 });
 
 impl MaskedFa64Seg {
     /// The operands. With no `boundary`, the word is one field.
@@ -112,7 +103,7 @@ impl MaskedFa64Seg {
 pub struct MaskedAtomic {
     /// The size of the word: 4 or 8.
     pub bytes: u8,
-    /// What is done to it.
+    /// What is done to the word.
     pub operation: MaskedOperation,
 }
 

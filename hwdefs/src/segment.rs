@@ -2,8 +2,6 @@
 
 use core::fmt;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 use crate::{Be16, Be32, Be64, DS_BYTES, MAX_DS, Opcode, QUEUE_NUMBER_MASK};
 
 flags! {
@@ -20,27 +18,24 @@ flags! {
     }
 }
 
-/// The first segment of every send WQE.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct CtrlSeg {
-    /// Opcode modifier (8 bits), WQE index (16) and opcode (8).
-    pub opmod_idx_opcode: Be32,
-    /// QP number (24 bits) and size in ds (8).
-    pub qpn_ds: Be32,
-    /// Zero unless WQE signatures are on.
-    pub signature: u8,
-    /// The stream of a DC initiator.
-    pub dci_stream: [u8; 2],
-    /// Fence, completion mode and solicited event.
-    pub flags: CtrlFlags,
-    /// The immediate, or the key to invalidate or change.
-    pub imm: Be32,
+layout! {
+    /// The first segment of every send WQE (`mlx5_wqe_ctrl_seg`).
+    #[doc(alias = "mlx5_wqe_ctrl_seg")]
+    CtrlSeg[16] {
+        /// Opcode modifier (8 bits), WQE index (16) and opcode (8).
+        opmod_idx_opcode @ 0: Be32,
+        /// QP number (24 bits) and size in ds (8).
+        qpn_ds @ 4: Be32,
+        /// Zero unless WQE signatures are on.
+        signature @ 8: u8,
+        /// The stream of a DC initiator.
+        dci_stream @ 9: [u8; 2],
+        /// Fence, completion mode and solicited event.
+        flags @ 11: CtrlFlags,
+        /// The immediate, or the key to invalidate or change.
+        imm @ 12: Be32,
+    }
 }
-
-layout!(CtrlSeg, 16, {
-    opmod_idx_opcode @ 0, qpn_ds @ 4, signature @ 8, dci_stream @ 9, flags @ 11, imm @ 12,
-});
 
 impl CtrlSeg {
     /// A control segment. `index` is the producer counter, not reduced to the ring's size.
@@ -90,7 +85,7 @@ impl CtrlSeg {
         (self.opmod_idx_opcode.get() >> 8) as u16
     }
 
-    /// The number of the QP that posts it.
+    /// The number of the QP that posts the WQE.
     #[inline]
     pub const fn qpn(&self) -> u32 {
         self.qpn_ds.get() >> 8 & QUEUE_NUMBER_MASK
@@ -122,19 +117,18 @@ impl fmt::Display for CtrlSeg {
     }
 }
 
-/// Where in the peer's memory a write, read or atomic acts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct RaddrSeg {
-    /// The address, as the peer registered it.
-    pub addr: Be64,
-    /// The peer's key.
-    pub rkey: Be32,
-    /// Zero.
-    pub reserved: Be32,
+layout! {
+    /// Where in the peer's memory a write, read or atomic acts (`mlx5_wqe_raddr_seg`).
+    #[doc(alias = "mlx5_wqe_raddr_seg")]
+    RaddrSeg[16] {
+        /// The address, as the peer registered it.
+        addr @ 0: Be64,
+        /// The peer's key.
+        rkey @ 8: Be32,
+        /// Zero.
+        reserved @ 12: Be32,
+    }
 }
-
-layout!(RaddrSeg, 16, { addr @ 0, rkey @ 8, reserved @ 12 });
 
 impl RaddrSeg {
     /// A remote-address segment.
@@ -150,19 +144,18 @@ impl fmt::Display for RaddrSeg {
     }
 }
 
-/// A pointer to registered memory: one entry of a gather or scatter list.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct DataSeg {
-    /// The length. Zero means 2 GiB, and the top bit marks an [`InlineSeg`] instead.
-    pub byte_count: Be32,
-    /// The local key.
-    pub lkey: Be32,
-    /// The address, as it was registered.
-    pub addr: Be64,
+layout! {
+    /// A pointer to registered memory: one entry of a gather or scatter list (`mlx5_wqe_data_seg`).
+    #[doc(alias = "mlx5_wqe_data_seg")]
+    DataSeg[16] {
+        /// The length. Zero means 2 GiB, and the top bit marks an [`InlineSeg`] instead.
+        byte_count @ 0: Be32,
+        /// The local key.
+        lkey @ 4: Be32,
+        /// The address, as it was registered.
+        addr @ 8: Be64,
+    }
 }
-
-layout!(DataSeg, 16, { byte_count @ 0, lkey @ 4, addr @ 8 });
 
 impl DataSeg {
     /// Ends a receive's scatter list when it is shorter than the queue's stride.
@@ -205,15 +198,15 @@ impl fmt::Display for DataSeg {
     }
 }
 
-/// The word before inline data. The bytes follow at once, padded to a whole ds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct InlineSeg {
-    /// The length, with the top bit set.
-    pub byte_count: Be32,
+layout! {
+    /// The word before inline data (`mlx5_wqe_inl_data_seg`). The bytes follow at once, padded to a
+    /// whole ds.
+    #[doc(alias = "mlx5_wqe_inl_data_seg")]
+    InlineSeg[4] {
+        /// The length, with the top bit set.
+        byte_count @ 0: Be32,
+    }
 }
-
-layout!(InlineSeg, 4, { byte_count @ 0 });
 
 impl InlineSeg {
     const MARK: u32 = 1 << 31;
@@ -242,17 +235,16 @@ impl InlineSeg {
     }
 }
 
-/// The operands of an 8-byte atomic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct AtomicSeg {
-    /// The value to swap in, or to add.
-    pub swap_add: Be64,
-    /// The value to compare with.
-    pub compare: Be64,
+layout! {
+    /// The operands of an 8-byte atomic (`mlx5_wqe_atomic_seg`).
+    #[doc(alias = "mlx5_wqe_atomic_seg")]
+    AtomicSeg[16] {
+        /// The value to swap in, or to add.
+        swap_add @ 0: Be64,
+        /// The value to compare with.
+        compare @ 8: Be64,
+    }
 }
-
-layout!(AtomicSeg, 16, { swap_add @ 0, compare @ 8 });
 
 impl AtomicSeg {
     /// An atomic segment. A fetch-and-add ignores `compare`.
@@ -268,21 +260,21 @@ impl fmt::Display for AtomicSeg {
     }
 }
 
-/// The first segment of an SRQ entry: the link that the device follows to the next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct SrqNextSeg {
-    /// Zero.
-    pub reserved0: [u8; 2],
-    /// The index of the next entry.
-    pub next_wqe_index: Be16,
-    /// Zero unless signatures are on.
-    pub signature: u8,
-    /// Zero.
-    pub reserved1: [u8; 11],
+layout! {
+    /// The first segment of an SRQ entry: the link that the device follows to the next
+    /// (`mlx5_wqe_srq_next_seg`).
+    #[doc(alias = "mlx5_wqe_srq_next_seg")]
+    SrqNextSeg[16] {
+        /// Zero.
+        reserved0 @ 0: [u8; 2],
+        /// The index of the next entry.
+        next_wqe_index @ 2: Be16,
+        /// Zero unless signatures are on.
+        signature @ 4: u8,
+        /// Zero.
+        reserved1 @ 5: [u8; 11],
+    }
 }
-
-layout!(SrqNextSeg, 16, { reserved0 @ 0, next_wqe_index @ 2, signature @ 4, reserved1 @ 5 });
 
 impl SrqNextSeg {
     /// A link to entry `next`.

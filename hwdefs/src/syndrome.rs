@@ -15,11 +15,11 @@ codes! {
         MW_BIND = 0x06, "memory window bind error";
         /// The responder's answer made no sense.
         BAD_RESPONSE = 0x10, "bad response";
-        /// An incoming write with immediate broke the rights of local memory.
+        /// An incoming write with immediate violated the access flags of local memory.
         LOCAL_ACCESS = 0x11, "local access error";
         /// The responder found the request invalid.
         REMOTE_INVALID_REQUEST = 0x12, "remote invalid request";
-        /// The responder refused the key, the range or the right.
+        /// The responder refused the key, the range or the kind of access.
         REMOTE_ACCESS = 0x13, "remote access error";
         /// The responder failed on its own side.
         REMOTE_OPERATION = 0x14, "remote operation error";

@@ -2,8 +2,6 @@
 
 use core::fmt;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 use crate::wqe::take;
 use crate::{Be16, Be32, Be64, Cqe, CtrlFlags, CtrlSeg, DS_BYTES, DataSeg, DecodeError, Opcode};
 
@@ -21,21 +19,20 @@ codes! {
     }
 }
 
-/// The tag-matching header, which starts a tagged message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Tmh {
-    /// The kind of message.
-    pub opcode: TmhOp,
-    /// Zero.
-    pub reserved: [u8; 3],
-    /// The sender's own word, which the device passes on.
-    pub app_ctx: Be32,
-    /// The tag.
-    pub tag: Be64,
+layout! {
+    /// The tag-matching header, which starts a tagged message (`ibv_tmh`).
+    #[doc(alias = "ibv_tmh")]
+    Tmh[16] {
+        /// The kind of message.
+        opcode @ 0: TmhOp,
+        /// Zero.
+        reserved @ 1: [u8; 3],
+        /// The sender's own word, which the device passes on.
+        app_ctx @ 4: Be32,
+        /// The tag.
+        tag @ 8: Be64,
+    }
 }
-
-layout!(Tmh, 16, { opcode @ 0, reserved @ 1, app_ctx @ 4, tag @ 8 });
 
 impl Tmh {
     /// A header.
@@ -51,31 +48,28 @@ impl Tmh {
     }
 }
 
-/// The rendezvous header: the sender's memory, for the receiver to read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Rvh {
-    /// The address, as the sender registered it.
-    pub va: Be64,
-    /// The sender's key.
-    pub rkey: Be32,
-    /// The length in bytes.
-    pub len: Be32,
+layout! {
+    /// The rendezvous header: the sender's memory, for the receiver to read (`ibv_rvh`).
+    #[doc(alias = "ibv_rvh")]
+    Rvh[16] {
+        /// The address, as the sender registered it.
+        va @ 0: Be64,
+        /// The sender's key.
+        rkey @ 8: Be32,
+        /// The length in bytes.
+        len @ 12: Be32,
+    }
 }
 
-layout!(Rvh, 16, { va @ 0, rkey @ 8, len @ 12 });
-
-/// What a rendezvous request starts with, and all of a "finished" message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Rendezvous {
-    /// The tag.
-    pub tmh: Tmh,
-    /// The data.
-    pub rvh: Rvh,
+layout! {
+    /// What a rendezvous request starts with, and all of a "finished" message.
+    Rendezvous[32] {
+        /// The tag.
+        tmh @ 0: Tmh,
+        /// The data.
+        rvh @ 16: Rvh,
+    }
 }
-
-layout!(Rendezvous, 32, { tmh @ 0, rvh @ 16 });
 
 impl Rendezvous {
     /// A request to read `len` bytes at `va`.
@@ -122,32 +116,28 @@ flags! {
     }
 }
 
-/// The segment of a list operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct TmSeg {
-    /// The operation.
-    pub opcode: TmOp,
-    /// Whether it wants a CQE, and reports a count.
-    pub flags: TmFlags,
-    /// The entry to remove. In an append, the entry that the *next* append will fill.
-    pub index: Be16,
-    /// Ignored.
-    pub reserved0: [u8; 2],
-    /// The unexpected messages that software has handled.
-    pub sw_cnt: Be16,
-    /// Ignored.
-    pub reserved1: [u8; 8],
-    /// What an incoming tag must be, under the mask.
-    pub append_tag: Be64,
-    /// The bits of an incoming tag that count.
-    pub append_mask: Be64,
+layout! {
+    /// The segment of a list operation (`mlx5_wqe_tm_seg`).
+    #[doc(alias = "mlx5_wqe_tm_seg")]
+    TmSeg[32] {
+        /// The operation.
+        opcode @ 0: TmOp,
+        /// Whether the operation asks for a CQE, and reports a count.
+        flags @ 1: TmFlags,
+        /// The entry to remove. In an append, the entry that the *next* append will fill.
+        index @ 2: Be16,
+        /// Ignored.
+        reserved0 @ 4: [u8; 2],
+        /// The unexpected messages that software has handled.
+        sw_cnt @ 6: Be16,
+        /// Ignored.
+        reserved1 @ 8: [u8; 8],
+        /// What an incoming tag must be, under the mask.
+        append_tag @ 16: Be64,
+        /// The bits of an incoming tag that count.
+        append_mask @ 24: Be64,
+    }
 }
-
-layout!(TmSeg, 32, {
-    opcode @ 0, flags @ 1, index @ 2, reserved0 @ 4, sw_cnt @ 6, reserved1 @ 8, append_tag @ 16,
-    append_mask @ 24,
-});
 
 /// A list operation: all of an [`Opcode::TAG_MATCHING`] WQE after its control segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -254,7 +244,7 @@ codes! {
 }
 
 impl TmEvent {
-    /// Whether it reports a new match, and so carries the message's [`Tmh`].
+    /// Whether the event reports a new match, and so carries the message's [`Tmh`].
     #[inline]
     pub const fn is_match(self) -> bool {
         matches!(
@@ -266,26 +256,25 @@ impl TmEvent {
         )
     }
 
-    /// Whether it names an entry of the list, in `app_info`.
+    /// Whether the event names an entry of the list, in `app_info`.
     #[inline]
     pub const fn names_tag(self) -> bool {
         self.is_match() || matches!(self, Self::EXPECTED | Self::CANCELED)
     }
 }
 
-/// The start of a list operation's CQE.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct TmCqe {
-    /// The top bit is set on success.
-    pub success: Be32,
-    /// The unexpected messages that the device has counted.
-    pub hw_phase_cnt: Be16,
-    /// Undefined.
-    pub reserved: [u8; 10],
+layout! {
+    /// The start of a list operation's CQE (`mlx5_tm_cqe`).
+    #[doc(alias = "mlx5_tm_cqe")]
+    TmCqe[16] {
+        /// The top bit is set on success.
+        success @ 0: Be32,
+        /// The unexpected messages that the device has counted.
+        hw_phase_cnt @ 4: Be16,
+        /// Undefined.
+        reserved @ 6: [u8; 10],
+    }
 }
-
-layout!(TmCqe, 16, { success @ 0, hw_phase_cnt @ 4, reserved @ 6 });
 
 impl TmCqe {
     const SUCCESS: u32 = 1 << 31;
@@ -307,7 +296,7 @@ impl TmCqe {
 impl Cqe {
     const APP_TAG_MATCHING: u8 = 1;
 
-    /// What it reports, if it comes from a tag-matching SRQ and is no error.
+    /// What the CQE reports, if it comes from a tag-matching SRQ and is no error.
     #[inline]
     pub const fn tm_event(&self) -> Option<TmEvent> {
         if self.app == Self::APP_TAG_MATCHING && !self.op_own.opcode().is_error() {

@@ -3,23 +3,20 @@
 use core::fmt;
 use core::marker::PhantomData;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 use crate::{Be16, Be32, Be64, DS_BYTES, DecodeError};
 
-/// Key, length and memory address: one range in a plain list.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct KlmSeg {
-    /// The length, at most [`MAX_LEN`](Self::MAX_LEN).
-    pub byte_count: Be32,
-    /// The local key of the range.
-    pub mkey: Be32,
-    /// The address, as it was registered.
-    pub addr: Be64,
+layout! {
+    /// Key, length and memory address: one range in a plain list (`mlx5_wqe_umr_klm_seg`).
+    #[doc(alias = "mlx5_wqe_umr_klm_seg")]
+    KlmSeg[16] {
+        /// The length, at most [`MAX_LEN`](Self::MAX_LEN).
+        byte_count @ 0: Be32,
+        /// The local key of the range.
+        mkey @ 4: Be32,
+        /// The address, as it was registered.
+        addr @ 8: Be64,
+    }
 }
-
-layout!(KlmSeg, 16, { byte_count @ 0, mkey @ 4, addr @ 8 });
 
 impl KlmSeg {
     /// The longest range: 2 GiB.
@@ -39,25 +36,23 @@ impl fmt::Display for KlmSeg {
     }
 }
 
-/// What opens an interleaved list. Each cycle takes a piece from every entry in turn.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct RepeatHeaderSeg {
-    /// The bytes in one cycle.
-    pub byte_count: Be32,
-    /// [`OP`](Self::OP).
-    pub op: Be32,
-    /// The number of cycles.
-    pub repeat_count: Be32,
-    /// Zero.
-    pub reserved: Be16,
-    /// The number of entries that follow.
-    pub num_ent: Be16,
+layout! {
+    /// What opens an interleaved list (`mlx5_wqe_umr_repeat_block_seg`). Each cycle takes a piece
+    /// from every entry in turn.
+    #[doc(alias = "mlx5_wqe_umr_repeat_block_seg")]
+    RepeatHeaderSeg[16] {
+        /// The bytes in one cycle.
+        byte_count @ 0: Be32,
+        /// [`OP`](Self::OP).
+        op @ 4: Be32,
+        /// The number of cycles.
+        repeat_count @ 8: Be32,
+        /// Zero.
+        reserved @ 12: Be16,
+        /// The number of entries that follow.
+        num_ent @ 14: Be16,
+    }
 }
-
-layout!(RepeatHeaderSeg, 16, {
-    byte_count @ 0, op @ 4, repeat_count @ 8, reserved @ 12, num_ent @ 14,
-});
 
 impl RepeatHeaderSeg {
     /// The reserved key that tells this header from a [`KlmSeg`].
@@ -82,21 +77,20 @@ impl fmt::Display for RepeatHeaderSeg {
     }
 }
 
-/// One source of pieces in an interleaved list.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct RepeatEntrySeg {
-    /// From the start of one piece to the start of the next.
-    pub stride: Be16,
-    /// The length of a piece.
-    pub byte_count: Be16,
-    /// The local key of the pieces.
-    pub mkey: Be32,
-    /// The address of the first piece.
-    pub addr: Be64,
+layout! {
+    /// One source of pieces in an interleaved list (`mlx5_wqe_umr_repeat_ent_seg`).
+    #[doc(alias = "mlx5_wqe_umr_repeat_ent_seg")]
+    RepeatEntrySeg[16] {
+        /// From the start of one piece to the start of the next.
+        stride @ 0: Be16,
+        /// The length of a piece.
+        byte_count @ 2: Be16,
+        /// The local key of the pieces.
+        mkey @ 4: Be32,
+        /// The address of the first piece.
+        addr @ 8: Be64,
+    }
 }
-
-layout!(RepeatEntrySeg, 16, { stride @ 0, byte_count @ 2, mkey @ 4, addr @ 8 });
 
 impl RepeatEntrySeg {
     /// Pieces of `len` bytes that start `stride` apart.

@@ -5,8 +5,6 @@
 
 use core::fmt;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 use crate::wqe::separator;
 use crate::{
     Be16, Be32, Be64, DS_BYTES, DecodeError, Opcode, QUEUE_NUMBER_MASK, Translation, WQEBB_BYTES,
@@ -38,13 +36,13 @@ flags! {
         const KEY = 1 << 13;
         /// The QP that the key belongs to.
         const QPN = 1 << 14;
-        /// The right to write locally.
+        /// The access flag for local writes.
         const LOCAL_WRITE = 1 << 18;
-        /// The peer's right to read.
+        /// The access flag for remote reads.
         const REMOTE_READ = 1 << 19;
-        /// The peer's right to write.
+        /// The access flag for remote writes.
         const REMOTE_WRITE = 1 << 20;
-        /// The peer's right to run atomics.
+        /// The access flag for remote atomics.
         const ATOMIC = 1 << 21;
         /// Whether the key is free.
         const FREE = 1 << 29;
@@ -52,7 +50,7 @@ flags! {
 }
 
 impl MkeyMask {
-    /// All four rights.
+    /// All four access flags.
     pub const ACCESS: Self =
         Self::LOCAL_WRITE.union(Self::REMOTE_READ).union(Self::REMOTE_WRITE).union(Self::ATOMIC);
 }
@@ -73,28 +71,25 @@ flags! {
     }
 }
 
-/// What a UMR changes, and the size of its list. With the control segment it fills one block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct UmrCtrlSeg {
-    /// How it is carried out.
-    pub flags: UmrFlags,
-    /// Zero.
-    pub reserved0: [u8; 3],
-    /// The size of the translation list in ds, padding included.
-    pub klm_octowords: Be16,
-    /// Where in the key's own list this one goes.
-    pub translation_offset: Be16,
-    /// A [`MkeyMask`].
-    pub mkey_mask: Be64,
-    /// Zero.
-    pub reserved1: [u8; 32],
+layout! {
+    /// What a UMR changes, and the size of its list (`mlx5_wqe_umr_ctrl_seg`). With the control
+    /// segment it fills one block.
+    #[doc(alias = "mlx5_wqe_umr_ctrl_seg")]
+    UmrCtrlSeg[48] {
+        /// How the UMR is carried out.
+        flags @ 0: UmrFlags,
+        /// Zero.
+        reserved0 @ 1: [u8; 3],
+        /// The size of the translation list in ds, padding included.
+        klm_octowords @ 4: Be16,
+        /// Where in the key's own list this one goes.
+        translation_offset @ 6: Be16,
+        /// A [`MkeyMask`].
+        mkey_mask @ 8: Be64,
+        /// Zero.
+        reserved1 @ 16: [u8; 32],
+    }
 }
-
-layout!(UmrCtrlSeg, 48, {
-    flags @ 0, reserved0 @ 1, klm_octowords @ 4, translation_offset @ 6, mkey_mask @ 8,
-    reserved1 @ 16,
-});
 
 impl UmrCtrlSeg {
     /// The segment before a list of `entries`, counting a repeat header and not the padding.
@@ -123,34 +118,30 @@ impl UmrCtrlSeg {
     }
 }
 
-/// The new state of a key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct MkeyContextSeg {
-    /// Bit 6 says that the key is free, and so allows nothing.
-    pub free: u8,
-    /// Zero.
-    pub reserved0: u8,
-    /// What the key allows.
-    pub access: MkeyAccess,
-    /// Zero.
-    pub reserved1: u8,
-    /// The QP that the key belongs to (24 bits) and the key's low byte.
-    pub qpn_mkey: Be32,
-    /// Zero.
-    pub reserved2: [u8; 8],
-    /// The address of the key's first byte.
-    pub start_addr: Be64,
-    /// The bytes that the key covers.
-    pub len: Be64,
-    /// Zero.
-    pub reserved3: [u8; 32],
+layout! {
+    /// The new state of a key (`mlx5_wqe_mkey_context_seg`).
+    #[doc(alias = "mlx5_wqe_mkey_context_seg")]
+    MkeyContextSeg[64] {
+        /// Bit 6 says that the key is free, and so allows nothing.
+        free @ 0: u8,
+        /// Zero.
+        reserved0 @ 1: u8,
+        /// What the key allows.
+        access @ 2: MkeyAccess,
+        /// Zero.
+        reserved1 @ 3: u8,
+        /// The QP that the key belongs to (24 bits) and the key's low byte.
+        qpn_mkey @ 4: Be32,
+        /// Zero.
+        reserved2 @ 8: [u8; 8],
+        /// The address of the key's first byte.
+        start_addr @ 16: Be64,
+        /// The bytes that the key covers.
+        len @ 24: Be64,
+        /// Zero.
+        reserved3 @ 32: [u8; 32],
+    }
 }
-
-layout!(MkeyContextSeg, 64, {
-    free @ 0, reserved0 @ 1, access @ 2, reserved1 @ 3, qpn_mkey @ 4, reserved2 @ 8,
-    start_addr @ 16, len @ 24, reserved3 @ 32,
-});
 
 impl MkeyContextSeg {
     const FREE: u8 = 0x40;
@@ -217,7 +208,7 @@ impl<'a> Umr<'a> {
         Ok(Self { ctrl, context, list })
     }
 
-    /// What changes.
+    /// The control segment, which says what changes.
     #[inline]
     pub const fn ctrl(&self) -> UmrCtrlSeg {
         UmrCtrlSeg::from_bytes(*self.ctrl)
