@@ -133,19 +133,19 @@
 // A CQ or an SRQ has failed.
 #define MLX5D_EVENT_QUEUE_FAILED 6
 
-// The device may write the region. This is always granted. The bits are IBV_ACCESS_*'s.
+// The device may write the MR. This is always granted. The bits are IBV_ACCESS_*'s.
 #define MLX5D_ACCESS_LOCAL_WRITE 1
 
-// Peers may write the region.
+// Peers may write the MR.
 #define MLX5D_ACCESS_REMOTE_WRITE 2
 
-// Peers may read the region.
+// Peers may read the MR.
 #define MLX5D_ACCESS_REMOTE_READ 4
 
-// Peers may run atomics on the region.
+// Peers may run atomics on the MR.
 #define MLX5D_ACCESS_REMOTE_ATOMIC 8
 
-// The device may reorder its writes to the region. It is dropped if the device refuses it.
+// The device may reorder its writes to the MR. The flag is dropped if the device refuses it.
 #define MLX5D_ACCESS_RELAXED_ORDERING (1 << 20)
 
 // The request succeeded. The statuses are IBV_WC_*'s.
@@ -599,7 +599,7 @@ struct mlx5d_queue_counters {
 struct mlx5d_poll_counters {
     // The CQEs that were consumed.
     uint64_t cqes;
-    // Unmatched CQEs, which named no outstanding request and were dropped. A healthy device has none.
+    // CQEs that matched no outstanding request, and were dropped. A healthy device writes none.
     uint64_t strays;
     // The completion events that the channel has read for this CQ.
     uint64_t events;
@@ -668,9 +668,9 @@ int mlx5d_address_to_bytes(const struct mlx5d_address *address, void *bytes, siz
 // Reads exactly the bytes that mlx5d_address_to_bytes wrote, and refuses damaged ones.
 int mlx5d_address_from_bytes(const void *bytes, size_t size, struct mlx5d_address *address);
 
-// Writes the names of up to `max` RDMA devices of any vendor, and returns the number that there are.
-int mlx5d_device_list(struct mlx5d_device_name *names,
-                      size_t max);
+// Writes the names of up to `max` RDMA devices of any vendor, and returns the number that there
+// are.
+int mlx5d_device_list(struct mlx5d_device_name *names, size_t max);
 
 // Opens a device on an MLX5D_BACKEND_*. A null name takes the first that has an active port.
 int mlx5d_device_open(const char *name, uint32_t backend, struct mlx5d_device **out);
@@ -706,8 +706,8 @@ int mlx5d_device_has(const struct mlx5d_device *device, uint32_t capability);
 // any device. A child may destroy the handles that it inherits, but not use them.
 int mlx5d_prepare_for_fork(void);
 
-// Waits for the next event. Returns 1 if it has filled `event`, and 0 if the time ran out. An event
-// needs no acknowledgement. On an adopted context, this competes with its owner for events.
+// Waits for the next event. Returns 1 if it has filled `event`, and 0 if the time ran out. An
+// event needs no acknowledgement. On an adopted context, this competes with its owner for events.
 int mlx5d_device_next_event(const struct mlx5d_device *device,
                             int timeout_ms,
                             struct mlx5d_event *event);
@@ -783,16 +783,14 @@ void mlx5d_cq_destroy(struct mlx5d_cq *cq);
 // Returns the `ibv_cq`. Never poll, arm or resize it through verbs.
 struct ibv_cq *mlx5d_cq_raw(const struct mlx5d_cq *cq);
 
-// Writes up to `max` completions, and returns their number. It never waits, and returns at most 64 at a
-// time, so more may be ready. Polling is also what frees the slots of send and receive queues.
-int mlx5d_cq_poll(struct mlx5d_cq *cq,
-                  struct mlx5d_wc *wc,
-                  size_t max);
+// Writes up to `max` completions, and returns their number. It never waits, and returns at most 64
+// at a time, so more may be ready. Polling is also what frees the slots of send and receive
+// queues.
+int mlx5d_cq_poll(struct mlx5d_cq *cq, struct mlx5d_wc *wc, size_t max);
 
-// Asks for one event on the CQ's channel, for an MLX5D_WAKE_*. Returns 1 if it is safe to sleep, and
-// 0 if there is something to poll already, for which no event may come.
-int mlx5d_cq_arm(struct mlx5d_cq *cq,
-                 uint32_t wake);
+// Asks for one event on the CQ's channel, for an MLX5D_WAKE_*. Returns 1 if it is safe to sleep,
+// and 0 if there is something to poll already, for which no event may come.
+int mlx5d_cq_arm(struct mlx5d_cq *cq, uint32_t wake);
 
 // Makes a channel.
 int mlx5d_channel_create(const struct mlx5d_device *device, struct mlx5d_channel **out);
@@ -810,15 +808,16 @@ void mlx5d_channel_destroy(struct mlx5d_channel *channel);
 struct ibv_comp_channel *mlx5d_channel_raw(const struct mlx5d_channel *channel);
 
 // Sleeps until one of `count` CQs of this channel has something to poll, with no lost wake-up.
-// Returns 1, or 0 if the time ran out. The poll may still return nothing: some CQEs only free slots.
+// Returns 1, or 0 if the time ran out. The poll may still return nothing: some CQEs only free
+// slots.
 int mlx5d_channel_wait(struct mlx5d_channel *channel,
                        struct mlx5d_cq *const *cqs,
                        size_t count,
                        uint32_t wake,
                        int timeout_ms);
 
-// Returns the descriptor for an event loop of your own. Do not read or close it. When it is readable,
-// call mlx5d_channel_acknowledge; then poll and arm each CQ until arming returns 1.
+// Returns the descriptor for an event loop of your own. Do not read or close it. When it is
+// readable, call mlx5d_channel_acknowledge; then poll and arm each CQ until arming returns 1.
 int mlx5d_channel_fd(const struct mlx5d_channel *channel);
 
 // Takes every event that has arrived, without waiting.
@@ -841,8 +840,8 @@ int mlx5d_qp_address(const struct mlx5d_qp *qp, struct mlx5d_address *address);
 // Connects an RC or UC QP to `peer`, which must connect back before it can receive.
 int mlx5d_qp_connect(struct mlx5d_qp *qp, const struct mlx5d_address *peer);
 
-// Returns MLX5D_ERR_FAILED if the QP has failed. Then mlx5d_last_error has the first cause, apart from
-// the flushes that followed, and both ends of the path.
+// Returns MLX5D_ERR_FAILED if the QP has failed. Then mlx5d_last_error has the first cause, apart
+// from the flushes that followed, and both ends of the path.
 int mlx5d_qp_check(const struct mlx5d_qp *qp);
 
 // Stops a QP at once, and leaves it failed. The next polls complete every outstanding request. A
@@ -936,7 +935,7 @@ int mlx5d_qp_adopt(struct ibv_qp *ibv_qp,
                    struct mlx5d_qp **out);
 
 // Makes a DC target, which at once serves any initiator that has its address: sends go to `srq`,
-// and the rest to the PD's regions. It takes the options from `port` on, and `rnr_timer`.
+// and the rest to the PD's MRs. It takes the options from `port` on, and `rnr_timer`.
 int mlx5d_dct_create(const struct mlx5d_pd *pd,
                      const struct mlx5d_srq *srq,
                      const struct mlx5d_qp_options *options,

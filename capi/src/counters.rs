@@ -40,7 +40,7 @@ impl From<QueueCounters> for mlx5d_queue_counters {
 pub struct mlx5d_poll_counters {
     /// The CQEs that were consumed.
     pub cqes: u64,
-    /// Unmatched CQEs, which named no outstanding request and were dropped. A healthy device has none.
+    /// CQEs that matched no outstanding request, and were dropped. A healthy device writes none.
     pub strays: u64,
     /// The completion events that the channel has read for this CQ.
     pub events: u64,

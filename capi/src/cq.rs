@@ -180,8 +180,9 @@ impl Extend<Completion> for WcCursor {
     }
 }
 
-/// Writes up to `max` completions, and returns their number. It never waits, and returns at most 64 at a
-/// time, so more may be ready. Polling is also what frees the slots of send and receive queues.
+/// Writes up to `max` completions, and returns their number. It never waits, and returns at most 64
+/// at a time, so more may be ready. Polling is also what frees the slots of send and receive
+/// queues.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_cq_poll(cq: *mut mlx5d_cq, wc: *mut mlx5d_wc, max: usize) -> c_int {
     // SAFETY: this thread has the CQ, and room for `max`.
@@ -221,8 +222,8 @@ fn wake_on(wake: u32) -> Result<WakeOn> {
     }
 }
 
-/// Asks for one event on the CQ's channel, for an MLX5D_WAKE_*. Returns 1 if it is safe to sleep, and
-/// 0 if there is something to poll already, for which no event may come.
+/// Asks for one event on the CQ's channel, for an MLX5D_WAKE_*. Returns 1 if it is safe to sleep,
+/// and 0 if there is something to poll already, for which no event may come.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_cq_arm(cq: *mut mlx5d_cq, wake: u32) -> c_int {
     // SAFETY: this thread has the CQ.
@@ -270,7 +271,8 @@ pub extern "C" fn mlx5d_channel_raw(channel: Option<&mlx5d_channel>) -> *mut ibv
 }
 
 /// Sleeps until one of `count` CQs of this channel has something to poll, with no lost wake-up.
-/// Returns 1, or 0 if the time ran out. The poll may still return nothing: some CQEs only free slots.
+/// Returns 1, or 0 if the time ran out. The poll may still return nothing: some CQEs only free
+/// slots.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_channel_wait(
     channel: Option<&mut mlx5d_channel>,
@@ -292,8 +294,8 @@ pub unsafe extern "C" fn mlx5d_channel_wait(
     })
 }
 
-/// Returns the descriptor for an event loop of your own. Do not read or close it. When it is readable,
-/// call mlx5d_channel_acknowledge; then poll and arm each CQ until arming returns 1.
+/// Returns the descriptor for an event loop of your own. Do not read or close it. When it is
+/// readable, call mlx5d_channel_acknowledge; then poll and arm each CQ until arming returns 1.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_channel_fd(channel: Option<&mlx5d_channel>) -> c_int {
     counting(|| Ok(required(channel, "channel")?.0.as_raw_fd() as usize))

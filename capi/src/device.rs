@@ -92,7 +92,8 @@ pub struct mlx5d_port_info {
 
 growing!(info: mlx5d_port_info = 40);
 
-/// Writes the names of up to `max` RDMA devices of any vendor, and returns the number that there are.
+/// Writes the names of up to `max` RDMA devices of any vendor, and returns the number that there
+/// are.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_device_list(names: *mut mlx5d_device_name, max: usize) -> c_int {
     counting(|| {

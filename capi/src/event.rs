@@ -38,8 +38,8 @@ pub struct mlx5d_event {
     pub text: [c_char; 96],
 }
 
-/// Waits for the next event. Returns 1 if it has filled `event`, and 0 if the time ran out. An event
-/// needs no acknowledgement. On an adopted context, this competes with its owner for events.
+/// Waits for the next event. Returns 1 if it has filled `event`, and 0 if the time ran out. An
+/// event needs no acknowledgement. On an adopted context, this competes with its owner for events.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_device_next_event(
     device: Option<&mlx5d_device>,

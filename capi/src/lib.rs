@@ -15,29 +15,21 @@
 pub mod error;
 
 mod arguments;
-
 mod revision;
 
 pub mod options;
-
 pub mod verbs;
 
 // Devices and their resources.
 pub mod address;
-
 pub mod device;
-
 pub mod event;
-
 pub mod memory;
 
 // Queues.
 pub mod completion;
-
 pub mod cq;
-
 pub mod qp;
-
 pub mod recv;
 
 pub mod qp_setup;
@@ -46,7 +38,6 @@ pub mod counters;
 
 // Posting send requests.
 pub mod destination;
-
 pub mod send;
 
 mod request;

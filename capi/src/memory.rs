@@ -12,15 +12,15 @@ use crate::device::mlx5d_device;
 use crate::error::{Code, Result, ensure};
 use crate::verbs::{ibv_mr, ibv_pd};
 
-/// The device may write the region. This is always granted. The bits are IBV_ACCESS_*'s.
+/// The device may write the MR. This is always granted. The bits are IBV_ACCESS_*'s.
 pub const MLX5D_ACCESS_LOCAL_WRITE: u32 = 1;
-/// Peers may write the region.
+/// Peers may write the MR.
 pub const MLX5D_ACCESS_REMOTE_WRITE: u32 = 2;
-/// Peers may read the region.
+/// Peers may read the MR.
 pub const MLX5D_ACCESS_REMOTE_READ: u32 = 4;
-/// Peers may run atomics on the region.
+/// Peers may run atomics on the MR.
 pub const MLX5D_ACCESS_REMOTE_ATOMIC: u32 = 8;
-/// The device may reorder its writes to the region. It is dropped if the device refuses it.
+/// The device may reorder its writes to the MR. The flag is dropped if the device refuses it.
 pub const MLX5D_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
 
 /// A protection domain (`ibv_pd`): the scope of keys and destinations.

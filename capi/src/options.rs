@@ -9,7 +9,7 @@ use crate::arguments::required;
 use crate::error::{Code, Result, status};
 use crate::revision::{UNSET, check_size};
 
-/// The size of the smallest options struct. It exceeds a pointer's, which catches `sizeof(pointer)`.
+/// The size of the smallest options struct. Less is a mistake, such as the `sizeof` of a pointer.
 const SMALLEST: usize = 12;
 
 /// Prepares any `struct mlx5d_*_options`: call it with `sizeof`, then assign the fields that you

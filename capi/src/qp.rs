@@ -189,8 +189,8 @@ pub unsafe extern "C" fn mlx5d_qp_address(
 ) -> c_int {
     status(|| {
         // SAFETY: this thread has the send half.
-        let ours = any!(unsafe { send_half_ref(qp) }?, qp => qp.address());
-        required(address, "address")?.write(mlx5d_address::new(ours));
+        let local = any!(unsafe { send_half_ref(qp) }?, qp => qp.address());
+        required(address, "address")?.write(mlx5d_address::new(local));
         Ok(())
     })
 }
@@ -212,8 +212,8 @@ pub unsafe extern "C" fn mlx5d_qp_connect(
     })
 }
 
-/// Returns MLX5D_ERR_FAILED if the QP has failed. Then mlx5d_last_error has the first cause, apart from
-/// the flushes that followed, and both ends of the path.
+/// Returns MLX5D_ERR_FAILED if the QP has failed. Then mlx5d_last_error has the first cause, apart
+/// from the flushes that followed, and both ends of the path.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_check(qp: *const mlx5d_qp) -> c_int {
     // SAFETY: this thread has the send half.

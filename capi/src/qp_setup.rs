@@ -196,7 +196,7 @@ pub unsafe extern "C" fn mlx5d_qp_adopt(
 pub struct mlx5d_dct(DcTarget);
 
 /// Makes a DC target, which at once serves any initiator that has its address: sends go to `srq`,
-/// and the rest to the PD's regions. It takes the options from `port` on, and `rnr_timer`.
+/// and the rest to the PD's MRs. It takes the options from `port` on, and `rnr_timer`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_dct_create(
     pd: Option<&mlx5d_pd>,

@@ -1,4 +1,4 @@
-//! The emulator's uverbs commands, valid and spoilt.
+//! The emulator's uverbs commands, valid and corrupted.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! The emulator's execution of WQEs, valid and spoilt.
+//! The emulator's execution of WQEs, valid and corrupted.
 
 #![no_main]
 
