@@ -64,19 +64,20 @@ pub(crate) struct Uar {
     pub last: [Option<Located>; HALVES],
 }
 
+/// Reads a word of a register, and leaves it blank.
+fn take(word: &AtomicU64) -> u64 {
+    // The plain load leaves the cache line alone while nothing happens.
+    match word.load(Ordering::Relaxed) {
+        BLANK => BLANK,
+        _ => word.swap(BLANK, Ordering::AcqRel),
+    }
+}
+
 impl Uar {
     pub(crate) fn new(memory: UarMemory, write_combining: bool) -> Self {
         memory.iter().for_each(|word| word.store(BLANK, Ordering::Relaxed));
         let (qps, pending, armed, discarded, arm_discarded, last) = Default::default();
         Self { memory, write_combining, qps, pending, armed, discarded, arm_discarded, last }
-    }
-
-    fn take(&self, word: usize) -> u64 {
-        // The plain load leaves the cache line alone while nothing happens.
-        match self.memory[word].load(Ordering::Relaxed) {
-            BLANK => BLANK,
-            _ => self.memory[word].swap(BLANK, Ordering::AcqRel),
-        }
     }
 
     fn first_word(half: usize) -> usize {
@@ -85,15 +86,16 @@ impl Uar {
 
     /// Takes what the registers hold. Returns whether anything waits to be acted on.
     pub(crate) fn latch(&mut self) -> bool {
+        let words: &UarWords = &self.memory;
         for half in 0..HALVES {
             let start = Self::first_word(half);
-            let first = self.take(start);
+            let first = take(&words[start]);
             if first != BLANK {
-                let word = |index| if index == 0 { first } else { self.take(start + index) };
+                let word = |index| if index == 0 { first } else { take(&words[start + index]) };
                 self.pending[half] = Some(Box::new(Doorbell(std::array::from_fn(word))));
             }
         }
-        let arm = self.take(UAR_CQ_ARM / 8);
+        let arm = take(&words[UAR_CQ_ARM / 8]);
         if arm != BLANK {
             self.armed = Some(Arm::from_doorbell(Be64::from_raw(arm)));
         }
@@ -118,7 +120,8 @@ impl Uar {
                 doorbell.0[1..].fill(BLANK);
             }
             // The tail of a copy may have landed after its first word was taken.
-            (1..HALF_WORDS).for_each(|index| _ = self.take(Self::first_word(half) + index));
+            let tail = &self.memory[Self::first_word(half)..][1..HALF_WORDS];
+            tail.iter().for_each(|word| _ = take(word));
             self.last[half] = None;
         }
     }
