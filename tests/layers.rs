@@ -105,7 +105,6 @@ fn faults(src: &Path, parent: &[&str]) -> Vec<String> {
 macro_rules! layered {
     ($($name:ident: $src:literal $parent:expr,)+) => {$(
         #[test]
-        #[ignore = "these folders are not layered yet"]
         fn $name() {
             let faults = faults(&Path::new(env!("CARGO_MANIFEST_DIR")).join($src), &$parent);
             assert!(faults.is_empty(), "\n{}", faults.join("\n"));
@@ -121,6 +120,7 @@ layered! {
     emulator: "emulator/src" [],
     emulator_nic: "emulator/src" ["nic"],
     command: "cli/src" [],
+    command_common: "cli/src" ["common"],
 }
 
 #[test]

@@ -1,10 +1,9 @@
 //! Checks the C declarations against the installed headers, with static assertions in C.
 
-use std::io::Write;
 use std::ops::Range;
-use std::process::{Command, Output, Stdio};
 
 use memoffset::{offset_of, span_of};
+use mlx5_testkit::c::static_assert;
 
 use super::library::CompatPortAttr;
 use super::verbs::{AtomicTarget, BindMw, ContextExtension, RdmaTarget, UdTarget};
@@ -85,23 +84,8 @@ fn irregular_claims() -> Vec<String> {
     claims
 }
 
-fn compile(header: &str, claims: &[String]) -> Output {
-    let mut cc = Command::new(std::env::var_os("CC").unwrap_or("cc".into()))
-        .args(["-fsyntax-only", "-xc", "-"])
-        .stdin(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .expect("a C compiler, as `cc`");
-    let assertions: String =
-        claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")).collect();
-    let source = format!("#include <stddef.h>\n#include <{header}>\n{assertions}");
-    cc.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-    cc.wait_with_output().unwrap()
-}
-
 pub(super) fn assert_claims(header: &str, claims: &[String]) {
-    let output = compile(header, claims);
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    static_assert(header, &[], claims).unwrap_or_else(|errors| panic!("{errors}"));
 }
 
 #[test]
@@ -123,8 +107,8 @@ fn a_wrong_declaration_is_caught() {
     let wrong_field = field("struct ibv_sge", "lkey", 8..12).unwrap();
     let wrong_prototype = prototype("ibv_fork_init", "void".to_owned(), &[]);
     for claim in [wrong_field, wrong_prototype] {
-        let stderr = compile("infiniband/verbs.h", std::slice::from_ref(&claim)).stderr;
-        assert!(String::from_utf8_lossy(&stderr).contains("static assertion failed"), "{claim}");
+        let errors = static_assert("infiniband/verbs.h", &[], std::slice::from_ref(&claim));
+        assert!(errors.unwrap_err().contains("static assertion failed"), "{claim}");
     }
 }
 

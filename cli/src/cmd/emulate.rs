@@ -51,7 +51,7 @@ pub(crate) struct Args {
     /// Print every command, WQE and CQE, decoded
     #[arg(long)]
     trace: bool,
-    /// Print a breach of a hardware rule and go on, instead of stopping the program
+    /// Print a violation of a hardware rule and go on, instead of stopping the program
     #[arg(long)]
     lenient: bool,
     /// Record the raw Ethernet frames that are sent (needs --link-layer roce)
@@ -103,7 +103,7 @@ struct DeviceTraits {
     /// Need the first 18 bytes of each Ethernet frame inline, as a ConnectX-4 does
     #[arg(long)]
     inline_headers: bool,
-    /// Give every QP the rights to WAIT, ENABLE and CALC
+    /// Let every QP post WAIT, ENABLE and CALC
     #[arg(long)]
     cross_channel: bool,
     /// Features that the devices lack

@@ -30,7 +30,7 @@ enum Command {
     Info(info::Args),
     /// Run verified sends, writes, reads and atomics, and show their cost beside verbs
     Demo(demo::Args),
-    /// Measure latency or bandwidth against a peer, which may be perftest's ib_write_bw or its kin
+    /// Measure latency or bandwidth against a peer, which may be perftest's ib_write_bw or another of its programs
     Perf(Box<perf::Args>),
     /// Bounce messages off a peer, which may be ibv_rc_pingpong or its UC or UD twin
     Pingpong(pingpong::Args),

@@ -127,7 +127,7 @@ fn connect(
         ensure!(retry, "cannot connect to {host}, port {port}: {failure}: start the server first");
         ensure!(
             deadline.left().is_some(),
-            "{host} did not listen on port {port} again within {timeout:?}: a stock server takes \
+            "{host} did not listen on port {port} again within {timeout:?}: an upstream server takes \
              one run, so start it twice in a row"
         );
         thread::sleep(RETRY_INTERVAL);

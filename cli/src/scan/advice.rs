@@ -35,7 +35,7 @@ pub(super) fn on(syndrome: Syndrome, is_responder: bool) -> [&'static str; 2] {
             "check that their MTUs and PSNs agree, and that neither was reset alone",
         ],
         Syndrome::LOCAL_ACCESS => [
-            "the peer's write with immediate had a wrong rkey, or lay outside the region or its rights",
+            "the peer's write with immediate had a wrong rkey, or lay outside the region or its access flags",
             "check the address and rkey that the peer was given, and allow remote writes",
         ],
         Syndrome::REMOTE_INVALID_REQUEST => [

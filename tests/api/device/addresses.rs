@@ -71,7 +71,7 @@ fn every_truncation_is_refused_as_one() {
         .for_each(|len| assert_refused(Address::from_bytes(&bytes[..len]), &["truncated"]));
     let text = token().to_string();
     (0..text.len()).for_each(|len| {
-        assert_refused(text[..len].parse::<RemoteRegion>(), &["token", "truncated"])
+        assert_refused(text[..len].parse::<RemoteRegion>(), &["remote region", "truncated"])
     });
 }
 

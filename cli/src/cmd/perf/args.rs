@@ -112,7 +112,7 @@ pub(super) struct RunFlags {
         default_value = "FETCH_AND_ADD"
     )]
     pub(super) atomic_type: Atomic,
-    /// Run twice, direct and then through verbs, and show the ratio. Start a stock peer twice
+    /// Run twice, direct and then through verbs, and show the ratio. Start a perftest peer twice
     #[arg(long, conflicts_with = "backend")]
     pub(super) compare: bool,
 }
