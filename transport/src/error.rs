@@ -4,8 +4,6 @@ use std::fmt::{self, Debug, Display};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use crate::links::LinkError;
-
 /// The result of a set-up call, or of a call on a job.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -38,7 +36,7 @@ pub enum ErrorKind {
     Os,
 }
 
-/// An error outside the data path. Its message names the cause and, where there is one, the cure.
+/// An error outside the data path. Its message names the cause and, where there is one, the fix.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Arc<Details>);
@@ -56,7 +54,7 @@ impl Error {
         self.0.kind
     }
 
-    /// The ranks of a job that are at fault, if it is theirs.
+    /// The ranks of a job that caused the error, if any did.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }
@@ -70,11 +68,15 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
-    /// The message is the ranks, and then `predicate`.
+    /// An error whose message is a list of `ranks`, followed by `predicate`.
     #[cold]
-    pub(crate) fn blaming(kind: ErrorKind, ranks: Vec<usize>, predicate: impl Display) -> Self {
+    pub(crate) fn of_ranks(kind: ErrorKind, ranks: Vec<usize>, predicate: impl Display) -> Self {
         let message = format!("{} {predicate}", Ranks(&ranks));
         Self(Arc::new(Details { kind, ranks, message }))
+    }
+
+    pub(crate) fn of_rank(kind: ErrorKind, rank: usize, predicate: impl Display) -> Self {
+        Self::of_ranks(kind, vec![rank], predicate)
     }
 }
 
@@ -114,12 +116,6 @@ impl From<mlx5_direct::RegisterError> for Error {
 impl From<mlx5_direct::PostError> for Error {
     fn from(error: mlx5_direct::PostError) -> Self {
         Self::invalid(error)
-    }
-}
-
-impl From<LinkError> for Error {
-    fn from(error: LinkError) -> Self {
-        Self::new(error.kind(), error)
     }
 }
 

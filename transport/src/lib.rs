@@ -1,6 +1,6 @@
 //! Active messages, tagged messages and one-sided arrays on [`mlx5_direct`].
 //!
-//! Each layer can be used without those above it.
+//! Each layer is built on the one below it in this table, and can be used without those above it.
 //!
 //! | Module | Start from | For |
 //! |---|---|---|
@@ -11,14 +11,14 @@
 #![warn(missing_debug_implementations)]
 
 mod error;
-pub mod job;
+mod hint;
+
 pub mod links;
-pub mod messages;
+// Blocking waits, for the two layers above.
 mod wait;
 
-pub use error::{Error, ErrorKind, Result};
+pub mod messages;
 
-/// Marks a path as rare, so that the common one falls through and keeps its registers.
-#[cold]
-#[inline(always)]
-const fn cold() {}
+pub mod job;
+
+pub use error::{Error, ErrorKind, Result};

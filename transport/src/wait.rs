@@ -1,15 +1,15 @@
-//! Waits, and their ends.
+//! Deadlines, and the loop that blocks until a result is ready.
 
 use std::hint;
 use std::time::{Duration, Instant};
 
-use crate::Error;
+use crate::error::Error;
 use crate::links::Progress;
 
-/// How long a wait polls in vain before it sleeps, by default.
+/// How long a wait polls with no event before it sleeps, by default.
 pub(crate) const SPIN: Duration = Duration::from_micros(50);
 
-/// Counted from its start, so that no time-out is too long to add to the clock.
+/// A time-out and its start. Storing the end instead would overflow for a long time-out.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Deadline {
     start: Instant,
@@ -30,13 +30,14 @@ impl Deadline {
         Self { timeout: self.timeout.saturating_add(extra), ..self }
     }
 
-    /// This, or `left` from now if that is sooner.
+    /// The earlier of this deadline and `left` from now.
     pub(crate) fn within(self, left: Duration) -> Self {
         Self { timeout: self.timeout.min(self.start.elapsed().saturating_add(left)), ..self }
     }
 }
 
-/// Makes progress until `outcome` gives one, or the time is up. After `spin` with no event, it sleeps.
+/// Makes progress until `outcome` returns a value or the time is up. Sleeps after `spin` with no
+/// event.
 pub(crate) fn until<P: Progress, T, E: From<Error>>(
     state: &mut P,
     spin: Duration,

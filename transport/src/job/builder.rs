@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use mlx5_direct::{Device, ProtectionDomain};
 
+use super::bootstrap::Bootstrap;
+use super::collective::Call;
 use super::engine::{Engine, Peer, State};
-use super::{Bootstrap, Home, Job, wire};
+use super::{Job, Runner, wire};
+use crate::error::{Error, ErrorKind, Result};
 use crate::links::{Link, ProgressThread, Worker, WorkerAddress, WorkerBuilder};
 use crate::messages::Messenger;
-use crate::{Error, ErrorKind, Result, wait};
+use crate::wait;
 
-/// The requests that may wait for one rank. The job's windows keep to about a third of it.
+/// The most pending requests to one rank. The job's own limits keep to about a third of this.
 const MAX_PENDING: usize = 2048;
 
 /// The settings of a [`Job`].
@@ -69,18 +72,18 @@ impl JobBuilder {
     }
 
     /// The longest wait for any one rank, or for the exchange of addresses. A call that waits for
-    /// several in turn gives each as long. The default is 300 s.
+    /// several ranks in turn allows this long for each. The default is 300 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// How long a wait polls in vain before it sleeps on a completion channel. The default is 50 µs,
-    /// and [`Duration::MAX`] never sleeps.
+    /// How long a wait polls with no event before it sleeps on a completion channel. The default is
+    /// 50 µs, and [`Duration::MAX`] never sleeps.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin, ..self }
     }
 
-    /// Has a thread serve the other ranks while this one computes. Each call then takes a lock.
+    /// Has a thread serve the other ranks while this rank computes. Each call then takes a lock.
     pub fn progress_thread(self, on: bool) -> Self {
         Self { progress_thread: on, ..self }
     }
@@ -102,38 +105,35 @@ impl JobBuilder {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
 
-        let card = [&[wire::VERSION, self.progress_thread.into()], &links.address().to_bytes()[..]]
-            .concat();
-        let cards = bootstrap.all_gather(&card, self.timeout)?;
+        let mut ours = vec![wire::VERSION, self.progress_thread.into()];
+        ours.extend(links.address().to_bytes());
         let mut messages = Messenger::new(links);
-        let meet = |(rank, card): (usize, &Vec<u8>)| {
-            meet(&mut messages, card).map_err(|error| {
-                Error::blaming(
-                    ErrorKind::Exchange,
-                    vec![rank],
-                    format_args!("cannot be reached: {error}"),
-                )
-            })
+        let mut peers = Vec::new();
+        for (rank, theirs) in bootstrap.all_gather(&ours, self.timeout)?.iter().enumerate() {
+            peers.push(connect_rank(&mut messages, theirs).map_err(|error| {
+                Error::of_rank(ErrorKind::Exchange, rank, format!("cannot be reached: {error}"))
+            })?);
+        }
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let engine = Engine { messages, state: State::new(id, peers)? };
+        let runner = match self.progress_thread {
+            true => Runner::Thread(ProgressThread::spawn(engine)?),
+            false => Runner::Caller(Box::new(engine)),
         };
-        let peers = cards.iter().enumerate().map(meet).collect::<Result<_>>()?;
-        let engine = Engine { messages, state: State::new(peers)? };
-
-        let home = match self.progress_thread {
-            true => Home::Thread(ProgressThread::spawn(engine)?),
-            false => Home::Caller(Box::new(engine)),
-        };
-        let (id, timeout, spin) =
-            (NEXT_ID.fetch_add(1, Ordering::Relaxed), self.timeout, self.spin);
-        let process = std::process::id();
-        let mut job = Job { home, id, process, rank, size, pd, timeout, spin, staging: None };
-        job.greet_all()?;
+        let (timeout, spin, process) = (self.timeout, self.spin, std::process::id());
+        let mut job = Job { runner, id, process, rank, size, pd, timeout, spin, staging: None };
+        // This has every endpoint carry a message each way.
+        job.exchange(Call::Join.contribution(0))?;
         Ok(job)
     }
 }
 
-fn meet(messages: &mut Messenger, card: &[u8]) -> Result<Peer> {
-    let [wire::VERSION, is_served, address @ ..] = card else {
+fn connect_rank(messages: &mut Messenger, entry: &[u8]) -> Result<Peer> {
+    let [wire::VERSION, has_progress_thread, address @ ..] = entry else {
         return Err(Error::invalid("it speaks another version of the protocol"));
     };
-    Ok(Peer::new(messages.connect(&WorkerAddress::from_bytes(address)?)?, *is_served != 0))
+    Ok(Peer::new(
+        messages.connect(&WorkerAddress::from_bytes(address)?)?,
+        *has_progress_thread != 0,
+    ))
 }

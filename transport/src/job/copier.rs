@@ -11,15 +11,15 @@ use mlx5_direct::{
     Region, RemoteRegion, Route, Shared, Sink,
 };
 
+use crate::error::{Error, ErrorKind, Result};
 use crate::wait::Deadline;
-use crate::{Error, ErrorKind, Result};
 
 /// The WQEs that can be outstanding, and the completion objects that are kept.
 const DEPTH: usize = 256;
 const STAGING: usize = 256 << 10;
 /// How long a full queue may go without a completion.
 const STALL: Duration = Duration::from_secs(30);
-/// The id of a copy's last WQE.
+/// The `wr_id` of a copy's last WQE.
 const LAST: u64 = 1;
 
 /// A kind of [`Region`] that a copy can write: [`Shared`] or [`Opaque`].
@@ -47,7 +47,7 @@ macro_rules! writable {
 
 writable!(Shared, Opaque);
 
-/// Whose remote key a copy uses.
+/// The RDMA operation that does a copy, which depends on the regions' access flags.
 #[derive(Clone, Copy)]
 enum Path {
     Write,
@@ -57,12 +57,12 @@ enum Path {
 
 type Outcome = Arc<OnceLock<Result<()>>>;
 
-/// The completion object of a copy. Dropping it gives it back to the pool, and the copy goes on.
+/// The completion object of a copy. Dropping it returns it to the pool, and the copy goes on.
 #[derive(Clone, Debug)]
 pub struct Copying(Outcome);
 
 impl Copying {
-    /// How the copy ended, once [`Copier::progress`] has seen that. Any thread may ask.
+    /// The copy's result, once [`Copier::progress`] has seen it end. Any thread may call this.
     pub fn result(&self) -> Option<Result<()>> {
         self.0.get().cloned()
     }
@@ -76,9 +76,9 @@ pub struct Copier {
     cq: CompletionQueue,
     qp: QueuePair<Rc>,
     max_message: usize,
-    /// For two regions that both lack a remote key that would do. Made on first use.
+    /// Used when neither region allows the remote access that a copy needs. Created on first use.
     staging: Option<Region<Shared>>,
-    /// In the order of posting, which is that of completion.
+    /// The running copies, in the order of posting, which is also that of completion.
     running: VecDeque<Outcome>,
     /// Objects of ended copies, which their holders may not have dropped yet.
     pool: VecDeque<Outcome>,
@@ -106,7 +106,8 @@ impl Copier {
     /// time are not ordered. Either region may be dropped meanwhile.
     ///
     /// The bytes cross the NIC once if `to` has [`Access::REMOTE_WRITE`] or `from` has
-    /// [`Access::REMOTE_READ`], and otherwise twice. It waits only while 256 WQEs are outstanding.
+    /// [`Access::REMOTE_READ`], and otherwise twice. The call waits only while 256 WQEs are
+    /// outstanding.
     pub fn copy<F, T: Writable>(
         &mut self,
         from: &Region<F>,
@@ -135,7 +136,7 @@ impl Copier {
             self.pool.push_back(outcome.clone());
         } else {
             if let Err(error) = self.post(path, from, range, to, offset) {
-                // Nothing may go on writing behind a copy that is said to have failed.
+                // Stop the QP, so that a copy which is reported as failed writes nothing more.
                 let cause = self.qp.check().map_or_else(Error::from, |()| error);
                 self.qp.abort()?;
                 return Err(cause);
@@ -146,18 +147,18 @@ impl Copier {
         Ok(Copying(outcome))
     }
 
-    /// Notes the copies that have ended, and gives their number. It never waits.
+    /// Records the copies that have ended, and returns their number. It never waits.
     pub fn progress(&mut self) -> usize {
         let before = self.running.len();
         self.cq.poll(|completion| {
             let ended = (completion.id() == LAST).then(|| self.running.pop_front());
             let Some(outcome) = ended.flatten() else { return };
-            let _ = outcome.set(completion.result().map(drop).map_err(|failure| {
-                // Most failures are flushes, and the QP knows what caused them.
-                self.qp
-                    .check()
-                    .map_or_else(Error::from, |()| Error::new(ErrorKind::Device, failure))
-            }));
+            // Most failures are flushes, and the QP knows what caused them.
+            let result = completion.result().map(drop).or_else(|failure| {
+                self.qp.check()?;
+                Err(Error::new(ErrorKind::Device, failure))
+            });
+            let _ = outcome.set(result);
             if self.pool.len() < DEPTH {
                 self.pool.push_back(outcome);
             }
@@ -171,7 +172,7 @@ impl Copier {
         copying.result().transpose().map(|ended| ended.is_some())
     }
 
-    /// Waits for the copy to end. After a time-out it is still running.
+    /// Waits for the copy to end. After a time-out the copy is still running.
     pub fn wait(&mut self, copying: &Copying, timeout: Duration) -> Result<()> {
         self.progress_until(timeout, |_| copying.0.get().is_some())?;
         self.test(copying).map(drop)
@@ -184,10 +185,9 @@ impl Copier {
             )));
         }
         if range.start > range.end || range.end > region.len() {
-            let len = region.len();
-            return Err(Error::invalid(format_args!(
-                "bytes {range:?} are outside the {role}, which has {len}"
-            )));
+            let message =
+                format!("bytes {range:?} are outside the {role}, which has {}", region.len());
+            return Err(Error::invalid(message));
         }
         Ok(())
     }
@@ -196,9 +196,8 @@ impl Copier {
         if let Some(staging) = &self.staging {
             return Ok(staging.remote());
         }
-        let staging =
-            self.pd.shared(Memory::zeroed(STAGING)?, Access::REMOTE_READ | Access::REMOTE_WRITE);
-        Ok(self.staging.insert(staging?).remote())
+        let access = Access::REMOTE_READ | Access::REMOTE_WRITE;
+        Ok(self.staging.insert(self.pd.shared(Memory::zeroed(STAGING)?, access)?).remote())
     }
 
     fn post<F, T: Writable>(
@@ -221,11 +220,13 @@ impl Copier {
             let (start, at, len) =
                 (range.start + done, offset + done, step.min(range.len() - done));
             let id = if done + len == range.len() { LAST } else { 0 };
-            // Borrowing both, even the one that is reached by its remote key, keeps both registered.
+            // Borrow both regions, even the one that is named by its rkey, so that both stay
+            // registered.
             let (slice, sink) = (from.slice(start..start + len)?, T::sink(to, at..at + len)?);
             match path {
                 Path::Staged(staging) => {
-                    // The fence keeps it from overwriting what the last READ has yet to fetch.
+                    // The fence keeps this WRITE from overwriting what the last READ has yet to
+                    // fetch.
                     self.qp.write(staging).fence().gather(&[slice])?;
                     self.qp.read(staging).signaled(id).scatter(&[sink])?;
                 }
@@ -240,7 +241,7 @@ impl Copier {
         Ok(())
     }
 
-    /// Makes a failed QP usable again, once the copies that it took down have been told.
+    /// Makes a failed QP usable again, once the copies that failed with it have their results.
     fn recover(&mut self) -> Result<()> {
         if self.qp.state() != QpState::Ready {
             self.progress_until(STALL, |copier| copier.qp.send_outstanding() == 0)?;
@@ -251,7 +252,7 @@ impl Copier {
     }
 
     fn fresh_outcome(&mut self) -> Outcome {
-        // One that is still held leaves the pool, and is freed by its holder.
+        // An object that is still held leaves the pool, and is freed by its holder.
         let unheld = self.pool.pop_front().and_then(|mut outcome| {
             Arc::get_mut(&mut outcome)?.take();
             Some(outcome)

@@ -1,4 +1,4 @@
-//! A job's state, and its answer to each event. The caller or the progress thread runs it.
+//! A job's state, and its handling of each event. The caller or the progress thread runs it.
 
 use std::fmt::Display;
 
@@ -7,20 +7,14 @@ use zerocopy::FromBytes;
 
 use super::packed::{self, Malformed};
 use super::transfers::{Scratch, Transfers};
-use super::wire::{self, Note, Request};
+use super::wire::{self, Contribution, Request};
+use crate::error::{Error, ErrorKind, Result};
 use crate::links::{Endpoint, Event, LinkError, MemoryId, Message, Progress, Worker};
 use crate::messages::Messenger;
-use crate::{Error, ErrorKind, Result};
 
 pub(super) struct Engine {
     pub(super) messages: Messenger,
     pub(super) state: State,
-}
-
-impl Engine {
-    pub(super) fn parts(&mut self) -> (&mut State, &mut Worker) {
-        (&mut self.state, self.messages.links_mut())
-    }
 }
 
 impl Progress for Engine {
@@ -36,33 +30,44 @@ impl Progress for Engine {
 /// Another rank, or this one.
 pub(super) struct Peer {
     pub(super) endpoint: Endpoint,
-    /// Whether it has a progress thread.
-    pub(super) is_served: bool,
+    pub(super) has_progress_thread: bool,
     pub(super) transfers: Transfers,
-    /// Its notes and their collectives' numbers, by the parity of those: it can be one ahead.
-    pub(super) notes: [(u64, Note); 2],
-    /// The collectives that it is known to have entered.
+    /// The rank's records, with their collectives' numbers, by parity: it can be one collective
+    /// ahead.
+    pub(super) contributions: [(u64, Contribution); 2],
+    /// How many collectives the rank is known to have entered.
     pub(super) entered: u64,
-    /// Why it has gone, or is going.
-    pub(super) fate: Option<Error>,
-    /// Nothing more will come from it.
+    /// Why the rank has gone, or is going.
+    pub(super) failure: Option<Error>,
+    /// Nothing more will arrive from the rank.
     pub(super) is_gone: bool,
 }
 
 impl Peer {
-    pub(super) fn new(endpoint: Endpoint, is_served: bool) -> Self {
-        let (transfers, notes) = Default::default();
-        Self { endpoint, is_served, transfers, notes, entered: 0, fate: None, is_gone: false }
+    pub(super) fn new(endpoint: Endpoint, has_progress_thread: bool) -> Self {
+        let (transfers, contributions) = Default::default();
+        Self {
+            endpoint,
+            has_progress_thread,
+            transfers,
+            contributions,
+            entered: 0,
+            failure: None,
+            is_gone: false,
+        }
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        self.fate.as_ref().filter(|_| self.is_gone).map_or(Ok(()), |fate| Err(fate.clone()))
+        self.failure
+            .as_ref()
+            .filter(|_| self.is_gone)
+            .map_or(Ok(()), |failure| Err(failure.clone()))
     }
 }
 
 /// A segment, at the same slot on every rank.
 pub(super) struct Allocation {
-    /// The number of the collective that made it.
+    /// The number of the collective that created the segment.
     pub(super) serial: u64,
     /// `None` if this rank's part is empty.
     pub(super) memory: Option<MemoryId>,
@@ -71,35 +76,34 @@ pub(super) struct Allocation {
 
 #[derive(Default)]
 pub(super) struct State {
+    /// The job's id, which its segments carry.
+    pub(super) job: u32,
     pub(super) peers: Vec<Peer>,
-    /// By the index of an endpoint.
+    /// The rank of each endpoint, by its index.
     ranks: Vec<Option<usize>>,
     pub(super) segments: Vec<Option<Allocation>>,
     /// The collectives that this rank has entered, and completed.
     pub(super) entered: u64,
     pub(super) completed: u64,
-    /// Why collectives with a number above this one cannot complete.
-    pub(super) doom: Option<(u64, Error)>,
-    /// The first rank that failed us, whom we name when we leave.
-    pub(super) culprit: Option<usize>,
+    /// The last collective that can complete, and why later ones cannot.
+    pub(super) collective_error: Option<(u64, Error)>,
+    /// The first rank that failed, which this rank names when it leaves.
+    pub(super) failed_rank: Option<usize>,
     scratch: Scratch,
 }
 
 impl State {
-    pub(super) fn new(peers: Vec<Peer>) -> Result<Self> {
+    pub(super) fn new(job: u32, peers: Vec<Peer>) -> Result<Self> {
         let mut ranks = Vec::new();
         for (rank, peer) in peers.iter().enumerate() {
             let index = peer.endpoint.index();
             ranks.resize(ranks.len().max(index + 1), None);
-            if let Some(twin) = ranks[index].replace(rank) {
-                return Err(Error::blaming(
-                    ErrorKind::Exchange,
-                    vec![twin, rank],
-                    "gave the same address",
-                ));
+            if let Some(other) = ranks[index].replace(rank) {
+                let ranks = vec![other, rank];
+                return Err(Error::of_ranks(ErrorKind::Exchange, ranks, "gave the same address"));
             }
         }
-        Ok(Self { peers, ranks, ..Self::default() })
+        Ok(Self { job, peers, ranks, ..Self::default() })
     }
 
     /// Anyone with our address can connect, so not every endpoint is a rank's.
@@ -122,7 +126,7 @@ impl State {
                 if let Err(Malformed) = self.on_message(links, rank, &message) {
                     let cause =
                         format!("it broke the protocol in a message of id {}", message.id());
-                    self.expel(links, rank, cause);
+                    self.disconnect(links, rank, cause);
                 }
             }
             Event::Done { token, result: Ok(value), .. } => {
@@ -130,7 +134,7 @@ impl State {
                 self.advance(links, rank);
             }
             Event::Done { result: Err(cause), .. } | Event::Closed { cause, .. } => {
-                self.expel(links, rank, cause)
+                self.disconnect(links, rank, cause)
             }
             _ => {}
         }
@@ -144,14 +148,14 @@ impl State {
     ) -> Result<(), Malformed> {
         let (header, payload, peer) = (message.header(), message.payload(), &mut self.peers[rank]);
         match message.id() {
-            wire::NOTE if header > self.entered + 1 => return Err(Malformed),
-            wire::NOTE => {
-                peer.notes[header as usize % 2] =
-                    (header, Note::read_from_bytes(payload).map_err(|_| Malformed)?);
+            wire::CONTRIBUTION if header > self.entered + 1 => return Err(Malformed),
+            wire::CONTRIBUTION => {
+                peer.contributions[header as usize % 2] =
+                    (header, Contribution::read_from_bytes(payload).map_err(|_| Malformed)?);
                 peer.entered = peer.entered.max(header);
             }
-            wire::ROLL_CALL => self.send(links, rank, wire::PRESENT, self.entered, &[]),
-            wire::PRESENT => peer.entered = peer.entered.max(header),
+            wire::QUERY => self.send(links, rank, wire::QUERY_REPLY, self.entered, &[]),
+            wire::QUERY_REPLY => peer.entered = peer.entered.max(header),
             wire::LEAVE => self.on_leave(rank, header, payload)?,
             wire::PACKED => {
                 self.serve(links, rank, Request::decode(header).ok_or(Malformed)?, payload)?
@@ -176,13 +180,8 @@ impl State {
         let memory = segment.and_then(|segment| segment.memory).ok_or(Malformed)?;
         let endpoint = self.peers[rank].endpoint;
         let (room, reply) = (links.max_packed(endpoint), &mut self.scratch.bytes);
-        packed::serve(
-            request.action,
-            packet,
-            links.shared_mut(memory).ok_or(Malformed)?,
-            room,
-            reply,
-        )?;
+        let region = links.shared_mut(memory).ok_or(Malformed)?;
+        packed::serve(request.action, packet, region, room, reply)?;
         if request.wants_reply {
             let sent = links.send(endpoint, wire::REPLY, 0, reply);
             self.check_post(links, rank, sent);
@@ -190,62 +189,58 @@ impl State {
         Ok(())
     }
 
-    /// A rank that gives up says whose fault that was, so that it is not blamed in its turn.
+    /// A rank that returns up names the rank at fault, so that the error does not name the wrong one.
     fn on_leave(&mut self, rank: usize, completed: u64, payload: &[u8]) -> Result<(), Malformed> {
-        let fate = match payload {
-            [] => Error::blaming(ErrorKind::PeerFailed, vec![rank], "has left the job"),
+        let failure = match payload {
+            [] => Error::of_rank(ErrorKind::PeerFailed, rank, "has left the job"),
             _ => {
-                let culprit =
+                let failed_rank =
                     u32::from_le_bytes(payload.try_into().map_err(|_| Malformed)?) as usize;
-                self.peers.get(culprit).ok_or(Malformed)?;
-                self.culprit.get_or_insert(culprit);
+                self.peers.get(failed_rank).ok_or(Malformed)?;
+                self.failed_rank.get_or_insert(failed_rank);
                 let predicate = format!("was lost to rank {rank}, which has left the job");
-                Error::blaming(ErrorKind::PeerFailed, vec![culprit], predicate)
+                Error::of_rank(ErrorKind::PeerFailed, failed_rank, predicate)
             }
         };
-        self.doom_after(completed, &fate);
-        self.peers[rank].fate.get_or_insert(fate);
+        self.fail_collectives_after(completed, &failure);
+        self.peers[rank].failure.get_or_insert(failure);
         Ok(())
     }
 
-    pub(super) fn doom_after(&mut self, collective: u64, cause: &Error) {
-        // Those that have completed are past harm, so the first cause is kept among equals.
+    pub(super) fn fail_collectives_after(&mut self, collective: u64, cause: &Error) {
+        // Completed collectives cannot fail any more. Among equal limits, keep the first cause.
         let collective = collective.max(self.completed);
-        if self.doom.as_ref().is_none_or(|(doomed, _)| collective < *doomed) {
-            self.doom = Some((collective, cause.clone()));
+        if self.collective_error.as_ref().is_none_or(|(last, _)| collective < *last) {
+            self.collective_error = Some((collective, cause.clone()));
         }
     }
 
-    pub(super) fn blame(&mut self, error: &Error) {
+    pub(super) fn record_failed_rank(&mut self, error: &Error) {
         if matches!(error.kind(), ErrorKind::PeerFailed | ErrorKind::TimedOut) {
-            self.culprit = self.culprit.or(error.ranks().first().copied());
+            self.failed_rank = self.failed_rank.or(error.ranks().first().copied());
         }
     }
 
-    fn expel(&mut self, links: &mut Worker, rank: usize, cause: impl Display) {
-        if self.peers[rank].fate.is_none() {
-            let fate = Error::blaming(
-                ErrorKind::PeerFailed,
-                vec![rank],
-                format_args!("was lost: {cause}"),
-            );
-            self.doom_after(0, &fate);
-            self.blame(&fate);
-            self.peers[rank].fate = Some(fate);
+    fn disconnect(&mut self, links: &mut Worker, rank: usize, cause: impl Display) {
+        if self.peers[rank].failure.is_none() {
+            let failure = Error::of_rank(ErrorKind::PeerFailed, rank, format!("was lost: {cause}"));
+            self.fail_collectives_after(0, &failure);
+            self.record_failed_rank(&failure);
+            self.peers[rank].failure = Some(failure);
         }
         self.peers[rank].is_gone = true;
         links.abort(self.peers[rank].endpoint);
     }
 
-    /// The windows keep an honest rank far from the link's limit on pending requests. So a refusal
-    /// means that it floods us with questions and reads no answer, or else that its endpoint is
-    /// ending, and then an event will say why.
+    /// Handles a refusal by the link. A correct rank stays far from the limit on pending requests,
+    /// so `Busy` means that it asks for replies and takes none. If the endpoint is ending, an event
+    /// will say why.
     fn check_post(&mut self, links: &mut Worker, rank: usize, posted: Result<(), LinkError>) {
         match posted {
             Err(LinkError::Busy) => {
-                self.expel(links, rank, "it asks for more replies than it takes")
+                self.disconnect(links, rank, "it asks for more replies than it takes")
             }
-            Err(error) if !error.is_an_end() => self.expel(links, rank, error),
+            Err(error) if !error.ends_endpoint() => self.disconnect(links, rank, error),
             _ => {}
         }
     }

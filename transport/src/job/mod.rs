@@ -14,19 +14,29 @@
 //! # Ok::<(), mlx5_transport::Error>(())
 //! ```
 
+// Parts that stand alone.
 mod bootstrap;
-mod builder;
-mod collective;
 mod copier;
-mod engine;
 mod layout;
-mod one_sided;
-mod packed;
 mod scale;
-mod segment;
-mod tagged;
-mod transfers;
+
+// The protocol.
 mod wire;
+
+mod packed;
+mod transfers;
+
+mod engine;
+
+// The public calls on a `Job`.
+mod collective;
+
+mod segment;
+
+mod one_sided;
+mod tagged;
+
+mod builder;
 
 use std::fmt;
 use std::time::Duration;
@@ -41,9 +51,10 @@ pub use scale::Scale;
 pub use segment::{Place, Segment};
 pub use tagged::Transit;
 
-use self::engine::Engine;
-use crate::links::{Link, MemoryId, Progress, ProgressThread};
-use crate::{Error, ErrorKind, Result, wait};
+use self::engine::{Engine, State};
+use crate::error::{Error, ErrorKind, Result};
+use crate::links::{Link, MemoryId, Progress, ProgressThread, Worker};
+use crate::wait;
 
 /// Compiles the snippets of the manual's page.
 #[cfg(doctest)]
@@ -56,8 +67,8 @@ struct Snippets;
 /// or at all times with a [progress thread](JobBuilder::progress_thread). Every wait ends after the
 /// job's [time-out](JobBuilder::timeout). Dropping it tells the others that this rank has left.
 pub struct Job {
-    home: Home,
-    /// Tells this job's segments and handles from those of another in the process.
+    runner: Runner,
+    /// Distinguishes this job's handles from those of another job in the process.
     id: u32,
     process: u32,
     rank: usize,
@@ -65,11 +76,12 @@ pub struct Job {
     pd: ProtectionDomain,
     timeout: Duration,
     spin: Duration,
-    /// Where [`get_bytes`](Self::get_bytes) lands.
+    /// The buffer that [`get_bytes`](Self::get_bytes) reads into.
     staging: Option<MemoryId>,
 }
 
-enum Home {
+/// The thread that runs the engine.
+enum Runner {
     Caller(Box<Engine>),
     Thread(ProgressThread<Engine>),
 }
@@ -92,14 +104,11 @@ impl Job {
 
     /// The link to `rank`, unless there is no such rank any more.
     pub fn link(&mut self, rank: usize) -> Option<Link> {
-        self.with(|engine| {
-            let (state, links) = engine.parts();
-            links.link(state.peers.get(rank)?.endpoint)
-        })
+        self.with_links(|state, links| links.link(state.peers.get(rank)?.endpoint))
     }
 
-    /// Serves the other ranks, and moves this one's operations on. It never waits, and gives 0 if
-    /// nothing happened.
+    /// Serves the other ranks, and advances this rank's operations. It never waits, and returns 0
+    /// if nothing happened.
     pub fn progress(&mut self) -> usize {
         self.with(Engine::progress)
     }
@@ -111,13 +120,18 @@ impl Job {
 
     #[inline]
     fn with<T>(&mut self, action: impl FnOnce(&mut Engine) -> T) -> T {
-        match &mut self.home {
-            Home::Caller(engine) => action(engine),
-            Home::Thread(thread) => action(&mut thread.lock()),
+        match &mut self.runner {
+            Runner::Caller(engine) => action(engine),
+            Runner::Thread(thread) => action(&mut thread.lock()),
         }
     }
 
-    /// Makes progress until `outcome` gives one, or the time is up.
+    #[inline]
+    fn with_links<T>(&mut self, action: impl FnOnce(&mut State, &mut Worker) -> T) -> T {
+        self.with(|engine| action(&mut engine.state, engine.messages.links_mut()))
+    }
+
+    /// Makes progress until `outcome` returns a value, or the time is up.
     fn run<T>(
         &mut self,
         timeout: Duration,
@@ -139,19 +153,19 @@ impl Job {
             None => engine.state.peers[rank].check().map(|()| None),
             found => Ok(found),
         })?;
-        found.ok_or_else(|| self.late(vec![rank], what))
+        found.ok_or_else(|| self.timed_out(vec![rank], what))
     }
 
-    /// The error for ranks that a wait has given up on.
-    fn late(&self, ranks: Vec<usize>, what: &str) -> Error {
+    /// The error for ranks that a wait timed out on.
+    fn timed_out(&self, ranks: Vec<usize>, what: &str) -> Error {
         let verb = if ranks.len() == 1 { "has" } else { "have" };
         let predicate = format!("{verb} not {what} after {:?}", self.timeout);
-        Error::blaming(ErrorKind::TimedOut, ranks, predicate)
+        Error::of_ranks(ErrorKind::TimedOut, ranks, predicate)
     }
 
     fn check_rank(&self, rank: usize) -> Result<()> {
         if rank >= self.size {
-            return Err(Error::invalid(format_args!(
+            return Err(Error::invalid(format!(
                 "there is no rank {rank} in a job of {}",
                 self.size
             )));

@@ -6,45 +6,37 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::layout::{Cursor, End, Layout};
 use super::scale::Scale;
 use super::wire::{Action, Record};
+use crate::error::Result;
 
 const RECORD: usize = size_of::<Record>();
 
-/// A rank's part of a segment. Callers keep inside its length.
-pub(super) trait Store {
-    fn size(&self) -> usize;
-    fn load(&self, offset: usize, out: &mut [u8]);
-    fn store(&mut self, offset: usize, bytes: &[u8]);
+const CHECKED: &str = "the range has been checked";
 
-    fn append_to(&self, out: &mut Vec<u8>, offset: usize, len: usize) {
-        let start = out.len();
-        out.resize(start + len, 0);
-        self.load(offset, &mut out[start..]);
-    }
+/// Copies out of a rank's part of a segment. The range must lie inside it.
+pub(super) fn load(region: &Region<Shared>, offset: usize, out: &mut [u8]) {
+    region.read(offset, out).expect(CHECKED);
 }
 
-impl Store for Region<Shared> {
-    fn size(&self) -> usize {
-        self.len()
-    }
+/// Copies into a rank's part of a segment. The range must lie inside it.
+pub(super) fn store(region: &mut Region<Shared>, offset: usize, bytes: &[u8]) {
+    region.write(offset, bytes).expect(CHECKED);
+}
 
-    fn load(&self, offset: usize, out: &mut [u8]) {
-        self.read(offset, out).expect("the range has been checked");
-    }
-
-    fn store(&mut self, offset: usize, bytes: &[u8]) {
-        self.write(offset, bytes).expect("the range has been checked");
-    }
+fn append(region: &Region<Shared>, out: &mut Vec<u8>, offset: usize, len: usize) {
+    let start = out.len();
+    out.resize(start + len, 0);
+    load(region, offset, &mut out[start..]);
 }
 
 /// What a transfer does.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Verb {
+pub(super) enum Opcode {
     Put,
     Get,
     Accumulate(Scale),
 }
 
-impl Verb {
+impl Opcode {
     /// The end that is on the other rank.
     pub(super) fn remote(self) -> End {
         if matches!(self, Self::Get) { End::Source } else { End::Destination }
@@ -62,7 +54,7 @@ impl Verb {
 /// The blocks of a transfer, whose bounds have been checked at both ends.
 #[derive(Debug)]
 pub(super) struct Blocks {
-    pub(super) verb: Verb,
+    pub(super) opcode: Opcode,
     pub(super) layout: Layout,
     /// The offsets in the two segments at which the layout starts.
     pub(super) local: usize,
@@ -70,22 +62,23 @@ pub(super) struct Blocks {
 }
 
 impl Blocks {
-    /// Makes the next packet, so that it and its reply each fit in `room`. Gives the reply's length.
+    /// Builds the next packet, so that it and its reply each fit in `room`. Returns the reply's
+    /// length.
     pub(super) fn pack(
         &self,
         cursor: &mut Cursor,
-        store: &impl Store,
+        region: &Region<Shared>,
         room: usize,
         packet: &mut Vec<u8>,
     ) -> usize {
-        let (room, remote) = (room.min(u16::MAX.into()), self.verb.remote());
+        let (room, remote) = (room.min(u16::MAX.into()), self.opcode.remote());
         let mut reply = 0;
         packet.clear();
         while let Some(left) = room.checked_sub(packet.len() + RECORD) {
-            let left = match self.verb {
-                Verb::Put => left,
-                Verb::Get => room - reply,
-                Verb::Accumulate(scale) => left - left % scale.size(),
+            let left = match self.opcode {
+                Opcode::Put => left,
+                Opcode::Get => room - reply,
+                Opcode::Accumulate(scale) => left - left % scale.size(),
             };
             let Some(run) = self.layout.take(cursor, usize::MAX, left) else { break };
             let record = Record {
@@ -95,34 +88,34 @@ impl Blocks {
                 count: (run.count() as u16).into(),
             };
             packet.extend_from_slice(record.as_bytes());
-            if let Verb::Get = self.verb {
+            if let Opcode::Get = self.opcode {
                 reply += run.len();
                 continue;
             }
             let start = packet.len();
             for offset in run.offsets(End::Source) {
-                store.append_to(packet, self.local + offset, run.first.len);
+                append(region, packet, self.local + offset, run.first.len);
             }
-            if let Verb::Accumulate(scale) = self.verb {
+            if let Opcode::Accumulate(scale) = self.opcode {
                 scale.apply(&mut packet[start..]);
             }
         }
         reply
     }
 
-    /// Spreads the reply to the get that was packed from `cursor` on.
-    pub(super) fn unpack(&self, mut cursor: Cursor, store: &mut impl Store, mut reply: &[u8]) {
+    /// Scatters the reply to the get that was packed from `cursor` on.
+    pub(super) fn unpack(&self, mut cursor: Cursor, region: &mut Region<Shared>, mut reply: &[u8]) {
         while let Some(run) = self.layout.take(&mut cursor, usize::MAX, reply.len()) {
             let (bytes, rest) = reply.split_at(run.len());
             for (offset, block) in run.offsets(End::Destination).zip(bytes.chunks(run.first.len)) {
-                store.store(self.local + offset, block);
+                store(region, self.local + offset, block);
             }
             reply = rest;
         }
     }
 }
 
-/// A packet that no honest origin sends.
+/// A packet that no correct rank sends.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Malformed;
 
@@ -130,11 +123,11 @@ pub(super) struct Malformed;
 pub(super) fn serve(
     action: Action,
     packet: &[u8],
-    store: &mut impl Store,
+    region: &mut Region<Shared>,
     room: usize,
     reply: &mut Vec<u8>,
 ) -> Result<(), Malformed> {
-    let (size, mut total) = (store.size() as u64, 0);
+    let (size, mut total) = (region.len() as u64, 0);
     records(action, packet, |record, _| {
         let (len, count) = (usize::from(record.len.get()), record.count.get());
         let last = record.step.get().checked_mul(count.checked_sub(1)?.into())?;
@@ -155,12 +148,12 @@ pub(super) fn serve(
             let offset = record.offset.get() as usize + index * record.step.get() as usize;
             let block = || &bytes[index * len..][..len];
             match action {
-                Action::Get => store.append_to(reply, offset, len),
-                Action::Put => store.store(offset, block()),
+                Action::Get => append(region, reply, offset, len),
+                Action::Put => store(region, offset, block()),
                 Action::Add(number) => {
-                    store.append_to(reply, offset, len);
+                    append(region, reply, offset, len);
                     number.add(reply, block());
-                    store.store(offset, reply);
+                    store(region, offset, reply);
                     reply.clear();
                 }
             }
@@ -187,6 +180,10 @@ fn records(
 
 #[cfg(test)]
 mod tests {
+    use std::cell::RefCell;
+
+    use mlx5_direct::{Access, Device, Memory};
+    use mlx5_emulator::Emulator;
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::sample::select;
@@ -194,19 +191,12 @@ mod tests {
     use super::*;
     use crate::job::wire::{ACTIONS, Request};
 
-    /// Panics outside its bounds.
-    impl Store for Vec<u8> {
-        fn size(&self) -> usize {
-            self.len()
-        }
-
-        fn load(&self, offset: usize, out: &mut [u8]) {
-            out.copy_from_slice(&self[offset..][..out.len()]);
-        }
-
-        fn store(&mut self, offset: usize, bytes: &[u8]) {
-            self[offset..][..bytes.len()].copy_from_slice(bytes);
-        }
+    /// Runs `body` with a region of `len` zeros.
+    fn with_region(len: usize, body: impl Fn(Region<Shared>)) {
+        Emulator::new().test(|_| {
+            let pd = Device::open_default().unwrap().protection_domain().unwrap();
+            body(pd.shared(Memory::zeroed(len).unwrap(), Access::empty()).unwrap());
+        });
     }
 
     fn wide() -> impl Strategy<Value = u64> {
@@ -217,41 +207,60 @@ mod tests {
         prop_oneof![20 => 0..9_u16, 1 => Just(u16::MAX)]
     }
 
-    proptest! {
-        #![proptest_config(ProptestConfig::with_cases(5000))]
-
-        #[test]
-        fn no_packet_panics_or_is_half_served(
-            action in select(&ACTIONS[..]),
-            records in vec((wide(), wide(), narrow(), narrow()), 0..4),
-            cut in prop_oneof![3 => Just(0), 1 => 0..30_usize],
-        ) {
+    /// Records near the edges of their fields, with the end of the packet sometimes cut off.
+    fn packets() -> impl Strategy<Value = (Action, Vec<u8>)> {
+        let records = vec((wide(), wide(), narrow(), narrow()), 0..4);
+        let cut = prop_oneof![3 => Just(0), 1 => 0..30_usize];
+        (select(&ACTIONS[..]), records, cut).prop_map(|(action, records, cut)| {
             let mut packet = Vec::new();
             for (offset, step, len, count) in records {
-                let record = Record { offset: offset.into(), step: step.into(), len: len.into(), count: count.into() };
-                packet.extend(record.as_bytes());
-                let bytes = if action == Action::Get { 0 } else { usize::from(len) * usize::from(count) };
-                packet.resize(packet.len() + bytes.min(100), 1);
+                let bytes = usize::from(len) * usize::from(count);
+                let (offset, step, len, count) =
+                    (offset.into(), step.into(), len.into(), count.into());
+                packet.extend(Record { offset, step, len, count }.as_bytes());
+                if action != Action::Get {
+                    packet.resize(packet.len() + bytes.min(100), 1);
+                }
             }
             packet.truncate(packet.len().saturating_sub(cut));
-            let (mut store, mut reply) = (vec![0; 128], Vec::new());
-            match serve(action, &packet, &mut store, 40, &mut reply) {
-                Ok(()) => assert!(reply.len() <= 40 && (reply.is_empty() || action == Action::Get)),
-                Err(Malformed) => assert_eq!(store, [0; 128]),
-            }
-        }
+            (action, packet)
+        })
+    }
+
+    #[test]
+    fn no_packet_panics_or_is_half_served() {
+        with_region(128, |region| {
+            let region = RefCell::new(region);
+            proptest!(ProptestConfig::with_cases(5000), |((action, packet) in packets())| {
+                let (region, mut reply) = (&mut *region.borrow_mut(), Vec::new());
+                store(region, 0, &[0; 128]);
+                match serve(action, &packet, region, 40, &mut reply) {
+                    Ok(()) => assert!(reply.len() <= 40 && (reply.is_empty() || action == Action::Get)),
+                    Err(Malformed) => {
+                        let mut bytes = [1; 128];
+                        load(region, 0, &mut bytes);
+                        assert_eq!(bytes, [0; 128]);
+                    }
+                }
+            });
+        });
     }
 
     #[test]
     fn the_last_byte_can_be_reached_and_the_next_cannot() {
-        for (offset, expected) in [(2, Ok(())), (3, Err(Malformed))] {
-            let record =
-                Record { offset: offset.into(), step: 5.into(), len: 4.into(), count: 3.into() };
-            assert_eq!(
-                serve(Action::Get, record.as_bytes(), &mut vec![0; 16], 12, &mut Vec::new()),
-                expected
-            );
-        }
+        with_region(16, |mut region| {
+            for (offset, expected) in [(2, Ok(())), (3, Err(Malformed))] {
+                let record = Record {
+                    offset: offset.into(),
+                    step: 5.into(),
+                    len: 4.into(),
+                    count: 3.into(),
+                };
+                let served =
+                    serve(Action::Get, record.as_bytes(), &mut region, 12, &mut Vec::new());
+                assert_eq!(served, expected);
+            }
+        });
     }
 
     #[test]
@@ -260,6 +269,12 @@ mod tests {
             let request = Request { slot: u32::MAX, action, wants_reply: action == Action::Get };
             assert_eq!(Request::decode(request.encode()), Some(request));
         }
-        assert_eq!(Request::decode(6 << 33), None);
+    }
+
+    #[test]
+    fn a_header_with_an_unknown_action_is_refused() {
+        let header = |action| Request { slot: 0, action, wants_reply: false }.encode();
+        let [.., previous, last] = ACTIONS.map(header);
+        assert_eq!(Request::decode(last + (last - previous)), None);
     }
 }

@@ -47,7 +47,7 @@ impl Scale {
         }
     }
 
-    /// The bytes in an element.
+    /// The size of an element in bytes.
     pub(super) fn size(self) -> usize {
         match self {
             Self::Complex32(_) | Self::Complex64(_) => 2 * self.number().size(),

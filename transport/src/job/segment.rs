@@ -1,16 +1,15 @@
 //! Segments: memory of which each rank has a part.
 
-use mlx5_direct::{Access, Memory, RemoteRegion};
+use mlx5_direct::{Access, Memory, Region, RemoteRegion, Shared};
 
-use super::Job;
 use super::collective::Call;
 use super::engine::{Allocation, State};
-use super::packed::Store;
-use super::wire::Note;
+use super::wire::Contribution;
+use super::{Job, packed};
+use crate::error::{Error, ErrorKind, Result};
 use crate::links::MemoryId;
-use crate::{Error, ErrorKind, Result};
 
-/// Registered memory of which each rank has a part, and every rank can reach all.
+/// Registered memory of which each rank has a part. Every rank can reach all the parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Segment {
     job: u32,
@@ -33,22 +32,16 @@ pub struct Place {
 }
 
 impl State {
-    fn allocation(&self, job: u32, segment: Segment) -> Result<&Allocation> {
+    fn allocation(&self, segment: Segment) -> Result<&Allocation> {
         let found = self.segments.get(segment.slot as usize).and_then(Option::as_ref);
         found
-            .filter(|found| (job, found.serial) == (segment.job, segment.serial))
+            .filter(|found| (self.job, found.serial) == (segment.job, segment.serial))
             .ok_or_else(|| Error::invalid("the segment has been freed, or is another job's"))
     }
 
     /// The segment of `place`, if `rank`'s part of it has `len` bytes there.
-    pub(super) fn locate(
-        &self,
-        job: u32,
-        rank: usize,
-        place: Place,
-        len: usize,
-    ) -> Result<&Allocation> {
-        let allocation = self.allocation(job, place.segment)?;
+    pub(super) fn locate(&self, rank: usize, place: Place, len: usize) -> Result<&Allocation> {
+        let allocation = self.allocation(place.segment)?;
         let (offset, room) = (place.offset, allocation.parts[rank].len());
         if offset.checked_add(len).is_none_or(|end| end as u64 > room) {
             return Err(Error::invalid(format_args!(
@@ -60,13 +53,10 @@ impl State {
 }
 
 impl Job {
-    /// Makes a segment, of which this rank's part is `len` zeros. It is collective, and each rank
-    /// has its own `len`, which can be 0. If it fails on one rank, it fails on all.
+    /// Creates a segment, of which this rank's part is `len` zeros. The call is collective, and
+    /// each rank has its own `len`, which can be 0. If it fails on one rank, it fails on all.
     pub fn allocate(&mut self, len: usize) -> Result<Segment> {
-        match len {
-            0 => self.share(Ok(None)),
-            _ => self.share(Memory::zeroed(len).map(Some).map_err(Error::from)),
-        }
+        self.create_segment((len > 0).then(|| Memory::zeroed(len)).transpose().map_err(Error::from))
     }
 
     /// As [`allocate`](Self::allocate), with this rank's part given: a `Vec<u8>`, huge pages, or an
@@ -74,46 +64,43 @@ impl Job {
     pub fn register(&mut self, memory: impl Into<Memory>) -> Result<Segment> {
         let mut memory = memory.into();
         let is_empty = memory.as_mut_slice().is_empty();
-        self.share(Ok((!is_empty).then_some(memory)))
+        self.create_segment(Ok((!is_empty).then_some(memory)))
     }
 
-    /// Waits for all ranks as [`barrier`](Self::barrier) does, and frees the segment. After an error,
-    /// it lives until the job is dropped.
+    /// Waits for all ranks as [`barrier`](Self::barrier) does, and frees the segment. After an
+    /// error, the segment lives until the job is dropped.
     pub fn free(&mut self, segment: Segment) -> Result<()> {
-        let id = self.id;
-        self.with(|engine| engine.state.allocation(id, segment).map(drop))?;
-        self.synchronize(Call::Free.note(segment.slot))?;
+        self.with(|engine| engine.state.allocation(segment).map(drop))?;
+        self.synchronize(Call::Free.contribution(segment.slot))?;
         self.release(segment.slot);
         Ok(())
     }
 
     /// The bytes in `rank`'s part.
     pub fn len(&mut self, rank: usize, segment: Segment) -> Result<usize> {
-        let id = self.id;
         self.check_rank(rank)?;
-        self.with(|engine| Ok(engine.state.allocation(id, segment)?.parts[rank].len() as usize))
+        self.with(|engine| Ok(engine.state.allocation(segment)?.parts[rank].len() as usize))
     }
 
-    /// Copies out of this rank's part. Bytes that another is writing may be old or new.
+    /// Copies out of this rank's part. Bytes that another rank is writing may be old or new.
     pub fn read(&mut self, from: Place, out: &mut [u8]) -> Result<()> {
-        self.access(from, out.len(), |store| store.load(from.offset, out))
+        self.access(from, out.len(), |region| packed::load(region, from.offset, out))
     }
 
     /// Copies into this rank's part.
     pub fn write(&mut self, to: Place, bytes: &[u8]) -> Result<()> {
-        self.access(to, bytes.len(), |store| store.store(to.offset, bytes))
+        self.access(to, bytes.len(), |region| packed::store(region, to.offset, bytes))
     }
 
     fn access(
         &mut self,
         place: Place,
         len: usize,
-        access: impl FnOnce(&mut dyn Store),
+        access: impl FnOnce(&mut Region<Shared>),
     ) -> Result<()> {
-        let (id, rank) = (self.id, self.rank);
-        self.with(|engine| {
-            let (state, links) = engine.parts();
-            let memory = state.locate(id, rank, place, len)?.memory;
+        let rank = self.rank;
+        self.with_links(|state, links| {
+            let memory = state.locate(rank, place, len)?.memory;
             if let Some(region) = memory.and_then(|memory| links.shared_mut(memory)) {
                 access(region);
             }
@@ -128,16 +115,16 @@ impl Job {
     ) -> Result<(MemoryId, RemoteRegion)> {
         let region = self.pd.shared(memory, access)?;
         let remote = region.remote();
-        Ok((self.with(|engine| engine.parts().1.attach(region)), remote))
+        Ok((self.with_links(|_, links| links.attach(region)), remote))
     }
 
-    fn share(&mut self, memory: Result<Option<Memory>>) -> Result<Segment> {
+    fn create_segment(&mut self, memory: Result<Option<Memory>>) -> Result<Segment> {
         let access = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         let part =
             memory.and_then(|memory| memory.map(|memory| self.attach(memory, access)).transpose());
         let (memory, remote) = part.clone().unwrap_or_default().unzip();
 
-        // It is in place before any rank hears of it, since a fast one will use it at once.
+        // Install the segment before telling any rank of it, since a fast rank will use it at once.
         let (slot, serial) = self.with(|engine| {
             let (segments, serial) = (&mut engine.state.segments, engine.state.entered + 1);
             let slot = segments.iter().position(Option::is_none).unwrap_or(segments.len());
@@ -146,14 +133,14 @@ impl Job {
             (slot as u32, serial)
         });
         let remote = remote.unwrap_or(RemoteRegion::new(0, 0, 0));
-        let notes = self.exchange(Note {
+        let contributions = self.exchange(Contribution {
             failed: part.is_err().into(),
             addr: remote.addr().into(),
             len: remote.len().into(),
             rkey: remote.rkey().into(),
-            ..Call::Allocate.note(slot)
+            ..Call::Allocate.contribution(slot)
         });
-        let parts = part.and(notes).and_then(parts).inspect_err(|_| self.release(slot))?;
+        let parts = part.and(contributions).and_then(parts).inspect_err(|_| self.release(slot))?;
         self.with(|engine| {
             engine.state.segments[slot as usize] = Some(Allocation { serial, memory, parts })
         });
@@ -161,26 +148,23 @@ impl Job {
     }
 
     fn release(&mut self, slot: u32) {
-        self.with(|engine| {
-            let (state, links) = engine.parts();
-            if let Some(memory) =
-                state.segments[slot as usize].take().and_then(|segment| segment.memory)
-            {
-                // Were it still in use, the links would keep it until they end.
-                let _ = links.detach(memory);
-            }
+        self.with_links(|state, links| {
+            let segment = state.segments[slot as usize].take();
+            // If a request still uses the memory, the worker keeps it until it is dropped.
+            segment.and_then(|segment| segment.memory).map(|memory| links.detach(memory));
         });
     }
 }
 
-fn parts(notes: Vec<Note>) -> Result<Vec<RemoteRegion>> {
-    let failed: Vec<_> = (0..notes.len()).filter(|&rank| notes[rank].failed != 0).collect();
+fn parts(contributions: Vec<Contribution>) -> Result<Vec<RemoteRegion>> {
+    let failed: Vec<_> =
+        (0..contributions.len()).filter(|&rank| contributions[rank].failed != 0).collect();
     if !failed.is_empty() {
         let predicate = "could not allocate or register memory: the error there says why";
-        return Err(Error::blaming(ErrorKind::OutOfMemory, failed, predicate));
+        return Err(Error::of_ranks(ErrorKind::OutOfMemory, failed, predicate));
     }
-    Ok(notes
-        .iter()
-        .map(|note| RemoteRegion::new(note.addr.get(), note.len.get(), note.rkey.get()))
-        .collect())
+    let part = |contribution: &Contribution| {
+        RemoteRegion::new(contribution.addr.get(), contribution.len.get(), contribution.rkey.get())
+    };
+    Ok(contributions.iter().map(part).collect())
 }

@@ -1,9 +1,9 @@
 //! Tagged messages between ranks.
 
 use super::Job;
+use crate::error::{Error, ErrorKind, Result};
 use crate::links::Endpoint;
 use crate::messages::{MessageError, Pattern, Request};
-use crate::{Error, ErrorKind, Result};
 
 /// A tagged send or receive that has been started.
 #[derive(Debug)]
@@ -22,7 +22,7 @@ impl Job {
         let endpoint = self.endpoint(rank)?;
         match self.with(|engine| engine.messages.send(endpoint, tag, bytes)) {
             Ok(request) => Ok(Transit { job: self.id, rank, request, is_send: true }),
-            Err(error) => Err(self.explain(rank, error)),
+            Err(error) => Err(self.message_error(rank, error)),
         }
     }
 
@@ -33,12 +33,11 @@ impl Job {
         Ok(Transit { job: self.id, rank, request: Some(request), is_send: false })
     }
 
-    /// Waits for it to end, and gives a receive's message, or for a send no bytes. After a time-out
-    /// it is given up, though a send that the rank has heard of can still be received.
+    /// Waits for a send or receive to end. Returns a receive's message, or no bytes for a send. A
+    /// time-out abandons the transit, though a send that the rank has heard of can still be
+    /// received.
     pub fn finish(&mut self, transit: Transit) -> Result<Vec<u8>> {
-        if transit.job != self.id {
-            return Err(Error::invalid("the message is another job's"));
-        }
+        self.check_job(transit.job, "message")?;
         let Transit { rank, request: Some(request), is_send, .. } = transit else {
             return Ok(Vec::new());
         };
@@ -55,7 +54,7 @@ impl Job {
             true => completed.result().map(|_| Vec::new()),
             false => completed.into_vec(),
         });
-        bytes.map_err(|error| self.explain(rank, error))
+        bytes.map_err(|error| self.message_error(rank, error))
     }
 
     fn endpoint(&mut self, rank: usize) -> Result<Endpoint> {
@@ -63,9 +62,9 @@ impl Job {
         Ok(self.with(|engine| engine.state.peers[rank].endpoint))
     }
 
-    fn explain(&mut self, rank: usize, error: MessageError) -> Error {
+    fn message_error(&mut self, rank: usize, error: MessageError) -> Error {
         match error {
-            MessageError::Link(error) => self.refusal(rank, error),
+            MessageError::Link(error) => self.link_error(rank, error),
             error => Error::new(ErrorKind::InvalidInput, format_args!("{error}, with rank {rank}")),
         }
     }

@@ -1,24 +1,25 @@
-//! The operations that are under way to one rank.
+//! The operations that are running to one rank.
 
 use std::collections::VecDeque;
 
 use mlx5_direct::RemoteRegion;
 
 use super::layout::{Cursor, Method};
-use super::packed::{Blocks, Malformed, Verb};
+use super::packed::{Blocks, Malformed, Opcode};
 use super::wire::{self, Request};
+use crate::error::Result;
 use crate::links::{Endpoint, LinkError, MemoryId, Piece, Span, Worker};
 
-/// Marks the job's tokens. The tagged messages have the others.
-const OURS: u64 = 1 << 63;
+/// Marks the job's tokens. The messenger has the others.
+const JOB_TOKEN: u64 = 1 << 63;
 /// The token of a request whose end nobody waits for.
 pub(super) const NO_OPERATION: u64 = u64::MAX;
-/// The operations to one rank that can be unfinished.
+/// The most unfinished operations to one rank.
 pub(super) const MAX_OPERATIONS: usize = 256;
 /// A long layout goes to the link in requests of this many blocks, and this many at a time.
 const BATCH: usize = 64;
 const MAX_REQUESTS: usize = 64;
-/// The replies that a rank can owe us, and the packets of a put that one of them covers.
+/// The most replies that a rank can owe, and the packets of a put that one reply covers.
 const MAX_REPLIES: usize = 16;
 const PACKETS_PER_REPLY: usize = 4;
 
@@ -28,18 +29,18 @@ pub(super) struct Transfer {
     pub(super) blocks: Blocks,
     pub(super) method: Method,
     pub(super) memory: MemoryId,
-    /// The remote segment, as the target's CPU and its NIC know it.
+    /// The remote segment: its slot for the target's CPU, and its rkey and address for the NIC.
     pub(super) slot: u32,
     pub(super) region: RemoteRegion,
 }
 
 #[derive(Debug)]
 struct Operation {
-    /// `None` if it went to the link in one piece.
+    /// `None` if the operation is a single request to the link.
     transfer: Option<Transfer>,
-    /// What has yet to be started.
+    /// The first block that has not been started.
     cursor: Cursor,
-    /// Its requests and replies that have yet to end.
+    /// The operation's requests and replies that have yet to end.
     awaited: usize,
 }
 
@@ -60,20 +61,20 @@ struct Reply {
     len: usize,
 }
 
-/// Room to build requests in, which all ranks share.
+/// Buffers to build requests in, which all ranks share.
 #[derive(Debug, Default)]
 pub(super) struct Scratch {
     pub(super) bytes: Vec<u8>,
     pieces: Vec<Piece>,
 }
 
-/// Operations are numbered, and start in order. They may end in any.
+/// The operations to one rank. They are numbered and start in order, but may end in any order.
 #[derive(Debug, Default)]
 pub(super) struct Transfers {
     operations: VecDeque<Operation>,
-    /// The number of the first in `operations`. All before it have succeeded.
+    /// The number of the first entry in `operations`. All earlier operations have succeeded.
     oldest: u64,
-    /// The number of the first that may have blocks to start.
+    /// The number of the first operation that may have blocks to start.
     next: u64,
     requests: usize,
     replies: VecDeque<Reply>,
@@ -98,9 +99,12 @@ impl Transfers {
         self.operations.get_mut(number.checked_sub(self.oldest)? as usize)
     }
 
-    /// Adds a transfer, for [`advance`](Self::advance) to start, and gives its number.
-    pub(super) fn push(&mut self, transfer: Option<Transfer>) -> u64 {
-        self.operations.push_back(Operation { transfer, cursor: Cursor::default(), awaited: 0 });
+    /// Adds an operation that has made `requests` so far, and returns its number.
+    /// [`advance`](Self::advance) starts its `transfer`.
+    pub(super) fn push(&mut self, transfer: Option<Transfer>, requests: usize) -> u64 {
+        let cursor = Cursor::default();
+        self.operations.push_back(Operation { transfer, cursor, awaited: requests });
+        self.requests += requests;
         self.end() - 1
     }
 
@@ -109,18 +113,12 @@ impl Transfers {
         &mut self,
         post: impl FnOnce(u64) -> Result<(), LinkError>,
     ) -> Result<u64, LinkError> {
-        post(OURS | self.end())?;
-        self.operations.push_back(Operation {
-            transfer: None,
-            cursor: Cursor::default(),
-            awaited: 1,
-        });
-        self.requests += 1;
-        Ok(self.end() - 1)
+        post(JOB_TOKEN | self.end())?;
+        Ok(self.push(None, 1))
     }
 
     pub(super) fn on_done(&mut self, token: u64, value: u64) {
-        let number = token & !OURS;
+        let number = token & !JOB_TOKEN;
         let Some(operation) = self.get_mut(number) else { return };
         operation.awaited -= 1;
         self.requests -= 1;
@@ -139,16 +137,13 @@ impl Transfers {
             self.replies.pop_front().filter(|reply| reply.len == bytes.len()).ok_or(Malformed)?;
         let operation = self.get_mut(reply.operation).ok_or(Malformed)?;
         let transfer = operation.transfer.as_ref().ok_or(Malformed)?;
-        transfer.blocks.unpack(
-            reply.cursor,
-            links.shared_mut(transfer.memory).ok_or(Malformed)?,
-            bytes,
-        );
+        let region = links.shared_mut(transfer.memory).ok_or(Malformed)?;
+        transfer.blocks.unpack(reply.cursor, region, bytes);
         operation.awaited -= 1;
         Ok(())
     }
 
-    /// Starts as much as the windows allow, and forgets what has ended.
+    /// Starts as much as the limits allow, and drops the operations that have ended.
     pub(super) fn advance(
         &mut self,
         links: &mut Worker,
@@ -163,16 +158,19 @@ impl Transfers {
             let mut cursor = operation.cursor;
             match transfer.method {
                 Method::Rdma if self.requests < MAX_REQUESTS => {
-                    transfer.post(links, to, &mut cursor, OURS | self.next, &mut scratch.pieces)?;
+                    transfer.post(
+                        links,
+                        to,
+                        &mut cursor,
+                        JOB_TOKEN | self.next,
+                        &mut scratch.pieces,
+                    )?;
                     self.requests += 1;
                 }
                 Method::Pack if self.replies.len() < MAX_REPLIES => {
                     let len = transfer.send(links, to, &mut cursor, &mut scratch.bytes)?;
-                    self.replies.push_back(Reply {
-                        operation: self.next,
-                        cursor: operation.cursor,
-                        len,
-                    });
+                    let reply = Reply { operation: self.next, cursor: operation.cursor, len };
+                    self.replies.push_back(reply);
                 }
                 _ => break,
             }
@@ -196,24 +194,24 @@ impl Transfer {
         token: u64,
         pieces: &mut Vec<Piece>,
     ) -> Result<(), LinkError> {
-        let Blocks { verb, ref layout, local, remote } = self.blocks;
+        let Blocks { opcode, ref layout, local, remote } = self.blocks;
         pieces.clear();
         while pieces.len() < BATCH
             && let Some(run) = layout.take(cursor, BATCH - pieces.len(), usize::MAX)
         {
-            let offsets = run.offsets(verb.remote().other()).zip(run.offsets(verb.remote()));
+            let offsets = run.offsets(opcode.remote().other()).zip(run.offsets(opcode.remote()));
             pieces.extend(offsets.map(|(here, there)| {
                 let span = Span::new(self.memory, local + here, run.first.len);
                 Piece::new(span, self.region.at((remote + there) as u64))
             }));
         }
-        match verb {
-            Verb::Get => links.get(to, pieces, token),
+        match opcode {
+            Opcode::Get => links.get(to, pieces, token),
             _ => links.put(to, pieces, token),
         }
     }
 
-    /// Sends the next packets, of which the last wants a reply, and gives that reply's length.
+    /// Sends the next packets, of which the last wants a reply, and returns that reply's length.
     fn send(
         &self,
         links: &mut Worker,
@@ -229,7 +227,7 @@ impl Transfer {
             let wants_reply =
                 len > 0 || count == PACKETS_PER_REPLY || self.blocks.layout.is_done(*cursor);
             let request =
-                Request { slot: self.slot, action: self.blocks.verb.action(), wants_reply };
+                Request { slot: self.slot, action: self.blocks.opcode.action(), wants_reply };
             links.send(to, wire::PACKED, request.encode(), packet)?;
             if wants_reply {
                 return Ok(len);

@@ -8,29 +8,29 @@ use super::scale::Number;
 /// Ranks compare it when they join.
 pub(super) const VERSION: u8 = 1;
 
-/// The sender has reached the collective that the header counts. The payload is a [`Note`].
-pub(super) const NOTE: u8 = 16;
-/// Asks for a [`PRESENT`].
-pub(super) const ROLL_CALL: u8 = 17;
+/// The sender has reached the collective that the header counts. The payload is a [`Contribution`].
+pub(super) const CONTRIBUTION: u8 = 16;
+/// Asks for a [`QUERY_REPLY`].
+pub(super) const QUERY: u8 = 17;
 /// The header counts the collectives that the sender has entered.
-pub(super) const PRESENT: u8 = 18;
-/// The header counts the collectives that the sender completed. The payload is empty, or the rank
-/// that made it give up, in 4 bytes.
+pub(super) const QUERY_REPLY: u8 = 18;
+/// The header counts the collectives that the sender completed. The payload is empty, or names in 4
+/// bytes the rank whose failure made the sender leave.
 pub(super) const LEAVE: u8 = 19;
-/// The header is a [`Request`]. The payload is [`Record`]s, each followed by its bytes unless it is
-/// a get's.
+/// The header is a [`Request`]. The payload is [`Record`]s, each followed by its bytes, except in a
+/// get.
 pub(super) const PACKED: u8 = 20;
-/// Answers the oldest [`PACKED`] that wants it. The payload is a get's bytes.
+/// Answers the oldest [`PACKED`] that wants a reply. The payload is a get's bytes.
 pub(super) const REPLY: u8 = 21;
 
-/// What a rank brings to a collective.
+/// What a rank contributes to a collective.
 #[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Note {
-    /// Which call it is, and on what. All ranks must agree.
+pub(super) struct Contribution {
+    /// The call, and the segment that it names. All ranks must agree on both.
     pub(super) call: u8,
     pub(super) slot: U32,
-    /// For an allocation: 1 if the rank has no memory to show, or else where that is.
+    /// For an allocation: 1 if it failed on this rank. Otherwise the next fields describe its part.
     pub(super) failed: u8,
     pub(super) addr: U64,
     pub(super) len: U64,
@@ -45,7 +45,7 @@ pub(super) enum Action {
     Add(Number),
 }
 
-/// In the order of their codes.
+/// The actions, in the order of their codes.
 pub(super) const ACTIONS: [Action; 6] = [
     Action::Get,
     Action::Put,

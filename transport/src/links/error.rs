@@ -1,14 +1,17 @@
-//! Refusals of the data path, and the ends of endpoints.
+//! The errors of the data path.
+
+use std::fmt::Debug;
 
 use mlx5_direct::Status;
 
-use crate::ErrorKind;
+use crate::error::{Error, ErrorKind};
 
 /// Why a call was refused, or why an endpoint ended. A refused call has sent nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum LinkError {
-    /// There are no resources now, or the endpoint is still connecting. Only this is worth a retry.
+    /// There are no resources now, or the endpoint is still connecting. Only this error is worth a
+    /// retry.
     #[error("there are no resources for it now: call progress and try again")]
     Busy,
     /// The payload is longer than this kind of send takes.
@@ -40,7 +43,7 @@ pub enum LinkError {
          without a progress thread"
     )]
     TimedOut,
-    /// The peer gave the connection up, or does not know it.
+    /// The peer has aborted the connection, or does not know it.
     #[error("the peer has given the connection up: connect again")]
     Reset,
     /// The peer did not accept the connection.
@@ -55,7 +58,7 @@ pub enum LinkError {
     /// The peer sent what the protocol forbids.
     #[error("the peer broke the protocol")]
     Protocol,
-    /// A put, get or atomic had a wrong key, or lay outside its region's range or rights.
+    /// A put, get or atomic had a wrong rkey, or its MR's range or access flags did not allow it.
     #[error("the remote key is stale, or its region lacks the range or the right")]
     RemoteAccess,
     /// The device failed a request.
@@ -72,6 +75,12 @@ impl From<Status> for LinkError {
     }
 }
 
+impl From<LinkError> for Error {
+    fn from(error: LinkError) -> Self {
+        Self::new(error.kind(), error)
+    }
+}
+
 impl LinkError {
     pub(crate) fn kind(self) -> ErrorKind {
         use LinkError::*;
@@ -85,8 +94,8 @@ impl LinkError {
         }
     }
 
-    /// Whether it is the endpoint's end, and not a fault of the call.
-    pub(crate) fn is_an_end(self) -> bool {
+    /// Whether the error means that the endpoint has ended, and not that the call was wrong.
+    pub(crate) fn ends_endpoint(self) -> bool {
         matches!(self.kind(), ErrorKind::TimedOut | ErrorKind::PeerFailed)
     }
 }

@@ -1,27 +1,31 @@
-//! What a handler is told.
+//! What a worker reports: events and counters.
+
+use std::fmt::Debug;
 
 use mlx5_direct::Buffer;
 
-use super::{Endpoint, LinkError};
+use super::error::LinkError;
+use super::wire::id::Endpoint;
 
 /// Something that [`progress`](super::Worker::progress) has to report.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event<'a> {
-    /// An active message. Those of one endpoint come once each, in the order of sending.
+    /// An active message. One endpoint's messages arrive once each, in the order of sending.
     Message(Message<'a>),
-    /// A request has ended. Those of one endpoint end in the order of their calls.
+    /// A request has ended. One endpoint's requests end in the order of their calls.
     Done {
-        /// Its endpoint, unless it was [`flush_all`](super::Worker::flush_all).
+        /// The request's endpoint, or `None` for [`flush_all`](super::Worker::flush_all).
         endpoint: Option<Endpoint>,
-        /// What the call was given.
+        /// The token that was passed to the call.
         token: u64,
         /// The value that an atomic found, and otherwise 0; or why the endpoint ended first.
         result: Result<u64, LinkError>,
     },
-    /// The turn that [`notify_writable`](super::Worker::notify_writable) asked for.
+    /// The endpoint can send, as [`notify_writable`](super::Worker::notify_writable) asked to be
+    /// told.
     Writable(Endpoint),
-    /// The endpoint is open, whichever side began it. It comes before the first message.
+    /// The endpoint is open, whichever side connected. This comes before its first message.
     Connected(Endpoint),
     /// The endpoint is gone. This is its last event, and its index may now be used again.
     Closed {
@@ -36,7 +40,7 @@ pub enum Event<'a> {
 #[derive(Debug)]
 pub struct Message<'a> {
     pub(super) envelope: Envelope,
-    /// Full until the message is kept.
+    /// `Some` until the message is kept.
     pub(super) buffer: &'a mut Option<Buffer>,
 }
 
@@ -48,32 +52,32 @@ pub(super) struct Envelope {
 }
 
 impl Message<'_> {
-    /// Where it came from, and where to answer it.
+    /// The endpoint that the message came from.
     #[inline]
     pub fn endpoint(&self) -> Endpoint {
         self.envelope.endpoint
     }
 
-    /// The id that it was sent with.
+    /// The id that the sender passed.
     #[inline]
     pub fn id(&self) -> u8 {
         self.envelope.id
     }
 
-    /// The header that it was sent with.
+    /// The header that the sender passed.
     #[inline]
     pub fn header(&self) -> u64 {
         self.envelope.header
     }
 
-    /// Its payload, which starts on a multiple of 8.
+    /// The payload, which is aligned to 8 bytes.
     #[inline]
     pub fn payload(&self) -> &[u8] {
         self.buffer.as_deref().unwrap_or_default()
     }
 
     /// Takes the buffer, whose contents are the payload, with at least the worker's
-    /// [headroom](super::WorkerBuilder::headroom) before them. Give it back with
+    /// [headroom](super::WorkerBuilder::headroom) before them. Return it with
     /// [`release`](super::Worker::release), or more slowly by dropping it.
     #[inline]
     pub fn keep(self) -> Buffer {
@@ -81,11 +85,28 @@ impl Message<'_> {
     }
 }
 
-/// An event that waits for a handler.
-pub(super) enum Due {
+/// An [`Event`] that waits for the handler, and owns its buffer meanwhile.
+pub(super) enum QueuedEvent {
     Message(Envelope, Buffer),
     Done { endpoint: Option<Endpoint>, token: u64, result: Result<u64, LinkError> },
     Writable(Endpoint),
     Connected(Endpoint),
     Closed(Endpoint, LinkError),
+}
+
+/// The losses and faults that a [`Worker`](super::Worker) has counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Datagrams that were retransmitted.
+    pub retransmissions: u64,
+    /// Datagrams that were dropped as duplicates.
+    pub duplicates: u64,
+    /// Packets that were dropped because they were of no live connection, lay outside the window,
+    /// or acknowledged what was never sent.
+    pub stale: u64,
+    /// Packets that could not be parsed.
+    pub malformed: u64,
+    /// Failures to register more receive buffers, usually because of `RLIMIT_MEMLOCK`.
+    pub starved: u64,
 }

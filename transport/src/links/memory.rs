@@ -1,12 +1,17 @@
 //! The memory that a worker's requests may use, and that its peers may reach.
 
 use std::collections::HashMap;
+use std::fmt::Debug;
 
-use mlx5_direct::{Access, Frozen, Opaque, Region, RemoteRegion, Shared, Sink, Slice};
+use mlx5_direct::{
+    Access, Frozen, Opaque, ProtectionDomain, Region, RemoteRegion, Shared, Sink, Slice,
+};
+use slab::Slab;
 
-use super::{LinkError, Worker};
+use super::error::LinkError;
 
-/// A region of any kind, made on the worker's [protection domain](Worker::pd).
+/// A memory region (MR) of any kind, registered on the worker's
+/// [protection domain](super::Worker::pd).
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Registered {
@@ -14,7 +19,7 @@ pub enum Registered {
     Shared(Region<Shared>),
     /// Memory that can only be sent from.
     Frozen(Region<Frozen>),
-    /// Memory that only the device can touch, which takes RC or DC.
+    /// Memory that only the device can access, which needs RC or DC.
     Opaque(Region<Opaque>),
 }
 
@@ -41,21 +46,13 @@ macro_rules! any_region {
 }
 
 impl Registered {
-    /// The token with which a peer reaches it, on any link.
+    /// The rkey and address with which a peer reaches the region, on any link.
     pub fn remote(&self) -> RemoteRegion {
         any_region!(self, region => region.remote())
     }
-
-    fn len(&self) -> usize {
-        any_region!(self, region => region.len())
-    }
-
-    fn access(&self) -> Access {
-        any_region!(self, region => region.access())
-    }
 }
 
-/// Names a region that is [attached](Worker::attach) to a worker.
+/// Names a region that is [attached](super::Worker::attach) to a worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MemoryId {
     index: u32,
@@ -71,13 +68,13 @@ pub struct Span {
 }
 
 impl Span {
-    /// `len` bytes from `offset`. The call that takes it checks it.
+    /// `len` bytes from `offset`. The range is checked when a request uses it.
     #[inline]
     pub fn new(memory: MemoryId, offset: usize, len: usize) -> Self {
         Self { memory, offset, len }
     }
 
-    /// Up to `max` bytes of what follows the first `skip`.
+    /// Up to `max` bytes that follow the first `skip`.
     pub(super) fn part(self, skip: usize, max: usize) -> Self {
         Self { offset: self.offset + skip, len: (self.len - skip).min(max), ..self }
     }
@@ -101,9 +98,9 @@ impl Piece {
 struct Entry {
     region: Registered,
     serial: u32,
-    /// It belongs to another protection domain, where its keys mean something else.
+    /// The region belongs to another PD, so its keys would name other memory here.
     is_foreign: bool,
-    /// The spans of it in unfinished requests.
+    /// How many spans of unfinished requests lie in the region.
     pins: usize,
 }
 
@@ -114,37 +111,57 @@ pub(super) struct Usage {
     pub(super) by_cpu: bool,
 }
 
+/// The regions that are attached to a worker.
 #[derive(Default)]
-pub(super) struct Memories {
-    entries: Vec<Option<Entry>>,
-    free: Vec<u32>,
+pub(super) struct MemoryTable {
+    entries: Slab<Entry>,
+    /// Clones of one region have the same rkey.
     by_rkey: HashMap<u32, Vec<MemoryId>>,
     serial: u32,
 }
 
-impl Memories {
-    /// A random `serial` keeps one worker's ids from passing for another's.
+impl MemoryTable {
+    /// A random `serial` keeps one worker from accepting the ids of another.
     pub(super) fn new(serial: u32) -> Self {
         Self { serial, ..Self::default() }
     }
 
-    #[inline]
-    fn entry(&self, id: MemoryId) -> Option<&Entry> {
-        self.entries.get(id.index as usize)?.as_ref().filter(|entry| entry.serial == id.serial)
+    pub(super) fn insert(&mut self, region: Registered, pd: &ProtectionDomain) -> MemoryId {
+        self.serial = self.serial.wrapping_add(1);
+        let id = MemoryId { index: self.entries.vacant_key() as u32, serial: self.serial };
+        let is_foreign = !any_region!(&region, region => pd.owns(region));
+        self.by_rkey.entry(region.remote().rkey()).or_default().push(id);
+        self.entries.insert(Entry { region, serial: id.serial, is_foreign, pins: 0 });
+        id
+    }
+
+    pub(super) fn remove(&mut self, id: MemoryId) -> Result<Registered, LinkError> {
+        if self.entry_mut(id).ok_or(LinkError::BadMemory)?.pins > 0 {
+            return Err(LinkError::Busy);
+        }
+        let region = self.entries.remove(id.index as usize).region;
+        let rkey = region.remote().rkey();
+        let ids = self.by_rkey.entry(rkey).or_default();
+        ids.retain(|&other| other != id);
+        if ids.is_empty() {
+            self.by_rkey.remove(&rkey);
+        }
+        Ok(region)
     }
 
     #[inline]
     fn entry_mut(&mut self, id: MemoryId) -> Option<&mut Entry> {
-        self.entries.get_mut(id.index as usize)?.as_mut().filter(|entry| entry.serial == id.serial)
+        self.entries.get_mut(id.index as usize).filter(|entry| entry.serial == id.serial)
     }
 
     #[inline]
-    fn region(&self, id: MemoryId) -> Option<&Registered> {
-        self.entry(id).filter(|entry| !entry.is_foreign).map(|entry| &entry.region)
+    pub(super) fn region(&self, id: MemoryId) -> Option<&Registered> {
+        let entry = self.entries.get(id.index as usize)?;
+        (entry.serial == id.serial && !entry.is_foreign).then_some(&entry.region)
     }
 
     #[inline]
-    fn shared_mut(&mut self, id: MemoryId) -> Option<&mut Region<Shared>> {
+    pub(super) fn shared_mut(&mut self, id: MemoryId) -> Option<&mut Region<Shared>> {
         match &mut self.entry_mut(id)?.region {
             Registered::Shared(region) => Some(region),
             _ => None,
@@ -152,14 +169,14 @@ impl Memories {
     }
 
     pub(super) fn check(&self, span: Span, usage: Usage) -> Result<(), LinkError> {
-        match self.region(span.memory).ok_or(LinkError::BadMemory)? {
-            Registered::Frozen(_) if usage.fills => Err(LinkError::BadMemory),
-            Registered::Opaque(_) if usage.by_cpu => Err(LinkError::BadMemory),
-            region if span.offset.checked_add(span.len).is_some_and(|end| end <= region.len()) => {
-                Ok(())
-            }
-            _ => Err(LinkError::OutOfBounds),
-        }
+        let len = match self.region(span.memory) {
+            Some(Registered::Shared(region)) => region.len(),
+            Some(Registered::Frozen(region)) if !usage.fills => region.len(),
+            Some(Registered::Opaque(region)) if !usage.by_cpu => region.len(),
+            _ => return Err(LinkError::BadMemory),
+        };
+        let is_inside = span.offset.checked_add(span.len).is_some_and(|end| end <= len);
+        is_inside.then_some(()).ok_or(LinkError::OutOfBounds)
     }
 
     /// Keeps a region attached until the matching [`unpin`](Self::unpin).
@@ -175,11 +192,12 @@ impl Memories {
         }
     }
 
-    /// What the device does with a remote address: checks its key, its range and the right.
+    /// Checks a remote request's rkey, range and access flags, as the device would.
     pub(super) fn resolve(&self, remote: RemoteRegion, need: Access) -> Option<Span> {
         let mut ids = self.by_rkey.get(&remote.rkey())?.iter();
         let (id, region) = ids.find_map(|&id| Some((id, self.region(id)?)))?;
-        let whole = region.access().contains(need).then(|| region.remote())?;
+        let access = any_region!(region, region => region.access());
+        let whole = access.contains(need).then(|| region.remote())?;
         let offset = remote.addr().checked_sub(whole.addr())?;
         let is_inside = offset.checked_add(remote.len())? <= whole.len();
         is_inside.then(|| Span::new(id, offset as usize, remote.len() as usize))
@@ -212,68 +230,5 @@ impl Memories {
     /// Copies into the start of a span, unless the CPU cannot write it.
     pub(super) fn write(&mut self, span: Span, bytes: &[u8]) -> Option<()> {
         self.shared_mut(span.memory)?.write(span.offset, bytes).ok()
-    }
-}
-
-/// Memory.
-impl Worker {
-    /// Takes a region for requests to use. Peers can reach it on every link, as far as its
-    /// [`Access`] allows, through the token that its `remote` gives.
-    ///
-    /// A region of another protection domain gives [`LinkError::BadMemory`] wherever it is used.
-    pub fn attach(&mut self, region: impl Into<Registered>) -> MemoryId {
-        let (memories, region) = (&mut self.core.memories, region.into());
-        let is_foreign = !any_region!(&region, region => self.core.queues.pd.owns(region));
-        let index = memories.free.pop().unwrap_or_else(|| {
-            memories.entries.push(None);
-            memories.entries.len() as u32 - 1
-        });
-        memories.serial = memories.serial.wrapping_add(1);
-        let id = MemoryId { index, serial: memories.serial };
-        // Clones of one region have one key.
-        memories.by_rkey.entry(region.remote().rkey()).or_default().push(id);
-        memories.entries[index as usize] =
-            Some(Entry { region, serial: id.serial, is_foreign, pins: 0 });
-        id
-    }
-
-    /// Gives a region back, or [`LinkError::Busy`] while a request uses it. Peers on RC and DC keep
-    /// their access until it is dropped.
-    pub fn detach(&mut self, id: MemoryId) -> Result<Registered, LinkError> {
-        let memories = &mut self.core.memories;
-        memories.entry(id).ok_or(LinkError::BadMemory)?;
-        let entry = memories.entries[id.index as usize].take_if(|entry| entry.pins == 0);
-        let region = entry.ok_or(LinkError::Busy)?.region;
-        memories.free.push(id.index);
-        let rkey = region.remote().rkey();
-        let mut ids = memories.by_rkey.remove(&rkey).unwrap_or_default();
-        ids.retain(|&other| other != id);
-        if !ids.is_empty() {
-            memories.by_rkey.insert(rkey, ids);
-        }
-        self.core.queues.retire_datagrams();
-        Ok(region)
-    }
-
-    /// An attached region.
-    #[inline]
-    pub fn memory(&self, id: MemoryId) -> Option<&Registered> {
-        self.core.memories.region(id)
-    }
-
-    /// An attached region, if it is a shared one, to copy out of.
-    #[inline]
-    pub fn shared(&self, id: MemoryId) -> Option<&Region<Shared>> {
-        match self.memory(id)? {
-            Registered::Shared(region) => Some(region),
-            _ => None,
-        }
-    }
-
-    /// An attached region, if it is a shared one, to copy into. To put another in its place,
-    /// [`detach`](Self::detach) it: requests and keys were checked against this one.
-    #[inline]
-    pub fn shared_mut(&mut self, id: MemoryId) -> Option<&mut Region<Shared>> {
-        self.core.memories.shared_mut(id)
     }
 }

@@ -1,7 +1,7 @@
 //! Links: one interface over RC, DC, reliable UD and a loopback.
 //!
 //! A [`Worker`] owns the queues, and reaches each peer through one [`Endpoint`]. Calls never wait,
-//! and [`Worker::progress`] gives what came of them as [`Event`]s.
+//! and [`Worker::progress`] reports their results as [`Event`]s.
 //!
 //! ```no_run
 //! use mlx5_transport::links::{Event, Worker, WorkerAddress};
@@ -21,45 +21,43 @@
 //! # }
 //! ```
 
-mod address;
-mod agenda;
-mod builder;
-mod dc;
-mod endpoint;
+// What the application passes in and gets back.
 mod error;
-mod event;
-mod issue;
-mod lane;
 mod memory;
-mod packet;
-mod pending;
-mod progress;
+
+// The formats of addresses and packets.
+mod wire;
+
+// One connection's handshake, credits and retransmission, with no I/O.
 mod protocol;
-mod queues;
-mod receive;
-mod request;
-mod send;
-mod serve;
-#[cfg(any(test, fuzzing))]
-pub mod simulation;
-mod thread;
-mod wireup;
+
+mod event;
+mod settings;
+
+// The device's queues, and what each kind of link needs of them.
+mod lane;
+
+// One endpoint's requests and packets.
+mod endpoint;
+
+// The public calls, and the progress loop over all endpoints.
 mod worker;
 
-pub use address::{Link, WorkerAddress};
-pub use builder::WorkerBuilder;
-pub use endpoint::Endpoint;
+#[cfg(any(test, fuzzing))]
+pub mod simulation;
+
 pub use error::LinkError;
-pub use event::{Event, Message};
+pub use event::{Counters, Event, Message};
 pub use memory::{MemoryId, Piece, Registered, Span};
-pub use request::Atomic;
-pub use thread::{Progress, ProgressThread};
-pub use worker::{Counters, Worker};
+pub use settings::WorkerBuilder;
+pub use wire::MAX_SHORT;
+pub use wire::address::{Link, WorkerAddress};
+pub use wire::id::Endpoint;
+pub use wire::packet::Atomic;
+pub use worker::Worker;
+pub use worker::thread::{Progress, ProgressThread};
 
 /// Compiles the snippets of the transport's page.
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/transport.md")]
 struct Snippets;
-
-/// The longest payload of a short message or put, on every link.
-pub const MAX_SHORT: usize = 96;

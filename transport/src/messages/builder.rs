@@ -1,9 +1,8 @@
 //! A messenger's settings.
 
-use super::Messenger;
 use super::engine::Limits;
-use crate::Result;
-use crate::error::within;
+use super::messenger::Messenger;
+use crate::error::{Result, within};
 use crate::links::{MAX_SHORT, Worker};
 
 /// The credit that a sender starts with, and so the least that a receiver may allow.
@@ -23,19 +22,29 @@ impl Default for MessengerBuilder {
     }
 }
 
-impl MessengerBuilder {
-    /// The longest message that is sent before its receive is posted: from 96 bytes to 32 KiB, and
-    /// 8 KiB by default. A longer one waits at its sender.
-    pub fn eager_limit(mut self, bytes: usize) -> Self {
-        self.eager_limit = bytes;
-        self
+impl Messenger {
+    /// Puts a messenger with the default settings on top of `links`.
+    pub fn new(links: Worker) -> Self {
+        Self::with_limits(links, Self::builder().limits())
     }
 
-    /// The most that is held of each peer's unexpected messages: from 64 KiB to 1 GiB, and 256 KiB
-    /// by default. A message counts as 256 bytes, and its length too if it is eager.
-    pub fn unexpected_limit(mut self, bytes: usize) -> Self {
-        self.unexpected_limit = bytes;
-        self
+    /// Starts from the default settings.
+    pub fn builder() -> MessengerBuilder {
+        MessengerBuilder::default()
+    }
+}
+
+impl MessengerBuilder {
+    /// The longest message that is sent before its receive is posted: from 96 bytes to 32 KiB, and
+    /// 8 KiB by default. A longer message waits at its sender.
+    pub fn eager_limit(self, bytes: usize) -> Self {
+        Self { eager_limit: bytes, ..self }
+    }
+
+    /// The most bytes of unexpected messages to hold for each peer: from 64 KiB to 1 GiB, and 256
+    /// KiB by default. A message counts as 256 bytes, plus its length if it is eager.
+    pub fn unexpected_limit(self, bytes: usize) -> Self {
+        Self { unexpected_limit: bytes, ..self }
     }
 
     /// Puts a messenger on top of `links`, which is dropped if a setting is out of range.
@@ -46,7 +55,7 @@ impl MessengerBuilder {
         Ok(Messenger::with_limits(links, self.limits()))
     }
 
-    pub(super) fn limits(&self) -> Limits {
+    fn limits(&self) -> Limits {
         let unexpected = self.unexpected_limit as u32;
         Limits { eager: self.eager_limit, unexpected, first_credit: FIRST_CREDIT }
     }

@@ -4,12 +4,11 @@ use std::ops::Range;
 
 use mlx5_direct::{Access, Frozen, ProtectionDomain, Region, RemoteRegion, Shared};
 
-use super::MessageError;
-use super::error::Result;
+use super::error::{MessageError, Result};
 
-/// Memory that moves into a request, and comes back when that ends.
+/// Memory that moves into a request, and comes back when the request ends.
 ///
-/// A send takes all of it. A receive has room for its length, whatever a vector's capacity.
+/// A send takes all of the memory. A receive has room for its length, whatever a vector's capacity.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Data {
@@ -41,7 +40,7 @@ impl From<Region<Shared>> for Data {
     }
 }
 
-/// A place in a list of pieces, so that a long list is not searched again for each fragment.
+/// A position in a list of pieces, so that a long list is not searched again for each fragment.
 #[derive(Debug, Default)]
 pub(super) struct Cursor {
     piece: usize,
@@ -50,7 +49,7 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
-    /// The piece that holds the byte at `offset`, which must exist, and the byte's place in it.
+    /// The piece that holds the byte at `offset`, which must exist, and the byte's index in it.
     fn seek(&mut self, pieces: &[impl AsRef<[u8]>], offset: usize) -> (usize, usize) {
         if offset < self.start {
             *self = Self::default();
@@ -91,7 +90,7 @@ pub(super) enum Payload {
     Bytes(Vec<u8>),
     Pieces(Box<(Vec<Vec<u8>>, Cursor)>),
     Shared(Box<(Region<Shared>, Range<usize>)>),
-    /// Only sent.
+    /// Only sends use this.
     Frozen(Box<(Region<Frozen>, Range<usize>)>),
 }
 
@@ -149,8 +148,8 @@ impl Payload {
         }
     }
 
-    /// Where a peer can read it through `pd`, if it can. There, the key of another domain's region
-    /// would name nothing, or other memory.
+    /// The rkey and address at which a peer can read the payload through `pd`, if it can. The rkey
+    /// of a region in another PD would name nothing, or other memory.
     pub(super) fn remote(&self, pd: &ProtectionDomain) -> Option<RemoteRegion> {
         let (access, remote, range) = match self {
             Self::Shared(it) if pd.owns(&it.0) => (it.0.access(), it.0.remote(), &it.1),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Envelope;
+use super::pattern::Envelope;
 use crate::links::LinkError;
 
 pub(super) type Result<T, E = MessageError> = std::result::Result<T, E>;
@@ -11,7 +11,8 @@ pub(super) type Result<T, E = MessageError> = std::result::Result<T, E>;
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum MessageError {
-    /// The message was longer than the receive, which holds its first bytes. The send succeeds.
+    /// The message was longer than the receive, which holds its first bytes. The send still
+    /// succeeds.
     #[error(
         "a message of {} bytes was cut to the {room} that its receive had room for: probe for its length first",
         envelope.len()
@@ -25,7 +26,7 @@ pub enum MessageError {
     /// The request was cancelled.
     #[error("the request was cancelled")]
     Cancelled,
-    /// The peer broke the protocol, and was cut off.
+    /// The peer broke the protocol, and its endpoint was aborted.
     #[error("the peer was cut off, because it sent {0}")]
     Protocol(&'static str),
     /// The endpoint has ended: its peer died, or either side closed it.
@@ -34,10 +35,11 @@ pub enum MessageError {
     /// The device failed while the messenger slept.
     #[error(transparent)]
     Device(#[from] crate::Error),
-    /// A wait ran out. What it waited for carries on.
+    /// A wait timed out. The request that it waited for carries on.
     #[error("not finished after {0:?}: wait again, or check that the peer makes progress")]
     TimedOut(Duration),
-    /// The request's outcome was already taken, or it was detached, or it is another messenger's.
+    /// The request's outcome was already taken, or the request was detached, or is another
+    /// messenger's.
     #[error("no such request: it was detached, or its outcome has already been taken")]
     UnknownRequest,
     /// An argument or a setting is out of range.

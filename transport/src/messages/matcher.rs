@@ -3,32 +3,25 @@
 //!
 //! Exact tags are hashed. Only masks are searched for.
 
-use super::chain::{Chain, Chains, Node, Nodes};
-use super::{Envelope, Pattern};
+use super::list::{List, Lists, Node, Nodes};
+use super::pattern::{Envelope, Pattern};
+use super::request::Requests;
 use crate::links::Endpoint;
 
-/// A receive that waits for a message.
-pub(super) trait Waiting {
-    fn pattern(&self) -> &Pattern;
-
-    /// Its rank among all receives, which decides between the lists.
-    fn order(&self) -> u64;
-}
-
-/// The receives that wait, each on one list. The lists run through the requests themselves, which
-/// saves a match one miss in the cache.
+/// The posted receives, each on one list. The lists run through the requests themselves, which
+/// saves a cache miss for each match.
 #[derive(Debug, Default)]
 pub(super) struct Posted {
-    by_tag: Chains<u64>,
-    by_source: Chains<(Endpoint, u64)>,
-    masked: Chain,
+    by_tag: Lists<u64>,
+    by_source: Lists<(Endpoint, u64)>,
+    masked: List,
 }
 
 impl Posted {
-    /// Adds a receive whose order is above all others.
+    /// Adds a receive, which must be newer than all the others.
     #[inline]
-    pub(super) fn push(&mut self, nodes: &mut Nodes<impl Waiting, 1>, key: u32) {
-        let pattern = *nodes[key as usize].value.pattern();
+    pub(super) fn push(&mut self, requests: &mut Requests, key: u32) {
+        let (pattern, nodes) = (*requests[key].pattern(), &mut requests.slots);
         match pattern.source {
             _ if !pattern.is_exact() => self.masked.push(nodes, key),
             Some(source) => self.by_source.push((source, pattern.tag), nodes, key),
@@ -38,13 +31,8 @@ impl Posted {
 
     /// The key of the oldest receive without a mask that accepts a message.
     #[inline]
-    pub(super) fn find_exact(
-        &self,
-        nodes: &Nodes<impl Waiting, 1>,
-        peer: Endpoint,
-        tag: u64,
-    ) -> Option<u32> {
-        let order = |key: u32| nodes[key as usize].value.order();
+    pub(super) fn find_exact(&self, requests: &Requests, peer: Endpoint, tag: u64) -> Option<u32> {
+        let order = |key: u32| requests[key].order();
         match (self.by_source.first(&(peer, tag)), self.by_tag.first(&tag)) {
             (Some(a), Some(b)) => Some(if order(a) < order(b) { a } else { b }),
             (a, b) => a.or(b),
@@ -53,18 +41,19 @@ impl Posted {
 
     /// The key of the oldest receive that accepts a message.
     #[inline]
-    pub(super) fn find(&self, nodes: &Nodes<impl Waiting, 1>, message: &Envelope) -> Option<u32> {
-        let order = |key: u32| nodes[key as usize].value.order();
-        let exact = self.find_exact(nodes, message.peer, message.tag);
-        (self.masked.iter(nodes))
-            .take_while(|(_, receive)| exact.is_none_or(|key| receive.order() < order(key)))
+    pub(super) fn find(&self, requests: &Requests, message: &Envelope) -> Option<u32> {
+        let exact = self.find_exact(requests, message.peer, message.tag);
+        List::<0>::iter_from(&requests.slots, self.masked.first())
+            .take_while(|(_, receive)| {
+                exact.is_none_or(|key| receive.order() < requests[key].order())
+            })
             .find_map(|(key, receive)| receive.pattern().accepts(message).then_some(key))
             .or(exact)
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, nodes: &mut Nodes<impl Waiting, 1>, key: u32) {
-        let pattern = *nodes[key as usize].value.pattern();
+    pub(super) fn remove(&mut self, requests: &mut Requests, key: u32) {
+        let (pattern, nodes) = (*requests[key].pattern(), &mut requests.slots);
         match pattern.source {
             _ if !pattern.is_exact() => self.masked.unlink(nodes, key),
             Some(source) => self.by_source.unlink((source, pattern.tag), nodes, key),
@@ -73,13 +62,13 @@ impl Posted {
     }
 }
 
-/// The messages that no receive has taken. Each is on three lists, one for each way of asking.
+/// The messages that no receive has taken. Each is on three lists, one for each kind of pattern.
 #[derive(Debug)]
 pub(super) struct Unexpected<T> {
     nodes: Nodes<(Envelope, T), 3>,
-    all: Chain<0>,
-    by_tag: Chains<u64, 1>,
-    by_source: Chains<(Endpoint, u64), 2>,
+    all: List<0>,
+    by_tag: Lists<u64, 1>,
+    by_source: Lists<(Endpoint, u64), 2>,
 }
 
 impl<T> Default for Unexpected<T> {
@@ -90,7 +79,7 @@ impl<T> Default for Unexpected<T> {
 }
 
 impl<T> Unexpected<T> {
-    /// Adds a message as the newest, and gives its key.
+    /// Adds a message as the newest, and returns its key.
     pub(super) fn push(&mut self, message: Envelope, body: T) -> u32 {
         let key = self.nodes.insert(Node::new((message, body))) as u32;
         self.all.push(&mut self.nodes, key);
@@ -110,7 +99,7 @@ impl<T> Unexpected<T> {
     /// The key of the oldest message that a pattern accepts.
     pub(super) fn find(&self, pattern: &Pattern) -> Option<u32> {
         match pattern.source {
-            _ if !pattern.is_exact() => (self.all.iter(&self.nodes))
+            _ if !pattern.is_exact() => List::<0>::iter_from(&self.nodes, self.all.first())
                 .find_map(|(key, (message, _))| pattern.accepts(message).then_some(key)),
             Some(source) => self.by_source.first(&(source, pattern.tag)),
             None => self.by_tag.first(&pattern.tag),
@@ -129,7 +118,7 @@ impl<T> Unexpected<T> {
     pub(super) fn discard(&mut self, source: Endpoint) {
         let mut next = self.all.first();
         while let Some(key) = next {
-            next = Chain::<0>::after(&self.nodes, key);
+            next = List::<0>::after(&self.nodes, key);
             if self.envelope(key).peer == source {
                 self.remove(key);
             }

@@ -1,4 +1,4 @@
-//! The public face of the layer.
+//! The public calls of the layer.
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
@@ -7,16 +7,17 @@ use std::time::Duration;
 
 use mlx5_direct::{Frozen, Region};
 
-use super::data::Payload;
-use super::engine::{Engine, LOOK_AHEAD, Limits};
-use super::error::Result;
+use super::data::{Data, Payload};
+use super::engine::{Engine, Limits, PREFETCH_BATCH};
+use super::error::{MessageError, Result};
 use super::packet::id;
-use super::wire::{Links, Reads};
-use super::{Completed, Data, Envelope, MessageError, MessengerBuilder, Pattern, Request, Sent};
+use super::pattern::{Envelope, Pattern};
+use super::request::{Completed, Request, Sent};
+use crate::hint::cold;
 use crate::links::{Endpoint, Event, Progress, Worker, WorkerAddress};
-use crate::{cold, wait};
+use crate::wait;
 
-/// Tokens below this are the keys of receives that READ, and those above it count flushes.
+/// Lower tokens are the keys of receives that READ, and higher ones number the flushes.
 const CLOSE_TOKEN: u64 = 1 << 32;
 
 /// Tagged messages to and from any number of peers.
@@ -27,31 +28,16 @@ const CLOSE_TOKEN: u64 = 1 << 32;
 pub struct Messenger {
     worker: Worker,
     engine: Engine,
-    reads: Reads,
-    /// The tokens of the last flush of the links, and of the last that has ended.
-    flush: (u64, u64),
+    /// The tokens of the last flush that was started, and of the last that has ended.
+    flush_started: u64,
+    flush_ended: u64,
 }
 
 impl Messenger {
-    /// Puts a messenger with the default settings on top of `links`.
-    pub fn new(links: Worker) -> Self {
-        Self::with_limits(links, Self::builder().limits())
-    }
-
-    /// Starts from the default settings.
-    pub fn builder() -> MessengerBuilder {
-        MessengerBuilder::default()
-    }
-
     pub(super) fn with_limits(worker: Worker, limits: Limits) -> Self {
-        // A random start keeps one messenger's requests from passing for another's.
+        // A random start keeps one messenger from accepting the requests of another.
         let engine = Engine::new(limits, RandomState::new().hash_one(()) as u32);
-        Self { worker, engine, reads: Reads::default(), flush: (CLOSE_TOKEN, CLOSE_TOKEN) }
-    }
-
-    #[inline(always)]
-    fn parts(&mut self) -> (&mut Engine, Links<'_>) {
-        (&mut self.engine, Links { worker: &mut self.worker, reads: &mut self.reads })
+        Self { worker, engine, flush_started: CLOSE_TOKEN, flush_ended: CLOSE_TOKEN }
     }
 
     /// The layer beneath.
@@ -84,12 +70,11 @@ impl Messenger {
         Ok(self.worker.close(endpoint, CLOSE_TOKEN)?)
     }
 
-    /// Sends `bytes`. It gives `None` if the send has finished, and otherwise copies them and gives
-    /// a request. A finished send may not have arrived yet: see [`Self::flush`].
+    /// Sends `bytes`. Returns `None` if the send has finished, and otherwise copies the bytes and
+    /// returns a request. A finished send may not have arrived yet: see [`Self::flush`].
     #[inline(always)]
     pub fn send(&mut self, to: Endpoint, tag: u64, bytes: &[u8]) -> Result<Option<Request>> {
-        let (engine, mut links) = self.parts();
-        if engine.try_send(&mut links, to, tag, bytes) {
+        if self.engine.try_send(&mut self.worker, to, tag, bytes) {
             return Ok(None);
         }
         cold();
@@ -103,18 +88,17 @@ impl Messenger {
         tag: u64,
         pieces: &[&[u8]],
     ) -> Result<Option<Request>> {
-        let (engine, mut links) = self.parts();
-        engine.send_borrowed(&mut links, to, tag, pieces)
+        self.engine.send_borrowed(&mut self.worker, to, tag, pieces)
     }
 
-    /// Sends memory that moves in, so it is never copied to wait. It comes back in the outcome.
+    /// Sends memory that moves in, and so need not be copied to wait. The outcome returns the
+    /// memory.
     pub fn send_owned(&mut self, to: Endpoint, tag: u64, data: impl Into<Data>) -> Sent {
-        let (engine, mut links) = self.parts();
-        engine.send_owned(&mut links, to, tag, data.into().into())
+        self.engine.send_owned(&mut self.worker, to, tag, data.into().into())
     }
 
-    /// As [`Self::send`], but a request shares the region and copies nothing. The NIC can read it
-    /// only if it is in the links' protection domain.
+    /// As [`Self::send`], but a request shares the region and copies nothing. The NIC can read the
+    /// region only if it is in the links' protection domain.
     pub fn send_frozen(
         &mut self,
         to: Endpoint,
@@ -122,9 +106,8 @@ impl Messenger {
         region: &Region<Frozen>,
         range: Range<usize>,
     ) -> Result<Option<Request>> {
-        let (engine, mut links) = self.parts();
         let payload = Payload::Frozen(Box::new((region.clone(), range)));
-        match engine.send_owned(&mut links, to, tag, payload) {
+        match self.engine.send_owned(&mut self.worker, to, tag, payload) {
             Sent::Done(sent) => sent.result().map(|_| None),
             Sent::Pending(request) => Ok(Some(request)),
         }
@@ -134,8 +117,7 @@ impl Messenger {
     /// outcome, which also carries any error.
     #[inline]
     pub fn recv(&mut self, pattern: Pattern, into: impl Into<Data>) -> Request {
-        let (engine, mut links) = self.parts();
-        engine.recv(&mut links, pattern, into.into().into())
+        self.engine.recv(&mut self.worker, pattern, into.into().into())
     }
 
     /// Looks for the message that a receive with this pattern would take, and leaves it there. The
@@ -145,7 +127,7 @@ impl Messenger {
     }
 
     /// Ends a receive that has not been matched, or a send that the peer has not heard of, with
-    /// [`MessageError::Cancelled`]. If it is too late, this gives `false` and changes nothing.
+    /// [`MessageError::Cancelled`]. If it is too late, this returns `false` and changes nothing.
     pub fn cancel(&mut self, request: Request) -> bool {
         self.engine.cancel(request)
     }
@@ -172,47 +154,45 @@ impl Messenger {
         self.engine.held
     }
 
-    /// Moves messages, and never waits. It gives 0 if nothing happened.
+    /// Moves messages, and never waits. It returns 0 if nothing happened.
     #[inline]
     pub fn progress(&mut self) -> usize {
         self.progress_with(|_, _| {})
     }
 
-    /// As [`Self::progress`], and hands `other` what is not this layer's alone: messages with ids
-    /// from 16, tokens with the top bit set, and every event of an endpoint's life.
+    /// As [`Self::progress`], and passes to `other` the events of other layers: messages with ids
+    /// from 16, tokens with the top bit set, and every event about an endpoint itself.
     #[inline]
     pub fn progress_with(&mut self, mut other: impl FnMut(&mut Worker, Event<'_>)) -> usize {
-        let Self { worker, engine, reads, flush } = self;
+        let Self { worker, engine, flush_started, flush_ended } = self;
         let mut seen = 0;
         let events = worker.progress(|worker, event| {
-            if engine.is_crowded() && seen % LOOK_AHEAD == 0 {
-                engine.look_ahead(worker.next_messages(LOOK_AHEAD));
+            if engine.should_prefetch() && seen % PREFETCH_BATCH == 0 {
+                engine.prefetch_matches(worker.next_messages(PREFETCH_BATCH));
             }
             seen += 1;
-            let mut links = Links { worker, reads };
             match event {
                 Event::Message(it) if it.id() < id::END => {
-                    return engine.arrive(it.endpoint(), it.id(), it.header(), it.payload());
+                    return engine.on_packet(it.endpoint(), it.id(), it.header(), it.payload());
                 }
                 Event::Done { token, result, .. } if token >> 63 == 0 => {
-                    if let Ok(key) = u32::try_from(token)
-                        && let Some(payload) = links.end_read(key)
-                    {
-                        engine.on_read(key, payload, result.map(drop));
-                    } else if token > CLOSE_TOKEN && token <= flush.0 {
-                        flush.1 = flush.1.max(token);
-                        // Whoever asked for it may have timed out, and will ask again.
-                        engine.lost = engine.lost.take().or(result.err().map(Into::into));
+                    if let Ok(key) = u32::try_from(token) {
+                        engine.on_read(worker, key, result.map(drop));
+                    } else if token > CLOSE_TOKEN && token <= *flush_started {
+                        *flush_ended = token.max(*flush_ended);
+                        // Keep the error, as the flush may have timed out and will be called again.
+                        engine.send_error =
+                            engine.send_error.take().or(result.err().map(Into::into));
                     }
                     return;
                 }
-                Event::Writable(to) => engine.writable(&mut links, to),
-                Event::Closed { endpoint, cause } => engine.closed(endpoint, cause),
+                Event::Writable(to) => engine.on_writable(worker, to),
+                Event::Closed { endpoint, cause } => engine.on_closed(endpoint, cause),
                 _ => {}
             }
             other(worker, event);
         });
-        events + engine.pump(&mut Links { worker, reads })
+        events + engine.progress(worker)
     }
 
     /// Makes progress until a request ends, and takes its outcome. It sleeps while nothing happens.
@@ -226,22 +206,22 @@ impl Messenger {
     }
 
     /// Waits until every send has ended, and all that was sent has arrived. Call it before the
-    /// messenger is dropped, which abandons whatever is on its way. If a request to send has
-    /// ended with its endpoint since the last flush that did not time out, or an endpoint ends while
-    /// it is being flushed, this waits for the others and then gives that error, once.
+    /// messenger is dropped, which abandons whatever is on its way. It returns an error if a send
+    /// request has failed with its endpoint since the last flush that did not time out, or if an
+    /// endpoint ends during the flush. It still waits for the other endpoints first.
     pub fn flush(&mut self, timeout: Duration) -> Result<()> {
         let mut asked = false;
         self.until(timeout, |this| {
             if asked {
-                return Ok((this.flush.1 == this.flush.0).then_some(()));
+                return Ok((this.flush_ended == this.flush_started).then_some(()));
             }
             if this.engine.sending == 0 {
-                (asked, this.flush.0) = (true, this.flush.0 + 1);
-                this.worker.flush_all(this.flush.0);
+                (asked, this.flush_started) = (true, this.flush_started + 1);
+                this.worker.flush_all(this.flush_started);
             }
             Ok(None)
         })?;
-        self.engine.lost.take().map_or(Ok(()), Err)
+        self.engine.send_error.take().map_or(Ok(()), Err)
     }
 
     fn until<T>(

@@ -20,20 +20,32 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod builder;
-mod chain;
-mod data;
-mod engine;
+// What the application passes in and gets back.
+mod pattern;
+
 mod error;
+
+mod data;
+
+// Packets, and the links that carry them.
+mod link_layer;
+mod packet;
+
+// State.
+mod list;
+mod request;
+
 mod matcher;
+mod peer;
+
+// The protocols, and the public calls on them.
+mod engine;
 mod messenger;
+
+mod builder;
+
 #[cfg(any(test, fuzzing))]
 pub mod model;
-mod packet;
-mod pattern;
-mod peer;
-mod request;
-mod wire;
 
 pub use builder::MessengerBuilder;
 pub use data::Data;

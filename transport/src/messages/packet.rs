@@ -7,22 +7,32 @@ use mlx5_direct::RemoteRegion;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::error::Result;
+
 /// The ids of the active messages.
 pub(super) mod id {
-    pub(in crate::messages) const WHOLE: u8 = 0;
-    pub(in crate::messages) const FIRST: u8 = 1;
-    pub(in crate::messages) const MORE: u8 = 2;
-    pub(in crate::messages) const ANNOUNCE: u8 = 3;
-    pub(in crate::messages) const PULL: u8 = 4;
-    pub(in crate::messages) const DATA: u8 = 5;
-    pub(in crate::messages) const STATUS: u8 = 6;
-    pub(in crate::messages) const OFFERS: u8 = 7;
-    /// The first that belongs to the layers above.
-    pub(in crate::messages) const END: u8 = 16;
+    /// A whole eager message.
+    pub(crate) const WHOLE: u8 = 0;
+    /// The first fragment of an eager message.
+    pub(crate) const FIRST: u8 = 1;
+    /// The next fragment of the last eager message.
+    pub(crate) const MORE: u8 = 2;
+    /// A rendezvous request (RTS): the message stays with its sender until it is pulled or read.
+    pub(crate) const ANNOUNCE: u8 = 3;
+    /// A rendezvous reply (RTR), which asks for the start of a message. After a READ, for no bytes.
+    pub(crate) const PULL: u8 = 4;
+    /// The next fragment of a pulled message.
+    pub(crate) const DATA: u8 = 5;
+    pub(crate) const STATUS: u8 = 6;
+    /// The envelopes of messages that wait for credit, in order.
+    pub(crate) const OFFERS: u8 = 7;
+    /// The first id of the layers above.
+    pub(crate) const END: u8 = 16;
 }
 
-/// How a peer broke the protocol. It completes "the peer sent ...".
-pub(super) type Breach = &'static str;
+/// How a peer broke the protocol, as the end of the sentence "the peer sent ...".
+pub(super) type Violation = &'static str;
+pub(super) const MALFORMED: Violation = "a malformed packet";
 
 #[derive(Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -39,9 +49,30 @@ pub(super) struct Announcement {
     pub(super) len: U64,
     pub(super) send: U64,
     /// 1 if the next two fields say where the message can be read, or else 0.
-    pub(super) readable: U32,
-    pub(super) rkey: U32,
-    pub(super) addr: U64,
+    readable: U32,
+    rkey: U32,
+    addr: U64,
+}
+
+impl Announcement {
+    pub(super) fn new(len: usize, send: u64, region: Option<RemoteRegion>) -> Self {
+        Self {
+            len: (len as u64).into(),
+            send: send.into(),
+            readable: u32::from(region.is_some()).into(),
+            rkey: region.map_or(0, |region| region.rkey()).into(),
+            addr: region.map_or(0, |region| region.addr()).into(),
+        }
+    }
+
+    pub(super) fn region(&self) -> Result<Option<RemoteRegion>, Violation> {
+        let region = RemoteRegion::new(self.addr.get(), self.len.get(), self.rkey.get());
+        match self.readable.get() {
+            0 => Ok(None),
+            1 if region.len() == self.len.get() => Ok(Some(region)),
+            _ => Err(MALFORMED),
+        }
+    }
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -52,11 +83,11 @@ pub(super) struct Pull {
     pub(super) len: U64,
 }
 
-/// What a receiver tells a sender. It fits the header.
+/// What a receiver tells a sender. It fits in an active message's header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Status {
     pub(super) credit: u32,
-    /// The last offers have been answered, by the pulls that went before this.
+    /// The last offers have been answered, by the pulls that were sent before this status.
     pub(super) answered: bool,
     /// There is a new receive or probe, so what was offered must be offered again.
     pub(super) rewind: bool,
@@ -67,94 +98,22 @@ impl Status {
         u64::from(self.credit) | u64::from(self.answered) << 32 | u64::from(self.rewind) << 33
     }
 
-    fn parse(header: u64) -> Option<Self> {
+    pub(super) fn parse(header: u64) -> Result<Self, Violation> {
         let flag = |bit: u32| header >> bit & 1 == 1;
         let status = Self { credit: header as u32, answered: flag(32), rewind: flag(33) };
-        (status.header() == header).then_some(status)
+        (status.header() == header).then_some(status).ok_or(MALFORMED)
     }
 }
 
-#[derive(Debug)]
-pub(super) enum Packet<'a> {
-    /// An eager message, or its first fragment.
-    Eager {
-        tag: u64,
-        len: usize,
-        bytes: &'a [u8],
-    },
-    /// The next fragment of the last eager message.
-    More(&'a [u8]),
-    /// A message that stays with its sender until it is pulled or read.
-    Announce {
-        tag: u64,
-        len: usize,
-        send: u64,
-        region: Option<RemoteRegion>,
-    },
-    /// Asks for the first `len` bytes of a message. After a READ, that is none.
-    Pull {
-        send: u64,
-        receive: u64,
-        len: usize,
-    },
-    /// The next fragment of a pulled message.
-    Data {
-        receive: u64,
-        bytes: &'a [u8],
-    },
-    Status(Status),
-    /// Messages that wait for credit, in order. `first` says that none waits before them.
-    Offers {
-        first: bool,
-        offers: &'a [Offer],
-    },
-}
-
-impl<'a> Packet<'a> {
-    #[inline]
-    pub(super) fn parse(id: u8, header: u64, payload: &'a [u8]) -> Result<Self, Breach> {
-        match id {
-            id::WHOLE => Ok(Self::Eager { tag: header, len: payload.len(), bytes: payload }),
-            id::FIRST..=id::OFFERS => Self::rest(id, header, payload).ok_or("a malformed packet"),
-            _ => Err("a packet of a later version: run the same release at both ends"),
-        }
-    }
-
-    fn rest(id: u8, header: u64, payload: &'a [u8]) -> Option<Self> {
-        Some(match id {
-            id::FIRST => {
-                let (len, bytes) = U32::read_from_prefix(payload).ok()?;
-                let len = Some(len.get() as usize).filter(|&len| len > bytes.len())?;
-                Self::Eager { tag: header, len, bytes }
-            }
-            id::MORE if header == 0 => Self::More(payload),
-            id::ANNOUNCE => {
-                let Announcement { len, send, readable, rkey, addr } =
-                    Announcement::read_from_bytes(payload).ok()?;
-                let region = RemoteRegion::new(addr.get(), len.get(), rkey.get());
-                let region = match readable.get() {
-                    0 => None,
-                    1 if region.len() == len.get() => Some(region),
-                    _ => return None,
-                };
-                Self::Announce { tag: header, len: length(len), send: send.get(), region }
-            }
-            id::PULL => {
-                let Pull { receive, len } = Pull::read_from_bytes(payload).ok()?;
-                Self::Pull { send: header, receive: receive.get(), len: length(len) }
-            }
-            id::DATA => Self::Data { receive: header, bytes: payload },
-            id::STATUS if payload.is_empty() => Self::Status(Status::parse(header)?),
-            id::OFFERS if header <= 1 => Self::Offers {
-                first: header == 1,
-                offers: <[Offer]>::ref_from_bytes(payload).ok()?,
-            },
-            _ => return None,
-        })
+/// Splits a first fragment into the message's length and the bytes that follow it.
+pub(super) fn parse_first(payload: &[u8]) -> Result<(usize, &[u8]), Violation> {
+    match U32::read_from_prefix(payload) {
+        Ok((len, bytes)) if len.get() as usize > bytes.len() => Ok((len.get() as usize, bytes)),
+        _ => Err(MALFORMED),
     }
 }
 
-/// A length from the wire. No receive has room for one that saturates.
+/// Converts a length from the wire. It may saturate, since no receive has that much room.
 pub(super) fn length(len: U64) -> usize {
     usize::try_from(len.get()).unwrap_or(usize::MAX)
 }

@@ -1,4 +1,4 @@
-//! What a message says of itself, and what a receive asks of it.
+//! A message's envelope, and the patterns that match envelopes.
 
 use crate::links::Endpoint;
 
@@ -36,7 +36,7 @@ impl Envelope {
     }
 }
 
-/// The messages that a receive or a probe accepts. It starts by accepting every source.
+/// The messages that a receive or a probe accepts. A new pattern accepts every source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pattern {
     /// Zero outside the mask.
@@ -46,7 +46,7 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// Exactly this tag. It is matched in constant time.
+    /// Exactly this tag, which is matched in constant time.
     #[inline]
     pub const fn tag(tag: u64) -> Self {
         Self::masked(tag, u64::MAX)

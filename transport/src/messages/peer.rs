@@ -1,13 +1,13 @@
-//! What this layer remembers of each peer.
+//! The state that this layer keeps for each peer.
 
 use std::collections::VecDeque;
 
-use super::MessageError;
-use super::chain::Chain;
+use super::error::{MessageError, Result};
+use super::list::List;
 use super::request::Requests;
 use crate::links::Endpoint;
 
-/// What a message costs beyond its bytes. It covers the matcher's node and its hash entries.
+/// The credit that a message costs beyond its bytes, for the matcher's node and hash entries.
 pub(super) const ENVELOPE_COST: u32 = 256;
 
 /// Where the next fragment of an eager message goes.
@@ -20,32 +20,32 @@ pub(super) enum Assembly {
 #[derive(Debug)]
 pub(super) struct Peer {
     pub(super) endpoint: Endpoint,
-    /// Why it is gone, if it is.
+    /// Why the peer's endpoint has ended, if it has.
     pub(super) ended: Option<Box<MessageError>>,
-    /// It is in the queue for a turn.
-    busy: bool,
+    /// The peer is in the queue for a turn.
+    is_queued: bool,
 
     // As a sender.
     pub(super) credit: u32,
-    /// Sends that the peer has not taken in, in order.
-    pub(super) backlog: Chain,
+    /// Sends that the peer has not accepted yet, in order.
+    pub(super) backlog: List,
     pub(super) backlog_len: u32,
-    /// The first of them that this pass has not offered.
+    /// The first send in the backlog that this pass has not offered.
     pub(super) cursor: Option<u32>,
     /// The peer asked for a new pass, which starts after at most this many more offers.
     pub(super) rewind_in: Option<u32>,
-    /// Offers are out. Until they are answered, any of them may have been matched.
+    /// Offers have been sent. Until they are answered, any of them may have been matched.
     pub(super) offering: bool,
-    pub(super) pushes: Chain,
+    pub(super) pushes: List,
 
     // As a receiver.
-    /// The cost of its unexpected messages.
+    /// The cost of the peer's unexpected messages.
     pub(super) held: u32,
-    /// Credit that is free again, and has not been given back.
+    /// Credit that is free again, and has not been returned.
     pub(super) owed: u32,
     pub(super) assembly: Option<Assembly>,
-    pub(super) pulls: Chain,
-    /// Only receives and probes of a lower order have seen the whole of its present pass.
+    pub(super) pulls: List,
+    /// Only receives and probes of a lower order have seen all of the peer's current pass.
     pub(super) pass: u64,
     pub(super) owes_answer: bool,
     pub(super) owes_rewind: bool,
@@ -56,18 +56,18 @@ impl Peer {
         Self {
             endpoint,
             ended: None,
-            busy: false,
+            is_queued: false,
             credit,
-            backlog: Chain::default(),
+            backlog: List::default(),
             backlog_len: 0,
             cursor: None,
             rewind_in: None,
             offering: false,
-            pushes: Chain::default(),
+            pushes: List::default(),
             held: 0,
             owed: limit - credit,
             assembly: None,
-            pulls: Chain::default(),
+            pulls: List::default(),
             pass: 0,
             owes_answer: false,
             owes_rewind: false,
@@ -87,15 +87,15 @@ impl Peer {
 
     pub(super) fn dequeue(&mut self, requests: &mut Requests, key: u32) {
         if self.cursor == Some(key) {
-            self.cursor = Chain::<0>::after(&requests.slots, key);
+            self.cursor = List::<0>::after(&requests.slots, key);
         }
         self.backlog.unlink(&mut requests.slots, key);
         self.backlog_len -= 1;
     }
 }
 
-/// The peers by endpoint number, and the queue of those with something to send. Progress looks
-/// only at that queue, so idle peers cost it nothing.
+/// The peers by endpoint index, and the queue of those with something to send. Progress visits only
+/// that queue, so idle peers cost it nothing.
 #[derive(Debug, Default)]
 pub(super) struct Peers {
     table: Vec<Option<Peer>>,
@@ -103,21 +103,21 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    /// Whoever has, or last had, this endpoint's number.
+    /// The peer that has, or last had, this endpoint's index.
     #[inline]
-    pub(super) fn tenant(&mut self, endpoint: Endpoint) -> Option<&mut Peer> {
+    pub(super) fn by_index(&mut self, endpoint: Endpoint) -> Option<&mut Peer> {
         self.table.get_mut(endpoint.index())?.as_mut()
     }
 
     #[inline]
     pub(super) fn live(&mut self, endpoint: Endpoint) -> Option<&mut Peer> {
-        self.tenant(endpoint).filter(|peer| peer.endpoint == endpoint && peer.ended.is_none())
+        self.by_index(endpoint).filter(|peer| peer.endpoint == endpoint && peer.ended.is_none())
     }
 
     /// The record of a peer that the caller knows to have one.
     #[inline]
     pub(super) fn at(&mut self, endpoint: Endpoint) -> &mut Peer {
-        self.tenant(endpoint).expect("a peer is entered before it is used")
+        self.by_index(endpoint).expect("a peer is added before it is used")
     }
 
     pub(super) fn insert(&mut self, mut peer: Peer) {
@@ -129,13 +129,13 @@ impl Peers {
         if index >= self.table.len() {
             self.table.resize_with(index + 1, || None);
         }
-        peer.busy = self.table[index].as_ref().is_some_and(|last| last.busy);
+        peer.is_queued = self.table[index].as_ref().is_some_and(|last| last.is_queued);
         self.table[index] = Some(peer);
     }
 
     /// Queues a peer for a turn, unless it is queued already.
     pub(super) fn wake(&mut self, endpoint: Endpoint) {
-        if !std::mem::replace(&mut self.at(endpoint).busy, true) {
+        if !std::mem::replace(&mut self.at(endpoint).is_queued, true) {
             self.turns.push_back(endpoint.index() as u32);
         }
     }
@@ -145,10 +145,10 @@ impl Peers {
         self.turns.len()
     }
 
-    /// Takes the next peer off the queue, and gives it if it is alive.
+    /// Takes the next peer off the queue, and returns its endpoint unless that has ended.
     pub(super) fn next_turn(&mut self) -> Option<Endpoint> {
         let peer = self.table[self.turns.pop_front()? as usize].as_mut()?;
-        peer.busy = false;
+        peer.is_queued = false;
         peer.ended.is_none().then_some(peer.endpoint)
     }
 }

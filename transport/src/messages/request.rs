@@ -1,13 +1,13 @@
 //! Requests, and the pool that they come from.
 
+use std::hint;
 use std::ops::{Index, IndexMut};
-use std::{hint, mem};
 
-use super::chain::{Chain, Node, Nodes};
-use super::data::Payload;
-use super::error::Result;
-use super::matcher::Waiting;
-use super::{Data, Envelope, MessageError, Pattern};
+use super::data::{Data, Payload};
+use super::error::{MessageError, Result};
+use super::link_layer::Read;
+use super::list::{List, Node, Nodes};
+use super::pattern::{Envelope, Pattern};
 use crate::links::Endpoint;
 
 /// Names a send or a receive until its outcome is taken. It owns nothing: the messenger holds the
@@ -16,7 +16,7 @@ use crate::links::Endpoint;
 #[must_use = "a request keeps its memory until it is tested, waited for or detached"]
 pub struct Request {
     pub(super) key: u32,
-    /// Tells it from the slot's other tenants.
+    /// Distinguishes the request from others that have used the slot.
     serial: u32,
 }
 
@@ -73,22 +73,22 @@ impl Completed {
     }
 }
 
-/// What became of a send that took its memory.
+/// The result of a send that took its memory.
 #[derive(Debug)]
 #[must_use = "the send may have failed, and a request keeps its memory until it is taken"]
 pub enum Sent {
-    /// It ended at once, well or badly, and made no request.
+    /// The send succeeded or failed at once, and made no request.
     Done(Completed),
-    /// It carries on.
+    /// The send is still running.
     Pending(Request),
 }
 
-/// Where a request stands, and so which list it is on.
+/// The state of a request, which determines the list that it is on.
 #[derive(Debug)]
 pub(super) enum State {
     /// A send in its peer's backlog. Once offered, it may be pulled at any time.
     Queued { offered: bool },
-    /// An eager send, part sent, at the head of the backlog.
+    /// A partly sent eager send, at the head of the backlog.
     Fragmenting,
     /// A send that waits to be pulled.
     Announced,
@@ -105,8 +105,8 @@ pub(super) enum State {
     ToRead { send: u64, addr: u64, rkey: u32 },
     /// A receive that waits for pulled fragments.
     Pulling,
-    /// A receive whose region the link holds.
-    Reading { send: u64 },
+    /// A receive whose region is attached to the worker for a READ.
+    Reading { send: u64, read: Box<Read> },
 
     /// On the list of finished requests.
     Finished(Option<Box<MessageError>>),
@@ -125,7 +125,7 @@ pub(super) struct Slot {
     pub(super) state: State,
     pub(super) payload: Payload,
     pub(super) subject: Subject,
-    /// The bytes of the message that have gone or come.
+    /// The bytes of the message that have been sent or received.
     pub(super) done: usize,
     /// The bytes that the receive has room for.
     pub(super) wanted: usize,
@@ -133,28 +133,27 @@ pub(super) struct Slot {
     detached: bool,
 }
 
-impl Waiting for Slot {
+impl Slot {
     #[inline]
-    fn pattern(&self) -> &Pattern {
-        let Subject::Wanted(pattern) = &self.subject else { unreachable!("it is posted") };
+    pub(super) fn pattern(&self) -> &Pattern {
+        let Subject::Wanted(pattern) = &self.subject else { unreachable!("the receive is posted") };
         pattern
     }
 
+    /// A posted receive's position among all receives and probes.
     #[inline]
-    fn order(&self) -> u64 {
-        let State::Posted { order } = self.state else { unreachable!("it is posted") };
+    pub(super) fn order(&self) -> u64 {
+        let State::Posted { order } = self.state else { unreachable!("the receive is posted") };
         order
     }
-}
 
-impl Slot {
     #[inline]
     pub(super) fn envelope(&self) -> Envelope {
-        let Subject::Known(envelope) = self.subject else { unreachable!("it has its message") };
+        let Subject::Known(envelope) = self.subject else { unreachable!("the request is matched") };
         envelope
     }
 
-    /// The one peer that it depends on, if there is one.
+    /// The one peer that the request depends on, if there is one.
     pub(super) fn peer(&self) -> Option<Endpoint> {
         match self.subject {
             Subject::Wanted(pattern) => pattern.source,
@@ -180,16 +179,16 @@ impl Slot {
 }
 
 /// The pool. A slot is reused as soon as its outcome is taken, so a steady load allocates nothing.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Requests {
     pub(super) slots: Nodes<Slot, 1>,
-    finished: Chain,
+    finished: List,
     serial: u32,
 }
 
 impl Requests {
     pub(super) fn new(serial: u32) -> Self {
-        Self { slots: Nodes::new(), finished: Chain::default(), serial }
+        Self { slots: Nodes::new(), finished: List::default(), serial }
     }
 
     #[inline]
@@ -211,12 +210,12 @@ impl Requests {
         (slot.serial == request.serial).then_some(slot)
     }
 
-    /// Brings a receive, and the start of its room, into the cache.
+    /// Loads a receive, and the start of its buffer, into the cache.
     #[inline]
-    pub(super) fn touch(&self, key: u32) {
+    pub(super) fn prefetch(&self, key: u32) {
         let Slot { payload, serial, .. } = &self[key];
         let first = if let Payload::Bytes(room) = payload { room.first().copied() } else { None };
-        hint::black_box((first, *serial, self[key].peer(), Chain::<0>::after(&self.slots, key)));
+        hint::black_box((first, *serial, self[key].peer(), List::<0>::after(&self.slots, key)));
     }
 
     /// Ends a request that is on no list.
@@ -230,15 +229,14 @@ impl Requests {
         }
     }
 
-    /// Ends a receive that has all that it had room for.
+    /// Ends a receive that has all the bytes that fit.
     #[inline]
     pub(super) fn finish_receive(&mut self, key: u32) {
         let (envelope, room) = (self[key].envelope(), self[key].wanted);
-        if room < envelope.len {
-            self.finish(key, Some(MessageError::Truncated { envelope, room }));
-        } else {
-            self.finish(key, None);
-        }
+        self.finish(
+            key,
+            (room < envelope.len).then_some(MessageError::Truncated { envelope, room }),
+        );
     }
 
     #[inline]
@@ -264,8 +262,8 @@ impl Requests {
     fn take(&mut self, key: u32) -> Completed {
         let request = Some(self.request(key));
         self.finished.unlink(&mut self.slots, key);
-        let mut slot = self.slots.remove(key as usize).value;
-        let result = match mem::replace(&mut slot.state, State::Finished(None)) {
+        let slot = self.slots.remove(key as usize).value;
+        let result = match slot.state {
             State::Finished(Some(error)) => Err(error),
             _ => Ok(slot.envelope()),
         };

@@ -3,9 +3,9 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use super::MAX_RANKS;
 use super::rendezvous::Master;
-use crate::{Error, ErrorKind, Result};
+use super::{Bootstrap, MAX_RANKS, Service};
+use crate::error::{Error, ErrorKind, Result};
 
 /// The names of one launcher's variables.
 struct Launcher {
@@ -14,12 +14,12 @@ struct Launcher {
     size: &'static str,
     /// The number of ranks on this host.
     local_size: Option<&'static str>,
-    /// What tells one of its jobs from another.
+    /// The variables that distinguish one of the launcher's jobs from another.
     identity: &'static [&'static str],
 }
 
 /// Innermost first: srun often starts torchrun or mpirun, and its variables are inherited.
-const LAUNCHERS: [Launcher; 5] = [
+static LAUNCHERS: [Launcher; 5] = [
     Launcher {
         name: "torchrun",
         rank: "RANK",
@@ -56,45 +56,25 @@ const SRUN: Launcher = Launcher {
 /// Slurm numbers its own steps, such as the shell that salloc opens, from here up.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
-/// Where addresses are exchanged.
-#[derive(Debug, PartialEq)]
-pub(super) enum Service {
-    Alone,
-    /// `otherwise` serves if the library cannot be loaded.
-    Pmix {
-        otherwise: Option<Master>,
-    },
-    Master(Master),
-}
-
-#[derive(Debug)]
-pub(super) struct Place {
-    pub(super) rank: usize,
-    pub(super) size: usize,
-    pub(super) launcher: &'static str,
-    pub(super) service: Service,
-}
-
-impl Place {
-    pub(super) fn find(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
-        let variables = Variables(lookup);
-        let Some(launcher) = variables.launcher()? else {
-            return Ok(Self { rank: 0, size: 1, launcher: "none", service: Service::Alone });
-        };
-        let size = variables.number(launcher.size, 1..=MAX_RANKS)?;
-        let rank = variables
-            .number(launcher.rank, 0..=size - 1)
-            .map_err(|error| bad(format_args!("{error}, as {} is {size}", launcher.size)))?;
-        // What torchrun's workers see of PMIx belongs to torchrun itself.
-        let has_pmix =
-            launcher.name != "torchrun" && variables.get("PMIX_RANK") == Some(rank.to_string());
-        let service = match size {
-            1 => Service::Alone,
-            _ if has_pmix => Service::Pmix { otherwise: variables.master(launcher, size).ok() },
-            _ => Service::Master(variables.master(launcher, size)?),
-        };
-        Ok(Self { rank, size, launcher: launcher.name, service })
-    }
+/// Reads the rank, the size and the way to exchange addresses from the environment.
+pub(super) fn detect(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Bootstrap> {
+    let variables = Variables(lookup);
+    let Some(launcher) = variables.launcher()? else {
+        return Ok(Bootstrap { rank: 0, size: 1, launcher: "none", service: Service::Alone });
+    };
+    let size = variables.number(launcher.size, 1..=MAX_RANKS)?;
+    let rank = variables
+        .number(launcher.rank, 0..=size - 1)
+        .map_err(|error| bad(format_args!("{error}, as {} is {size}", launcher.size)))?;
+    // The PMIx variables that torchrun's workers inherit belong to torchrun itself.
+    let has_pmix =
+        launcher.name != "torchrun" && variables.get("PMIX_RANK") == Some(rank.to_string());
+    let service = match size {
+        1 => Service::Alone,
+        _ if has_pmix => Service::Pmix { otherwise: variables.master(launcher, size).ok() },
+        _ => Service::Master(variables.master(launcher, size)?),
+    };
+    Ok(Bootstrap { rank, size, launcher: launcher.name, service })
 }
 
 struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
@@ -126,13 +106,10 @@ impl Variables<'_> {
     }
 
     fn launcher(&self) -> Result<Option<&'static Launcher>> {
-        let all: &'static [Launcher] = &LAUNCHERS;
-        let possible =
-            all.iter().filter(|launcher| launcher.name != "srun" || !self.is_outside_a_step());
+        let is_srun_possible = !self.is_outside_a_step();
+        let possible = LAUNCHERS.iter().filter(|it| it.name != "srun" || is_srun_possible);
         // Scripts for srun often export WORLD_SIZE alone, so a whole pair outranks half of one.
-        if let Some(found) =
-            possible.clone().find(|launcher| self.has(launcher.rank) && self.has(launcher.size))
-        {
+        if let Some(found) = possible.clone().find(|it| self.has(it.rank) && self.has(it.size)) {
             return Ok(Some(found));
         }
         for Launcher { name, rank, size, .. } in possible.rev() {
@@ -184,14 +161,16 @@ mod tests {
 
     const MASTER: &str = "MASTER_ADDR=node0 MASTER_PORT=29500";
 
-    fn find(line: &str) -> Result<Place> {
+    fn find(line: &str) -> Result<Bootstrap> {
         let mut pairs: Vec<_> = line.split(' ').filter_map(|pair| pair.split_once('=')).collect();
         pairs.reverse();
-        Place::find(&|name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+        Bootstrap::from_variables(|name| {
+            pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned())
+        })
     }
 
     #[test]
-    fn the_innermost_launcher_gives_the_rank() {
+    fn the_innermost_launcher_sets_the_rank() {
         let srun =
             "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=16 SLURM_STEP_NUM_TASKS=2";
         let mpirun = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4";
@@ -208,18 +187,23 @@ mod tests {
             ("SLURM_JOB_ID=9 SLURM_NTASKS=8".into(), ("none", 0, 1)),
             ("SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_NTASKS=8".into(), ("none", 0, 1)),
         ] {
-            let place = find(&format!("{MASTER} {line}")).unwrap();
-            assert_eq!((place.launcher, place.rank, place.size), expected, "{line}");
+            let found = find(&format!("{MASTER} {line}")).unwrap();
+            assert_eq!((found.launcher(), found.rank(), found.size()), expected, "{line}");
         }
     }
 
     #[test]
     fn pmix_serves_only_the_launcher_that_offers_it() {
         let service = |line: &str| find(line).unwrap().service;
-        let pmix = Service::Pmix { otherwise: None };
-        assert_eq!(service("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 PMIX_RANK=1"), pmix);
-        assert_eq!(service("SLURM_PROCID=1 SLURM_NTASKS=2 PMIX_RANK=1"), pmix);
-        assert_eq!(service("RANK=0 WORLD_SIZE=1"), Service::Alone);
+        for line in
+            ["OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2", "SLURM_PROCID=1 SLURM_NTASKS=2"]
+        {
+            assert!(matches!(
+                service(&format!("{line} PMIX_RANK=1")),
+                Service::Pmix { otherwise: None }
+            ));
+        }
+        assert!(matches!(service("RANK=0 WORLD_SIZE=1"), Service::Alone));
         let inherited = service(&format!("{MASTER} RANK=1 WORLD_SIZE=2 PMIX_RANK=1"));
         assert!(matches!(inherited, Service::Master(Master { spans_hosts: false, .. })));
         let wide = service(&format!("{MASTER} RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1"));

@@ -1,15 +1,16 @@
 //! How the ranks of a job find each other, before any RDMA.
 
-mod launcher;
 mod pmix;
 mod rendezvous;
+
+mod launcher;
 
 use std::time::Duration;
 use std::{env, fmt};
 
-use self::launcher::{Place, Service};
+use self::rendezvous::Master;
+use crate::error::{Error, ErrorKind, Result};
 use crate::wait::Deadline;
-use crate::{Error, ErrorKind, Result};
 
 /// The most ranks in a job.
 const MAX_RANKS: usize = 1 << 16;
@@ -18,17 +19,25 @@ const MAX_CONTRIBUTION: usize = 4096;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 type AllGather = Box<dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>, Cause> + Send>;
+/// Each rank's bytes, or `None` for a rank that has not joined.
+type Table = Vec<Option<Vec<u8>>>;
 
 /// A process's rank, the size of its job, and a way to exchange addresses.
 pub struct Bootstrap {
     rank: usize,
     size: usize,
     launcher: &'static str,
-    exchange: Exchange,
+    service: Service,
 }
 
-enum Exchange {
-    Launcher(Service),
+/// How addresses are exchanged.
+enum Service {
+    Alone,
+    /// `otherwise` is used if the library cannot be loaded.
+    Pmix {
+        otherwise: Option<Master>,
+    },
+    Master(Master),
     Custom(AllGather),
 }
 
@@ -41,11 +50,10 @@ impl Bootstrap {
 
     /// As [`from_env`](Self::from_env), with the variables that `lookup` gives.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let Place { rank, size, launcher, service } = Place::find(&lookup)?;
-        Ok(Self { rank, size, launcher, exchange: Exchange::Launcher(service) })
+        launcher::detect(&lookup)
     }
 
-    /// Uses the caller's all-gather, such as MPI's. It is given this rank's bytes, and returns
+    /// Uses the caller's all-gather, such as MPI's. It is passed this rank's bytes, and must return
     /// every rank's in order. Bounding its wait is up to the caller.
     pub fn custom(
         rank: usize,
@@ -57,12 +65,7 @@ impl Bootstrap {
                 "there is no rank {rank} of {size}: a job has 1 to {MAX_RANKS} ranks, counted from 0"
             )));
         }
-        Ok(Self {
-            rank,
-            size,
-            launcher: "custom",
-            exchange: Exchange::Custom(Box::new(all_gather)),
-        })
+        Ok(Self { rank, size, launcher: "custom", service: Service::Custom(Box::new(all_gather)) })
     }
 
     /// This process's rank.
@@ -75,39 +78,37 @@ impl Bootstrap {
         self.size
     }
 
-    /// Whose variables were read: `torchrun`, `mpirun`, `srun`, or else `none` or `custom`.
+    /// The launcher whose variables were read: `torchrun`, `mpirun`, `srun`, or else `none` or
+    /// `custom`.
     pub fn launcher(&self) -> &'static str {
         self.launcher
     }
 
-    /// Gives every rank's bytes, of which there can be 4096 each. All ranks must call it. Those
-    /// that have not within `timeout` are named, which can take a few seconds more.
+    /// Returns every rank's bytes, up to 4096 from each. All ranks must call it. The error names
+    /// the ranks that have not within `timeout`, and finding them can take a few seconds more.
     pub fn all_gather(&mut self, bytes: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
-        if bytes.len() > MAX_CONTRIBUTION {
-            return Err(Error::invalid(format_args!(
-                "{} bytes are above an all-gather's limit of {MAX_CONTRIBUTION}",
-                bytes.len()
-            )));
+        let (rank, size, len) = (self.rank, self.size, bytes.len());
+        if len > MAX_CONTRIBUTION {
+            let message =
+                format!("{len} bytes are above an all-gather's limit of {MAX_CONTRIBUTION}");
+            return Err(Error::invalid(message));
         }
-        let call =
-            Call { rank: self.rank, size: self.size, bytes, deadline: Deadline::after(timeout) };
-        let all = match &mut self.exchange {
-            Exchange::Launcher(Service::Alone) => vec![bytes.to_vec()],
-            Exchange::Launcher(Service::Master(master)) => master.all_gather(call)?,
-            Exchange::Launcher(Service::Pmix { otherwise }) => match (pmix::load(), otherwise) {
+        let call = Call { rank, size, bytes, deadline: Deadline::after(timeout) };
+        let all = match &mut self.service {
+            Service::Alone => vec![bytes.to_vec()],
+            Service::Master(master) => master.all_gather(call)?,
+            Service::Pmix { otherwise } => match (pmix::load(), otherwise) {
                 (Ok(library), _) => library.all_gather(call)?,
                 (Err(_), Some(master)) => master.all_gather(call)?,
                 (Err(error), None) => return Err(error),
             },
-            Exchange::Custom(all_gather) => all_gather(bytes)
+            Service::Custom(all_gather) => all_gather(bytes)
                 .map_err(|cause| failed(format_args!("the caller's all-gather failed: {cause}")))?,
         };
-        if all.len() != self.size || all[self.rank] != bytes {
+        if all.len() != size || all[rank] != bytes {
             return Err(failed(format_args!(
-                "the all-gather gave {} entries: it must give {}, with this rank's own at index {}",
-                all.len(),
-                self.size,
-                self.rank
+                "the all-gather gave {} entries: it must give {size}, with this rank's own at index {rank}",
+                all.len()
             )));
         }
         Ok(all)
@@ -134,8 +135,8 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    /// The table, if it is whole.
-    fn complete(&self, table: Vec<Option<Vec<u8>>>) -> Result<Vec<Vec<u8>>> {
+    /// Returns the table's entries, or an error that names the ranks that have none.
+    fn complete(&self, table: Table) -> Result<Vec<Vec<u8>>> {
         let absent: Vec<_> = (0..table.len()).filter(|&rank| table[rank].is_none()).collect();
         if absent.is_empty() {
             return Ok(table.into_iter().flatten().collect());
@@ -144,7 +145,7 @@ impl Call<'_> {
         let predicate = format!(
             "of {size} never joined (the time-out is {timeout:?}): see whether every process started"
         );
-        Err(Error::blaming(ErrorKind::Absent, absent, predicate))
+        Err(Error::of_ranks(ErrorKind::Absent, absent, predicate))
     }
 }
 

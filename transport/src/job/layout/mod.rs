@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const MAX_STRIDES: usize = 8;
-/// A WQE costs the card about as much as a CPU takes to copy this many bytes twice. It is an
+/// A WQE costs the card about as much as a CPU takes to copy this many bytes twice. This is an
 /// estimate, not a measurement.
 const SMALL_BLOCK: usize = 256;
-/// With fewer WQEs than this, a visit to the target's CPU is the greater cost.
+/// With fewer WQEs than this, involving the target's CPU is the greater cost.
 const MANY_WQES: usize = 16;
 /// Without RDMA, blocks below this size would each leave most of a packet empty.
 const SMALL_PACKET: usize = 2048;
@@ -27,7 +27,7 @@ impl Stride {
         Self { count, from, to }
     }
 
-    /// Whether it repeats `count` steps of `from` and `to` bytes with no gap at either end.
+    /// Whether this stride starts where `inner` ends, in both the source and the destination.
     fn continues(self, inner: Self) -> bool {
         (inner.count.checked_mul(inner.from), inner.count.checked_mul(inner.to))
             == (Some(self.from), Some(self.to))
@@ -67,17 +67,6 @@ pub enum Method {
     Pack,
 }
 
-/// What the choice of a [`Method`] needs to know of the way to a rank.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Path {
-    Emulated,
-    /// Lists have `sges` entries. The rank `is_served` if it has a progress thread.
-    Rdma {
-        sges: usize,
-        is_served: bool,
-    },
-}
-
 /// One end of a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum End {
@@ -96,8 +85,8 @@ impl End {
 
 /// The blocks of a transfer, as offsets from a place in the source and one in the destination.
 ///
-/// It is checked and simplified once, and can be used any number of times. Where blocks overlap in
-/// the destination of a put or get, it is not defined which of them wins.
+/// A layout is checked and simplified once, and can be used any number of times. Where blocks
+/// overlap in the destination of a put or get, it is not defined which of them wins.
 #[derive(Clone, Debug)]
 pub struct Layout {
     shape: Shape,
@@ -105,8 +94,8 @@ pub struct Layout {
     blocks: usize,
     /// For each [`End`], the offset just past its last byte.
     extents: [usize; 2],
-    /// For each [`End`], the number of stretches that adjoining blocks make there, or more.
-    stretches: [usize; 2],
+    /// For each [`End`], an upper bound on the contiguous ranges that the blocks form there.
+    ranges: [usize; 2],
     method: Option<Method>,
 }
 
@@ -121,7 +110,7 @@ impl Layout {
     pub fn contiguous(len: usize) -> Self {
         let shape = Shape::Strided { block: len, strides: Default::default(), depth: 0 };
         let blocks = len.min(1);
-        Self { shape, len, blocks, extents: [len; 2], stretches: [blocks; 2], method: None }
+        Self { shape, len, blocks, extents: [len; 2], ranges: [blocks; 2], method: None }
     }
 
     /// A block of `block` bytes, repeated along up to 8 dimensions, innermost first.
@@ -149,31 +138,25 @@ impl Layout {
 
         let blocks = len / block;
         let measure = |step: fn(&Stride) -> usize| {
-            let (mut extent, mut stretch, mut adjoins) = (block, block, true);
+            let (mut extent, mut range_len, mut adjoins) = (block, block, true);
             for stride in &strides[..depth] {
                 extent = extent.checked_add(step(stride).checked_mul(stride.count - 1)?)?;
-                adjoins &= step(stride) == stretch;
-                stretch *= if adjoins { stride.count } else { 1 };
+                adjoins &= step(stride) == range_len;
+                range_len *= if adjoins { stride.count } else { 1 };
             }
-            Some((extent, len / stretch))
+            Some((extent, len / range_len))
         };
-        let (from, to) =
-            measure(|stride| stride.from).zip(measure(|stride| stride.to)).ok_or_else(too_large)?;
+        let measures = measure(|stride| stride.from).zip(measure(|stride| stride.to));
+        let (from, to) = measures.ok_or_else(too_large)?;
+        let (extents, ranges) = ([from.0, to.0], [from.1, to.1]);
         let shape = Shape::Strided { block, strides, depth };
-        Ok(Self {
-            shape,
-            len,
-            blocks,
-            extents: [from.0, to.0],
-            stretches: [from.1, to.1],
-            method: None,
-        })
+        Ok(Self { shape, len, blocks, extents, ranges, method: None })
     }
 
     /// Any list of blocks.
     pub fn vector(pieces: impl IntoIterator<Item = Piece>) -> Result<Self> {
         let (mut merged, mut len) = (Vec::<Piece>::new(), 0_usize);
-        let (mut extents, mut stretches) = ([0; 2], [0; 2]);
+        let (mut extents, mut ranges) = ([0; 2], [0; 2]);
         for piece in pieces.into_iter().filter(|piece| piece.len > 0) {
             len = len.checked_add(piece.len).ok_or_else(too_large)?;
             let mut adjoins = true;
@@ -182,7 +165,7 @@ impl Layout {
                 extents[index] =
                     start.checked_add(piece.len).ok_or_else(too_large)?.max(extents[index]);
                 if merged.last().is_none_or(|last| last.offset(end) + last.len != start) {
-                    (stretches[index], adjoins) = (stretches[index] + 1, false);
+                    (ranges[index], adjoins) = (ranges[index] + 1, false);
                 }
             }
             match merged.last_mut() {
@@ -190,29 +173,22 @@ impl Layout {
                 _ => merged.push(piece),
             }
         }
-        let blocks = merged.len();
-        Ok(Self {
-            shape: Shape::Vector(merged.into()),
-            len,
-            blocks,
-            extents,
-            stretches,
-            method: None,
-        })
+        let (blocks, shape) = (merged.len(), Shape::Vector(merged.into()));
+        Ok(Self { shape, len, blocks, extents, ranges, method: None })
     }
 
-    /// Insists on a method for puts and gets. An accumulate always packs.
+    /// Forces a method for puts and gets. An accumulate always packs.
     #[must_use]
     pub fn with_method(self, method: Method) -> Self {
         Self { method: Some(method), ..self }
     }
 
-    /// The bytes that it moves.
+    /// The bytes that the layout moves.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether it moves nothing.
+    /// Whether the layout moves nothing.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -229,21 +205,27 @@ impl Layout {
         }
     }
 
-    pub(super) fn choose(&self, remote: End, path: Path) -> Method {
-        let packs = || match path {
-            Path::Emulated => self.blocks > 1 && self.len / self.blocks < SMALL_PACKET,
+    /// Chooses a method for a link whose WQEs have `sges` entries, or which has no RDMA.
+    pub(super) fn choose(
+        &self,
+        remote: End,
+        sges: Option<usize>,
+        has_progress_thread: bool,
+    ) -> Method {
+        let packs = || match sges {
+            None => self.blocks > 1 && self.len / self.blocks < SMALL_PACKET,
             // Packing would stall while the target computes, which RDMA does not.
-            Path::Rdma { is_served: false, .. } => false,
-            Path::Rdma { is_served: true, sges } => {
-                let wqes = self.stretches[remote as usize].max(self.blocks.div_ceil(sges));
+            Some(_) if !has_progress_thread => false,
+            Some(sges) => {
+                let wqes = self.ranges[remote as usize].max(self.blocks.div_ceil(sges));
                 wqes >= MANY_WQES && self.len / wqes < SMALL_BLOCK
             }
         };
         self.method.unwrap_or_else(|| if packs() { Method::Pack } else { Method::Rdma })
     }
 
-    /// The blocks from `cursor` on that one stride describes. What is left of a block that has been
-    /// begun is a run of its own.
+    /// The blocks from `cursor` on that one stride describes. The rest of a partly taken block is a
+    /// run of its own.
     fn run(&self, cursor: Cursor) -> Option<Run> {
         if cursor.block == self.blocks {
             return None;
@@ -270,8 +252,8 @@ impl Layout {
         Some(run)
     }
 
-    /// Takes as much of the next run as has at most `blocks` blocks, which is not 0, and `bytes`
-    /// bytes.
+    /// Takes the next run, cut to at most `blocks` blocks and `bytes` bytes. `blocks` must not be
+    /// 0.
     pub(super) fn take(&self, cursor: &mut Cursor, blocks: usize, bytes: usize) -> Option<Run> {
         let mut run = self.run(*cursor).filter(|_| bytes > 0)?;
         if run.first.len > bytes {

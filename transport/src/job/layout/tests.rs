@@ -63,7 +63,10 @@ proptest! {
         let expected = [len, extent(|stride| stride.1), extent(|stride| stride.2)];
         let strides: Vec<_> = dimensions.iter().map(|&(count, from, to)| Stride::new(count, from, to)).collect();
         match Layout::strided(block, &strides) {
-            Ok(layout) => assert_eq!([layout.len, layout.extents[0], layout.extents[1]].map(wide), expected),
+            Ok(layout) => {
+                let measured = [layout.len(), layout.extent(End::Source), layout.extent(End::Destination)];
+                assert_eq!(measured.map(wide), expected);
+            }
             Err(_) => assert!(expected.iter().any(|&number| number > wide(usize::MAX))),
         }
     }
@@ -73,16 +76,23 @@ fn huge() -> impl Strategy<Value = usize> {
     prop_oneof![1..4_usize, (0..64_u32).prop_map(|bits| 1 << bits), Just(usize::MAX)]
 }
 
+/// The start in the source, the block length and the number of blocks of each run.
+fn runs(layout: Result<Layout>) -> Vec<(usize, usize, usize)> {
+    let (layout, mut cursor) = (layout.unwrap(), Cursor::default());
+    std::iter::from_fn(|| layout.take(&mut cursor, usize::MAX, usize::MAX))
+        .map(|run| (run.first.from, run.first.len, run.count()))
+        .collect()
+}
+
 #[test]
 fn what_is_contiguous_at_both_ends_is_merged() {
-    let strided = |block, strides: &[Stride]| Layout::strided(block, strides).unwrap().shape;
     let dense = [Stride::new(4, 8, 8), Stride::new(1, 5, 7), Stride::new(3, 32, 32)];
-    assert_eq!(strided(8, &dense), Layout::contiguous(96).shape);
+    assert_eq!(runs(Layout::strided(8, &dense)), [(0, 96, 1)]);
     let rows = [Stride::new(4, 16, 8), Stride::new(3, 64, 32)];
-    assert_eq!(strided(8, &rows), strided(8, &[Stride::new(12, 16, 8)]));
+    assert_eq!(runs(Layout::strided(8, &rows)), [(0, 8, 12)]);
     let pieces =
         [Piece::new(0, 10, 4), Piece::new(9, 9, 0), Piece::new(4, 14, 4), Piece::new(8, 0, 1)];
-    assert_eq!(Layout::vector(pieces).unwrap().blocks, 2);
+    assert_eq!(runs(Layout::vector(pieces)), [(0, 8, 1), (8, 1, 1)]);
 }
 
 #[test]
@@ -97,19 +107,19 @@ fn nine_dimensions_and_pieces_that_wrap_are_refused() {
 fn the_method_follows_the_remote_end() {
     let rows =
         |block, count| Layout::strided(block, &[Stride::new(count, 2 * block, block)]).unwrap();
-    let [served, busy] = [true, false].map(|is_served| Path::Rdma { sges: 8, is_served });
-    for (layout, remote, path, expected) in [
+    let [served, busy, emulated] = [(Some(8), true), (Some(8), false), (None, false)];
+    for (layout, remote, (sges, has_progress_thread), expected) in [
         (Layout::contiguous(8), End::Destination, served, Method::Rdma),
-        (Layout::contiguous(8), End::Destination, Path::Emulated, Method::Rdma),
+        (Layout::contiguous(8), End::Destination, emulated, Method::Rdma),
         (rows(64, 1000), End::Destination, served, Method::Rdma),
         (rows(64, 1000), End::Source, served, Method::Pack),
         (rows(64, 1000), End::Source, busy, Method::Rdma),
         (rows(1024, 1000), End::Source, served, Method::Rdma),
         (rows(8, 4), End::Source, served, Method::Rdma),
-        (rows(8, 4), End::Source, Path::Emulated, Method::Pack),
-        (rows(8192, 4), End::Source, Path::Emulated, Method::Rdma),
+        (rows(8, 4), End::Source, emulated, Method::Pack),
+        (rows(8192, 4), End::Source, emulated, Method::Rdma),
         (rows(8, 4).with_method(Method::Pack), End::Source, busy, Method::Pack),
     ] {
-        assert_eq!(layout.choose(remote, path), expected, "{layout:?}");
+        assert_eq!(layout.choose(remote, sges, has_progress_thread), expected, "{layout:?}");
     }
 }

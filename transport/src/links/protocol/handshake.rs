@@ -1,112 +1,102 @@
 //! Opening and closing.
 //!
-//! Both sides run the same steps, so it does not matter who begins, or whether both do. A side
-//! settles on its peer only when a greeting names its own new endpoint, which no stale one can.
+//! Both sides run the same steps, so either or both may begin. A side accepts its peer only when a
+//! hello names its own new endpoint, which a stale hello cannot do.
 //!
 //! ```text
-//! Calling  -- hello ------------------------>  Calling
-//! Bound    <------------ hello, naming you --
-//!          -- hello, naming you; bound ----->  Open
-//! Open     <-------------- acknowledgement --
+//! Connecting      -- hello ---------------------->  Connecting
+//! ReadyToReceive  <---------- hello, naming you --
+//!                 -- hello, naming you; ready --->  Open
+//! Open            <------------ acknowledgement --
 //! ```
 
-use super::{Connection, Endpoint, FIRST, Owed, Time};
-use crate::links::packet::{Hello, Reason};
+use std::fmt::Debug;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(in crate::links) enum State {
-    Calling,
-    /// We can receive, but the peer may not be able to yet.
-    Bound,
-    Open,
-    /// All that we sent has arrived, and we wait for the peer to say the same.
-    Closing,
-}
+use super::timer::Timer;
+use super::{Connection, FIRST, Owed, State, Time};
+use crate::links::error::LinkError;
+use crate::links::wire::id::Endpoint;
+use crate::links::wire::packet::Hello;
 
-/// What a greeting from the connection's peer means.
+/// What the caller must do about a hello from the connection's peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::links) enum Greeting {
-    /// It is left from an earlier connection.
+pub(crate) enum HelloAction {
+    /// Drop it: the hello belongs to an earlier connection.
     Stale,
-    /// There is nothing to do but to send what is owed.
-    Noted,
-    /// Make the link ready to receive, and then call [`Connection::bind`].
-    Bind,
-    /// The peer has given this connection up, and begun another.
+    /// Only send the control packet that is owed.
+    Answer,
+    /// Make the link ready to receive, and then call [`Connection::accept_peer`].
+    Accept,
+    /// End the connection: the peer has abandoned it, and begun another.
     Replaced,
 }
 
 impl<P> Connection<P> {
-    pub(in crate::links) fn on_hello(
+    pub(crate) fn on_hello(
         &mut self,
         to: Endpoint,
         from: Endpoint,
         hello: &Hello,
         now: Time,
-    ) -> Greeting {
+    ) -> HelloAction {
         let epoch = hello.epoch.get();
         if epoch < self.remote_epoch {
-            return Greeting::Stale;
+            return HelloAction::Stale;
         }
-        if self.state == State::Calling {
+        if self.state == State::Connecting {
             (self.remote, self.remote_epoch) = (from, epoch);
         } else if epoch > self.remote_epoch {
-            return Greeting::Replaced;
+            return HelloAction::Replaced;
         } else if from != self.remote {
-            return Greeting::Stale;
+            return HelloAction::Stale;
         }
-        self.owed.word = true;
+        self.owed.control = true;
         if to != self.local {
-            return Greeting::Noted;
+            return HelloAction::Answer;
         }
-        self.timer.heard = now;
+        self.timer.last_heard = now;
         match self.state {
-            State::Calling => return Greeting::Bind,
-            State::Bound if hello.bound != 0 => self.state = State::Open,
+            State::Connecting => return HelloAction::Accept,
+            State::ReadyToReceive if hello.is_ready != 0 => self.state = State::Open,
             _ => {}
         }
-        Greeting::Noted
+        HelloAction::Answer
     }
 
-    /// Settles on the peer that sent `hello`, with the smaller of the two windows.
-    pub(in crate::links) fn bind(&mut self, hello: &Hello, window: u16, lossy: bool) {
+    /// Accepts the peer that sent `hello`, with the smaller of the two windows.
+    pub(crate) fn accept_peer(&mut self, hello: &Hello, window: u16, lossy: bool) {
         (self.window, self.lossy) = (window.min(hello.window.get()), lossy);
         self.limit = FIRST.wrapping_add(self.window.into());
-        self.state = if hello.bound == 0 { State::Bound } else { State::Open };
+        self.state = if hello.is_ready == 0 { State::ReadyToReceive } else { State::Open };
     }
 
     /// Opens a connection that is its own peer, with no handshake.
-    pub(in crate::links) fn loop_back(&mut self, window: u16) {
+    pub(crate) fn loop_back(&mut self, window: u16) {
         (self.remote, self.state, self.window) = (self.local, State::Open, window);
-        self.reflect();
+        self.acknowledge_self();
     }
 
-    /// Tells such a connection what it has itself received.
-    pub(in crate::links) fn reflect(&mut self) {
+    /// Has a loopback connection acknowledge its own packets, and return their credits.
+    pub(crate) fn acknowledge_self(&mut self) {
         (self.acked, self.limit) =
             (self.received, self.counts.consumed.wrapping_add(self.window.into()));
-        (self.told.consumed, self.owed) = (self.counts.consumed, Owed::default());
+        (self.reported.consumed, self.owed) = (self.counts.consumed, Owed::default());
     }
 
     /// Notes a packet that only an open peer sends.
     #[inline]
-    pub(super) fn hear(&mut self, now: Time) {
-        self.timer.heard = now;
+    pub(super) fn on_heard(&mut self, now: Time) {
+        self.timer.last_heard = now;
         self.state = self.state.max(State::Open);
     }
 
-    /// Gives whether a reset ends the connection. One that we began goes on calling if all that the
-    /// peer denies is our guess at its endpoint.
-    pub(in crate::links) fn on_reset(
-        &mut self,
-        from: Endpoint,
-        reason: Reason,
-        ours: bool,
-    ) -> bool {
-        if self.state != State::Calling {
+    /// Returns whether a reset ends the connection. If this side began it, and the peer rejects
+    /// only our guess at its endpoint, the handshake goes on.
+    pub(crate) fn on_reset(&mut self, from: Endpoint, cause: LinkError, ours: bool) -> bool {
+        if self.state != State::Connecting {
             return from == self.remote;
         }
-        if reason == Reason::Refused || !ours {
+        if cause == LinkError::Refused || !ours {
             return true;
         }
         if from == self.remote {
@@ -115,9 +105,9 @@ impl<P> Connection<P> {
         false
     }
 
-    /// Tells the peer, until it answers, that all has been sent.
-    pub(in crate::links) fn close(&mut self, now: Time) {
+    /// Starts to send close packets, which repeat until the peer answers.
+    pub(crate) fn close(&mut self, now: Time) {
         (self.state, self.owed.probe) = (State::Closing, true);
-        self.timer = super::timer::Timer::new(now);
+        self.timer = Timer::new(now);
     }
 }

@@ -1,31 +1,34 @@
 //! One connection's protocol, as a state machine that does no I/O and reads no clock.
 //!
-//! Every link has the handshake, the credits and the watch for silence. Only on UD, which is
-//! *lossy*, are packets also kept, acknowledged, put in order and sent again.
+//! Every link has the handshake, the credits and the keep-alive. Only UD, which is *lossy*, also
+//! keeps, acknowledges, reorders and retransmits packets.
 //!
 //! The caller feeds in packets and the time, and then sends what the connection [owes](Owed).
 
-mod handshake;
-mod outbox;
-mod stream;
-mod timer;
+pub(super) mod retransmit;
+
+pub(super) mod stream;
+pub(super) mod timer;
+
+pub(super) mod handshake;
 
 use std::collections::VecDeque;
+use std::fmt::Debug;
 
-pub(super) use handshake::{Greeting, State};
-use outbox::List;
-pub(super) use outbox::Outbox;
-pub(super) use stream::Arrival;
-pub(super) use timer::{Tick, Time, Timers};
+use self::retransmit::List;
+use self::timer::Timer;
+use super::wire::VERSION;
+use super::wire::id::Endpoint;
+use super::wire::packet::{BaseHeader, Counts, Header, Sack, kind};
 
-use super::Endpoint;
-use super::packet::{Counts, Header, Label, Receipt, VERSION, kind};
+/// Nanoseconds since any start.
+pub(super) type Time = u64;
 
-/// The first sequence number. It is just short of the wrap, so that no long run is the first there.
+/// The first sequence number. It is close to the wrap, so that even short runs exercise that.
 const FIRST: u32 = 0u32.wrapping_sub(256);
 
-/// The credits beyond the window that only replies may use. A window can fill with messages that a
-/// paused receiver holds, and that receiver's own gets must still end.
+/// The credits beyond the window that only replies may use. A paused receiver may hold a whole
+/// window of messages, and its own gets must still complete.
 pub(super) const REPLY_CREDITS: i32 = 8;
 
 /// How far `a` is after `b`.
@@ -34,28 +37,38 @@ pub(super) fn distance(a: u32, b: u32) -> i32 {
     a.wrapping_sub(b) as i32
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum State {
+    Connecting,
+    /// This side can receive, but the peer may not be able to yet.
+    ReadyToReceive,
+    Open,
+    /// All of this side's packets have arrived, and it waits for the peer's close.
+    Closing,
+}
+
 /// What has to be sent.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Owed {
-    /// Whatever the state calls for: a greeting, an acknowledgement or a close.
-    word: bool,
+    /// A hello, an acknowledgement or a close, depending on the state.
+    control: bool,
     /// The acknowledgement must ask for one in return.
     probe: bool,
-    /// Some of the copies are marked as lost.
-    copies: bool,
+    /// Some unacknowledged packets are marked as lost.
+    resend: bool,
 }
 
 /// A control packet that is due.
-pub(super) enum Word {
+pub(super) enum OwedControl {
     /// The caller supplies the body.
     Hello(Header),
-    Status(Header, Receipt),
+    Ack(Header, Sack),
 }
 
 /// One side of a connection, which receives packets of type `P`.
 pub(super) struct Connection<P> {
     local: Endpoint,
-    /// Only a guess until the state is past [`State::Calling`].
+    /// Only a guess until the state is past [`State::Connecting`].
     remote: Endpoint,
     remote_epoch: u64,
     state: State,
@@ -64,47 +77,47 @@ pub(super) struct Connection<P> {
     owed: Owed,
 
     counts: Counts,
-    /// As they last went to the peer.
-    told: Counts,
+    /// `counts` as it was last sent to the peer.
+    reported: Counts,
 
-    /// The first of our packets that is not known to have arrived.
+    /// The first sequence number that has not been acknowledged.
     acked: u32,
-    /// The first that has no credit.
+    /// The first sequence number that has no credit.
     limit: u32,
-    copies: List,
+    unacked: List,
 
     /// The number of the next packet to arrive.
     received: u32,
-    /// What the peer was last told of that.
-    told_received: u32,
-    /// The packets from `received` on, while one is missing. Boxed, as it is nearly always absent.
+    /// `received` as it was last sent to the peer.
+    reported_received: u32,
+    /// The packets from `received` on, while there is a gap. Boxed, because gaps are rare.
     #[allow(clippy::box_collection)]
     early: Option<Box<VecDeque<Option<P>>>>,
 
-    timer: timer::Timer,
+    timer: Timer,
 }
 
 impl<P> Connection<P> {
-    /// A connection that owes its first greeting.
+    /// A connection that owes its first hello.
     pub(super) fn new(local: Endpoint, now: Time) -> Self {
         let counts = Counts { next: FIRST, consumed: FIRST };
         Self {
             local,
             remote: Endpoint::NONE,
             remote_epoch: 0,
-            state: State::Calling,
+            state: State::Connecting,
             lossy: false,
             window: 0,
-            owed: Owed { word: true, ..Owed::default() },
+            owed: Owed { control: true, ..Owed::default() },
             counts,
-            told: counts,
+            reported: counts,
             acked: FIRST,
             limit: FIRST,
-            copies: List::EMPTY,
+            unacked: List::EMPTY,
             received: FIRST,
-            told_received: FIRST,
+            reported_received: FIRST,
             early: None,
-            timer: timer::Timer::new(now),
+            timer: Timer::new(now),
         }
     }
 
@@ -122,42 +135,43 @@ impl<P> Connection<P> {
         self.state
     }
 
-    /// Whether [`word`](Self::word) or [`resend`](Self::resend) has anything to send.
+    /// Whether [`take_control`](Self::take_control) or [`resend`](Self::resend) has anything to send.
     #[inline]
     pub(super) fn owes(&self) -> bool {
         self.owed != Owed::default() || self.owes_credit()
     }
 
     /// Takes the control packet that is due, if one is.
-    pub(super) fn word(&mut self) -> Option<Word> {
-        if !(self.owed.word || self.owed.probe || self.owes_credit()) {
+    pub(super) fn take_control(&mut self) -> Option<OwedControl> {
+        if !(self.owed.control || self.owed.probe || self.owes_credit()) {
             return None;
         }
         let (kind, id) = match self.state {
-            State::Calling | State::Bound => (kind::HELLO, VERSION),
-            // An answer must not be a close, which is answered in its turn.
+            State::Connecting | State::ReadyToReceive => (kind::HELLO, VERSION),
+            // The answer to a close must not be a close, or the two sides would never stop.
             State::Closing if self.owed.probe => (kind::CLOSE, 0),
             _ if self.owed.probe => (kind::PROBE, 0),
             _ => (kind::ACK, 0),
         };
-        (self.owed.word, self.owed.probe) = (false, false);
-        (self.told_received, self.told) = (self.received, self.counts);
-        let label = Label { kind, id, word: self.local.bits() };
-        let header = self.header(label);
+        (self.owed.control, self.owed.probe) = (false, false);
+        (self.reported_received, self.reported) = (self.received, self.counts);
+        let base = BaseHeader { kind, id, word: self.local.bits() };
+        let header = self.header(base);
         Some(match kind {
-            kind::HELLO => Word::Hello(header),
-            _ => Word::Status(header, self.receipt()),
+            kind::HELLO => OwedControl::Hello(header),
+            _ => OwedControl::Ack(header, self.sack()),
         })
     }
 
-    /// Has the peer asked for an acknowledgement now.
+    /// Arranges to ask the peer for an acknowledgement.
     pub(super) fn probe(&mut self) {
         self.owed.probe = true;
     }
 
-    /// Has what has arrived acknowledged now, unless the peer knows of it.
+    /// Arranges to acknowledge the packets that have arrived, unless that has been done.
     pub(super) fn acknowledge(&mut self) {
-        let told = self.received == self.told_received || self.received == self.told.consumed;
-        self.owed.word |= self.lossy && !told;
+        let reported =
+            self.received == self.reported_received || self.received == self.reported.consumed;
+        self.owed.control |= self.lossy && !reported;
     }
 }

@@ -1,96 +1,98 @@
 //! Sequence numbers, credits, acknowledgements and retransmission.
 
-use super::{Connection, Endpoint, Outbox, REPLY_CREDITS, State, Time, distance};
-use crate::links::packet::{Header, Label, Receipt, Sequence, kind};
+use super::retransmit::RetransmitQueues;
+use super::{Connection, REPLY_CREDITS, State, Time, distance};
+use crate::links::wire::id::Endpoint;
+use crate::links::wire::packet::{Ack, BaseHeader, Header, Sack, Sequence, kind};
 
 /// What became of a sequenced packet.
-pub(in crate::links) enum Arrival<P> {
-    /// It is the next. More may follow from [`Connection::next_early`].
+pub(crate) enum Arrival<P> {
+    /// The packet is the next in order. More may follow from [`Connection::next_early`].
     Next(P),
-    /// It is kept until those before it have come.
+    /// The packet is kept until those before it have arrived.
     Early,
     Duplicate(P),
-    /// It lies beyond the window, or acknowledges what was never sent. Nothing has changed.
+    /// The packet lies beyond the window, or acknowledges what was never sent. Nothing has changed.
     Invalid(P),
 }
 
 impl<P> Connection<P> {
-    /// The packets that may be sent now. Replies can make it negative.
+    /// How many packets may be sent now. Replies can make this negative.
     #[inline(always)]
-    pub(in crate::links) fn credits(&self) -> i32 {
+    pub(crate) fn credits(&self) -> i32 {
         distance(self.limit, self.counts.next)
     }
 
     /// Whether [`credits`](Self::credits) is above 0, in a form that takes one compare.
     #[inline(always)]
-    pub(in crate::links) fn has_credit(&self) -> bool {
+    pub(crate) fn has_credit(&self) -> bool {
         distance(self.counts.next, self.limit) < 0
     }
 
     /// The header of the next packet.
     #[inline(always)]
-    pub(in crate::links) fn header(&self, label: Label) -> Header {
-        Header::new(self.remote, label, self.counts)
+    pub(crate) fn header(&self, base: BaseHeader) -> Header {
+        Header::new(self.remote, base, self.counts)
     }
 
-    /// Gives that header, and counts its packet as sent, on a link that loses none.
+    /// Returns the next header and counts its packet as sent, on a reliable link.
     #[inline(always)]
-    pub(in crate::links) fn send(&mut self, label: Label) -> Header {
+    pub(crate) fn send(&mut self, base: BaseHeader) -> Header {
         let counts = self.counts;
-        self.told = counts;
+        self.reported = counts;
         self.counts.next = counts.next.wrapping_add(1);
-        Header::new(self.remote, label, counts)
+        Header::new(self.remote, base, counts)
     }
 
-    /// As [`send`](Self::send) on a lossy link. Also gives the slot to fill with the packet's copy.
+    /// As [`send`](Self::send) on a lossy link. Also returns the slot for the packet's copy.
     #[inline(always)]
-    pub(in crate::links) fn send_lossy<'o, C: Default>(
+    pub(crate) fn send_lossy<'o, C: Default>(
         &mut self,
-        label: Label,
-        outbox: &'o mut Outbox<C>,
+        base: BaseHeader,
+        retransmits: &'o mut RetransmitQueues<C>,
     ) -> (Header, u32, &'o mut C) {
-        let (seq, header) = (self.counts.next, self.send(label));
-        let (slot, copy) = outbox.push(&mut self.copies, seq);
+        let (seq, header) = (self.counts.next, self.send(base));
+        let (slot, copy) = retransmits.push(&mut self.unacked, seq);
         (header, slot, copy)
     }
 
-    /// A mark for all that has been sent, to ask [`has_arrived`](Self::has_arrived) about.
-    pub(in crate::links) fn mark(&self) -> u32 {
+    /// The next sequence number, to pass to [`has_arrived`](Self::has_arrived) later.
+    pub(crate) fn next_seq(&self) -> u32 {
         self.counts.next
     }
 
-    pub(in crate::links) fn has_arrived(&self, mark: u32) -> bool {
-        distance(self.acked, mark) >= 0
+    pub(crate) fn has_arrived(&self, next_seq: u32) -> bool {
+        distance(self.acked, next_seq) >= 0
     }
 
-    /// Takes a sequenced packet. `release` gets each copy that it acknowledges.
+    /// Handles a sequenced packet. `release` is called on each copy that the packet acknowledges.
     #[inline]
-    pub(in crate::links) fn on_data<C: Default>(
+    pub(crate) fn on_data<C: Default>(
         &mut self,
         Sequence { seq, consumed, urgent }: Sequence,
         packet: P,
         now: Time,
-        outbox: &mut Outbox<C>,
+        retransmits: &mut RetransmitQueues<C>,
         release: impl FnMut(&mut C),
     ) -> Arrival<P> {
         let ahead = distance(seq, self.received);
         let room =
             i32::from(self.window) + REPLY_CREDITS - distance(self.received, self.counts.consumed);
-        if self.state == State::Calling || ahead >= room || ahead != 0 && !self.lossy {
+        if self.state == State::Connecting || ahead >= room || ahead != 0 && !self.lossy {
             return Arrival::Invalid(packet);
         }
         if ahead < 0 {
-            self.owed.word = true;
+            self.owed.control = true;
             return Arrival::Duplicate(packet);
         }
         if distance(consumed, self.counts.next) > 0 {
             return Arrival::Invalid(packet);
         }
-        self.hear(now);
-        self.advance(consumed, consumed, outbox, release);
+        self.on_heard(now);
+        self.advance(consumed, consumed, retransmits, release);
         if ahead == 0 && self.early.is_none() {
             self.received = seq.wrapping_add(1);
-            self.owed.word |= urgent && self.lossy;
+            self.owed.control |= urgent && self.lossy;
             return Arrival::Next(packet);
         }
         self.reorder(ahead as usize, packet)
@@ -98,7 +100,7 @@ impl<P> Connection<P> {
 
     #[cold]
     fn reorder(&mut self, ahead: usize, packet: P) -> Arrival<P> {
-        self.owed.word = true;
+        self.owed.control = true;
         let early = self.early.get_or_insert_default();
         if early.len() <= ahead {
             early.resize_with(ahead + 1, || None);
@@ -112,7 +114,7 @@ impl<P> Connection<P> {
 
     /// Takes the next packet, if it came early.
     #[inline]
-    pub(in crate::links) fn next_early(&mut self) -> Option<P> {
+    pub(crate) fn next_early(&mut self) -> Option<P> {
         let early = self.early.as_mut()?;
         let packet = early.front_mut()?.take()?;
         early.pop_front();
@@ -123,67 +125,69 @@ impl<P> Connection<P> {
         Some(packet)
     }
 
-    /// Notes that we are done with one packet, whose credit the peer can have back.
+    /// Counts one packet as consumed, so that the peer can have its credit back.
     #[inline]
-    pub(in crate::links) fn consume(&mut self) {
+    pub(crate) fn consume(&mut self) {
         self.counts.consumed = self.counts.consumed.wrapping_add(1);
     }
 
-    /// Credits ride on other packets, or wait for a quarter of the window, or for the peer to run out.
+    /// Whether credits need a packet of their own: a quarter of the window is free, or the peer has
+    /// none.
     #[inline]
     pub(super) fn owes_credit(&self) -> bool {
         let window = i32::from(self.window);
-        let unreported = distance(self.counts.consumed, self.told.consumed);
+        let unreported = distance(self.counts.consumed, self.reported.consumed);
         unreported > 0
-            && (unreported >= window / 4 || distance(self.received, self.told.consumed) >= window)
+            && (unreported >= window / 4
+                || distance(self.received, self.reported.consumed) >= window)
     }
 
-    pub(super) fn receipt(&self) -> Receipt {
+    pub(super) fn sack(&self) -> Sack {
         let early = self.early.iter().flat_map(|early| early.iter()).take(u128::BITS as usize);
         let early = early.enumerate().map(|(bit, packet)| u128::from(packet.is_some()) << bit);
-        Receipt { received: self.received.into(), early: early.sum::<u128>().into() }
+        Sack { received: self.received.into(), early: early.sum::<u128>().into() }
     }
 
-    /// Takes an acknowledgement, a probe or a close. Gives `false`, and changes nothing, if it is
-    /// another connection's or speaks of packets that were never sent.
-    pub(in crate::links) fn on_status<C: Default>(
+    /// Handles an acknowledgement, a probe or a close. Returns `false` and changes nothing if the
+    /// packet is of another connection, or acknowledges what was never sent.
+    pub(crate) fn on_ack<C: Default>(
         &mut self,
         from: Endpoint,
-        (kind, consumed, receipt): (u8, u32, &Receipt),
+        Ack { kind, consumed, sack }: Ack<'_>,
         now: Time,
-        outbox: &mut Outbox<C>,
+        retransmits: &mut RetransmitQueues<C>,
         release: impl FnMut(&mut C),
     ) -> bool {
-        let (received, early) = (receipt.received.get(), receipt.early.get());
-        let (unacked, unconsumed) =
+        let (received, early) = (sack.received.get(), sack.early.get());
+        let (in_flight, unconsumed) =
             (distance(self.counts.next, received), distance(self.counts.next, consumed));
         let span = (u128::BITS - early.leading_zeros()) as i32;
-        if self.state == State::Calling
+        if self.state == State::Connecting
             || from != self.remote
-            || unacked < span
-            || unconsumed < unacked
+            || in_flight < span
+            || unconsumed < in_flight
         {
             return false;
         }
-        self.hear(now);
-        self.owed.word |= kind != kind::ACK;
-        self.advance(received, consumed, outbox, release);
+        self.on_heard(now);
+        self.owed.control |= kind != kind::ACK;
+        self.advance(received, consumed, retransmits, release);
         if early != 0 && received == self.acked {
-            self.find_lost(early, received.wrapping_add(span as u32 - 1), outbox);
+            self.find_lost(early, received.wrapping_add(span as u32 - 1), retransmits);
         }
         true
     }
 
-    /// Takes counts that are not beyond `next`, but may be older than the last.
+    /// Applies the peer's counts, which are not beyond `next` but may be out of date.
     #[inline]
     fn advance<C: Default>(
         &mut self,
         received: u32,
         consumed: u32,
-        outbox: &mut Outbox<C>,
+        retransmits: &mut RetransmitQueues<C>,
         mut release: impl FnMut(&mut C),
     ) {
-        // Ages, since a count from half the number space ago would look newer than `limit`.
+        // Compare ages: a count from half the number space ago would look newer than `limit`.
         let (next, window) = (self.counts.next, u32::from(self.window));
         let age = |count: u32| next.wrapping_sub(count);
         if age(consumed) < age(self.limit.wrapping_sub(window)) {
@@ -191,29 +195,35 @@ impl<P> Connection<P> {
         }
         while self.lossy && age(received) < age(self.acked) {
             self.acked = self.acked.wrapping_add(1);
-            outbox.pop(&mut self.copies).map(&mut release);
+            retransmits.pop(&mut self.unacked).map(&mut release);
         }
     }
 
-    /// Marks each packet that `newest` has overtaken.
-    fn find_lost<C: Default>(&mut self, mut early: u128, newest: u32, outbox: &mut Outbox<C>) {
-        outbox.all(self.copies, |_, slot| {
+    /// Marks as lost each missing packet that was sent before `newest`.
+    fn find_lost<C: Default>(
+        &mut self,
+        mut early: u128,
+        newest: u32,
+        retransmits: &mut RetransmitQueues<C>,
+    ) {
+        retransmits.all(self.unacked, |_, slot| {
             if early & 1 == 0 && distance(newest, slot.overtaken_by) >= 0 {
-                (slot.lost, self.owed.copies) = (true, true);
+                (slot.lost, self.owed.resend) = (true, true);
             }
             early >>= 1;
             early != 0
         });
     }
 
-    /// Gives `send` the slot and copy of each lost packet, until it says that it has no room.
-    pub(in crate::links) fn resend<C: Default>(
+    /// Calls `send` with the slot and copy of each lost packet, until it returns `false` for no
+    /// room.
+    pub(crate) fn resend<C: Default>(
         &mut self,
-        outbox: &mut Outbox<C>,
+        retransmits: &mut RetransmitQueues<C>,
         mut send: impl FnMut(u32, &mut C) -> bool,
     ) {
-        if self.owed.copies {
-            self.owed.copies = !outbox.all(self.copies, |index, slot| {
+        if self.owed.resend {
+            self.owed.resend = !retransmits.all(self.unacked, |index, slot| {
                 if slot.lost && send(index, &mut slot.copy) {
                     (slot.lost, slot.overtaken_by) = (false, self.counts.next);
                 }
@@ -222,13 +232,13 @@ impl<P> Connection<P> {
         }
     }
 
-    /// Gives up every copy and early packet, at the connection's end.
-    pub(in crate::links) fn clear<C: Default>(
+    /// Releases every copy and early packet, when the connection ends.
+    pub(crate) fn clear<C: Default>(
         &mut self,
-        outbox: &mut Outbox<C>,
+        retransmits: &mut RetransmitQueues<C>,
         mut release: impl FnMut(&mut C),
     ) {
-        while let Some(copy) = outbox.pop(&mut self.copies) {
+        while let Some(copy) = retransmits.pop(&mut self.unacked) {
             release(copy);
         }
         self.early = None;

@@ -1,44 +1,44 @@
-//! Retransmission with back-off, and the watch for a silent peer.
+//! Retransmission with back-off, and the time-out for a silent peer.
 
-use super::{Connection, Outbox, State};
+use std::fmt::Debug;
 
-/// Nanoseconds since any start.
-pub(in crate::links) type Time = u64;
+use super::retransmit::RetransmitQueues;
+use super::{Connection, State, Time};
 
 /// The wait doubles up to this many times.
 const MAX_BACKOFF: u8 = 6;
-/// How long a close waits for a silent peer, which may have left with its answer lost.
+/// How long a close waits for a silent peer, which may have left after its answer was lost.
 const LINGER: Time = 2_000_000_000;
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::links) struct Timers {
+pub(crate) struct Timers {
     /// The first wait for an acknowledgement.
-    pub(in crate::links) retransmit: Time,
-    /// The silence after which a peer is given up.
-    pub(in crate::links) timeout: Time,
-    /// Whether to watch a peer from which nothing is expected.
-    pub(in crate::links) keep_alive: bool,
+    pub(crate) retransmit: Time,
+    /// The silence after which a connection times out.
+    pub(crate) timeout: Time,
+    /// Whether to probe a peer from which nothing is expected.
+    pub(crate) keep_alive: bool,
 }
 
 impl Timers {
-    /// How often a connection that said [`Tick::Waiting`], or has had traffic, needs a tick.
-    pub(in crate::links) fn fast(&self) -> Time {
+    /// The interval of ticks for a connection that returned [`Tick::Waiting`] or has had traffic.
+    pub(crate) fn fast(&self) -> Time {
         self.wait(0) / 4
     }
 
-    /// How often every connection needs one.
-    pub(in crate::links) fn slow(&self) -> Time {
+    /// The interval of ticks for every connection.
+    pub(crate) fn slow(&self) -> Time {
         self.timeout / 8
     }
 
-    /// Capped so that a peer is asked many times before it is given up.
+    /// The wait is capped so that a peer is probed many times before it times out.
     fn wait(&self, backoff: u8) -> Time {
         self.retransmit.saturating_mul(1 << backoff).min(self.timeout / 16)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::links) enum Tick {
+pub(crate) enum Tick {
     Idle,
     Waiting,
     /// The peer has been silent for too long.
@@ -46,8 +46,8 @@ pub(in crate::links) enum Tick {
 }
 
 pub(super) struct Timer {
-    pub(super) heard: Time,
-    /// When to ask again; 0 while nothing is awaited.
+    pub(super) last_heard: Time,
+    /// When to retransmit or probe; 0 while nothing is awaited.
     due: Time,
     /// Changes whenever the peer has made progress.
     progress: u32,
@@ -56,28 +56,28 @@ pub(super) struct Timer {
 
 impl Timer {
     pub(super) fn new(now: Time) -> Self {
-        Self { heard: now, due: 0, progress: 0, backoff: 0 }
+        Self { last_heard: now, due: 0, progress: 0, backoff: 0 }
     }
 }
 
 impl<P> Connection<P> {
-    /// Lets time pass. Sending reads no clock, so a wait counts from the first tick after it.
-    /// `expecting` says that the caller has requests that only the peer can end.
-    pub(in crate::links) fn tick<C: Default>(
+    /// Runs the timers. Sending reads no clock, so a wait starts at the first tick after it.
+    /// `expecting` says that the caller has requests that only the peer can complete.
+    pub(crate) fn tick<C: Default>(
         &mut self,
         now: Time,
         timers: &Timers,
         expecting: bool,
-        outbox: &mut Outbox<C>,
+        retransmits: &mut RetransmitQueues<C>,
     ) -> Tick {
         self.acknowledge();
-        let unacked = self.lossy && self.acked != self.counts.next;
-        let waiting = self.state != State::Open || unacked || expecting || !self.has_credit();
+        let in_flight = self.lossy && self.acked != self.counts.next;
+        let waiting = self.state != State::Open || in_flight || expecting || !self.has_credit();
         let timer = &mut self.timer;
         if !timers.keep_alive && (!waiting || timer.due == 0) {
-            timer.heard = now;
+            timer.last_heard = now;
         }
-        let silence = now.saturating_sub(timer.heard);
+        let silence = now.saturating_sub(timer.last_heard);
         if !waiting && silence < timers.timeout / 4 {
             timer.due = 0;
             return Tick::Idle;
@@ -86,17 +86,17 @@ impl<P> Connection<P> {
             return Tick::Silent;
         }
 
-        let progress = self.acked.wrapping_add(self.limit) << 1 | u32::from(unacked);
+        let progress = self.acked.wrapping_add(self.limit) << 1 | u32::from(in_flight);
         if timer.due == 0 || timer.progress != progress {
             (timer.progress, timer.backoff) = (progress, 0);
         } else if now < timer.due {
             return Tick::Waiting;
         } else {
             timer.backoff = MAX_BACKOFF.min(timer.backoff + 1);
-            // Not the whole window, as the peer may only be slow. If the newest packet arrives,
-            // its acknowledgement shows every gap.
-            outbox.lose_ends(self.copies);
-            (self.owed.probe, self.owed.copies) = (true, unacked);
+            // Resend only both ends of the window, as the peer may just be slow. If the newest
+            // packet arrives, its acknowledgement shows every gap.
+            retransmits.lose_ends(self.unacked);
+            (self.owed.probe, self.owed.resend) = (true, in_flight);
         }
         timer.due = now + timers.wait(timer.backoff);
         Tick::Waiting

@@ -1,4 +1,5 @@
-//! Reliable UD with no device: two sides of the protocol, their packets as bytes, and a made-up clock.
+//! Reliable UD with no device: both sides of the protocol, their packets as bytes, and a simulated
+//! clock.
 //!
 //! Tests drive it with a seeded network, and the fuzzer with a [script](run).
 
@@ -6,31 +7,37 @@ mod script;
 #[cfg(test)]
 mod tests;
 
-pub use script::run;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::Endpoint;
-use super::packet::{Control, Data, Hello, Label, Packet, Reason, kind};
-use super::protocol::{Arrival, Connection, Greeting, Outbox, State, Tick, Time, Timers, Word};
+use super::error::LinkError;
+use super::protocol::handshake::HelloAction;
+use super::protocol::retransmit::RetransmitQueues;
+use super::protocol::stream::Arrival;
+use super::protocol::timer::{Tick, Timers};
+use super::protocol::{Connection, OwedControl, State, Time};
+use super::wire::id::Endpoint;
+use super::wire::packet::{BaseHeader, Control, Data, Header, Hello, Packet, kind};
+
+pub use script::run;
 
 const MILLISECOND: Time = 1_000_000;
 const TIMERS: Timers =
     Timers { retransmit: 10 * MILLISECOND, timeout: 30_000 * MILLISECOND, keep_alive: true };
 
-type Datagram = Vec<u8>;
+type Bytes = Vec<u8>;
 
 /// What a worker does around one connection. Its messages are numbered by their headers.
 struct Side {
-    connection: Connection<Datagram>,
-    outbox: Outbox<Datagram>,
+    connection: Connection<Bytes>,
+    retransmits: RetransmitQueues<Bytes>,
     /// Tells the two sides' endpoints apart.
     index: usize,
     epoch: u64,
     window: u16,
     now: Time,
     /// The datagrams for the network to take.
-    output: Vec<Datagram>,
-    /// The messages of this connection that were sent, and those whose copies were let go.
+    output: Vec<Bytes>,
+    /// How many messages this connection has sent, and how many of their copies it has released.
     sent: u64,
     released: u64,
     /// The headers of the messages that have arrived and hold a credit.
@@ -44,7 +51,7 @@ impl Side {
     fn new(index: usize, window: u16) -> Self {
         Self {
             connection: Connection::new(Endpoint::new(index, 1), 0),
-            outbox: Outbox::new(),
+            retransmits: RetransmitQueues::new(),
             index,
             epoch: 1,
             window,
@@ -59,10 +66,10 @@ impl Side {
         }
     }
 
-    /// Gives the connection up without a word, and begins another in the same place.
+    /// Abandons the connection without telling the peer, and begins another at the same index.
     fn restart(&mut self) {
-        self.connection.clear(&mut self.outbox, |_| self.released += 1);
-        assert_eq!(self.released, self.sent, "each copy is let go once");
+        self.connection.clear(&mut self.retransmits, |_| self.released += 1);
+        assert_eq!(self.released, self.sent, "each copy is released once");
         self.epoch += 1;
         self.connection = Connection::new(Endpoint::new(self.index, self.epoch), self.now);
         (self.sent, self.released) = (0, 0);
@@ -74,8 +81,8 @@ impl Side {
         if self.connection.state() != State::Open || !self.connection.has_credit() {
             return false;
         }
-        let label = Label::message(0, header);
-        let (header, _, copy) = self.connection.send_lossy(label, &mut self.outbox);
+        let base = BaseHeader::message(0, header);
+        let (header, _, copy) = self.connection.send_lossy(base, &mut self.retransmits);
         *copy = header.as_bytes().to_vec();
         self.output.push(copy.clone());
         self.sent += 1;
@@ -91,55 +98,51 @@ impl Side {
 
     fn tick(&mut self, now: Time) -> Tick {
         self.now = now;
-        self.connection.tick(now, &TIMERS, false, &mut self.outbox)
+        self.connection.tick(now, &TIMERS, false, &mut self.retransmits)
     }
 
     /// Sends what the connection owes.
-    fn speak(&mut self) {
-        self.connection.resend(&mut self.outbox, |_, copy| {
+    fn send_control(&mut self) {
+        self.connection.resend(&mut self.retransmits, |_, copy| {
             self.output.push(copy.clone());
             self.retransmissions += 1;
             true
         });
-        match self.connection.word() {
-            Some(Word::Hello(header)) => {
+        match self.connection.take_control() {
+            Some(OwedControl::Hello(header)) => {
                 let mut hello = Hello::new_zeroed();
-                (hello.card.mtu, hello.card.packet_size) = (4096.into(), 4096.into());
+                (hello.address.mtu, hello.address.packet_size) = (4096.into(), 4096.into());
                 (hello.epoch, hello.window) = (self.epoch.into(), self.window.into());
-                hello.bound = (self.connection.state() > State::Calling).into();
+                hello.is_ready = (self.connection.state() > State::Connecting).into();
                 self.output.push([header.as_bytes(), hello.as_bytes()].concat());
             }
-            Some(Word::Status(header, receipt)) => {
-                self.output.push([header.as_bytes(), receipt.as_bytes()].concat());
+            Some(OwedControl::Ack(header, sack)) => {
+                self.output.push([header.as_bytes(), sack.as_bytes()].concat());
             }
             None => {}
         }
-        assert!(!self.connection.owes(), "speaking settles everything");
+        assert!(!self.connection.owes(), "nothing is owed after sending");
     }
 
     fn receive(&mut self, datagram: &[u8]) {
         let (local, now) = (self.connection.local(), self.now);
-        let release = |_: &mut Datagram| self.released += 1;
+        let release = |_: &mut Bytes| self.released += 1;
         match Packet::parse(datagram) {
             Some(Packet::Control { to, from, control: Control::Hello(hello) }) => {
                 match self.connection.on_hello(to, from, hello, now) {
-                    Greeting::Bind => self.connection.bind(hello, self.window, true),
-                    Greeting::Replaced => self.restart(),
-                    Greeting::Stale => self.stale += 1,
-                    Greeting::Noted => {}
+                    HelloAction::Accept => self.connection.accept_peer(hello, self.window, true),
+                    HelloAction::Replaced => self.restart(),
+                    HelloAction::Stale => self.stale += 1,
+                    HelloAction::Answer => {}
                 }
             }
-            Some(Packet::Control {
-                to,
-                from,
-                control: Control::Status { kind, consumed, receipt },
-            }) => {
-                let (status, outbox) = ((kind, consumed, receipt), &mut self.outbox);
+            Some(Packet::Control { to, from, control: Control::Ack(ack) }) => {
+                let retransmits = &mut self.retransmits;
                 let is_taken =
-                    to == local && self.connection.on_status(from, status, now, outbox, release);
+                    to == local && self.connection.on_ack(from, ack, now, retransmits, release);
                 self.stale += u64::from(!is_taken);
-                if to != local && kind != kind::ACK {
-                    self.output.push(Reason::Unknown.packet(from, to).as_bytes().to_vec());
+                if to != local && ack.kind != kind::ACK {
+                    self.output.push(Header::reset(from, to, LinkError::Reset).as_bytes().to_vec());
                 }
             }
             Some(Packet::Control { to, from, control: Control::Reset(reason) }) if to == local => {
@@ -149,8 +152,8 @@ impl Side {
                 }
             }
             Some(Packet::Data { to, sequence, .. }) if to == local => {
-                let (packet, outbox) = (datagram.to_vec(), &mut self.outbox);
-                match self.connection.on_data(sequence, packet, now, outbox, release) {
+                let (packet, retransmits) = (datagram.to_vec(), &mut self.retransmits);
+                match self.connection.on_data(sequence, packet, now, retransmits, release) {
                     Arrival::Next(packet) => self.accept(packet),
                     Arrival::Early => {}
                     Arrival::Duplicate(_) => self.duplicates += 1,
@@ -161,7 +164,7 @@ impl Side {
         }
     }
 
-    fn accept(&mut self, first: Datagram) {
+    fn accept(&mut self, first: Bytes) {
         let mut next = Some(first);
         while let Some(packet) = next {
             match Packet::parse(&packet) {

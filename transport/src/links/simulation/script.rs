@@ -1,40 +1,42 @@
-//! Any bytes as the doings of a network, and of a peer that forges packets.
+//! Interprets any bytes as the actions of a network, and of a peer that forges packets.
 
-use super::{Datagram, MILLISECOND, Side, State, Tick};
-use crate::links::WorkerAddress;
-use crate::links::packet::Packet;
+use super::{Bytes, MILLISECOND, Side};
+use crate::links::protocol::State;
+use crate::links::protocol::timer::Tick;
+use crate::links::wire::address::WorkerAddress;
+use crate::links::wire::packet::Packet;
 
 /// The most datagrams that the network holds for one side.
 const CAPACITY: usize = 512;
-/// The milliseconds in which a network that has mended must deliver everything.
+/// The milliseconds in which a network with no more faults must deliver everything.
 const RECOVERY: usize = 20_000;
 
 struct World {
     sides: [Side; 2],
     /// In flight to each side.
-    wires: [Vec<Datagram>; 2],
+    wires: [Vec<Bytes>; 2],
     now: u64,
     /// The header of the last message that each side handled.
     last: [Option<u64>; 2],
-    is_honest: bool,
+    is_unforged: bool,
 }
 
 /// Runs a script, and panics if the protocol does, or breaks a bound.
 ///
 /// Until the script forges a packet, each connection's messages must also arrive once and in order,
-/// and all must arrive once the network mends.
+/// and all must arrive once the faults stop.
 pub fn run(script: &[u8]) {
     let _ = (Packet::parse(script), WorkerAddress::from_bytes(script));
     let mut bytes = script.iter().copied();
     let sides = [0, 1].map(|index| Side::new(index, bytes.next().map_or(1, |n| u16::from(n) + 1)));
     let wires = Default::default();
-    let mut world = World { sides, wires, now: 0, last: [None; 2], is_honest: true };
+    let mut world = World { sides, wires, now: 0, last: [None; 2], is_unforged: true };
     while let Some((action, argument)) = bytes.next().zip(bytes.next()) {
         world.act(usize::from(action & 1), action >> 1, argument, &mut bytes);
         world.collect();
     }
-    if world.is_honest {
-        world.mend();
+    if world.is_unforged {
+        world.recover();
     }
 }
 
@@ -61,16 +63,16 @@ impl World {
                 let place = usize::from(place) % forged.len();
                 forged[place] = forged[place].wrapping_add(rest.next().unwrap_or(1));
                 side.receive(&forged);
-                self.is_honest = false;
+                self.is_unforged = false;
             }
             (26, _) if action >= 96 => {
-                let mut forged: Datagram = rest.take(argument.into()).collect();
+                let mut forged: Bytes = rest.take(argument.into()).collect();
                 let local = side.connection.local().bits().to_le_bytes();
                 forged.iter_mut().zip(local).skip(2).for_each(|(byte, local)| *byte = local);
                 side.receive(&forged);
-                self.is_honest = false;
+                self.is_unforged = false;
             }
-            _ => side.speak(),
+            _ => side.send_control(),
         }
     }
 
@@ -87,7 +89,7 @@ impl World {
                 Some(last) if last >> 32 == header >> 32 => header == last + 1,
                 last => header as u32 == 0 && last < Some(header),
             };
-            assert!(is_next || !self.is_honest, "message {header:#x} is out of order");
+            assert!(is_next || !self.is_unforged, "message {header:#x} is out of order");
         }
     }
 
@@ -100,13 +102,13 @@ impl World {
         }
     }
 
-    fn mend(&mut self) {
+    fn recover(&mut self) {
         for _ in 0..RECOVERY / 10 {
             self.pass(10 * MILLISECOND);
             for at in 0..2 {
                 self.wires[at].drain(..).for_each(|datagram| self.sides[at].receive(&datagram));
                 self.handle(at);
-                self.sides[at].speak();
+                self.sides[at].send_control();
                 self.collect();
             }
             let is_settled = |at: usize| {

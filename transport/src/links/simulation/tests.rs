@@ -1,42 +1,39 @@
-//! The protocol under a seeded network, and in single scenes.
+//! The protocol under a seeded network, and in single scenarios.
 
 use std::collections::VecDeque;
 
 use proptest::prelude::*;
-use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::*;
-use crate::links::packet::{Counts, Header, Receipt};
+use crate::links::wire::packet::{Counts, Sack};
 
 /// Loses, duplicates and delays a tenth of the datagrams each.
 struct Network {
-    rng: TestRng,
+    rng: fastrand::Rng,
     /// What arrives at each step from now, and at which side.
-    future: VecDeque<Vec<(usize, Datagram)>>,
+    future: VecDeque<Vec<(usize, Bytes)>>,
 }
 
 impl Network {
     fn new(seed: u8) -> Self {
-        Self {
-            rng: TestRng::from_seed(RngAlgorithm::XorShift, &[seed; 16]),
-            future: VecDeque::new(),
-        }
+        Self { rng: fastrand::Rng::with_seed(seed.into()), future: VecDeque::new() }
     }
 
-    fn carry(&mut self, to: usize, datagram: Datagram) {
-        let dice = self.rng.next_u64();
-        let strikes = |die: u32| ((dice >> (16 * die)) as u16).is_multiple_of(10);
-        if strikes(0) {
+    fn carry(&mut self, to: usize, datagram: Bytes) {
+        let [is_lost, is_duplicated, is_delayed] = [(); 3].map(|()| self.rng.u8(..10) == 0);
+        if is_lost {
             return;
         }
-        if strikes(1) {
+        if is_duplicated {
             // A copy can be late by many windows.
-            self.deliver((dice >> 48) as usize % 2000, to, datagram.clone());
+            let delay = self.rng.usize(..2000);
+            self.deliver(delay, to, datagram.clone());
         }
-        self.deliver(if strikes(2) { 1 + (dice >> 48) as usize % 8 } else { 0 }, to, datagram);
+        let delay = if is_delayed { self.rng.usize(1..=8) } else { 0 };
+        self.deliver(delay, to, datagram);
     }
 
-    fn deliver(&mut self, delay: usize, to: usize, datagram: Datagram) {
+    fn deliver(&mut self, delay: usize, to: usize, datagram: Bytes) {
         if self.future.len() <= delay {
             self.future.resize_with(delay + 1, Vec::new);
         }
@@ -64,7 +61,7 @@ fn simulate(seed: u8, windows: [u16; 2], counts: [u64; 2]) -> [Side; 2] {
             }
             while side.sent < counts[at] && side.send(side.sent) {}
             assert_ne!(side.tick(step * TIMERS.fast()), Tick::Silent, "seed {seed}");
-            side.speak();
+            side.send_control();
             side.output.drain(..).for_each(|datagram| network.carry(1 - at, datagram));
             assert_eq!(side.epoch, 1, "seed {seed}: the connection was reset");
         }
@@ -79,13 +76,22 @@ fn simulate(seed: u8, windows: [u16; 2], counts: [u64; 2]) -> [Side; 2] {
 }
 
 #[test]
-fn a_million_messages_arrive_once_and_in_order_across_the_wrap() {
-    let first = Side::new(0, 1).connection.mark();
-    let sides = simulate(1, [64, 64], [900_000, 100_000]);
-    for side in &sides {
-        assert_eq!(u64::from(first) + side.sent, (1 << 32) + u64::from(side.connection.mark()));
+fn messages_arrive_once_and_in_order_across_the_wrap() {
+    send_across_the_wrap([18_000, 6_000]);
+}
+
+#[test]
+#[ignore = "long"]
+fn full_a_million_messages_arrive_once_and_in_order_across_the_wrap() {
+    send_across_the_wrap([900_000, 100_000]);
+}
+
+fn send_across_the_wrap(counts: [u64; 2]) {
+    let first = Side::new(0, 1).connection.next_seq();
+    for side in &simulate(1, [64, 64], counts) {
+        assert_eq!(u64::from(first) + side.sent, (1 << 32) + u64::from(side.connection.next_seq()));
         assert!(side.duplicates > 0 && side.retransmissions > side.sent / 10);
-        // Selective acknowledgements keep it far from sending whole windows again.
+        // Selective acknowledgements avoid retransmitting whole windows.
         assert!(side.retransmissions < side.sent / 2, "{}", side.retransmissions);
     }
 }
@@ -103,11 +109,11 @@ fn full_many_seeds() {
     (1..=100).for_each(|seed| _ = simulate(seed, [u16::from(seed), 128], [200_000, 200_000]));
 }
 
-/// Carries everything, faultlessly, until neither side has more to say.
+/// Delivers every packet, with no faults, until neither side sends any more.
 fn exchange(a: &mut Side, b: &mut Side) {
     loop {
-        a.speak();
-        b.speak();
+        a.send_control();
+        b.send_control();
         if a.output.is_empty() && b.output.is_empty() {
             return;
         }
@@ -130,7 +136,7 @@ fn packets_from_before_a_reset_are_dropped_and_counted() {
     let old_data = a.output[0].clone();
     a.output.drain(..).for_each(|datagram| b.receive(&datagram));
     assert_eq!(b.handle(), [0, 1, 2]);
-    b.speak();
+    b.send_control();
     let old_ack = b.output.pop().unwrap();
 
     a.restart();
@@ -152,12 +158,12 @@ fn packets_from_before_a_reset_are_dropped_and_counted() {
 fn an_acknowledgement_of_what_was_never_sent_changes_nothing() {
     let (mut a, b) = connected();
     assert!(a.send(0));
-    let (next, to, from) = (a.connection.mark(), a.connection.local(), b.connection.local());
+    let (next, to, from) = (a.connection.next_seq(), a.connection.local(), b.connection.local());
     let ack = |received: u32, consumed: u32, early: u128| {
         let header =
-            Header::new(to, Label::new(kind::ACK, from.bits()), Counts { next: 0, consumed });
-        let receipt = Receipt { received: received.into(), early: early.into() };
-        [header.as_bytes(), receipt.as_bytes()].concat()
+            Header::new(to, BaseHeader::new(kind::ACK, from.bits()), Counts { next: 0, consumed });
+        let sack = Sack { received: received.into(), early: early.into() };
+        [header.as_bytes(), sack.as_bytes()].concat()
     };
     let far = next.wrapping_add(1 << 31);
     let forged = [
@@ -182,7 +188,7 @@ fn retransmission_backs_off_and_a_silent_peer_is_reported_on_time() {
     let mut resent = Vec::new();
     let end = (0..).find(|&ms| {
         let (before, tick) = (a.retransmissions, a.tick(ms * MILLISECOND));
-        a.speak();
+        a.send_control();
         resent.extend((a.retransmissions > before).then_some(ms));
         tick == Tick::Silent
     });
@@ -217,7 +223,7 @@ fn a_lost_credit_is_asked_for() {
     b.tick(0);
     exchange(&mut a, &mut b);
     assert_eq!(b.handle().len(), 8);
-    b.speak();
+    b.send_control();
     b.output.clear();
     assert!(!a.send(1));
     for now in [1, 1 + TIMERS.retransmit] {

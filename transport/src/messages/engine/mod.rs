@@ -1,46 +1,49 @@
-//! The protocols, as a state machine over a [`Wire`].
+//! The protocols, as a state machine over a [`LinkLayer`].
 //!
-//! Packets that arrive only change state, and note what is owed to their sender. All sending is
-//! done by the caller's own calls and by [`Engine::pump`], which gives each peer a turn. So a
-//! full link never blocks arrivals, and nothing that a peer sends makes a queue grow.
+//! An arriving packet only changes state, and records what is owed to its sender. Only the
+//! application's calls and [`Engine::progress`] send. So a full link never blocks arrivals, and nothing
+//! that a peer sends makes a queue grow.
 
 mod offers;
 mod receive;
 mod send;
 
 use foldhash::HashSet;
+use zerocopy::FromBytes;
 
 use self::offers::Probes;
 use self::receive::Body;
-use super::error::Result;
+use super::error::{MessageError, Result};
+use super::link_layer::LinkLayer;
 use super::matcher::{Posted, Unexpected};
-use super::packet::{Breach, Packet, id};
+use super::packet::{
+    Announcement, MALFORMED, Offer, Pull, Status, Violation, id, length, parse_first,
+};
+use super::pattern::Envelope;
 use super::peer::{Peer, Peers};
-use super::request::{Requests, Slot, State};
-use super::wire::Wire;
-use super::{Envelope, MessageError, Request};
+use super::request::{Request, Requests, Slot, State};
 use crate::links::{Endpoint, LinkError};
 
 /// The rounds of packets in one peer's turn.
 const TURN: usize = 16;
 
-/// The requests from which it pays to look ahead, and how many packets to look at.
-const CROWD: usize = 1024;
-pub(super) const LOOK_AHEAD: usize = 32;
+/// The number of requests from which prefetching pays, and how many packets to prefetch for.
+const PREFETCH_FROM: usize = 1024;
+pub(super) const PREFETCH_BATCH: usize = 32;
 
-/// How many peers' limits the messages of peers that are gone may fill between them.
-const ORPHAN_SHARES: u64 = 64;
+/// The unexpected messages of all ended peers together may fill this many peers' limits.
+const ORPHAN_LIMITS: u64 = 64;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Limits {
     /// At least [`MAX_SHORT`](crate::links::MAX_SHORT).
     pub(super) eager: usize,
     pub(super) unexpected: u32,
-    /// What a sender starts with. All peers must agree on it.
+    /// The credit that a sender starts with. All peers must agree on it.
     pub(super) first_credit: u32,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Engine {
     limits: Limits,
     pub(super) requests: Requests,
@@ -49,44 +52,30 @@ pub(super) struct Engine {
     unexpected: Unexpected<Body>,
     /// The order of the next receive or probe.
     order: u64,
-    /// Peers in a pass of offers, which have not been asked for another.
+    /// Peers that are in a pass of offers, and have not been asked for another.
     stalled: HashSet<Endpoint>,
     probes: Probes,
-    /// The cost of all unexpected messages, and of those whose peers are gone.
+    /// The cost of all unexpected messages, and of those whose peers have ended.
     pub(super) held: u64,
     orphaned: u64,
     /// Sends that have not finished.
     pub(super) sending: usize,
-    /// Why a send ended with its endpoint, until a flush has said so.
-    pub(super) lost: Option<MessageError>,
-    /// Peers that the link has yet to cut off.
-    breaches: Vec<Endpoint>,
+    /// Why a send ended with its endpoint, until a flush has reported that.
+    pub(super) send_error: Option<MessageError>,
+    /// Peers that broke the protocol, and whose endpoints have yet to be aborted.
+    to_abort: Vec<Endpoint>,
 }
 
 impl Engine {
     /// Requests are numbered on from `serial`.
     pub(super) fn new(limits: Limits, serial: u32) -> Self {
-        Self {
-            limits,
-            requests: Requests::new(serial),
-            peers: Peers::default(),
-            posted: Posted::default(),
-            unexpected: Unexpected::default(),
-            order: 0,
-            stalled: HashSet::default(),
-            probes: Probes::default(),
-            held: 0,
-            orphaned: 0,
-            sending: 0,
-            lost: None,
-            breaches: Vec::new(),
-        }
+        Self { limits, requests: Requests::new(serial), ..Self::default() }
     }
 
-    /// Makes a record for an endpoint that the link knows, or says why its peer is gone.
+    /// Adds a record for an endpoint that the link knows, or returns why the endpoint has ended.
     #[cold]
-    fn enter(&mut self, endpoint: Endpoint) -> Result<()> {
-        match self.peers.tenant(endpoint) {
+    fn add_peer(&mut self, endpoint: Endpoint) -> Result<()> {
+        match self.peers.by_index(endpoint) {
             Some(peer) if peer.endpoint == endpoint => return peer.state(),
             Some(&mut Peer { endpoint: last, .. }) => self.fail(last, LinkError::Closed.into()),
             None => {}
@@ -95,77 +84,106 @@ impl Engine {
         Ok(())
     }
 
-    /// As [`Self::enter`], for an endpoint that the caller named, which may be long gone.
+    /// As [`Self::add_peer`], for an endpoint that the caller named, which may be long gone.
     #[inline]
-    fn open(&mut self, wire: &impl Wire, endpoint: Endpoint) -> Result<()> {
-        match self.peers.tenant(endpoint) {
+    fn open(&mut self, link: &impl LinkLayer, endpoint: Endpoint) -> Result<()> {
+        match self.peers.by_index(endpoint) {
             Some(peer) if peer.endpoint == endpoint => peer.state(),
-            _ if wire.knows(endpoint) => self.enter(endpoint),
+            _ if link.knows(endpoint) => self.add_peer(endpoint),
             _ => Err(LinkError::Closed.into()),
         }
     }
 
-    /// Takes the link's last word on an endpoint.
-    pub(super) fn closed(&mut self, endpoint: Endpoint, cause: LinkError) {
-        if self.enter(endpoint).is_ok() {
+    /// Handles the last event of an endpoint.
+    pub(super) fn on_closed(&mut self, endpoint: Endpoint, cause: LinkError) {
+        if self.add_peer(endpoint).is_ok() {
             self.fail(endpoint, cause.into());
         }
     }
 
-    /// Takes the turn that the link gave an endpoint.
-    pub(super) fn writable(&mut self, wire: &mut impl Wire, to: Endpoint) {
+    /// Sends to an endpoint that has become writable.
+    pub(super) fn on_writable(&mut self, link: &mut impl LinkLayer, to: Endpoint) {
         if self.peers.live(to).is_some() {
-            self.turn(wire, to);
+            self.turn(link, to);
         }
     }
 
     /// Whether there are more requests than the nearer caches hold.
     #[inline]
-    pub(super) fn is_crowded(&self) -> bool {
-        self.requests.slots.len() >= CROWD
+    pub(super) fn should_prefetch(&self) -> bool {
+        self.requests.slots.len() >= PREFETCH_FROM
     }
 
-    /// Reads what the packets that come next will match, and changes nothing. These misses in the
-    /// cache overlap, where each packet would wait for its own in turn.
+    /// Loads the receives that the next packets will match, and changes nothing. These cache misses
+    /// overlap, whereas each packet would otherwise wait for its own.
     #[inline(never)]
-    pub(super) fn look_ahead(&self, packets: impl Iterator<Item = (Endpoint, u8, u64)>) {
-        let mut keys = [None; LOOK_AHEAD];
+    pub(super) fn prefetch_matches(&self, packets: impl Iterator<Item = (Endpoint, u8, u64)>) {
+        let mut keys = [None; PREFETCH_BATCH];
         for (key, (peer, _, tag)) in keys.iter_mut().zip(packets.filter(|it| it.1 == id::WHOLE)) {
-            *key = self.posted.find_exact(&self.requests.slots, peer, tag);
+            *key = self.posted.find_exact(&self.requests, peer, tag);
         }
-        keys.into_iter().flatten().for_each(|key| self.requests.touch(key));
+        keys.into_iter().flatten().for_each(|key| self.requests.prefetch(key));
     }
 
-    /// Takes in one packet.
+    /// Handles one packet.
     #[inline]
-    pub(super) fn arrive(&mut self, from: Endpoint, id: u8, header: u64, payload: &[u8]) {
-        if self.peers.live(from).is_none() && self.enter(from).is_err() {
+    pub(super) fn on_packet(&mut self, from: Endpoint, id: u8, header: u64, payload: &[u8]) {
+        if self.peers.live(from).is_none() && self.add_peer(from).is_err() {
             return;
         }
-        if let Err(breach) = Packet::parse(id, header, payload).and_then(|it| self.obey(from, it)) {
-            self.fail(from, MessageError::Protocol(breach));
-            self.breaches.push(from);
+        if let Err(violation) = self.dispatch(from, id, header, payload) {
+            self.fail(from, MessageError::Protocol(violation));
+            self.to_abort.push(from);
         }
     }
 
     #[inline]
-    fn obey(&mut self, from: Endpoint, packet: Packet<'_>) -> Result<(), Breach> {
-        match packet {
-            Packet::Eager { tag, len, bytes } => {
-                self.on_eager(Envelope { peer: from, tag, len }, bytes)
+    fn dispatch(
+        &mut self,
+        peer: Endpoint,
+        id: u8,
+        tag: u64,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
+        let (len, bytes) = match id {
+            id::WHOLE => (payload.len(), payload),
+            id::FIRST => parse_first(payload)?,
+            _ => return self.dispatch_other(peer, id, tag, payload),
+        };
+        self.on_eager(Envelope { peer, tag, len }, bytes)
+    }
+
+    fn dispatch_other(
+        &mut self,
+        peer: Endpoint,
+        id: u8,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
+        match id {
+            id::MORE if header == 0 => self.on_more(peer, payload),
+            id::ANNOUNCE => {
+                let body = Announcement::read_from_bytes(payload).map_err(|_| MALFORMED)?;
+                let envelope = Envelope { peer, tag: header, len: length(body.len) };
+                self.on_announce(envelope, body.send.get(), body.region()?)
             }
-            Packet::More(bytes) => self.on_more(from, bytes),
-            Packet::Announce { tag, len, send, region } => {
-                self.on_announce(Envelope { peer: from, tag, len }, send, region)
+            id::PULL => {
+                let Pull { receive, len } =
+                    Pull::read_from_bytes(payload).map_err(|_| MALFORMED)?;
+                self.on_pull(peer, header, receive.get(), length(len))
             }
-            Packet::Pull { send, receive, len } => self.on_pull(from, send, receive, len),
-            Packet::Data { receive, bytes } => self.on_data(from, receive, bytes),
-            Packet::Status(status) => self.on_status(from, status),
-            Packet::Offers { first, offers } => self.on_offers(from, first, offers),
+            id::DATA => self.on_data(peer, header, payload),
+            id::STATUS if payload.is_empty() => self.on_status(peer, Status::parse(header)?),
+            id::OFFERS if header <= 1 => {
+                let offers = <[Offer]>::ref_from_bytes(payload).map_err(|_| MALFORMED)?;
+                self.on_offers(peer, header == 1, offers)
+            }
+            ..=id::OFFERS => Err(MALFORMED),
+            _ => Err("a packet of a later version: run the same release at both ends"),
         }
     }
 
-    /// A request that a peer named, if it is that peer's.
+    /// The key of a request that a peer named, if the request involves that peer.
     fn named_by(&self, from: Endpoint, id: u64) -> Option<u32> {
         let request = Request::from_wire(id);
         (self.requests.get(request)?.peer() == Some(from)).then_some(request.key)
@@ -173,30 +191,30 @@ impl Engine {
 
     /// Gives a turn to each peer that has something to send, and counts the packets.
     #[inline]
-    pub(super) fn pump(&mut self, wire: &mut impl Wire) -> usize {
-        while let Some(peer) = self.breaches.pop() {
-            wire.abort(peer);
+    pub(super) fn progress(&mut self, link: &mut impl LinkLayer) -> usize {
+        while let Some(peer) = self.to_abort.pop() {
+            link.abort(peer);
         }
         let mut sent = 0;
         for _ in 0..self.peers.waiting() {
-            sent += self.peers.next_turn().map_or(0, |to| self.turn(wire, to));
+            sent += self.peers.next_turn().map_or(0, |to| self.turn(link, to));
         }
         sent
     }
 
-    /// Sends a live peer what is due to it, and queues it for another turn if more may be.
+    /// Sends what is due to a live peer, and queues it for another turn if there may be more.
     #[inline(never)]
-    fn turn(&mut self, wire: &mut impl Wire, to: Endpoint) -> usize {
+    fn turn(&mut self, link: &mut impl LinkLayer, to: Endpoint) -> usize {
         let mut sent = 0;
         let mut rounds = || {
             for _ in 0..TURN {
                 let before = sent;
                 // Replies go first, since the peer waits for them.
-                while self.send_pull(wire, to)? || self.send_status(wire, to)? {
+                while self.send_pull(link, to)? || self.send_status(link, to)? {
                     sent += 1;
                 }
-                sent += usize::from(self.send_backlog(wire, to)?);
-                sent += usize::from(self.send_data(wire, to)?);
+                sent += usize::from(self.send_backlog(link, to)?);
+                sent += usize::from(self.send_data(link, to)?);
                 if sent == before {
                     return Ok(false);
                 }
@@ -205,8 +223,8 @@ impl Engine {
         };
         match rounds() {
             Ok(true) => self.peers.wake(to),
-            Err(LinkError::Busy) => wire.notify_writable(to),
-            // Messages from an endpoint that has ended may still come. Its last event fails it.
+            Err(LinkError::Busy) => link.notify_writable(to),
+            // Messages may still arrive from an endpoint that has ended. Its last event fails it.
             Ok(false) | Err(_) => {}
         }
         sent
@@ -216,7 +234,7 @@ impl Engine {
     pub(super) fn cancel(&mut self, request: Request) -> bool {
         let Some(slot) = self.requests.get(request) else { return false };
         match slot.state {
-            State::Posted { .. } => self.posted.remove(&mut self.requests.slots, request.key),
+            State::Posted { .. } => self.posted.remove(&mut self.requests, request.key),
             State::Queued { offered: false } => {
                 let to = slot.envelope().peer;
                 self.peers.at(to).dequeue(&mut self.requests, request.key);
@@ -228,13 +246,13 @@ impl Engine {
         true
     }
 
-    /// Ends each of a peer's requests. Its messages that have arrived can still be received.
+    /// Fails each request that involves a peer. Messages that have arrived can still be received.
     #[cold]
     fn fail(&mut self, endpoint: Endpoint, error: MessageError) {
         let Some(peer) = self.peers.live(endpoint) else { return };
         peer.ended = Some(Box::new(error.clone()));
         let held = u64::from(peer.held);
-        if self.orphaned + held <= ORPHAN_SHARES * u64::from(self.limits.unexpected) {
+        if self.orphaned + held <= ORPHAN_LIMITS * u64::from(self.limits.unexpected) {
             self.orphaned += held;
         } else {
             self.unexpected.discard(endpoint);
@@ -243,23 +261,23 @@ impl Engine {
         self.stalled.remove(&endpoint);
         self.probes.forget(|seen| seen.peer == endpoint);
 
-        // The peer's own lists die with its record, so nothing needs to be unlinked from them.
-        let is_its = |slot: &Slot| {
+        // The peer's own lists end with its record, so nothing needs to be unlinked from them.
+        let is_affected = |slot: &Slot| {
             slot.peer() == Some(endpoint)
                 && !matches!(slot.state, State::Reading { .. } | State::Finished(_))
         };
         let slots = self.requests.slots.iter();
         let keys: Vec<_> =
-            slots.filter(|(_, it)| is_its(&it.value)).map(|it| it.0 as u32).collect();
+            slots.filter(|(_, it)| is_affected(&it.value)).map(|it| it.0 as u32).collect();
         for key in keys {
             match self.requests[key].state {
-                State::Posted { .. } => self.posted.remove(&mut self.requests.slots, key),
+                State::Posted { .. } => self.posted.remove(&mut self.requests, key),
                 State::Queued { .. }
                 | State::Fragmenting
                 | State::Announced
                 | State::Pushing { .. } => {
                     self.sending -= 1;
-                    self.lost = Some(error.clone());
+                    self.send_error = Some(error.clone());
                 }
                 _ => {}
             }

@@ -1,8 +1,9 @@
 //! How messages are matched once their sender has no credit.
 //!
-//! A receiver may be waiting for a message that stands behind more than it will hold. Credit alone
-//! would then deadlock. So the sender *offers* the envelopes of its backlog, in order and a packet
-//! at a time. The receiver pulls those that match a receive, and keeps nothing of the others.
+//! A receiver may be waiting for a message that stands behind more than the receiver will hold.
+//! Credit alone would then deadlock. So the sender *offers* the envelopes of its backlog, in order
+//! and a packet at a time. The receiver pulls those that match a receive, and keeps nothing of the
+//! others.
 //!
 //! A receive that was posted in the middle of such a *pass* has missed earlier offers, and would
 //! take a message out of order. So it takes none, and the receiver asks for a new pass.
@@ -11,13 +12,12 @@ use zerocopy::IntoBytes;
 
 use super::Engine;
 use crate::links::{Endpoint, LinkError};
-use crate::messages::chain::Chain;
 use crate::messages::error::Result;
-use crate::messages::matcher::Waiting;
-use crate::messages::packet::{Breach, Offer, id, length};
+use crate::messages::link_layer::LinkLayer;
+use crate::messages::list::List;
+use crate::messages::packet::{Offer, Violation, id, length};
+use crate::messages::pattern::{Envelope, Pattern};
 use crate::messages::request::State;
-use crate::messages::wire::Wire;
-use crate::messages::{Envelope, Pattern};
 
 /// The most patterns that are probed for among offers at one time.
 const PROBES: usize = 64;
@@ -30,7 +30,7 @@ struct Probe {
     seen: Option<Envelope>,
 }
 
-/// Such probes, oldest first. One that is dropped is made again by the caller's next try.
+/// The probes, oldest first. If one is dropped, the caller's next try adds it again.
 #[derive(Debug, Default)]
 pub(super) struct Probes(Vec<Probe>);
 
@@ -41,8 +41,8 @@ impl Probes {
         self.0.retain(|probe| !probe.seen.as_ref().is_some_and(&is_gone));
     }
 
-    /// Shows them an offer that was not pulled. If it is `claimed`, a later pass will pull it,
-    /// unless its receive is cancelled: so nothing behind it can be reported yet.
+    /// Shows the probes an offer that was not pulled. A `claimed` offer will be pulled by a later
+    /// pass unless its receive is cancelled, so no message behind it can be reported yet.
     fn show(&mut self, offer: Envelope, pass: u64, claimed: bool) {
         self.0.retain_mut(|probe| {
             let wants = probe.seen.is_none() && probe.order < pass && probe.pattern.accepts(&offer);
@@ -61,7 +61,7 @@ impl Engine {
         self.order - 1
     }
 
-    pub(in crate::messages) fn probe(&mut self, pattern: Pattern) -> Option<Envelope> {
+    pub(crate) fn probe(&mut self, pattern: Pattern) -> Option<Envelope> {
         if let Some(message) = self.unexpected.find(&pattern) {
             return Some(self.unexpected.envelope(message));
         }
@@ -78,7 +78,7 @@ impl Engine {
         None
     }
 
-    /// Asks one source, or all, for a new pass. It says whether any had to be asked.
+    /// Asks one source, or all, for a new pass. Returns whether any had to be asked.
     #[inline]
     pub(super) fn rewind(&mut self, source: Option<Endpoint>) -> bool {
         !self.stalled.is_empty() && self.rewind_stalled(source)
@@ -101,30 +101,30 @@ impl Engine {
 
     pub(super) fn send_offers(
         &mut self,
-        wire: &mut impl Wire,
+        link: &mut impl LinkLayer,
         to: Endpoint,
     ) -> Result<bool, LinkError> {
         let (peer, requests) = (self.peers.at(to), &mut self.requests);
-        // A pass runs on past what was queued when the next was asked for. Were it to stop at
-        // once, a receiver that kept posting would never see the end of the backlog.
+        // A pass first offers all that was queued when the next pass was asked for. If it stopped
+        // at once, a receiver that kept posting would never see the end of the backlog.
         if peer.rewind_in.is_some_and(|left| left == 0 || peer.cursor.is_none()) {
             peer.cursor = peer.backlog.first();
         }
         let Some(start) = peer.cursor else { return Ok(false) };
         let first = peer.cursor == peer.backlog.first();
-        let count = Chain::<0>::onward(&requests.slots, Some(start))
-            .take(wire.max_payload(to) / size_of::<Offer>())
+        let count = List::<0>::iter_from(&requests.slots, Some(start))
+            .take(link.max_payload(to) / size_of::<Offer>())
             .count();
         let mut next = Some(start);
-        wire.pack(to, id::OFFERS, first.into(), count * size_of::<Offer>(), |out| {
+        link.pack(to, id::OFFERS, first.into(), count * size_of::<Offer>(), |out| {
             for out in out.chunks_exact_mut(size_of::<Offer>()) {
-                let key = next.expect("they were counted");
+                let key = next.expect("the offers were counted");
                 let Envelope { tag, len, .. } = requests[key].envelope();
                 let send = requests.request(key).to_wire().into();
                 let offer = Offer { tag: tag.into(), len: (len as u64).into(), send };
                 out.copy_from_slice(offer.as_bytes());
                 requests[key].state = State::Queued { offered: true };
-                next = Chain::<0>::after(&requests.slots, key);
+                next = List::<0>::after(&requests.slots, key);
             }
         })?;
         (peer.cursor, peer.offering) = (next, true);
@@ -138,7 +138,7 @@ impl Engine {
         from: Endpoint,
         first: bool,
         offers: &[Offer],
-    ) -> Result<(), Breach> {
+    ) -> Result<(), Violation> {
         let peer = self.peers.at(from);
         if peer.owes_answer || peer.assembly.is_some() {
             return Err("offers out of turn");
@@ -151,9 +151,9 @@ impl Engine {
         let pass = peer.pass;
         for offer in offers {
             let envelope = Envelope { peer: from, tag: offer.tag.get(), len: length(offer.len) };
-            match self.posted.find(&self.requests.slots, &envelope) {
+            match self.posted.find(&self.requests, &envelope) {
                 Some(key) if self.requests[key].order() < pass => {
-                    self.posted.remove(&mut self.requests.slots, key);
+                    self.posted.remove(&mut self.requests, key);
                     self.fetch(key, envelope, offer.send.get(), None);
                 }
                 receive => self.probes.show(envelope, pass, receive.is_some()),

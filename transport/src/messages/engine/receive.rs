@@ -4,24 +4,25 @@ use mlx5_direct::RemoteRegion;
 use zerocopy::IntoBytes;
 
 use super::Engine;
-use crate::links::{Endpoint, LinkError};
+use crate::links::{Endpoint, LinkError, Worker};
 use crate::messages::data::Payload;
 use crate::messages::error::Result;
-use crate::messages::packet::{Breach, Pull, Status, id};
+use crate::messages::link_layer::LinkLayer;
+use crate::messages::list::Node;
+use crate::messages::packet::{Pull, Status, Violation, id};
+use crate::messages::pattern::{Envelope, Pattern};
 use crate::messages::peer::{Assembly, ENVELOPE_COST, Peer};
-use crate::messages::request::{State, Subject};
-use crate::messages::wire::Wire;
-use crate::messages::{Envelope, Pattern, Request};
+use crate::messages::request::{Request, State, Subject};
 
-/// The bytes that fit in the room which an announcement takes anyway.
+/// A message of up to this many bytes is stored in the space that an announcement needs anyway.
 const TINY: usize = 32;
 
 /// What is kept of an unexpected message.
 #[derive(Debug)]
 pub(super) enum Body {
-    /// The whole message, at the start. It needs no allocation, and is found with its envelope.
+    /// The whole message, at the start of the array. This needs no allocation.
     Tiny([u8; TINY]),
-    /// As much as has come.
+    /// The bytes that have arrived so far.
     Eager(Vec<u8>),
     Announced {
         send: u64,
@@ -29,7 +30,7 @@ pub(super) enum Body {
     },
 }
 
-/// Credit goes back in lumps of a quarter of the limit. The rest is enough for any eager message.
+/// Credit is returned a quarter of the limit at a time. The rest is enough for any eager message.
 #[inline]
 fn credit_is_due(peer: &Peer, limit: u32) -> bool {
     peer.owed >= limit / 4
@@ -37,45 +38,44 @@ fn credit_is_due(peer: &Peer, limit: u32) -> bool {
 
 impl Engine {
     #[inline]
-    pub(in crate::messages) fn recv(
+    pub(crate) fn recv(
         &mut self,
-        wire: &mut impl Wire,
+        link: &mut impl LinkLayer,
         pattern: Pattern,
         payload: Payload,
     ) -> Request {
         let checked = payload.check();
         let state = State::Posted { order: self.next_order() };
         let request = self.requests.insert(state, payload, Subject::Wanted(pattern));
-        if let Err(error) = checked.and_then(|()| self.post(wire, pattern, request.key)) {
+        if let Err(error) = checked.and_then(|()| self.post(link, pattern, request.key)) {
             self.requests.finish(request.key, Some(error));
         }
         request
     }
 
     #[inline]
-    fn post(&mut self, wire: &mut impl Wire, pattern: Pattern, request: u32) -> Result<()> {
+    fn post(&mut self, link: &mut impl LinkLayer, pattern: Pattern, request: u32) -> Result<()> {
         self.probes.forget(|seen| pattern.accepts(seen));
         if let Some(message) = self.unexpected.find(&pattern) {
-            return self.take_unexpected(wire, message, request);
+            return self.take_unexpected(link, message, request);
         }
         if let Some(source) = pattern.source {
-            self.open(wire, source)?;
+            self.open(link, source)?;
         }
-        self.posted.push(&mut self.requests.slots, request);
+        self.posted.push(&mut self.requests, request);
         self.rewind(pattern.source);
         Ok(())
     }
 
-    fn take_unexpected(&mut self, wire: &mut impl Wire, message: u32, key: u32) -> Result<()> {
+    fn take_unexpected(&mut self, link: &mut impl LinkLayer, message: u32, key: u32) -> Result<()> {
         let (envelope, body) = self.unexpected.remove(message);
         let from = envelope.peer;
-        let (cost, whole) = match &body {
-            Body::Tiny(_) => (ENVELOPE_COST + envelope.len as u32, true),
-            Body::Eager(bytes) => {
-                (ENVELOPE_COST + envelope.len as u32, bytes.len() == envelope.len)
-            }
-            Body::Announced { .. } => (ENVELOPE_COST, false),
+        let (len, whole) = match &body {
+            Body::Tiny(_) => (envelope.len, true),
+            Body::Eager(bytes) => (envelope.len, bytes.len() == envelope.len),
+            Body::Announced { .. } => (0, false),
         };
+        let cost = ENVELOPE_COST + len as u32;
         self.held -= u64::from(cost);
         if let Some(peer) = self.peers.live(from) {
             peer.held -= cost;
@@ -83,7 +83,7 @@ impl Engine {
         } else {
             self.orphaned -= u64::from(cost);
             if !whole {
-                return self.open(wire, from).and(Err(LinkError::Closed.into()));
+                return self.open(link, from).and(Err(LinkError::Closed.into()));
             }
         }
         match body {
@@ -91,15 +91,15 @@ impl Engine {
             Body::Eager(bytes) => self.assemble(key, envelope, &bytes),
             Body::Announced { send, region } => {
                 self.fetch(key, envelope, send, region);
-                self.turn(wire, from);
+                self.turn(link, from);
             }
         }
         Ok(())
     }
 
-    /// Checks that a new message is in its turn and within its peer's credit, and gives its cost.
+    /// Checks that a new message is in order and within its peer's credit, and returns its cost.
     #[inline]
-    fn charge(&mut self, from: Endpoint, bytes: usize) -> Result<u32, Breach> {
+    fn charge(&mut self, from: Endpoint, bytes: usize) -> Result<u32, Violation> {
         let peer = self.peers.at(from);
         if peer.assembly.is_some() {
             return Err("a message in the middle of another");
@@ -123,17 +123,17 @@ impl Engine {
     fn hold(&mut self, envelope: Envelope, cost: u32, body: Body) -> u32 {
         self.held += u64::from(cost);
         self.peers.at(envelope.peer).held += cost;
-        // A peer's first message earns it the rest of its limit.
+        // A peer's first message makes the rest of its limit due as credit.
         self.release(envelope.peer, 0);
         self.unexpected.push(envelope, body)
     }
 
     #[inline]
-    pub(super) fn on_eager(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<(), Breach> {
+    pub(super) fn on_eager(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<(), Violation> {
         let cost = self.charge(envelope.peer, envelope.len)?;
-        if let Some(key) = self.posted.find(&self.requests.slots, &envelope) {
+        if let Some(key) = self.posted.find(&self.requests, &envelope) {
             self.release(envelope.peer, cost);
-            self.posted.remove(&mut self.requests.slots, key);
+            self.posted.remove(&mut self.requests, key);
             self.assemble(key, envelope, bytes);
         } else if bytes.len() == envelope.len && bytes.len() <= TINY {
             let mut copy = [0; TINY];
@@ -150,7 +150,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Gives a receive the start of an eager message.
+    /// Matches a receive with an eager message, and copies the message's first bytes.
     #[inline]
     fn assemble(&mut self, key: u32, envelope: Envelope, bytes: &[u8]) {
         let slot = &mut self.requests[key];
@@ -164,20 +164,20 @@ impl Engine {
         }
     }
 
-    pub(super) fn on_more(&mut self, from: Endpoint, bytes: &[u8]) -> Result<(), Breach> {
+    pub(super) fn on_more(&mut self, from: Endpoint, bytes: &[u8]) -> Result<(), Violation> {
         let peer = self.peers.at(from);
         let assembly = peer.assembly.ok_or("a fragment of no message")?;
-        let lacking = match assembly {
+        let missing = match assembly {
             Assembly::Receive(key) => self.requests[key].envelope().len - self.requests[key].done,
             Assembly::Unexpected(key) => self.unexpected.envelope(key).len - self.copy(key).len(),
         };
-        let lacking =
-            lacking.checked_sub(bytes.len()).ok_or("a fragment past its message's end")?;
+        let missing =
+            missing.checked_sub(bytes.len()).ok_or("a fragment past its message's end")?;
         match assembly {
             Assembly::Receive(key) => self.requests[key].append(bytes),
             Assembly::Unexpected(key) => self.copy(key).extend_from_slice(bytes),
         }
-        if lacking == 0
+        if missing == 0
             && let Some(Assembly::Receive(key)) = self.peers.at(from).assembly.take()
         {
             self.requests.finish_receive(key);
@@ -188,7 +188,9 @@ impl Engine {
     fn copy(&mut self, message: u32) -> &mut Vec<u8> {
         match self.unexpected.body(message) {
             Body::Eager(bytes) => bytes,
-            Body::Tiny(_) | Body::Announced { .. } => unreachable!("it is being assembled"),
+            Body::Tiny(_) | Body::Announced { .. } => {
+                unreachable!("the message is being assembled")
+            }
         }
     }
 
@@ -197,11 +199,11 @@ impl Engine {
         envelope: Envelope,
         send: u64,
         region: Option<RemoteRegion>,
-    ) -> Result<(), Breach> {
+    ) -> Result<(), Violation> {
         let cost = self.charge(envelope.peer, 0)?;
-        if let Some(key) = self.posted.find(&self.requests.slots, &envelope) {
+        if let Some(key) = self.posted.find(&self.requests, &envelope) {
             self.release(envelope.peer, cost);
-            self.posted.remove(&mut self.requests.slots, key);
+            self.posted.remove(&mut self.requests, key);
             self.fetch(key, envelope, send, region);
         } else {
             self.hold(envelope, cost, Body::Announced { send, region });
@@ -209,7 +211,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Gives a receive a message that its sender still holds.
+    /// Matches a receive with a message that its sender still holds, and queues the pull.
     pub(super) fn fetch(
         &mut self,
         key: u32,
@@ -230,7 +232,7 @@ impl Engine {
     /// Reads or pulls the next matched message.
     pub(super) fn send_pull(
         &mut self,
-        wire: &mut impl Wire,
+        link: &mut impl LinkLayer,
         from: Endpoint,
     ) -> Result<bool, LinkError> {
         let peer = self.peers.at(from);
@@ -243,15 +245,15 @@ impl Engine {
             State::ToRead { send, addr, rkey } => {
                 (send, Some(RemoteRegion::new(addr, len as u64, rkey)))
             }
-            _ => unreachable!("it is on that list"),
+            _ => unreachable!("the receive is among the pulls"),
         };
-        if region
-            .is_some_and(|region| len > 0 && wire.try_read(from, region, &mut slot.payload, key))
+        if let Some(region) = region.filter(|_| len > 0)
+            && let Some(read) = link.try_read(from, region, &mut slot.payload, key)
         {
-            slot.state = State::Reading { send };
+            slot.state = State::Reading { send, read };
         } else {
             let pull = Pull { receive: receive.into(), len: (len as u64).into() };
-            wire.send(from, id::PULL, send, pull.as_bytes())?;
+            link.send(from, id::PULL, send, pull.as_bytes())?;
             slot.state = State::Pulling;
         }
         peer.pulls.unlink(&mut self.requests.slots, key);
@@ -261,16 +263,13 @@ impl Engine {
         Ok(true)
     }
 
-    /// Takes a region back from a READ. A pull of nothing then releases the sender.
-    pub(in crate::messages) fn on_read(
-        &mut self,
-        key: u32,
-        payload: Payload,
-        result: Result<(), LinkError>,
-    ) {
-        let slot = &mut self.requests[key];
-        let State::Reading { send } = slot.state else { unreachable!("nothing else ends a READ") };
-        slot.payload = payload;
+    /// Handles the end of a READ, if `key` names one. An empty pull then releases the sender.
+    pub(crate) fn on_read(&mut self, worker: &mut Worker, key: u32, result: Result<(), LinkError>) {
+        let Some(Node { value: slot, .. }) = self.requests.slots.get_mut(key as usize) else {
+            return;
+        };
+        let State::Reading { send, ref read } = slot.state else { return };
+        slot.payload = read.finish(worker);
         let from = slot.envelope().peer;
         match (result, self.peers.live(from)) {
             (Ok(()), Some(peer)) => {
@@ -283,7 +282,12 @@ impl Engine {
         }
     }
 
-    pub(super) fn on_data(&mut self, from: Endpoint, id: u64, bytes: &[u8]) -> Result<(), Breach> {
+    pub(super) fn on_data(
+        &mut self,
+        from: Endpoint,
+        id: u64,
+        bytes: &[u8],
+    ) -> Result<(), Violation> {
         let is_pulling = |&key: &u32| matches!(self.requests[key].state, State::Pulling);
         let key = self.named_by(from, id).filter(is_pulling).ok_or("data that was not pulled")?;
         let slot = &mut self.requests[key];
@@ -297,10 +301,11 @@ impl Engine {
         Ok(())
     }
 
-    /// Returns credit, and answers offers. No pull may be waiting, since it is part of the answer.
+    /// Returns credit, and answers offers. No pull may be waiting, since pulls are part of the
+    /// answer.
     pub(super) fn send_status(
         &mut self,
-        wire: &mut impl Wire,
+        link: &mut impl LinkLayer,
         to: Endpoint,
     ) -> Result<bool, LinkError> {
         let peer = self.peers.at(to);
@@ -309,7 +314,7 @@ impl Engine {
         if !(status.answered || status.rewind || credit_is_due(peer, self.limits.unexpected)) {
             return Ok(false);
         }
-        wire.send(to, id::STATUS, status.header(), &[])?;
+        link.send(to, id::STATUS, status.header(), &[])?;
         (peer.owed, peer.owes_answer, peer.owes_rewind) = (0, false, false);
         Ok(true)
     }

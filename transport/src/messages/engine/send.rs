@@ -5,24 +5,24 @@ use zerocopy::IntoBytes;
 use super::Engine;
 use crate::links::{Endpoint, LinkError, MAX_SHORT};
 use crate::messages::data::{Cursor, Payload};
-use crate::messages::error::Result;
-use crate::messages::packet::{Announcement, Breach, Status, id};
+use crate::messages::error::{MessageError, Result};
+use crate::messages::link_layer::LinkLayer;
+use crate::messages::packet::{Announcement, Status, Violation, id};
+use crate::messages::pattern::Envelope;
 use crate::messages::peer::ENVELOPE_COST;
-use crate::messages::request::{State, Subject};
-use crate::messages::wire::Wire;
-use crate::messages::{Completed, Envelope, MessageError, Request, Sent};
+use crate::messages::request::{Completed, Request, Sent, State, Subject};
 
-/// Sends the fragment of an eager message that starts at `done`, and gives where it ends.
+/// Sends the fragment of an eager message that starts at `done`, and returns where it ends.
 fn fragment(
-    wire: &mut impl Wire,
+    link: &mut impl LinkLayer,
     Envelope { peer, tag, len }: Envelope,
     done: usize,
     read: impl FnOnce(usize, &mut [u8]),
 ) -> Result<usize, LinkError> {
-    let max = wire.max_payload(peer);
+    let max = link.max_payload(peer);
     if done == 0 && len > max {
         let total = (len as u32).to_le_bytes();
-        wire.pack(peer, id::FIRST, tag, max, |out| {
+        link.pack(peer, id::FIRST, tag, max, |out| {
             let (head, bytes) = out.split_at_mut(total.len());
             head.copy_from_slice(&total);
             read(0, bytes);
@@ -31,15 +31,8 @@ fn fragment(
     }
     let (id, header) = if done == 0 { (id::WHOLE, tag) } else { (id::MORE, 0) };
     let len = max.min(len - done);
-    wire.pack(peer, id, header, len, |out| read(done, out))?;
+    link.pack(peer, id, header, len, |out| read(done, out))?;
     Ok(done + len)
-}
-
-/// How far a send got without a request.
-enum Start {
-    Whole,
-    /// This many bytes have gone, which may be none.
-    Part(usize),
 }
 
 impl Engine {
@@ -49,11 +42,11 @@ impl Engine {
         ENVELOPE_COST + if len <= self.limits.eager { len as u32 } else { 0 }
     }
 
-    /// Sends a message straight into a WQE, if nothing stands in its way. This is the fast path.
+    /// The fast path: writes a message straight into a WQE, if there is credit and no backlog.
     #[inline(always)]
-    pub(in crate::messages) fn try_send(
+    pub(crate) fn try_send(
         &mut self,
-        wire: &mut impl Wire,
+        link: &mut impl LinkLayer,
         to: Endpoint,
         tag: u64,
         bytes: &[u8],
@@ -65,18 +58,18 @@ impl Engine {
         let Some(credit) = peer.credit.checked_sub(ENVELOPE_COST + bytes.len() as u32) else {
             return false;
         };
-        let sent = wire.send(to, id::WHOLE, tag, bytes).is_ok();
+        let sent = link.send(to, id::WHOLE, tag, bytes).is_ok();
         if sent {
             peer.credit = credit;
         }
         sent
     }
 
-    /// Sends what can go at once from borrowed pieces, and copies them if that is not all.
+    /// Sends what can go at once from borrowed pieces, and copies them if any bytes are left.
     #[inline(never)]
-    pub(in crate::messages) fn send_borrowed(
+    pub(crate) fn send_borrowed(
         &mut self,
-        wire: &mut impl Wire,
+        link: &mut impl LinkLayer,
         to: Endpoint,
         tag: u64,
         pieces: &[&[u8]],
@@ -85,60 +78,59 @@ impl Engine {
         let envelope = Envelope { peer: to, tag, len };
         let mut cursor = Cursor::default();
         let read = |offset, out: &mut [u8]| cursor.gather(pieces, offset, out);
-        let Start::Part(done) = self.start(wire, envelope, read)? else { return Ok(None) };
+        let Some(done) = self.start(link, envelope, read)? else { return Ok(None) };
         let mut copy = Vec::new();
         if done == 0 && copy.try_reserve_exact(len).is_err() {
             let advice = "move it in with `send_owned`";
             return Err(MessageError::Invalid(format!("cannot copy {len} bytes: {advice}")));
         }
         pieces.iter().for_each(|piece| copy.extend_from_slice(piece));
-        Ok(Some(self.queue(wire, envelope, Payload::Bytes(copy), done)))
+        Ok(Some(self.queue(link, envelope, Payload::Bytes(copy), done)))
     }
 
-    pub(in crate::messages) fn send_owned(
+    pub(crate) fn send_owned(
         &mut self,
-        wire: &mut impl Wire,
+        link: &mut impl LinkLayer,
         to: Endpoint,
         tag: u64,
         mut payload: Payload,
     ) -> Sent {
         let envelope = Envelope { peer: to, tag, len: payload.len() };
         let started = (payload.check())
-            .and_then(|()| self.start(wire, envelope, |offset, out| payload.read(offset, out)));
+            .and_then(|()| self.start(link, envelope, |offset, out| payload.read(offset, out)));
         let result = match started {
-            Ok(Start::Part(done)) => {
-                return Sent::Pending(self.queue(wire, envelope, payload, done));
-            }
-            Ok(Start::Whole) => Ok(envelope),
+            Ok(Some(done)) => return Sent::Pending(self.queue(link, envelope, payload, done)),
+            Ok(None) => Ok(envelope),
             Err(error) => Err(Box::new(error)),
         };
         Sent::Done(Completed { request: None, result, payload })
     }
 
+    /// Sends what can go without a request. Returns how many bytes went, or `None` if all did.
     fn start(
         &mut self,
-        wire: &mut impl Wire,
+        link: &mut impl LinkLayer,
         envelope: Envelope,
         mut read: impl FnMut(usize, &mut [u8]),
-    ) -> Result<Start> {
-        self.open(wire, envelope.peer)?;
+    ) -> Result<Option<usize>> {
+        self.open(link, envelope.peer)?;
         let cost = self.cost(envelope.len);
         let peer = self.peers.at(envelope.peer);
         if envelope.len > self.limits.eager || !peer.backlog.is_empty() || peer.credit < cost {
-            return Ok(Start::Part(0));
+            return Ok(Some(0));
         }
         let mut done = 0;
         loop {
-            let end = match fragment(wire, envelope, done, &mut read) {
+            let end = match fragment(link, envelope, done, &mut read) {
                 Ok(end) => end,
-                Err(LinkError::Busy) => return Ok(Start::Part(done)),
+                Err(LinkError::Busy) => return Ok(Some(done)),
                 Err(error) => return Err(error.into()),
             };
             if done == 0 {
                 peer.credit -= cost;
             }
             if end == envelope.len {
-                return Ok(Start::Whole);
+                return Ok(None);
             }
             done = end;
         }
@@ -146,7 +138,7 @@ impl Engine {
 
     fn queue(
         &mut self,
-        wire: &mut impl Wire,
+        link: &mut impl LinkLayer,
         envelope: Envelope,
         payload: Payload,
         done: usize,
@@ -156,7 +148,7 @@ impl Engine {
         self.requests[request.key].done = done;
         self.sending += 1;
         self.peers.at(envelope.peer).enqueue(&mut self.requests, request.key);
-        self.turn(wire, envelope.peer);
+        self.turn(link, envelope.peer);
         request
     }
 
@@ -168,7 +160,7 @@ impl Engine {
     /// Sends the next packet of the oldest send, or offers if that has no credit.
     pub(super) fn send_backlog(
         &mut self,
-        wire: &mut impl Wire,
+        link: &mut impl LinkLayer,
         to: Endpoint,
     ) -> Result<bool, LinkError> {
         let peer = self.peers.at(to);
@@ -177,31 +169,23 @@ impl Engine {
         let cost = if self.requests[key].done == 0 { self.cost(envelope.len) } else { 0 };
         let (peer, slot) = (self.peers.at(to), &mut self.requests[key]);
         if peer.credit < cost {
-            return self.send_offers(wire, to);
+            return self.send_offers(link, to);
         }
-        let eager = envelope.len <= self.limits.eager;
-        if eager {
-            slot.done = fragment(wire, envelope, slot.done, |at, out| slot.payload.read(at, out))?;
-            slot.state = State::Fragmenting;
-        } else {
-            let region = wire.expose(&slot.payload);
-            let announcement = Announcement {
-                len: (envelope.len as u64).into(),
-                send: request.to_wire().into(),
-                readable: u32::from(region.is_some()).into(),
-                rkey: region.map_or(0, |region| region.rkey()).into(),
-                addr: region.map_or(0, |region| region.addr()).into(),
-            };
-            wire.send(to, id::ANNOUNCE, envelope.tag, announcement.as_bytes())?;
+        if envelope.len > self.limits.eager {
+            let body =
+                Announcement::new(envelope.len, request.to_wire(), link.expose(&slot.payload));
+            link.send(to, id::ANNOUNCE, envelope.tag, body.as_bytes())?;
             slot.state = State::Announced;
-        }
-        peer.credit -= cost;
-        if !eager {
             peer.dequeue(&mut self.requests, key);
-        } else if slot.done == envelope.len {
-            peer.dequeue(&mut self.requests, key);
-            self.finish_send(key);
+        } else {
+            slot.done = fragment(link, envelope, slot.done, |at, out| slot.payload.read(at, out))?;
+            slot.state = State::Fragmenting;
+            if slot.done == envelope.len {
+                peer.dequeue(&mut self.requests, key);
+                self.finish_send(key);
+            }
         }
+        self.peers.at(to).credit -= cost;
         Ok(true)
     }
 
@@ -211,7 +195,7 @@ impl Engine {
         send: u64,
         receive: u64,
         len: usize,
-    ) -> Result<(), Breach> {
+    ) -> Result<(), Violation> {
         let unknown = "a pull for a message that it was not offered";
         let key = self.named_by(from, send).ok_or(unknown)?;
         let peer = self.peers.at(from);
@@ -237,15 +221,17 @@ impl Engine {
     /// Sends the next fragment of the message that was pulled first.
     pub(super) fn send_data(
         &mut self,
-        wire: &mut impl Wire,
+        link: &mut impl LinkLayer,
         to: Endpoint,
     ) -> Result<bool, LinkError> {
         let peer = self.peers.at(to);
         let Some(key) = peer.pushes.first() else { return Ok(false) };
         let slot = &mut self.requests[key];
-        let State::Pushing { receive } = slot.state else { unreachable!("it is on that list") };
-        let len = wire.max_payload(to).min(slot.wanted - slot.done);
-        wire.pack(to, id::DATA, receive, len, |out| slot.payload.read(slot.done, out))?;
+        let State::Pushing { receive } = slot.state else {
+            unreachable!("the send is among the pushes")
+        };
+        let len = link.max_payload(to).min(slot.wanted - slot.done);
+        link.pack(to, id::DATA, receive, len, |out| slot.payload.read(slot.done, out))?;
         slot.done += len;
         if slot.done == slot.wanted {
             peer.pushes.unlink(&mut self.requests.slots, key);
@@ -254,7 +240,7 @@ impl Engine {
         Ok(true)
     }
 
-    pub(super) fn on_status(&mut self, from: Endpoint, status: Status) -> Result<(), Breach> {
+    pub(super) fn on_status(&mut self, from: Endpoint, status: Status) -> Result<(), Violation> {
         let peer = self.peers.at(from);
         peer.credit = peer.credit.checked_add(status.credit).ok_or("more credit than there is")?;
         if status.answered && !std::mem::take(&mut peer.offering) {

@@ -7,7 +7,7 @@ use mlx5_direct::RemoteRegion;
 use crate::links::{Endpoint, LinkError};
 use crate::messages::data::Payload;
 use crate::messages::engine::{Engine, Limits};
-use crate::messages::wire::Wire;
+use crate::messages::link_layer::{LinkLayer, Read};
 
 pub(super) const NODES: usize = 3;
 
@@ -16,7 +16,7 @@ pub(super) const LIMITS: Limits = Limits { eager: 300, unexpected: 1024, first_c
 const PAYLOAD: usize = 96;
 const DEPTH: usize = 3;
 
-/// Every node knows node `n` by this.
+/// The endpoint by which every node knows node `n`.
 pub(super) fn endpoint(n: usize) -> Endpoint {
     Endpoint::new(n, 1)
 }
@@ -35,7 +35,7 @@ pub(super) struct Port {
     pub(super) aborted: [bool; NODES],
 }
 
-impl Wire for Port {
+impl LinkLayer for Port {
     fn knows(&self, endpoint: Endpoint) -> bool {
         !self.aborted[endpoint.index()]
     }
@@ -77,8 +77,14 @@ impl Wire for Port {
         None
     }
 
-    fn try_read(&mut self, _: Endpoint, _: RemoteRegion, _: &mut Payload, _: u32) -> bool {
-        false
+    fn try_read(
+        &mut self,
+        _: Endpoint,
+        _: RemoteRegion,
+        _: &mut Payload,
+        _: u32,
+    ) -> Option<Box<Read>> {
+        None
     }
 
     fn abort(&mut self, peer: Endpoint) {
@@ -99,22 +105,22 @@ impl Fabric {
     /// Delivers one packet, if there is one.
     pub(super) fn deliver(&mut self, from: usize, to: usize) -> bool {
         let Some(packet) = self.ports[from].queues[to].pop_front() else { return false };
-        self.engines[to].arrive(endpoint(from), packet.id, packet.header, &packet.payload);
+        self.engines[to].on_packet(endpoint(from), packet.id, packet.header, &packet.payload);
         assert!(self.engines[to].held <= NODES as u64 * u64::from(LIMITS.unexpected));
         true
     }
 
     /// Lets a node send, and says whether it did anything.
-    pub(super) fn pump(&mut self, node: usize) -> bool {
+    pub(super) fn progress(&mut self, node: usize) -> bool {
         let (engine, port) = (&mut self.engines[node], &mut self.ports[node]);
         let mut worked = false;
         for to in 0..NODES {
             if port.queues[to].len() < DEPTH && std::mem::take(&mut port.wants_turn[to]) {
-                engine.writable(port, endpoint(to));
+                engine.on_writable(port, endpoint(to));
                 worked = true;
             }
         }
-        worked |= engine.pump(port) > 0;
+        worked |= engine.progress(port) > 0;
         for peer in 0..NODES {
             if self.ports[node].aborted[peer] {
                 self.cut(node, peer);
@@ -128,7 +134,7 @@ impl Fabric {
         for (node, peer) in [(a, b), (b, a)] {
             self.ports[node].aborted[peer] = true;
             self.ports[node].queues[peer].clear();
-            self.engines[node].closed(endpoint(peer), LinkError::Reset);
+            self.engines[node].on_closed(endpoint(peer), LinkError::Reset);
         }
     }
 
@@ -136,7 +142,7 @@ impl Fabric {
     pub(super) fn step(&mut self) -> bool {
         let mut worked = false;
         for from in 0..NODES {
-            worked |= self.pump(from);
+            worked |= self.progress(from);
             (0..NODES).for_each(|to| worked |= self.deliver(from, to));
         }
         worked

@@ -1,4 +1,4 @@
-//! Runs the protocols on a script of arbitrary bytes, and holds the outcome against MPI's rules.
+//! Runs the protocols on a script of arbitrary bytes, and checks the outcome against MPI's rules.
 //!
 //! Node 0 is the receiver that is checked. All nodes send to it, itself included. When the last
 //! node is *faulty*, its packets are damaged or made up, and it may die: the others must not notice.
@@ -10,8 +10,10 @@ mod tests;
 
 use self::fabric::{Fabric, LIMITS, NODES, Packet, endpoint};
 use self::rules::{Message, Receive};
-use super::data::Payload;
-use super::{Data, MessageError, Pattern, Request, Sent};
+use super::data::{Data, Payload};
+use super::error::MessageError;
+use super::pattern::Pattern;
+use super::request::{Request, Sent};
 
 const FAULTY: usize = NODES - 1;
 const MASKS: [u64; 5] = [u64::MAX, u64::MAX, 0, 1, 6];
@@ -65,14 +67,14 @@ struct World {
     sends: Vec<(Message, Option<Request>)>,
     receives: Vec<(Receive, Request)>,
     /// Node 0's requests on the faulty node.
-    doomed: Vec<Request>,
+    on_faulty: Vec<Request>,
     count: usize,
 }
 
 /// Runs a script, and panics if a rule is broken.
 pub fn run(script: &[u8], faulty: bool) {
-    let (sends, receives, doomed) = Default::default();
-    let mut world = World { fabric: Fabric::new(), faulty, sends, receives, doomed, count: 0 };
+    let (sends, receives, on_faulty) = Default::default();
+    let mut world = World { fabric: Fabric::new(), faulty, sends, receives, on_faulty, count: 0 };
     let mut script = Script(script.iter());
     while script.0.len() > 0 {
         world.act(&mut script);
@@ -80,7 +82,7 @@ pub fn run(script: &[u8], faulty: bool) {
     world.finish();
 }
 
-/// Cuts any bytes into packets, and gives them to a node with requests of each kind under way.
+/// Cuts any bytes into packets, and returns them to a node with requests of each kind under way.
 pub fn take_packets(bytes: &[u8]) {
     let mut fabric = Fabric::new();
     let (engine, port, peer) = (&mut fabric.engines[0], &mut fabric.ports[0], endpoint(FAULTY));
@@ -91,9 +93,9 @@ pub fn take_packets(bytes: &[u8]) {
     let mut script = Script(bytes.iter());
     while script.0.len() > 0 {
         let Packet { id, header, payload } = script.packet();
-        engine.arrive(peer, id, header, &payload);
+        engine.on_packet(peer, id, header, &payload);
         port.queues[FAULTY].clear();
-        engine.writable(port, peer);
+        engine.on_writable(port, peer);
         assert!(engine.held <= LIMITS.unexpected.into());
     }
     fabric.cut(0, FAULTY);
@@ -112,7 +114,7 @@ impl World {
             }
             9 | 10 => self.probe(script),
             11 => self.cancel(script),
-            12 => _ = self.fabric.pump(script.below(NODES)),
+            12 => _ = self.fabric.progress(script.below(NODES)),
             13 => _ = self.fabric.deliver(script.below(NODES), 0),
             14 => _ = self.fabric.deliver(0, script.below(NODES)),
             15..19 => (0..=script.below(4)).for_each(|_| _ = self.fabric.step()),
@@ -122,7 +124,7 @@ impl World {
         }
     }
 
-    fn is_sound(&self, node: Option<usize>) -> bool {
+    fn is_correct(&self, node: Option<usize>) -> bool {
         !self.faulty || node != Some(FAULTY)
     }
 
@@ -143,7 +145,7 @@ impl World {
                 Sent::Pending(request) => Ok(Some(request)),
             },
         };
-        if self.is_sound(Some(source)) {
+        if self.is_correct(Some(source)) {
             self.sends.push((Message { source, tag, bytes }, sent.unwrap()));
         }
     }
@@ -151,10 +153,10 @@ impl World {
     fn receive(&mut self, pattern: Pattern, receive: Receive, script: &mut Script<'_>) {
         let room = script.payload(&vec![0xaa; receive.room]);
         let request = self.fabric.engines[0].recv(&mut self.fabric.ports[0], pattern, room);
-        if self.is_sound(receive.source) {
+        if self.is_correct(receive.source) {
             self.receives.push((receive, request));
         } else {
-            self.doomed.push(request);
+            self.on_faulty.push(request);
         }
     }
 
@@ -201,7 +203,7 @@ impl World {
         let Fabric { engines, ports } = &mut self.fabric;
         let bytes = vec![0; script.pick(&LENGTHS)];
         let sent = engines[0].send_borrowed(&mut ports[0], endpoint(FAULTY), 0, &[&bytes]);
-        self.doomed.extend(sent.ok().flatten());
+        self.on_faulty.extend(sent.ok().flatten());
         if script.below(2) == 0 {
             _ = engines[FAULTY].recv(&mut ports[FAULTY], Pattern::any(), Payload::Bytes(bytes));
         }
@@ -255,7 +257,7 @@ impl World {
             sent.expect("a send that was received has not ended").result().unwrap();
         }
         let engine = &mut self.fabric.engines[0];
-        for &request in &self.doomed {
+        for &request in &self.on_faulty {
             assert!(
                 engine.requests.test(request).unwrap().is_some(),
                 "a request outlives its peer"
@@ -265,7 +267,7 @@ impl World {
         assert!(engine.held <= u64::from(self.faulty) * u64::from(LIMITS.unexpected));
     }
 
-    /// Collects the receives that have ended, and gives the messages that are left.
+    /// Collects the receives that have ended, and returns the messages that are left.
     fn check(&mut self) -> Vec<Message> {
         for (receive, request) in self.receives.iter_mut().filter(|it| it.0.got.is_none()) {
             let Some(done) = self.fabric.engines[0].requests.test(*request).unwrap() else {

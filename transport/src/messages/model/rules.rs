@@ -1,4 +1,4 @@
-//! MPI's ordering rules, as plainly as they can be put.
+//! MPI's ordering rules, as a simple reference.
 
 /// A message that was sent to one receiver, and not cancelled.
 #[derive(Clone, Debug)]
@@ -26,7 +26,7 @@ impl Receive {
     }
 }
 
-/// Checks a receiver that has come to rest, and gives the messages that no receive took.
+/// Checks a receiver that has come to rest, and returns the messages that no receive took.
 ///
 /// Each receive in turn takes the oldest message left that it accepts. Timing decides only which
 /// source a receive hears from, so that much is taken from what happened.

@@ -5,28 +5,18 @@ use zerocopy::IntoBytes;
 use super::fabric::{Fabric, LIMITS, endpoint};
 use super::*;
 use crate::links::{Endpoint, LinkError};
-use crate::messages::Envelope;
-use crate::messages::chain::{Node, Nodes};
 use crate::messages::engine::Engine;
-use crate::messages::matcher::{Posted, Unexpected, Waiting};
+use crate::messages::matcher::{Posted, Unexpected};
 use crate::messages::packet::{Pull, id};
+use crate::messages::pattern::Envelope;
+use crate::messages::request::{Requests, State, Subject};
 
-impl Waiting for (Pattern, u64) {
-    fn pattern(&self) -> &Pattern {
-        &self.0
-    }
-
-    fn order(&self) -> u64 {
-        self.1
-    }
-}
-
-/// The matcher beside two plain lists.
+/// Runs the matcher and two plain lists on one script, and compares them.
 fn match_beside_lists(script: &[u8]) {
     let mut script = Script(script.iter());
     let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
     let mut receives: Vec<(Receive, u32)> = Vec::new();
-    let mut nodes = Nodes::new();
+    let mut nodes = Requests::new(0);
     let mut messages: Vec<(Message, u32)> = Vec::new();
     for n in 0..script.0.len() as u32 / 4 {
         match script.below(16) {
@@ -50,7 +40,8 @@ fn match_beside_lists(script: &[u8]) {
                 let found = unexpected.find(&pattern).map(|key| unexpected.remove(key).1);
                 assert_eq!(found, due.map(|at| messages.remove(at).1));
                 if found.is_none() {
-                    let key = nodes.insert(Node::new((pattern, u64::from(n)))) as u32;
+                    let state = State::Posted { order: n.into() };
+                    let key = nodes.insert(state, Payload::default(), Subject::Wanted(pattern)).key;
                     posted.push(&mut nodes, key);
                     receives.push((receive, key));
                 }
@@ -141,7 +132,7 @@ fn a_probe_does_not_report_what_a_late_receive_will_take() {
 }
 
 #[test]
-fn each_breach_is_named_and_cuts_off_only_its_sender() {
+fn each_violation_is_named_and_aborts_only_its_sender() {
     /// Made from a send to that peer, and one to another.
     type Packets<'a> = &'a dyn Fn(Request, Request) -> Vec<(u8, u64, Vec<u8>)>;
     let first = |len: u32| (id::FIRST, 0, len.to_le_bytes().to_vec());
@@ -169,7 +160,7 @@ fn each_breach_is_named_and_cuts_off_only_its_sender() {
         let mut fabric = Fabric::new();
         let [own, others] = [1, 2].map(|to| send(&mut fabric, 0, to, 0, 700).unwrap());
         for (id, header, payload) in packets(own, others) {
-            fabric.engines[0].arrive(endpoint(1), id, header, &payload);
+            fabric.engines[0].on_packet(endpoint(1), id, header, &payload);
         }
         fabric.settle();
         let requests = &mut fabric.engines[0].requests;
@@ -181,12 +172,12 @@ fn each_breach_is_named_and_cuts_off_only_its_sender() {
 }
 
 #[test]
-fn peers_that_come_and_go_leave_a_bounded_heap_of_messages() {
+fn the_messages_of_ended_peers_are_kept_up_to_64_limits() {
     let mut engine = Engine::new(LIMITS, 0);
     for generation in 1..1000 {
         let peer = Endpoint::new(0, generation);
-        engine.arrive(peer, id::WHOLE, generation, &[]);
-        engine.closed(peer, LinkError::Closed);
+        engine.on_packet(peer, id::WHOLE, generation, &[]);
+        engine.on_closed(peer, LinkError::Closed);
     }
     assert_eq!(engine.held, 64 * u64::from(LIMITS.unexpected));
     assert!(engine.probe(Pattern::tag(256)).is_some() && engine.probe(Pattern::tag(257)).is_none());

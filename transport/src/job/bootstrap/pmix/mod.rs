@@ -7,10 +7,12 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
-use std::{mem, process, ptr, slice, thread};
+use std::{process, ptr, slice, thread};
+
+use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_NOW};
 
 use super::{Call, MAX_CONTRIBUTION, failed};
-use crate::Result;
+use crate::error::Result;
 use crate::wait::Deadline;
 
 const PMIX_SUCCESS: c_int = 0;
@@ -20,7 +22,7 @@ const PMIX_BYTE_OBJECT: u16 = 27;
 const PMIX_GLOBAL: u8 = 3;
 const PMIX_COLLECT_DATA: &CStr = c"pmix.collect";
 
-/// After a fence that did not end, the time in which the ranks that did join must be found.
+/// After a fence has timed out, the time allowed for finding the ranks that did join.
 const GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy)]
@@ -65,6 +67,7 @@ macro_rules! library {
         #[allow(non_snake_case)]
         pub(super) struct Library {
             $($name: unsafe extern "C" fn($($argument),*) -> $result,)+
+            _handle: unix::Library,
         }
 
         impl Library {
@@ -73,17 +76,15 @@ macro_rules! library {
             const PROTOTYPES: &[(&str, &str, &[&str])] =
                 &[$((stringify!($name), stringify!($result), &[$(stringify!($argument)),*])),+];
 
-            fn open() -> Result<Self, String> {
+            fn open() -> Result<Self, libloading::Error> {
                 // Older releases have plug-ins, which look for the library's symbols globally.
-                // SAFETY: the name is a C string, and the initialisers have no precondition.
-                let handle = found(unsafe { libc::dlopen(c"libpmix.so.2".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) })?;
-                Ok(Self {$(
-                    // SAFETY: the library stays loaded, and a test holds the type against its header.
-                    $name: unsafe {
-                        let symbol = libc::dlsym(handle, concat!(stringify!($name), "\0").as_ptr().cast());
-                        mem::transmute::<*mut c_void, unsafe extern "C" fn($($argument),*) -> $result>(found(symbol)?)
-                    },
-                )+})
+                // SAFETY: the library's initialisers have no precondition.
+                let handle = unsafe { unix::Library::open(Some("libpmix.so.2"), RTLD_NOW | RTLD_GLOBAL) }?;
+                Ok(Self {
+                    // SAFETY: `_handle` keeps the library loaded, and a test checks each type.
+                    $($name: unsafe { *handle.get(stringify!($name).as_bytes())? },)+
+                    _handle: handle,
+                })
             }
         }
     };
@@ -99,17 +100,8 @@ library! {
     fn PMIx_Error_string(c_int) -> *const c_char;
 }
 
-/// Checks the result of the `dlopen` or `dlsym` that was just made.
-fn found(result: *mut c_void) -> Result<*mut c_void, String> {
-    if !result.is_null() {
-        return Ok(result);
-    }
-    // SAFETY: after a failure, `dlerror` gives this thread a C string.
-    Err(unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy().into_owned())
-}
-
 pub(super) fn load() -> Result<&'static Library> {
-    static LIBRARY: OnceLock<Result<Library, String>> = OnceLock::new();
+    static LIBRARY: OnceLock<Result<Library, libloading::Error>> = OnceLock::new();
     LIBRARY.get_or_init(Library::open).as_ref().map_err(|why| {
         failed(format_args!(
             "the launcher offers PMIx, but its library will not load ({why}): install it, on Debian \
@@ -118,11 +110,11 @@ pub(super) fn load() -> Result<&'static Library> {
     })
 }
 
-/// This process's name, and the id of the process that connected.
+/// This process's PMIx name, and the id of the process that connected.
 static SESSION: OnceLock<Result<(Proc, u32)>> = OnceLock::new();
 
-/// mpirun takes an exit without this for a crash. It cannot come sooner, since an MPI library in
-/// this process may need PMIx later, and not every release can connect twice.
+/// mpirun treats an exit without this call as a crash. It runs only at exit, since an MPI library
+/// in this process may need PMIx later, and not every release can connect twice.
 extern "C" fn finalize() {
     if let (Some(Ok((_, owner))), Ok(library)) = (SESSION.get(), load())
         && *owner == process::id()
@@ -134,8 +126,8 @@ extern "C" fn finalize() {
 
 type Answer = (usize, Option<Vec<u8>>);
 
-/// What a call lends the library until its callback, which may come long after we gave up.
-struct Loan {
+/// What a non-blocking call needs until its callback, which may come long after a time-out.
+struct Context {
     rank: usize,
     answers: Sender<Answer>,
     proc: Proc,
@@ -143,16 +135,16 @@ struct Loan {
     collect: Info,
 }
 
-unsafe extern "C" fn on_done(status: c_int, loan: *mut c_void) {
+unsafe extern "C" fn on_done(status: c_int, context: *mut c_void) {
     // SAFETY: passed on to the caller.
-    unsafe { on_value(status, ptr::null_mut(), loan) }
+    unsafe { on_value(status, ptr::null_mut(), context) }
 }
 
 /// # Safety
-/// `loan` must be a leaked `Box<Loan>`, and `value` null or valid.
-unsafe extern "C" fn on_value(status: c_int, value: *mut Value, loan: *mut c_void) {
+/// `context` must be a leaked `Box<Context>`, and `value` null or valid.
+unsafe extern "C" fn on_value(status: c_int, value: *mut Value, context: *mut c_void) {
     // SAFETY: passed on to the caller.
-    let (loan, value) = unsafe { (Box::from_raw(loan.cast::<Loan>()), value.as_ref()) };
+    let (context, value) = unsafe { (Box::from_raw(context.cast::<Context>()), value.as_ref()) };
     let value = value.filter(|value| status == PMIX_SUCCESS && value.kind == PMIX_BYTE_OBJECT);
     // SAFETY: the kind says which member is live, and the library owns that many bytes.
     let bytes = value.and_then(|value| unsafe {
@@ -160,7 +152,7 @@ unsafe extern "C" fn on_value(status: c_int, value: *mut Value, loan: *mut c_voi
         let is_ours = !bytes.is_null() && (1..=MAX_CONTRIBUTION + 1).contains(&size);
         is_ours.then(|| slice::from_raw_parts(bytes, size)[1..].to_vec())
     });
-    let _ = loan.answers.send((loan.rank, bytes));
+    let _ = context.answers.send((context.rank, bytes));
 }
 
 impl Library {
@@ -169,24 +161,24 @@ impl Library {
         let key = format!("mlx5-transport.v1.{}", ROUND.fetch_add(1, Ordering::Relaxed));
         let key = CString::new(key).expect("the key has no NUL");
         let me = self.publish_within(&key, call)?;
-        let lend = |rank: usize, answers: &Sender<Answer>| {
+        let new_context = |rank: usize, answers: &Sender<Answer>| {
             let value = Value { kind: PMIX_BOOL, data: Data { flag: true } };
             let mut collect = Info { key: [0; 512], flags: 0, value };
             collect.key[..PMIX_COLLECT_DATA.count_bytes()]
                 .copy_from_slice(PMIX_COLLECT_DATA.to_bytes());
             let (proc, key) = (Proc { rank: rank as u32, ..me }, key.clone());
-            Box::into_raw(Box::new(Loan { rank, answers: answers.clone(), proc, key, collect }))
+            Box::into_raw(Box::new(Context { rank, answers: answers.clone(), proc, key, collect }))
         };
 
-        // The fence only fetches in bulk. What counts is which ranks' values can then be had.
+        // The fence only fetches in bulk. The gets that follow show which ranks have joined.
         let (answers, fenced) = mpsc::channel();
-        let loan = lend(call.rank, &answers);
-        // SAFETY: the loan lives until the callback, which comes only if the call succeeds.
+        let context = new_context(call.rank, &answers);
+        // SAFETY: the context lives until the callback, which comes only if the call succeeds.
         unsafe {
-            let collect = &raw const (*loan).collect;
-            let status = (self.PMIx_Fence_nb)(ptr::null(), 0, collect, 1, on_done, loan.cast());
+            let collect = &raw const (*context).collect;
+            let status = (self.PMIx_Fence_nb)(ptr::null(), 0, collect, 1, on_done, context.cast());
             if status != PMIX_SUCCESS {
-                on_done(status, loan.cast());
+                on_done(status, context.cast());
                 self.check("PMIx_Fence_nb", status)?;
             }
         }
@@ -194,13 +186,14 @@ impl Library {
 
         let (answers, values) = mpsc::channel();
         for rank in (0..call.size).filter(|&rank| rank != call.rank) {
-            let loan = lend(rank, &answers);
+            let context = new_context(rank, &answers);
             // SAFETY: as above.
             unsafe {
-                let (proc, key) = (&raw const (*loan).proc, (*loan).key.as_ptr());
-                let status = (self.PMIx_Get_nb)(proc, key, ptr::null(), 0, on_value, loan.cast());
+                let (proc, key) = (&raw const (*context).proc, (*context).key.as_ptr());
+                let status =
+                    (self.PMIx_Get_nb)(proc, key, ptr::null(), 0, on_value, context.cast());
                 if status != PMIX_SUCCESS {
-                    on_done(status, loan.cast());
+                    on_done(status, context.cast());
                 }
             }
         }
@@ -213,9 +206,9 @@ impl Library {
         call.complete(table)
     }
 
-    /// The calls that publish have no time-out, so they get a thread that can be left behind.
+    /// The calls that publish have no time-out, so they run on a thread that can be abandoned.
     fn publish_within(&'static self, key: &CStr, call: Call<'_>) -> Result<Proc> {
-        // An empty value does not survive the trip, so each starts with a spare byte.
+        // PMIx drops an empty value, so each value starts with a spare byte.
         let (key, bytes) = (key.to_owned(), [&[0], call.bytes].concat());
         let (sender, published) = mpsc::channel();
         thread::Builder::new()
@@ -251,7 +244,7 @@ impl Library {
         if matches!(status, PMIX_SUCCESS | PMIX_OPERATION_SUCCEEDED) {
             return Ok(());
         }
-        // SAFETY: it gives a static C string for any status.
+        // SAFETY: the function returns a static C string for any status.
         let text = unsafe { CStr::from_ptr((self.PMIx_Error_string)(status)) }.to_string_lossy();
         Err(failed(format_args!(
             "{call} failed with {text}: see whether the launcher is alive, and libpmix fits its PMIx"
@@ -264,4 +257,4 @@ fn next<T>(receiver: &Receiver<T>, deadline: Deadline) -> Option<T> {
 }
 
 #[cfg(test)]
-mod header_check;
+mod tests;

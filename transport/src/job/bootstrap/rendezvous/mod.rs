@@ -1,11 +1,11 @@
 //! The all-gather over TCP, at `MASTER_ADDR`.
 //!
 //! `MASTER_PORT` is torchrun's, and is never touched. Rank 0 listens on the first free port of the
-//! few after it, and speaks first. The others try those ports, and send nothing until they have
-//! heard their own job's greeting.
+//! few after it, and sends a banner to each client. The other ranks try those ports, and send
+//! nothing until they have read their own job's banner.
 
-mod guest;
-mod host;
+mod client;
+mod server;
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, TcpStream, ToSocketAddrs};
@@ -17,18 +17,18 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{Call, failed};
-use crate::Result;
+use crate::error::Result;
 use crate::wait::Deadline;
 
 const MAGIC: [u8; 7] = *b"mlx5job";
 const VERSION: u8 = 1;
 /// How many ports after `MASTER_PORT` rank 0 may take.
 const PORTS: u16 = 8;
-/// The time that rank 0 has to tell the others how it ended.
+/// The time that rank 0 has to send the result to the other ranks.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// Where a job meets.
-#[derive(Debug, PartialEq)]
+/// Where a job's rendezvous is.
+#[derive(Debug)]
 pub(super) struct Master {
     pub(super) host: String,
     pub(super) port: u16,
@@ -38,28 +38,28 @@ pub(super) struct Master {
     pub(super) spans_hosts: bool,
 }
 
-/// Rank 0's first words.
+/// What rank 0 sends first.
 #[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Greeting {
+struct Banner {
     magic: [u8; 7],
     version: u8,
     job: U64,
     size: U32,
 }
 
-/// A rank's answer, which its `len` bytes follow.
+/// A rank's answer to the banner. `len` bytes follow it.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Hello {
-    greeting: Greeting,
+    banner: Banner,
     rank: U32,
-    /// How much longer it will wait. Rank 0 gives up in time to tell it who is missing.
-    patience_ms: U32,
+    /// How much longer the rank will wait. Rank 0 stops in time to tell it which ranks are missing.
+    timeout_ms: U32,
     len: U16,
 }
 
-/// Rank 0's last words are one of these bytes. After `TABLE` come each rank's length and bytes.
+/// Rank 0's result starts with one of these bytes. After `TABLE` come each rank's length and bytes.
 const TABLE: u8 = 0;
 const RANK_TAKEN: u8 = 1;
 /// The length of a rank that never joined.
@@ -69,8 +69,8 @@ impl Master {
     pub(super) fn all_gather(&self, call: Call<'_>) -> Result<Vec<Vec<u8>>> {
         let addresses = self.resolve(call.deadline)?;
         call.complete(match call.rank {
-            0 => host::gather(self, &addresses, call)?,
-            _ => guest::join(self, &addresses, call)?,
+            0 => server::gather(self, &addresses, call)?,
+            _ => client::join(self, &addresses, call)?,
         })
     }
 
@@ -87,16 +87,16 @@ impl Master {
         format!("MASTER_ADDR {:?}, ports {first} to {last}", self.host)
     }
 
-    fn greeting(&self, size: usize) -> Greeting {
+    fn banner(&self, size: usize) -> Banner {
         // FNV-1a, spelled out since all ranks must agree whatever they were built with.
         let bytes = self.port.to_be_bytes().into_iter().chain(self.identity.bytes());
         let job = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
             (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
         });
-        Greeting { magic: MAGIC, version: VERSION, job: job.into(), size: (size as u32).into() }
+        Banner { magic: MAGIC, version: VERSION, job: job.into(), size: (size as u32).into() }
     }
 
-    /// The resolver has no time-out, so it gets a thread that can be left behind.
+    /// The resolver has no time-out, so it runs on a thread that can be abandoned.
     fn resolve(&self, deadline: Deadline) -> Result<Vec<IpAddr>> {
         let host = self.host.trim_start_matches('[').trim_end_matches(']').to_owned();
         if let Ok(address) = host.parse() {
@@ -120,20 +120,20 @@ fn time_left(deadline: Deadline) -> io::Result<Duration> {
     deadline.left().ok_or_else(|| io::ErrorKind::TimedOut.into())
 }
 
-/// A connection whose opening message is still arriving.
-struct Opening {
+/// A non-blocking connection whose first message is still arriving.
+struct Connection {
     stream: TcpStream,
     received: Vec<u8>,
 }
 
-impl Opening {
+impl Connection {
     fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
         Ok(Self { stream, received: Vec::new() })
     }
 
-    /// The first `len` bytes, if they have come. It never waits.
+    /// The first `len` bytes, if they have arrived. It never waits.
     fn first(&mut self, len: usize) -> io::Result<Option<&[u8]>> {
         let missing = len.saturating_sub(self.received.len());
         match (&self.stream).take(missing as u64).read_to_end(&mut self.received) {
@@ -144,23 +144,23 @@ impl Opening {
     }
 }
 
-/// A blocking connection with one deadline for all its calls, so that a trickle cannot outlast it.
-struct Bounded(TcpStream, Deadline);
+/// A blocking connection with one deadline for all its calls, so that a slow peer cannot extend it.
+struct TimedStream(TcpStream, Deadline);
 
-impl Bounded {
+impl TimedStream {
     fn new(stream: TcpStream, deadline: Deadline) -> io::Result<Self> {
         stream.set_nonblocking(false).map(|()| Self(stream, deadline))
     }
 }
 
-impl Read for Bounded {
+impl Read for TimedStream {
     fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
         self.0.set_read_timeout(Some(time_left(self.1)?))?;
         self.0.read(bytes)
     }
 }
 
-impl Write for Bounded {
+impl Write for TimedStream {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.set_write_timeout(Some(time_left(self.1)?))?;
         self.0.write(bytes)

@@ -8,54 +8,46 @@ use std::time::Duration;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{
-    ABSENT, Bounded, GRACE, Greeting, Hello, MAGIC, Master, Opening, RANK_TAKEN, TABLE, time_left,
+    ABSENT, Banner, Connection, GRACE, Hello, MAGIC, Master, RANK_TAKEN, TABLE, TimedStream,
+    time_left,
 };
-use crate::job::bootstrap::{Call, MAX_CONTRIBUTION, failed};
+use crate::error::{Error, ErrorKind, Result};
+use crate::job::bootstrap::{Call, MAX_CONTRIBUTION, Table, failed};
 use crate::wait::Deadline;
-use crate::{Error, ErrorKind, Result};
 
-/// Enough for one lost SYN. A port that drops them all holds up the others for this long.
+/// Long enough for one lost SYN. A port that drops every SYN delays the other ports by this much.
 const CONNECT: Duration = Duration::from_millis(1500);
-/// How long a listener has to greet us before the next port is tried as well.
+/// How long a listener has to send its banner before the next port is tried as well.
 const HEAD_START: Duration = Duration::from_millis(50);
-const FIRST_NAP: Duration = Duration::from_millis(2);
-const LONGEST_NAP: Duration = Duration::from_millis(200);
+const FIRST_SLEEP: Duration = Duration::from_millis(2);
+const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 
-pub(super) fn join(
-    master: &Master,
-    addresses: &[IpAddr],
-    call: Call<'_>,
-) -> Result<Vec<Option<Vec<u8>>>> {
-    let greeting = master.greeting(call.size);
-    let stream = find_rank_0(master, addresses, greeting, call.deadline)?;
-    match converse(stream, greeting, call) {
-        Ok(Some(table)) => Ok(table),
-        Ok(None) => Err(Error::new(
-            ErrorKind::Environment,
-            format_args!(
-                "another process has joined as rank {}: give each its own rank",
-                call.rank
-            ),
-        )),
-        Err(error) => Err(Error::blaming(
-            ErrorKind::PeerFailed,
-            vec![0],
-            format_args!("was lost during the exchange of addresses: {error}"),
-        )),
-    }
+pub(super) fn join(master: &Master, addresses: &[IpAddr], call: Call<'_>) -> Result<Table> {
+    let banner = master.banner(call.size);
+    let stream = find_rank_0(master, addresses, banner, call.deadline)?;
+    let (rank, table) = (call.rank, exchange(stream, banner, call));
+    let table = table.map_err(|error| {
+        let predicate = format!("was lost during the exchange of addresses: {error}");
+        Error::of_rank(ErrorKind::PeerFailed, 0, predicate)
+    })?;
+    table.ok_or_else(|| {
+        let message = format!("another process has joined as rank {rank}: give each its own rank");
+        Error::new(ErrorKind::Environment, message)
+    })
 }
 
 /// A port where rank 0 may be.
 struct Candidate {
     address: SocketAddr,
-    opening: Option<Opening>,
+    connection: Option<Connection>,
 }
 
 impl Candidate {
-    /// What its listener says first, if it has. A silent one stays connected, and is not waited for.
-    fn listen(&mut self, deadline: Deadline) -> io::Result<Option<(Greeting, TcpStream)>> {
-        let (mut opening, wait) = match self.opening.take() {
-            Some(opening) => (opening, Duration::ZERO),
+    /// Returns the listener's banner, if it has arrived. A silent listener stays connected, and is
+    /// not waited for again.
+    fn read_banner(&mut self, deadline: Deadline) -> io::Result<Option<(Banner, TcpStream)>> {
+        let (mut connection, wait) = match self.connection.take() {
+            Some(connection) => (connection, Duration::ZERO),
             None => {
                 let stream =
                     TcpStream::connect_timeout(&self.address, time_left(deadline)?.min(CONNECT))?;
@@ -63,18 +55,18 @@ impl Candidate {
                 if stream.local_addr()? == self.address {
                     return Ok(None);
                 }
-                (Opening::new(stream)?, HEAD_START)
+                (Connection::new(stream)?, HEAD_START)
             }
         };
         let wait = deadline.within(wait);
         loop {
-            match opening.first(size_of::<Greeting>())?.map(Greeting::read_from_bytes) {
-                Some(Ok(greeting)) => return Ok(Some((greeting, opening.stream))),
-                _ if wait.left().is_some() => thread::sleep(FIRST_NAP),
+            match connection.first(size_of::<Banner>())?.map(Banner::read_from_bytes) {
+                Some(Ok(banner)) => return Ok(Some((banner, connection.stream))),
+                _ if wait.left().is_some() => thread::sleep(FIRST_SLEEP),
                 _ => break,
             }
         }
-        self.opening = Some(opening);
+        self.connection = Some(connection);
         Ok(None)
     }
 }
@@ -82,18 +74,18 @@ impl Candidate {
 fn find_rank_0(
     master: &Master,
     addresses: &[IpAddr],
-    ours: Greeting,
+    ours: Banner,
     deadline: Deadline,
 ) -> Result<TcpStream> {
     let mut candidates: Vec<_> = master
         .ports()
         .flat_map(|port| addresses.iter().map(move |&address| SocketAddr::new(address, port)))
-        .map(|address| Candidate { address, opening: None })
+        .map(|address| Candidate { address, connection: None })
         .collect();
-    let mut nap = FIRST_NAP;
+    let mut sleep = FIRST_SLEEP;
     while let Some(left) = deadline.left() {
         for candidate in &mut candidates {
-            let Ok(Some((theirs, stream))) = candidate.listen(deadline) else { continue };
+            let Ok(Some((theirs, stream))) = candidate.read_banner(deadline) else { continue };
             if theirs == ours {
                 return Ok(stream);
             }
@@ -105,31 +97,27 @@ fn find_rank_0(
                 )));
             }
         }
-        thread::sleep(nap.min(left));
-        nap = LONGEST_NAP.min(2 * nap);
+        thread::sleep(sleep.min(left));
+        sleep = LONGEST_SLEEP.min(2 * sleep);
     }
     let predicate = format!(
         "never joined (the time-out is {:?}): see whether it started, and can be reached at {}",
         deadline.timeout,
         master.describe()
     );
-    Err(Error::blaming(ErrorKind::Absent, vec![0], predicate))
+    Err(Error::of_rank(ErrorKind::Absent, 0, predicate))
 }
 
-/// Gives `None` if the rank is taken.
-fn converse(
-    stream: TcpStream,
-    greeting: Greeting,
-    call: Call<'_>,
-) -> io::Result<Option<Vec<Option<Vec<u8>>>>> {
-    let patience = call.deadline.left().unwrap_or_default().as_millis();
+/// Sends this rank's entry, and reads the table. Returns `None` if the rank is taken.
+fn exchange(stream: TcpStream, banner: Banner, call: Call<'_>) -> io::Result<Option<Table>> {
+    let timeout = call.deadline.left().unwrap_or_default().as_millis();
     let hello = Hello {
-        greeting,
+        banner,
         rank: (call.rank as u32).into(),
-        patience_ms: u32::try_from(patience).unwrap_or(u32::MAX).into(),
+        timeout_ms: u32::try_from(timeout).unwrap_or(u32::MAX).into(),
         len: (call.bytes.len() as u16).into(),
     };
-    let mut stream = Bounded::new(stream, call.deadline.extended(GRACE))?;
+    let mut stream = TimedStream::new(stream, call.deadline.extended(GRACE))?;
     stream.write_all(&[hello.as_bytes(), call.bytes].concat())?;
 
     let mut stream = BufReader::new(stream);

@@ -2,28 +2,31 @@
 
 use mlx5_direct::RemoteRegion;
 
-use super::endpoint::{Flags, Peer};
-use super::lane::{Lane, Stall, Tail, plain_id};
-use super::memory::Usage;
-use super::packet::{HEADER, Label};
-use super::pending::Group;
-use super::request::{Cursor, Notify, Work};
-use super::worker::Core;
-use super::{Atomic, Endpoint, LinkError, MAX_SHORT, Piece, Span, Worker};
-use crate::cold;
+use super::Worker;
+use crate::hint::cold;
+use crate::links::endpoint::peer::{Flags, Peer};
+use crate::links::endpoint::request::{Cursor, Notify, Work};
+use crate::links::endpoint::{Core, FlushAll};
+use crate::links::error::LinkError;
+use crate::links::lane::datagram::Tail;
+use crate::links::lane::{Lane, Stall, wr_id};
+use crate::links::memory::{Piece, Span};
+use crate::links::wire::MAX_SHORT;
+use crate::links::wire::id::Endpoint;
+use crate::links::wire::packet::{Atomic, BaseHeader, HEADER};
 
 #[inline(always)]
-fn at_most(len: usize, max: usize) -> Result<(), LinkError> {
+fn check_len(len: usize, max: usize) -> Result<(), LinkError> {
     if len > max { Err(LinkError::TooLong { len, max }) } else { Ok(()) }
 }
 
 #[inline]
-fn holds(remote: RemoteRegion, len: usize) -> Result<(), LinkError> {
+fn check_fits(remote: RemoteRegion, len: usize) -> Result<(), LinkError> {
     if len as u64 > remote.len() { Err(LinkError::OutOfBounds) } else { Ok(()) }
 }
 
-/// Sends that go now, or give [`LinkError::Busy`]. They also do so while the endpoint has pending
-/// requests, which they would overtake.
+/// Sends that go at once or return [`LinkError::Busy`]. They are also refused while the endpoint
+/// has pending requests, which they would overtake.
 impl Worker {
     /// Sends an active message of up to [`MAX_SHORT`] bytes, written straight into the WQE.
     #[inline(always)]
@@ -34,10 +37,10 @@ impl Worker {
         header: u64,
         payload: &[u8],
     ) -> Result<(), LinkError> {
-        at_most(payload.len(), MAX_SHORT)?;
-        let label = Label::message(id, header);
-        if self.send_short_on_rc(endpoint, label, payload)
-            || self.send_short_on_ud(endpoint, label, payload)
+        check_len(payload.len(), MAX_SHORT)?;
+        let base = BaseHeader::message(id, header);
+        if self.send_short_on_rc(endpoint, base, payload)
+            || self.send_short_on_ud(endpoint, base, payload)
         {
             return Ok(());
         }
@@ -47,15 +50,15 @@ impl Worker {
 
     /// The fast paths are inlined, closures and all, so that a payload's length can be a constant.
     #[inline(always)]
-    fn send_short_on_rc(&mut self, endpoint: Endpoint, label: Label, payload: &[u8]) -> bool {
+    fn send_short_on_rc(&mut self, endpoint: Endpoint, base: BaseHeader, payload: &[u8]) -> bool {
         let Some((connection, qp)) = self.peers.open_on_rc(endpoint) else { return false };
         if !connection.has_credit() {
             return false;
         }
-        let posted = qp.send().id(plain_id(endpoint)).inline_with(
+        let posted = qp.send().id(endpoint.bits() | wr_id::UNCOUNTED).inline_with(
             HEADER + payload.len(),
             #[inline(always)]
-            |room| connection.send(label).write_before(payload, room),
+            |room| connection.send(base).write_before(payload, room),
         );
         if posted.is_ok() {
             qp.ring();
@@ -64,23 +67,23 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn send_short_on_ud(&mut self, endpoint: Endpoint, label: Label, payload: &[u8]) -> bool {
+    fn send_short_on_ud(&mut self, endpoint: Endpoint, base: BaseHeader, payload: &[u8]) -> bool {
         let Some(peer) = self.peers.open_on_ud(endpoint) else { return false };
         if !peer.connection.has_credit() {
             return false;
         }
-        let Core { queues, agenda, .. } = &mut self.core;
+        let Core { queues, ready, .. } = &mut self.core;
         let posted = queues.ud.send_to(&peer.destination).inline_with(
             HEADER + payload.len(),
             #[inline(always)]
-            |room| peer.connection.header(label).write_before(payload, room),
+            |room| peer.connection.header(base).write_before(payload, room),
         );
         if posted.is_ok() {
             queues.ud.ring();
-            // After the doorbell, where it delays nothing.
-            let (header, _, copy) = peer.connection.send_lossy(label, &mut queues.outbox);
-            copy.frame.set(&header, payload);
-            agenda.watch(peer);
+            // The copy is made after the doorbell, where it does not delay the packet.
+            let (header, _, copy) = peer.connection.send_lossy(base, &mut queues.retransmits);
+            copy.inline.set(&header, payload);
+            ready.start_timer(peer);
         }
         posted.is_ok()
     }
@@ -93,19 +96,19 @@ impl Worker {
         header: u64,
         payload: &[u8],
     ) -> Result<(), LinkError> {
-        let label = Label::message(id, header);
-        self.attempt(endpoint, |core, peer| {
+        let base = BaseHeader::message(id, header);
+        self.try_send(endpoint, |core, peer| {
             if !matches!(peer.lane, Lane::Dc(_)) {
-                return core.message(peer, label, payload);
+                return core.send_copy(peer, base, &[], payload);
             }
-            core.queues.room_for_packet(peer, 0)?;
-            core.queues.send_short_on_dc(peer, label, payload)
+            peer.check_credit(&mut core.queues, 0)?;
+            core.send_short_on_dc(peer, base, payload)
         })
     }
 
-    /// Sends an active message that `pack` writes into a pooled buffer. It gets
-    /// [`max_packed`](Self::max_packed) bytes with leftovers of earlier messages in them, and gives
-    /// the number that it wrote. It is not called if there are no resources.
+    /// Sends an active message that `pack` writes into a pooled buffer. `pack` gets
+    /// [`max_packed`](Self::max_packed) bytes, which hold leftovers of earlier messages, and
+    /// returns how many it wrote. It is not called if there are no resources.
     pub fn send_packed(
         &mut self,
         endpoint: Endpoint,
@@ -113,17 +116,17 @@ impl Worker {
         header: u64,
         pack: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), LinkError> {
-        self.attempt(endpoint, |core, peer| {
-            core.queues.room_for_packet(peer, 0)?;
+        self.try_send(endpoint, |core, peer| {
+            peer.check_credit(&mut core.queues, 0)?;
             let (mut buffer, max) = (core.queues.buffer()?, peer.max_packed());
             buffer.set_len(max)?;
             let len = pack(&mut buffer);
             if len > max {
-                return Ok(at_most(len, max));
+                return Ok(check_len(len, max));
             }
             buffer.set_len(len)?;
-            core.transmit(peer, Label::message(id, header), [&[], &[]], Tail::Buffer(buffer))
-                .map(Ok)
+            let base = BaseHeader::message(id, header);
+            core.transmit(peer, base, [&[], &[]], Tail::Buffer(buffer)).map(Ok)
         })?
     }
 
@@ -136,13 +139,13 @@ impl Worker {
         remote: RemoteRegion,
         bytes: &[u8],
     ) -> Result<(), LinkError> {
-        at_most(bytes.len(), MAX_SHORT)?;
-        holds(remote, bytes.len())?;
+        check_len(bytes.len(), MAX_SHORT)?;
+        check_fits(remote, bytes.len())?;
         if bytes.is_empty() {
             return self.peers.usable(endpoint).map(drop);
         }
         if let Some((_, qp)) = self.peers.open_on_rc(endpoint)
-            && qp.write(remote).id(plain_id(endpoint)).inline(bytes).is_ok()
+            && qp.write(remote).id(endpoint.bits() | wr_id::UNCOUNTED).inline(bytes).is_ok()
         {
             qp.ring();
             return Ok(());
@@ -156,32 +159,34 @@ impl Worker {
         remote: RemoteRegion,
         bytes: &[u8],
     ) -> Result<(), LinkError> {
-        self.attempt(endpoint, |core, peer| core.put_copy(peer, remote, bytes).map(drop))
+        self.try_send(endpoint, |core, peer| core.put_copy(peer, remote, bytes).map(drop))
     }
 
-    /// Asks for one [`Event::Writable`](super::Event::Writable), when the endpoint's pending
-    /// requests have gone, it has resources, and the endpoints that waited before it have had their
-    /// turns. Asking again before then changes nothing.
+    /// Asks for one [`Event::Writable`](crate::links::Event::Writable). It comes when the endpoint
+    /// has resources and no pending requests, and earlier endpoints have had their turns. Asking
+    /// again before then changes nothing.
     pub fn notify_writable(&mut self, endpoint: Endpoint) -> Result<(), LinkError> {
-        if self.peers.usable(endpoint)?.raise(Flags::WANTS_TURN) {
-            self.attend(endpoint, |core, peer| core.submit(peer, Work::Turn, Notify::Nobody));
+        if self.peers.usable(endpoint)?.set_if_clear(Flags::WANTS_WRITABLE) {
+            self.with_peer(endpoint, |core, peer| {
+                core.submit(peer, Work::Writable, Notify::Nobody)
+            });
         }
         Ok(())
     }
 
     #[inline]
-    fn attempt<T>(
+    fn try_send<T>(
         &mut self,
         endpoint: Endpoint,
         send: impl FnOnce(&mut Core, &mut Peer) -> Result<T, Stall>,
     ) -> Result<T, LinkError> {
         let peer = self.peers.usable(endpoint)?;
-        if peer.gate != endpoint {
+        if peer.fast_path != endpoint {
             return Err(LinkError::Busy);
         }
         match send(&mut self.core, peer) {
             Ok(value) => {
-                self.core.queues.ring(peer);
+                peer.ring(&mut self.core.queues);
                 Ok(value)
             }
             Err(Stall::Fatal(cause)) => {
@@ -189,19 +194,19 @@ impl Worker {
                 Err(cause)
             }
             Err(_) => {
-                // The packet that returns its credits may have been lost.
-                self.core.agenda.watch(peer);
+                // The packet that returns the endpoint's credits may have been lost.
+                self.core.ready.start_timer(peer);
                 Err(LinkError::Busy)
             }
         }
     }
 }
 
-/// Requests that go now, or join the endpoint's pending queue. They give [`LinkError::Busy`] only
-/// when it has [`max_pending`](super::WorkerBuilder::max_pending) unfinished ones.
+/// Requests that go at once or join the endpoint's pending queue. They return [`LinkError::Busy`]
+/// only at [`max_pending`](crate::links::WorkerBuilder::max_pending) unfinished requests.
 ///
-/// Each that is accepted with a token gives one [`Event::Done`](super::Event::Done). Until then its
-/// memory stays attached, and should be left alone.
+/// A request that is accepted with a token yields one [`Event::Done`](crate::links::Event::Done).
+/// Until then its memory stays attached, and should be left alone.
 impl Worker {
     /// Sends a copy of an active message of up to [`max_packed`](Self::max_packed) bytes.
     pub fn send(
@@ -211,11 +216,11 @@ impl Worker {
         header: u64,
         payload: &[u8],
     ) -> Result<(), LinkError> {
-        at_most(payload.len(), self.peers.usable(endpoint)?.max_packed())?;
-        let label = Label::message(id, header);
-        match self.attempt(endpoint, |core, peer| core.message(peer, label, payload)) {
+        check_len(payload.len(), self.peers.usable(endpoint)?.max_packed())?;
+        let base = BaseHeader::message(id, header);
+        match self.try_send(endpoint, |core, peer| core.send_copy(peer, base, &[], payload)) {
             Err(LinkError::Busy) => self
-                .enqueue(endpoint, Notify::Nobody, |_, _| Ok(Work::Message(label, payload.into()))),
+                .enqueue(endpoint, Notify::Nobody, |_, _| Ok(Work::Message(base, payload.into()))),
             result => result,
         }
     }
@@ -232,13 +237,13 @@ impl Worker {
         token: u64,
     ) -> Result<(), LinkError> {
         self.enqueue(endpoint, Notify::Token(token), |core, peer| {
-            let (label, prefix_len) = (Label::message(id, header), prefix.len());
-            at_most(prefix_len, MAX_SHORT)?;
-            core.memories.check(span, peer.usage(false))?;
-            at_most(prefix_len + span.len, peer.max_packed())?;
+            let (base, prefix_len) = (BaseHeader::message(id, header), prefix.len());
+            check_len(prefix_len, MAX_SHORT)?;
+            core.memory.check(span, peer.usage(false))?;
+            check_len(prefix_len + span.len, peer.max_packed())?;
             let mut copy = [0; MAX_SHORT];
             copy[..prefix_len].copy_from_slice(prefix);
-            Ok(Work::ZeroCopy { label, prefix: copy, prefix_len, span })
+            Ok(Work::ZeroCopy { base, prefix: copy, prefix_len, span })
         })
     }
 
@@ -250,10 +255,10 @@ impl Worker {
         remote: RemoteRegion,
         bytes: &[u8],
     ) -> Result<(), LinkError> {
-        holds(remote, bytes.len())?;
-        self.admit(endpoint)?;
+        check_fits(remote, bytes.len())?;
+        self.check_pending_limit(endpoint)?;
         let mut sent = 0;
-        let result = self.attempt(endpoint, |core, peer| {
+        let result = self.try_send(endpoint, |core, peer| {
             while sent < bytes.len() {
                 sent += core.put_copy(peer, remote.at(sent as u64), &bytes[sent..])?;
             }
@@ -261,7 +266,7 @@ impl Worker {
         });
         match result {
             Err(LinkError::Busy) if sent == bytes.len() => Ok(()),
-            // Its first turn rings for what has been posted here.
+            // The queued request's first turn rings the doorbell for what has been posted here.
             Err(LinkError::Busy) => self.enqueue(endpoint, Notify::Nobody, |_, _| {
                 let (remote, bytes) = (remote.at(sent as u64), bytes[sent..].into());
                 Ok(Work::PutBytes { remote, bytes, sent: 0 })
@@ -270,11 +275,12 @@ impl Worker {
         }
     }
 
-    /// Writes pieces of any number and length. It is done when all are in the peer's memory.
+    /// Writes pieces of any number and length. The request is done when all are in the peer's
+    /// memory.
     ///
-    /// On RC and DC, up to [`max_gather`](Self::max_gather) pieces that lie end to end there become
-    /// one WQE with a gather list, and the WQEs go as a chain. Elsewhere the peer's worker checks
-    /// and copies each piece.
+    /// On RC and DC, up to [`max_gather`](Self::max_gather) pieces that adjoin in the peer's memory
+    /// become one WQE with a gather list, and the WQEs go as a chain. On other links the peer's
+    /// worker checks and copies each piece.
     pub fn put(
         &mut self,
         endpoint: Endpoint,
@@ -285,7 +291,7 @@ impl Worker {
         self.transfer(endpoint, pieces, false, token, |pieces| Work::Put { pieces, sent })
     }
 
-    /// Reads pieces, as [`put`](Self::put) writes them. It sees every put before it.
+    /// Reads pieces, as [`put`](Self::put) writes them. A get sees every put before it.
     pub fn get(
         &mut self,
         endpoint: Endpoint,
@@ -297,7 +303,7 @@ impl Worker {
     }
 
     /// Runs an atomic on the word at the start of `remote`. It sees every put before it, and is
-    /// atomic with those that come over any other link.
+    /// atomic with respect to atomics on any other link.
     pub fn atomic(
         &mut self,
         endpoint: Endpoint,
@@ -305,7 +311,7 @@ impl Worker {
         atomic: Atomic,
         token: u64,
     ) -> Result<(), LinkError> {
-        holds(remote, size_of::<u64>())?;
+        check_fits(remote, size_of::<u64>())?;
         if !remote.addr().is_multiple_of(8) {
             return Err(LinkError::Misaligned);
         }
@@ -319,27 +325,27 @@ impl Worker {
         self.enqueue(endpoint, Notify::Nobody, |_, _| Ok(Work::Fence))
     }
 
-    /// Is done when all that was sent before it has arrived. The peer may not have handled it yet.
+    /// Reports `token` when all earlier sends have arrived. The peer may not have handled them yet.
     pub fn flush(&mut self, endpoint: Endpoint, token: u64) -> Result<(), LinkError> {
         self.enqueue(endpoint, Notify::Token(token), |_, _| Ok(Work::Flush))
     }
 
-    /// Flushes every endpoint. It is done when each has been flushed or has ended, and gives the
+    /// Flushes every endpoint. Reports `token` when each has been flushed or has ended, with the
     /// first failure among them.
     pub fn flush_all(&mut self, token: u64) {
         let number = self.core.serial();
-        self.core.groups.insert(number, Group { token, left: 1, result: Ok(0) });
-        for index in 0..self.peers.span() {
-            let Some(peer) = self.peers.at(index).filter(|peer| peer.is(Flags::KNOWN)) else {
+        self.core.flushes.insert(number, FlushAll { token, left: 1, result: Ok(0) });
+        for index in 0..self.peers.index_end() {
+            let Some(peer) = self.peers.at(index).filter(|peer| peer.has(Flags::KNOWN)) else {
                 continue;
             };
             let endpoint = peer.endpoint();
-            self.core.groups.entry(number).and_modify(|group| group.left += 1);
-            self.attend(endpoint, |core, peer| {
-                core.submit(peer, Work::Flush, Notify::Group(number))
+            self.core.flushes.entry(number).and_modify(|flush| flush.left += 1);
+            self.with_peer(endpoint, |core, peer| {
+                core.submit(peer, Work::Flush, Notify::FlushAll(number))
             });
         }
-        self.core.leave_group(number, Ok(0));
+        self.core.count_flushed(number, Ok(0));
     }
 
     fn transfer(
@@ -352,16 +358,19 @@ impl Worker {
     ) -> Result<(), LinkError> {
         self.enqueue(endpoint, Notify::Token(token), |core, peer| {
             for piece in pieces {
-                core.memories.check(piece.local, peer.usage(fills))?;
-                holds(piece.remote, piece.local.len)?;
+                core.memory.check(piece.local, peer.usage(fills))?;
+                check_fits(piece.remote, piece.local.len)?;
             }
-            let mut list = core.spares.pieces();
+            let mut list = core.free_lists.pieces();
             list.extend(pieces.iter().filter(|piece| piece.local.len > 0));
             Ok(if list.is_empty() { Work::Flush } else { work(list) })
         })
     }
 
-    fn admit(&mut self, endpoint: Endpoint) -> Result<(&mut Core, &mut Peer), LinkError> {
+    fn check_pending_limit(
+        &mut self,
+        endpoint: Endpoint,
+    ) -> Result<(&mut Core, &mut Peer), LinkError> {
         let peer = self.peers.usable(endpoint)?;
         let unfinished = peer.backlog.as_ref().map_or(0, |backlog| backlog.requests.len());
         if unfinished >= self.core.settings.max_pending {
@@ -376,18 +385,11 @@ impl Worker {
         notify: Notify,
         work: impl FnOnce(&mut Core, &Peer) -> Result<Work, LinkError>,
     ) -> Result<(), LinkError> {
-        let (core, peer) = self.admit(endpoint)?;
+        let (core, peer) = self.check_pending_limit(endpoint)?;
         let work = work(core, peer)?;
         if let Err(cause) = core.submit(peer, work, notify) {
             self.end(endpoint, cause);
         }
         Ok(())
-    }
-}
-
-impl Peer {
-    /// Until it is open, its link may turn out to be one that the CPU serves.
-    fn usage(&self, fills: bool) -> Usage {
-        Usage { fills, by_cpu: !(self.lane.has_rdma() && self.is(Flags::CONNECTED)) }
     }
 }

@@ -1,4 +1,4 @@
-//! Holds our declarations against the installed `pmix.h`, by having the C compiler assert them.
+//! Checks the declarations against the installed `pmix.h`, by having the C compiler assert them.
 
 use std::io::Write;
 use std::mem::offset_of;
@@ -43,6 +43,7 @@ fn compile(claims: &[String]) -> Output {
 }
 
 #[test]
+#[ignore = "outside: needs cc, pkg-config and pmix.h"]
 fn declarations_match_the_installed_header() {
     let mut claims: Vec<_> = Library::PROTOTYPES
         .iter()
@@ -75,12 +76,14 @@ fn declarations_match_the_installed_header() {
 }
 
 #[test]
+#[ignore = "outside: needs cc, pkg-config and pmix.h"]
 fn a_wrong_declaration_is_caught() {
     let stderr = compile(&[prototype("PMIx_Commit", "c_int", &["usize"])]).stderr;
     assert!(String::from_utf8_lossy(&stderr).contains("static assertion failed"));
 }
 
 #[test]
+#[ignore = "outside: needs libpmix"]
 fn every_symbol_resolves() {
     load().unwrap();
 }

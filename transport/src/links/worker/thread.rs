@@ -8,11 +8,11 @@ use std::time::Duration;
 use std::{fmt, io, mem, panic, process};
 
 use super::Worker;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
-/// How long the thread stands back when the application has been making progress itself.
-const STAND_BACK: Duration = Duration::from_millis(1);
-/// Its longest sleep. The application may meanwhile set a timer, or take the event meant for it.
+/// How long the thread sleeps when the application has been making progress itself.
+const BACK_OFF: Duration = Duration::from_millis(1);
+/// The thread's longest sleep. The application may meanwhile start a timer, or take the CQ event.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 
 /// A worker together with the state that its handler needs, for a [`ProgressThread`] to drive.
@@ -20,7 +20,7 @@ pub trait Progress: Send + 'static {
     /// The worker.
     fn worker(&mut self) -> &mut Worker;
 
-    /// Calls [`Worker::progress`] or [`Worker::serve`], and gives 0 if nothing happened.
+    /// Calls [`Worker::progress`] or [`Worker::serve`], and returns 0 if nothing happened.
     fn progress(&mut self) -> usize;
 }
 
@@ -38,17 +38,13 @@ impl Progress for Worker {
 /// A thread that makes progress whenever the application does not, and otherwise sleeps on the
 /// completion channel. Dropping it stops the thread.
 pub struct ProgressThread<T> {
-    shared: Arc<Shared<T>>,
+    state: Arc<Mutex<T>>,
     thread: Stopper,
 }
 
-struct Shared<T>(Mutex<T>);
-
-impl<T> Shared<T> {
-    /// A handler that panics leaves the worker whole.
-    fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+/// Ignores poisoning, because a handler that panics leaves the worker consistent.
+fn lock<T>(state: &Mutex<T>) -> MutexGuard<'_, T> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 struct Stopper {
@@ -83,27 +79,27 @@ impl<T: Progress> ProgressThread<T> {
         };
         let channel =
             state.worker().core.queues.channel.as_fd().try_clone_to_owned().map_err(failed)?;
-        let (shared, stop) = (Arc::new(Shared(Mutex::new(state))), Arc::<AtomicBool>::default());
+        let (state, stop) = (Arc::new(Mutex::new(state)), Arc::<AtomicBool>::default());
         let handle = thread::Builder::new().name("mlx5-progress".into()).spawn({
-            let (shared, stop) = (shared.clone(), stop.clone());
-            move || run(&shared, &stop, &channel)
+            let (state, stop) = (state.clone(), stop.clone());
+            move || run(&state, &stop, &channel)
         });
         let handle = Some(handle.map_err(failed)?);
-        Ok(Self { shared, thread: Stopper { stop, handle, process: process::id() } })
+        Ok(Self { state, thread: Stopper { stop, handle, process: process::id() } })
     }
 
-    /// Takes the state. The thread can do nothing meanwhile, so let go of it to compute.
+    /// Locks the state. The thread can do nothing meanwhile, so drop the guard before computing.
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.shared.lock()
+        lock(&self.state)
     }
 
-    /// Stops the thread, and gives the state back.
+    /// Stops the thread, and returns the state.
     ///
     /// # Panics
     /// If [`Progress::progress`] panicked on the thread.
     pub fn stop(mut self) -> T {
         self.thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic));
-        let Shared(state) = Arc::into_inner(self.shared).expect("the thread has ended");
+        let state = Arc::into_inner(self.state).expect("the thread has ended");
         state.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -114,10 +110,10 @@ impl<T> fmt::Debug for ProgressThread<T> {
     }
 }
 
-fn run<T: Progress>(shared: &Shared<T>, stop: &AtomicBool, channel: &OwnedFd) {
+fn run<T: Progress>(shared: &Mutex<T>, stop: &AtomicBool, channel: &OwnedFd) {
     let mut calls = 0;
     while !stop.load(Ordering::Relaxed) {
-        let mut state = shared.lock();
+        let mut state = lock(shared);
         let is_needed = state.worker().core.calls == calls;
         let sleep = is_needed.then(|| match state.progress() {
             0 => state.worker().arm().ok(),
@@ -128,12 +124,12 @@ fn run<T: Progress>(shared: &Shared<T>, stop: &AtomicBool, channel: &OwnedFd) {
         match sleep.flatten() {
             Some(Duration::ZERO) => thread::yield_now(),
             Some(sleep) => sleep_on(channel, sleep.min(LONGEST_SLEEP)),
-            None => thread::sleep(STAND_BACK),
+            None => thread::sleep(BACK_OFF),
         }
     }
 }
 
-/// Waits for `fd` to be readable. Whatever ends the wait, the caller looks again.
+/// Waits for `fd` to be readable. Errors are ignored, because the caller polls again anyway.
 #[allow(unsafe_code)]
 fn sleep_on(fd: &OwnedFd, timeout: Duration) {
     let mut fd = libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };

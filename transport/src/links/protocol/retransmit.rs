@@ -1,10 +1,10 @@
-//! The copies of datagrams that have not been acknowledged.
+//! The retransmission queues, which hold a copy of each unacknowledged datagram.
 
 const NIL: u32 = u32::MAX;
 
 pub(super) struct Slot<C> {
     next: u32,
-    /// The packet is lost if one with this number or a later one arrives without it.
+    /// The packet is lost if this sequence number or a later one arrives without it.
     pub(super) overtaken_by: u32,
     pub(super) lost: bool,
     pub(super) copy: C,
@@ -21,25 +21,25 @@ impl List {
     pub(super) const EMPTY: Self = Self { head: NIL, tail: NIL };
 }
 
-/// Slots for the copies of all connections, so that an idle one holds none. It grows to the most
-/// that were ever in flight.
-pub(in crate::links) struct Outbox<C> {
+/// The slots of all connections' queues, so that an idle connection holds none. It never shrinks.
+pub(crate) struct RetransmitQueues<C> {
     slots: Vec<Slot<C>>,
     free: u32,
 }
 
-impl<C: Default> Outbox<C> {
-    pub(in crate::links) fn new() -> Self {
+impl<C: Default> RetransmitQueues<C> {
+    pub(crate) fn new() -> Self {
         Self { slots: Vec::new(), free: NIL }
     }
 
-    /// Appends a slot, which still holds its last copy.
+    /// Appends a slot, which still holds its previous copy.
     #[inline(always)]
     pub(super) fn push(&mut self, list: &mut List, seq: u32) -> (u32, &mut C) {
         if self.free as usize >= self.slots.len() {
             self.grow();
         }
-        // A slice is loaded once, where the vector would be again after each store.
+        // The slice's pointer is loaded once, where the vector's would be reloaded after each
+        // store.
         let (slots, index) = (self.slots.as_mut_slice(), self.free);
         let slot = &mut slots[index as usize];
         self.free = std::mem::replace(&mut slot.next, NIL);
@@ -60,7 +60,7 @@ impl<C: Default> Outbox<C> {
         }
     }
 
-    /// Frees the oldest slot, and gives its copy to be emptied.
+    /// Frees the oldest slot, and returns its copy for the caller to empty.
     #[inline]
     pub(super) fn pop(&mut self, list: &mut List) -> Option<&mut C> {
         let index = list.head;
@@ -73,7 +73,7 @@ impl<C: Default> Outbox<C> {
         Some(&mut slot.copy)
     }
 
-    /// Visits a list's slots for as long as `visit` gives `true`, and gives whether it always did.
+    /// Visits a list's slots while `visit` returns `true`, and returns whether it always did.
     pub(super) fn all(
         &mut self,
         list: List,
@@ -89,7 +89,7 @@ impl<C: Default> Outbox<C> {
         true
     }
 
-    /// Marks the oldest and the newest as lost.
+    /// Marks the oldest and the newest packet as lost.
     pub(super) fn lose_ends(&mut self, list: List) {
         for index in [list.head, list.tail] {
             if let Some(slot) = self.slots.get_mut(index as usize) {
@@ -99,7 +99,7 @@ impl<C: Default> Outbox<C> {
     }
 
     /// The copy in a slot, which may have been freed or used again since.
-    pub(in crate::links) fn copy(&mut self, index: u32) -> Option<&mut C> {
+    pub(crate) fn copy(&mut self, index: u32) -> Option<&mut C> {
         self.slots.get_mut(index as usize).map(|slot| &mut slot.copy)
     }
 }

@@ -8,69 +8,66 @@ use std::time::Duration;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{ABSENT, Bounded, GRACE, Greeting, Hello, Master, Opening, RANK_TAKEN, TABLE};
-use crate::Result;
-use crate::job::bootstrap::{Call, MAX_CONTRIBUTION, failed};
+use super::{ABSENT, Banner, Connection, GRACE, Hello, Master, RANK_TAKEN, TABLE, TimedStream};
+use crate::error::Result;
+use crate::job::bootstrap::{Call, MAX_CONTRIBUTION, Table, failed};
 use crate::wait::Deadline;
 
-/// The connections that may be silent at once, beyond one for each rank. The oldest makes room.
-const STRAYS: usize = 64;
-const NAP: Duration = Duration::from_millis(2);
+/// The connections that may be silent at once, beyond one for each rank. Then the oldest is
+/// dropped.
+const SPARE_CONNECTIONS: usize = 64;
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-pub(super) fn gather(
-    master: &Master,
-    addresses: &[IpAddr],
-    call: Call<'_>,
-) -> Result<Vec<Option<Vec<u8>>>> {
+pub(super) fn gather(master: &Master, addresses: &[IpAddr], call: Call<'_>) -> Result<Table> {
     let listener = listen(master, addresses)?;
-    let greeting = master.greeting(call.size);
+    let banner = master.banner(call.size);
     let mut table = vec![None; call.size];
     table[0] = Some(call.bytes.to_vec());
-    let (mut openings, mut guests) = (VecDeque::new(), Vec::new());
+    let (mut connections, mut clients) = (VecDeque::new(), Vec::new());
     let mut deadline = call.deadline;
 
-    while guests.len() + 1 < call.size && deadline.left().is_some() {
-        thread::sleep(NAP);
-        for _ in 0..STRAYS {
+    while clients.len() + 1 < call.size && deadline.left().is_some() {
+        thread::sleep(POLL_INTERVAL);
+        for _ in 0..SPARE_CONNECTIONS {
             let Some(stream) = accept(&listener, call.size)? else { break };
-            if openings.len() >= call.size + STRAYS {
-                openings.pop_front();
+            if connections.len() >= call.size + SPARE_CONNECTIONS {
+                connections.pop_front();
             }
-            openings.extend(greet(stream, greeting).ok());
+            connections.extend(send_banner(stream, banner).ok());
         }
-        for mut opening in std::mem::take(&mut openings) {
-            match hear(&mut opening, greeting) {
-                Ok(None) => openings.push_back(opening),
+        for mut connection in std::mem::take(&mut connections) {
+            match read_hello(&mut connection, banner) {
+                Ok(None) => connections.push_back(connection),
                 Ok(Some((rank, ..))) if table[rank].is_some() => {
-                    let _ = opening.stream.write_all(&[RANK_TAKEN]);
+                    let _ = connection.stream.write_all(&[RANK_TAKEN]);
                 }
-                Ok(Some((rank, patience, bytes))) => {
+                Ok(Some((rank, timeout, bytes))) => {
                     table[rank] = Some(bytes);
-                    deadline = deadline.within(patience);
-                    guests.push(opening.stream);
+                    deadline = deadline.within(timeout);
+                    clients.push(connection.stream);
                 }
                 Err(_) => {}
             }
         }
     }
-    // A rank that goes straight on to another all-gather must not find this one.
+    // A rank that goes straight on to another all-gather must not find this listener.
     drop(listener);
 
-    let mut verdict = vec![TABLE];
+    let mut result = vec![TABLE];
     for entry in &table {
-        verdict.extend(entry.as_ref().map_or(ABSENT, |bytes| bytes.len() as u16).to_be_bytes());
-        verdict.extend(entry.iter().flatten());
+        result.extend(entry.as_ref().map_or(ABSENT, |bytes| bytes.len() as u16).to_be_bytes());
+        result.extend(entry.iter().flatten());
     }
-    for guest in guests {
-        // A rank that has died since is found out when the job connects.
-        let _ = Bounded::new(guest, Deadline::after(GRACE))
-            .and_then(|mut guest| guest.write_all(&verdict));
+    for client in clients {
+        // If a rank has died since, the job finds that out when it connects.
+        let _ = TimedStream::new(client, Deadline::after(GRACE))
+            .and_then(|mut client| client.write_all(&result));
     }
     Ok(table)
 }
 
-/// `MASTER_ADDR` itself, unless ranks on other hosts could not reach that: Debian maps a host's own
-/// name to a loopback address.
+/// The address to bind: `MASTER_ADDR` itself, unless ranks on other hosts could not reach that.
+/// Debian maps a host's own name to a loopback address.
 fn bind_address(master: &Master, address: IpAddr) -> IpAddr {
     let is_literal =
         master.host == "localhost" || master.host.trim_matches(['[', ']']).parse() == Ok(address);
@@ -92,11 +89,11 @@ fn listen(master: &Master, addresses: &[IpAddr]) -> Result<TcpListener> {
             }
         }
     }
-    let cure = match cause.kind() {
+    let fix = match cause.kind() {
         io::ErrorKind::AddrNotAvailable => "set MASTER_ADDR to an address of rank 0's host",
         _ => "choose another MASTER_PORT",
     };
-    Err(failed(format_args!("rank 0 cannot listen at {} ({cause}): {cure}", master.describe())))
+    Err(failed(format_args!("rank 0 cannot listen at {} ({cause}): {fix}", master.describe())))
 }
 
 fn accept(listener: &TcpListener, size: usize) -> Result<Option<TcpStream>> {
@@ -107,32 +104,32 @@ fn accept(listener: &TcpListener, size: usize) -> Result<Option<TcpStream>> {
                 "rank 0 cannot hold a socket for each of {size} ranks ({error}): raise `ulimit -n`"
             )))
         }
-        // Nobody is there, or the caller has hung up already.
+        // No connection is waiting, or its client has already closed it.
         Err(_) => Ok(None),
     }
 }
 
-fn greet(stream: TcpStream, greeting: Greeting) -> io::Result<Opening> {
-    let mut opening = Opening::new(stream)?;
-    opening.stream.write_all(greeting.as_bytes()).map(|()| opening)
+fn send_banner(stream: TcpStream, banner: Banner) -> io::Result<Connection> {
+    let mut connection = Connection::new(stream)?;
+    connection.stream.write_all(banner.as_bytes()).map(|()| connection)
 }
 
-/// A guest's rank, patience and bytes, once they are all here.
-fn hear(
-    opening: &mut Opening,
-    greeting: Greeting,
+/// A client's rank, remaining time-out and bytes, once they have all arrived.
+fn read_hello(
+    connection: &mut Connection,
+    banner: Banner,
 ) -> io::Result<Option<(usize, Duration, Vec<u8>)>> {
     const HELLO: usize = size_of::<Hello>();
-    let Some(Ok(hello)) = opening.first(HELLO)?.map(Hello::read_from_bytes) else {
+    let Some(Ok(hello)) = connection.first(HELLO)?.map(Hello::read_from_bytes) else {
         return Ok(None);
     };
     let len = usize::from(hello.len.get());
-    if hello.greeting != greeting || hello.rank >= greeting.size || len > MAX_CONTRIBUTION {
+    if hello.banner != banner || hello.rank >= banner.size || len > MAX_CONTRIBUTION {
         return Err(io::ErrorKind::InvalidData.into());
     }
-    let patience = Duration::from_millis(hello.patience_ms.get().into());
-    let whole = opening.first(HELLO + len)?;
-    Ok(whole.map(|whole| (hello.rank.get() as usize, patience, whole[HELLO..].to_vec())))
+    let timeout = Duration::from_millis(hello.timeout_ms.get().into());
+    let whole = connection.first(HELLO + len)?;
+    Ok(whole.map(|whole| (hello.rank.get() as usize, timeout, whole[HELLO..].to_vec())))
 }
 
 #[cfg(test)]

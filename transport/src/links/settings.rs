@@ -1,18 +1,18 @@
 //! The settings of a worker.
 
+use std::fmt::Debug;
 use std::time::Duration;
 
-use mlx5_direct::{ProtectionDomain, Route};
+use mlx5_direct::Route;
 
-use super::address::Links;
-use super::endpoint::MAX_ENDPOINTS;
-use super::packet::{MAX_WINDOW, MIN_PACKET};
-use super::protocol::Timers;
-use super::{Link, Worker};
-use crate::Result;
-use crate::error::within;
+use super::protocol::timer::Timers;
+use super::wire::MIN_PACKET;
+use super::wire::address::{Link, Links};
+use super::wire::id::MAX_ENDPOINTS;
+use super::wire::packet::MAX_WINDOW;
+use crate::error::{Result, within};
 
-/// Settings for a [`Worker`].
+/// Settings for a [`Worker`](super::Worker).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct WorkerBuilder {
@@ -69,19 +69,20 @@ impl WorkerBuilder {
         Self { timeout, ..self }
     }
 
-    /// The first wait for an acknowledgement. It doubles up to six times, but stays below a
+    /// The first wait for an acknowledgement. The wait doubles up to six times, but stays below a
     /// sixteenth of the time-out. Default 10 ms.
     pub fn retransmit_after(self, retransmit_after: Duration) -> Self {
         Self { retransmit_after, ..self }
     }
 
-    /// Whether to probe idle peers too. If not, only silence towards a request counts. Default on.
+    /// Whether to probe idle peers too. If not, a peer times out only while an answer is due.
+    /// Default on.
     pub fn keep_alive(self, keep_alive: bool) -> Self {
         Self { keep_alive, ..self }
     }
 
     /// The credits of each endpoint: the packets that it may send before its peer has handled the
-    /// first. The smaller of the two sides' counts. Up to 1024; default 64.
+    /// first. The smaller of the two sides' windows applies. Up to 1024; default 64.
     pub fn window(self, window: usize) -> Self {
         Self { window, ..self }
     }
@@ -92,18 +93,18 @@ impl WorkerBuilder {
         Self { headroom, ..self }
     }
 
-    /// The longest packet, with its 24 bytes of header. UD is also held to the MTU. From 256 bytes
-    /// to 1 MiB; default 4096.
+    /// The longest packet, with its 24 bytes of header. UD is also limited to the MTU. From 256
+    /// bytes to 1 MiB; default 4096.
     pub fn packet_size(self, packet_size: usize) -> Self {
         Self { packet_size, ..self }
     }
 
-    /// How many endpoints may have an RC QP. Later ones take DC or UD. Default 64.
+    /// How many endpoints may have an RC QP. Further endpoints use DC or UD. Default 64.
     pub fn max_rc(self, max_rc: usize) -> Self {
         Self { max_rc, ..self }
     }
 
-    /// The most endpoints at once, those that peers began included. Up to 2^20; default 65,536.
+    /// The most endpoints at once, including those that peers opened. Up to 2^20; default 65,536.
     pub fn max_endpoints(self, max_endpoints: usize) -> Self {
         Self { max_endpoints, ..self }
     }
@@ -128,8 +129,7 @@ impl WorkerBuilder {
         Self { dc_initiators, ..self }
     }
 
-    /// Makes the worker.
-    pub fn build(self, pd: &ProtectionDomain) -> Result<Worker> {
+    pub(super) fn check(&self) -> Result<()> {
         let times = Duration::from_micros(10)..=Duration::from_secs(365 * 24 * 3600);
         within("timeout", self.timeout, Duration::from_millis(1)..=*times.end())?;
         within("retransmit_after", self.retransmit_after, times)?;
@@ -141,8 +141,7 @@ impl WorkerBuilder {
         within("max_pending", self.max_pending, 1..=1 << 30)?;
         within("send_depth", self.send_depth, 2..=1 << 15)?;
         within("recv_depth", self.recv_depth, 1..=1 << 15)?;
-        within("dc_initiators", self.dc_initiators, 1..=255)?;
-        Worker::new(pd, self)
+        within("dc_initiators", self.dc_initiators, 1..=255)
     }
 
     pub(super) fn timers(&self) -> Timers {

@@ -1,4 +1,4 @@
-//! Doubly linked lists through a slab, whose nodes may each be on several.
+//! Intrusive doubly linked lists through a slab. A node can be on several lists at once.
 
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
@@ -11,38 +11,34 @@ const NIL: u32 = u32::MAX;
 
 /// A node's neighbours on one list.
 #[derive(Clone, Copy, Debug)]
-struct Neighbours {
+struct Hook {
     prev: u32,
     next: u32,
 }
 
-impl Neighbours {
-    const NONE: Self = Self { prev: NIL, next: NIL };
-}
-
-/// A value that can be on `LANES` lists at once.
+/// A value with a hook for each of the lists that it can be on at once.
 #[derive(Debug)]
-pub(super) struct Node<T, const LANES: usize> {
+pub(super) struct Node<T, const HOOKS: usize> {
     pub(super) value: T,
-    lanes: [Neighbours; LANES],
+    hooks: [Hook; HOOKS],
 }
 
-impl<T, const LANES: usize> Node<T, LANES> {
+impl<T, const HOOKS: usize> Node<T, HOOKS> {
     pub(super) fn new(value: T) -> Self {
-        Self { value, lanes: [Neighbours::NONE; LANES] }
+        Self { value, hooks: [Hook { prev: NIL, next: NIL }; HOOKS] }
     }
 }
 
-pub(super) type Nodes<T, const LANES: usize> = Slab<Node<T, LANES>>;
+pub(super) type Nodes<T, const HOOKS: usize> = Slab<Node<T, HOOKS>>;
 
-/// A list, oldest first, through lane `LANE` of its nodes.
+/// A list, oldest first, through hook `HOOK` of its nodes.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Chain<const LANE: usize = 0> {
+pub(super) struct List<const HOOK: usize = 0> {
     head: u32,
     tail: u32,
 }
 
-impl<const LANE: usize> Default for Chain<LANE> {
+impl<const HOOK: usize> Default for List<HOOK> {
     fn default() -> Self {
         Self { head: NIL, tail: NIL }
     }
@@ -52,7 +48,7 @@ fn some(index: u32) -> Option<u32> {
     (index != NIL).then_some(index)
 }
 
-impl<const LANE: usize> Chain<LANE> {
+impl<const HOOK: usize> List<HOOK> {
     pub(super) fn first(&self) -> Option<u32> {
         some(self.head)
     }
@@ -62,18 +58,11 @@ impl<const LANE: usize> Chain<LANE> {
     }
 
     pub(super) fn after<T, const N: usize>(nodes: &Nodes<T, N>, index: u32) -> Option<u32> {
-        some(nodes[index as usize].lanes[LANE].next)
+        some(nodes[index as usize].hooks[HOOK].next)
     }
 
-    pub(super) fn iter<T, const N: usize>(
-        self,
-        nodes: &Nodes<T, N>,
-    ) -> impl Iterator<Item = (u32, &T)> {
-        Self::onward(nodes, self.first())
-    }
-
-    /// The node `from`, and those after it.
-    pub(super) fn onward<T, const N: usize>(
+    /// The node `from`, and the nodes after it.
+    pub(super) fn iter_from<T, const N: usize>(
         nodes: &Nodes<T, N>,
         from: Option<u32>,
     ) -> impl Iterator<Item = (u32, &T)> {
@@ -82,39 +71,39 @@ impl<const LANE: usize> Chain<LANE> {
     }
 
     pub(super) fn push<T, const N: usize>(&mut self, nodes: &mut Nodes<T, N>, index: u32) {
-        nodes[index as usize].lanes[LANE] = Neighbours { prev: self.tail, next: NIL };
+        nodes[index as usize].hooks[HOOK] = Hook { prev: self.tail, next: NIL };
         match self.tail {
             NIL => self.head = index,
-            tail => nodes[tail as usize].lanes[LANE].next = index,
+            tail => nodes[tail as usize].hooks[HOOK].next = index,
         }
         self.tail = index;
     }
 
-    /// Takes off a node that is on this list. It stays in the slab.
+    /// Unlinks a node that is on this list. The node stays in the slab.
     pub(super) fn unlink<T, const N: usize>(&mut self, nodes: &mut Nodes<T, N>, index: u32) {
-        let Neighbours { prev, next } = nodes[index as usize].lanes[LANE];
+        let Hook { prev, next } = nodes[index as usize].hooks[HOOK];
         match prev {
             NIL => self.head = next,
-            prev => nodes[prev as usize].lanes[LANE].next = next,
+            prev => nodes[prev as usize].hooks[HOOK].next = next,
         }
         match next {
             NIL => self.tail = prev,
-            next => nodes[next as usize].lanes[LANE].prev = prev,
+            next => nodes[next as usize].hooks[HOOK].prev = prev,
         }
     }
 }
 
 /// A list for each key that has nodes. The hash is seeded at random, since peers choose the keys.
 #[derive(Debug)]
-pub(super) struct Chains<K, const LANE: usize = 0>(HashMap<K, Chain<LANE>>);
+pub(super) struct Lists<K, const HOOK: usize = 0>(HashMap<K, List<HOOK>>);
 
-impl<K, const LANE: usize> Default for Chains<K, LANE> {
+impl<K, const HOOK: usize> Default for Lists<K, HOOK> {
     fn default() -> Self {
         Self(HashMap::default())
     }
 }
 
-impl<K: Hash + Eq, const LANE: usize> Chains<K, LANE> {
+impl<K: Hash + Eq, const HOOK: usize> Lists<K, HOOK> {
     pub(super) fn first(&self, key: &K) -> Option<u32> {
         self.0.get(key)?.first()
     }
@@ -129,10 +118,10 @@ impl<K: Hash + Eq, const LANE: usize> Chains<K, LANE> {
         nodes: &mut Nodes<T, N>,
         index: u32,
     ) {
-        if let Entry::Occupied(mut chain) = self.0.entry(key) {
-            chain.get_mut().unlink(nodes, index);
-            if chain.get().is_empty() {
-                chain.remove();
+        if let Entry::Occupied(mut list) = self.0.entry(key) {
+            list.get_mut().unlink(nodes, index);
+            if list.get().is_empty() {
+                list.remove();
             }
         }
     }

@@ -1,25 +1,29 @@
-//! The one loop: polling, turns, handlers, acknowledgements and timers.
+//! The progress loop: polling, pending requests, handlers, acknowledgements and timers.
 
 use std::time::Duration;
 
 use mlx5_direct::{Wait, WakeOn};
 
-use super::endpoint::{Flags, Peer};
-use super::event::Due;
-use super::lane::Lane;
-use super::protocol::Tick;
-use super::worker::Core;
-use super::{Endpoint, Event, LinkError, Message, Worker};
-use crate::Result;
+use super::Worker;
+use crate::error::Result;
+use crate::links::endpoint::Core;
+use crate::links::endpoint::peer::Flags;
+use crate::links::error::LinkError;
+use crate::links::event::{Event, Message, QueuedEvent};
+use crate::links::lane::Lane;
+use crate::links::protocol::timer::Tick;
+use crate::links::wire::id::Endpoint;
 
-/// How often one call goes from turns to handlers and back, so that it returns.
+/// How often one call alternates between sending and handlers, so that it returns.
 const ROUNDS: usize = 16;
 /// The endpoints that one slow tick visits.
-const PATROL: usize = 16;
+const SLOW_TICK_BATCH: usize = 16;
+/// The most turns in one dispatch, so that progress returns.
+const TURNS: usize = 64;
 
 /// Progress.
 impl Worker {
-    /// Does all that can be done without waiting, and gives `handler` each event. Gives 0 if
+    /// Does all that can be done without waiting, and passes each event to `handler`. Returns 0 if
     /// nothing happened.
     ///
     /// No other call runs a handler, and a handler may make any call.
@@ -43,7 +47,7 @@ impl Worker {
                 }
             }
         }
-        self.tidy();
+        self.finish_progress();
         work
     }
 
@@ -51,14 +55,14 @@ impl Worker {
     /// emulated requests. Events wait, and so hold their senders' credits.
     pub fn serve(&mut self) -> usize {
         let work = self.poll() + self.dispatch();
-        self.tidy();
+        self.finish_progress();
         work
     }
 
     /// The endpoint, id and header of the messages among the next `events`.
     pub(crate) fn next_messages(&self, events: usize) -> impl Iterator<Item = (Endpoint, u8, u64)> {
         self.core.events.iter().take(events).filter_map(|event| match event {
-            Due::Message(it, _) => Some((it.endpoint, it.id, it.header)),
+            QueuedEvent::Message(it, _) => Some((it.endpoint, it.id, it.header)),
             _ => None,
         })
     }
@@ -72,7 +76,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Prepares a sleep on the completion channel's descriptor, and gives the longest that is safe.
+    /// Arms the CQ for a sleep on the completion channel, and returns the longest safe sleep.
     pub(super) fn arm(&mut self) -> Result<Duration> {
         self.core.queues.channel.acknowledge()?;
         Ok(if self.core.queues.cq.arm(WakeOn::Any)? { self.idle_time() } else { Duration::ZERO })
@@ -80,21 +84,21 @@ impl Worker {
 
     /// How long there is nothing to do, unless a completion comes.
     fn idle_time(&mut self) -> Duration {
-        let Core { agenda, queues, clock, .. } = &mut self.core;
-        let can_talk = !agenda.talking.is_empty() && queues.ud.send_free() > 0;
-        if can_talk || !queues.looped.is_empty() || !agenda.next_in_line(queues).is_empty() {
+        let Core { ready, queues, clock, .. } = &mut self.core;
+        let can_send_control = !ready.control.is_empty() && queues.ud.send_free() > 0;
+        if can_send_control || !queues.loopback.is_empty() || !ready.next_list(queues).is_empty() {
             Duration::ZERO
-        } else if !agenda.ticking.is_empty() || queues.hungry {
+        } else if !ready.ticking.is_empty() || queues.needs_refill {
             clock.until(clock.next_fast)
         } else {
             clock.until(clock.next_slow)
         }
     }
 
-    /// Delivers no more of an endpoint's messages, from the very next one. They wait, up to its
-    /// window, and then its peer runs out of credits. Everything else goes on.
+    /// Stops delivering an endpoint's messages, from the very next one. Up to a window of them
+    /// wait, and then the peer runs out of credits. Everything else goes on.
     ///
-    /// An endpoint that closes or fails delivers what waits.
+    /// An endpoint that closes or fails delivers the messages that wait.
     pub fn pause(&mut self, endpoint: Endpoint) {
         if let Ok(peer) = self.peers.usable(endpoint) {
             peer.flags |= Flags::PAUSED;
@@ -103,7 +107,7 @@ impl Worker {
 
     /// Undoes [`pause`](Self::pause).
     pub fn resume(&mut self, endpoint: Endpoint) {
-        self.attend(endpoint, |core, peer| {
+        self.with_peer(endpoint, |core, peer| {
             core.resume(peer);
             core.retire(peer)
         });
@@ -112,90 +116,100 @@ impl Worker {
     fn poll(&mut self) -> usize {
         self.core.calls += 1;
         self.core.clock.read();
-        let was_starved = !self.core.agenda.talking.is_empty();
-        // Acting on a completion may drop a QP or post to any, so the poll ends first.
+        let had_control = !self.core.ready.control.is_empty();
+        // Handling a completion may drop a QP or post to one, so the poll must end first.
         let mut batch = std::mem::take(&mut self.batch);
         let polled = self.core.queues.cq.poll(|completion| batch.push(completion));
         batch.drain(..).for_each(|completion| self.on_completion(completion));
         self.batch = batch;
-        if was_starved {
-            self.talk();
+        if had_control {
+            self.send_control();
         }
-        self.core.agenda.retry();
+        self.core.ready.retry();
         polled + self.poll_loopback()
     }
 
-    /// Takes the first event that is due. A message leaves its buffer in `buffer`.
+    /// Takes the oldest queued event. A message leaves its buffer in `buffer`.
     fn next_event<'b>(&mut self, buffer: &'b mut Option<mlx5_direct::Buffer>) -> Option<Event<'b>> {
         Some(match self.core.events.pop_front()? {
-            Due::Message(envelope, payload) => {
+            QueuedEvent::Message(envelope, payload) => {
                 if let Some(peer) = self.peers.get_mut(envelope.endpoint) {
-                    if peer.is(Flags::PAUSED) {
-                        self.core.spares.backlog(peer).held.push_back((envelope, payload));
+                    if peer.has(Flags::PAUSED) {
+                        self.core
+                            .free_lists
+                            .backlog(&mut peer.backlog)
+                            .held
+                            .push_back((envelope, payload));
                         return None;
                     }
-                    // Before the handler, so that its answer carries the credit.
+                    // Consume before the handler runs, so that its answer carries the credit.
                     peer.consume();
-                    self.core.agenda.talk_if_owed(peer);
+                    self.core.ready.schedule_control(peer);
                     if let Lane::Loopback = peer.lane {
-                        self.attend(envelope.endpoint, Core::settle);
+                        self.with_peer(envelope.endpoint, Core::advance_requests);
                     }
                 }
                 *buffer = Some(payload);
                 Event::Message(Message { envelope, buffer })
             }
-            Due::Done { endpoint, token, result } => Event::Done { endpoint, token, result },
-            Due::Writable(endpoint) => {
-                self.peers.get_mut(endpoint)?.flags -= Flags::WANTS_TURN;
+            QueuedEvent::Done { endpoint, token, result } => {
+                Event::Done { endpoint, token, result }
+            }
+            QueuedEvent::Writable(endpoint) => {
+                self.peers.get_mut(endpoint)?.flags -= Flags::WANTS_WRITABLE;
                 Event::Writable(endpoint)
             }
-            Due::Connected(endpoint) => Event::Connected(endpoint),
-            Due::Closed(endpoint, cause) => {
+            QueuedEvent::Connected(endpoint) => Event::Connected(endpoint),
+            QueuedEvent::Closed(endpoint, cause) => {
                 self.peers.forget(endpoint);
                 Event::Closed { endpoint, cause }
             }
         })
     }
 
-    fn tidy(&mut self) {
-        if self.core.queues.hungry {
+    fn finish_progress(&mut self) {
+        if self.core.queues.needs_refill {
             self.core.counters.starved += u64::from(self.core.queues.refill().is_err());
         }
         let clock = &self.core.clock;
         if clock.now >= clock.next_fast.min(clock.next_slow) {
             self.run_timers();
         }
-        self.talk();
+        self.send_control();
     }
 
-    fn talk(&mut self) {
-        while !self.core.agenda.talking.is_empty()
+    fn send_control(&mut self) {
+        while !self.core.ready.control.is_empty()
             && self.core.queues.ud.send_free() > 0
-            && let Some(endpoint) = self.core.agenda.talking.pop_front()
+            && let Some(endpoint) = self.core.ready.control.pop_front()
         {
             if let Some(peer) = self.peers.get_mut(endpoint) {
-                peer.flags -= Flags::TALKING;
-                self.core.speak(peer);
+                peer.flags -= Flags::OWES_CONTROL;
+                self.core.send_control(peer);
             }
         }
     }
 
-    /// Ticks the endpoints that wait for something, and a few of the others in their turn.
+    /// Ticks the endpoints that wait for something, and the next batch of the others.
     fn run_timers(&mut self) {
         let clock = &mut self.core.clock;
         let (now, fast, slow) = (clock.now, clock.timers.fast(), clock.timers.slow());
-        let (span, ticking) = (self.peers.span(), &mut self.core.agenda.ticking);
-        // A caller that is seldom here catches up, but by no more than one round.
+        let (span, ticking) = (self.peers.index_end(), &mut self.core.ready.ticking);
+        // After a long gap between calls, catch up by at most one round of slow ticks.
         clock.next_slow = clock.next_slow.max(now.saturating_sub(slow));
         while clock.next_slow <= now {
-            clock.next_slow += (slow / span.div_ceil(PATROL).max(1) as u64).max(1);
-            clock.cursor = if clock.cursor + PATROL < span { clock.cursor + PATROL } else { 0 };
+            clock.next_slow += (slow / span.div_ceil(SLOW_TICK_BATCH).max(1) as u64).max(1);
+            clock.cursor = if clock.cursor + SLOW_TICK_BATCH < span {
+                clock.cursor + SLOW_TICK_BATCH
+            } else {
+                0
+            };
             if clock.cursor == 0 && self.core.queues.pd.reclaim() > 0 {
                 self.core.queues.retire_datagrams();
             }
-            for index in clock.cursor..span.min(clock.cursor + PATROL) {
+            for index in clock.cursor..span.min(clock.cursor + SLOW_TICK_BATCH) {
                 if let Some(peer) = self.peers.at(index)
-                    && peer.raise(Flags::TICKING)
+                    && peer.set_if_clear(Flags::TICKING)
                 {
                     ticking.push(peer.endpoint());
                 }
@@ -206,11 +220,11 @@ impl Worker {
         }
         clock.next_fast = now + fast;
         let mut place = 0;
-        while let Some(&endpoint) = self.core.agenda.ticking.get(place) {
+        while let Some(&endpoint) = self.core.ready.ticking.get(place) {
             match self.peers.get_mut(endpoint).map(|peer| self.core.tick(peer)) {
                 Some(Tick::Waiting) => place += 1,
                 tick => {
-                    self.core.agenda.ticking.swap_remove(place);
+                    self.core.ready.ticking.swap_remove(place);
                     if tick == Some(Tick::Silent) {
                         self.end(endpoint, LinkError::TimedOut);
                     }
@@ -218,25 +232,33 @@ impl Worker {
             }
         }
     }
-}
 
-impl Core {
-    fn tick(&mut self, peer: &mut Peer) -> Tick {
-        let expecting = peer.backlog.as_ref().is_some_and(|backlog| backlog.is_waiting());
-        let (now, timers) = (self.clock.now, &self.clock.timers);
-        let tick = match peer.lane {
-            Lane::Loopback => Tick::Idle,
-            _ => peer.connection.tick(now, timers, expecting, &mut self.queues.outbox),
-        };
-        peer.flags.set(Flags::TICKING, tick == Tick::Waiting);
-        self.agenda.talk_if_owed(peer);
-        tick
-    }
-
-    /// Puts the messages that have waited ahead of all events, some of which may be their successors.
-    pub(super) fn resume(&mut self, peer: &mut Peer) {
-        peer.flags -= Flags::PAUSED;
-        let held = peer.backlog.iter_mut().flat_map(|backlog| backlog.held.drain(..).rev());
-        held.for_each(|(envelope, buffer)| self.events.push_front(Due::Message(envelope, buffer)));
+    /// Gives the waiting endpoints their turns, and counts those that sent something. It stops at
+    /// an [`Event::Writable`], because the next endpoint would use up the room that the event
+    /// reports.
+    #[inline]
+    fn dispatch(&mut self) -> usize {
+        let mut turns = 0;
+        for _ in 0..TURNS {
+            let Some(endpoint) = self.core.ready.next_list(&mut self.core.queues).pop_front()
+            else {
+                break;
+            };
+            let (events, mut sent) = (self.core.events.len(), false);
+            self.with_peer(endpoint, |core, peer| {
+                peer.flags -= Flags::SCHEDULED;
+                core.take_turn(peer).map(|any| sent = any)
+            });
+            turns += usize::from(sent);
+            if self
+                .core
+                .events
+                .range(events..)
+                .any(|event| matches!(event, QueuedEvent::Writable(_)))
+            {
+                break;
+            }
+        }
+        turns
     }
 }

@@ -1,6 +1,6 @@
 //! The kinds of link, and the one address that reaches a worker over any of them.
 
-use std::fmt;
+use std::fmt::{self, Debug};
 use std::net::Ipv6Addr;
 use std::str::FromStr;
 
@@ -8,8 +8,8 @@ use mlx5_direct::{Address, Mtu};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::packet::{MIN_PACKET, VERSION};
-use crate::{Error, Result};
+use super::{MIN_PACKET, VERSION};
+use crate::error::{Error, Result};
 
 /// What carries an endpoint's traffic. The best comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,7 +26,7 @@ pub enum Link {
 }
 
 impl Link {
-    pub(super) const ALL: [Self; 4] = [Self::Loopback, Self::Rc, Self::Dc, Self::Ud];
+    pub(crate) const ALL: [Self; 4] = [Self::Loopback, Self::Rc, Self::Dc, Self::Ud];
 
     fn name(self) -> &'static str {
         ["loopback", "rc", "dc", "ud"][self as usize]
@@ -55,30 +55,30 @@ impl FromStr for Link {
     Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
 )]
 #[repr(transparent)]
-pub(super) struct Links(u8);
+pub(crate) struct Links(u8);
 
 impl Links {
-    pub(super) fn of(links: &[Link]) -> Self {
+    pub(crate) fn of(links: &[Link]) -> Self {
         Self(links.iter().fold(0, |bits, &link| bits | 1 << link as u8))
     }
 
-    pub(super) fn has(self, link: Link) -> bool {
+    pub(crate) fn has(self, link: Link) -> bool {
         self.0 >> link as u8 & 1 != 0
     }
 
-    pub(super) fn has_rdma(self) -> bool {
+    pub(crate) fn has_rdma(self) -> bool {
         self.has(Link::Rc) || self.has(Link::Dc)
     }
 
-    pub(super) fn and(self, other: Self) -> Self {
+    pub(crate) fn and(self, other: Self) -> Self {
         Self(self.0 & other.0)
     }
 
-    pub(super) fn without(self, link: Link) -> Self {
+    pub(crate) fn without(self, link: Link) -> Self {
         Self(self.0 & !(1 << link as u8))
     }
 
-    pub(super) fn best(self) -> Option<Link> {
+    pub(crate) fn best(self) -> Option<Link> {
         Link::ALL.into_iter().find(|&link| self.has(link))
     }
 }
@@ -90,65 +90,65 @@ impl fmt::Debug for Links {
     }
 }
 
-/// Who and where a worker is: the body of its address, and a part of each greeting.
+/// The body of a worker address, as it also appears in a hello packet.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
 )]
 #[repr(C)]
-pub(super) struct Card {
-    pub(super) worker: U64,
-    pub(super) gid: [u8; 16],
-    /// Of its UD QP.
-    pub(super) qpn: U32,
-    pub(super) lid: U16,
-    pub(super) mtu: U16,
-    /// The longest packet that it receives.
-    pub(super) packet_size: U32,
-    pub(super) links: Links,
-    /// Not 0 if its device has atomics.
-    pub(super) atomics: u8,
+pub(crate) struct PackedAddress {
+    pub(crate) worker: U64,
+    pub(crate) gid: [u8; 16],
+    /// The number of the worker's UD QP.
+    pub(crate) qpn: U32,
+    pub(crate) lid: U16,
+    pub(crate) mtu: U16,
+    /// The longest packet that the worker receives.
+    pub(crate) packet_size: U32,
+    pub(crate) links: Links,
+    /// Nonzero if the worker's device has atomics.
+    pub(crate) atomics: u8,
 }
 
-impl Card {
-    pub(super) fn is_valid(&self) -> bool {
+impl PackedAddress {
+    pub(crate) fn is_valid(&self) -> bool {
         Mtu::from_bytes(self.mtu.get().into()).is_some()
             && self.packet_size.get() as usize >= MIN_PACKET
     }
 
     /// The address of one of the worker's QPs.
-    pub(super) fn address_of(&self, qpn: u32, psn: u32) -> Address {
+    pub(crate) fn address_of(&self, qpn: u32, psn: u32) -> Address {
         let mtu = Mtu::from_bytes(self.mtu.get().into()).unwrap_or(Mtu::B256);
         let gid = Ipv6Addr::from(self.gid);
         Address::new(qpn, psn).with_lid(self.lid.get()).with_gid(gid).with_mtu(mtu)
     }
 
-    pub(super) fn datagram_address(&self) -> Address {
+    pub(crate) fn datagram_address(&self) -> Address {
         self.address_of(self.qpn.get(), 0)
     }
 
     /// The longest packet between two workers on `link`.
-    pub(super) fn packet_size_to(&self, peer: &Self, link: Link) -> u32 {
+    pub(crate) fn packet_size_to(&self, peer: &Self, link: Link) -> u32 {
         let size = self.packet_size.min(peer.packet_size).get();
         if link == Link::Ud { size.min(self.mtu.min(peer.mtu).get().into()) } else { size }
     }
 }
 
-/// All that a peer needs to [connect](super::Worker::connect). Send it over any channel, as text
+/// All that a peer needs to [connect](crate::links::Worker::connect). Send it over any channel, as text
 /// or as [bytes](Self::to_bytes).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct WorkerAddress(pub(super) Card);
+pub struct WorkerAddress(pub(crate) PackedAddress);
 
 const TAG: u8 = b'W';
 const PREFIX: &str = "mlx5-worker-";
-const LEN: usize = 2 + size_of::<Card>() + size_of::<u32>();
+const LEN: usize = 2 + size_of::<PackedAddress>() + size_of::<u32>();
 
 impl WorkerAddress {
-    /// The random number that tells this worker from every other, earlier ones included.
+    /// The random number that distinguishes this worker from every other, earlier ones included.
     pub fn id(&self) -> u64 {
         self.0.worker.get()
     }
 
-    /// The address as bytes, with a version and a checksum. All have the same length.
+    /// The address as bytes, with a version and a checksum. Every address has the same length.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = [&[TAG, VERSION], self.0.as_bytes()].concat();
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
@@ -168,9 +168,9 @@ impl WorkerAddress {
             _ if bytes.len() != LEN => {
                 format!("has {} bytes, not {LEN}: copy all of it, and nothing else", bytes.len())
             }
-            _ => match Card::read_from_prefix(&bytes[2..]) {
-                Ok((card, _)) if card.is_valid() && Self(card).to_bytes() == bytes => {
-                    return Ok(Self(card));
+            _ => match PackedAddress::read_from_prefix(&bytes[2..]) {
+                Ok((address, _)) if address.is_valid() && Self(address).to_bytes() == bytes => {
+                    return Ok(Self(address));
                 }
                 _ => "is damaged: copy it again".to_owned(),
             },
@@ -188,7 +188,7 @@ impl fmt::Display for WorkerAddress {
 impl FromStr for WorkerAddress {
     type Err = Error;
 
-    /// Ignores case, and white space and quotes around it.
+    /// Ignores case, and any white space and quotes around the address.
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim().trim_matches(['"', '\'']).to_ascii_lowercase();
         let bytes = text.strip_prefix(PREFIX).and_then(|digits| hex::decode(digits).ok());
@@ -204,12 +204,12 @@ impl FromStr for WorkerAddress {
 mod tests {
     use super::*;
 
-    /// It was put together from the manual's table, and must never change.
-    const STORED: &str = include_str!("samples/worker-address-v1.txt");
+    /// This sample was built from the manual's table, and must never change.
+    const STORED: &str = include_str!("../samples/worker-address-v1.txt");
 
     #[test]
     fn a_stored_address_of_version_1_is_read_and_written() {
-        let address = WorkerAddress(Card {
+        let address = WorkerAddress(PackedAddress {
             worker: 0x0123_4567_89ab_cdef.into(),
             gid: "::ffff:192.0.2.1".parse::<Ipv6Addr>().unwrap().octets(),
             qpn: 0x1a_2b3c.into(),

@@ -1,0 +1,158 @@
+//! The target's side of emulated puts, gets and atomics.
+
+use std::collections::VecDeque;
+
+use mlx5_direct::{Access, QpState, QueuePair, Rc, RemoteRegion, Status};
+
+use super::Core;
+use super::peer::Peer;
+use super::request::{Backlog, Reply};
+use crate::links::error::LinkError;
+use crate::links::lane::datagram::Tail;
+use crate::links::lane::queues::{LOOPBACK_QP_DEPTH, Queues};
+use crate::links::lane::send_queue::{Qp, SendQueue};
+use crate::links::lane::{Stall, wr_id};
+use crate::links::memory::{MemoryId, Span};
+use crate::links::protocol::REPLY_CREDITS;
+use crate::links::wire::MAX_SHORT;
+use crate::links::wire::id::Endpoint;
+use crate::links::wire::packet::{Atomic, BaseHeader, kind};
+
+/// An RC QP that is connected to itself, and runs emulated atomics. The CPU cannot run them where
+/// peers also send real ones, because its atomics are not atomic with the device's.
+pub(crate) struct LoopbackQp {
+    qp: QueuePair<Rc>,
+    running: VecDeque<(Endpoint, MemoryId)>,
+}
+
+impl LoopbackQp {
+    fn new(queues: &Queues) -> mlx5_direct::Result<Self> {
+        let mut qp = queues.rc().send_depth(LOOPBACK_QP_DEPTH).build()?;
+        qp.connect(&qp.address())?;
+        Ok(Self { qp, running: VecDeque::new() })
+    }
+}
+
+impl Core {
+    fn resolve(&mut self, remote: RemoteRegion, need: Access) -> Result<Span, LinkError> {
+        self.memory.resolve(remote, need).ok_or(LinkError::RemoteAccess)
+    }
+
+    pub(crate) fn serve_put(
+        &mut self,
+        remote: RemoteRegion,
+        bytes: &[u8],
+    ) -> Result<(), LinkError> {
+        let span = self.resolve(remote, Access::REMOTE_WRITE)?;
+        self.memory.write(span, bytes).ok_or(LinkError::RemoteAccess)
+    }
+
+    pub(crate) fn queue_reply(&mut self, peer: &mut Peer, reply: Reply) {
+        self.free_lists.backlog(&mut peer.backlog).replies.push_back(reply);
+        self.ready.start_timer(peer);
+    }
+
+    /// Sends replies in the order of their requests, which is how the peer matches them.
+    pub(crate) fn send_replies(
+        &mut self,
+        peer: &mut Peer,
+        backlog: &mut Backlog,
+        left: &mut usize,
+    ) -> Result<(), Stall> {
+        while let Some(reply) = backlog.replies.front_mut() {
+            if *left == 0 {
+                return Err(Stall::Yield);
+            }
+            let rest = match *reply {
+                Reply::Data(remote) => self.serve_get(peer, remote)?,
+                Reply::Atomic(remote, atomic) => Some(self.serve_atomic(peer, remote, atomic)?),
+                Reply::Running => return Err(Stall::Peer),
+                Reply::Found(found) => {
+                    peer.check_credit(&mut self.queues, REPLY_CREDITS)?;
+                    let base = BaseHeader::new(kind::REPLY, 0);
+                    self.transmit(peer, base, [&found.to_le_bytes(), &[]], Tail::None)?;
+                    None
+                }
+            };
+            *left -= 1;
+            match rest {
+                Some(rest) => *reply = rest,
+                None => {
+                    backlog.replies.pop_front();
+                    peer.consume();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends one packet of a get's reply. The data is copied, as the MR may be gone by a
+    /// retransmission.
+    fn serve_get(&mut self, peer: &mut Peer, remote: RemoteRegion) -> Result<Option<Reply>, Stall> {
+        let span = self.resolve(remote, Access::REMOTE_READ)?;
+        peer.check_credit(&mut self.queues, REPLY_CREDITS)?;
+        let (len, base) = (span.len.min(peer.max_packed()), BaseHeader::new(kind::REPLY, 0));
+        if len <= MAX_SHORT {
+            let bytes = &mut [0; MAX_SHORT][..len];
+            self.memory.read(span, bytes).ok_or(LinkError::RemoteAccess)?;
+            self.transmit(peer, base, [bytes, &[]], Tail::None)?;
+        } else {
+            let mut buffer = self.queues.buffer()?;
+            buffer.set_len(len)?;
+            self.memory.read(span, &mut buffer).ok_or(LinkError::RemoteAccess)?;
+            self.transmit(peer, base, [&[], &[]], Tail::Buffer(buffer))?;
+        }
+        Ok((len < span.len).then(|| Reply::Data(remote.at(len as u64))))
+    }
+
+    fn serve_atomic(
+        &mut self,
+        peer: &Peer,
+        remote: RemoteRegion,
+        atomic: Atomic,
+    ) -> Result<Reply, Stall> {
+        let span = self.resolve(remote, Access::REMOTE_ATOMIC)?;
+        if !remote.addr().is_multiple_of(8) {
+            return Err(LinkError::RemoteAccess.into());
+        }
+        if self.address.atomics == 0 {
+            let mut word = [0; 8];
+            self.memory.read(span, &mut word).ok_or(LinkError::RemoteAccess)?;
+            let found = u64::from_ne_bytes(word);
+            let stored = atomic.apply(found).to_ne_bytes();
+            self.memory.write(span, &stored).ok_or(LinkError::RemoteAccess)?;
+            return Ok(Reply::Found(found));
+        }
+        let loopback_qp = match &mut self.loopback_qp {
+            Some(loopback_qp) => loopback_qp,
+            none => none.insert(Box::new(
+                LoopbackQp::new(&self.queues).map_err(|_| LinkError::Device(Status::General))?,
+            )),
+        };
+        if loopback_qp.qp.send_free() == 0 {
+            return Err(Stall::Retry);
+        }
+        let queue = SendQueue {
+            qp: Qp::Rc(&mut loopback_qp.qp),
+            id: wr_id::LOOPBACK_ATOMIC,
+            signaled: true,
+        };
+        let request = queue.atomic(remote, atomic);
+        request.into_buffer(self.queues.buffer()?)?;
+        loopback_qp.qp.ring();
+        loopback_qp.running.push_back((peer.endpoint(), span.memory));
+        self.memory.pin(span.memory);
+        Ok(Reply::Running)
+    }
+
+    /// Releases the oldest atomic on the loopback QP, and returns the endpoint that asked for it.
+    pub(crate) fn retire_loopback_atomic(&mut self) -> Option<Endpoint> {
+        let loopback_qp = self.loopback_qp.as_mut()?;
+        let (endpoint, memory) = loopback_qp.running.pop_front()?;
+        if loopback_qp.running.is_empty() && loopback_qp.qp.state() == QpState::Failed {
+            self.loopback_qp = None;
+        }
+        self.memory.unpin(memory);
+        Some(endpoint)
+    }
+}
