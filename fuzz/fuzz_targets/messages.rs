@@ -1,5 +1,5 @@
-//! The message layer's packets: any bytes through the parser, and spoilt packets from one peer amid
-//! the sound traffic of others, which must still keep MPI's order.
+//! The message layer's packets: any bytes through the parser, and corrupt packets from one peer amid
+//! the correct traffic of others, which must still keep MPI's order.
 
 #![no_main]
 

@@ -123,7 +123,7 @@ impl JobBuilder {
         let (timeout, spin, process) = (self.timeout, self.spin, std::process::id());
         let mut job = Job { runner, id, process, rank, size, pd, timeout, spin, staging: None };
         // This has every endpoint carry a message each way.
-        job.exchange(Call::Join.contribution(0))?;
+        job.exchange(Call::Join.info(0))?;
         Ok(job)
     }
 }
@@ -132,8 +132,6 @@ fn connect_rank(messages: &mut Messenger, entry: &[u8]) -> Result<Peer> {
     let [wire::VERSION, has_progress_thread, address @ ..] = entry else {
         return Err(Error::invalid("it speaks another version of the protocol"));
     };
-    Ok(Peer::new(
-        messages.connect(&WorkerAddress::from_bytes(address)?)?,
-        *has_progress_thread != 0,
-    ))
+    let endpoint = messages.connect(&WorkerAddress::from_bytes(address)?)?;
+    Ok(Peer::new(endpoint, *has_progress_thread != 0))
 }

@@ -8,7 +8,7 @@ use zerocopy::little_endian::U32;
 use super::Job;
 use super::engine::Engine;
 use super::transfers::NO_OPERATION;
-use super::wire::{self, Contribution};
+use super::wire::{self, SyncInfo};
 use crate::error::{Error, ErrorKind, Result};
 
 /// After a collective has timed out, how long the ranks have to say that they are waiting too.
@@ -25,8 +25,8 @@ pub(super) enum Call {
 }
 
 impl Call {
-    pub(super) fn contribution(self, slot: u32) -> Contribution {
-        Contribution { call: self as u8, slot: slot.into(), ..Contribution::default() }
+    pub(super) fn info(self, slot: u32) -> SyncInfo {
+        SyncInfo { call: self as u8, slot: slot.into(), ..SyncInfo::default() }
     }
 
     fn name(code: u8) -> &'static str {
@@ -38,7 +38,7 @@ impl Job {
     /// Waits until this rank's operations have ended, and every rank has called `barrier`.
     /// Afterwards, all operations that any rank started before the barrier are in place.
     pub fn barrier(&mut self) -> Result<()> {
-        self.synchronize(Call::Barrier.contribution(0))
+        self.synchronize(Call::Barrier.info(0))
     }
 
     /// Waits for all ranks as [`barrier`](Self::barrier) does, and disconnects.
@@ -47,25 +47,25 @@ impl Job {
     }
 
     /// A dissemination barrier: in each round, a rank waits for one twice as far behind it.
-    pub(super) fn synchronize(&mut self, contribution: Contribution) -> Result<()> {
+    pub(super) fn synchronize(&mut self, info: SyncInfo) -> Result<()> {
         self.fence_all()?;
         let (rank, size) = (self.rank, self.size);
         self.collective(|job| {
             for distance in (0..size.next_power_of_two().ilog2()).map(|round| 1 << round) {
-                job.send_contribution((rank + distance) % size, contribution);
-                job.wait_for_contribution((rank + size - distance) % size, contribution)?;
+                job.send_info((rank + distance) % size, info);
+                job.receive_info((rank + size - distance) % size, info)?;
             }
             Ok(())
         })
     }
 
     /// An all-gather of one record from each rank.
-    pub(super) fn exchange(&mut self, contribution: Contribution) -> Result<Vec<Contribution>> {
+    pub(super) fn exchange(&mut self, info: SyncInfo) -> Result<Vec<SyncInfo>> {
         let (rank, size) = (self.rank, self.size);
         self.collective(|job| {
             // Each rank starts with itself, so that they do not all send to rank 0 at once.
-            (rank..rank + size).for_each(|to| job.send_contribution(to % size, contribution));
-            (0..size).map(|from| job.wait_for_contribution(from, contribution)).collect()
+            (rank..rank + size).for_each(|to| job.send_info(to % size, info));
+            (0..size).map(|from| job.receive_info(from, info)).collect()
         })
     }
 
@@ -90,19 +90,16 @@ impl Job {
         outcome
     }
 
-    fn send_contribution(&mut self, rank: usize, contribution: Contribution) {
+    fn send_info(&mut self, rank: usize, info: SyncInfo) {
         self.with_links(|state, links| {
-            state.send(links, rank, wire::CONTRIBUTION, state.entered, contribution.as_bytes())
+            state.send(links, rank, wire::SYNC, state.entered, info.as_bytes())
         });
     }
 
-    fn wait_for_contribution(&mut self, rank: usize, ours: Contribution) -> Result<Contribution> {
+    fn receive_info(&mut self, rank: usize, ours: SyncInfo) -> Result<SyncInfo> {
         let arrived = self.run(self.timeout, |Engine { state, .. }| {
-            match (
-                state.peers[rank].contributions[state.entered as usize % 2],
-                &state.collective_error,
-            ) {
-                ((number, contribution), _) if number == state.entered => Ok(Some(contribution)),
+            match (state.peers[rank].infos[state.entered as usize % 2], &state.collective_error) {
+                ((number, info), _) if number == state.entered => Ok(Some(info)),
                 (_, Some((last, cause))) if *last < state.entered => Err(cause.clone()),
                 _ => Ok(None),
             }
@@ -116,7 +113,7 @@ impl Job {
 
     /// Finds the ranks that have not entered this collective. The awaited rank may itself be
     /// waiting.
-    fn find_late_ranks(&mut self, awaited: usize, ours: Contribution) -> Result<Error> {
+    fn find_late_ranks(&mut self, awaited: usize, ours: SyncInfo) -> Result<Error> {
         let size = self.size;
         self.with_links(|state, links| {
             (0..size).for_each(|rank| state.send(links, rank, wire::QUERY, 0, &[]));
@@ -134,7 +131,7 @@ impl Job {
     }
 }
 
-fn mismatch(rank: usize, theirs: Contribution, ours: Contribution) -> Error {
+fn mismatch(rank: usize, theirs: SyncInfo, ours: SyncInfo) -> Error {
     let (name, our_name) = (Call::name(theirs.call), Call::name(ours.call));
     let what = match theirs.call == ours.call {
         true => format!("called {name} on another segment"),
@@ -142,7 +139,7 @@ fn mismatch(rank: usize, theirs: Contribution, ours: Contribution) -> Error {
     };
     let predicate =
         format!("{what}: all ranks must make the same collective calls, in the same order");
-    Error::of_ranks(ErrorKind::InvalidInput, vec![rank], predicate)
+    Error::of_rank(ErrorKind::InvalidInput, rank, predicate)
 }
 
 impl Drop for Job {
@@ -154,15 +151,10 @@ impl Drop for Job {
         let (me, size) = (self.rank, self.size);
         let failed_rank = self.with_links(|state, links| {
             let failed_rank = state.failed_rank.filter(|&rank| rank != me);
-            let payload = failed_rank.map(|rank| U32::new(rank as u32));
+            let named = failed_rank.map(|rank| U32::new(rank as u32));
+            let payload = named.as_slice().as_bytes();
             for rank in 0..size {
-                state.send(
-                    links,
-                    rank,
-                    wire::LEAVE,
-                    state.completed,
-                    payload.as_slice().as_bytes(),
-                );
+                state.send(links, rank, wire::LEAVE, state.completed, payload);
                 let _ = links.close(state.peers[rank].endpoint, NO_OPERATION);
             }
             failed_rank

@@ -4,10 +4,11 @@ use std::fmt::Display;
 
 use mlx5_direct::RemoteRegion;
 use zerocopy::FromBytes;
+use zerocopy::little_endian::U32;
 
 use super::packed::{self, Malformed};
 use super::transfers::{Scratch, Transfers};
-use super::wire::{self, Contribution, Request};
+use super::wire::{self, Request, SyncInfo};
 use crate::error::{Error, ErrorKind, Result};
 use crate::links::{Endpoint, Event, LinkError, MemoryId, Message, Progress, Worker};
 use crate::messages::Messenger;
@@ -34,7 +35,7 @@ pub(super) struct Peer {
     pub(super) transfers: Transfers,
     /// The rank's records, with their collectives' numbers, by parity: it can be one collective
     /// ahead.
-    pub(super) contributions: [(u64, Contribution); 2],
+    pub(super) infos: [(u64, SyncInfo); 2],
     /// How many collectives the rank is known to have entered.
     pub(super) entered: u64,
     /// Why the rank has gone, or is going.
@@ -45,12 +46,12 @@ pub(super) struct Peer {
 
 impl Peer {
     pub(super) fn new(endpoint: Endpoint, has_progress_thread: bool) -> Self {
-        let (transfers, contributions) = Default::default();
+        let (transfers, infos) = Default::default();
         Self {
             endpoint,
             has_progress_thread,
             transfers,
-            contributions,
+            infos,
             entered: 0,
             failure: None,
             is_gone: false,
@@ -58,10 +59,7 @@ impl Peer {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        self.failure
-            .as_ref()
-            .filter(|_| self.is_gone)
-            .map_or(Ok(()), |failure| Err(failure.clone()))
+        self.is_gone.then(|| self.failure.clone()).flatten().map_or(Ok(()), Err)
     }
 }
 
@@ -148,10 +146,10 @@ impl State {
     ) -> Result<(), Malformed> {
         let (header, payload, peer) = (message.header(), message.payload(), &mut self.peers[rank]);
         match message.id() {
-            wire::CONTRIBUTION if header > self.entered + 1 => return Err(Malformed),
-            wire::CONTRIBUTION => {
-                peer.contributions[header as usize % 2] =
-                    (header, Contribution::read_from_bytes(payload).map_err(|_| Malformed)?);
+            wire::SYNC if header > self.entered + 1 => return Err(Malformed),
+            wire::SYNC => {
+                peer.infos[header as usize % 2] =
+                    (header, SyncInfo::read_from_bytes(payload).map_err(|_| Malformed)?);
                 peer.entered = peer.entered.max(header);
             }
             wire::QUERY => self.send(links, rank, wire::QUERY_REPLY, self.entered, &[]),
@@ -189,17 +187,16 @@ impl State {
         Ok(())
     }
 
-    /// A rank that returns up names the rank at fault, so that the error does not name the wrong one.
+    /// A rank that aborts the job names the rank at fault, so that the error does not name the wrong one.
     fn on_leave(&mut self, rank: usize, completed: u64, payload: &[u8]) -> Result<(), Malformed> {
         let failure = match payload {
             [] => Error::of_rank(ErrorKind::PeerFailed, rank, "has left the job"),
             _ => {
-                let failed_rank =
-                    u32::from_le_bytes(payload.try_into().map_err(|_| Malformed)?) as usize;
-                self.peers.get(failed_rank).ok_or(Malformed)?;
-                self.failed_rank.get_or_insert(failed_rank);
+                let failed = U32::read_from_bytes(payload).map_err(|_| Malformed)?.get() as usize;
+                self.peers.get(failed).ok_or(Malformed)?;
+                self.failed_rank.get_or_insert(failed);
                 let predicate = format!("was lost to rank {rank}, which has left the job");
-                Error::of_rank(ErrorKind::PeerFailed, failed_rank, predicate)
+                Error::of_rank(ErrorKind::PeerFailed, failed, predicate)
             }
         };
         self.fail_collectives_after(completed, &failure);

@@ -65,7 +65,7 @@ struct Snippets;
 ///
 /// A rank serves the others while it is inside a call that waits, in [`progress`](Self::progress),
 /// or at all times with a [progress thread](JobBuilder::progress_thread). Every wait ends after the
-/// job's [time-out](JobBuilder::timeout). Dropping it tells the others that this rank has left.
+/// job's [time-out](JobBuilder::timeout). Dropping a job tells the others that this rank has left.
 pub struct Job {
     runner: Runner,
     /// Distinguishes this job's handles from those of another job in the process.
@@ -165,10 +165,8 @@ impl Job {
 
     fn check_rank(&self, rank: usize) -> Result<()> {
         if rank >= self.size {
-            return Err(Error::invalid(format!(
-                "there is no rank {rank} in a job of {}",
-                self.size
-            )));
+            let message = format!("there is no rank {rank} in a job of {}", self.size);
+            return Err(Error::invalid(message));
         }
         Ok(())
     }

@@ -180,9 +180,8 @@ impl Job {
 
     fn remote(&mut self, rank: usize, place: Place, len: usize) -> Result<RemoteRegion> {
         self.check_rank(rank)?;
-        let part =
-            self.with(|engine| engine.state.locate(rank, place, len).map(|it| it.parts[rank]))?;
-        Ok(part.at(place.offset as u64))
+        let offset = place.offset as u64;
+        self.with(|engine| Ok(engine.state.locate(rank, place, len)?.parts[rank].at(offset)))
     }
 
     fn transfer(

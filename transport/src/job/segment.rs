@@ -4,7 +4,7 @@ use mlx5_direct::{Access, Memory, Region, RemoteRegion, Shared};
 
 use super::collective::Call;
 use super::engine::{Allocation, State};
-use super::wire::Contribution;
+use super::wire::SyncInfo;
 use super::{Job, packed};
 use crate::error::{Error, ErrorKind, Result};
 use crate::links::MemoryId;
@@ -71,7 +71,7 @@ impl Job {
     /// error, the segment lives until the job is dropped.
     pub fn free(&mut self, segment: Segment) -> Result<()> {
         self.with(|engine| engine.state.allocation(segment).map(drop))?;
-        self.synchronize(Call::Free.contribution(segment.slot))?;
+        self.synchronize(Call::Free.info(segment.slot))?;
         self.release(segment.slot);
         Ok(())
     }
@@ -133,14 +133,14 @@ impl Job {
             (slot as u32, serial)
         });
         let remote = remote.unwrap_or(RemoteRegion::new(0, 0, 0));
-        let contributions = self.exchange(Contribution {
+        let infos = self.exchange(SyncInfo {
             failed: part.is_err().into(),
             addr: remote.addr().into(),
             len: remote.len().into(),
             rkey: remote.rkey().into(),
-            ..Call::Allocate.contribution(slot)
+            ..Call::Allocate.info(slot)
         });
-        let parts = part.and(contributions).and_then(parts).inspect_err(|_| self.release(slot))?;
+        let parts = part.and(infos).and_then(parts).inspect_err(|_| self.release(slot))?;
         self.with(|engine| {
             engine.state.segments[slot as usize] = Some(Allocation { serial, memory, parts })
         });
@@ -156,15 +156,13 @@ impl Job {
     }
 }
 
-fn parts(contributions: Vec<Contribution>) -> Result<Vec<RemoteRegion>> {
-    let failed: Vec<_> =
-        (0..contributions.len()).filter(|&rank| contributions[rank].failed != 0).collect();
+fn parts(infos: Vec<SyncInfo>) -> Result<Vec<RemoteRegion>> {
+    let failed: Vec<_> = (0..infos.len()).filter(|&rank| infos[rank].failed != 0).collect();
     if !failed.is_empty() {
         let predicate = "could not allocate or register memory: the error there says why";
         return Err(Error::of_ranks(ErrorKind::OutOfMemory, failed, predicate));
     }
-    let part = |contribution: &Contribution| {
-        RemoteRegion::new(contribution.addr.get(), contribution.len.get(), contribution.rkey.get())
-    };
-    Ok(contributions.iter().map(part).collect())
+    let part =
+        |info: &SyncInfo| RemoteRegion::new(info.addr.get(), info.len.get(), info.rkey.get());
+    Ok(infos.iter().map(part).collect())
 }

@@ -7,7 +7,6 @@ use mlx5_direct::RemoteRegion;
 use super::layout::{Cursor, Method};
 use super::packed::{Blocks, Malformed, Opcode};
 use super::wire::{self, Request};
-use crate::error::Result;
 use crate::links::{Endpoint, LinkError, MemoryId, Piece, Span, Worker};
 
 /// Marks the job's tokens. The messenger has the others.

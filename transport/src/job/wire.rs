@@ -8,8 +8,8 @@ use super::scale::Number;
 /// Ranks compare it when they join.
 pub(super) const VERSION: u8 = 1;
 
-/// The sender has reached the collective that the header counts. The payload is a [`Contribution`].
-pub(super) const CONTRIBUTION: u8 = 16;
+/// The sender has reached the collective that the header counts. The payload is a [`SyncInfo`].
+pub(super) const SYNC: u8 = 16;
 /// Asks for a [`QUERY_REPLY`].
 pub(super) const QUERY: u8 = 17;
 /// The header counts the collectives that the sender has entered.
@@ -26,7 +26,7 @@ pub(super) const REPLY: u8 = 21;
 /// What a rank contributes to a collective.
 #[derive(Clone, Copy, Debug, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Contribution {
+pub(super) struct SyncInfo {
     /// The call, and the segment that it names. All ranks must agree on both.
     pub(super) call: u8,
     pub(super) slot: U32,

@@ -1,7 +1,5 @@
 //! The errors of the data path.
 
-use std::fmt::Debug;
-
 use mlx5_direct::Status;
 
 use crate::error::{Error, ErrorKind};
@@ -59,7 +57,7 @@ pub enum LinkError {
     #[error("the peer broke the protocol")]
     Protocol,
     /// A put, get or atomic had a wrong rkey, or its MR's range or access flags did not allow it.
-    #[error("the remote key is stale, or its region lacks the range or the right")]
+    #[error("the rkey is stale, or its memory region lacks the range or the access flag")]
     RemoteAccess,
     /// The device failed a request.
     #[error("the device failed a request: {}", .0.hint())]

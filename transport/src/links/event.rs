@@ -1,7 +1,5 @@
 //! What a worker reports: events and counters.
 
-use std::fmt::Debug;
-
 use mlx5_direct::Buffer;
 
 use super::error::LinkError;
@@ -86,7 +84,7 @@ impl Message<'_> {
 }
 
 /// An [`Event`] that waits for the handler, and owns its buffer meanwhile.
-pub(super) enum QueuedEvent {
+pub(super) enum Queued {
     Message(Envelope, Buffer),
     Done { endpoint: Option<Endpoint>, token: u64, result: Result<u64, LinkError> },
     Writable(Endpoint),

@@ -1,7 +1,6 @@
 //! The memory that a worker's requests may use, and that its peers may reach.
 
 use std::collections::HashMap;
-use std::fmt::Debug;
 
 use mlx5_direct::{
     Access, Frozen, Opaque, ProtectionDomain, Region, RemoteRegion, Shared, Sink, Slice,
@@ -193,14 +192,16 @@ impl MemoryTable {
     }
 
     /// Checks a remote request's rkey, range and access flags, as the device would.
-    pub(super) fn resolve(&self, remote: RemoteRegion, need: Access) -> Option<Span> {
-        let mut ids = self.by_rkey.get(&remote.rkey())?.iter();
-        let (id, region) = ids.find_map(|&id| Some((id, self.region(id)?)))?;
-        let access = any_region!(region, region => region.access());
-        let whole = access.contains(need).then(|| region.remote())?;
-        let offset = remote.addr().checked_sub(whole.addr())?;
-        let is_inside = offset.checked_add(remote.len())? <= whole.len();
-        is_inside.then(|| Span::new(id, offset as usize, remote.len() as usize))
+    pub(super) fn resolve(&self, remote: RemoteRegion, need: Access) -> Result<Span, LinkError> {
+        let mut ids = self.by_rkey.get(&remote.rkey()).into_iter().flatten();
+        let span = ids.find_map(|&id| Some((id, self.region(id)?))).and_then(|(id, region)| {
+            let (whole, access) = any_region!(region, it => (it.remote(), it.access()));
+            let offset = remote.addr().checked_sub(whole.addr())?;
+            let is_allowed =
+                access.contains(need) && offset.checked_add(remote.len())? <= whole.len();
+            is_allowed.then(|| Span::new(id, offset as usize, remote.len() as usize))
+        });
+        span.ok_or(LinkError::RemoteAccess)
     }
 
     pub(super) fn slice(&self, Span { memory, offset, len }: Span) -> Option<Slice<'_>> {
@@ -216,19 +217,20 @@ impl MemoryTable {
     }
 
     /// Copies out of the start of a span, unless the CPU cannot read it.
-    pub(super) fn read(&self, span: Span, out: &mut [u8]) -> Option<()> {
-        match self.region(span.memory)? {
-            Registered::Shared(region) => region.read(span.offset, out).ok(),
-            Registered::Frozen(region) => {
-                out.copy_from_slice(region.get(span.offset..)?.get(..out.len())?);
-                Some(())
-            }
-            Registered::Opaque(_) => None,
-        }
+    pub(super) fn read(&self, span: Span, out: &mut [u8]) -> Result<(), LinkError> {
+        let copied = match self.region(span.memory) {
+            Some(Registered::Shared(region)) => region.read(span.offset, out).ok(),
+            Some(Registered::Frozen(region)) => region
+                .get(span.offset..span.offset + out.len())
+                .map(|bytes| out.copy_from_slice(bytes)),
+            _ => None,
+        };
+        copied.ok_or(LinkError::RemoteAccess)
     }
 
     /// Copies into the start of a span, unless the CPU cannot write it.
-    pub(super) fn write(&mut self, span: Span, bytes: &[u8]) -> Option<()> {
-        self.shared_mut(span.memory)?.write(span.offset, bytes).ok()
+    pub(super) fn write(&mut self, span: Span, bytes: &[u8]) -> Result<(), LinkError> {
+        let region = self.shared_mut(span.memory).ok_or(LinkError::RemoteAccess)?;
+        region.write(span.offset, bytes).map_err(|_| LinkError::RemoteAccess)
     }
 }

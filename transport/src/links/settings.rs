@@ -1,6 +1,5 @@
 //! The settings of a worker.
 
-use std::fmt::Debug;
 use std::time::Duration;
 
 use mlx5_direct::Route;

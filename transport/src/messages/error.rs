@@ -34,7 +34,7 @@ pub enum MessageError {
     Link(#[from] LinkError),
     /// The device failed while the messenger slept.
     #[error(transparent)]
-    Device(#[from] crate::Error),
+    Device(#[from] crate::error::Error),
     /// A wait timed out. The request that it waited for carries on.
     #[error("not finished after {0:?}: wait again, or check that the peer makes progress")]
     TimedOut(Duration),

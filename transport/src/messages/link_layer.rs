@@ -6,8 +6,7 @@ use std::ops::Range;
 use mlx5_direct::RemoteRegion;
 
 use super::data::Payload;
-use super::error::Result;
-use crate::links::{Endpoint, LinkError, MemoryId, Piece, Registered, Span, Worker};
+use crate::links::{Endpoint, LinkError, MAX_SHORT, MemoryId, Piece, Registered, Span, Worker};
 
 /// Reliable, ordered packets to each endpoint.
 pub(super) trait LinkLayer {
@@ -88,6 +87,7 @@ impl LinkLayer for Worker {
 
     #[inline(always)]
     fn send(&mut self, to: Endpoint, id: u8, header: u64, bytes: &[u8]) -> Result<(), LinkError> {
+        debug_assert!(bytes.len() <= MAX_SHORT);
         self.send_short(to, id, header, bytes)
     }
 

@@ -42,11 +42,10 @@ impl Posted {
     /// The key of the oldest receive that accepts a message.
     #[inline]
     pub(super) fn find(&self, requests: &Requests, message: &Envelope) -> Option<u32> {
+        let order = |key: u32| requests[key].order();
         let exact = self.find_exact(requests, message.peer, message.tag);
         List::<0>::iter_from(&requests.slots, self.masked.first())
-            .take_while(|(_, receive)| {
-                exact.is_none_or(|key| receive.order() < requests[key].order())
-            })
+            .take_while(|(_, receive)| exact.is_none_or(|key| receive.order() < order(key)))
             .find_map(|(key, receive)| receive.pattern().accepts(message).then_some(key))
             .or(exact)
     }

@@ -60,7 +60,7 @@ impl Messenger {
 
     /// The endpoint for a peer, over the best link that both allow. It can be used at once. The
     /// peer need not connect too: it finds its own endpoint in [`Envelope::peer`].
-    pub fn connect(&mut self, address: &WorkerAddress) -> crate::Result<Endpoint> {
+    pub fn connect(&mut self, address: &WorkerAddress) -> crate::error::Result<Endpoint> {
         self.worker.connect(address)
     }
 

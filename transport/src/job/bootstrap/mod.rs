@@ -48,7 +48,7 @@ impl Bootstrap {
         Self::from_variables(|name| Some(env::var_os(name)?.to_string_lossy().into_owned()))
     }
 
-    /// As [`from_env`](Self::from_env), with the variables that `lookup` gives.
+    /// As [`from_env`](Self::from_env), with the variables that `lookup` returns.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
         launcher::detect(&lookup)
     }

@@ -19,7 +19,7 @@ impl Core {
         let (now, timers) = (self.clock.now, &self.clock.timers);
         let tick = match peer.lane {
             Lane::Loopback => Tick::Idle,
-            _ => peer.connection.tick(now, timers, expecting, &mut self.queues.retransmits),
+            _ => peer.connection.tick(now, timers, expecting, &mut self.queues.copies),
         };
         peer.flags.set(Flags::TICKING, tick == Tick::Waiting);
         self.ready.schedule_control(peer);
@@ -33,7 +33,7 @@ impl Core {
         if !peer.connection.owes() {
             return;
         }
-        peer.connection.resend(&mut queues.retransmits, |slot, sent| {
+        peer.connection.resend(&mut queues.copies, |slot, sent| {
             let has_room = queues.ud.send_free() > 0;
             if has_room {
                 // The packet was posted before, so only a failed QP refuses it. That is one more loss.
@@ -77,11 +77,8 @@ impl Core {
     pub(crate) fn reset(&mut self, peer: &Peer, cause: LinkError) {
         let to = peer.connection.remote();
         if to != Endpoint::NONE && to != peer.endpoint() {
-            self.queues.post_control(
-                &peer.destination,
-                &Header::reset(to, peer.endpoint(), cause),
-                &[],
-            );
+            let header = Header::reset(to, peer.endpoint(), cause);
+            self.queues.post_control(&peer.destination, &header, &[]);
         }
     }
 

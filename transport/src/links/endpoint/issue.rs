@@ -5,9 +5,9 @@ use zerocopy::IntoBytes;
 
 use super::Core;
 use super::peer::{Flags, Peer};
-use super::request::{Cursor, DoneWhen, Work};
+use super::request::{DoneWhen, Transfer, Work};
 use crate::links::error::LinkError;
-use crate::links::event::QueuedEvent;
+use crate::links::event::Queued;
 use crate::links::lane::datagram::Tail;
 use crate::links::lane::queues::MAX_GATHER;
 use crate::links::lane::{Lane, Stall};
@@ -16,7 +16,7 @@ use crate::links::wire::MAX_SHORT;
 use crate::links::wire::packet::{Atomic, BaseHeader, Operands, PUT_HEADER, kind};
 
 impl Core {
-    /// Sends the next part of `work`. After the last part, returns when the request is done.
+    /// Sends the next part of `work`. After the last part, returns the condition for its end.
     pub(crate) fn issue(
         &mut self,
         peer: &mut Peer,
@@ -37,13 +37,9 @@ impl Core {
                 *sent += self.put_copy(peer, remote.at(*sent as u64), &bytes[*sent..])?;
                 return Ok((*sent == bytes.len()).then_some(DoneWhen::Now));
             }
-            Work::Put { pieces, sent } => {
-                self.put(peer, pieces, sent)?;
-                return Ok(sent.is_past(pieces).then(|| peer.arrival()));
-            }
-            Work::Get { pieces, sent, .. } => {
-                let done_when = self.get(peer, pieces, sent)?;
-                return Ok(sent.is_past(pieces).then_some(done_when));
+            Work::Transfer(transfer) => {
+                let done_when = self.transfer(peer, transfer)?;
+                return Ok(transfer.sent.is_past(&transfer.pieces).then_some(done_when));
             }
             Work::Atomic { remote, atomic, .. } => {
                 self.atomic(peer, *remote, *atomic)?;
@@ -53,7 +49,7 @@ impl Core {
             Work::Flush => self.flush(peer)?,
             Work::Writable => {
                 peer.check_credit(&mut self.queues, 0)?;
-                self.events.push_back(QueuedEvent::Writable(peer.endpoint()));
+                self.events.push_back(Queued::Writable(peer.endpoint()));
                 DoneWhen::Now
             }
         };
@@ -107,43 +103,33 @@ impl Core {
         Ok(bytes.len())
     }
 
-    fn put(&mut self, peer: &mut Peer, pieces: &[Piece], sent: &mut Cursor) -> Result<(), Stall> {
+    /// Posts the next WQE of a put or a get, or the next packet that emulates it.
+    fn transfer(&mut self, peer: &mut Peer, transfer: &mut Transfer) -> Result<DoneWhen, Stall> {
+        let Self { queues, memory, .. } = self;
         if peer.lane.has_rdma() {
-            peer.check_room(&mut self.queues)?;
-            let list =
-                GatherList::take(pieces, sent, self.queues.max_gather, self.queues.max_message)?;
-            let slices = list.sges(|span| self.memory.slice(span))?;
-            let request =
-                peer.send_queue(&mut self.queues, sent.is_past(pieces))?.write(list.remote);
-            return Ok(request.gather(&slices[..list.count])?);
-        }
-        peer.check_credit(&mut self.queues, 0)?;
-        let GatherList { spans: [span, ..], remote, .. } =
-            GatherList::take(pieces, sent, 1, peer.packet_size as usize - PUT_HEADER)?;
-        let base = BaseHeader::new(kind::PUT, remote.addr()).urgent_if(sent.is_past(pieces));
-        self.transmit(peer, base, [&remote.rkey().to_le_bytes(), &[]], Tail::Span(span))
-    }
-
-    fn get(
-        &mut self,
-        peer: &mut Peer,
-        pieces: &[Piece],
-        sent: &mut Cursor,
-    ) -> Result<DoneWhen, Stall> {
-        if peer.lane.has_rdma() {
-            peer.check_room(&mut self.queues)?;
-            let list =
-                GatherList::take(pieces, sent, self.queues.max_gather, self.queues.max_message)?;
-            let sinks = list.sges(|span| self.memory.sink(span))?;
-            let request =
-                peer.send_queue(&mut self.queues, sent.is_past(pieces))?.read(list.remote);
-            request.scatter(&sinks[..list.count])?;
+            peer.check_room(queues)?;
+            let list = GatherList::take(transfer, queues.max_gather, queues.max_message)?;
+            let GatherList { count, remote, is_last, .. } = list;
+            if transfer.is_get {
+                let sinks = list.sges(|span| memory.sink(span))?;
+                peer.send_queue(queues, is_last)?.read(remote).scatter(&sinks[..count])?;
+            } else {
+                let slices = list.sges(|span| memory.slice(span))?;
+                peer.send_queue(queues, is_last)?.write(remote).gather(&slices[..count])?;
+            }
             return Ok(peer.arrival());
         }
-        peer.check_credit(&mut self.queues, 0)?;
-        let (base, operands) = Operands::get(GatherList::take(pieces, sent, 1, usize::MAX)?.remote);
-        self.transmit(peer, base, [operands.as_bytes(), &[]], Tail::None)?;
-        Ok(DoneWhen::Replied)
+        peer.check_credit(queues, 0)?;
+        if transfer.is_get {
+            let (base, operands) = Operands::get(GatherList::take(transfer, 1, usize::MAX)?.remote);
+            self.transmit(peer, base, [operands.as_bytes(), &[]], Tail::None)?;
+            return Ok(DoneWhen::Replied);
+        }
+        let GatherList { spans: [span, ..], remote, is_last, .. } =
+            GatherList::take(transfer, 1, peer.packet_size as usize - PUT_HEADER)?;
+        let base = BaseHeader::new(kind::PUT, remote.addr()).urgent_if(is_last);
+        self.transmit(peer, base, [&remote.rkey().to_le_bytes(), &[]], Tail::Span(span))?;
+        Ok(peer.arrival())
     }
 
     fn atomic(
@@ -183,15 +169,12 @@ struct GatherList {
     spans: [Span; MAX_GATHER],
     count: usize,
     remote: RemoteRegion,
+    is_last: bool,
 }
 
 impl GatherList {
-    fn take(
-        pieces: &[Piece],
-        cursor: &mut Cursor,
-        max_spans: usize,
-        max_len: usize,
-    ) -> Result<Self, Stall> {
+    fn take(transfer: &mut Transfer, max_spans: usize, max_len: usize) -> Result<Self, Stall> {
+        let Transfer { pieces, sent: cursor, .. } = transfer;
         let first = cursor.peek(pieces, max_len).ok_or(LinkError::OutOfBounds)?;
         let (addr, rkey) = (first.remote.addr(), first.remote.rkey());
         let (mut spans, mut count, mut len) = ([first.local; MAX_GATHER], 0, 0);
@@ -203,7 +186,8 @@ impl GatherList {
             cursor.advance(pieces, local.len);
             (spans[count], count, len) = (local, count + 1, len + local.len);
         }
-        Ok(Self { spans, count, remote: RemoteRegion::new(addr, len as u64, rkey) })
+        let remote = RemoteRegion::new(addr, len as u64, rkey);
+        Ok(Self { spans, count, remote, is_last: cursor.is_past(pieces) })
     }
 
     /// Converts the spans to the driver's SGEs, in the first `count` entries.

@@ -33,7 +33,7 @@ use self::ready::ReadyLists;
 use self::request::FreeLists;
 use self::serve::LoopbackQp;
 use super::error::LinkError;
-use super::event::{Counters, QueuedEvent};
+use super::event::{Counters, Queued};
 use super::lane::queues::Queues;
 use super::memory::MemoryTable;
 use super::protocol::Time;
@@ -42,14 +42,14 @@ use super::settings::WorkerBuilder;
 use super::wire::address::PackedAddress;
 use crate::error::Result;
 
-/// The state that a worker's endpoints share. It can be borrowed together with one [`Peer`].
+/// The state that a worker's endpoints share. It can be borrowed together with one `Peer`.
 pub(super) struct Core {
     pub(super) loopback_qp: Option<Box<LoopbackQp>>,
     pub(super) queues: Queues,
     pub(super) memory: MemoryTable,
     pub(super) ready: ReadyLists,
     pub(super) clock: Clock,
-    pub(super) events: VecDeque<QueuedEvent>,
+    pub(super) events: VecDeque<Queued>,
     pub(super) flushes: HashMap<u64, FlushAll>,
     pub(super) free_lists: FreeLists,
     pub(super) counters: Counters,

@@ -76,6 +76,7 @@ impl Peer {
     pub(crate) fn max_packed(&self) -> usize {
         self.packet_size as usize - HEADER
     }
+
     /// Counts one of the peer's packets as consumed.
     #[inline]
     pub(crate) fn consume(&mut self) {

@@ -4,13 +4,14 @@ use super::peer::{Flags, Peer};
 use super::request::{Backlog, DoneWhen, Notify, Request, Work};
 use super::{Core, FlushAll};
 use crate::links::error::LinkError;
-use crate::links::event::QueuedEvent;
+use crate::links::event::Queued;
 use crate::links::lane::Stall;
 use crate::links::protocol::State;
 use crate::links::wire::id::Endpoint;
 
 /// The most packets or WQEs that an endpoint sends in one turn.
-pub(crate) const TURN: usize = 32;
+const TURN: usize = 32;
+
 impl Core {
     /// Adds a request, and starts it unless others are pending. On an error the endpoint must end.
     pub(crate) fn submit(
@@ -130,19 +131,13 @@ impl Core {
         request.work.spans().for_each(|span| self.memory.unpin(span.memory));
         let mut result = result.map(|()| 0);
         match request.work {
-            Work::Put { pieces, .. } | Work::Get { pieces, .. } => {
-                self.free_lists.put_pieces(pieces)
-            }
+            Work::Transfer(transfer) => self.free_lists.put_pieces(transfer.pieces),
             Work::Atomic { found: Some(found), .. } => result = result.and(Ok(found)),
             _ => {}
         }
         match request.notify {
             Notify::Token(token) | Notify::Close(Some(token)) => {
-                self.events.push_back(QueuedEvent::Done {
-                    endpoint: Some(endpoint),
-                    token,
-                    result,
-                });
+                self.events.push_back(Queued::Done { endpoint: Some(endpoint), token, result });
             }
             Notify::FlushAll(number) => self.count_flushed(number, result),
             Notify::Nobody | Notify::Close(None) => {}
@@ -154,7 +149,7 @@ impl Core {
         (flush.left, flush.result) = (flush.left - 1, flush.result.and(result));
         if let &mut FlushAll { token, left: 0, result } = flush {
             self.flushes.remove(&number);
-            self.events.push_back(QueuedEvent::Done { endpoint: None, token, result });
+            self.events.push_back(Queued::Done { endpoint: None, token, result });
         }
     }
 }

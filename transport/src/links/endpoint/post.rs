@@ -88,7 +88,7 @@ impl Core {
         };
         if let Lane::Ud = peer.lane {
             self.ready.start_timer(peer);
-            let (header, slot, sent) = peer.connection.send_lossy(base, &mut queues.retransmits);
+            let (header, slot, sent) = peer.connection.send_lossy(base, &mut queues.copies);
             *sent = Datagram { inline: inline_of(header), tail };
             let ud = (&mut queues.ud, &mut queues.buffer_posts);
             return match sent.post(slot, ud, &peer.destination, memory) {

@@ -1,12 +1,12 @@
 //! An endpoint's sequenced packets, and the completions of its requests.
 
-use mlx5_direct::{Buffer, Completion};
+use mlx5_direct::{Access, Buffer, Completion};
 
 use super::Core;
 use super::peer::{Flags, Peer};
-use super::request::{Reply, Work};
+use super::request::{Reply, Transfer, Work};
 use crate::links::error::LinkError;
-use crate::links::event::{Envelope, QueuedEvent};
+use crate::links::event::{Envelope, Queued};
 use crate::links::lane::datagram::Datagram;
 use crate::links::lane::{Lane, wr_id};
 use crate::links::protocol::stream::Arrival;
@@ -21,8 +21,7 @@ impl Core {
     ) -> Result<(), LinkError> {
         let (queues, now) = (&mut self.queues, self.clock.now);
         let release = Datagram::release(&mut queues.sends);
-        let arrival =
-            peer.connection.on_data(sequence, buffer, now, &mut queues.retransmits, release);
+        let arrival = peer.connection.on_data(sequence, buffer, now, &mut queues.copies, release);
         self.report_connected(peer);
         match arrival {
             Arrival::Next(buffer) => {
@@ -60,11 +59,11 @@ impl Core {
             Data::Message { id, header } => {
                 buffer.advance(HEADER);
                 let envelope = Envelope { endpoint: peer.endpoint(), id, header };
-                self.events.push_back(QueuedEvent::Message(envelope, buffer));
+                self.events.push_back(Queued::Message(envelope, buffer));
                 return Ok(());
             }
             Data::Put(remote, bytes) => {
-                self.serve_put(remote, bytes)?;
+                self.memory.write(self.memory.resolve(remote, Access::REMOTE_WRITE)?, bytes)?;
                 peer.consume();
             }
             Data::Reply(bytes) => {
@@ -86,13 +85,13 @@ impl Core {
         // A get may be answered while its later pieces are pending.
         let mut begun = backlog.requests.iter_mut().take(backlog.sent + 1).enumerate();
         let (place, request) = begun.find(|(_, request)| match request.work {
-            Work::Get { .. } => !has_rdma && request.work.awaits_reply(),
+            Work::Transfer(_) => !has_rdma && request.work.awaits_reply(),
             _ => !has_atomics && request.work.awaits_reply(),
         })?;
         match &mut request.work {
-            Work::Get { pieces, filled, .. } => {
+            Work::Transfer(Transfer { pieces, filled, .. }) => {
                 let span = filled.peek(pieces, bytes.len())?.local;
-                (span.len == bytes.len()).then(|| self.memory.write(span, bytes))??;
+                (span.len == bytes.len()).then(|| self.memory.write(span, bytes).ok())??;
                 filled.advance(pieces, span.len);
             }
             Work::Atomic { found, .. } if place < backlog.sent => {
@@ -103,15 +102,23 @@ impl Core {
         Some(())
     }
 
-    /// Handles the completion of a request on RC or DC.
+    /// Handles the completion of a request on RC or DC, or of an atomic on the loopback QP.
     pub(crate) fn on_sent(
         &mut self,
         peer: &mut Peer,
         completion: &Completion,
     ) -> Result<(), LinkError> {
         completion.result().map_err(|failure| failure.status())?;
-        if completion.id() & wr_id::MASK == wr_id::COUNTED {
-            peer.completed = peer.completed.wrapping_add(1);
+        match completion.id() & wr_id::MASK {
+            wr_id::COUNTED => peer.completed = peer.completed.wrapping_add(1),
+            wr_id::LOOPBACK_ATOMIC => {
+                let reply = peer.backlog.as_mut().and_then(|backlog| backlog.replies.front_mut());
+                if let Some((reply, found)) = reply.zip(completion.fetched()) {
+                    *reply = Reply::Found(found);
+                }
+                return self.advance_requests(peer);
+            }
+            _ => {}
         }
         if let Lane::Dc(lane) = &mut peer.lane
             && peer.completed == peer.posted
@@ -124,20 +131,6 @@ impl Core {
                 _ => None,
             });
             waiting.into_iter().for_each(|found| *found = Some(value));
-        }
-        self.advance_requests(peer)
-    }
-
-    /// Turns the result of an atomic on the loopback QP into the peer's reply.
-    pub(crate) fn on_loopback_atomic(
-        &mut self,
-        peer: &mut Peer,
-        completion: &Completion,
-    ) -> Result<(), LinkError> {
-        completion.result().map_err(|failure| failure.status())?;
-        let reply = peer.backlog.as_mut().and_then(|backlog| backlog.replies.front_mut());
-        if let Some((reply, found)) = reply.zip(completion.fetched()) {
-            *reply = Reply::Found(found);
         }
         self.advance_requests(peer)
     }

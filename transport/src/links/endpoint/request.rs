@@ -37,34 +37,22 @@ impl Cursor {
     }
 }
 
+/// A put or a get.
+#[derive(Default)]
+pub(crate) struct Transfer {
+    pub(crate) is_get: bool,
+    pub(crate) pieces: Vec<Piece>,
+    pub(crate) sent: Cursor,
+    /// How far the replies to an emulated get have filled the pieces.
+    pub(crate) filled: Cursor,
+}
+
 pub(crate) enum Work {
     Message(BaseHeader, Vec<u8>),
-    ZeroCopy {
-        base: BaseHeader,
-        prefix: [u8; MAX_SHORT],
-        prefix_len: usize,
-        span: Span,
-    },
-    PutBytes {
-        remote: RemoteRegion,
-        bytes: Vec<u8>,
-        sent: usize,
-    },
-    Put {
-        pieces: Vec<Piece>,
-        sent: Cursor,
-    },
-    /// `filled` tracks the replies to an emulated get.
-    Get {
-        pieces: Vec<Piece>,
-        sent: Cursor,
-        filled: Cursor,
-    },
-    Atomic {
-        remote: RemoteRegion,
-        atomic: Atomic,
-        found: Option<u64>,
-    },
+    ZeroCopy { base: BaseHeader, prefix: [u8; MAX_SHORT], prefix_len: usize, span: Span },
+    PutBytes { remote: RemoteRegion, bytes: Vec<u8>, sent: usize },
+    Transfer(Transfer),
+    Atomic { remote: RemoteRegion, atomic: Atomic, found: Option<u64> },
     Fence,
     Flush,
     Writable,
@@ -75,7 +63,7 @@ impl Work {
     pub(crate) fn spans(&self) -> impl Iterator<Item = Span> {
         let (span, pieces) = match self {
             Self::ZeroCopy { span, .. } => (Some(*span), &[][..]),
-            Self::Put { pieces, .. } | Self::Get { pieces, .. } => (None, &pieces[..]),
+            Self::Transfer(transfer) => (None, &transfer.pieces[..]),
             _ => (None, &[][..]),
         };
         span.into_iter().chain(pieces.iter().map(|piece| piece.local))
@@ -83,7 +71,7 @@ impl Work {
 
     pub(crate) fn awaits_reply(&self) -> bool {
         match self {
-            Self::Get { pieces, filled, .. } => !filled.is_past(pieces),
+            Self::Transfer(it) => it.is_get && !it.filled.is_past(&it.pieces),
             Self::Atomic { found, .. } => found.is_none(),
             _ => false,
         }
@@ -166,8 +154,8 @@ pub(crate) struct FreeLists {
 
 impl FreeLists {
     const MAX_LEN: usize = 256;
-    /// A container that has grown past this capacity is freed.
-    const MAX_CAPACITY: usize = 256;
+    /// A container that has grown past this size is freed.
+    const MAX_SIZE: usize = 256;
 
     /// The endpoint's backlog, which is created if it has none.
     pub(crate) fn backlog<'p>(&mut self, slot: &'p mut Option<Box<Backlog>>) -> &'p mut Backlog {
@@ -175,8 +163,7 @@ impl FreeLists {
     }
 
     pub(crate) fn put_backlog(&mut self, backlog: Box<Backlog>) {
-        if self.backlogs.len() < Self::MAX_LEN && backlog.requests.capacity() <= Self::MAX_CAPACITY
-        {
+        if self.backlogs.len() < Self::MAX_LEN && backlog.requests.capacity() <= Self::MAX_SIZE {
             self.backlogs.push(backlog);
         }
     }
@@ -186,7 +173,7 @@ impl FreeLists {
     }
 
     pub(crate) fn put_pieces(&mut self, mut pieces: Vec<Piece>) {
-        if self.pieces.len() < Self::MAX_LEN && pieces.capacity() <= Self::MAX_CAPACITY {
+        if self.pieces.len() < Self::MAX_LEN && pieces.capacity() <= Self::MAX_SIZE {
             pieces.clear();
             self.pieces.push(pieces);
         }

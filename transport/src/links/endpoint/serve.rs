@@ -1,4 +1,4 @@
-//! The target's side of emulated puts, gets and atomics.
+//! The target's side of emulated gets and atomics.
 
 use std::collections::VecDeque;
 
@@ -12,7 +12,7 @@ use crate::links::lane::datagram::Tail;
 use crate::links::lane::queues::{LOOPBACK_QP_DEPTH, Queues};
 use crate::links::lane::send_queue::{Qp, SendQueue};
 use crate::links::lane::{Stall, wr_id};
-use crate::links::memory::{MemoryId, Span};
+use crate::links::memory::MemoryId;
 use crate::links::protocol::REPLY_CREDITS;
 use crate::links::wire::MAX_SHORT;
 use crate::links::wire::id::Endpoint;
@@ -26,27 +26,14 @@ pub(crate) struct LoopbackQp {
 }
 
 impl LoopbackQp {
-    fn new(queues: &Queues) -> mlx5_direct::Result<Self> {
-        let mut qp = queues.rc().send_depth(LOOPBACK_QP_DEPTH).build()?;
-        qp.connect(&qp.address())?;
-        Ok(Self { qp, running: VecDeque::new() })
+    fn new(queues: &Queues) -> Option<Box<Self>> {
+        let mut qp = queues.rc().send_depth(LOOPBACK_QP_DEPTH).build().ok()?;
+        qp.connect(&qp.address()).ok()?;
+        Some(Box::new(Self { qp, running: VecDeque::new() }))
     }
 }
 
 impl Core {
-    fn resolve(&mut self, remote: RemoteRegion, need: Access) -> Result<Span, LinkError> {
-        self.memory.resolve(remote, need).ok_or(LinkError::RemoteAccess)
-    }
-
-    pub(crate) fn serve_put(
-        &mut self,
-        remote: RemoteRegion,
-        bytes: &[u8],
-    ) -> Result<(), LinkError> {
-        let span = self.resolve(remote, Access::REMOTE_WRITE)?;
-        self.memory.write(span, bytes).ok_or(LinkError::RemoteAccess)
-    }
-
     pub(crate) fn queue_reply(&mut self, peer: &mut Peer, reply: Reply) {
         self.free_lists.backlog(&mut peer.backlog).replies.push_back(reply);
         self.ready.start_timer(peer);
@@ -89,17 +76,17 @@ impl Core {
     /// Sends one packet of a get's reply. The data is copied, as the MR may be gone by a
     /// retransmission.
     fn serve_get(&mut self, peer: &mut Peer, remote: RemoteRegion) -> Result<Option<Reply>, Stall> {
-        let span = self.resolve(remote, Access::REMOTE_READ)?;
+        let span = self.memory.resolve(remote, Access::REMOTE_READ)?;
         peer.check_credit(&mut self.queues, REPLY_CREDITS)?;
         let (len, base) = (span.len.min(peer.max_packed()), BaseHeader::new(kind::REPLY, 0));
         if len <= MAX_SHORT {
             let bytes = &mut [0; MAX_SHORT][..len];
-            self.memory.read(span, bytes).ok_or(LinkError::RemoteAccess)?;
+            self.memory.read(span, bytes)?;
             self.transmit(peer, base, [bytes, &[]], Tail::None)?;
         } else {
             let mut buffer = self.queues.buffer()?;
             buffer.set_len(len)?;
-            self.memory.read(span, &mut buffer).ok_or(LinkError::RemoteAccess)?;
+            self.memory.read(span, &mut buffer)?;
             self.transmit(peer, base, [&[], &[]], Tail::Buffer(buffer))?;
         }
         Ok((len < span.len).then(|| Reply::Data(remote.at(len as u64))))
@@ -111,36 +98,30 @@ impl Core {
         remote: RemoteRegion,
         atomic: Atomic,
     ) -> Result<Reply, Stall> {
-        let span = self.resolve(remote, Access::REMOTE_ATOMIC)?;
+        let span = self.memory.resolve(remote, Access::REMOTE_ATOMIC)?;
         if !remote.addr().is_multiple_of(8) {
             return Err(LinkError::RemoteAccess.into());
         }
         if self.address.atomics == 0 {
             let mut word = [0; 8];
-            self.memory.read(span, &mut word).ok_or(LinkError::RemoteAccess)?;
+            self.memory.read(span, &mut word)?;
             let found = u64::from_ne_bytes(word);
             let stored = atomic.apply(found).to_ne_bytes();
-            self.memory.write(span, &stored).ok_or(LinkError::RemoteAccess)?;
+            self.memory.write(span, &stored)?;
             return Ok(Reply::Found(found));
         }
-        let loopback_qp = match &mut self.loopback_qp {
-            Some(loopback_qp) => loopback_qp,
-            none => none.insert(Box::new(
-                LoopbackQp::new(&self.queues).map_err(|_| LinkError::Device(Status::General))?,
-            )),
+        let LoopbackQp { qp, running } = match &mut self.loopback_qp {
+            Some(loopback) => &mut **loopback,
+            none => none
+                .insert(LoopbackQp::new(&self.queues).ok_or(LinkError::Device(Status::General))?),
         };
-        if loopback_qp.qp.send_free() == 0 {
+        if qp.send_free() == 0 {
             return Err(Stall::Retry);
         }
-        let queue = SendQueue {
-            qp: Qp::Rc(&mut loopback_qp.qp),
-            id: wr_id::LOOPBACK_ATOMIC,
-            signaled: true,
-        };
-        let request = queue.atomic(remote, atomic);
-        request.into_buffer(self.queues.buffer()?)?;
-        loopback_qp.qp.ring();
-        loopback_qp.running.push_back((peer.endpoint(), span.memory));
+        let queue = SendQueue { qp: Qp::Rc(qp), id: wr_id::LOOPBACK_ATOMIC, signaled: true };
+        queue.atomic(remote, atomic).into_buffer(self.queues.buffer()?)?;
+        qp.ring();
+        running.push_back((peer.endpoint(), span.memory));
         self.memory.pin(span.memory);
         Ok(Reply::Running)
     }

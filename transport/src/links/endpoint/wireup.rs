@@ -4,7 +4,7 @@ use super::Core;
 use super::peer::{Flags, Peer};
 use super::request::{Notify, Work};
 use crate::links::error::LinkError;
-use crate::links::event::QueuedEvent;
+use crate::links::event::Queued;
 use crate::links::lane::Lane;
 use crate::links::lane::datagram::Datagram;
 use crate::links::lane::dc::DcLane;
@@ -65,7 +65,7 @@ impl Core {
         if peer.connection.state() >= State::Open && peer.set_if_clear(Flags::CONNECTED) {
             peer.flags |= Flags::KNOWN;
             peer.update_fast_path();
-            self.events.push_back(QueuedEvent::Connected(peer.endpoint()));
+            self.events.push_back(Queued::Connected(peer.endpoint()));
         }
     }
 
@@ -77,7 +77,7 @@ impl Core {
     ) -> Result<(), LinkError> {
         let (queues, now) = (&mut self.queues, self.clock.now);
         let release = Datagram::release(&mut queues.sends);
-        if !peer.connection.on_ack(from, ack, now, &mut queues.retransmits, release) {
+        if !peer.connection.on_ack(from, ack, now, &mut queues.copies, release) {
             self.counters.stale += 1;
             return Ok(());
         }
@@ -106,7 +106,7 @@ impl Core {
         peer.flags -= Flags::PAUSED;
         let held = peer.backlog.iter_mut().flat_map(|backlog| backlog.held.drain(..).rev());
         held.for_each(|(envelope, buffer)| {
-            self.events.push_front(QueuedEvent::Message(envelope, buffer))
+            self.events.push_front(Queued::Message(envelope, buffer))
         });
     }
 }

@@ -6,8 +6,6 @@ pub(super) mod send_queue;
 
 pub(super) mod queues;
 
-use std::fmt::Debug;
-
 use mlx5_direct::{PostError, QueuePair, Rc, Status};
 
 use self::dc::DcLane;

@@ -4,15 +4,14 @@ use std::collections::VecDeque;
 use std::iter;
 
 use mlx5_direct::{
-    Buffer, CompletionChannel, CompletionQueue, Destination, Feature, Pool, ProtectionDomain,
-    QpBuilder, QpState, QueuePair, Rc, Route, SharedReceiveQueue, Ud,
+    Buffer, Completion, CompletionChannel, CompletionQueue, Destination, Feature, Pool,
+    ProtectionDomain, QpBuilder, QpState, QueuePair, Rc, Route, SharedReceiveQueue, Ud,
 };
 use zerocopy::IntoBytes;
 
-use super::Stall;
 use super::datagram::{Datagram, InlinePart, Tail};
 use super::dc::Initiators;
-use super::{Lane, wr_id};
+use super::{Lane, Stall, wr_id};
 use crate::error::{Error, ErrorKind, Result};
 use crate::links::memory::MemoryTable;
 use crate::links::protocol::retransmit::RetransmitQueues;
@@ -29,7 +28,7 @@ pub(crate) const LOOPBACK_QP_DEPTH: usize = 16;
 pub(crate) struct Queues {
     /// Carries the UD link, and every link's control packets.
     pub(crate) ud: QueuePair<Ud>,
-    pub(crate) retransmits: RetransmitQueues<Datagram>,
+    pub(crate) copies: RetransmitQueues<Datagram>,
     /// Numbers the posts of datagram buffers, so that a late completion can be recognised.
     pub(crate) buffer_posts: u32,
     pub(crate) dc: Initiators,
@@ -104,7 +103,7 @@ impl Queues {
         let max_message = device.ports()?.iter().map(|port| port.max_message).min();
         let mut queues = Self {
             ud,
-            retransmits: RetransmitQueues::new(),
+            copies: RetransmitQueues::new(),
             buffer_posts: 0,
             dc,
             srq,
@@ -193,7 +192,7 @@ impl Queues {
             Tail::Span(span) => {
                 let start = packet.len();
                 packet.set_len(start + span.len).ok()?;
-                memory.read(span, &mut packet[start..])?;
+                memory.read(span, &mut packet[start..]).ok()?;
             }
             Tail::None | Tail::Posted(_) => {}
         }
@@ -217,10 +216,10 @@ impl Queues {
     }
 
     /// Puts a datagram's buffer back in its copy, unless the datagram has been acknowledged.
-    pub(crate) fn on_datagram_sent(&mut self, id: u64, buffer: Option<Buffer>) {
-        let Some(buffer) = buffer else { return };
+    pub(crate) fn on_datagram_sent(&mut self, completion: Completion) {
+        let (id, Some(buffer)) = (completion.id(), completion.into_buffer()) else { return };
         let number = (id & !wr_id::MASK) as u32;
-        match self.retransmits.copy((id >> 32) as u32).map(|sent| &mut sent.tail) {
+        match self.copies.copy((id >> 32) as u32).map(|sent| &mut sent.tail) {
             Some(tail) if matches!(*tail, Tail::Posted(post) if post == number) => {
                 *tail = Tail::Buffer(buffer);
             }

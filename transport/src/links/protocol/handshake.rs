@@ -10,8 +10,6 @@
 //! Open            <------------ acknowledgement --
 //! ```
 
-use std::fmt::Debug;
-
 use super::timer::Timer;
 use super::{Connection, FIRST, Owed, State, Time};
 use crate::links::error::LinkError;
@@ -81,13 +79,6 @@ impl<P> Connection<P> {
         (self.acked, self.limit) =
             (self.received, self.counts.consumed.wrapping_add(self.window.into()));
         (self.reported.consumed, self.owed) = (self.counts.consumed, Owed::default());
-    }
-
-    /// Notes a packet that only an open peer sends.
-    #[inline]
-    pub(super) fn on_heard(&mut self, now: Time) {
-        self.timer.last_heard = now;
-        self.state = self.state.max(State::Open);
     }
 
     /// Returns whether a reset ends the connection. If this side began it, and the peer rejects

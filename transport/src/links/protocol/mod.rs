@@ -13,7 +13,6 @@ pub(super) mod timer;
 pub(super) mod handshake;
 
 use std::collections::VecDeque;
-use std::fmt::Debug;
 
 use self::retransmit::List;
 use self::timer::Timer;
@@ -38,7 +37,7 @@ pub(super) fn distance(a: u32, b: u32) -> i32 {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum State {
+pub(super) enum State {
     Connecting,
     /// This side can receive, but the peer may not be able to yet.
     ReadyToReceive,

@@ -5,7 +5,7 @@ use super::{Connection, REPLY_CREDITS, State, Time, distance};
 use crate::links::wire::id::Endpoint;
 use crate::links::wire::packet::{Ack, BaseHeader, Header, Sack, Sequence, kind};
 
-/// What became of a sequenced packet.
+/// What the connection did with a sequenced packet.
 pub(crate) enum Arrival<P> {
     /// The packet is the next in order. More may follow from [`Connection::next_early`].
     Next(P),
@@ -49,10 +49,10 @@ impl<P> Connection<P> {
     pub(crate) fn send_lossy<'o, C: Default>(
         &mut self,
         base: BaseHeader,
-        retransmits: &'o mut RetransmitQueues<C>,
+        copies: &'o mut RetransmitQueues<C>,
     ) -> (Header, u32, &'o mut C) {
         let (seq, header) = (self.counts.next, self.send(base));
-        let (slot, copy) = retransmits.push(&mut self.unacked, seq);
+        let (slot, copy) = copies.push(&mut self.unacked, seq);
         (header, slot, copy)
     }
 
@@ -72,7 +72,7 @@ impl<P> Connection<P> {
         Sequence { seq, consumed, urgent }: Sequence,
         packet: P,
         now: Time,
-        retransmits: &mut RetransmitQueues<C>,
+        copies: &mut RetransmitQueues<C>,
         release: impl FnMut(&mut C),
     ) -> Arrival<P> {
         let ahead = distance(seq, self.received);
@@ -89,13 +89,20 @@ impl<P> Connection<P> {
             return Arrival::Invalid(packet);
         }
         self.on_heard(now);
-        self.advance(consumed, consumed, retransmits, release);
+        self.advance(consumed, consumed, copies, release);
         if ahead == 0 && self.early.is_none() {
             self.received = seq.wrapping_add(1);
             self.owed.control |= urgent && self.lossy;
             return Arrival::Next(packet);
         }
         self.reorder(ahead as usize, packet)
+    }
+
+    /// Records a packet that only an open peer sends.
+    #[inline]
+    fn on_heard(&mut self, now: Time) {
+        self.timer.last_heard = now;
+        self.state = self.state.max(State::Open);
     }
 
     #[cold]
@@ -155,7 +162,7 @@ impl<P> Connection<P> {
         from: Endpoint,
         Ack { kind, consumed, sack }: Ack<'_>,
         now: Time,
-        retransmits: &mut RetransmitQueues<C>,
+        copies: &mut RetransmitQueues<C>,
         release: impl FnMut(&mut C),
     ) -> bool {
         let (received, early) = (sack.received.get(), sack.early.get());
@@ -171,9 +178,9 @@ impl<P> Connection<P> {
         }
         self.on_heard(now);
         self.owed.control |= kind != kind::ACK;
-        self.advance(received, consumed, retransmits, release);
+        self.advance(received, consumed, copies, release);
         if early != 0 && received == self.acked {
-            self.find_lost(early, received.wrapping_add(span as u32 - 1), retransmits);
+            self.find_lost(early, received.wrapping_add(span as u32 - 1), copies);
         }
         true
     }
@@ -184,7 +191,7 @@ impl<P> Connection<P> {
         &mut self,
         received: u32,
         consumed: u32,
-        retransmits: &mut RetransmitQueues<C>,
+        copies: &mut RetransmitQueues<C>,
         mut release: impl FnMut(&mut C),
     ) {
         // Compare ages: a count from half the number space ago would look newer than `limit`.
@@ -195,7 +202,7 @@ impl<P> Connection<P> {
         }
         while self.lossy && age(received) < age(self.acked) {
             self.acked = self.acked.wrapping_add(1);
-            retransmits.pop(&mut self.unacked).map(&mut release);
+            copies.pop(&mut self.unacked).map(&mut release);
         }
     }
 
@@ -204,9 +211,9 @@ impl<P> Connection<P> {
         &mut self,
         mut early: u128,
         newest: u32,
-        retransmits: &mut RetransmitQueues<C>,
+        copies: &mut RetransmitQueues<C>,
     ) {
-        retransmits.all(self.unacked, |_, slot| {
+        copies.all(self.unacked, |_, slot| {
             if early & 1 == 0 && distance(newest, slot.overtaken_by) >= 0 {
                 (slot.lost, self.owed.resend) = (true, true);
             }
@@ -219,11 +226,11 @@ impl<P> Connection<P> {
     /// room.
     pub(crate) fn resend<C: Default>(
         &mut self,
-        retransmits: &mut RetransmitQueues<C>,
+        copies: &mut RetransmitQueues<C>,
         mut send: impl FnMut(u32, &mut C) -> bool,
     ) {
         if self.owed.resend {
-            self.owed.resend = !retransmits.all(self.unacked, |index, slot| {
+            self.owed.resend = !copies.all(self.unacked, |index, slot| {
                 if slot.lost && send(index, &mut slot.copy) {
                     (slot.lost, slot.overtaken_by) = (false, self.counts.next);
                 }
@@ -235,10 +242,10 @@ impl<P> Connection<P> {
     /// Releases every copy and early packet, when the connection ends.
     pub(crate) fn clear<C: Default>(
         &mut self,
-        retransmits: &mut RetransmitQueues<C>,
+        copies: &mut RetransmitQueues<C>,
         mut release: impl FnMut(&mut C),
     ) {
-        while let Some(copy) = retransmits.pop(&mut self.unacked) {
+        while let Some(copy) = copies.pop(&mut self.unacked) {
             release(copy);
         }
         self.early = None;

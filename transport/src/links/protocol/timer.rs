@@ -1,7 +1,5 @@
 //! Retransmission with back-off, and the time-out for a silent peer.
 
-use std::fmt::Debug;
-
 use super::retransmit::RetransmitQueues;
 use super::{Connection, State, Time};
 
@@ -68,7 +66,7 @@ impl<P> Connection<P> {
         now: Time,
         timers: &Timers,
         expecting: bool,
-        retransmits: &mut RetransmitQueues<C>,
+        copies: &mut RetransmitQueues<C>,
     ) -> Tick {
         self.acknowledge();
         let in_flight = self.lossy && self.acked != self.counts.next;
@@ -95,7 +93,7 @@ impl<P> Connection<P> {
             timer.backoff = MAX_BACKOFF.min(timer.backoff + 1);
             // Resend only both ends of the window, as the peer may just be slow. If the newest
             // packet arrives, its acknowledgement shows every gap.
-            retransmits.lose_ends(self.unacked);
+            copies.lose_ends(self.unacked);
             (self.owed.probe, self.owed.resend) = (true, in_flight);
         }
         timer.due = now + timers.wait(timer.backoff);

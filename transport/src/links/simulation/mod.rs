@@ -29,7 +29,7 @@ type Bytes = Vec<u8>;
 /// What a worker does around one connection. Its messages are numbered by their headers.
 struct Side {
     connection: Connection<Bytes>,
-    retransmits: RetransmitQueues<Bytes>,
+    copies: RetransmitQueues<Bytes>,
     /// Tells the two sides' endpoints apart.
     index: usize,
     epoch: u64,
@@ -51,7 +51,7 @@ impl Side {
     fn new(index: usize, window: u16) -> Self {
         Self {
             connection: Connection::new(Endpoint::new(index, 1), 0),
-            retransmits: RetransmitQueues::new(),
+            copies: RetransmitQueues::new(),
             index,
             epoch: 1,
             window,
@@ -68,7 +68,7 @@ impl Side {
 
     /// Abandons the connection without telling the peer, and begins another at the same index.
     fn restart(&mut self) {
-        self.connection.clear(&mut self.retransmits, |_| self.released += 1);
+        self.connection.clear(&mut self.copies, |_| self.released += 1);
         assert_eq!(self.released, self.sent, "each copy is released once");
         self.epoch += 1;
         self.connection = Connection::new(Endpoint::new(self.index, self.epoch), self.now);
@@ -82,7 +82,7 @@ impl Side {
             return false;
         }
         let base = BaseHeader::message(0, header);
-        let (header, _, copy) = self.connection.send_lossy(base, &mut self.retransmits);
+        let (header, _, copy) = self.connection.send_lossy(base, &mut self.copies);
         *copy = header.as_bytes().to_vec();
         self.output.push(copy.clone());
         self.sent += 1;
@@ -98,12 +98,12 @@ impl Side {
 
     fn tick(&mut self, now: Time) -> Tick {
         self.now = now;
-        self.connection.tick(now, &TIMERS, false, &mut self.retransmits)
+        self.connection.tick(now, &TIMERS, false, &mut self.copies)
     }
 
     /// Sends what the connection owes.
     fn send_control(&mut self) {
-        self.connection.resend(&mut self.retransmits, |_, copy| {
+        self.connection.resend(&mut self.copies, |_, copy| {
             self.output.push(copy.clone());
             self.retransmissions += 1;
             true
@@ -137,9 +137,9 @@ impl Side {
                 }
             }
             Some(Packet::Control { to, from, control: Control::Ack(ack) }) => {
-                let retransmits = &mut self.retransmits;
+                let copies = &mut self.copies;
                 let is_taken =
-                    to == local && self.connection.on_ack(from, ack, now, retransmits, release);
+                    to == local && self.connection.on_ack(from, ack, now, copies, release);
                 self.stale += u64::from(!is_taken);
                 if to != local && ack.kind != kind::ACK {
                     self.output.push(Header::reset(from, to, LinkError::Reset).as_bytes().to_vec());
@@ -152,8 +152,8 @@ impl Side {
                 }
             }
             Some(Packet::Data { to, sequence, .. }) if to == local => {
-                let (packet, retransmits) = (datagram.to_vec(), &mut self.retransmits);
-                match self.connection.on_data(sequence, packet, now, retransmits, release) {
+                let (packet, copies) = (datagram.to_vec(), &mut self.copies);
+                match self.connection.on_data(sequence, packet, now, copies, release) {
                     Arrival::Next(packet) => self.accept(packet),
                     Arrival::Early => {}
                     Arrival::Duplicate(_) => self.duplicates += 1,

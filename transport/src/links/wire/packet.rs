@@ -1,7 +1,5 @@
 //! The packets that all links share.
 
-use std::fmt::Debug;
-
 use mlx5_direct::RemoteRegion;
 use zerocopy::little_endian::{U16, U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
@@ -39,9 +37,11 @@ pub(crate) mod kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Atomic {
-    /// Adds, and wraps round.
+    /// Fetch-and-add, which wraps round.
+    #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
     FetchAdd(u64),
-    /// Stores `new` if the word holds `expected`.
+    /// Compare-and-swap, which stores `new` if the word holds `expected`.
+    #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
     CompareSwap {
         /// The value that the word must hold.
         expected: u64,

@@ -8,6 +8,7 @@ use crate::links::endpoint::peer::{Flags, Peer};
 use crate::links::error::LinkError;
 use crate::links::lane::Lane;
 use crate::links::protocol::Connection;
+use crate::links::settings::WorkerBuilder;
 use crate::links::wire::address::{Link, Links, PackedAddress, WorkerAddress};
 use crate::links::wire::id::Endpoint;
 use crate::links::wire::packet::{Control, Hello, kind};
@@ -51,10 +52,10 @@ impl Worker {
     /// Creates an endpoint that owes its first hello.
     fn open(&mut self, remote: &PackedAddress, wanted: Links) -> Result<Endpoint> {
         let (core, index) = (&mut self.core, self.peers.next_index());
-        if index >= core.settings.max_endpoints {
+        let WorkerBuilder { max_endpoints, max_rc, .. } = core.settings;
+        if index >= max_endpoints {
             let message = format!(
-                "all {} endpoints are in use: close some, or raise max_endpoints",
-                core.settings.max_endpoints
+                "all {max_endpoints} endpoints are in use: close some, or raise max_endpoints"
             );
             return Err(Error::new(ErrorKind::Limit, message));
         }
@@ -86,8 +87,7 @@ impl Worker {
                 (Err(error), _) => return Err(error),
                 (Ok(None), _) => {
                     let message = format!(
-                        "all {} RC QPs are in use: raise max_rc, or allow another link",
-                        core.settings.max_rc
+                        "all {max_rc} RC QPs are in use: raise max_rc, or allow another link"
                     );
                     return Err(Error::new(ErrorKind::Limit, message));
                 }

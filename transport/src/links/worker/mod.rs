@@ -19,7 +19,7 @@ use super::endpoint::Core;
 use super::endpoint::peer::{Flags, Peer};
 use super::endpoint::table::Peers;
 use super::error::LinkError;
-use super::event::{Counters, QueuedEvent};
+use super::event::{Counters, Queued};
 use super::lane::datagram::Datagram;
 use super::lane::queues::Queues;
 use super::protocol::State;
@@ -140,14 +140,14 @@ impl Worker {
         let core = &mut self.core;
         core.reset(&peer, cause);
         core.queues.free_lane(&mut peer.lane);
-        peer.connection
-            .clear(&mut core.queues.retransmits, Datagram::release(&mut core.queues.sends));
+        let release = Datagram::release(&mut core.queues.sends);
+        peer.connection.clear(&mut core.queues.copies, release);
         core.resume(&mut peer);
         for request in peer.backlog.take().into_iter().flat_map(|backlog| backlog.requests) {
             core.finish(endpoint, request, if is_flushed { Ok(()) } else { Err(cause) });
         }
         match peer.has(Flags::KNOWN) {
-            true => core.events.push_back(QueuedEvent::Closed(endpoint, cause)),
+            true => core.events.push_back(Queued::Closed(endpoint, cause)),
             false => self.peers.forget(endpoint),
         }
     }

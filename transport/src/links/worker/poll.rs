@@ -17,20 +17,12 @@ impl Worker {
             return self.on_receive(completion);
         }
         let id = completion.id();
-        match id & wr_id::MASK {
-            wr_id::DATAGRAM => {
-                return self.core.queues.on_datagram_sent(id, completion.into_buffer());
-            }
-            wr_id::LOOPBACK_ATOMIC => {
-                if let Some(endpoint) = self.core.retire_loopback_atomic() {
-                    self.with_peer(endpoint, |core, peer| {
-                        core.on_loopback_atomic(peer, &completion)
-                    });
-                }
-            }
-            _ => self
-                .with_peer(Endpoint::from_bits(id), |core, peer| core.on_sent(peer, &completion)),
-        }
+        let endpoint = match id & wr_id::MASK {
+            wr_id::DATAGRAM => return self.core.queues.on_datagram_sent(completion),
+            wr_id::LOOPBACK_ATOMIC => self.core.retire_loopback_atomic().unwrap_or(Endpoint::NONE),
+            _ => Endpoint::from_bits(id),
+        };
+        self.with_peer(endpoint, |core, peer| core.on_sent(peer, &completion));
         if let Some(buffer) = completion.into_buffer() {
             self.core.queues.sends.put(buffer);
         }

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::links::endpoint::Core;
 use crate::links::endpoint::peer::Flags;
 use crate::links::error::LinkError;
-use crate::links::event::{Event, Message, QueuedEvent};
+use crate::links::event::{Event, Message, Queued};
 use crate::links::lane::Lane;
 use crate::links::protocol::timer::Tick;
 use crate::links::wire::id::Endpoint;
@@ -62,7 +62,7 @@ impl Worker {
     /// The endpoint, id and header of the messages among the next `events`.
     pub(crate) fn next_messages(&self, events: usize) -> impl Iterator<Item = (Endpoint, u8, u64)> {
         self.core.events.iter().take(events).filter_map(|event| match event {
-            QueuedEvent::Message(it, _) => Some((it.endpoint, it.id, it.header)),
+            Queued::Message(it, _) => Some((it.endpoint, it.id, it.header)),
             _ => None,
         })
     }
@@ -132,14 +132,11 @@ impl Worker {
     /// Takes the oldest queued event. A message leaves its buffer in `buffer`.
     fn next_event<'b>(&mut self, buffer: &'b mut Option<mlx5_direct::Buffer>) -> Option<Event<'b>> {
         Some(match self.core.events.pop_front()? {
-            QueuedEvent::Message(envelope, payload) => {
+            Queued::Message(envelope, payload) => {
                 if let Some(peer) = self.peers.get_mut(envelope.endpoint) {
                     if peer.has(Flags::PAUSED) {
-                        self.core
-                            .free_lists
-                            .backlog(&mut peer.backlog)
-                            .held
-                            .push_back((envelope, payload));
+                        let backlog = self.core.free_lists.backlog(&mut peer.backlog);
+                        backlog.held.push_back((envelope, payload));
                         return None;
                     }
                     // Consume before the handler runs, so that its answer carries the credit.
@@ -152,15 +149,13 @@ impl Worker {
                 *buffer = Some(payload);
                 Event::Message(Message { envelope, buffer })
             }
-            QueuedEvent::Done { endpoint, token, result } => {
-                Event::Done { endpoint, token, result }
-            }
-            QueuedEvent::Writable(endpoint) => {
+            Queued::Done { endpoint, token, result } => Event::Done { endpoint, token, result },
+            Queued::Writable(endpoint) => {
                 self.peers.get_mut(endpoint)?.flags -= Flags::WANTS_WRITABLE;
                 Event::Writable(endpoint)
             }
-            QueuedEvent::Connected(endpoint) => Event::Connected(endpoint),
-            QueuedEvent::Closed(endpoint, cause) => {
+            Queued::Connected(endpoint) => Event::Connected(endpoint),
+            Queued::Closed(endpoint, cause) => {
                 self.peers.forget(endpoint);
                 Event::Closed { endpoint, cause }
             }
@@ -194,20 +189,17 @@ impl Worker {
     fn run_timers(&mut self) {
         let clock = &mut self.core.clock;
         let (now, fast, slow) = (clock.now, clock.timers.fast(), clock.timers.slow());
-        let (span, ticking) = (self.peers.index_end(), &mut self.core.ready.ticking);
+        let (end, ticking) = (self.peers.index_end(), &mut self.core.ready.ticking);
         // After a long gap between calls, catch up by at most one round of slow ticks.
         clock.next_slow = clock.next_slow.max(now.saturating_sub(slow));
         while clock.next_slow <= now {
-            clock.next_slow += (slow / span.div_ceil(SLOW_TICK_BATCH).max(1) as u64).max(1);
-            clock.cursor = if clock.cursor + SLOW_TICK_BATCH < span {
-                clock.cursor + SLOW_TICK_BATCH
-            } else {
-                0
-            };
+            clock.next_slow += (slow / end.div_ceil(SLOW_TICK_BATCH).max(1) as u64).max(1);
+            let next = clock.cursor + SLOW_TICK_BATCH;
+            clock.cursor = if next < end { next } else { 0 };
             if clock.cursor == 0 && self.core.queues.pd.reclaim() > 0 {
                 self.core.queues.retire_datagrams();
             }
-            for index in clock.cursor..span.min(clock.cursor + SLOW_TICK_BATCH) {
+            for index in clock.cursor..end.min(clock.cursor + SLOW_TICK_BATCH) {
                 if let Some(peer) = self.peers.at(index)
                     && peer.set_if_clear(Flags::TICKING)
                 {
@@ -219,12 +211,12 @@ impl Worker {
             return;
         }
         clock.next_fast = now + fast;
-        let mut place = 0;
-        while let Some(&endpoint) = self.core.ready.ticking.get(place) {
+        let mut position = 0;
+        while let Some(&endpoint) = self.core.ready.ticking.get(position) {
             match self.peers.get_mut(endpoint).map(|peer| self.core.tick(peer)) {
-                Some(Tick::Waiting) => place += 1,
+                Some(Tick::Waiting) => position += 1,
                 tick => {
-                    self.core.ready.ticking.swap_remove(place);
+                    self.core.ready.ticking.swap_remove(position);
                     if tick == Some(Tick::Silent) {
                         self.end(endpoint, LinkError::TimedOut);
                     }
@@ -250,12 +242,7 @@ impl Worker {
                 core.take_turn(peer).map(|any| sent = any)
             });
             turns += usize::from(sent);
-            if self
-                .core
-                .events
-                .range(events..)
-                .any(|event| matches!(event, QueuedEvent::Writable(_)))
-            {
+            if self.core.events.range(events..).any(|event| matches!(event, Queued::Writable(_))) {
                 break;
             }
         }

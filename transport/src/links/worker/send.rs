@@ -5,7 +5,7 @@ use mlx5_direct::RemoteRegion;
 use super::Worker;
 use crate::hint::cold;
 use crate::links::endpoint::peer::{Flags, Peer};
-use crate::links::endpoint::request::{Cursor, Notify, Work};
+use crate::links::endpoint::request::{Notify, Transfer, Work};
 use crate::links::endpoint::{Core, FlushAll};
 use crate::links::error::LinkError;
 use crate::links::lane::datagram::Tail;
@@ -81,7 +81,7 @@ impl Worker {
         if posted.is_ok() {
             queues.ud.ring();
             // The copy is made after the doorbell, where it does not delay the packet.
-            let (header, _, copy) = peer.connection.send_lossy(base, &mut queues.retransmits);
+            let (header, _, copy) = peer.connection.send_lossy(base, &mut queues.copies);
             copy.inline.set(&header, payload);
             ready.start_timer(peer);
         }
@@ -275,31 +275,30 @@ impl Worker {
         }
     }
 
-    /// Writes pieces of any number and length. The request is done when all are in the peer's
-    /// memory.
+    /// An RDMA WRITE of any number of pieces. It is done when all are in the peer's memory.
     ///
     /// On RC and DC, up to [`max_gather`](Self::max_gather) pieces that adjoin in the peer's memory
     /// become one WQE with a gather list, and the WQEs go as a chain. On other links the peer's
     /// worker checks and copies each piece.
+    #[doc(alias = "IBV_WR_RDMA_WRITE")]
     pub fn put(
         &mut self,
         endpoint: Endpoint,
         pieces: &[Piece],
         token: u64,
     ) -> Result<(), LinkError> {
-        let sent = Cursor::default();
-        self.transfer(endpoint, pieces, false, token, |pieces| Work::Put { pieces, sent })
+        self.transfer(endpoint, pieces, false, token)
     }
 
-    /// Reads pieces, as [`put`](Self::put) writes them. A get sees every put before it.
+    /// An RDMA READ of pieces, as [`put`](Self::put) writes them. It sees every put before it.
+    #[doc(alias = "IBV_WR_RDMA_READ")]
     pub fn get(
         &mut self,
         endpoint: Endpoint,
         pieces: &[Piece],
         token: u64,
     ) -> Result<(), LinkError> {
-        let (sent, filled) = (Cursor::default(), Cursor::default());
-        self.transfer(endpoint, pieces, true, token, |pieces| Work::Get { pieces, sent, filled })
+        self.transfer(endpoint, pieces, true, token)
     }
 
     /// Runs an atomic on the word at the start of `remote`. It sees every put before it, and is
@@ -352,18 +351,20 @@ impl Worker {
         &mut self,
         endpoint: Endpoint,
         pieces: &[Piece],
-        fills: bool,
+        is_get: bool,
         token: u64,
-        work: impl FnOnce(Vec<Piece>) -> Work,
     ) -> Result<(), LinkError> {
         self.enqueue(endpoint, Notify::Token(token), |core, peer| {
             for piece in pieces {
-                core.memory.check(piece.local, peer.usage(fills))?;
+                core.memory.check(piece.local, peer.usage(is_get))?;
                 check_fits(piece.remote, piece.local.len)?;
             }
             let mut list = core.free_lists.pieces();
             list.extend(pieces.iter().filter(|piece| piece.local.len > 0));
-            Ok(if list.is_empty() { Work::Flush } else { work(list) })
+            if list.is_empty() {
+                return Ok(Work::Flush);
+            }
+            Ok(Work::Transfer(Transfer { is_get, pieces: list, ..Transfer::default() }))
         })
     }
 

@@ -82,7 +82,7 @@ pub fn run(script: &[u8], faulty: bool) {
     world.finish();
 }
 
-/// Cuts any bytes into packets, and returns them to a node with requests of each kind under way.
+/// Cuts any bytes into packets, and passes them to a node with requests of each kind under way.
 pub fn take_packets(bytes: &[u8]) {
     let mut fabric = Fabric::new();
     let (engine, port, peer) = (&mut fabric.engines[0], &mut fabric.ports[0], endpoint(FAULTY));

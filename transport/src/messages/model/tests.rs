@@ -7,7 +7,7 @@ use super::*;
 use crate::links::{Endpoint, LinkError};
 use crate::messages::engine::Engine;
 use crate::messages::matcher::{Posted, Unexpected};
-use crate::messages::packet::{Pull, id};
+use crate::messages::packet::{Pull, Status, id};
 use crate::messages::pattern::Envelope;
 use crate::messages::request::{Requests, State, Subject};
 
@@ -140,10 +140,11 @@ fn each_violation_is_named_and_aborts_only_its_sender() {
         let pull = Pull { receive: 0.into(), len: len.into() };
         (id::PULL, send.to_wire(), pull.as_bytes().to_vec())
     };
+    let status = |answered, rewind| Status { credit: 0, answered, rewind }.header();
     let cases: [(&str, Packets); 14] = [
         ("later version", &|_, _| vec![(8, 0, vec![])]),
         ("malformed", &|_, _| vec![(id::ANNOUNCE, 0, vec![0; 31])]),
-        ("malformed", &|_, _| vec![(id::STATUS, 1 << 34, vec![])]),
+        ("malformed", &|_, _| vec![(id::STATUS, status(false, true) << 1, vec![])]),
         ("its credit", &|_, _| vec![first(u32::MAX)]),
         ("its credit", &|_, _| (0..5).map(|_| (id::WHOLE, 0, vec![])).collect()),
         ("middle of another", &|_, _| vec![first(9), first(9)]),
@@ -153,7 +154,7 @@ fn each_violation_is_named_and_aborts_only_its_sender() {
         ("not offered", &|_, others| vec![pull(others, 1)]),
         ("not pulled", &|own, _| vec![(id::DATA, own.to_wire(), vec![0])]),
         ("more credit", &|_, _| vec![(id::STATUS, u32::MAX.into(), vec![])]),
-        ("were not made", &|_, _| vec![(id::STATUS, 1 << 32, vec![])]),
+        ("were not made", &|_, _| vec![(id::STATUS, status(true, false), vec![])]),
         ("out of turn", &|_, _| vec![(id::OFFERS, 1, vec![]), (id::OFFERS, 0, vec![])]),
     ];
     for (words, packets) in cases {
