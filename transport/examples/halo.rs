@@ -96,18 +96,26 @@ fn serial(columns: usize) -> Vec<f64> {
     })
 }
 
+#[test]
+fn it_runs_alone() {
+    mlx5_emulator::Emulator::new().test(|_| main().unwrap());
+}
+
 /// This test is also what mpirun starts.
 #[test]
+#[ignore = "outside: mpirun"]
 fn it_runs_under_mpirun() {
     if std::env::var_os("OMPI_COMM_WORLD_RANK").is_some() {
         return main().unwrap();
     }
     mlx5_emulator::Emulator::new().test(|_| {
-        main().unwrap();
         let mut mpirun = std::process::Command::new("mpirun");
         mpirun.args(["--allow-run-as-root", "--oversubscribe", "-n", "3"]);
-        let output =
-            mpirun.arg(std::env::current_exe().unwrap()).arg("--nocapture").output().unwrap();
+        let output = mpirun
+            .arg(std::env::current_exe().unwrap())
+            .args(["--ignored", "--nocapture"])
+            .output()
+            .unwrap();
         let says = String::from_utf8_lossy(&output.stdout).contains("3 rank(s) match");
         assert!(output.status.success() && says, "{output:#?}");
     });

@@ -1,8 +1,7 @@
-//! Holds our declarations against the installed `pmix.h`, by having the C compiler assert them.
+//! Checks the declarations against the installed `pmix.h`, by having the C compiler assert them.
 
-use std::io::Write;
 use std::mem::offset_of;
-use std::process::{Command, Output, Stdio};
+use std::process::Command;
 
 use super::*;
 
@@ -25,24 +24,15 @@ fn prototype(name: &str, result: &str, arguments: &[&str]) -> String {
     format!("__builtin_types_compatible_p(__typeof__({name}), {}({arguments}))", spell(result))
 }
 
-fn compile(claims: &[String]) -> Output {
+fn compile(claims: &[String]) -> Result<(), String> {
     let flags = Command::new("pkg-config").args(["--cflags", "pmix"]).output().expect("pkg-config");
     assert!(flags.status.success(), "{}", String::from_utf8_lossy(&flags.stderr));
-    let mut cc = Command::new("cc")
-        .args(String::from_utf8(flags.stdout).unwrap().split_whitespace())
-        .args(["-fsyntax-only", "-xc", "-"])
-        .stdin(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .expect("a C compiler, as `cc`");
-    let assertions: String =
-        claims.iter().map(|claim| format!("_Static_assert({claim}, \"\");\n")).collect();
-    let source = format!("#include <stddef.h>\n#include <pmix.h>\n{assertions}");
-    cc.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-    cc.wait_with_output().unwrap()
+    let flags = String::from_utf8(flags.stdout).unwrap();
+    mlx5_testkit::c::static_assert("pmix.h", &flags.split_whitespace().collect::<Vec<_>>(), claims)
 }
 
 #[test]
+#[ignore = "outside: needs cc, pkg-config and pmix.h"]
 fn declarations_match_the_installed_header() {
     let mut claims: Vec<_> = Library::PROTOTYPES
         .iter()
@@ -70,17 +60,18 @@ fn declarations_match_the_installed_header() {
         "PMIX_GLOBAL" == PMIX_GLOBAL,
     }
     claims.push(format!("__builtin_strcmp(PMIX_COLLECT_DATA, {PMIX_COLLECT_DATA:?}) == 0"));
-    let output = compile(&claims);
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    compile(&claims).unwrap_or_else(|errors| panic!("{errors}"));
 }
 
 #[test]
+#[ignore = "outside: needs cc, pkg-config and pmix.h"]
 fn a_wrong_declaration_is_caught() {
-    let stderr = compile(&[prototype("PMIx_Commit", "c_int", &["usize"])]).stderr;
-    assert!(String::from_utf8_lossy(&stderr).contains("static assertion failed"));
+    let errors = compile(&[prototype("PMIx_Commit", "c_int", &["usize"])]).unwrap_err();
+    assert!(errors.contains("static assertion failed"));
 }
 
 #[test]
+#[ignore = "outside: needs libpmix"]
 fn every_symbol_resolves() {
     load().unwrap();
 }

@@ -1,16 +1,15 @@
-//! What the protocols need of the layer beneath. The model puts plain queues here.
+//! What the protocols need of the links. The model implements it with plain queues.
 
 use std::mem;
 use std::ops::Range;
 
-use foldhash::HashMap;
 use mlx5_direct::RemoteRegion;
 
 use super::data::Payload;
 use crate::links::{Endpoint, LinkError, MAX_SHORT, MemoryId, Piece, Registered, Span, Worker};
 
 /// Reliable, ordered packets to each endpoint.
-pub(super) trait Wire {
+pub(super) trait LinkLayer {
     /// Whether the endpoint's last event is still to come.
     fn knows(&self, endpoint: Endpoint) -> bool;
 
@@ -30,51 +29,46 @@ pub(super) trait Wire {
     /// Sends at most [`MAX_SHORT`] bytes.
     fn send(&mut self, to: Endpoint, id: u8, header: u64, bytes: &[u8]) -> Result<(), LinkError>;
 
-    /// Asks for a turn, after [`LinkError::Busy`].
+    /// Asks to be told when there is room again, after [`LinkError::Busy`].
     fn notify_writable(&mut self, to: Endpoint);
 
     /// Where a peer's NIC can read `payload`, if it can.
     fn expose(&self, payload: &Payload) -> Option<RemoteRegion>;
 
-    /// Has the NIC read all of `region` for the receive `key`, if it can. It then takes `into`.
+    /// Starts a READ of all of `remote` for the receive `key`, if it can. The READ takes `into`.
     fn try_read(
         &mut self,
         from: Endpoint,
-        region: RemoteRegion,
+        remote: RemoteRegion,
         into: &mut Payload,
         key: u32,
-    ) -> bool;
+    ) -> Option<Box<Read>>;
 
-    /// Cuts off a peer that broke the protocol.
+    /// Aborts the endpoint of a peer that broke the protocol.
     fn abort(&mut self, peer: Endpoint);
 }
 
-/// The regions that READs are filling, by their receives' keys, which are also their tokens.
-pub(super) type Reads = HashMap<u32, (MemoryId, Range<usize>)>;
+/// The range of an attached region that a READ is filling.
+#[derive(Debug)]
+pub(super) struct Read(MemoryId, Range<usize>);
 
-pub(super) struct Links<'a> {
-    pub(super) worker: &'a mut Worker,
-    pub(super) reads: &'a mut Reads,
-}
-
-impl Links<'_> {
-    /// Takes back the memory of a READ that has ended, if `key` names one.
-    pub(super) fn end_read(&mut self, key: u32) -> Option<Payload> {
-        let (memory, range) = self.reads.remove(&key)?;
-        let Ok(Registered::Shared(region)) = self.worker.detach(memory) else {
-            unreachable!("only that READ used the region");
+impl Read {
+    /// Detaches the region, once the READ has ended.
+    pub(super) fn finish(&self, worker: &mut Worker) -> Payload {
+        let Ok(Registered::Shared(region)) = worker.detach(self.0) else {
+            unreachable!("only this READ used the region");
         };
-        Some(Payload::Shared(Box::new((region, range))))
+        Payload::Shared(Box::new((region, self.1.clone())))
     }
 }
 
-impl Wire for Links<'_> {
+impl LinkLayer for Worker {
     fn knows(&self, endpoint: Endpoint) -> bool {
-        self.worker.peer(endpoint).is_some()
+        self.peer(endpoint).is_some()
     }
 
     fn max_payload(&self, to: Endpoint) -> usize {
-        self.worker.max_packed(to)
+        self.max_packed(to)
     }
 
     fn pack(
@@ -85,7 +79,7 @@ impl Wire for Links<'_> {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), LinkError> {
-        self.worker.send_packed(to, id, header, |room| {
+        self.send_packed(to, id, header, |room| {
             fill(&mut room[..len]);
             len
         })
@@ -94,16 +88,16 @@ impl Wire for Links<'_> {
     #[inline(always)]
     fn send(&mut self, to: Endpoint, id: u8, header: u64, bytes: &[u8]) -> Result<(), LinkError> {
         debug_assert!(bytes.len() <= MAX_SHORT);
-        self.worker.send_short(to, id, header, bytes)
+        self.send_short(to, id, header, bytes)
     }
 
     fn notify_writable(&mut self, to: Endpoint) {
-        // It is refused only by an endpoint that is ending, whose last event will come.
-        _ = self.worker.notify_writable(to);
+        // Only an endpoint that is ending refuses, and its last event will come.
+        _ = Worker::notify_writable(self, to);
     }
 
     fn expose(&self, payload: &Payload) -> Option<RemoteRegion> {
-        payload.remote(self.worker.pd())
+        payload.remote(self.pd())
     }
 
     fn try_read(
@@ -112,25 +106,24 @@ impl Wire for Links<'_> {
         remote: RemoteRegion,
         into: &mut Payload,
         key: u32,
-    ) -> bool {
+    ) -> Option<Box<Read>> {
         let (region, range) = match mem::take(into) {
-            Payload::Shared(shared) if self.worker.has_rdma(from) => *shared,
+            Payload::Shared(shared) if self.has_rdma(from) => *shared,
             other => {
                 *into = other;
-                return false;
+                return None;
             }
         };
-        let memory = self.worker.attach(region);
-        let piece = Piece::new(Span::new(memory, range.start, remote.len() as usize), remote);
-        self.reads.insert(key, (memory, range));
-        let refused = self.worker.get(from, &[piece], key.into()).is_err();
-        if refused && let Some(payload) = self.end_read(key) {
-            *into = payload;
+        let read = Read(self.attach(region), range);
+        let piece = Piece::new(Span::new(read.0, read.1.start, remote.len() as usize), remote);
+        if self.get(from, &[piece], key.into()).is_err() {
+            *into = read.finish(self);
+            return None;
         }
-        !refused
+        Some(Box::new(read))
     }
 
     fn abort(&mut self, peer: Endpoint) {
-        self.worker.abort(peer);
+        Worker::abort(self, peer);
     }
 }

@@ -1,0 +1,139 @@
+//! The target's side of emulated gets and atomics.
+
+use std::collections::VecDeque;
+
+use mlx5_direct::{Access, QpState, QueuePair, Rc, RemoteRegion, Status};
+
+use super::Core;
+use super::peer::Peer;
+use super::request::{Backlog, Reply};
+use crate::links::error::LinkError;
+use crate::links::lane::datagram::Tail;
+use crate::links::lane::queues::{LOOPBACK_QP_DEPTH, Queues};
+use crate::links::lane::send_queue::{Qp, SendQueue};
+use crate::links::lane::{Stall, wr_id};
+use crate::links::memory::MemoryId;
+use crate::links::protocol::REPLY_CREDITS;
+use crate::links::wire::MAX_SHORT;
+use crate::links::wire::id::Endpoint;
+use crate::links::wire::packet::{Atomic, BaseHeader, kind};
+
+/// An RC QP that is connected to itself, and runs emulated atomics. The CPU cannot run them where
+/// peers also send real ones, because its atomics are not atomic with the device's.
+pub(crate) struct LoopbackQp {
+    qp: QueuePair<Rc>,
+    running: VecDeque<(Endpoint, MemoryId)>,
+}
+
+impl LoopbackQp {
+    fn new(queues: &Queues) -> Option<Box<Self>> {
+        let mut qp = queues.rc().send_depth(LOOPBACK_QP_DEPTH).build().ok()?;
+        qp.connect(&qp.address()).ok()?;
+        Some(Box::new(Self { qp, running: VecDeque::new() }))
+    }
+}
+
+impl Core {
+    pub(crate) fn queue_reply(&mut self, peer: &mut Peer, reply: Reply) {
+        self.free_lists.backlog(&mut peer.backlog).replies.push_back(reply);
+        self.ready.start_timer(peer);
+    }
+
+    /// Sends replies in the order of their requests, which is how the peer matches them.
+    pub(crate) fn send_replies(
+        &mut self,
+        peer: &mut Peer,
+        backlog: &mut Backlog,
+        left: &mut usize,
+    ) -> Result<(), Stall> {
+        while let Some(reply) = backlog.replies.front_mut() {
+            if *left == 0 {
+                return Err(Stall::Yield);
+            }
+            let rest = match *reply {
+                Reply::Data(remote) => self.serve_get(peer, remote)?,
+                Reply::Atomic(remote, atomic) => Some(self.serve_atomic(peer, remote, atomic)?),
+                Reply::Running => return Err(Stall::Peer),
+                Reply::Found(found) => {
+                    peer.check_credit(&mut self.queues, REPLY_CREDITS)?;
+                    let base = BaseHeader::new(kind::REPLY, 0);
+                    self.transmit(peer, base, [&found.to_le_bytes(), &[]], Tail::None)?;
+                    None
+                }
+            };
+            *left -= 1;
+            match rest {
+                Some(rest) => *reply = rest,
+                None => {
+                    backlog.replies.pop_front();
+                    peer.consume();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends one packet of a get's reply. The data is copied, as the MR may be gone by a
+    /// retransmission.
+    fn serve_get(&mut self, peer: &mut Peer, remote: RemoteRegion) -> Result<Option<Reply>, Stall> {
+        let span = self.memory.resolve(remote, Access::REMOTE_READ)?;
+        peer.check_credit(&mut self.queues, REPLY_CREDITS)?;
+        let (len, base) = (span.len.min(peer.max_packed()), BaseHeader::new(kind::REPLY, 0));
+        if len <= MAX_SHORT {
+            let bytes = &mut [0; MAX_SHORT][..len];
+            self.memory.read(span, bytes)?;
+            self.transmit(peer, base, [bytes, &[]], Tail::None)?;
+        } else {
+            let mut buffer = self.queues.buffer()?;
+            buffer.set_len(len)?;
+            self.memory.read(span, &mut buffer)?;
+            self.transmit(peer, base, [&[], &[]], Tail::Buffer(buffer))?;
+        }
+        Ok((len < span.len).then(|| Reply::Data(remote.at(len as u64))))
+    }
+
+    fn serve_atomic(
+        &mut self,
+        peer: &Peer,
+        remote: RemoteRegion,
+        atomic: Atomic,
+    ) -> Result<Reply, Stall> {
+        let span = self.memory.resolve(remote, Access::REMOTE_ATOMIC)?;
+        if !remote.addr().is_multiple_of(8) {
+            return Err(LinkError::RemoteAccess.into());
+        }
+        if self.address.atomics == 0 {
+            let mut word = [0; 8];
+            self.memory.read(span, &mut word)?;
+            let found = u64::from_ne_bytes(word);
+            let stored = atomic.apply(found).to_ne_bytes();
+            self.memory.write(span, &stored)?;
+            return Ok(Reply::Found(found));
+        }
+        let LoopbackQp { qp, running } = match &mut self.loopback_qp {
+            Some(loopback) => &mut **loopback,
+            none => none
+                .insert(LoopbackQp::new(&self.queues).ok_or(LinkError::Device(Status::General))?),
+        };
+        if qp.send_free() == 0 {
+            return Err(Stall::Retry);
+        }
+        let queue = SendQueue { qp: Qp::Rc(qp), id: wr_id::LOOPBACK_ATOMIC, signaled: true };
+        queue.atomic(remote, atomic).into_buffer(self.queues.buffer()?)?;
+        qp.ring();
+        running.push_back((peer.endpoint(), span.memory));
+        self.memory.pin(span.memory);
+        Ok(Reply::Running)
+    }
+
+    /// Releases the oldest atomic on the loopback QP, and returns the endpoint that asked for it.
+    pub(crate) fn retire_loopback_atomic(&mut self) -> Option<Endpoint> {
+        let loopback_qp = self.loopback_qp.as_mut()?;
+        let (endpoint, memory) = loopback_qp.running.pop_front()?;
+        if loopback_qp.running.is_empty() && loopback_qp.qp.state() == QpState::Failed {
+            self.loopback_qp = None;
+        }
+        self.memory.unpin(memory);
+        Some(endpoint)
+    }
+}
