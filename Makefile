@@ -29,8 +29,8 @@ TEST := $(CARGO) test --locked --workspace --exclude mlx5-assembly
 LONG := ::full_
 # The tests for the VM, for `test-rdma-core`, and for a card.
 NOT_ON_HOST := --skip softroce --skip another_rdma_core --skip installed_device
-# The stored errors of tests/compile_fail are in the words of one release.
-ERRORS_OF := 1.95
+# The stored errors of tests/compile_fail are in the words of the Rust that `test-api` insists on.
+ERRORS_OF := $(shell sed -n 's/^rust=//p' scripts/public-api)
 OTHER_RUST = $(if $(filter $(ERRORS_OF).%,$(shell rustc --version)),,\
 	$(warning ignored: tests/compile_fail, which needs Rust $(ERRORS_OF))--skip misuses_do_not_compile)
 # Many tests only wait for a time-out, so there are more threads than cores.
@@ -87,10 +87,15 @@ test-install:
 	scripts/test-install
 
 # The command on another rdma-core, whose lib/ and bin/ lie in RDMA_CORE.
+test-rdma-core: SHELL := bash
 test-rdma-core:
 	$(if $(wildcard $(RDMA_CORE)/lib/libibverbs.so.1),,$(error set RDMA_CORE to a prefix that has lib/libibverbs.so.1))
 	@scripts/install-packages demo
-	RDMA_CORE="$(abspath $(RDMA_CORE))" $(TEST) --test command -- --ignored another_rdma_core
+	@mkdir -p "$(TARGET_DIR)"
+	set -o pipefail; RDMA_CORE="$(abspath $(RDMA_CORE))" $(TEST) --test command -- \
+		--ignored another_rdma_core | tee "$(TARGET_DIR)/rdma-core.log"
+	@grep -q '^test result: ok\. [1-9]' "$(TARGET_DIR)/rdma-core.log" || \
+		{ echo "no test ran on that rdma-core: correct the test's name in the Makefile" >&2; exit 1; }
 
 # The barriers and stores that the release build really runs.
 test-assembly:

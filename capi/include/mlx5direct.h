@@ -401,7 +401,7 @@ struct mlx5d_port_info {
     uint32_t max_message;
     // The index of the GID that a QP takes by default; -1 if it has none.
     int32_t gid_index;
-    // That GID.
+    // The GID at that index.
     uint8_t gid[16];
 };
 

@@ -86,7 +86,7 @@ pub struct mlx5d_port_info {
     pub max_message: u32,
     /// The index of the GID that a QP takes by default; -1 if it has none.
     pub gid_index: i32,
-    /// That GID.
+    /// The GID at that index.
     pub gid: [u8; 16],
 }
 

@@ -16,7 +16,7 @@ const LARGEST: usize = 4096;
 /// # Safety
 /// The struct must be integers with no padding.
 pub(crate) unsafe trait Growing {
-    /// Its size when it was first released. Less is a mistake, such as the `sizeof` of a pointer.
+    /// The struct's size at its first release. Less is a mistake, such as the `sizeof` of a pointer.
     const FIRST_SIZE: usize;
     /// What the header calls the argument.
     const NAME: &str;

@@ -1,6 +1,6 @@
 //! User-mode memory registration: the WQE that binds, lays out or invalidates a key.
 //!
-//! It is a control segment, whose last word is the key, then a [`UmrCtrlSeg`], a [`MkeyContextSeg`]
+//! A UMR is a control segment, whose last word is the key, then a [`UmrCtrlSeg`], a [`MkeyContextSeg`]
 //! and a translation list padded with zeros to whole blocks.
 
 use core::fmt;

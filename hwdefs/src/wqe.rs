@@ -159,7 +159,7 @@ impl<'a> Wqe<'a> {
             return Ok(wqe);
         }
         if opcode == Opcode::UMR {
-            // It never leaves the device, so even on DC it has no address vector.
+            // The WQE never leaves the device, so even on DC it has no address vector.
             wqe.umr = Some(Umr::parse(rest)?);
             return Ok(wqe);
         }

@@ -4,7 +4,7 @@ mod failure;
 mod operation;
 mod post;
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io;
 
 pub(crate) use failure::GENERAL;
@@ -48,12 +48,25 @@ pub enum ErrorKind {
 /// An error outside the data path. The message names the cause and, where there is one, the fix.
 ///
 /// `?` converts a [`PostError`], a [`Refused`](crate::Refused) or a [`Failure`] into this type.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[error("{}", .0.message)]
 // The details are boxed to keep every `Result` small.
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug)]
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { kind, message, errno, failure, private_data } = &*self.0;
+        f.debug_struct("Error")
+            .field("kind", kind)
+            .field("message", message)
+            .field("errno", errno)
+            .field("failure", failure)
+            .field("private_data", private_data)
+            .finish()
+    }
+}
+
+#[derive(Clone)]
 struct Details {
     kind: ErrorKind,
     message: String,

@@ -326,15 +326,15 @@ impl Buffer {
         self.0.pool == LINKED
     }
 
-    /// Returns [`Buffer::room`] as a data segment, whose length is never 0.
+    /// Returns [`Buffer::scatter_sge`] as a data segment, whose length is never 0.
     #[inline(always)]
-    pub(crate) fn room_segment(&self) -> DataSeg {
+    pub(crate) fn scatter_segment(&self) -> DataSeg {
         self.0.room
     }
 
     /// Returns the whole capacity as an SGE, for the device to fill.
     #[inline(always)]
-    pub(crate) fn room(&self) -> Sge {
+    pub(crate) fn scatter_sge(&self) -> Sge {
         Sge::new(self.0.iova, self.0.capacity, self.0.lkey)
     }
 

@@ -11,7 +11,7 @@ use super::{QueuePair, SharedReceiveQueue, SrqCore, create, transport};
 use crate::cq::CqHandle;
 use crate::device::{Address, Route};
 use crate::error::{Error, Result};
-use crate::memory::ProtectionDomain;
+use crate::memory::{Access, ProtectionDomain};
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
@@ -28,6 +28,8 @@ pub(super) struct Settings {
     pub(super) blueflame: Option<bool>,
     pub(super) scatter_to_cqe: Option<bool>,
     pub(super) assume_atomics: bool,
+    /// What peers may do through the QP, at most.
+    pub(super) remote_access: Access,
     pub(super) cross_channel_rights: bool,
     pub(super) route: Route,
     pub(super) psn: Option<u32>,
@@ -98,6 +100,7 @@ impl ProtectionDomain {
             blueflame: None,
             scatter_to_cqe: None,
             assume_atomics: false,
+            remote_access: Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC,
             cross_channel_rights: false,
             route: Route::new(),
             psn: None,
@@ -265,6 +268,10 @@ impl<T: Reliable> QpBuilder<T> {
     #[doc(alias("max_rd_atomic"))]
     pub fn read_depth(self, depth: u8) -> Self {
         self.with(|settings| settings.reliability.read_depth = Some(depth))
+    }
+
+    pub(crate) fn remote_access(self, access: Access) -> Self {
+        self.with(|settings| settings.remote_access = access)
     }
 
     /// Skips the probe for atomics, for the QP that runs that probe.

@@ -70,6 +70,7 @@ impl Control {
                 attr.qp_access_flags |= IBV_ACCESS_REMOTE_ATOMIC;
             }
         }
+        attr.qp_access_flags &= self.settings.remote_access.bits();
         let mask = match self.settings.transport {
             Transport::Ud => IBV_QP_PKEY_INDEX | IBV_QP_QKEY,
             Transport::Dc => IBV_QP_PKEY_INDEX,

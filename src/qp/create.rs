@@ -298,8 +298,8 @@ fn translate(
     let reader = WqeReader::new(pd, bytes, size.device_inline, settings.transport, nop_ah)?;
     let send = reader.ring;
     // A bind takes the window's current rkey from the `ibv_mw`, which holds only one at a time.
-    let chain = if settings.offloads.windows { 1 } else { limits.send_depth };
-    let translator = SendTranslator::new(raw, reader, chain, limits.send_sges)?;
+    let max_list = if settings.offloads.windows { 1 } else { limits.send_depth };
+    let translator = SendTranslator::new(raw, reader, max_list, limits.send_sges)?;
     let recv = (limits.recv_depth != 0)
         .then(|| RecvTranslator::for_qp(raw, limits.recv_depth, limits.recv_sges));
     Ok(Rings { send, backend: SendBackend::Verbs(Box::new(translator)), recv: recv.transpose()? })

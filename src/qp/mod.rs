@@ -49,7 +49,7 @@ pub use transport::{Connected, Dc, Ethernet, Rc, Reliable, Transport, Uc, Ud};
 
 use crate::device::Address;
 use crate::error::{PostError, QpState, Result};
-use crate::queue::{Direction, QueueCounters, RecvQueue, WqeTrace, Writer};
+use crate::queue::{Direction, QueueCounters, RecvQueue, WqeTrace};
 use crate::sys::Qp;
 
 const NO_RECEIVE_QUEUE: PostError = PostError::Unsupported(
@@ -104,11 +104,6 @@ impl<R> QueuePair<Dc, R> {
 impl<T, R> QueuePair<T, R> {
     fn new(core: Core, register: R) -> Self {
         Self { core, register, transport: PhantomData }
-    }
-
-    #[inline(always)]
-    pub(crate) fn writer(&mut self) -> Writer<'_> {
-        self.core.sq.writer()
     }
 
     /// The verbs QP, and its port.

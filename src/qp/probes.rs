@@ -33,7 +33,7 @@ impl Device {
             {
                 Some(replies) if replies.has_both() => Ok(()),
                 Some(_) => refuse(Feature::LACKING),
-                None => refuse("their trial in loopback could not be run, or timed out: ask again"),
+                None => refuse("their probe in loopback could not be run, or timed out: ask again"),
             },
             Feature::MultiPacketSend if needs_inline_header(self)? => {
                 refuse("it needs the L2 header of each frame inside the WQE")
@@ -46,19 +46,19 @@ impl Device {
         if self.attributes().orig_attr.atomic_cap != IBV_ATOMIC_NONE {
             return AtomicReplies::HostOrder;
         }
-        let trial = || try_atomic(self, 8, |qp, word| qp.fetch_add(word, 1));
-        self.mlx5().and_then(|_| cache_probe(&self.probed().atomics, trial)).unwrap_or_default()
+        let probe = || try_atomic(self, 8, |qp, word| qp.fetch_add(word, 1));
+        self.mlx5().and_then(|_| cache_probe(&self.probed().atomics, probe)).unwrap_or_default()
     }
 
     /// Only for the direct path. Returns `None` if the probe could not be run.
     pub(crate) fn masked_replies(&self) -> Option<MaskedReplies> {
-        let trial = || {
+        let probe = || {
             Some(MaskedReplies {
                 narrow: try_atomic(self, 4, |qp, word| qp.masked_fetch_add(word, 1u32, 0))?,
                 wide: try_atomic(self, 8, |qp, word| qp.masked_fetch_add(word, 1u64, 0))?,
             })
         };
-        cache_probe(&self.probed().masked_atomics, trial)
+        cache_probe(&self.probed().masked_atomics, probe)
     }
 }
 
@@ -102,7 +102,7 @@ fn needs_inline_header(device: &Device) -> Result<bool> {
         return Ok(answer);
     }
     let pd = device.protection_domain()?;
-    let trial = || {
+    let probe = || {
         let cq = Arc::new(Cq::new(device.context().clone(), 1, None, CqKind::Plain)?);
         let spec = QpSpec {
             qp_type: IBV_QPT_RAW_PACKET,
@@ -122,7 +122,7 @@ fn needs_inline_header(device: &Device) -> Result<bool> {
             .try_for_each(|state| qp.set_state(state))?;
         qp.needs_inline_header()
     };
-    let answer = trial()
+    let answer = probe()
         .map_err(|error| Error::os("try a raw Ethernet QP, which takes CAP_NET_RAW", error))?;
     Ok(*device.probed().needs_inline_header.get_or_init(|| answer))
 }

@@ -19,6 +19,13 @@ use crate::memory::RemoteRegion;
 use crate::queue::{Completion, Direction, Via, Writer};
 use crate::util::Deadline;
 
+impl<T, R> QueuePair<T, R> {
+    #[inline(always)]
+    pub(crate) fn writer(&mut self) -> Writer<'_> {
+        self.core.sq.writer()
+    }
+}
+
 impl<'q> Writer<'q> {
     #[inline(always)]
     pub(crate) fn send(self) -> Request<'q, kind::Message> {

@@ -170,7 +170,7 @@ impl CqShared {
         state.has_ethernet_rq |= matches!(queue.role, Role::EthernetRq);
         let table = (state.attached > state.table_capacity)
             .then(|| QpTable::with_capacity(state.attached, &self.empty_queue));
-        state.table_capacity = table.as_ref().map_or(state.table_capacity, QpTable::room);
+        state.table_capacity = table.as_ref().map_or(state.table_capacity, QpTable::capacity);
         self.send(&mut state, Message::Attach(queue, table.map(Box::new)));
     }
 

@@ -83,12 +83,12 @@ impl Scatter for Sge {
 impl Scatter for &Buffer {
     #[inline(always)]
     fn sge(self) -> Sge {
-        self.room()
+        self.scatter_sge()
     }
 
     #[inline(always)]
     fn segment(self) -> DataSeg {
-        self.room_segment()
+        self.scatter_segment()
     }
 }
 

@@ -51,7 +51,7 @@ pub(crate) use slot::SlotFlags;
 pub(crate) use space::{Accounting, CqSpace};
 pub(crate) use state::SharedState;
 pub(crate) use tag_matching::TagCqe;
-use trace::Tracer;
+pub(crate) use trace::Tracer;
 pub use trace::{CqeTrace, WqeTrace};
 pub(crate) use work_queue::{Direction, Role, WorkQueue};
 pub(crate) use wqe::{Data, Part, Via, Wqe, Writer};

@@ -150,7 +150,7 @@ impl RecvQueue {
     #[inline(never)]
     fn push_list(&mut self, id: u64, mut buffer: Buffer) -> Result<(), Refused> {
         let admitted = match buffer.list().all(|buffer| buffer.domain() == self.domain) {
-            true => self.admit(buffer.list().map(Buffer::room)),
+            true => self.admit(buffer.list().map(Buffer::scatter_sge)),
             false => Err(PostError::WrongDomain),
         };
         if let Err(error) = admitted {
@@ -218,9 +218,9 @@ impl RecvQueue {
         push: impl Fn(&mut Self, I) -> Result<(), E>,
     ) -> Result<usize, E> {
         /// Keeps the sequence number in a register, and puts it back even if the iterator panics.
-        struct Progress<'q>(&'q mut RecvQueue, u64);
+        struct Cursor<'q>(&'q mut RecvQueue, u64);
 
-        impl Drop for Progress<'_> {
+        impl Drop for Cursor<'_> {
             #[inline(always)]
             fn drop(&mut self) {
                 self.0.seq = self.1;
@@ -229,8 +229,8 @@ impl RecvQueue {
         }
 
         let (entries, first) = (self.entries, self.seq);
-        let mut progress = Progress(self, first);
-        let Progress(this, seq) = &mut progress;
+        let mut cursor = Cursor(self, first);
+        let Cursor(this, seq) = &mut cursor;
         // The slot is reserved first, so that no item is taken that cannot be posted.
         while this.reserve(*seq).is_ok() {
             let stopped = entries.write_all(&this.queue, (seq, this.limit), &mut items, &write);

@@ -97,7 +97,7 @@ impl Poller {
 
     #[cfg(test)]
     pub(crate) fn table_capacity(&self) -> usize {
-        self.table.room()
+        self.table.capacity()
     }
 
     /// Whether a poll would find work.

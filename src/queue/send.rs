@@ -277,8 +277,8 @@ impl SendQueue {
     }
 
     /// From now on, one request in `interval` is signalled whether asked or not.
-    pub(crate) fn set_signal_interval(&mut self, interval: u32) {
-        self.signal_interval = interval.into();
+    pub(crate) fn set_signal_interval(&mut self, interval: u64) {
+        self.signal_interval = interval;
         self.producer.limit = 0;
     }
 

@@ -32,10 +32,10 @@ impl SharedState {
         self.state.load(Ordering::Relaxed) == state.code()
     }
 
-    /// Tests in one comparison whether the QP is ready and `seq` is below `limit`.
+    /// 0 if the QP is ready, and otherwise above every sequence number.
     #[inline(always)]
-    pub(crate) fn admits(&self, seq: u64, limit: u64) -> bool {
-        self.state.load(Ordering::Relaxed) | seq < limit
+    pub(super) fn code(&self) -> u64 {
+        self.state.load(Ordering::Relaxed)
     }
 
     pub(crate) fn get(&self) -> QpState {

@@ -192,7 +192,7 @@ impl QpTable {
         }
     }
 
-    pub(super) fn room(&self) -> usize {
+    pub(super) fn capacity(&self) -> usize {
         self.entries.len() / 2
     }
 

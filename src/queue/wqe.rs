@@ -46,7 +46,9 @@ pub(crate) enum Via<'q> {
 impl SendQueue {
     #[inline(always)]
     pub(crate) fn writer(&mut self) -> Writer<'_> {
-        let is_below_limit = self.state.admits(self.producer.seq, self.producer.limit);
+        // One comparison tests both that the QP is ready and that the request is below the limit.
+        let Producer { seq, limit, .. } = self.producer;
+        let is_below_limit = self.state.code() | seq < limit;
         Writer { sq: self, is_below_limit, via: Via::Peer }
     }
 
@@ -597,7 +599,7 @@ impl Wqe<'_> {
             Part::Room(len) if count == 1 => {
                 // SAFETY: the length was checked against the buffer's capacity.
                 unsafe { buffer.set_contents(0, len as u32) };
-                self.push_list(iter::once(Sge { len: len as u32, ..buffer.room() }))
+                self.push_list(iter::once(Sge { len: len as u32, ..buffer.scatter_sge() }))
             }
             Part::Room(len) => {
                 buffer.set_filled(len as u32, 0);
@@ -618,7 +620,7 @@ impl Wqe<'_> {
         for buffer in list.clone() {
             self.check_domain(buffer.domain())?;
         }
-        let (count, room) = extent(list.map(Buffer::room));
+        let (count, room) = extent(list.map(Buffer::scatter_sge));
         let Part::Room(len) = part else { return self.check_count(data, count) };
         if len as u64 > room {
             return self.refuse(PostError::OutOfBounds { len: len as u64, room });

@@ -147,7 +147,7 @@ impl Receiver {
             count,
             if is_foreign { DomainId::unique() } else { self.domain },
         );
-        let mut list: Vec<Sge> = memory::list(buffer.as_ref()).map(Buffer::room).collect();
+        let mut list: Vec<Sge> = memory::list(buffer.as_ref()).map(Buffer::scatter_sge).collect();
         if is_raw && input.one_in(4) {
             let len = if input.one_in(6) { 1 << 31 } else { 0 };
             list.insert(input.within(0..=count), Sge::new(input.random(), len, 7));

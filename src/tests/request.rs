@@ -141,7 +141,7 @@ impl Spec {
         let most = if self.is_atomic() { 1 } else { limits.read_sges };
         let count = input.size(most).max(1);
         let buffer = memory::buffers(input, count, domain);
-        self.list = memory::list(buffer.as_ref()).map(Buffer::room).collect();
+        self.list = memory::list(buffer.as_ref()).map(Buffer::scatter_sge).collect();
         // An atomic's reply cannot be split.
         let room = memory::total(&self.list[..if self.is_atomic() { 1 } else { count }]);
         self.len = if self.is_atomic() { 8 } else { input.size(room as usize) as u64 };

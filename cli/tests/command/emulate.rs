@@ -146,7 +146,7 @@ fn a_signal_reaches_the_program_and_nothing_is_left() {
 #[test]
 fn a_child_that_it_did_not_start_is_spared() {
     // The bystander becomes the emulator's child, as does the `tee` of `> >(tee log)`. It lives
-    // until its input ends. The stray gives the emulator a reason to search.
+    // until its input ends. The leftover process gives the emulator a reason to search.
     let script = r#"exec 3<&0; cat <&3 & exec "$0" emulate -- sh -c 'sleep 600 &'"#;
     let mut shell = Command::new("sh");
     shell.args(["-c", script, PROGRAM]).stdin(Stdio::piped()).stdout(Stdio::piped());

@@ -6,9 +6,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
-
-use crate::linux::control::{ENV_VAR, Request, SOCKET, receive, send};
+use crate::linux::control::{ENV_VAR, Reply, Request, SOCKET, receive, send};
 use crate::nic::fabric::faults::Fault;
 use crate::nic::rules::{Breach, Rule};
 use crate::nic::stats::Stats;
@@ -39,9 +37,9 @@ impl Nic {
     }
 
     #[track_caller]
-    fn request<T: DeserializeOwned>(&self, request: Request) -> T {
+    fn request(&self, request: Request) -> Reply {
         let stream = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        match send(&stream, &request).and_then(|()| receive::<Result<T, String>>(&stream)) {
+        match send(&stream, &request).and_then(|()| receive::<Result<Reply, String>>(&stream)) {
             Ok(Ok(reply)) => reply,
             Ok(Err(refusal)) => panic!("the emulator refused {request:?}: {refusal}"),
             Err(error) => panic!("the emulator did not answer {request:?}: {error}"),
@@ -51,81 +49,87 @@ impl Nic {
     /// Stops the NIC and its clock. It then runs only within [`step`](Self::step),
     /// [`run_until_idle`](Self::run_until_idle) and [`advance`](Self::advance). Verbs still work.
     pub fn pause(&self) {
-        self.request(Request::SetPaused(true))
+        self.request(Request::SetPaused(true));
     }
 
     /// Lets the NIC run by itself, with its clock following real time.
     pub fn resume(&self) {
-        self.request(Request::SetPaused(false))
+        self.request(Request::SetPaused(false));
     }
 
     /// Tries one send WQE, delivers one delayed datagram, or flushes the receives of failed QPs.
     /// QPs take turns. Returns false if there was nothing to do.
     pub fn step(&self) -> bool {
-        self.request(Request::Step)
+        matches!(self.request(Request::Step), Reply::Progress(true))
     }
 
     /// Runs until only a timer or a program could make more work.
     pub fn run_until_idle(&self) {
-        self.request(Request::RunUntilIdle)
+        self.request(Request::RunUntilIdle);
     }
 
     /// Runs for `duration` of the NIC's own time, at once, firing each timer at its moment.
     /// One call moves the clock a century at most, and after 100,000 timers it jumps to the end.
     pub fn advance(&self, duration: Duration) {
-        self.request(Request::Advance(duration))
+        self.request(Request::Advance(duration));
     }
 
     /// Takes a device's port down: it raises `IBV_EVENT_PORT_ERR` and loses all its traffic.
     #[track_caller]
     pub fn link_down(&self, device: usize) {
-        self.request(Request::SetLink(device, false))
+        self.request(Request::SetLink(device, false));
     }
 
     /// Brings a port back, with `IBV_EVENT_PORT_ACTIVE`.
     #[track_caller]
     pub fn link_up(&self, device: usize) {
-        self.request(Request::SetLink(device, true))
+        self.request(Request::SetLink(device, true));
     }
 
     /// Fails a device permanently. It raises `IBV_EVENT_DEVICE_FATAL`, flushes its QPs, and answers
     /// `EIO` to every verb but those that destroy.
     #[track_caller]
     pub fn fail_device(&self, device: usize) {
-        self.request(Request::FailDevice(device))
+        self.request(Request::FailDevice(device));
     }
 
     /// Moves a QP to the error state, with `IBV_EVENT_QP_FATAL`.
     #[track_caller]
     pub fn fail_qp(&self, qpn: u32) {
-        self.request(Request::FailQp(qpn))
+        self.request(Request::FailQp(qpn));
     }
 
     /// Starts or stops losing all that a QP sends and all that is sent to it.
     #[track_caller]
     pub fn drop_traffic(&self, qpn: u32, drop: bool) {
-        self.request(Request::DropTraffic(qpn, drop))
+        self.request(Request::DropTraffic(qpn, drop));
     }
 
     /// Lets `skip` more messages leave a QP, and injects `fault` into the next. Each RC
     /// retransmission counts as a message; a NOP does not.
     #[track_caller]
     pub fn inject(&self, qpn: u32, skip: u64, fault: Fault) {
-        self.request(Request::Inject(qpn, skip, fault))
+        self.request(Request::Inject(qpn, skip, fault));
     }
 
     /// What the NIC has done, and which objects are alive.
     pub fn stats(&self) -> Stats {
-        self.request(Request::Stats)
+        match self.request(Request::Stats) {
+            Reply::Stats(stats) => stats,
+            reply => panic!("the emulator answered {reply:?} when asked for its statistics"),
+        }
     }
 
     /// Runs `action` and then the NIC until it is idle, and returns any rule violations instead of
     /// letting them end the run. A malformed WQE then completes with a local QP operation error.
     pub fn catch_breaches(&self, action: impl FnOnce()) -> Vec<Breach> {
-        self.request::<()>(Request::CatchViolations);
+        self.request(Request::CatchViolations);
         action();
         self.run_until_idle();
-        self.request(Request::TakeViolations)
+        match self.request(Request::TakeViolations) {
+            Reply::Violations(violations) => violations,
+            reply => panic!("the emulator answered {reply:?} when asked for violations"),
+        }
     }
 
     /// As [`catch_breaches`](Self::catch_breaches), and panics unless only `rule` is broken, once.

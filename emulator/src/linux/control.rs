@@ -1,4 +1,6 @@
 //! The protocol of the control socket, over which a program under the emulator controls the NIC.
+//!
+//! The two ends may come from different releases, so variants are only ever added, at the end.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -33,9 +35,7 @@ pub(crate) enum Request {
     TakeViolations,
 }
 
-/// Only the contents are sent, since a client knows which type answers its request.
-#[derive(Debug, Serialize)]
-#[serde(untagged)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Reply {
     Done,
     Progress(bool),
@@ -53,4 +53,21 @@ pub(crate) fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T>
     let mut bytes = Vec::new();
     BufReader::new(stream.take(LONGEST_MESSAGE)).read_until(0, &mut bytes)?;
     postcard::from_bytes_cobs(&mut bytes).map_err(io::Error::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_have_the_bytes_of_the_first_release() {
+        let reply = |reply| postcard::to_allocvec(&Ok::<Reply, String>(reply)).unwrap();
+        assert_eq!(reply(Reply::Done), [0, 0]);
+        assert_eq!(reply(Reply::Progress(false)), [0, 1, 0]);
+        assert_eq!(reply(Reply::Stats(Stats::default()))[..2], [0, 2]);
+        assert_eq!(reply(Reply::Violations(Vec::new())), [0, 3, 0]);
+        let request = |request| postcard::to_allocvec(&request).unwrap();
+        assert_eq!(request(Request::DropTraffic(5, true)), [7, 5, 1]);
+        assert_eq!(request(Request::TakeViolations), [11]);
+    }
 }

@@ -26,7 +26,7 @@ enum Posted {
 
 /// A step of a software rendezvous that waits for room in the send queue.
 #[derive(Debug)]
-enum Step {
+enum RendezvousStep {
     Read(Received, Rendezvous),
     Finish(Rendezvous),
 }
@@ -36,7 +36,7 @@ pub(super) struct Connection {
     sending: QueuePair<Rc>,
     matching: Responder,
     posted: VecDeque<Posted>,
-    backlog: VecDeque<Step>,
+    backlog: VecDeque<RendezvousStep>,
     /// The ids of the unfinished rendezvous, by the `app_ctx` that they were sent with.
     rendezvous: Box<[Option<u64>]>,
     free_contexts: VecDeque<u32>,
@@ -136,7 +136,7 @@ impl Connection {
 
     /// Reads what fits of a rendezvous's data, and tells the sender.
     pub(super) fn read(&mut self, receive: Received, request: Rendezvous, out: &mut Matching) {
-        self.backlog.push_back(Step::Read(receive, request));
+        self.backlog.push_back(RendezvousStep::Read(receive, request));
         self.post_backlog(out);
     }
 
@@ -145,7 +145,7 @@ impl Connection {
             && let Some(step) = self.backlog.pop_front()
         {
             match step {
-                Step::Read(Received { id, envelope, buffer, .. }, request) => {
+                RendezvousStep::Read(Received { id, envelope, buffer, .. }, request) => {
                     let (rvh, len) = (request.rvh, request.rvh.len.get() as usize);
                     let data = RemoteRegion::new(rvh.va.get(), len as u64, rvh.rkey.get());
                     let fitting = len.min(buffer.capacity());
@@ -153,7 +153,7 @@ impl Connection {
                     match read.into_buffer(buffer, fitting).map_err(Refused::into_buffer) {
                         Ok(()) => {
                             self.posted.push_back(Posted::Read { id, envelope, len });
-                            self.backlog.push_front(Step::Finish(request));
+                            self.backlog.push_front(RendezvousStep::Finish(request));
                         }
                         Err(buffer) => buffer.into_iter().for_each(|buffer| {
                             let receive = Received { envelope, ..Received::new(id, buffer) };
@@ -161,7 +161,7 @@ impl Connection {
                         }),
                     }
                 }
-                Step::Finish(request) => {
+                RendezvousStep::Finish(request) => {
                     // The fence keeps the sender from reusing its memory before the READ has ended.
                     if self.headers().fence().inline(&request.finished().to_bytes()).is_ok() {
                         self.posted.push_back(Posted::Headers);

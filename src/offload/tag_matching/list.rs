@@ -46,7 +46,7 @@ struct Pattern {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Operation {
+struct ListOperation {
     wqe: TmWqe,
     entry: Option<u16>,
 }
@@ -59,7 +59,7 @@ pub(super) struct List {
     /// The tags in [`Phase::Listed`], oldest first.
     listed: VecDeque<Pattern>,
     /// The outstanding operations, oldest first. The last `unposted` are not in the send queue yet.
-    operations: VecDeque<Operation>,
+    operations: VecDeque<ListOperation>,
     unposted: usize,
     /// The number of unexpected messages that have been compared with every tag.
     handled: u16,
@@ -110,7 +110,7 @@ impl List {
         };
         self.free.pop_front();
         // No source says whether the device masks the list's tag too, so it is masked here.
-        let (tag, buffer): (_, DataSeg) = (tag & mask, receive.buffer.room().segment());
+        let (tag, buffer): (_, DataSeg) = (tag & mask, receive.buffer.scatter_sge().segment());
         self.entries[usize::from(index)].tag = Some(Tag { receive, phase: Phase::Listed, serial });
         self.listed.push_back(Pattern { tag, mask, index });
         self.start(TmWqe::append(next, tag, mask, buffer), Some(index));
@@ -178,7 +178,7 @@ impl List {
 
     fn start(&mut self, wqe: TmWqe, entry: Option<u16>) {
         entry.into_iter().for_each(|index| self.entries[usize::from(index)].operations += 1);
-        self.operations.push_back(Operation { wqe: wqe.reporting(self.handled), entry });
+        self.operations.push_back(ListOperation { wqe: wqe.reporting(self.handled), entry });
         (self.reported, self.unposted) = (self.handled, self.unposted + 1);
     }
 
@@ -198,7 +198,7 @@ impl List {
         phase: u16,
     ) -> Option<Option<Tag>> {
         let is_posted = self.operations.len() > self.unposted;
-        let Operation { wqe, entry } =
+        let ListOperation { wqe, entry } =
             *self.operations.front().filter(|oldest| is_posted && oldest.wqe.seg.opcode == op)?;
         self.operations.pop_front();
         let is_in_sync = wqe.seg.sw_cnt.get() == phase;

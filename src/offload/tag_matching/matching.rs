@@ -255,7 +255,7 @@ impl Matching {
         }
     }
 
-    /// Ends every tag. The SRQ must be gone.
+    /// Ends every tag. The SRQ's QPs must all have been stopped.
     pub(super) fn end_all(&mut self) {
         for index in self.list.indexes() {
             self.list.take(index).into_iter().for_each(|tag| self.end_unmatched(tag));

@@ -281,11 +281,13 @@ impl TagMatcher {
         events
     }
 
-    /// Destroys every connection. Returns whether the device has lost its access to the buffers.
+    /// Stops every QP of the SRQ. Returns whether the device has lost its access to the buffers.
     fn stop(&mut self) -> bool {
         self.peers = Peers::new(0);
         let srq = &self.srq.srq.core;
-        !srq.raw.is_inherited() && !srq.reservation.is_abandoned()
+        !srq.raw.is_inherited()
+            && !srq.reservation.is_abandoned()
+            && self.srq.command_qp.abort().is_ok()
     }
 
     /// The number of tags that can be added now.
@@ -305,7 +307,7 @@ impl TagMatcher {
 
     /// Shows `tracer` each list operation as it is posted.
     pub fn trace(&mut self, tracer: impl FnMut(&WqeTrace) + Send + 'static) {
-        self.srq.command_qp.trace(tracer);
+        self.srq.tracer = Some(Box::new(tracer));
     }
 }
 

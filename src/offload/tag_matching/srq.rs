@@ -12,15 +12,19 @@ use super::matching::Matching;
 use crate::cq::CompletionQueue;
 use crate::device::Route;
 use crate::error::{Operation, Result};
-use crate::memory::{Buffer, ProtectionDomain};
+use crate::memory::{Access, Buffer, ProtectionDomain};
 use crate::qp::{QpBuilder, QueuePair, Rc, Responder, SharedReceiveQueue};
-use crate::queue::{Completion, TagCqe, Writer};
+use crate::queue::{Completion, TagCqe, Tracer, WqeTrace, Writer};
 
 /// Only a 128-byte CQE can hold a matched message, since the message's header takes the CQE's own
 /// 32 bytes.
 const CQE_SIZE: usize = 128;
 
+/// More requests than a QP will ever take.
+const NEVER: u64 = 1 << 62;
+
 pub(super) struct TagSrq {
+    pub(super) tracer: Option<Tracer<WqeTrace>>,
     /// libmlx5 makes a command QP too, but does not export its ring.
     pub(super) command_qp: QueuePair<Rc>,
     attached: QpBuilder<Rc>,
@@ -36,22 +40,29 @@ impl TagSrq {
         let cq = pd.device().cq_builder().cqe_size(CQE_SIZE).build(entries)?;
         let srq = pd.srq(&cq).depth(depth.into()).build_tag_matching(tags)?;
         let attached = pd.rc(&cq).srq(&srq).route(route).scatter_to_cqe(true).blueflame(false);
-        let mut command_qp = attached.clone().send_depth(operations).max_inline(0).build()?;
+        let mut command_qp = attached
+            .clone()
+            .remote_access(Access::empty())
+            .send_depth(operations)
+            .max_inline(0)
+            .build()?;
         command_qp.connect(&command_qp.address())?;
         // The tag-matching segment asks for the CQE, not the control segment.
-        command_qp.writer().sq.set_signal_interval(u32::MAX);
-        Ok(Self { command_qp, attached, srq, cq })
+        command_qp.writer().sq.set_signal_interval(NEVER);
+        Ok(Self { tracer: None, command_qp, attached, srq, cq })
     }
 
     /// Makes a QP that takes a peer's messages.
     pub(super) fn matching_qp(&self) -> Result<Responder> {
-        self.attached.clone().build_responder()
+        // The peer's software reads a rendezvous's data through this QP.
+        self.attached.clone().remote_access(Access::REMOTE_READ).build_responder()
     }
 
     /// Posts the buffers and the list operations that are new.
     pub(super) fn post(&mut self, Matching { list, unposted, .. }: &mut Matching) {
         // The matcher has checked each buffer, and a full SRQ takes none from the iterator.
         let _ = self.srq.refill(iter::from_fn(|| Some((0, unposted.pop_front()?))));
+        let mut posted = 0;
         while let Some(operation) = list.next_unposted() {
             let (segments, ds) = operation.encode(0, 0);
             let writer = self.command_qp.writer();
@@ -59,9 +70,15 @@ impl TagSrq {
             // The send queue holds every operation that can be outstanding, so it refuses one only
             // after the QP has failed, which polling has reported.
             // SAFETY: the list keeps a tag's buffer until the device is done with it.
-            let _ = unsafe { wqe.post_segments(segments[1..ds].iter().copied()) };
+            let result = unsafe { wqe.post_segments(segments[1..ds].iter().copied()) };
+            posted += usize::from(result.is_ok());
         }
         self.command_qp.ring();
+        // The tracer runs after the doorbell, so that its panic delays no operation.
+        if let Some(tracer) = self.tracer.as_mut().filter(|_| posted != 0) {
+            let wqes = self.command_qp.outstanding_wqes();
+            wqes[wqes.len() - posted..].iter().for_each(tracer);
+        }
     }
 
     pub(super) fn poll(&mut self) -> Option<TagCqe> {

@@ -92,7 +92,7 @@ proptest! {
         let memory = Registration::unregistered(vec![0; 16 * 64].into(), 1);
         let mut ours = BufferLayout::plain(48, 64).split(memory, DomainId::unique(), Weak::new());
         let addresses = |buffers: &[Buffer]| {
-            buffers.iter().map(|buffer| buffer.room().addr).collect::<BTreeSet<_>>()
+            buffers.iter().map(|buffer| buffer.scatter_sge().addr).collect::<BTreeSet<_>>()
         };
         let (all, mut matching) = (addresses(&ours), Matching::new(TAGS));
         for (serial, roll) in (0..).zip(script) {

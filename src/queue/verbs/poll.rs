@@ -128,7 +128,7 @@ pub(crate) struct WcBatch {
     cq: Arc<VerbsCq>,
     len: usize,
     /// The number of work completions that was asked for.
-    room: usize,
+    wanted: usize,
     stamps: [u64; MAX_LIST],
 }
 
@@ -137,7 +137,7 @@ impl WcBatch {
         Box::new(Self {
             cq,
             len: 0,
-            room: 0,
+            wanted: 0,
             wcs: [ibv_wc::default(); MAX_LIST],
             stamps: [0; MAX_LIST],
         })
@@ -154,19 +154,19 @@ impl WcBatch {
         };
         cq.is_busy.store(false, Release);
         if count != 0 {
-            (self.len, self.room) = (count, wcs.len());
+            (self.len, self.wanted) = (count, wcs.len());
         }
         count
     }
 
     #[inline(always)]
     pub(crate) fn was_short(&self) -> bool {
-        self.len < self.room
+        self.len < self.wanted
     }
 
     /// Keeps a short batch from ending the poll.
     pub(crate) fn expect_more(&mut self) {
-        self.room = 0;
+        self.wanted = 0;
     }
 
     /// Returns a work completion with its timestamp.

@@ -94,8 +94,8 @@ impl RecvTranslator {
         let stopped = self.stopped.as_deref().map(lock);
         let at = |seq| request(entries.list(entries.of(seq)));
         while !new.is_empty() && stopped.as_deref() != Some(&true) {
-            let chain = new.start..new.end.min(new.start + MAX_LIST as u64);
-            let (first, last, mut bad) = (at(chain.start), at(chain.end - 1), ptr::null_mut());
+            let list = new.start..new.end.min(new.start + MAX_LIST as u64);
+            let (first, last, mut bad) = (at(list.start), at(list.end - 1), ptr::null_mut());
             // SAFETY: the requests are linked in order, the queue is live, and whoever pushed the
             // entries vouched for their memory.
             let errno = unsafe {
@@ -108,10 +108,10 @@ impl RecvTranslator {
                 errno
             };
             if errno != 0 {
-                let seq = chain.clone().find(|&seq| at(seq) == bad).unwrap_or(chain.start);
+                let seq = list.clone().find(|&seq| at(seq) == bad).unwrap_or(list.start);
                 return Err(Rejected { seq, errno });
             }
-            new.start = chain.end;
+            new.start = list.end;
         }
         Ok(())
     }

@@ -111,9 +111,9 @@ impl<T: Subject> Rig<T> {
             Some(..=32) => (CqeFormat::Scatter32, stride - CQE_BYTES),
             Some(_) => (CqeFormat::Scatter64, 0),
         };
-        let (lap, start) =
+        let (pass, start) =
             (self.cqes * stride / self.rings.cq.len, self.cqes * stride % self.rings.cq.len);
-        cqe.op_own = OpOwn::new(opcode, format, cqe.op_own.solicited(), lap % 2 == 1);
+        cqe.op_own = OpOwn::new(opcode, format, cqe.op_own.solicited(), pass % 2 == 1);
         self.rings.cq.write(start + stride - CQE_BYTES, &cqe.to_bytes());
         self.rings.cq.write(start + offset, data.unwrap_or_default());
     }

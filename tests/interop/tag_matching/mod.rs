@@ -38,7 +38,7 @@ struct Upstream {
     /// Its region's address and key.
     region: (u64, u32),
     /// Where the next message goes, since earlier ones may not have left.
-    outbox: u64,
+    send_offset: u64,
 }
 
 fn numbers(text: &str) -> Vec<u64> {
@@ -51,7 +51,7 @@ impl Upstream {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let replies = BufReader::new(child.stdout.take().unwrap());
         let address = TagAddress::new(Address::new(0, 0), 0, 0);
-        let mut upstream = Self { child, replies, address, region: (0, 0), outbox: 0x40000 };
+        let mut upstream = Self { child, replies, address, region: (0, 0), send_offset: 0x40000 };
         let [lid, sending, matching, addr, rkey] = upstream.ask("open", &[tags])[..] else {
             panic!()
         };
@@ -107,8 +107,8 @@ impl Upstream {
     }
 
     fn send(&mut self, parts: &[&[u8]]) {
-        let (message, at) = (parts.concat(), self.outbox);
-        self.outbox += message.len() as u64;
+        let (message, at) = (parts.concat(), self.send_offset);
+        self.send_offset += message.len() as u64;
         self.put(at, &message);
         self.ask("send", &[at, message.len() as u64]);
     }

@@ -35,8 +35,8 @@ impl Crowd {
         let cq = pd.device().completion_queue(1024)?;
         let (ud, srq) = (pd.ud(&cq).max_inline(128).build()?, pd.srq(&cq).build()?);
         let (dci, dct) = (pd.dc(&cq).build()?, pd.dc_target(&srq).build()?);
-        let card = hub.address().to_bytes();
-        let place = Address::new(word(&card, 26) as u32, 0).with_lid(word(&card, 30) as u16);
+        let address = hub.address().to_bytes();
+        let place = Address::new(word(&address, 26) as u32, 0).with_lid(word(&address, 30) as u16);
         let dc = (link == Link::Dc).then(|| dct.address());
         Ok(Self {
             hub: ud.destination(&place)?,

@@ -147,10 +147,11 @@ fn play_a_rank_that_sends(id: u8, header: u64, payload: &[u8]) {
     thread::scope(|scope| {
         scope.spawn(|| {
             let mut worker = Worker::builder().build(&domain(UD.1)).unwrap();
-            let cards = ours
+            let addresses = ours
                 .all_gather(&[&[1, 0], &worker.address().to_bytes()[..]].concat(), PATIENCE)
                 .unwrap();
-            let peer = worker.connect(&WorkerAddress::from_bytes(&cards[0][2..]).unwrap()).unwrap();
+            let peer =
+                worker.connect(&WorkerAddress::from_bytes(&addresses[0][2..]).unwrap()).unwrap();
             while !is_over.load(Ordering::Relaxed) {
                 worker.wait(Duration::from_millis(10)).unwrap();
                 worker.progress(|worker, event| match event {

@@ -14,7 +14,7 @@ Start the server, then the client with the same flags. Either end may be perftes
 
   mlx5-direct perf write_bw -a                         # the server
   mlx5-direct perf write_bw -a --plot bw.svg SERVER    # our client
-  ib_write_bw -a SERVER                                # or the stock one";
+  ib_write_bw -a SERVER                                # or perftest's";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "snake_case")]

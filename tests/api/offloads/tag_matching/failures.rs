@@ -268,8 +268,8 @@ fn a_busy_peer_does_not_hold_up_the_end_of_another(rig: &Rig) {
 }
 
 fn a_tracer_that_panics_holds_no_tag_up(rig: &Rig) {
-    let ((mut a, mut b), mut is_first) = (sides(rig), true);
-    b.trace(move |_| assert!(!std::mem::take(&mut is_first), "on purpose"));
+    let (mut a, mut b) = sides(rig);
+    b.trace(|_| panic!("on purpose"));
     assert!(catch_unwind(AssertUnwindSafe(|| b.add(1, EXACT, rig.buffer(8), 7))).is_err());
     b.assert_idle(rig);
     a.deliver(rig, 1, b"matched");

@@ -1,6 +1,7 @@
 //! An endpoint's state, and all that a worker does for one endpoint.
 
 // State.
+mod loopback_qp;
 pub(super) mod request;
 
 pub(super) mod peer;
@@ -29,9 +30,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use mlx5_direct::ProtectionDomain;
 
+use self::loopback_qp::LoopbackQp;
 use self::ready::ReadyLists;
 use self::request::FreeLists;
-use self::serve::LoopbackQp;
 use super::error::LinkError;
 use super::event::{Counters, Queued};
 use super::lane::queues::Queues;

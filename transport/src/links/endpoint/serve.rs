@@ -1,37 +1,19 @@
 //! The target's side of emulated gets and atomics.
 
-use std::collections::VecDeque;
-
-use mlx5_direct::{Access, QpState, QueuePair, Rc, RemoteRegion, Status};
+use mlx5_direct::{Access, QpState, RemoteRegion, Status};
 
 use super::Core;
+use super::loopback_qp::LoopbackQp;
 use super::peer::Peer;
 use super::request::{Backlog, Reply};
 use crate::links::error::LinkError;
 use crate::links::lane::datagram::Tail;
-use crate::links::lane::queues::{LOOPBACK_QP_DEPTH, Queues};
 use crate::links::lane::send_queue::{Qp, SendQueue};
 use crate::links::lane::{Stall, wr_id};
-use crate::links::memory::MemoryId;
 use crate::links::protocol::REPLY_CREDITS;
 use crate::links::wire::MAX_SHORT;
 use crate::links::wire::id::Endpoint;
 use crate::links::wire::packet::{Atomic, BaseHeader, kind};
-
-/// An RC QP that is connected to itself, and runs emulated atomics. The CPU cannot run them where
-/// peers also send real ones, because its atomics are not atomic with the device's.
-pub(crate) struct LoopbackQp {
-    qp: QueuePair<Rc>,
-    running: VecDeque<(Endpoint, MemoryId)>,
-}
-
-impl LoopbackQp {
-    fn new(queues: &Queues) -> Option<Box<Self>> {
-        let mut qp = queues.rc().send_depth(LOOPBACK_QP_DEPTH).build().ok()?;
-        qp.connect(&qp.address()).ok()?;
-        Some(Box::new(Self { qp, running: VecDeque::new() }))
-    }
-}
 
 impl Core {
     pub(crate) fn queue_reply(&mut self, peer: &mut Peer, reply: Reply) {

@@ -5,7 +5,7 @@
 
 use mlx5_direct::{Address, Dc, DcTarget, Destination, QueuePair, Status, Towards};
 
-use super::Stall;
+use super::stall::Stall;
 use crate::links::error::LinkError;
 use crate::links::wire::id::Endpoint;
 

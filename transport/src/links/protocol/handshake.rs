@@ -10,8 +10,7 @@
 //! Open            <------------ acknowledgement --
 //! ```
 
-use super::timer::Timer;
-use super::{Connection, FIRST, Owed, State, Time};
+use super::{Connection, FIRST, Owed, State, Time, Timer};
 use crate::links::error::LinkError;
 use crate::links::wire::id::Endpoint;
 use crate::links::wire::packet::Hello;

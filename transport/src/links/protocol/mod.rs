@@ -15,7 +15,6 @@ pub(super) mod handshake;
 use std::collections::VecDeque;
 
 use self::retransmit::List;
-use self::timer::Timer;
 use super::wire::VERSION;
 use super::wire::id::Endpoint;
 use super::wire::packet::{BaseHeader, Counts, Header, Sack, kind};
@@ -34,6 +33,21 @@ pub(super) const REPLY_CREDITS: i32 = 8;
 #[inline(always)]
 pub(super) fn distance(a: u32, b: u32) -> i32 {
     a.wrapping_sub(b) as i32
+}
+
+struct Timer {
+    last_heard: Time,
+    /// When to retransmit or probe; 0 while nothing is awaited.
+    due: Time,
+    /// Changes whenever the peer has made progress.
+    progress: u32,
+    backoff: u8,
+}
+
+impl Timer {
+    fn new(now: Time) -> Self {
+        Self { last_heard: now, due: 0, progress: 0, backoff: 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -43,21 +43,6 @@ pub(crate) enum Tick {
     Silent,
 }
 
-pub(super) struct Timer {
-    pub(super) last_heard: Time,
-    /// When to retransmit or probe; 0 while nothing is awaited.
-    due: Time,
-    /// Changes whenever the peer has made progress.
-    progress: u32,
-    backoff: u8,
-}
-
-impl Timer {
-    pub(super) fn new(now: Time) -> Self {
-        Self { last_heard: now, due: 0, progress: 0, backoff: 0 }
-    }
-}
-
 impl<P> Connection<P> {
     /// Runs the timers. Sending reads no clock, so a wait starts at the first tick after it.
     /// `expecting` says that the caller has requests that only the peer can complete.
