@@ -152,12 +152,13 @@ test-release:
 	scripts/test-release
 
 # The dependencies' licences, versions and sources, by deny.toml.
-deny: $(if $(shell command -v cargo-deny),,$(TOOLS)/bin/cargo-deny)
-	PATH="$$PATH:$(TOOLS)/bin" cargo-deny --locked check licenses bans sources
+deny: $(if $(shell command -v cargo-deny),,$(TOOLS)/deny/bin/cargo-deny)
+	PATH="$$PATH:$(TOOLS)/deny/bin" cargo-deny --locked check licenses bans sources
 
-$(TOOLS)/bin/cargo-deny:
-	if command -v micromamba >/dev/null; then micromamba create -y -q -p $(TOOLS) -c conda-forge cargo-deny=0.19; \
-	else $(CARGO) install --locked --root $(TOOLS) cargo-deny@^0.19; fi
+# In a folder of its own, since micromamba refuses one that holds other files.
+$(TOOLS)/deny/bin/cargo-deny:
+	if command -v micromamba >/dev/null; then micromamba create -y -q -p $(TOOLS)/deny -c conda-forge cargo-deny=0.19; \
+	else $(CARGO) install --locked --root $(TOOLS)/deny cargo-deny@^0.19; fi
 
 # Only builds them. Run one with cargo-fuzz.
 fuzz-targets:
