@@ -176,6 +176,7 @@ fn corrupted_data_fails_every_check_that_moves_any() {
 }
 
 #[test]
+#[ignore = "slow: waits out several time-outs of 10 s"]
 fn a_device_that_answers_nothing_is_given_up() {
     let only = "--only rc-send,rc-write,rc-read,inline";
     // With atomics, each opening of the device would wait for a probe of the masked ones.
