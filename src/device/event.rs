@@ -15,6 +15,10 @@ use crate::util::{Deadline, lock};
 /// The most unread events that are kept while a QP's teardown waits for its own event.
 const BACKLOG: usize = 4096;
 
+/// How long a teardown waits for its QP's last WQE. The device has already carried out the move to
+/// the error state, so only the event is still on its way.
+const LAST_WQE_TIMEOUT: Duration = Duration::from_millis(100);
+
 /// Identifies a CQ or an SRQ in an [`Event`], for as long as that queue lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct QueueId(pub(crate) usize);
@@ -108,6 +112,10 @@ struct State {
     unread: VecDeque<Event>,
     /// QPs that have reached their last WQE and have not been reset since.
     last_wqe_reached: BTreeSet<u32>,
+    /// Whether a teardown has waited in vain, and no QP has reached its last WQE since. The device
+    /// has then stopped, or its provider never raises the event.
+    is_silent: bool,
+    has_failed: bool,
 }
 
 impl Events {
@@ -142,7 +150,9 @@ impl Events {
                 && !self.context.is_adopted()
             {
                 state.last_wqe_reached.insert(qpn);
+                state.is_silent = false;
             }
+            state.has_failed |= event == Event::DeviceFailed;
             if state.unread.len() == BACKLOG {
                 state.unread.pop_front();
             }
@@ -169,20 +179,28 @@ impl Events {
     }
 
     /// Waits until a failed QP consumes no more SRQ entries. No peer can delay this wait.
-    pub(crate) fn await_last_wqe(&self, qpn: u32, timeout: Duration) {
+    ///
+    /// Safety does not rest on the wait, since a reset follows. Without the event, the buffer of a
+    /// message that was half received may stay posted until the SRQ is dropped.
+    pub(crate) fn await_last_wqe(&self, qpn: u32) {
         // Another thread may read the event, so the wait checks again at this interval.
         const TICK: Duration = Duration::from_millis(1);
         if self.context.is_adopted() {
             // Only the owner of an adopted context may read its events.
             return std::thread::sleep(TICK);
         }
+        let timeout = if lock(&self.state).is_silent { TICK } else { LAST_WQE_TIMEOUT };
         let deadline = Deadline::after(timeout);
-        let reached = |state: &mut State| {
+        let is_over = |state: &mut State| {
             state.unread.retain(|&event| event != Event::QpLastWqeReached(qpn));
-            state.last_wqe_reached.remove(&qpn)
+            if state.last_wqe_reached.remove(&qpn) || state.has_failed {
+                return true;
+            }
+            let is_late = deadline.left().is_none();
+            state.is_silent |= is_late;
+            is_late
         };
-        while matches!(self.take(reached), Ok(false))
-            && deadline.left().is_some()
+        while matches!(self.take(is_over), Ok(false))
             && os::sleep_on(self.context.async_fd(), TICK).is_ok()
         {}
     }

@@ -2,6 +2,7 @@
 
 mod address;
 mod backend;
+mod egress;
 pub(crate) mod encoding;
 mod event;
 mod feature;
@@ -11,21 +12,21 @@ mod route;
 pub(crate) mod serde;
 
 use std::ffi::c_void;
-use std::fmt;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{cmp, fmt};
 
 pub use address::Address;
 pub use backend::Backend;
+pub(crate) use egress::Egress;
 use event::Events;
 pub use event::{Event, QueueId};
 use feature::Probed;
 pub(crate) use feature::{AtomicReplies, MaskedReplies, cache_probe};
 pub use feature::{Feature, TagLimits};
 pub use port::{GidEntry, GidKind, LinkLayer, Mtu, Port, PortState};
-pub(crate) use route::Egress;
 pub use route::Route;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -94,7 +95,8 @@ impl Device {
         Ok(device_list()?.map(|list| list.names()).unwrap_or_default())
     }
 
-    /// Opens the first device that has an active port, or else the first device.
+    /// Opens the first device with an active port that [has RDMA](Port::has_rdma). Failing that, it
+    /// opens the first with any active port, or else the first that can be opened.
     pub fn open_default() -> Result<Self> {
         Self::options().open()
     }
@@ -177,7 +179,7 @@ impl Device {
             let message = format!("{name} has no port {number}: choose one from 1 to {ports}");
             return Err(Error::new(ErrorKind::NotFound, message));
         }
-        Port::query(self.context(), number, *ports)
+        Port::query(self, number)
     }
 
     /// Queries every port.
@@ -240,9 +242,18 @@ impl Device {
             && self.context().query_port(1).is_err()
     }
 
-    pub(crate) fn first_active_port(&self) -> Result<Port> {
-        let active = self.ports()?.into_iter().find(|port| port.state == PortState::Active);
-        active.map_or_else(|| self.port(1)?.require_active(&self.info().name), Ok)
+    /// Returns the first port that is active and `suitable`. Failing that, it returns one that is
+    /// suitable or else active, so that an error can say what that port lacks.
+    pub(crate) fn best_port(&self, suitable: fn(&Port) -> bool) -> Result<Port> {
+        let rank = |port: &Port| (suitable(port), port.state == PortState::Active);
+        let mut best = self.port(1)?;
+        for number in 2..=self.info().ports {
+            if rank(&best) == (true, true) {
+                break;
+            }
+            best = cmp::max_by_key(self.port(number)?, best, rank);
+        }
+        Ok(best)
     }
 }
 
@@ -253,6 +264,26 @@ impl fmt::Debug for Device {
             .field("backend", &self.backend())
             .finish()
     }
+}
+
+/// Opens no more of `devices`, which is not empty, than it takes to find the best.
+fn default_device(mut devices: impl Iterator<Item = Result<Device>>) -> Result<Device> {
+    const BEST: u8 = 3;
+    let ranked = |device: Result<Device>| {
+        let rank = device.as_ref().map_or(0, |device| {
+            let ports = device.ports().unwrap_or_default().into_iter();
+            let active = ports.filter(|port| port.state == PortState::Active);
+            active.map(|port| if port.has_rdma() { BEST } else { 2 }).max().unwrap_or(1)
+        });
+        (rank, device)
+    };
+    let mut best = ranked(devices.next().expect("there is a device"));
+    while best.0 < BEST
+        && let Some(next) = devices.next()
+    {
+        best = cmp::max_by_key(ranked(next), best, |(rank, _)| *rank);
+    }
+    best.1
 }
 
 /// Returns `None` if the kernel has no RDMA support loaded.
@@ -302,9 +333,7 @@ impl DeviceOptions {
             Device::new(list.open(index).map_err(failed)?, self.backend)
         };
         let Some(name) = &self.name else {
-            let mut devices = (0..names.len()).flat_map(open);
-            let active = devices.find(|device| device.first_active_port().is_ok());
-            return active.map_or_else(|| open(0), Ok);
+            return default_device((0..names.len()).map(open));
         };
         let Some(index) = names.iter().position(|candidate| candidate == name) else {
             let names = names.join(" or ");

@@ -1,10 +1,11 @@
 //! Ports and their GID tables.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::net::Ipv6Addr;
 
+use super::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::Context;
 use crate::sys::verbs::*;
 use crate::util::display;
 
@@ -110,11 +111,43 @@ pub struct GidEntry {
 }
 
 impl GidEntry {
-    /// Ranks the GID. A GID with a higher rank is more likely to reach a peer.
-    fn preference(&self) -> impl Ord + use<> {
-        let ipv4 = self.gid.to_ipv4_mapped();
-        let link_local = ipv4.map_or(self.gid.is_unicast_link_local(), |ip| ip.is_link_local());
-        (self.kind == GidKind::RoceV2, !link_local, ipv4.is_some(), std::cmp::Reverse(self.index))
+    /// Returns the entry that is the most likely to reach a peer.
+    pub(super) fn preferred(
+        link_layer: LinkLayer,
+        mut entries: impl Iterator<Item = Self>,
+    ) -> Option<Self> {
+        match link_layer {
+            LinkLayer::InfiniBand => entries.next(),
+            LinkLayer::Ethernet => entries.max_by_key(|&Self { index, gid, kind }| {
+                (kind == GidKind::RoceV2, !is_link_local(gid), is_ipv4(gid), Reverse(index))
+            }),
+        }
+    }
+
+    /// Returns whether this RoCE GID and `peer` can be the two ends of a path. RoCE v1 is not
+    /// routed, so only RoCE v2 minds the scope. A multicast group takes either scope.
+    pub(super) fn reaches(&self, peer: Ipv6Addr) -> bool {
+        let is_any_scope = self.kind != GidKind::RoceV2 || peer.to_canonical().is_multicast();
+        is_ipv4(self.gid) == is_ipv4(peer)
+            && (is_any_scope || is_link_local(self.gid) == is_link_local(peer))
+    }
+}
+
+fn is_ipv4(gid: Ipv6Addr) -> bool {
+    gid.to_ipv4_mapped().is_some()
+}
+
+fn is_link_local(gid: Ipv6Addr) -> bool {
+    gid.to_ipv4_mapped().map_or(gid.is_unicast_link_local(), |ip| ip.is_link_local())
+}
+
+/// Names the sort of IP address that a RoCE GID is.
+pub(super) fn family(gid: Ipv6Addr) -> &'static str {
+    match (is_link_local(gid), is_ipv4(gid)) {
+        (false, true) => "IPv4",
+        (false, false) => "global IPv6",
+        (true, true) => "link-local IPv4",
+        (true, false) => "link-local IPv6",
     }
 }
 
@@ -157,18 +190,21 @@ impl Port {
     /// Returns the GID that a [`Route`](crate::Route) uses by default. On Ethernet the order of
     /// preference is RoCE v2, an address that is not link-local, IPv4, and the lowest index.
     pub fn default_gid(&self) -> Option<GidEntry> {
-        match self.link_layer {
-            LinkLayer::InfiniBand => self.gids.first().copied(),
-            LinkLayer::Ethernet => self.gids.iter().copied().max_by_key(GidEntry::preference),
-        }
+        GidEntry::preferred(self.link_layer, self.gids.iter().copied())
     }
 
-    pub(crate) fn query(context: &Context, number: u8, ports: u8) -> Result<Self> {
-        let failed =
-            |error| Error::os(format_args!("query port {number} of {}", context.name()), error);
-        let attr = context.query_port(number).map_err(failed)?;
-        let room = usize::try_from(attr.gid_tbl_len).unwrap_or(0) * usize::from(ports);
-        let entries = context.query_gids(room).map_err(failed)?;
+    /// Returns whether the port has InfiniBand or RoCE. An Ethernet port with RoCE off has no GID,
+    /// and carries only [raw Ethernet](crate::Ethernet).
+    pub fn has_rdma(&self) -> bool {
+        self.link_layer == LinkLayer::InfiniBand || !self.gids.is_empty()
+    }
+
+    /// Reads the GID table again. Unlike a query of the port, this takes no firmware command.
+    pub(super) fn query_gids(&self, device: &Device) -> Result<Vec<GidEntry>> {
+        let (number, info) = (self.number, device.info());
+        let entries = device.context().query_gids(info.ports).map_err(|error| {
+            Error::os(format_args!("query the GIDs of port {number} of {}", info.name), error)
+        })?;
         let entry = |entry: &ibv_gid_entry| {
             // A GRH's source index has 8 bits.
             let (index, gid) = (entry.gid_index.try_into().ok()?, Ipv6Addr::from(entry.gid.0));
@@ -180,9 +216,15 @@ impl Port {
             let is_used = entry.port_num == u32::from(number) && !gid.is_unspecified();
             is_used.then_some(GidEntry { index, gid, kind })
         };
-        let gids = entries.iter().filter_map(entry).collect();
+        Ok(entries.iter().filter_map(entry).collect())
+    }
+
+    pub(super) fn query(device: &Device, number: u8) -> Result<Self> {
+        let attr = device.context().query_port(number).map_err(|error| {
+            Error::os(format_args!("query port {number} of {}", device.info().name), error)
+        })?;
         let ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET;
-        Ok(Self {
+        let port = Self {
             number,
             state: match attr.state {
                 IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER => PortState::Active,
@@ -198,8 +240,10 @@ impl Port {
             max_message: attr.max_msg_sz,
             pkeys: attr.pkey_tbl_len,
             needs_grh: ethernet || attr.flags & IBV_QPF_GRH_REQUIRED != 0,
-            gids,
-        })
+            gids: Vec::new(),
+        };
+        let gids = if attr.gid_tbl_len > 0 { port.query_gids(device)? } else { Vec::new() };
+        Ok(Self { gids, ..port })
     }
 
     pub(crate) fn require_active(self, device: &str) -> Result<Self> {

@@ -1,26 +1,46 @@
 //! How packets leave this host: port, source GID and quality of service.
 
-use std::fmt;
+use super::{GidEntry, LinkLayer, Mtu};
 
-use super::{Address, Device, GidEntry, LinkLayer, Mtu, Port};
-use crate::error::{Error, ErrorKind, Result, at_most};
-use crate::sys::verbs::{Gid, ibv_ah_attr, ibv_global_route};
+/// How a route chooses its source GID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum SourceGid {
+    Default,
+    Index(u8),
+    /// This GID of this type, at whichever index.
+    Same(GidEntry),
+}
+
+impl SourceGid {
+    pub(super) fn find(self, link_layer: LinkLayer, table: &[GidEntry]) -> Option<GidEntry> {
+        let mut entries = table.iter().copied();
+        match self {
+            Self::Default => GidEntry::preferred(link_layer, entries),
+            Self::Index(index) => entries.find(|entry| entry.index == index),
+            // Two VLANs can have the same GID, so the old index comes first.
+            Self::Same(old) => entries
+                .filter(|entry| (entry.gid, entry.kind) == (old.gid, old.kind))
+                .min_by_key(|entry| entry.index != old.index),
+        }
+    }
+}
 
 /// The local half of a path, as in `struct ibv_ah_attr`. The default route uses the first active
-/// port, with its [default GID](Port::default_gid) and its active MTU.
+/// port that can carry the QP's traffic, with its [default GID](crate::Port::default_gid) and its
+/// active MTU.
 #[doc(alias = "ibv_ah_attr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Route {
-    port: Option<u8>,
-    gid_index: Option<u8>,
-    mtu: Option<Mtu>,
-    service_level: u8,
-    traffic_class: u8,
-    hop_limit: u8,
-    flow_label: u32,
-    path_bits: u8,
-    pkey_index: u16,
+    pub(super) port: Option<u8>,
+    pub(super) gid: SourceGid,
+    pub(super) mtu: Option<Mtu>,
+    pub(super) service_level: u8,
+    pub(super) traffic_class: u8,
+    pub(super) hop_limit: u8,
+    pub(super) flow_label: u32,
+    pub(super) path_bits: u8,
+    pub(super) pkey_index: u16,
 }
 
 impl Default for Route {
@@ -34,7 +54,7 @@ impl Route {
     pub const fn new() -> Self {
         Self {
             port: None,
-            gid_index: None,
+            gid: SourceGid::Default,
             mtu: None,
             service_level: 0,
             traffic_class: 0,
@@ -51,8 +71,11 @@ impl Route {
     }
 
     /// Sets the source GID. On InfiniBand this also puts a GRH on packets to peers that have a GID.
+    ///
+    /// The index is looked up when a QP is built. The QP then keeps that GID, even if the kernel
+    /// moves it to another index.
     pub const fn gid_index(self, index: u8) -> Self {
-        Self { gid_index: Some(index), ..self }
+        Self { gid: SourceGid::Index(index), ..self }
     }
 
     /// Caps the MTU below the port's.
@@ -88,112 +111,5 @@ impl Route {
     /// Sets the partition, by its index in the port's P_Key table. Default 0.
     pub const fn pkey_index(self, pkey_index: u16) -> Self {
         Self { pkey_index, ..self }
-    }
-
-    pub(crate) fn resolve(self, device: &Device) -> Result<Egress> {
-        let name = &device.info().name;
-        let port = match self.port {
-            Some(number) => device.port(number)?.require_active(name)?,
-            None => device.first_active_port()?,
-        };
-        let owner = format!("port {} of {name}", port.number);
-        let max_level = if port.link_layer == LinkLayer::Ethernet { 7 } else { 15 };
-        at_most("the service level", self.service_level, max_level, &owner)?;
-        at_most("the flow label", self.flow_label, 0xf_ffff, "a GRH")?;
-        at_most("path_bits", self.path_bits, (1 << port.lmc) - 1, &owner)?;
-        at_most("the P_Key index", self.pkey_index, port.pkeys.saturating_sub(1), &owner)?;
-
-        let gid = match self.gid_index {
-            Some(index) => port.gids.iter().copied().find(|entry| entry.index == index),
-            None => port.default_gid(),
-        };
-        if gid.is_none() && (self.gid_index.is_some() || port.needs_grh) {
-            return Err(no_gid(&owner, self.gid_index, &port));
-        }
-        let mtu = self.mtu.map_or(port.active_mtu, |mtu| mtu.min(port.active_mtu));
-        Ok(Egress { route: self, owner, port, gid, mtu })
-    }
-}
-
-fn no_gid(owner: &str, index: Option<u8>, port: &Port) -> Error {
-    let entries: Vec<String> = port.gids.iter().map(GidEntry::to_string).collect();
-    let message = match index {
-        Some(index) if !entries.is_empty() => {
-            format!("{owner} has no GID at index {index}: choose {}", entries.join(" or "))
-        }
-        _ => format!("{owner} has no GID: give its network interface an IP address"),
-    };
-    Error::new(ErrorKind::NotFound, message)
-}
-
-/// A [`Route`] that has been checked against its port.
-#[derive(Clone)]
-pub(crate) struct Egress {
-    route: Route,
-    owner: String,
-    pub(crate) port: Port,
-    gid: Option<GidEntry>,
-    pub(crate) mtu: Mtu,
-}
-
-impl Egress {
-    pub(crate) fn pkey_index(&self) -> u16 {
-        self.route.pkey_index
-    }
-
-    #[cfg(feature = "rdmacm")]
-    pub(crate) fn traffic_class(&self) -> u8 {
-        self.route.traffic_class
-    }
-
-    pub(crate) fn address(&self, qpn: u32, psn: u32) -> Address {
-        let address =
-            Address::new(qpn, psn).with_lid(self.port.lid | u16::from(self.route.path_bits));
-        self.gid.map_or(address, |entry| address.with_gid(entry.gid)).with_mtu(self.mtu)
-    }
-
-    /// Returns the attributes of an AH for `peer`.
-    pub(crate) fn ah_attr(&self, peer: &Address) -> Result<ibv_ah_attr> {
-        let route = &self.route;
-        let mut attr = ibv_ah_attr {
-            dlid: peer.lid(),
-            sl: route.service_level,
-            src_path_bits: route.path_bits,
-            port_num: self.port.number,
-            ..Default::default()
-        };
-        let unreachable = |why| {
-            Err(Error::invalid(format!("cannot reach {} from {self}: {why}", peer.describe())))
-        };
-        if self.port.link_layer == LinkLayer::InfiniBand && peer.lid() == 0 {
-            return unreachable("InfiniBand needs the peer's LID; is the peer on RoCE?");
-        }
-        match (self.gid, peer.gid()) {
-            (Some(local), Some(gid)) if self.port.needs_grh || route.gid_index.is_some() => {
-                attr.is_global = 1;
-                attr.grh = ibv_global_route {
-                    dgid: Gid(gid.octets()),
-                    flow_label: route.flow_label,
-                    sgid_index: local.index,
-                    hop_limit: route.hop_limit,
-                    traffic_class: route.traffic_class,
-                };
-            }
-            (_, None) if self.port.needs_grh => {
-                return unreachable("this port needs the peer's GID");
-            }
-            _ => {}
-        }
-        Ok(attr)
-    }
-}
-
-impl fmt::Display for Egress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, LID {}, ", self.owner, self.port.lid)?;
-        if let Some(gid) = self.gid {
-            write!(f, "{gid}, ")?;
-        }
-        write!(f, "SL {}, MTU {}", self.route.service_level, self.mtu)
     }
 }

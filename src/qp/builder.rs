@@ -291,7 +291,8 @@ impl QpBuilder<Rc> {
 }
 
 impl QpBuilder<Ud> {
-    /// The Q_Key that datagrams for this QP must carry. Default [`Address::DEFAULT_QKEY`].
+    /// The Q_Key that datagrams for this QP must carry. Default [`Address::DEFAULT_QKEY`]. One with
+    /// bit 31 set takes `CAP_NET_RAW`, and only a QP with the same Q_Key can send to it.
     pub fn qkey(self, qkey: u32) -> Self {
         self.with(|settings| settings.qkey = qkey)
     }

@@ -3,13 +3,13 @@
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use mlx5_hwdefs::Transport;
 
 use super::builder::Settings;
+use super::destination::CONTROLLED_QKEY;
 use crate::device::{Address, Egress};
-use crate::error::{Error, ErrorKind, QpState, Result};
+use crate::error::{Error, ErrorKind, QpState, Result, at_most};
 use crate::queue::{Reservation, SharedState};
 use crate::sys::Qp;
 use crate::sys::verbs::*;
@@ -77,7 +77,17 @@ impl Control {
             Transport::Ethernet => 0,
             _ => IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS,
         };
-        self.raw.modify(attr, mask | IBV_QP_PORT).map_err(|error| self.setup_error(error))?;
+        self.raw.modify(attr, mask | IBV_QP_PORT).map_err(|error| {
+            match self.setup_error(error) {
+                error
+                    if error.raw_os_error() == Some(libc::EPERM)
+                        && attr.qkey >= CONTROLLED_QKEY =>
+                {
+                    error.note("a Q_Key with bit 31 set takes CAP_NET_RAW: clear that bit")
+                }
+                error => error,
+            }
+        })?;
         self.resume_initialised()
     }
 
@@ -86,7 +96,9 @@ impl Control {
         let random = || RandomState::new().hash_one(self.address) as u32;
         self.set_psn(self.settings.psn.unwrap_or_else(random));
         let (attr, to_rtr, to_rts) = match self.settings.transport {
-            Transport::Ud => (self.local_attr(), 0, IBV_QP_SQ_PSN),
+            Transport::Ud => {
+                (ibv_qp_attr { sq_psn: self.address.psn(), ..Default::default() }, 0, IBV_QP_SQ_PSN)
+            }
             Transport::Ethernet => (ibv_qp_attr::default(), 0, 0),
             // The path names only the port and its GID, since each request has an address vector.
             Transport::Dc => (
@@ -96,9 +108,19 @@ impl Control {
             ),
             _ => return Ok(()),
         };
-        for (qp_state, mask) in [(IBV_QPS_RTR, to_rtr), (IBV_QPS_RTS, to_rts)] {
-            let attr = ibv_qp_attr { qp_state, ..attr };
-            self.raw.modify(attr, mask).map_err(|error| self.setup_error(error))?;
+        let mut attr = ibv_qp_attr { qp_state: IBV_QPS_RTR, ..attr };
+        self.raw.modify(attr, to_rtr).map_err(|error| self.setup_error(error))?;
+        attr.qp_state = IBV_QPS_RTS;
+        // DC has a limit of its own on the read depth, a power of two that only DEVX can query.
+        while let Err(error) = self.raw.modify(attr, to_rts) {
+            if error.raw_os_error() != Some(libc::EINVAL) || attr.max_rd_atomic <= 1 {
+                return Err(self.setup_error(error));
+            }
+            attr.max_rd_atomic = 1 << (attr.max_rd_atomic - 1).ilog2();
+        }
+        if let Some(depth) = self.settings.reliability.read_depth {
+            let owner = format_args!("DC on {}", self.settings.pd.device().info().name);
+            at_most("read_depth", depth, attr.max_rd_atomic, owner)?;
         }
         self.resume_connected(self.address.psn());
         Ok(())
@@ -193,9 +215,7 @@ impl Control {
             && (has_srq || device.direct().is_none())
             && self.raw.set_state(IBV_QPS_ERR).is_ok();
         if is_in_error && has_srq {
-            // Some other providers never raise the event.
-            let timeout = Duration::from_millis(if device.mlx5().is_some() { 1000 } else { 20 });
-            device.events().await_last_wqe(qpn, timeout);
+            device.events().await_last_wqe(qpn);
         }
         self.settings.send_cq.shared.collect();
         self.receives.cq.collect();

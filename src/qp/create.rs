@@ -147,10 +147,14 @@ impl Settings {
 
     fn send_limits(&self, size: &QpSize, egress: &Egress) -> SendLimits {
         let device = self.pd.device();
+        // The device's limit is what fits a READ's 512 bytes on RC. On DC the address vector takes
+        // some of those.
+        let av_ds = SendLimits::prefix_ds(self.transport) - SendLimits::prefix_ds(Transport::Rc);
+        let read_sges = (device.info().max_read_sges as usize).saturating_sub(av_ds);
         SendLimits {
             inline: size.limits.max_inline,
             sges: size.limits.send_sges,
-            read_sges: size.limits.send_sges.min(device.info().max_read_sges.max(1) as usize),
+            read_sges: size.limits.send_sges.min(read_sges.max(1)),
             sges_after_header: size.sges_after_header,
             ds: size.ds,
             message: match self.transport {

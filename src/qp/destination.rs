@@ -7,12 +7,17 @@ use std::sync::Arc;
 
 use mlx5_hwdefs::AddressVector;
 
-use super::{Dc, Ud};
+use super::control::Control;
+use super::{Dc, QueuePair, Ud};
 use crate::device::{Address, Egress, Mtu, Route};
 use crate::error::{Error, Result};
 use crate::memory::{Deferred, ProtectionDomain};
 use crate::queue::{Path, PdAndMtu, verbs};
 use crate::sys::Ah;
+use crate::sys::verbs::ibv_ah_attr;
+
+/// The bit that marks a controlled Q_Key. In a request it stands for the sending QP's own Q_Key.
+pub(super) const CONTROLLED_QKEY: u32 = 1 << 31;
 
 /// An `ibv_ah`, with the remote QP number and its Q_Key or DC key. Any QP of the same transport, PD
 /// and port can send to the destination. Clones share the AH, and a destination may be dropped with
@@ -30,14 +35,19 @@ pub struct Destination<T = Ud> {
 }
 
 impl Destination {
-    pub(crate) fn new(pd: &ProtectionDomain, egress: &Egress, peer: &Address) -> Result<Self> {
+    fn new(
+        pd: &ProtectionDomain,
+        egress: &Egress,
+        peer: &Address,
+        attr: ibv_ah_attr,
+    ) -> Result<Self> {
         let failed = |error| {
             Error::os(
                 format_args!("make an address handle for {} from {egress}", peer.describe()),
                 error,
             )
         };
-        let ah = Ah::new(pd.raw(), egress.ah_attr(peer)?).map_err(failed)?;
+        let ah = Ah::new(pd.raw(), attr).map_err(failed)?;
         let av: AddressVector = match pd.device().direct() {
             Some(mlx5) => ah.export(mlx5).map_err(failed)?,
             None => verbs::address_vector(&ah, peer),
@@ -120,6 +130,38 @@ impl ProtectionDomain {
     /// route.
     #[doc(alias("ibv_create_ah"))]
     pub fn destination(&self, route: Route, peer: &Address) -> Result<Destination> {
-        Destination::new(self, &route.resolve(self.device())?, peer)
+        let egress = route.resolve(self.device())?;
+        Destination::new(self, &egress, peer, egress.datagram_ah_attr(peer)?)
+    }
+}
+
+impl<R> QueuePair<Ud, R> {
+    /// Creates a destination for `peer` on this QP's route, as `ibv_create_ah` does. On RoCE, a
+    /// route that names no GID takes one of the peer's IP version.
+    ///
+    /// A datagram whose Q_Key has bit 31 set carries this QP's own Q_Key instead. So such a Q_Key
+    /// is refused, unless it is this QP's own, or the bare `0x8000_0000` that asks for that.
+    #[doc(alias("ibv_create_ah"))]
+    pub fn destination(&self, peer: &Address) -> Result<Destination> {
+        let Control { settings, egress, .. } = &self.core.control;
+        if peer.qkey() > CONTROLLED_QKEY && peer.qkey() != settings.qkey {
+            return Err(Error::invalid(format!(
+                "the Q_Key {:#x} of {} has bit 31 set, so datagrams would carry this QP's own \
+                 Q_Key {:#x}: give both QPs the same one, or clear that bit",
+                peer.qkey(),
+                peer.describe(),
+                settings.qkey
+            )));
+        }
+        Destination::new(&settings.pd, egress, peer, egress.datagram_ah_attr(peer)?)
+    }
+}
+
+impl<R> QueuePair<Dc, R> {
+    /// Creates a destination for the DC target at `target`, on this QP's route.
+    pub fn destination(&self, target: &Address) -> Result<Destination<Dc>> {
+        let Control { settings, egress, .. } = &self.core.control;
+        Destination::new(&settings.pd, egress, target, egress.ah_attr(target)?)?
+            .with_dc_target(target)
     }
 }

@@ -85,22 +85,6 @@ impl<T: Connected, R> QueuePair<T, R> {
     }
 }
 
-impl<R> QueuePair<Ud, R> {
-    /// Creates a destination for `peer` on this QP's route, as `ibv_create_ah` does.
-    #[doc(alias("ibv_create_ah"))]
-    pub fn destination(&self, peer: &Address) -> Result<Destination> {
-        Destination::new(&self.core.control.settings.pd, &self.core.control.egress, peer)
-    }
-}
-
-impl<R> QueuePair<Dc, R> {
-    /// Creates a destination for the DC target at `target`, on this QP's route.
-    pub fn destination(&self, target: &Address) -> Result<Destination<Dc>> {
-        Destination::new(&self.core.control.settings.pd, &self.core.control.egress, target)?
-            .with_dc_target(target)
-    }
-}
-
 impl<T, R> QueuePair<T, R> {
     fn new(core: Core, register: R) -> Self {
         Self { core, register, transport: PhantomData }

@@ -4,7 +4,7 @@ use mlx5_hwdefs::{EthSeg, MAX_DS, Transport as Kind, Umr, UmrCtrlSeg};
 
 use super::builder::Settings;
 use super::{Connected, Ethernet, QpBuilder, Rc, Reliable};
-use crate::device::{AtomicReplies, Egress, Feature, LinkLayer, MaskedReplies};
+use crate::device::{AtomicReplies, Egress, Feature, LinkLayer, MaskedReplies, Port};
 use crate::error::{Error, Result, at_most};
 use crate::queue::{OffloadLimits, SendLimits};
 use crate::sys::mlx5dv::*;
@@ -110,8 +110,12 @@ impl Settings {
     }
 
     pub(super) fn egress(&self) -> Result<Egress> {
-        let egress = self.route.resolve(self.pd.device())?;
-        if self.transport == Kind::Ethernet && egress.port.link_layer != LinkLayer::Ethernet {
+        if self.transport != Kind::Ethernet {
+            return self.route.resolve(self.pd.device());
+        }
+        let is_ethernet = |port: &Port| port.link_layer == LinkLayer::Ethernet;
+        let egress = self.route.resolve_port(self.pd.device(), is_ethernet)?;
+        if !is_ethernet(&egress.port) {
             let why = format!("port {} is InfiniBand: route it to another", egress.port.number);
             return Err(Feature::Ethernet.refusal(self.pd.device(), why));
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{QueuePair, Rc, Request, kind};
-use crate::device::{AtomicReplies, Device, Feature, LinkLayer, MaskedReplies, cache_probe};
+use crate::device::{AtomicReplies, Device, Feature, LinkLayer, MaskedReplies, Route, cache_probe};
 use crate::error::{Error, Result};
 use crate::memory::{Access, Memory, RemoteRegion};
 use crate::sys::verbs::*;
@@ -27,8 +27,8 @@ impl Device {
                     Mkey::indirect(self.direct_for(feature)?, self.protection_domain()?.raw(), 2);
                 key.map(drop).map_err(|error| feature.mkey_error(self, error))
             }
-            Feature::MaskedAtomics => match self
-                .first_active_port()
+            Feature::MaskedAtomics => match Route::new()
+                .resolve(self)
                 .map(|_| self.masked_replies())?
             {
                 Some(replies) if replies.has_both() => Ok(()),

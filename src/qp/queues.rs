@@ -77,6 +77,7 @@ impl Core {
         let receives = self.rq.as_mut().map_or_else(|| control.receives.flush(), RecvQueue::renew);
         control.state().restart([sends, receives]);
         control.peer = None;
+        control.egress.renew();
         control.initialise().inspect_err(|_| control.state().fail(None))
     }
 

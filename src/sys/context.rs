@@ -141,11 +141,16 @@ impl Context {
         Ok(attr.0)
     }
 
-    /// Returns the used entries of all ports' GID tables, whose sizes add up to `room`.
-    pub(crate) fn query_gids(&self, room: usize) -> io::Result<Vec<ibv_gid_entry>> {
-        // The kernel takes the length of the reply in 16 bits.
+    /// Returns the used entries of the GID tables of all the device's `ports`.
+    pub(crate) fn query_gids(&self, ports: u8) -> io::Result<Vec<ibv_gid_entry>> {
+        // The kernel takes the length of the reply in 16 bits, and gives EINVAL if it is too short.
         let most = usize::from(u16::MAX) / size_of::<ibv_gid_entry>();
-        let mut entries = vec![ibv_gid_entry::default(); room.clamp(1, most)];
+        self.query_gids_up_to(32 * usize::from(ports).clamp(1, most / 32))
+            .or_else(|_| self.query_gids_up_to(most))
+    }
+
+    fn query_gids_up_to(&self, room: usize) -> io::Result<Vec<ibv_gid_entry>> {
+        let mut entries = vec![ibv_gid_entry::default(); room];
         let (query, size) = (self.verbs._ibv_query_gid_table, size_of::<ibv_gid_entry>());
         // SAFETY: the context is open, and the vector has that many entries of that size.
         let count = unsafe { query(self.as_ptr(), entries.as_mut_ptr(), entries.len(), 0, size) };

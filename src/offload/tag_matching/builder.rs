@@ -99,7 +99,8 @@ impl TagMatcherBuilder {
                 )));
             }
         }
-        let max_message = route.resolve(device)?.port.max_message.min(i32::MAX as u32);
+        let egress = route.resolve(device)?;
+        let (route, max_message) = (egress.route(), egress.port.max_message.min(i32::MAX as u32));
         let cq = device
             .completion_queue(peers.saturating_mul(send_depth).saturating_mul(2))
             .map_err(|error| error.note("a matcher needs 2 × peers × send_depth"))?;
