@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 /// The link layer of every port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -13,6 +15,24 @@ pub enum LinkLayer {
     InfiniBand,
     /// Ethernet, with four GIDs: RoCE v1 and v2 link-local, then v1 and v2 IPv4.
     Roce,
+}
+
+/// What an entry of a RoCE GID table holds: one of its port's addresses, and a RoCE version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Gid {
+    /// The link-local IPv6 address, for RoCE v1.
+    LinkLocalV1,
+    /// The link-local IPv6 address, for RoCE v2.
+    LinkLocalV2,
+    /// The address in `192.0.2.0/24`, for RoCE v1.
+    Ipv4V1,
+    /// The address in `192.0.2.0/24`, for RoCE v2.
+    Ipv4V2,
+    /// The address in `2001:db8::/64`, for RoCE v1.
+    Ipv6V1,
+    /// The address in `2001:db8::/64`, for RoCE v2.
+    Ipv6V2,
 }
 
 /// How a device answers atomics. The target word is in host order in every mode.
@@ -88,6 +108,19 @@ impl fmt::Display for Feature {
 pub(crate) struct Config {
     pub link_layer: LinkLayer,
     pub devices: usize,
+    /// The ports of each device.
+    pub ports: u8,
+    /// The port numbers whose links start down.
+    pub down_ports: Vec<u8>,
+    pub grh_required: bool,
+    pub bond: bool,
+    /// The devices whose RoCE is off.
+    pub without_roce: Vec<usize>,
+    /// The entries that each RoCE GID table starts with, if not the usual four.
+    pub gids: Option<Vec<(u8, Gid)>>,
+    /// The UAR pages of each device.
+    pub uar_pages: Option<u32>,
+    pub destroy_after_unplug: bool,
     pub mtu: u32,
     /// Exceptions to `mtu`, by device. The last one counts.
     pub device_mtus: Vec<(usize, u32)>,
@@ -124,6 +157,14 @@ impl Default for Config {
         Self {
             link_layer: LinkLayer::default(),
             devices: 1,
+            ports: 1,
+            down_ports: Vec::new(),
+            grh_required: false,
+            bond: false,
+            without_roce: Vec::new(),
+            gids: None,
+            uar_pages: None,
+            destroy_after_unplug: false,
             mtu: 4096,
             device_mtus: Vec::new(),
             routable_gids: None,
@@ -161,7 +202,7 @@ impl Config {
         exception.map_or(self.mtu, |(_, mtu)| *mtu)
     }
 
-    pub(crate) fn is_roce(&self) -> bool {
+    pub(crate) fn is_ethernet(&self) -> bool {
         self.link_layer == LinkLayer::Roce
     }
 
@@ -170,9 +211,9 @@ impl Config {
         !self.lacking.contains(&feature)
             && match feature {
                 Feature::IndirectKeys => self.has(Feature::Devx),
-                Feature::RawEthernet => self.is_roce(),
+                Feature::RawEthernet => self.is_ethernet(),
                 // libmlx5 connects its command QP by LID alone.
-                Feature::TagMatching => !self.is_roce(),
+                Feature::TagMatching => !self.is_ethernet(),
                 Feature::ChecksumOffload | Feature::Tso => self.has(Feature::RawEthernet),
                 // Such a WQE has no room for a header.
                 Feature::MultiPacketSend => self.has(Feature::RawEthernet) && !self.inline_headers,
@@ -180,8 +221,24 @@ impl Config {
             }
     }
 
-    pub(crate) fn gids(&self) -> u8 {
-        if self.is_roce() { 4 } else { 1 }
+    pub(crate) fn has_port(&self, number: u8) -> bool {
+        (1..=self.ports).contains(&number)
+    }
+
+    pub(crate) fn roce_is_off(&self, device: usize) -> bool {
+        self.without_roce.contains(&device)
+    }
+
+    /// The entries that a GID table starts with, by index.
+    pub(crate) fn first_gids(&self) -> &[(u8, Gid)] {
+        const ROCE: &[(u8, Gid)] =
+            &[(0, Gid::LinkLocalV1), (1, Gid::LinkLocalV2), (2, Gid::Ipv4V1), (3, Gid::Ipv4V2)];
+        self.gids.as_deref().unwrap_or(if self.is_ethernet() { ROCE } else { &ROCE[..1] })
+    }
+
+    /// The index after the last of `first_gids`.
+    pub(crate) fn end_of_gids(&self) -> usize {
+        self.first_gids().iter().map(|(index, _)| usize::from(*index) + 1).max().unwrap_or(0)
     }
 
     /// Names the first setting that is out of range.
@@ -198,8 +255,24 @@ impl Config {
             need(known, "the MTU", mtu, "256, 512, 1024, 2048 or 4096")?;
         }
         for &index in self.routable_gids.iter().flatten() {
-            let range = format!("below {} on this link layer", self.gids());
-            need(index < self.gids(), "a routable GID index", index, &range)?;
+            let range = format!("below {} on this link layer", self.end_of_gids());
+            need(usize::from(index) < self.end_of_gids(), "a routable GID index", index, &range)?;
+        }
+        need((1..=2).contains(&self.ports), "the number of ports", self.ports, "1 or 2")?;
+        for &port in &self.down_ports {
+            let range = format!("from 1 to {}", self.ports);
+            need(self.has_port(port), "a port that is down", port, &range)?;
+        }
+        for &device in &self.without_roce {
+            need(device < devices, "a device index", device, &format!("below {devices}"))?;
+        }
+        if !self.is_ethernet() && (self.gids.is_some() || !self.without_roce.is_empty()) {
+            return Err("choosing GIDs or turning RoCE off needs the RoCE link layer".into());
+        }
+        for (nth, (index, gid)) in self.first_gids().iter().enumerate() {
+            if self.first_gids()[..nth].iter().any(|other| other.0 == *index || other.1 == *gid) {
+                return Err(format!("GID {index} repeats an index or an entry of its table"));
+            }
         }
         if self.pcap.is_some() && !self.has(Feature::RawEthernet) {
             let needs = "devices that have that feature and the RoCE link layer";

@@ -38,7 +38,7 @@ pub mod fuzzing;
 
 pub use api::emulator::Emulator;
 pub use api::nic::{Nic, is_emulated};
-pub use config::{Atomics, Feature, LinkLayer};
+pub use config::{Atomics, Feature, Gid, LinkLayer};
 pub use linux::control::ENV_VAR;
 pub use linux::error::Error;
 pub use nic::fabric::faults::Fault;

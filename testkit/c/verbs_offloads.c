@@ -177,7 +177,7 @@ static int do_nanoseconds(void)
 static int do_flow(void)
 {
 	struct { struct ibv_flow_attr attr; uint8_t specs[512]; } rule = { .attr = {
-		.type = arg[1], .priority = arg[2], .flags = arg[3], .num_of_specs = arg[4], .port = 1,
+		.type = arg[1], .priority = arg[2], .flags = arg[3], .num_of_specs = arg[4], .port = port,
 		.size = sizeof rule.attr + args - 5 } };
 	for (size_t i = 5; i < args && i - 5 < sizeof rule.specs; i++)
 		rule.specs[i - 5] = arg[i];

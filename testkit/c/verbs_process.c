@@ -20,6 +20,8 @@
 enum { MAX_NUMBERS = 1 << 14, MAX_SGES = 32 };
 static uint64_t arg[MAX_NUMBERS], result[MAX_NUMBERS];
 static size_t args, results;
+/* The port that every command means. */
+static uint8_t port = 1;
 
 #define PTR(i) ((void *)(uintptr_t)arg[i])
 #define ADDR(p) ((uint64_t)(uintptr_t)(p))
@@ -56,17 +58,30 @@ static int do_device(void)
 	return ibv_query_device(PTR(0), &a) ?: GIVE(a.atomic_cap);
 }
 
+static int do_use_port(void) { return port = arg[0], 0; }
+
 static int do_port(void)
 {
 	struct ibv_port_attr a;
-	return ibv_query_port(PTR(0), 1, &a) ?: GIVE(a.state, 128u << a.active_mtu, a.lid, a.max_msg_sz);
+	return ibv_query_port(PTR(0), port, &a) ?:
+		GIVE(a.state, 128u << a.active_mtu, a.lid, a.max_msg_sz, a.gid_tbl_len, a.flags);
 }
 
 static int do_gid(void)
 {
 	struct ibv_gid_entry e;
-	return ibv_query_gid_ex(PTR(0), 1, arg[1], &e, 0) ?:
+	return ibv_query_gid_ex(PTR(0), port, arg[1], &e, 0) ?:
 		GIVE(be64toh(e.gid.global.subnet_prefix), be64toh(e.gid.global.interface_id), e.gid_type);
+}
+
+/* Context, and the room for entries. Returns the index of each. */
+static int do_gid_table(void)
+{
+	struct ibv_gid_entry e[16];
+	ssize_t count = ibv_query_gid_table(PTR(0), e, arg[1] < 16 ? arg[1] : 16, 0);
+	for (; (ssize_t)results < count; results++)
+		result[results] = e[results].gid_index;
+	return count < 0 ? -count : 0;
 }
 
 static int do_pd(void) { return made(ibv_alloc_pd(PTR(0))); }
@@ -139,7 +154,7 @@ static int do_qp(void)
 static struct ibv_ah_attr path(const uint64_t *p)
 {
 	return (struct ibv_ah_attr){
-		.dlid = p[0], .is_global = p[1], .port_num = 1,
+		.dlid = p[0], .is_global = p[1], .port_num = port,
 		.grh = { .sgid_index = p[2], .hop_limit = 64,
 			 .dgid.global = { htobe64(p[3]), htobe64(p[4]) } } };
 }
@@ -155,7 +170,7 @@ static int do_sender(void)
 {
 	struct ibv_wc wc = { .wc_flags = IBV_WC_GRH };
 	struct ibv_ah_attr a;
-	return ibv_init_ah_from_wc(PTR(0), 1, &wc, PTR(1), &a) ? EINVAL :
+	return ibv_init_ah_from_wc(PTR(0), port, &wc, PTR(1), &a) ? EINVAL :
 		GIVE(a.grh.sgid_index, be64toh(a.grh.dgid.global.subnet_prefix),
 		     be64toh(a.grh.dgid.global.interface_id));
 }
@@ -165,7 +180,7 @@ static int do_modify(void)
 	struct ibv_qp_attr a = {
 		.qp_state = arg[2], .dest_qp_num = arg[3], .path_mtu = arg[4], .qp_access_flags = arg[5],
 		.qkey = arg[6], .sq_psn = arg[7], .timeout = arg[8], .retry_cnt = arg[9],
-		.rnr_retry = arg[10], .ah_attr = path(arg + 11), .port_num = 1, .min_rnr_timer = 12,
+		.rnr_retry = arg[10], .ah_attr = path(arg + 11), .port_num = port, .min_rnr_timer = 12,
 		.max_rd_atomic = 1, .max_dest_rd_atomic = 1, .en_sqd_async_notify = 1 };
 	return ibv_modify_qp(PTR(0), &a, arg[1]);
 }
@@ -219,6 +234,8 @@ static int do_cq_event(void)
 {
 	struct ibv_cq *cq;
 	void *context;
+	/* The end of the file sets no errno. */
+	errno = EPIPE;
 	if (ibv_get_cq_event(PTR(0), &cq, &context))
 		return errno;
 	ibv_ack_cq_events(cq, 1);
@@ -289,7 +306,7 @@ static const struct { const char *name; int (*run)(void); } commands[] = {
 	COMMAND(async_event), COMMAND(export_qp), COMMAND(export_cq), COMMAND(export_srq),
 	COMMAND(poke), COMMAND(peek), COMMAND(close), COMMAND(free_pd), COMMAND(free_mr),
 	COMMAND(free_cq), COMMAND(free_qp), COMMAND(free_srq), COMMAND(read_only),
-	OFFLOAD_COMMANDS,
+	COMMAND(use_port), COMMAND(gid_table), OFFLOAD_COMMANDS,
 };
 
 int main(void)

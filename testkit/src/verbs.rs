@@ -107,6 +107,7 @@ constants! {
         PORT_ERR = 10,
         SRQ_LIMIT_REACHED = 15,
         QP_LAST_WQE_REACHED = 16,
+        GID_CHANGE = 18,
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use mlx5_emulator::{Emulator, Error, Feature};
+use mlx5_emulator::{Emulator, Error, Feature, Gid};
 
 use crate::common::output::warn;
 
@@ -60,6 +60,8 @@ pub(crate) struct Args {
 
     #[command(flatten, next_help_heading = "Device traits")]
     traits: DeviceTraits,
+    #[command(flatten, next_help_heading = "Set-up")]
+    setup: Setup,
     #[command(flatten, next_help_heading = "Faults")]
     faults: Faults,
 
@@ -118,6 +120,64 @@ fn feature() -> impl TypedValueParser<Value = Feature> {
 }
 
 #[derive(Debug, clap::Args)]
+struct Setup {
+    /// The ports of each device: 1 or 2
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    ports: u8,
+    /// The ports whose links are down, on every device
+    #[arg(long, value_name = "PORT", value_delimiter = ',')]
+    down_port: Vec<u8>,
+    /// Need a GRH in every InfiniBand path
+    #[arg(long)]
+    grh_required: bool,
+    /// The entries of each RoCE GID table, such as 1=link-local-v2,4=ipv4-v1,7=ipv6-v2
+    #[arg(long, value_name = "INDEX=GID", value_delimiter = ',', value_parser = gid_entry)]
+    gids: Option<Vec<(u8, Gid)>>,
+    /// The Ethernet devices whose RoCE is off, by number
+    #[arg(long, value_name = "DEVICE", value_delimiter = ',')]
+    no_roce: Vec<usize>,
+    /// Make each device a bond, with DC initiators but no DC targets
+    #[arg(long)]
+    bond: bool,
+    /// The UAR pages of each device, which all programs share
+    #[arg(long, value_name = "N")]
+    uar_pages: Option<u32>,
+    /// Let destroying succeed after an unplug, as Linux 6.12 does
+    #[arg(long)]
+    destroy_after_unplug: bool,
+}
+
+fn gid_entry(text: &str) -> Result<(u8, Gid), String> {
+    const NAMES: [(&str, Gid); 6] = [
+        ("link-local-v1", Gid::LinkLocalV1),
+        ("link-local-v2", Gid::LinkLocalV2),
+        ("ipv4-v1", Gid::Ipv4V1),
+        ("ipv4-v2", Gid::Ipv4V2),
+        ("ipv6-v1", Gid::Ipv6V1),
+        ("ipv6-v2", Gid::Ipv6V2),
+    ];
+    let entry = text.split_once('=').and_then(|(index, name)| {
+        Some((index.parse().ok()?, NAMES.iter().find(|(known, _)| *known == name)?.1))
+    });
+    let names = NAMES.map(|(name, _)| name).join(", ");
+    entry.ok_or(format!("expected an index up to 255, then `=`, then one of {names}"))
+}
+
+impl Setup {
+    fn apply(&self, mut emulator: Emulator) -> Emulator {
+        emulator = self.down_port.iter().copied().fold(emulator, Emulator::down_port);
+        emulator = self.no_roce.iter().copied().fold(emulator, Emulator::without_roce);
+        emulator = self.gids.iter().cloned().fold(emulator, Emulator::gids);
+        emulator = self.uar_pages.into_iter().fold(emulator, Emulator::uar_pages);
+        emulator
+            .ports(self.ports)
+            .grh_required(self.grh_required)
+            .bond(self.bond)
+            .destroy_after_unplug(self.destroy_after_unplug)
+    }
+}
+
+#[derive(Debug, clap::Args)]
 struct Faults {
     /// Lose this fraction of messages
     #[arg(long, value_name = "FRACTION", default_value_t = 0.0)]
@@ -143,8 +203,9 @@ struct Faults {
 }
 
 fn emulator(args: &Args) -> Emulator {
-    let Args { link_layer, devices, trace, lenient, pcap, traits, faults, .. } = args;
-    let mut emulator = Emulator::new()
+    let Args { link_layer, devices, trace, lenient, pcap, traits, setup, faults, .. } = args;
+    let mut emulator = setup
+        .apply(Emulator::new())
         .link_layer(match link_layer {
             LinkLayer::Ib => mlx5_emulator::LinkLayer::InfiniBand,
             LinkLayer::Roce => mlx5_emulator::LinkLayer::Roce,

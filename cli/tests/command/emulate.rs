@@ -35,6 +35,11 @@ fn bad_input_gets_one_line() {
         ("-- /dev/null", 126, "cannot run /dev/null"),
         ("--loss 2 -- true", 125, "loss is 2, but must be from 0 to 1"),
         ("--mtu 1024,512 -- true", 125, "a device index is 1, but must be below 1"),
+        ("--ports 3 -- true", 125, "the number of ports is 3, but must be 1 or 2"),
+        ("--down-port 2 -- true", 125, "a port that is down is 2, but must be from 1 to 1"),
+        ("--no-roce 0 -- true", 125, "needs the RoCE link layer"),
+        ("--link-layer roce --no-roce 1 -- true", 125, "a device index is 1"),
+        ("--link-layer roce --gids 4=ipv4-v2,5=ipv4-v2 -- true", 125, "GID 5 repeats"),
         ("--pcap unused -- true", 125, "the RoCE link layer"),
         ("--link-layer roce --pcap /no/such/file -- true", 125, "cannot create the capture file"),
     ];
@@ -64,6 +69,20 @@ fn flags_shape_the_devices() {
     assert_eq!(code, Some(0));
     for expected in ["Ethernet", "512 (2)", "ATOMIC_NONE", "0x2000", "192.0.2.2", "locked 32"] {
         assert!(text.contains(expected), "no {expected} in {text}");
+    }
+}
+
+#[test]
+#[ignore = "outside: ibverbs-utils"]
+fn flags_choose_the_ports_and_their_gids() {
+    let flags =
+        "--link-layer roce --devices 2 --ports 2 --down-port 1 --gids 9=ipv6-v2 --no-roce 1";
+    for (device, present) in [(0, true), (1, false)] {
+        let script = format!("ibv_devinfo -v -d mlx5_{device}");
+        let (code, text) = outcome(&mut emulate(PROGRAM, flags, &script));
+        let found = ["PORT_DOWN", "PORT_ACTIVE", "GID[  9]", "2001:db8::41"]
+            .map(|sign| text.contains(sign));
+        assert_eq!((code, found), (Some(0), [true, true, present, present]), "{text}");
     }
 }
 

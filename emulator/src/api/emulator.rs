@@ -8,7 +8,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use super::harness;
 use super::nic::{Nic, is_emulated};
-use crate::config::{Atomics, Config, Feature, LinkLayer};
+use crate::config::{Atomics, Config, Feature, Gid, LinkLayer};
 use crate::linux::error::{Context, Error};
 use crate::linux::launch::Launch;
 
@@ -16,7 +16,7 @@ use crate::linux::launch::Launch;
 const TRACE_VAR: &str = "MLX5_EMULATOR_TRACE";
 const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// A fabric of software ConnectX devices, `mlx5_0` and on, each with one port.
+/// A fabric of software ConnectX devices, `mlx5_0` and on.
 ///
 /// Settings are checked when it starts. Each start makes a new, private fabric.
 #[derive(Clone, Debug, Default)]
@@ -49,6 +49,20 @@ impl Emulator {
         link_layer(link_layer: LinkLayer);
         /// How many devices, up to 32.
         devices(count: usize);
+        /// The ports of each device: 1, the default, or 2. Each has its own addresses and link.
+        ports(count: u8);
+        /// Whether an InfiniBand port needs a GRH in every path, as that of a virtual function
+        /// may. A RoCE port always does.
+        grh_required(required: bool);
+        /// Whether each device is a bond whose firmware has no DC targets on one. It still grants
+        /// DC initiators.
+        bond(bonded: bool);
+        /// The UAR pages of each device, which all its contexts share. Asking for one more fails
+        /// with `ENOMEM`. By default only the fabric has a limit, of 8192.
+        uar_pages(count: u32);
+        /// Whether the verbs that destroy still succeed after [`Nic::unplug`], as in Linux 6.12. By
+        /// default they fail with `EIO`, as `ibv_open_device(3)` says that they may.
+        destroy_after_unplug(succeeds: bool);
         /// The active MTU of every port. The default is 4096.
         mtu(bytes: u32);
         /// Whether UAR pages combine writes. Without that there is no BlueFlame, as in some VMs.
@@ -113,7 +127,27 @@ impl Emulator {
         self
     }
 
-    /// The active MTU of one device's port.
+    /// Starts with the link of this port number down, on every device.
+    pub fn down_port(mut self, port: u8) -> Self {
+        self.config.down_ports.push(port);
+        self
+    }
+
+    /// Turns RoCE off on one Ethernet device, as switchdev mode does. It has no GID table, and
+    /// only its raw packet QPs can leave RESET.
+    pub fn without_roce(mut self, device: usize) -> Self {
+        self.config.without_roce.push(device);
+        self
+    }
+
+    /// The entries of every RoCE GID table, by index. The other indexes are empty. A table has 8
+    /// indexes, or the next power of two that these need.
+    pub fn gids(mut self, entries: impl IntoIterator<Item = (u8, Gid)>) -> Self {
+        self.config.gids = Some(entries.into_iter().collect());
+        self
+    }
+
+    /// The active MTU of one device's ports.
     pub fn device_mtu(mut self, device: usize, bytes: u32) -> Self {
         self.config.device_mtus.push((device, bytes));
         self

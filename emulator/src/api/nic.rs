@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use crate::config::Gid;
 use crate::linux::control::{ENV_VAR, Reply, Request, SOCKET, receive, send};
 use crate::nic::fabric::faults::Fault;
 use crate::nic::rules::{Breach, Rule};
@@ -23,7 +24,7 @@ pub fn is_emulated() -> bool {
 /// work that it has been given. QP numbers are unique across the fabric, and device N is `mlx5_N`.
 ///
 /// # Panics
-/// These are tools for tests, so each panics if it names a QP or a device that does not exist.
+/// These are tools for tests, so each panics if it names a QP, a device or a port that does not exist.
 #[derive(Debug)]
 pub struct Nic(Mutex<UnixStream>);
 
@@ -74,16 +75,33 @@ impl Nic {
         self.request(Request::Advance(duration));
     }
 
-    /// Takes a device's port down: it raises `IBV_EVENT_PORT_ERR` and loses all its traffic.
+    /// Takes a device's first port down: it raises `IBV_EVENT_PORT_ERR` and loses all its traffic.
     #[track_caller]
     pub fn link_down(&self, device: usize) {
         self.request(Request::SetLink(device, false));
     }
 
-    /// Brings a port back, with `IBV_EVENT_PORT_ACTIVE`.
+    /// Brings that port back, with `IBV_EVENT_PORT_ACTIVE`.
     #[track_caller]
     pub fn link_up(&self, device: usize) {
         self.request(Request::SetLink(device, true));
+    }
+
+    /// As [`link_up`](Self::link_up) or [`link_down`](Self::link_down), for any port number.
+    #[track_caller]
+    pub fn set_port(&self, device: usize, port: u8, up: bool) {
+        self.request(Request::SetPort(device, port, up));
+    }
+
+    /// Fills an empty index of a port's RoCE GID table, or empties one, with `IBV_EVENT_GID_CHANGE`.
+    /// What a QP or an address handle sends from an empty index is lost.
+    ///
+    /// # Panics
+    /// If Linux would not put the entry there: the table has it already, or the index is in use,
+    /// as it is for as long as a QP or an address handle names it.
+    #[track_caller]
+    pub fn set_gid(&self, device: usize, port: u8, index: u8, gid: Option<Gid>) {
+        self.request(Request::SetGid(device, port, index, gid));
     }
 
     /// Fails a device permanently. It raises `IBV_EVENT_DEVICE_FATAL`, flushes its QPs, and answers
@@ -91,6 +109,22 @@ impl Nic {
     #[track_caller]
     pub fn fail_device(&self, device: usize) {
         self.request(Request::FailDevice(device));
+    }
+
+    /// Kills a device, as a firmware crash or a PCI error does. It raises `IBV_EVENT_DEVICE_FATAL`,
+    /// and never writes another CQE, not even a flush. Destroying works, and so does moving a QP
+    /// to ERR or RESET. Most other verbs fail with `ENOLINK`.
+    #[track_caller]
+    pub fn kill_device(&self, device: usize) {
+        self.request(Request::KillDevice(device));
+    }
+
+    /// Removes a device while it is open. It raises `IBV_EVENT_DEVICE_FATAL`, frees every object
+    /// with no flush, and leaves the device list. Every verb then fails with `EIO`, but see
+    /// [`destroy_after_unplug`](crate::Emulator::destroy_after_unplug).
+    #[track_caller]
+    pub fn unplug(&self, device: usize) {
+        self.request(Request::Unplug(device));
     }
 
     /// Moves a QP to the error state, with `IBV_EVENT_QP_FATAL`.

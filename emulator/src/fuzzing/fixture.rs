@@ -9,14 +9,17 @@ use zerocopy::IntoBytes;
 
 use super::call::{CALL, DRIVER_REPLY, Part, REPLY, ioctl, legacy};
 use super::guest::{BASE, Guest, Ram};
-use crate::config::{Config, Feature};
+use crate::config::{Config, Feature, Gid};
 use crate::kernel::Kernel;
 use crate::kernel::abi::{self, Command, DRIVER_NS, UHW_IN};
+use crate::nic::fabric::port::{GidEntry, PortId};
 use crate::nic::memory::dma::Space;
 use crate::nic::stats::Objects;
 
 /// The first address space that is added.
 const SPACE: Space = Space(1);
+/// The port that every QP starts on.
+pub(super) const PORT: PortId = PortId { device: 0, number: 1 };
 
 /// Entries in each ring.
 pub(super) const DEPTH: u32 = 16;
@@ -121,7 +124,7 @@ impl Fixture {
 
     fn create_qps(&mut self, page: u32) {
         use Transport::{Dc, Ethernet, Rc, Uc, Ud};
-        let (srq, roce) = (Some(self.srq), self.kernel.nic.config.is_roce());
+        let (srq, roce) = (Some(self.srq), self.kernel.nic.config.is_ethernet());
         let mut plan = vec![
             (Rc, 1, None, true),
             (Rc, 0, srq, true),
@@ -327,7 +330,7 @@ impl Fixture {
     }
 
     pub(super) fn gid(&self) -> [u8; 16] {
-        self.kernel.nic.ports[0].gids[0].address.octets()
+        GidEntry::new(&self.kernel.nic.config, PORT, 0, Gid::LinkLocalV1).address.octets()
     }
 
     /// Closes the context, which must leave nothing.

@@ -120,6 +120,8 @@ impl Host for Guest {
         Ok((ChannelId(fd.into()), fd))
     }
 
+    fn hang_up(&mut self, _: ChannelId) {}
+
     fn find_channel(&mut self, fd: i32) -> Option<ChannelId> {
         fd.try_into().ok().map(ChannelId)
     }

@@ -62,6 +62,7 @@ structs! {
         init_type_reply: u8, active_width: u8, active_speed: u8, phys_state: u8, link_layer: u8,
         flags: u8, reserved: u8,
     }
+    GidEntry[32] { gid: [u8; 16], gid_index: u32, port_num: u32, gid_type: u32, netdev_ifindex: u32 }
 
     RegMr[40] { response: u64, start: u64, length: u64, hca_va: u64, pd_handle: u32, access_flags: u32 }
     ReregMr[48] {
@@ -183,6 +184,8 @@ pub(crate) enum Command {
     CreateFlow = EXTENDED | 50,
     DestroyFlow = EXTENDED | 51,
     GetContext = method(0, 3),
+    QueryGidTable = method(0, 5),
+    QueryGidEntry = method(0, 6),
     RegDmabufMr = method(7, 4),
     AllocAsyncEvent = method(16, 0),
     DevxQuery = method(DRIVER_NS, DRIVER_NS),

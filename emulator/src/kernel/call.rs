@@ -100,10 +100,14 @@ impl Call {
 
     /// Fills an output attribute, if it is there: with `value`, cut short or padded with zeros.
     pub(super) fn reply<T: IntoBytes + Immutable>(&mut self, id: u16, value: T) {
+        self.reply_bytes(id, value.as_bytes());
+    }
+
+    pub(super) fn reply_bytes(&mut self, id: u16, bytes: &[u8]) {
         let attr = self.attrs.iter_mut().find(|attr| attr.attr_id == id);
         if let Some(attr) = attr.filter(|attr| attr.len > 0) {
             attr.flags |= VALID_OUTPUT;
-            let (addr, mut bytes) = (attr.data, value.as_bytes().to_vec());
+            let (addr, mut bytes) = (attr.data, bytes.to_vec());
             bytes.resize(attr.len.into(), 0);
             self.replies.push((addr, bytes));
         }

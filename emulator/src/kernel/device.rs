@@ -1,14 +1,15 @@
-//! Contexts, UAR pages, and the attributes of a device and its port.
+//! Contexts, UAR pages, and the attributes of a device.
 
 use rustix::io::{Errno, Result};
 
-use super::abi::{self, CORE_IN, CORE_OUT, DRIVER_NS, UHW_IN, UHW_OUT};
+use super::abi::{self, CORE_OUT, DRIVER_NS, UHW_IN, UHW_OUT};
 use super::call::{Call, ensure};
 use super::objects::{Kind, Object};
 use super::{Host, Kernel, identity, limits};
 use crate::config::{Atomics, Feature};
 use crate::nic::device::clock::{CLOCK_KHZ, CLOCK_OFFSET};
 use crate::nic::fabric::frame::MAX_TSO;
+use crate::nic::fabric::port::PortId;
 use crate::nic::queue::compression::MAX_RUN;
 use crate::nic::queue::rq::MAX_RQ_STRIDE;
 use crate::nic::queue::tag_list::{MAX_RENDEZVOUS_HEADER, MAX_TAGS};
@@ -53,7 +54,7 @@ impl<H: Host> Kernel<H> {
             max_send_wqebb: limits::RING,
             max_recv_wr: limits::RING,
             max_srq_recv_wr: limits::RING,
-            num_ports: 1,
+            num_ports: config.ports.into(),
             response_length: size_of::<abi::AllocUcontextResp>() as u32,
             comp_mask: MKEY_UPDATE_TAG | if timestamps { CORE_CLOCK_OFFSET } else { 0 },
             hca_core_clock_offset: CLOCK_OFFSET as u64,
@@ -90,11 +91,16 @@ impl<H: Host> Kernel<H> {
             _ => return Err(Errno::OPNOTSUPP),
         };
         self.check_limits(call, Kind::Uar, 0)?;
+        let device = self.device(call);
+        if let Some(pages) = self.nic.config.uar_pages {
+            let taken = self.nic.uars.iter().filter(|(_, page)| page.device == device).count();
+            ensure(taken < pages as usize, Errno::NOMEM)?;
+        }
         // No offset is used twice, since the program may still have the old page mapped.
         let offset = FIRST_UAR + self.contexts[call.context].uars * UAR_SPACING;
         let memory = self.host.map_uar(call.context, offset)?;
         self.contexts[call.context].uars += 1;
-        let page = self.nic.uars.insert(|_| Uar::new(memory, write_combining));
+        let page = self.nic.uars.insert(|_| Uar::new(memory, device, write_combining));
         let handle = self.add(Object::new(Kind::Uar, call, page));
         call.reply_handle(handle_id, handle.into());
         call.reply(mmap_offset, offset);
@@ -116,7 +122,7 @@ impl<H: Host> Kernel<H> {
             | if_has(Feature::Windows, WINDOWS_OF_TYPES_1_AND_2B)
             | if_has(Feature::ChecksumOffload, RAW_IP_CSUM)
             | if_has(Feature::RawEthernet, MANAGED_FLOW_STEERING);
-        let guid = self.nic.ports[self.device(call)].guid.to_be();
+        let guid = PortId { device: self.device(call), number: 1 }.guid().to_be();
         let max_sge = (config.max_wqe_size / 16 - 2).min(30);
         let atomics = matches!(config.atomics, Atomics::HostOrder | Atomics::BigEndianAdvertised);
         let [major, minor, build] = identity::FIRMWARE;
@@ -148,7 +154,7 @@ impl<H: Host> Kernel<H> {
             max_srq_sge: MAX_RQ_STRIDE / 16 - 1,
             max_pkeys: 1,
             local_ca_ack_delay: 16,
-            phys_port_cnt: 1,
+            phys_port_cnt: config.ports,
             ..Default::default()
         };
         let response = abi::ExQueryDeviceResp {
@@ -189,36 +195,5 @@ impl<H: Host> Kernel<H> {
                 | if_has(Feature::Dc, SCAT2CQE_DCT),
             ..Default::default()
         }
-    }
-
-    pub(super) fn query_port(&mut self, call: &mut Call) -> Result<()> {
-        const IP_BASED_GIDS: u32 = 1 << 26;
-        let command: abi::QueryPort = call.input(CORE_IN)?;
-        ensure(command.port_num == 1, Errno::INVAL)?;
-        let (port, roce) = (&self.nic.ports[self.device(call)], self.nic.config.is_roce());
-        // ACTIVE and LinkUp, or DOWN and Disabled.
-        let (state, phys_state) = if port.is_active() { (4, 5) } else { (1, 3) };
-        let response = abi::QueryPortResp {
-            port_cap_flags: if roce { IP_BASED_GIDS } else { 0 },
-            max_msg_sz: self.nic.config.max_message,
-            gid_tbl_len: limits::GID_TABLE,
-            pkey_tbl_len: 1,
-            lid: port.lid,
-            sm_lid: (!roce).into(),
-            state,
-            max_mtu: abi::mtu_code(4096),
-            active_mtu: abi::mtu_code(port.mtu),
-            max_vl_num: 3,
-            // Four lanes of 25 Gb/s.
-            active_width: 2,
-            active_speed: 32,
-            phys_state,
-            link_layer: 1 + u8::from(roce),
-            // A GRH is required.
-            flags: roce.into(),
-            ..Default::default()
-        };
-        call.reply(CORE_OUT, response);
-        Ok(())
     }
 }

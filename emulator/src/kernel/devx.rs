@@ -79,18 +79,18 @@ impl<H: Host> Kernel<H> {
         let khz = if_has(Feature::Timestamps, CLOCK_KHZ as u32);
         let compression = |value| if_has(Feature::CqeCompression, value);
         vec![
-            (Field(0x100, 8), MAX_INDIRECTION),            // max_indirection
-            (Field(0x11a, 6), log_klms),                   // log_max_klm_list_size
-            (Field(0x1b6, 2), config.is_roce().into()),    // port_type
-            (Field(0x1b8, 8), 1),                          // num_ports
-            (Field(0x1c3, 5), config.max_message.ilog2()), // log_max_msg
-            (Field(0x1fc, 4), 1),                          // cqe_version
-            (Field(0x200, 1), 1),                          // compact_address_vector
-            (Field(0x21a, 1), if_has(Feature::Dc, 1)),     // dct
+            (Field(0x100, 8), MAX_INDIRECTION),             // max_indirection
+            (Field(0x11a, 6), log_klms),                    // log_max_klm_list_size
+            (Field(0x1b6, 2), config.is_ethernet().into()), // port_type
+            (Field(0x1b8, 8), config.ports.into()),         // num_ports
+            (Field(0x1c3, 5), config.max_message.ilog2()),  // log_max_msg
+            (Field(0x1fc, 4), 1),                           // cqe_version
+            (Field(0x200, 1), 1),                           // compact_address_vector
+            (Field(0x21a, 1), if_has(Feature::Dc, 1)),      // dct
             (Field(0x21e, 1), (config.atomics != Atomics::Absent).into()), // atomic
-            (Field(0x4e0, 32), khz),                       // device_frequency_khz
-            (Field(0x5be, 2), compression(3)),             // cqe_compression_128b, cqe_compression
-            (Field(0x5d0, 16), compression(MAX_RUN)),      // cqe_compression_max_num
+            (Field(0x4e0, 32), khz),                        // device_frequency_khz
+            (Field(0x5be, 2), compression(3)),              // cqe_compression_128b, cqe_compression
+            (Field(0x5d0, 16), compression(MAX_RUN)),       // cqe_compression_max_num
         ]
     }
 

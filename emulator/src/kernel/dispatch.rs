@@ -50,18 +50,17 @@ impl<H: Host> Kernel<H> {
     /// `command` is `None` for a legacy command that the device lacks.
     fn run(&mut self, call: &mut Call, command: Option<Command>) -> Result<()> {
         let context = self.contexts.get(call.context).ok_or(Errno::BADF)?;
-        let (open, failed) = (context.open, self.nic.ports[context.device].failed);
+        let open = context.open;
         let outputs: &[u16] = match command {
             Some(Command::GetContext) => &[UHW_OUT],
             Some(legacy) if (legacy as u64) < INVOKE_WRITE => &[CORE_OUT, UHW_OUT],
             _ => &[],
         };
         outputs.iter().try_for_each(|id| call.probe(*id))?;
-        // Destroying works on a failed device too, so that programs can clean up.
         if let Some(kind) = command.and_then(destroyed_by) {
             return self.destroy(call, kind);
         }
-        ensure(!failed, Errno::IO)?;
+        self.check_health(call, command)?;
         ensure(open || command == Some(Command::GetContext), Errno::INVAL)?;
         match command.ok_or(Errno::OPNOTSUPP)? {
             Command::GetContext => self.get_context(call),
@@ -72,6 +71,8 @@ impl<H: Host> Kernel<H> {
             Command::DevxCreate => self.devx_create(call),
             Command::QueryDevice | Command::ExQueryDevice => self.query_device(call),
             Command::QueryPort => self.query_port(call),
+            Command::QueryGidTable => self.query_gid_table(call),
+            Command::QueryGidEntry => self.query_gid_entry(call),
             Command::AllocPd => self.alloc_pd(call),
             Command::CreateAh => self.create_ah(call),
             Command::RegMr => self.reg_mr(call),
@@ -107,7 +108,7 @@ impl<H: Host> Kernel<H> {
     }
 
     /// Destroys an object that nothing uses. The reply counts the events that were read for it,
-    /// which the library waits to see acknowledged.
+    /// which the library waits to see acknowledged. It works on a failed device too.
     fn destroy(&mut self, call: &mut Call, kind: Kind) -> Result<()> {
         let handle = match kind {
             Kind::Uar | Kind::Mkey => call.handle(DRIVER_NS)?,
@@ -115,9 +116,14 @@ impl<H: Host> Kernel<H> {
             Kind::Mw | Kind::Mr | Kind::Ah | Kind::Pd => call.input(CORE_IN)?,
             Kind::Flow => call.input::<[u32; 2]>(CORE_IN)?[1],
         };
-        self.lookup(call, kind, handle)?;
-        ensure(self.objects[handle].users == 0, Errno::BUSY)?;
-        let [completions, events] = self.remove(handle);
+        let [completions, events] = if self.nic.has_device(self.device(call)) {
+            self.lookup(call, kind, handle)?;
+            ensure(self.objects[handle].users == 0, Errno::BUSY)?;
+            self.remove(handle)
+        } else {
+            ensure(self.nic.config.destroy_after_unplug, Errno::IO)?;
+            self.contexts[call.context].detached.remove(&(kind, handle)).ok_or(Errno::INVAL)?
+        };
         call.reply(CORE_OUT, if kind == Kind::Cq { [completions, events] } else { [events, 0] });
         Ok(())
     }

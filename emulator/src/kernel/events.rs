@@ -10,9 +10,6 @@ use super::{ChannelId, Host, Kernel};
 use crate::config::trace;
 use crate::nic::device::{AsyncEvent, Event};
 
-/// The one port, as events name it.
-const PORT: u64 = 1;
-
 impl<H: Host> Kernel<H> {
     pub(super) fn alloc_async_event(&mut self, call: &mut Call) -> Result<()> {
         const FD_HANDLE: u16 = 0;
@@ -48,13 +45,15 @@ impl<H: Host> Kernel<H> {
                 Event::Cq(cqn, event) => self.queue_event(Kind::Cq, cqn, event),
                 Event::Qp(qpn, event) => self.queue_event(Kind::Qp, qpn, event),
                 Event::Srq(srqn, event) => self.queue_event(Kind::Srq, srqn, event),
-                Event::Device(device, event) => {
-                    let element = if event == AsyncEvent::DeviceFatal { 0 } else { PORT };
-                    for context in self.contexts.select(|context| context.device == device) {
-                        self.async_event(context, element, event);
-                    }
-                }
+                Event::Port(port, event) => self.device_event(port.device, port.number, event),
+                Event::DeviceFatal(device) => self.device_event(device, 0, AsyncEvent::DeviceFatal),
             }
+        }
+    }
+
+    fn device_event(&mut self, device: usize, port: u8, event: AsyncEvent) {
+        for context in self.contexts.select(|context| context.device == device) {
+            self.async_event(context, port.into(), event);
         }
     }
 

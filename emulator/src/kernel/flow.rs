@@ -49,7 +49,7 @@ impl<H: Host> Kernel<H> {
         let command: abi::CreateFlow = call.input(CORE_IN)?;
         let qpn = self.lookup(call, Kind::Qp, command.qp_handle)?;
         ensure(self.nic.qps[qpn].spec.transport == Transport::Ethernet, Errno::OPNOTSUPP)?;
-        ensure(command.comp_mask == 0 && command.port == 1, Errno::INVAL)?;
+        ensure(command.comp_mask == 0, Errno::INVAL)?;
         ensure(command.num_of_specs <= MAX_SPECS, Errno::INVAL)?;
         let kind = match (command.kind, command.flags) {
             (0, 0) => FlowKind::Normal,
@@ -60,8 +60,8 @@ impl<H: Host> Kernel<H> {
             (_, 0 | DONT_TRAP) => return Err(Errno::INVAL),
             _ => return Err(Errno::OPNOTSUPP),
         };
-        let (device, priority) = (self.device(call), command.priority);
-        let mut flow = Flow { device, qpn: Some(qpn), kind, priority, filters: Vec::new(), tag: 0 };
+        let (port, priority) = (self.port_id(call, command.port.into())?, command.priority);
+        let mut flow = Flow { port, qpn: Some(qpn), kind, priority, filters: Vec::new(), tag: 0 };
 
         let start = size_of_val(&command);
         let bytes = call.input_bytes(CORE_IN, start + usize::from(command.size))?;

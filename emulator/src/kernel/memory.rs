@@ -154,8 +154,9 @@ impl<H: Host> Kernel<H> {
         let abi::CreateAh { dgid, sgid_index, is_global, port_num, .. } = command;
         let dest = abi::QpDest { dgid, sgid_index, is_global, port_num, ..Default::default() };
         self.path(call, &dest)?;
+        self.resolve(call, &dest)?;
         self.check_limits(call, Kind::Ah, 0)?;
-        let handle = self.add(Object { uses: vec![pd], ..Object::new(Kind::Ah, call, 0) });
+        let handle = self.add(Object { uses: vec![pd], dest, ..Object::new(Kind::Ah, call, 0) });
         call.reply(CORE_OUT, handle);
         let (response_length, dmac) =
             (size_of::<abi::Mlx5CreateAhResp>() as u32, mac_of(dgid.into()));

@@ -8,9 +8,11 @@ pub(crate) mod device;
 mod devx;
 mod dispatch;
 mod events;
+mod failure;
 mod flow;
 mod memory;
 mod objects;
+mod port;
 mod qp;
 mod queues;
 mod transition;
@@ -49,7 +51,6 @@ pub(crate) mod limits {
     pub(crate) const KLM_LIST: u32 = 1 << 16;
     pub(crate) const RD_ATOMIC: u8 = 16;
     pub(crate) const COMP_VECTORS: u32 = 4;
-    pub(crate) const GID_TABLE: u32 = 8;
 }
 
 /// A queue of events that a program reads through a file descriptor.
@@ -72,6 +73,8 @@ pub(crate) trait Host {
 
     /// Makes a channel, and returns the caller's descriptor for reading it.
     fn open_channel(&mut self) -> Result<(ChannelId, u32)>;
+    /// Ends a channel, so that its reader finds the end of the file.
+    fn hang_up(&mut self, channel: ChannelId);
     fn find_channel(&mut self, fd: i32) -> Option<ChannelId>;
     /// Returns whether there was a reader, and room.
     fn post_event(&mut self, channel: ChannelId, event: &[u8]) -> bool;
@@ -90,6 +93,8 @@ struct Context {
     events: Option<ChannelId>,
     /// How many UAR pages were ever allocated.
     uars: u64,
+    /// The handles whose objects went with the device, each with what `remove` returned.
+    detached: BTreeMap<(Kind, u32), [u32; 2]>,
 }
 
 pub(crate) struct Kernel<H> {
@@ -125,9 +130,7 @@ impl<H: Host> Kernel<H> {
 
     /// Destroys a context and all that it holds.
     pub(crate) fn close_context(&mut self, context: u32) {
-        let mut handles = self.objects.select(|object| object.context == context);
-        handles.sort_by_key(|handle| self.objects[*handle].kind);
-        handles.into_iter().for_each(|handle| _ = self.remove(handle));
+        self.remove_all(context);
         self.contexts.remove(context);
         self.nic.clock.pages.remove(&context);
         self.host.close_device(context);

@@ -1,5 +1,7 @@
 //! Handles, what they stand for, and the memory that they pin.
 
+use std::collections::BTreeMap;
+
 use rustix::io::{Errno, Result};
 
 use super::abi::{QpCap, QpDest};
@@ -48,6 +50,7 @@ pub(super) struct Object {
     /// What `ibv_query_qp` returns of a QP, and the NIC has no use for.
     pub cap: QpCap,
     pub sq_sig_all: u8,
+    /// The address of a QP or an address handle. It holds its source GID's index.
     pub dest: QpDest,
 }
 
@@ -162,6 +165,14 @@ impl<H: Host> Kernel<H> {
             Kind::Ah | Kind::Pd => {}
         }
         self.withdraw_events(&object)
+    }
+
+    /// Destroys all of a context's objects, and returns what `remove` does for each.
+    pub(super) fn remove_all(&mut self, context: u32) -> BTreeMap<(Kind, u32), [u32; 2]> {
+        let own = self.objects.iter().filter(|(_, object)| object.context == context);
+        let mut handles: Vec<_> = own.map(|(handle, object)| (object.kind, handle)).collect();
+        handles.sort();
+        handles.into_iter().map(|(kind, handle)| ((kind, handle), self.remove(handle))).collect()
     }
 
     pub(super) fn live_objects(&self) -> Objects {

@@ -10,7 +10,6 @@ use super::transition::{self, Mask};
 use super::{Host, Kernel, limits};
 use crate::config::{Feature, trace};
 use crate::nic::device::{AsyncEvent, Event};
-use crate::nic::fabric::port::{GlobalRoute, Path};
 use crate::nic::memory::access::Access;
 use crate::nic::memory::dma::Extent;
 use crate::nic::queue::Ring;
@@ -42,7 +41,9 @@ impl<H: Host> Kernel<H> {
             {
                 (Transport::Ethernet, command.is_srq == 0)
             }
-            (DRIVER, TYPE_DCT) if has(Feature::Dc) => (Transport::Dc, command.is_srq != 0),
+            (DRIVER, TYPE_DCT) if has(Feature::Dc) && !self.nic.config.bond => {
+                (Transport::Dc, command.is_srq != 0)
+            }
             (DRIVER, flags) if flags == TYPE_DCI | UAR_PAGE_INDEX && has(Feature::Dc) => {
                 (Transport::Dc, !receives)
             }
@@ -55,6 +56,10 @@ impl<H: Host> Kernel<H> {
         let driver: abi::Mlx5CreateQp = call.input(UHW_IN)?;
         let transport = self.transport(&command, driver.flags)?;
         let dc_key = (driver.flags & TYPE_DCT != 0).then_some(driver.sq_buf_addr_or_access_key);
+        // The firmware hears of a DC target only at RTR.
+        if dc_key.is_none() {
+            self.check_firmware(call)?;
+        }
         let srq_handle = (command.is_srq != 0).then_some(command.srq_handle);
         let mut uses = vec![command.pd_handle, command.send_cq_handle, command.recv_cq_handle];
         uses.extend(srq_handle);
@@ -145,31 +150,14 @@ impl<H: Host> Kernel<H> {
         Ok((rq, sq, pinned))
     }
 
-    /// Checks an address as the kernel does: its source must exist, whatever its destination.
-    pub(super) fn path(&self, call: &Call, dest: &abi::QpDest) -> Result<Path> {
-        let global = (dest.is_global != 0).then(|| GlobalRoute {
-            dgid: dest.dgid.into(),
-            sgid_index: dest.sgid_index,
-            flow_label: dest.flow_label,
-            hop_limit: dest.hop_limit,
-            traffic_class: dest.traffic_class,
-        });
-        let gids = self.nic.ports[self.device(call)].gids.len();
-        match global.map(|route| route.sgid_index) {
-            _ if dest.port_num != 1 => Err(Errno::INVAL),
-            None if self.nic.config.is_roce() => Err(Errno::INVAL),
-            Some(index) if u32::from(index) >= limits::GID_TABLE => Err(Errno::INVAL),
-            Some(index) if usize::from(index) >= gids => Err(Errno::NODATA),
-            _ => Ok(Path { dlid: dest.dlid, sl: dest.sl, global }),
-        }
-    }
-
     pub(super) fn modify_qp(&mut self, call: &mut Call) -> Result<()> {
         let abi::ModifyQp { dest, qp_handle, attr_mask, settings, .. } = call.input(CORE_IN)?;
         let qpn = self.lookup(call, Kind::Qp, qp_handle)?;
         let mask = Mask::from_bits(attr_mask).ok_or(Errno::OPNOTSUPP)?;
         let qp = &self.nic.qps[qpn];
-        let from = qp.state;
+        let (from, QpSpec { device, transport, dc_key, .. }) = (qp.state, qp.spec);
+        let is_raw = transport == Transport::Ethernet;
+        ensure(is_raw || !self.nic.config.roce_is_off(device), Errno::OPNOTSUPP)?;
         let to = if mask.contains(Mask::STATE) { state(settings.qp_state)? } else { from };
         if let Err(why) = transition::check(&qp.spec, from, to, mask) {
             trace!(self.nic.config, "QP {qpn:#x}: {why}");
@@ -180,14 +168,33 @@ impl<H: Host> Kernel<H> {
             !mask.contains(Mask::CUR_STATE) || state(settings.cur_qp_state)? == from,
             Errno::INVAL,
         )?;
+        if mask.contains(Mask::PORT) {
+            attrs.port = self.port_id(call, settings.port_num.into())?.number;
+        }
         if mask.contains(Mask::AV) {
+            ensure(dest.port_num == attrs.port, Errno::INVAL)?;
             attrs.path = self.path(call, &dest)?;
+            if transport != Transport::Dc {
+                self.resolve(call, &dest)?;
+            }
+        }
+        // The kernel pretends that a dead device has stopped a QP. A raw packet QP is an RQ and an
+        // SQ, whose commands get no such pretence.
+        let needs_firmware = match (from, to) {
+            (State::Reset, State::Reset) => false,
+            (_, State::Reset | State::Error) => is_raw,
+            _ => dc_key.is_none() || to == State::Rtr,
+        };
+        if needs_firmware {
+            self.check_firmware(call)?;
+        }
+        if mask.contains(Mask::AV) {
             self.objects[qp_handle].dest = dest;
         }
         trace!(self.nic.config, "QP {qpn:#x}: {from:?} to {to:?}, {attrs:x?}");
         self.nic.qps[qpn].attrs = attrs;
         self.nic.set_state(qpn, to);
-        if self.nic.qps[qpn].spec.dc_key.is_some() && to == State::Rtr {
+        if dc_key.is_some() && to == State::Rtr {
             call.reply(UHW_OUT, [2 * size_of::<u32>() as u32, qpn]);
         }
         // A WQE runs whole or not at all, so the queue has always drained.
@@ -208,7 +215,7 @@ impl<H: Host> Kernel<H> {
             ensure(!matches!(qp.state, State::Reset | State::Init), Errno::INVAL)?;
         }
         let (attrs, datagram) = (&qp.attrs, qp.spec.transport == Transport::Ud);
-        let mtu = if datagram { self.nic.ports[qp.spec.device].mtu } else { attrs.mtu };
+        let mtu = if datagram { self.nic.port(qp.port()).mtu } else { attrs.mtu };
         let settings = abi::QpSettings {
             qkey: attrs.qkey,
             rq_psn: attrs.rq_psn,
@@ -221,7 +228,7 @@ impl<H: Host> Kernel<H> {
             max_rd_atomic: attrs.max_rd_atomic,
             max_dest_rd_atomic: attrs.max_dest_rd_atomic,
             min_rnr_timer: attrs.min_rnr_timer,
-            port_num: 1,
+            port_num: qp.port().number,
             timeout: attrs.timeout,
             retry_cnt: attrs.retry_cnt,
             rnr_retry: attrs.rnr_retry,
@@ -259,7 +266,6 @@ fn updated(mut attrs: QpAttrs, mask: Mask, new: &abi::QpSettings) -> Option<QpAt
             Mask::ACCESS_FLAGS => attrs.access = Access::from_bits_truncate(new.qp_access_flags),
             Mask::PATH_MTU if (1..=5).contains(&new.path_mtu) => attrs.mtu = 128 << new.path_mtu,
             Mask::PATH_MTU => return None,
-            Mask::PORT if new.port_num != 1 => return None,
             Mask::PKEY_INDEX if new.pkey_index != 0 => return None,
             _ => {}
         }

@@ -36,7 +36,9 @@ impl<H: Host> Kernel<H> {
         ensure(flags & !(TIMESTAMP | IGNORE_OVERRUN) == 0, Errno::OPNOTSUPP)?;
         ensure(flags & TIMESTAMP == 0 || has(Feature::Timestamps), Errno::OPNOTSUPP)?;
         ensure(driver.cqe_comp_en == 0 || has(Feature::CqeCompression), Errno::OPNOTSUPP)?;
-        ensure(driver.flags & !PAD_TO_128 == UAR_PAGE_INDEX, Errno::OPNOTSUPP)?;
+        ensure(driver.flags & !(PAD_TO_128 | UAR_PAGE_INDEX) == 0, Errno::OPNOTSUPP)?;
+        // libmlx5 names no page if there was none left when it opened the device.
+        ensure(driver.flags & UAR_PAGE_INDEX != 0, Errno::INVAL)?;
         ensure(command.comp_vector < limits::COMP_VECTORS, Errno::INVAL)?;
         ensure(!padded || driver.cqe_size == 128, Errno::INVAL)?;
         let compression = match (driver.cqe_comp_en, driver.cqe_comp_res_format) {

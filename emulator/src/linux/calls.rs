@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::sync::Once;
 
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 
 use super::host::Linux;
 use super::memory::Process;
@@ -28,9 +28,12 @@ pub(super) fn serve(
 ) -> Option<Result<u32>> {
     kernel.host.syscall = Some(syscall);
     let [first, second, third, ..] = syscall.args;
-    let devices = kernel.nic.config.devices;
-    let named =
-        |path: &str| path.strip_prefix(DEVICE_PREFIX)?.parse().ok().filter(|n| *n < devices);
+    let nic = &kernel.nic;
+    let named = |path: &str| {
+        let device = path.strip_prefix(DEVICE_PREFIX)?.parse().ok();
+        let device = device.filter(|device| *device < nic.config.devices)?;
+        Some(if nic.has_device(device) { Ok(device) } else { Err(Errno::NOENT) })
+    };
     let at_path = |addr| named(&read_path(&syscall, addr)?);
     let stat = |device: usize, buffer| {
         let bytes = sys::device_stat(sysfs::MAJOR, sysfs::FIRST_MINOR + device as u32);
@@ -44,20 +47,20 @@ pub(super) fn serve(
             let space = kernel.host.space_of(syscall.tid, &mut kernel.nic.dma);
             space.and_then(|space| kernel.ioctl(context, space, third)).map(|()| 0)
         }
-        libc::SYS_openat => open(kernel, &syscall, at_path(second)?),
+        libc::SYS_openat => at_path(second)?.and_then(|device| open(kernel, &syscall, device)),
         libc::SYS_newfstatat => {
             // With a null or empty path, the call is about the descriptor.
             match if second == 0 { String::new() } else { read_path(&syscall, second)? }.as_str() {
                 "" => stat(kernel.host.find_device(first as i32)?.1, third),
-                path => stat(named(path)?, third),
+                path => named(path)?.and_then(|device| stat(device, third)),
             }
         }
         libc::SYS_fstat => stat(kernel.host.find_device(first as i32)?.1, second),
-        libc::SYS_faccessat => at_path(second).map(|_| Ok(0))?,
+        libc::SYS_faccessat => at_path(second)?.map(|_| 0),
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_stat => stat(at_path(first)?, second),
+        libc::SYS_stat => at_path(first)?.and_then(|device| stat(device, second)),
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_access => at_path(first).map(|_| Ok(0))?,
+        libc::SYS_access => at_path(first)?.map(|_| 0),
         _ => return None,
     })
 }

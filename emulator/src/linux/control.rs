@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::config::Gid;
 use crate::nic::fabric::faults::Fault;
 use crate::nic::rules::Breach;
 use crate::nic::stats::Stats;
@@ -33,6 +34,10 @@ pub(crate) enum Request {
     Stats,
     CatchViolations,
     TakeViolations,
+    SetPort(usize, u8, bool),
+    SetGid(usize, u8, u8, Option<Gid>),
+    KillDevice(usize),
+    Unplug(usize),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

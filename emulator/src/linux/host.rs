@@ -178,6 +178,10 @@ impl Host for Linux {
         Ok((channel, fd))
     }
 
+    fn hang_up(&mut self, channel: ChannelId) {
+        self.channels.remove(&channel);
+    }
+
     fn find_channel(&mut self, fd: i32) -> Option<ChannelId> {
         Some(ChannelId(fs::metadata(self.path_of(fd)).ok()?.ino()))
     }

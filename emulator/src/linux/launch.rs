@@ -63,7 +63,7 @@ impl Launch {
         let socket = UnixListener::bind(dir.join(SOCKET)).context("open the control socket")?;
         let pcap = config.pcap.as_deref().map(pcap::create).transpose();
         let pcap = pcap.context("create the capture file")?;
-        command.env("SYSFS_PATH", sysfs).env(ENV_VAR, dir);
+        command.env("SYSFS_PATH", &sysfs).env(ENV_VAR, dir);
         sys::prepare_child(&mut command, signals.map(|ours| ours.old_mask), config.memlock_limit);
         let (mut child, listener) = spawn(command)?;
 
@@ -81,6 +81,7 @@ impl Launch {
             kernel: Kernel::new(config, Linux::new(listener)),
             program: (pid, pidfd),
             socket,
+            sysfs,
             clients: Vec::new(),
             signals,
             pcap,

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use nix::unistd::{self, getpgid, getsid};
@@ -13,10 +14,11 @@ use super::control::{self, Reply, Request};
 use super::error::{Context, Error};
 use super::host::Linux;
 use super::signals::Signals;
-use super::{calls, orphans, pcap};
+use super::{calls, orphans, pcap, sysfs};
 use crate::config::{report, trace};
 use crate::kernel::{ChannelId, Kernel};
-use crate::nic::device::AsyncEvent;
+use crate::nic::device::{AsyncEvent, Health};
+use crate::nic::fabric::port::PortId;
 use crate::nic::queue::qp::State;
 use crate::nic::rules::Breach;
 
@@ -48,6 +50,8 @@ pub(super) struct Supervisor<'a> {
     /// The program's first process, and its pidfd.
     pub program: (Pid, OwnedFd),
     pub socket: UnixListener,
+    /// The root of the tree that describes the devices.
+    pub sysfs: PathBuf,
     pub clients: Vec<Option<UnixStream>>,
     pub signals: Option<&'a Signals>,
     pub paused: bool,
@@ -212,10 +216,20 @@ impl Supervisor<'_> {
         trace!(self.kernel.nic.config, "control: {request:x?}");
         let nic = &mut self.kernel.nic;
         match request {
-            Request::SetLink(device, _) | Request::FailDevice(device)
-                if device >= nic.ports.len() =>
+            Request::SetLink(device, _)
+            | Request::SetPort(device, ..)
+            | Request::SetGid(device, ..)
+            | Request::FailDevice(device)
+            | Request::KillDevice(device)
+            | Request::Unplug(device)
+                if !nic.has_device(device) =>
             {
                 return Err(format!("there is no device {device}"));
+            }
+            Request::SetPort(_, port, _) | Request::SetGid(_, port, ..)
+                if !nic.config.has_port(port) =>
+            {
+                return Err(format!("there is no port {port}"));
             }
             Request::FailQp(qpn) | Request::DropTraffic(qpn, _) | Request::Inject(qpn, ..)
                 if nic.qps.get(qpn).is_none() =>
@@ -229,8 +243,21 @@ impl Supervisor<'_> {
             Request::Step => return Ok(Reply::Progress(nic.step())),
             Request::RunUntilIdle => nic.run_until_idle(),
             Request::Advance(duration) => nic.advance(duration),
-            Request::SetLink(device, up) => nic.set_link(device, up),
-            Request::FailDevice(device) => nic.fail_device(device),
+            Request::SetLink(device, up) => nic.set_link(PortId { device, number: 1 }, up),
+            Request::SetPort(device, number, up) => nic.set_link(PortId { device, number }, up),
+            Request::SetGid(device, number, index, gid) => {
+                let id = PortId { device, number };
+                self.kernel.set_gid(id, index, gid)?;
+                sysfs::write_gid(&self.sysfs, id, self.kernel.nic.port(id), index.into())
+                    .map_err(|error| format!("cannot describe the GID: {error}"))?;
+            }
+            Request::FailDevice(device) => nic.fail_device(device, Health::Failed),
+            Request::KillDevice(device) => nic.fail_device(device, Health::Dead),
+            Request::Unplug(device) => {
+                sysfs::remove(&self.sysfs, device)
+                    .map_err(|error| format!("cannot unlist the device: {error}"))?;
+                self.kernel.unplug(device);
+            }
             Request::FailQp(qpn) => nic.fail_qp(qpn, Some(AsyncEvent::QpFatal)),
             Request::DropTraffic(qpn, drops_all) => nic.qps[qpn].faults.drops_all = drops_all,
             Request::Inject(qpn, skip, fault) => nic.qps[qpn].faults.inject(skip, fault),

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use mlx5_emulator::{Emulator, Fault, Nic};
 use mlx5_testkit::verbs::status::{RETRY_EXC_ERR, RNR_RETRY_EXC_ERR, SUCCESS, WR_FLUSH_ERR};
-use mlx5_testkit::verbs::{RC, UC, UD, event, op, state};
+use mlx5_testkit::verbs::{RC, UC, UD, event, op, required_masks, state};
 
 use crate::pair::{DEFAULT, End, Request, Setup, TIMEOUT, on, paused, with_pair, with_pair_on};
 
@@ -258,4 +258,80 @@ fn a_failed_device_can_only_be_cleaned_up() {
             .into_iter()
             .for_each(|(free, object)| a.verbs.run(free, &[object]));
     });
+}
+
+#[test]
+fn a_dead_device_writes_nothing_more_and_can_be_cleaned_up() {
+    paused().devices(2).test(|nic| {
+        let (a, b) = End::pair(DEFAULT, Setup { device: 1, ..DEFAULT });
+        a.receive(1);
+        a.start(op::WRITE, 8);
+        nic.kill_device(0);
+        a.start(op::WRITE, 8);
+        b.start(op::SEND, 8);
+        a.move_to(state::ERR);
+        nic.advance(Duration::from_secs(5));
+        assert_eq!((a.events(), a.statuses()), (vec![(event::DEVICE_FATAL, 0)], vec![]));
+        assert_eq!((b.events(), b.statuses()), (vec![], vec![RETRY_EXC_ERR]));
+
+        a.move_to(state::RESET);
+        assert_eq!(a.modify(state::INIT, required_masks(RC)[0]), Err(libc::ENOLINK));
+        let refused: [(_, &[u64], _); 7] = [
+            ("pd", &[a.context], libc::ENOLINK),
+            ("port", &[a.context], libc::ENOLINK),
+            ("cq", &[a.context, 1, 0], libc::ENOLINK),
+            ("qp", &[a.pd, a.cq, 0, RC, 1, 0, 0], libc::ENOLINK),
+            ("state", &[a.qp], libc::ENOLINK),
+            ("mr", &[a.pd, a.buffer, 8, a.buffer, 0], libc::EIO),
+            ("open", &[0], libc::EAGAIN),
+        ];
+        for (command, args, errno) in refused {
+            assert_eq!(a.verbs.try_call(command, args), Err(errno), "{command}");
+        }
+        a.verbs.run("gid", &[a.context, 0]);
+        [("free_qp", a.qp), ("free_cq", a.cq), ("free_mr", a.mr), ("free_pd", a.pd)]
+            .into_iter()
+            .for_each(|(free, object)| a.verbs.run(free, &[object]));
+    });
+}
+
+#[test]
+fn an_unplugged_device_takes_its_objects_with_it() {
+    for (succeeds, destroyed) in [(false, Err(libc::EIO)), (true, Ok(vec![]))] {
+        paused().devices(2).destroy_after_unplug(succeeds).test(|nic| {
+            let mut b = End::new(Setup { device: 1, ..DEFAULT });
+            let (mut others, mut a) = (nic.stats().objects, End::new(DEFAULT));
+            a.connect(&b, state::RTS);
+            b.connect(&a, state::RTS);
+            // Destroying the CQ must count this event, or the library would wait for ever.
+            a.verbs.run("arm", &[a.cq, 0]);
+            a.start(op::WRITE, 8);
+            nic.run_until_idle();
+            assert_eq!((a.cq_events(), a.statuses()), (vec![a.cq], vec![SUCCESS]));
+            a.receive(1);
+            a.start(op::WRITE, 8);
+
+            nic.unplug(0);
+            others.contexts += 1;
+            assert_eq!(nic.stats().objects, others);
+            a.start(op::WRITE, 8);
+            b.start(op::WRITE, 8);
+            nic.advance(Duration::from_secs(5));
+            assert_eq!((a.events(), a.statuses()), (vec![(event::DEVICE_FATAL, 0)], vec![]));
+            assert_eq!((b.events(), b.statuses()), (vec![], vec![RETRY_EXC_ERR]));
+            assert_eq!(a.verbs.try_call("cq_event", &[a.channel]), Err(libc::EPIPE));
+            assert_eq!(a.verbs.create("cycles", &[a.context]), 0);
+            assert_eq!(a.modify(state::ERR, 1), Err(libc::EIO));
+            for command in ["pd", "port", "gid"] {
+                assert_eq!(a.verbs.try_call(command, &[a.context, 0]), Err(libc::EIO), "{command}");
+            }
+            for (free, object) in [("free_qp", a.qp), ("free_cq", a.cq), ("free_mr", a.mr)] {
+                assert_eq!(a.verbs.try_call(free, &[object]), destroyed, "{free}");
+            }
+            assert_eq!(a.verbs.try_call("open", &[0]), Err(libc::ENODEV));
+            a.verbs.run("close", &[a.context]);
+            assert_eq!(nic.stats().objects.contexts, 1);
+            a.verbs.create("open", &[1]);
+        });
+    }
 }

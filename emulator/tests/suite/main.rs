@@ -11,5 +11,6 @@ mod operations;
 mod pair;
 mod raw;
 mod rules;
+mod setups;
 mod traits;
 mod upstream;

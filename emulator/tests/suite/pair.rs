@@ -31,6 +31,7 @@ pub(crate) fn with_pair_on(emulator: Emulator, setup: Setup, body: impl FnOnce(&
 pub(crate) struct Setup {
     pub transport: u64,
     pub device: u64,
+    pub port: u64,
     /// The source GID index, which also makes the path global.
     pub gid: Option<u64>,
     pub depth: u64,
@@ -49,6 +50,7 @@ pub(crate) struct Setup {
 pub(crate) const DEFAULT: Setup = Setup {
     transport: RC,
     device: 0,
+    port: 1,
     gid: None,
     depth: 16,
     cq_depth: 255,
@@ -125,6 +127,7 @@ impl End {
     pub(crate) fn new(setup: Setup) -> Self {
         let verbs = VerbsProcess::spawn();
         let context = verbs.create("open", &[setup.device]);
+        verbs.run("use_port", &[setup.port]);
         let pd = verbs.create("pd", &[context]);
         let pd = if setup.thread_domain { verbs.create("thread_domain", &[pd]) } else { pd };
         let channel = verbs.create("channel", &[context]);

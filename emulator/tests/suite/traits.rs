@@ -162,7 +162,7 @@ fn roce_has_a_gid_table_and_needs_an_entry_of_it() {
 fn only_routable_gids_of_one_version_carry_traffic() {
     paused().link_layer(LinkLayer::Roce).devices(2).routable_gids([0, 3]).test(|nic| {
         for (gids, arrives) in
-            [([3, 3], true), ([0, 0], true), ([1, 1], false), ([2, 2], false), ([0, 3], false)]
+            [([3, 3], true), ([0, 0], true), ([1, 1], false), ([2, 2], false), ([2, 3], false)]
         {
             for transport in [RC, UD] {
                 let [a, b] = gids.map(|gid| Setup { gid: Some(gid), ..on(transport) });

@@ -55,6 +55,13 @@ impl Clock {
         self.pages.insert(context, (counter, info));
     }
 
+    /// Leaves a context's pages with zeros for good.
+    pub(crate) fn detach(&mut self, context: u32) {
+        if let Some((counter, info)) = self.pages.remove(&context) {
+            counter.iter().chain(info.iter()).for_each(|word| word.store(0, Ordering::SeqCst));
+        }
+    }
+
     /// Moves on to `now`, before any CQE can carry that time.
     pub(crate) fn set(&mut self, now: Duration) {
         self.elapsed = cycles_in(now);

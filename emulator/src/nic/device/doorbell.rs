@@ -16,7 +16,8 @@ use crate::nic::rules::{Breach, Rule};
 impl Nic {
     /// Polls every UAR page once. Returns whether any had been written.
     pub(crate) fn take_doorbells(&mut self) -> bool {
-        let written = self.uars.iter_mut().filter_map(|(id, page)| page.latch().then_some(id));
+        let live = self.uars.iter_mut().filter(|(_, page)| self.devices[page.device].health.runs());
+        let written = live.filter_map(|(id, page)| page.latch().then_some(id));
         let written: Vec<u32> = written.collect();
         written.iter().for_each(|page| self.serve_page(*page));
         !written.is_empty()

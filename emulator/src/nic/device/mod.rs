@@ -11,7 +11,7 @@ use std::time::Duration;
 use self::clock::Clock;
 use super::fabric::faults::Faults;
 use super::fabric::message::Datagram;
-use super::fabric::port::Port;
+use super::fabric::port::{Port, PortId};
 use super::fabric::steering::Flow;
 use super::memory::dma::Dma;
 use super::memory::keys::Keys;
@@ -39,23 +39,49 @@ pub(crate) enum AsyncEvent {
     PortError = 10,
     SrqLimitReached = 15,
     LastWqeReached = 16,
+    GidChange = 18,
 }
 
-/// An interrupt, with the number of the queue or device that it concerns.
+/// An interrupt, with the number of the queue, port or device that it concerns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Event {
     Completion(u32),
     Cq(u32, AsyncEvent),
     Qp(u32, AsyncEvent),
     Srq(u32, AsyncEvent),
-    Device(usize, AsyncEvent),
+    Port(PortId, AsyncEvent),
+    DeviceFatal(usize),
+}
+
+/// How far a device has gone. It never recovers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Health {
+    Working,
+    /// It flushes its QPs, and does nothing else.
+    Failed,
+    /// It does nothing at all.
+    Dead,
+    Unplugged,
+}
+
+impl Health {
+    /// Whether the device acts on doorbells and writes CQEs.
+    pub(crate) fn runs(self) -> bool {
+        self <= Self::Failed
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Device {
+    pub health: Health,
+    ports: Vec<Port>,
 }
 
 #[derive(Default)]
 pub(crate) struct Nic {
     pub config: Config,
     pub dma: Dma,
-    pub ports: Vec<Port>,
+    pub devices: Vec<Device>,
     pub keys: Keys,
     pub uars: Table<Uar>,
     pub cqs: Table<Cq>,
@@ -94,8 +120,14 @@ impl Nic {
     pub(crate) fn new(config: Config) -> Self {
         let mut qps = Table::new(0x100..0xff_ffff);
         qps.reuse = config.reuse_qp_numbers;
+        let device = |device| Device {
+            health: Health::Working,
+            ports: (1..=config.ports)
+                .map(|number| Port::new(&config, PortId { device, number }))
+                .collect(),
+        };
         Self {
-            ports: (0..config.devices).map(|device| Port::new(&config, device)).collect(),
+            devices: (0..config.devices).map(device).collect(),
             keys: Keys::new(),
             // The ranges differ, so that a number of one kind is seldom valid as another.
             uars: Table::new(1..1 << 16),
@@ -106,6 +138,18 @@ impl Nic {
             config,
             ..Self::default()
         }
+    }
+
+    pub(crate) fn has_device(&self, device: usize) -> bool {
+        self.devices.get(device).is_some_and(|device| device.health != Health::Unplugged)
+    }
+
+    pub(crate) fn port(&self, id: PortId) -> &Port {
+        &self.devices[id.device].ports[usize::from(id.number) - 1]
+    }
+
+    pub(crate) fn port_mut(&mut self, id: PortId) -> &mut Port {
+        &mut self.devices[id.device].ports[usize::from(id.number) - 1]
     }
 
     pub(crate) fn create_qp(&mut self, spec: QpSpec) -> u32 {
@@ -157,6 +201,9 @@ impl Nic {
             return;
         }
         qp.state = State::Error;
+        if !self.devices[qp.spec.device].health.runs() {
+            return;
+        }
         qp.attempts = Attempts::default();
         if let Some(sq) = &mut qp.sq {
             sq.doorbell_pending = true;
@@ -166,20 +213,28 @@ impl Nic {
         self.failing.insert(qpn);
     }
 
-    pub(crate) fn set_link(&mut self, device: usize, up: bool) {
-        let port = &mut self.ports[device];
-        if std::mem::replace(&mut port.up, up) != up && !port.failed {
+    pub(crate) fn set_link(&mut self, id: PortId, up: bool) {
+        let works = self.devices[id.device].health == Health::Working;
+        if works && std::mem::replace(&mut self.port_mut(id).up, up) != up {
             let event = if up { AsyncEvent::PortActive } else { AsyncEvent::PortError };
-            self.events.push(Event::Device(device, event));
+            self.events.push(Event::Port(id, event));
         }
     }
 
-    pub(crate) fn fail_device(&mut self, device: usize) {
-        if !std::mem::replace(&mut self.ports[device].failed, true) {
-            self.events.push(Event::Device(device, AsyncEvent::DeviceFatal));
-            for qpn in self.qps.select(|qp| qp.spec.device == device) {
-                self.fail_qp(qpn, None);
-            }
+    /// Makes a device's health this bad, unless it is already.
+    pub(crate) fn fail_device(&mut self, device: usize, health: Health) {
+        let before = self.devices[device].health;
+        if health <= before {
+            return;
+        }
+        self.devices[device].health = health;
+        self.devices[device].ports.iter_mut().for_each(|port| port.up = false);
+        // The driver reports its first failure, and uverbs reports the removal.
+        if before == Health::Working || health == Health::Unplugged {
+            self.events.push(Event::DeviceFatal(device));
+        }
+        for qpn in self.qps.select(|qp| qp.spec.device == device) {
+            if health.runs() { self.fail_qp(qpn, None) } else { self.quiesce(qpn) }
         }
     }
 }

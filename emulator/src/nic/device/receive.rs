@@ -31,10 +31,10 @@ impl Nic {
 
     /// The completion with which the responder reports `request`.
     pub(crate) fn completion_of(&self, request: &Request) -> Completion {
-        let sender = &self.qps[request.from].spec;
-        let slid = self.ports[sender.device].lid;
+        let sender = &self.qps[request.from];
+        let slid = self.port(sender.port()).lid;
         let mut completion = Completion::receive(&request.wqe.ctrl, request.len, slid);
-        if sender.transport == Transport::Dc {
+        if sender.spec.transport == Transport::Dc {
             completion.cqe.flags_rqpn = Be32::new(request.from);
         }
         completion

@@ -3,7 +3,7 @@
 use mlx5_hwdefs::{CtrlSeg, Syndrome, Wqe};
 
 use super::faults::Fault;
-use super::port::Path;
+use super::port::{Path, PortId};
 use crate::nic::memory::dma::{Extent, Piece};
 use crate::nic::memory::keys::Extents;
 
@@ -50,7 +50,7 @@ pub(crate) const SOURCE_UNMAPPED: Syndrome = Syndrome::LOCAL_PROTECTION;
 #[derive(Debug)]
 pub(crate) struct Datagram {
     pub ctrl: CtrlSeg,
-    pub source_device: usize,
+    pub source_port: PortId,
     pub source_qpn: u32,
     pub path: Path,
     pub dest_qpn: u32,

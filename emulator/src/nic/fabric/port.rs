@@ -4,7 +4,10 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use mlx5_hwdefs::AddressVector;
 
-use crate::config::Config;
+use crate::config::{Config, Gid};
+
+/// The fewest indexes in a GID table.
+const GID_TABLE: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum GidType {
@@ -13,57 +16,96 @@ pub(crate) enum GidType {
     RoceV2,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PortId {
+    pub device: usize,
+    /// From 1.
+    pub number: u8,
+}
+
+impl PortId {
+    /// The port's LID, and the last byte of each of its addresses.
+    fn host(self) -> u8 {
+        self.device as u8 + 1 + 64 * (self.number - 1)
+    }
+
+    /// The modified EUI-64 of MAC address 02:02:c9:00:00:HOST. A device has that of its first port.
+    pub(crate) fn guid(self) -> u64 {
+        u64::from_be_bytes([0, 0x02, 0xc9, 0xff, 0xfe, 0, 0, self.host()])
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Gid {
+pub(crate) struct GidEntry {
     pub address: Ipv6Addr,
     pub kind: GidType,
     routable: bool,
 }
 
-/// The one port of a device.
+impl GidEntry {
+    pub(crate) fn new(config: &Config, port: PortId, index: u8, gid: Gid) -> Self {
+        let address = match gid {
+            Gid::LinkLocalV1 | Gid::LinkLocalV2 => {
+                Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(port.guid()))
+            }
+            Gid::Ipv4V1 | Gid::Ipv4V2 => Ipv4Addr::new(192, 0, 2, port.host()).to_ipv6_mapped(),
+            Gid::Ipv6V1 | Gid::Ipv6V2 => {
+                Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, port.host().into())
+            }
+        };
+        let v1 = matches!(gid, Gid::LinkLocalV1 | Gid::Ipv4V1 | Gid::Ipv6V1);
+        let routable = config.routable_gids.as_ref().is_none_or(|list| list.contains(&index));
+        Self { address, kind: if v1 { GidType::V1 } else { GidType::RoceV2 }, routable }
+    }
+
+    /// Whether `other` is an IPv4 address if this one is, and an IPv6 address if not.
+    pub(crate) fn shares_family(&self, other: Ipv6Addr) -> bool {
+        self.address.to_ipv4_mapped().is_some() == other.to_ipv4_mapped().is_some()
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Port {
-    pub guid: u64,
-    /// Zero on RoCE.
+    /// Zero on Ethernet.
     pub lid: u16,
     pub mtu: u32,
-    pub gids: Vec<Gid>,
+    /// The GID table. It has no indexes at all where RoCE is off.
+    pub gids: Vec<Option<GidEntry>>,
+    pub needs_grh: bool,
     pub up: bool,
-    /// The whole device has failed, and cannot recover.
-    pub failed: bool,
 }
 
 impl Port {
-    pub(crate) fn new(config: &Config, device: usize) -> Self {
-        let host = device as u8 + 1;
-        // The modified EUI-64 of MAC address 02:02:c9:00:00:HOST.
-        let guid = u64::from_be_bytes([0, 0x02, 0xc9, 0xff, 0xfe, 0, 0, host]);
-        let link_local = Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(guid));
-        let ipv4 = Ipv4Addr::new(192, 0, 2, host).to_ipv6_mapped();
-        let gid = |index: u8| Gid {
-            address: if index < 2 { link_local } else { ipv4 },
-            kind: if index.is_multiple_of(2) { GidType::V1 } else { GidType::RoceV2 },
-            routable: config.routable_gids.as_ref().is_none_or(|list| list.contains(&index)),
-        };
+    pub(crate) fn new(config: &Config, id: PortId) -> Self {
+        let (mut gids, ethernet) = (Vec::new(), config.is_ethernet());
+        if !config.roce_is_off(id.device) {
+            gids.resize(config.end_of_gids().next_power_of_two().max(GID_TABLE), None);
+            for &(index, gid) in config.first_gids() {
+                gids[usize::from(index)] = Some(GidEntry::new(config, id, index, gid));
+            }
+        }
         Self {
-            guid,
-            lid: if config.is_roce() { 0 } else { host.into() },
-            mtu: config.mtu_of(device),
-            gids: (0..config.gids()).map(gid).collect(),
-            up: true,
-            failed: false,
+            lid: if ethernet { 0 } else { id.host().into() },
+            mtu: config.mtu_of(id.device),
+            needs_grh: if ethernet { !gids.is_empty() } else { config.grh_required },
+            gids,
+            up: !config.down_ports.contains(&id.number),
         }
     }
 
-    pub(crate) fn is_active(&self) -> bool {
-        self.up && !self.failed
+    pub(crate) fn is_ethernet(&self) -> bool {
+        self.lid == 0
+    }
+
+    pub(crate) fn gid(&self, index: u8) -> Option<&GidEntry> {
+        self.gids.get(usize::from(index))?.as_ref()
     }
 
     /// Whether the port sends and receives Ethernet frames of `len` bytes. A port whose RoCE MTU is
     /// above 1024 must have jumbo frames.
     pub(crate) fn carries_frame(&self, len: usize) -> bool {
         const HEADER_WITH_VLAN: usize = 18;
-        self.is_active() && len <= HEADER_WITH_VLAN + if self.mtu > 1024 { 9000 } else { 1500 }
+        self.up && len <= HEADER_WITH_VLAN + if self.mtu > 1024 { 9000 } else { 1500 }
     }
 }
 
@@ -106,16 +148,14 @@ impl Path {
 
     /// Whether a packet sent along this path by `from` arrives at `to`.
     pub(crate) fn connects(&self, from: &Port, to: &Port) -> bool {
-        let is_roce = to.lid == 0;
-        let by_gid = self.global.map_or(!is_roce, |route| {
-            from.gids.get(usize::from(route.sgid_index)).is_some_and(|source| {
-                let accepts = |gid: &Gid| gid.address == route.dgid && gid.kind == source.kind;
-                let is_ipv4 = |address: Ipv6Addr| address.to_ipv4_mapped().is_some();
+        let by_gid = self.global.map_or(!from.needs_grh && !to.needs_grh, |route| {
+            from.gid(route.sgid_index).is_some_and(|source| {
+                let accepts = |gid: &GidEntry| gid.address == route.dgid && gid.kind == source.kind;
                 source.routable
-                    && is_ipv4(source.address) == is_ipv4(route.dgid)
-                    && to.gids.iter().any(|gid| gid.routable && accepts(gid))
+                    && source.shares_family(route.dgid)
+                    && to.gids.iter().flatten().any(|gid| gid.routable && accepts(gid))
             })
         });
-        from.is_active() && to.is_active() && by_gid && (is_roce || self.dlid == to.lid)
+        from.up && to.up && by_gid && (to.is_ethernet() || self.dlid == to.lid)
     }
 }

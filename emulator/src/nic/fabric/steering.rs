@@ -3,6 +3,7 @@
 use etherparse::IpNumber;
 
 use super::frame::Headers;
+use super::port::PortId;
 use crate::nic::table::Table;
 
 /// A header that a rule can look into.
@@ -41,7 +42,7 @@ pub(crate) enum FlowKind {
 
 #[derive(Debug)]
 pub(crate) struct Flow {
-    pub device: usize,
+    pub port: PortId,
     /// `None` drops the frame.
     pub qpn: Option<u32>,
     pub kind: FlowKind,
@@ -96,15 +97,15 @@ impl Filter {
     }
 }
 
-/// The QPs of `device` that get a frame, each with its flow tag.
+/// The QPs of `port` that get a frame, each with its flow tag.
 pub(crate) fn steer(
     flows: &Table<Flow>,
-    device: usize,
+    port: PortId,
     frame: &[u8],
     headers: &Headers,
 ) -> Vec<(u32, u32)> {
     let matching = flows.iter().map(|(_, flow)| flow).filter(|flow| {
-        flow.device == device && flow.filters.iter().all(|filter| filter.matches(frame, headers))
+        flow.port == port && flow.filters.iter().all(|filter| filter.matches(frame, headers))
     });
     let matching: Vec<&Flow> = matching.collect();
     let normal = matching.iter().filter(|flow| flow.kind == FlowKind::Normal);

@@ -8,6 +8,7 @@ use crate::nic::device::Nic;
 use crate::nic::fabric::faults::Fault;
 use crate::nic::fabric::frame::{self, Headers, MAX_TSO};
 use crate::nic::fabric::message::{Reply, Request, SOURCE_UNMAPPED};
+use crate::nic::fabric::port::PortId;
 use crate::nic::fabric::steering;
 use crate::nic::memory::dma::Piece;
 use crate::nic::queue::compression::CHECKSUM;
@@ -76,8 +77,7 @@ impl Sender<'_> {
     fn transmit(&mut self, frame: &mut [u8]) {
         let Self { qpn, flags, fault, .. } = *self;
         let qp = &self.nic.qps[qpn];
-        let leaves =
-            self.nic.ports[qp.spec.device].carries_frame(frame.len()) && !qp.faults.drops_all;
+        let leaves = self.nic.port(qp.port()).carries_frame(frame.len()) && !qp.faults.drops_all;
         let Some(headers) = Headers::parse(frame).filter(|_| leaves) else {
             trace!(self.nic.config, "QP {qpn:#x}: dropped a frame of {} bytes", frame.len());
             self.nic.stats.dropped += 1;
@@ -101,9 +101,11 @@ impl Sender<'_> {
     /// Offers a frame to every port. Returns whether any QP took it.
     fn broadcast(&mut self, frame: &[u8], headers: &Headers) -> bool {
         let mut taken = false;
-        for device in 0..self.nic.ports.len() {
-            if self.nic.ports[device].carries_frame(frame.len()) {
-                for (qpn, tag) in steering::steer(&self.nic.flows, device, frame, headers) {
+        let numbers = 1..=self.nic.config.ports;
+        let ports_of = |device| numbers.clone().map(move |number| PortId { device, number });
+        for port in (0..self.nic.devices.len()).flat_map(ports_of) {
+            if self.nic.port(port).carries_frame(frame.len()) {
+                for (qpn, tag) in steering::steer(&self.nic.flows, port, frame, headers) {
                     taken |=
                         self.accepts(qpn, frame) && self.receive_frame(qpn, tag, frame, headers);
                 }

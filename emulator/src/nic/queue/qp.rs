@@ -10,7 +10,7 @@ use super::rq::RecvQueue;
 use super::sq::SendQueue;
 use super::tag_list::Transfer;
 use crate::nic::fabric::faults::Faults;
-use crate::nic::fabric::port::Path;
+use crate::nic::fabric::port::{Path, PortId};
 use crate::nic::memory::access::Access;
 use crate::nic::memory::dma::Extent;
 
@@ -68,6 +68,8 @@ pub(crate) struct QpSpec {
 pub(crate) struct QpAttrs {
     pub access: Access,
     pub qkey: u32,
+    /// Zero until it is set.
+    pub port: u8,
     pub path: Path,
     pub mtu: u32,
     pub dest_qpn: u32,
@@ -137,6 +139,10 @@ impl Qp {
             established: false,
             transfers: VecDeque::new(),
         }
+    }
+
+    pub(crate) fn port(&self) -> PortId {
+        PortId { device: self.spec.device, number: self.attrs.port.max(1) }
     }
 
     /// Whether the QP may try its next WQE at `now`.

@@ -50,6 +50,7 @@ pub(crate) struct Located {
 
 pub(crate) struct Uar {
     memory: UarMemory,
+    pub device: usize,
     pub write_combining: bool,
     /// The QPs that were created on this page.
     pub qps: Vec<u32>,
@@ -74,10 +75,20 @@ fn take(word: &AtomicU64) -> u64 {
 }
 
 impl Uar {
-    pub(crate) fn new(memory: UarMemory, write_combining: bool) -> Self {
+    pub(crate) fn new(memory: UarMemory, device: usize, write_combining: bool) -> Self {
         memory.iter().for_each(|word| word.store(BLANK, Ordering::Relaxed));
         let (qps, pending, armed, discarded, arm_discarded, last) = Default::default();
-        Self { memory, write_combining, qps, pending, armed, discarded, arm_discarded, last }
+        Self {
+            memory,
+            device,
+            write_combining,
+            qps,
+            pending,
+            armed,
+            discarded,
+            arm_discarded,
+            last,
+        }
     }
 
     fn first_word(half: usize) -> usize {

@@ -9,7 +9,7 @@ use crate::config::trace;
 use crate::nic::device::Nic;
 use crate::nic::fabric::faults::Fault;
 use crate::nic::fabric::message::{Datagram, Reply, Request, SOURCE_UNMAPPED};
-use crate::nic::fabric::port::{Gid, GidType, GlobalRoute, Path};
+use crate::nic::fabric::port::{GidEntry, GidType, GlobalRoute, Path};
 use crate::nic::memory::dma::Piece;
 use crate::nic::queue::cq::Completion;
 
@@ -21,13 +21,13 @@ const WIRE_CAPACITY: usize = 1 << 16;
 pub(crate) fn send(nic: &mut Nic, request: &Request, av: &AddressVector) -> Result<(), Syndrome> {
     let payload = nic.dma.collect(request.payload).map_err(|_| SOURCE_UNMAPPED)?;
     let qp = &nic.qps[request.from];
-    let Some(path) = Path::of(av, nic.config.is_roce()).filter(|_| !qp.faults.drops_all) else {
+    let Some(path) = Path::of(av, nic.config.is_ethernet()).filter(|_| !qp.faults.drops_all) else {
         nic.stats.dropped += 1;
         return Ok(());
     };
     let datagram = Datagram {
         ctrl: request.wqe.ctrl,
-        source_device: qp.spec.device,
+        source_port: qp.port(),
         source_qpn: request.from,
         path,
         dest_qpn: av.qpn(),
@@ -74,7 +74,7 @@ fn arrive(nic: &mut Nic, datagram: &Datagram) {
 fn deliver(nic: &mut Nic, datagram: &Datagram) -> Option<()> {
     let (qpn, len) = (datagram.dest_qpn, datagram.payload.len());
     let qp = nic.qps.get(qpn)?;
-    let (from, to) = (&nic.ports[datagram.source_device], &nic.ports[qp.spec.device]);
+    let (from, to) = (nic.port(datagram.source_port), nic.port(qp.port()));
     let accepted = qp.spec.transport == Transport::Ud
         && qp.state.receives()
         && !qp.faults.drops_all
@@ -87,10 +87,9 @@ fn deliver(nic: &mut Nic, datagram: &Datagram) -> Option<()> {
     let mut completion = Completion::receive(&datagram.ctrl, total, from.lid);
     let (mut grh, mut sl) = (None, datagram.path.sl);
     if let Some(route) = &datagram.path.global {
-        let (header, packet_type) =
-            network_header(from.gids.get(usize::from(route.sgid_index))?, route, len);
+        let (header, packet_type) = network_header(from.gid(route.sgid_index)?, route, len);
         grh = Some(header);
-        sl = if nic.config.is_roce() { packet_type } else { sl };
+        sl = if nic.config.is_ethernet() { packet_type } else { sl };
     }
     let flags = u32::from(grh.is_some()) << 28 | u32::from(sl) << 24;
     completion.cqe.flags_rqpn = Be32::new(flags | datagram.source_qpn);
@@ -103,7 +102,7 @@ fn deliver(nic: &mut Nic, datagram: &Datagram) -> Option<()> {
 }
 
 /// The 40 bytes that precede a datagram in its receive buffer, and RoCE's code for their kind.
-fn network_header(source: &Gid, route: &GlobalRoute, payload: usize) -> ([u8; GRH_BYTES], u8) {
+fn network_header(source: &GidEntry, route: &GlobalRoute, payload: usize) -> ([u8; GRH_BYTES], u8) {
     const IB_TRANSPORT: u8 = 0x1b;
     // The base and datagram transport headers, the padded payload and the invariant CRC.
     let len = (12 + 8 + payload.next_multiple_of(4) + 4) as u16;

@@ -191,7 +191,7 @@ impl Requester<'_> {
         } else if wqe.wait_enable.is_some() {
             cross_channel::wait_or_enable(nic, qpn, &wqe)?;
             return Ok(Done::default());
-        } else if is_datagram && len > nic.ports[spec.device].mtu.into() {
+        } else if is_datagram && len > nic.port(nic.qps[qpn].port()).mtu.into() {
             // The specification allows neither a packet nor an error (C10-93.1.1).
             trace!(nic.config, "QP {qpn:#x}: dropped a datagram above the MTU");
             nic.stats.dropped += 1;

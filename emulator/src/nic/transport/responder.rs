@@ -28,7 +28,7 @@ impl Responder<'_> {
     fn arrives(&self, path: Path) -> bool {
         let (sender, request) = (&self.nic.qps[self.request.from], self.request);
         let Some(qp) = self.nic.qps.get(self.qpn) else { return false };
-        let (from, to) = (&self.nic.ports[sender.spec.device], &self.nic.ports[qp.spec.device]);
+        let (from, to) = (self.nic.port(sender.port()), self.nic.port(qp.port()));
         let is_read = request.wqe.ctrl.opcode() == Opcode::RDMA_READ && request.wqe.av.is_none();
         let data_mtu = if is_read { qp.attrs.mtu } else { sender.attrs.mtu };
         qp.state.receives()
@@ -45,9 +45,9 @@ impl Responder<'_> {
         if !self.arrives(sender.attrs.path) {
             return Ok(Reply::Dropped);
         }
-        let (qp, ports) = (&self.nic.qps[qpn], &self.nic.ports);
+        let qp = &self.nic.qps[qpn];
         let answers = qp.attrs.dest_qpn == request.from
-            && qp.attrs.path.connects(&ports[qp.spec.device], &ports[sender.spec.device]);
+            && qp.attrs.path.connects(self.nic.port(qp.port()), self.nic.port(sender.port()));
         // Every packet but the last is one MTU long, so both ends must agree on the MTU.
         let (mtu, other_mtu) = (qp.attrs.mtu, sender.attrs.mtu);
         let misframed = mtu != other_mtu && request.len > mtu.min(other_mtu).into();
@@ -78,10 +78,16 @@ impl Responder<'_> {
 
     /// As [`respond`](Self::respond), for the DC target that `av` names.
     pub(super) fn respond_dc(&mut self, av: &AddressVector) -> Result<Reply, Syndrome> {
-        let path = Path::of(av, self.nic.config.is_roce()).filter(|path| self.arrives(*path));
+        let path = Path::of(av, self.nic.config.is_ethernet()).filter(|path| self.arrives(*path));
         let Some(key) = path.and_then(|_| self.nic.qps[self.qpn].spec.dc_key) else {
             return Ok(Reply::Dropped);
         };
+        // A target answers from the GID index that it was given, so that must not be empty.
+        let target = &self.nic.qps[self.qpn];
+        let port = self.nic.port(target.port());
+        if target.attrs.path.global.is_some_and(|route| port.gid(route.sgid_index).is_none()) {
+            return Ok(Reply::Dropped);
+        }
         if key != av.dc_key() {
             trace!(self.nic.config, "DCT {:#x}: the key is not {:#x}", self.qpn, av.dc_key());
             return Ok(Reply::Nak(Syndrome::REMOTE_ACCESS));

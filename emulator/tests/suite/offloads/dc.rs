@@ -1,6 +1,6 @@
 //! DC initiators and targets.
 
-use mlx5_emulator::{Fault, LinkLayer, Nic};
+use mlx5_emulator::{Fault, Gid, LinkLayer, Nic};
 use mlx5_hwdefs::{AddressVector, Be16, Be32, Opcode, RaddrSeg};
 use mlx5_testkit::verbs::status::*;
 use mlx5_testkit::verbs::{access, attr, op, state};
@@ -166,5 +166,29 @@ fn only_the_kernels_steps_are_allowed() {
         from.move_to(state::RESET);
         assert_eq!(from.modify(state::INIT, TARGET_STEPS[0]), Err(libc::EINVAL));
         assert_eq!(from.new_dv_qp(DRIVER, [DCT, KEY]), Err(libc::EINVAL), "it has no SRQ");
+    });
+}
+
+#[test]
+fn a_bond_has_initiators_and_no_targets() {
+    paused().link_layer(LinkLayer::Roce).bond(true).test(|_| {
+        let mut end = initiator(Setup { srq: true, ..DEFAULT });
+        assert_eq!(end.state(), state::RTS);
+        assert_eq!(end.new_dv_qp(DRIVER, [DCT, KEY]), Err(libc::EOPNOTSUPP));
+    });
+}
+
+#[test]
+fn a_target_whose_gid_has_moved_no_longer_answers() {
+    paused().link_layer(LinkLayer::Roce).devices(2).test(|nic| {
+        let setup = Setup { gid: Some(3), ..DEFAULT };
+        let (from, mut to) = (initiator(setup), target(Setup { device: 1, ..setup }));
+        assert_eq!(run(nic, &from, &to, op::WRITE, 8), SUCCESS);
+        nic.set_gid(1, 1, 3, None);
+        nic.set_gid(1, 1, 5, Some(Gid::Ipv4V2));
+        to.setup.gid = Some(5);
+        assert_eq!(run(nic, &from, &to, op::WRITE, 8), RETRY_EXC_ERR);
+        recover(&from);
+        assert_eq!(run(nic, &from, &target(to.setup), op::WRITE, 8), SUCCESS);
     });
 }

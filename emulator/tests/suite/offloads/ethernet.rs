@@ -9,7 +9,7 @@ use mlx5_hwdefs::{ChecksumFlags, EthSeg, InlineSeg, Opcode};
 use mlx5_testkit::process::output;
 use mlx5_testkit::verbs::flag::IP_CSUM;
 use mlx5_testkit::verbs::status::{LOC_LEN_ERR, LOC_QP_OP_ERR, SUCCESS};
-use mlx5_testkit::verbs::{flag, op, state};
+use mlx5_testkit::verbs::{RC, flag, op, required_masks, state};
 
 use super::RAW_PACKET;
 use crate::pair::{DEFAULT, End, Request, Setup, pattern, paused};
@@ -249,5 +249,23 @@ fn tshark_reads_the_capture_and_agrees_on_every_checksum() {
                 [1000, 500].map(|len| format!("{time}.000000000\t{len}\t{verdicts}\n"))
             });
         assert_eq!(output, expected.as_flattened().concat());
+    });
+}
+
+#[test]
+fn with_roce_off_there_are_frames_and_nothing_else() {
+    ethernet().devices(2).without_roce(0).test(|nic| {
+        let (a, b) = sniffed_pair();
+        a.send_frame(nic, &pattern(60), 0);
+        assert_eq!(b.frames().len(), 1);
+
+        for (device, gids, grh, init) in [(0, 0, 0, Err(libc::EOPNOTSUPP)), (1, 8, 1, Ok(()))] {
+            let end = End::new(Setup { device, ..DEFAULT });
+            assert_eq!(end.verbs.call::<6>("port", &[end.context])[4..], [gids, grh]);
+            assert_eq!(end.modify(state::INIT, required_masks(RC)[0]), init);
+        }
+        let table = |room| a.verbs.try_call("gid_table", &[a.context, room]);
+        assert_eq!((table(0), table(1)), (Err(libc::EINVAL), Ok(vec![])));
+        assert_eq!(a.verbs.try_call("gid", &[a.context, 0]), Err(libc::EINVAL));
     });
 }
