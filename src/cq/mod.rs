@@ -143,7 +143,7 @@ impl CompletionQueue {
         }
     }
 
-    /// Shows `tracer` each CQE as it is consumed. While off, tracing costs nothing.
+    /// Shows `tracer` each CQE just before it is consumed. While off, tracing costs nothing.
     pub fn trace(&mut self, tracer: impl FnMut(&CqeTrace) + Send + 'static) {
         self.poller.set_tracer(Some(Box::new(tracer)));
     }

@@ -87,14 +87,13 @@ impl DcTargetBuilder {
         };
         raw.modify(attr, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_ACCESS_FLAGS).map_err(failed)?;
 
-        let qpn_lock = srq.cq.shared.qpn_lock();
-        let to_rtr = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER;
-        raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTR, ..attr }, to_rtr).map_err(failed)?;
-        let (role, state) =
-            (Role::SrqMember(srq.reservation.queue.clone()), SharedState::new(QpState::Ready));
-        let queue = WorkQueue::new(role, raw.number(), 0, Arc::new(state));
-        let reservation = Reservation::open(&srq.cq.shared, queue, 0)?;
-        drop(qpn_lock);
+        let reservation = Reservation::open_target(&srq.cq.shared, || {
+            let to_rtr = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER;
+            raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTR, ..attr }, to_rtr).map_err(failed)?;
+            let (role, state) =
+                (Role::SrqMember(srq.reservation.queue.clone()), SharedState::new(QpState::Ready));
+            Ok(WorkQueue::new(role, raw.number(), 0, Arc::new(state)))
+        })?;
 
         let address = egress.address(raw.number(), 0).with_dc_key(key);
         Ok(DcTarget { address, live: Some((raw, reservation)), srq })
@@ -132,15 +131,20 @@ impl DcTarget {
 
 impl Drop for DcTarget {
     fn drop(&mut self) {
-        let Some((raw, reservation)) = self.live.take() else { return };
+        let Some((raw, mut reservation)) = self.live.take() else { return };
         // A forked child must not lock: another thread may have held the lock at the fork.
-        let _qpn_lock = (!raw.is_inherited()).then(|| self.srq.cq.shared.qpn_lock());
-        if !raw.destroy() {
-            // The device may still fill the SRQ's buffers.
+        if raw.is_inherited() {
             reservation.abandon();
-            self.srq.reservation.abandon();
+            return self.srq.reservation.abandon();
         }
-        drop(reservation);
+        reservation.close(|| {
+            let is_gone = raw.destroy();
+            if !is_gone {
+                // The device may still fill the SRQ's buffers.
+                self.srq.reservation.abandon();
+            }
+            is_gone
+        });
     }
 }
 

@@ -188,6 +188,7 @@ impl<T> QpBuilder<T> {
     /// Lets an mlx5 device deliver a small message inside its CQE, which saves a DMA write. Polling
     /// then copies the bytes to the receive's memory, so the CPU must be able to write that memory.
     /// The default is off, but an adopted QP is assumed to have it on unless told otherwise here.
+    /// A QP that is built on verbs never has it.
     pub fn scatter_to_cqe(self, on: bool) -> Self {
         self.with(|settings| settings.scatter_to_cqe = Some(on))
     }

@@ -31,6 +31,9 @@ pub(super) fn build(
 ) -> Result<Core> {
     settings.blueflame = Some(thread_domain.is_some() && settings.blueflame != Some(false));
     settings.cross_channel_rights = false;
+    // On verbs libmlx5 would copy the data to the SGE's address, which need not be the CPU's.
+    let is_direct = settings.pd.device().direct().is_some();
+    settings.scatter_to_cqe = settings.scatter_to_cqe.filter(|_| is_direct);
     let (spec, egress) = (settings.check(thread_domain)?, settings.egress()?);
     let (raw, size) = negotiate(&settings, &spec)?;
     // The device scatters replies to CQEs only on a QP that was created to signal everything, and
@@ -220,17 +223,8 @@ fn assemble(
         receives.expect_scatter(limits.recv_depth, limits.recv_sges, Some(pd.clone()));
     }
     let recv_cq = &settings.recv_cq().shared;
-    // One lock at a time, since two QPs with their CQs swapped could deadlock with both held.
-    drop(settings.send_cq.shared.qpn_lock());
-    let qpn_lock = recv_cq.qpn_lock();
-    if matches!(receives.role, Role::EthernetRq) && recv_cq.has_ethernet_rq() {
-        return Err(Error::invalid(
-            "the CQ takes the receives of an Ethernet QP already: give this one its own recv_cq",
-        ));
-    }
     let sends = Reservation::open(&settings.send_cq.shared, sends, limits.send_depth as u32)?;
     let receives = Arc::new(Reservation::open(recv_cq, receives, limits.recv_depth as u32)?);
-    drop(qpn_lock);
     pd.add_send_queue(&sends.queue);
 
     let sq =

@@ -19,9 +19,10 @@ impl QpBuilder<Rc> {
         let settings = self.settings;
         let (spec, egress) = (settings.check(None)?, settings.egress()?);
         let mlx5 = settings.pd.device().direct_for(Feature::TagMatching)?;
-        let raw = Qp::new_mlx5(mlx5, spec, ibv_qp_cap::default(), settings.mlx5_flags()).map_err(
-            |error| Error::os(format_args!("make a tag-matching QP on {egress}"), error),
-        )?;
+        let raw = Qp::new_mlx5(mlx5, spec, ibv_qp_cap::default(), settings.mlx5_flags(), false)
+            .map_err(|error| {
+                Error::os(format_args!("make a tag-matching QP on {egress}"), error)
+            })?;
         let state = Arc::new(SharedState::new(QpState::Unconnected));
         let queue = WorkQueue::new(settings.recv_role(0), raw.number(), 0, state);
         let receives = Reservation::open(&settings.recv_cq().shared, queue, 0)?;

@@ -217,11 +217,10 @@ fn create(settings: &Settings, spec: &QpSpec, mut size: QpSize) -> io::Result<(Q
     }
     let device = settings.pd.device();
     let is_verbs = device.direct().is_none();
-    // A provider that builds the WQE itself needs room for a UMR, which a compact ring lacks.
-    let is_special = is_verbs && settings.offloads.windows;
+    let takes_umrs = is_verbs && settings.offloads.windows;
     let make = |cap| match device.mlx5() {
-        Some(mlx5) if !is_special => Qp::new_mlx5(mlx5, spec.clone(), cap, settings.mlx5_flags()),
-        _ => Qp::new(spec.clone(), cap),
+        Some(mlx5) => Qp::new_mlx5(mlx5, spec.clone(), cap, settings.mlx5_flags(), takes_umrs),
+        None => Qp::new(spec.clone(), cap),
     };
     if !is_verbs {
         // libmlx5 sizes the ring by the inline data alone, so ask for as much as fills a WQE.

@@ -5,6 +5,10 @@
 //! usual, at that index flushes what is left, and only then reads the next message, which may
 //! attach the number's new owner. No CQE is ever purged, and none can reach the wrong queue.
 //!
+//! A queue's message is sent before the device can complete any of its requests. A DC target is the
+//! exception: the call that gives it a number also starts it. So until its message is sent, no other
+//! message is, and the poller leaves a CQE that names no known queue where it is.
+//!
 //! A poll looks for messages only when it opens a batch or finds the ring empty. The poll loop
 //! finds a queue's slots through the queue's `fast_path` pointer, so stopping a queue also points
 //! that at an empty queue. A batch that is open by then leaves the stopped queue's CQEs to
@@ -12,14 +16,14 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::slot::Slots;
 use super::table::QpTable;
 use super::verbs::VerbsCq;
-use super::{CqSpace, Role, SharedState, WorkQueue};
-use crate::error::QpState;
+use super::{CqSpace, Direction, Role, SharedState, WorkQueue};
+use crate::error::{Error, QpState, Result};
 use crate::hw::{CqRing, from_device_barrier};
 use crate::sys::os::Notifier;
 use crate::util::lock;
@@ -79,7 +83,12 @@ pub(crate) struct CqShared {
     pub(crate) space: CqSpace,
     slow_path: AtomicU64,
     state: Mutex<State>,
-    qpn_lock: Mutex<()>,
+    /// Keeps the messages in the order in which the device assigns and frees QP numbers.
+    order: Mutex<()>,
+    /// Whether a queue may be completing requests before its message has been sent.
+    is_attaching: AtomicBool,
+    /// Whether the CQ has ever taken other receives than frames.
+    has_other_receives: AtomicBool,
     notifier: Option<Arc<Notifier>>,
     /// A queue that never has a request. The `fast_path` of a stopped queue points here.
     empty_queue: Arc<WorkQueue>,
@@ -107,7 +116,9 @@ impl CqShared {
             space,
             slow_path: verbs.into(),
             state,
-            qpn_lock: Mutex::default(),
+            order: Mutex::default(),
+            is_attaching: false.into(),
+            has_other_receives: false.into(),
             notifier,
             empty_queue,
         }
@@ -134,15 +145,14 @@ impl CqShared {
         matches!(self.source, Source::Ring { is_compressed: true, .. })
     }
 
-    /// The lock to hold while a queue is attached. A DC target can be stopped only by destroying
-    /// it, which frees its number, so the target holds the lock from before then until its control
-    /// message is sent.
-    pub(crate) fn qpn_lock(&self) -> MutexGuard<'_, ()> {
-        lock(&self.qpn_lock)
+    /// Whether a CQE that is ready may belong to a queue whose message has yet to be sent. Ask
+    /// before reading the messages.
+    pub(super) fn is_attaching(&self) -> bool {
+        self.is_attaching.load(Ordering::SeqCst)
     }
 
-    pub(crate) fn has_ethernet_rq(&self) -> bool {
-        lock(&self.state).has_ethernet_rq
+    pub(super) fn takes_only_frames(&self) -> bool {
+        !self.has_other_receives.load(Ordering::Acquire)
     }
 
     #[inline(always)]
@@ -164,19 +174,54 @@ impl CqShared {
         }
     }
 
-    pub(super) fn attach(&self, queue: Arc<WorkQueue>) {
+    /// Has `start` make a queue of this depth, and sends the queue to the poller.
+    pub(super) fn attach(
+        &self,
+        depth: u64,
+        start: impl FnOnce() -> Result<WorkQueue>,
+    ) -> Result<Arc<WorkQueue>> {
+        let _order = lock(&self.order);
+        self.is_attaching.store(true, Ordering::SeqCst);
+        let attached = start().and_then(|queue| self.send_attach(Arc::new(queue), depth));
+        self.is_attaching.store(false, Ordering::SeqCst);
+        attached
+    }
+
+    fn send_attach(&self, queue: Arc<WorkQueue>, depth: u64) -> Result<Arc<WorkQueue>> {
         let mut state = lock(&self.state);
-        state.attached += 1;
-        state.has_ethernet_rq |= matches!(queue.role, Role::EthernetRq);
-        let table = (state.attached > state.table_capacity)
-            .then(|| QpTable::with_capacity(state.attached, &self.empty_queue));
-        state.table_capacity = table.as_ref().map_or(state.table_capacity, QpTable::capacity);
-        self.send(&mut state, Message::Attach(queue, table.map(Box::new)));
+        if matches!(queue.role, Role::EthernetRq) {
+            if std::mem::replace(&mut state.has_ethernet_rq, true) {
+                return Err(Error::invalid(
+                    "the CQ takes the receives of an Ethernet QP already: give this one its own recv_cq",
+                ));
+            }
+        } else if queue.direction() == Direction::Recv && depth != 0 {
+            self.has_other_receives.store(true, Ordering::Release);
+        }
+        // The poller reaches an SRQ through the SRQ's QPs.
+        if !queue.is_srq() {
+            state.attached += 1;
+            let table = (state.attached > state.table_capacity)
+                .then(|| QpTable::with_capacity(state.attached, &self.empty_queue));
+            state.table_capacity = table.as_ref().map_or(state.table_capacity, QpTable::capacity);
+            self.send(&mut state, Message::Attach(queue.clone(), table.map(Box::new)));
+        }
+        Ok(queue)
+    }
+
+    /// Holds back other threads' messages. Take this before a call that frees a queue's number.
+    pub(super) fn order(&self) -> MutexGuard<'_, ()> {
+        lock(&self.order)
     }
 
     /// Sends the poller a flush, and returns the CQ index where the requests' CQEs end. The device
     /// must have stopped writing those CQEs.
     pub(super) fn flush(&self, flush: Flush) -> u64 {
+        self.flush_in(&self.order(), flush)
+    }
+
+    /// As [`CqShared::flush`], for a caller that holds the [order](Self::order).
+    pub(super) fn flush_in(&self, _order: &MutexGuard<'_, ()>, flush: Flush) -> u64 {
         let collected = self.collect();
         let has_completions = flush.queue.tail() < flush.requests.end;
         let mut state = lock(&self.state);

@@ -64,6 +64,8 @@ pub(crate) struct Poller {
     pub(crate) unmatched: u64,
     pub(super) clock: Option<Clock>,
     pub(super) tracer: Option<Tracer<CqeTrace>>,
+    /// The index after the last CQE that a tracer has been shown.
+    pub(super) traced: u64,
 }
 
 // SAFETY: `next` points into the ring, which may be sent.
@@ -102,6 +104,7 @@ impl Poller {
             unmatched: 0,
             clock,
             tracer: None,
+            traced: 0,
         };
         poller.seek();
         poller

@@ -41,7 +41,8 @@ pub(crate) struct Reservation {
     reserved: u64,
     /// The slots that the poster uses. After a reset the poller may still use the earlier slots.
     slots: Mutex<Slots>,
-    abandoned: AtomicBool,
+    /// Whether the queue has been detached or abandoned.
+    is_closed: AtomicBool,
 }
 
 impl Reservation {
@@ -52,12 +53,20 @@ impl Reservation {
         let reserves = !takes_credits && cq.space.accounting != Accounting::Unchecked;
         let (depth, reserved) = (depth.into(), if reserves { depth.into() } else { 0 });
         cq.space.reserve(reserved)?;
-        let (slots, queue) = (queue.poller.slots.get_mut().clone().into(), Arc::new(queue));
-        if !queue.is_srq() {
-            cq.attach(queue.clone());
-        }
-        let (cq, abandoned) = (cq.clone(), false.into());
-        Ok(Self { queue, depth, cq, takes_credits, reserved, slots, abandoned })
+        let slots = queue.poller.slots.get_mut().clone().into();
+        let queue = cq.attach(depth, || Ok(queue)).inspect_err(|_| cq.space.release(reserved))?;
+        let (cq, is_closed) = (cq.clone(), false.into());
+        Ok(Self { queue, depth, cq, takes_credits, reserved, slots, is_closed })
+    }
+
+    /// Attaches a DC target, which may take messages before `start` has returned its queue.
+    pub(crate) fn open_target(
+        cq: &Arc<CqShared>,
+        start: impl FnOnce() -> Result<WorkQueue>,
+    ) -> Result<Self> {
+        let (queue, slots) = (cq.attach(0, start)?, Slots::new(0).into());
+        let (cq, is_closed) = (cq.clone(), false.into());
+        Ok(Self { queue, depth: 0, cq, takes_credits: false, reserved: 0, slots, is_closed })
     }
 
     /// The poster's slots, which last until [`Reservation::renew`].
@@ -114,24 +123,34 @@ impl Reservation {
 
     /// Leaks the outstanding requests and their buffers, because the device could not be stopped.
     pub(crate) fn abandon(&self) {
-        self.abandoned.store(true, Relaxed);
+        self.is_closed.store(true, Relaxed);
         std::mem::forget((self.queue.clone(), lock(&self.slots).clone()));
     }
 
     pub(crate) fn is_abandoned(&self) -> bool {
-        self.abandoned.load(Relaxed)
+        self.is_closed.load(Relaxed)
+    }
+
+    /// Detaches the queue after `stop`, which may free the queue's number. If `stop` returns
+    /// `false`, the queue is abandoned instead.
+    pub(crate) fn close(&mut self, stop: impl FnOnce() -> bool) {
+        let order = self.cq.order();
+        if !stop() {
+            return self.abandon();
+        }
+        self.is_closed.store(true, Relaxed);
+        self.queue.is_destroyed.store(true, Release);
+        // Entries that may hold a CQE stay reserved until the poller has passed them.
+        let kept = self.outstanding(self.queue.head()).min(self.reserved);
+        self.cq.space.release(self.reserved - kept);
+        self.cq.flush_in(&order, Flush { detach: Some(kept), ..Flush::all(&self.queue) });
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        if *self.abandoned.get_mut() {
-            return;
+        if !*self.is_closed.get_mut() {
+            self.close(|| true);
         }
-        self.queue.is_destroyed.store(true, Release);
-        // Entries that may hold a CQE stay reserved until the poller has passed them.
-        let kept = self.outstanding(self.queue.head()).min(self.reserved);
-        self.cq.space.release(self.reserved - kept);
-        self.cq.flush(Flush { detach: Some(kept), ..Flush::all(&self.queue) });
     }
 }

@@ -30,7 +30,7 @@ impl Poller {
         for _ in 0..=2 * self.shared.space.capacity + u64::from(self.ring.entries()) {
             // The CQE is checked first, since any control message that it depends on was sent
             // before it was written.
-            let is_ready = self.has_next(wanted);
+            let (is_ready, is_attaching) = (self.has_next(wanted), self.shared.is_attaching());
             if self.read_messages() {
                 return self.flush_one();
             } else if !is_ready {
@@ -40,14 +40,15 @@ impl Poller {
                 }
                 return None;
             }
-            let (step, stamp, cqe) = match &self.fetched {
+            self.trace_next();
+            let (step, stamp) = match &self.fetched {
                 Some(fetched) => {
                     let (wc, stamp) = fetched.get(self.buffered);
-                    (self.retire_wc(wc), stamp, self.tracer.as_ref().map(|_| verbs::as_cqe(wc)))
+                    (self.retire_wc(wc), stamp)
                 }
                 None => {
                     let cqe = self.next_cqe();
-                    (self.retire_cqe(&cqe), cqe.timestamp.get(), Some(cqe))
+                    (self.retire_cqe(&cqe, is_attaching), cqe.timestamp.get())
                 }
             };
             let mut completion = match step {
@@ -57,6 +58,7 @@ impl Poller {
                 }
                 Step::Consumed(completion) => Some(completion),
                 Step::Hidden => None,
+                Step::Unresolved if is_attaching => return None,
                 Step::Unresolved => {
                     self.unmatched += 1;
                     self.add_credits(u64::MAX);
@@ -67,14 +69,24 @@ impl Poller {
             if let Some((clock, completion)) = self.clock.as_mut().zip(completion.as_mut()) {
                 clock.stamp(completion, stamp);
             }
-            if let Some((tracer, cqe)) = self.tracer.as_mut().zip(cqe) {
-                tracer(&CqeTrace(cqe));
-            }
             if completion.is_some() {
                 return completion;
             }
         }
         None
+    }
+
+    /// Shows the tracer the next CQE, once. Nothing has been retired yet, so a panic loses nothing.
+    fn trace_next(&mut self) {
+        if self.tracer.is_none() || self.traced > self.consumed() {
+            return;
+        }
+        self.traced = self.consumed() + 1;
+        let cqe = match &self.fetched {
+            Some(fetched) => verbs::as_cqe(fetched.get(self.buffered).0),
+            None => self.next_cqe(),
+        };
+        self.tracer.iter_mut().for_each(|tracer| tracer(&CqeTrace(cqe)));
     }
 
     /// Moves past the next CQE, outside the poll loop.
@@ -119,7 +131,16 @@ impl Poller {
         }
     }
 
-    pub(super) fn retire_cqe(&self, cqe: &Cqe) -> Step {
+    /// The Ethernet RQ, if a receive's CQE with an unknown number can only be that queue's.
+    ///
+    /// A frame has its rule's flow tag for a number, which is 0 in our rules. An error has the RQ's
+    /// own number, which verbs does not tell, but every other queue is known by its number.
+    pub(super) fn frames(&self, is_error: bool) -> Option<&QpEntry> {
+        self.table.frames().filter(|_| is_error || self.shared.takes_only_frames())
+    }
+
+    /// `is_attaching` tells whether the CQE may be that of a queue that is not in the table yet.
+    pub(super) fn retire_cqe(&self, cqe: &Cqe, is_attaching: bool) -> Step {
         let (counter, opcode, format) =
             (cqe.wqe_counter.get(), cqe.op_own.opcode(), cqe.op_own.format());
         let direction = match opcode {
@@ -127,7 +148,11 @@ impl Poller {
             _ if opcode.is_receive() || opcode.is_error() => Direction::Recv,
             _ => return Step::Unresolved,
         };
-        let Some(entry) = self.table.find(cqe.qpn(), direction) else { return Step::Unresolved };
+        let is_frame = direction == Direction::Recv && !is_attaching;
+        let frames = || self.frames(opcode.is_error()).filter(|_| is_frame);
+        let Some(entry) = self.table.find(cqe.qpn(), direction).or_else(frames) else {
+            return Step::Unresolved;
+        };
         if let Some(error) = cqe.error() {
             return self.failed(entry, direction, counter, (error.syndrome, error.vendor_syndrome));
         } else if format == CqeFormat::Compressed {

@@ -238,16 +238,15 @@ impl QpTable {
         Some(&self.entries[self.search(number)]).filter(|entry| entry.number() == number)
     }
 
-    /// The entry that takes a CQE with this number. The flow tag of a frame may be any number.
+    /// The entry whose queue of this direction has this number.
     pub(super) fn find(&self, number: u32, direction: Direction) -> Option<&QpEntry> {
-        let attached = self
-            .get(number)
-            .filter(|entry| direction == Direction::Send || !self.is_none(&entry.rq));
-        let frames = || {
-            self.get(0)
-                .filter(|entry| direction == Direction::Recv && entry.carrier == Carrier::Frame)
-        };
-        attached.or_else(frames)
+        let has_queue = |entry: &&QpEntry| direction == Direction::Send || !self.is_none(&entry.rq);
+        self.get(number).filter(has_queue)
+    }
+
+    /// The entry of the CQ's one Ethernet RQ.
+    pub(super) fn frames(&self) -> Option<&QpEntry> {
+        self.get(0).filter(|entry| entry.carrier == Carrier::Frame)
     }
 
     fn is_none(&self, polled: &PolledQueue) -> bool {

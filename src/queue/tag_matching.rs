@@ -45,7 +45,7 @@ impl Poller {
                 self.retire_oldest(command_qpn);
                 Step::Hidden
             }
-            _ => self.retire_cqe(&cqe),
+            _ => self.retire_cqe(&cqe, false),
         };
         self.consume();
         let completion =

@@ -144,17 +144,18 @@ impl Qp {
         Ok(Self { handle, max_inline: attr.cap.max_inline_data, spec })
     }
 
-    /// Creates a QP or a DC initiator with a compact ring, and the `MLX5DV_QP_CREATE_*` `flags`.
-    /// `mlx5` must drive this device.
+    /// Creates a QP or a DC initiator with the `MLX5DV_QP_CREATE_*` `flags`. Its ring is compact,
+    /// unless libmlx5 is to write UMRs into it. `mlx5` must drive this device.
     pub(crate) fn new_mlx5(
         mlx5: &Mlx5,
         spec: QpSpec,
         cap: ibv_qp_cap,
         flags: u32,
+        takes_umrs: bool,
     ) -> io::Result<Self> {
         let mut attr = spec.attributes(cap);
         // libmlx5 uses these flags only to size the ring. By default each WQE has room for a UMR.
-        attr.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        attr.comp_mask |= if takes_umrs { 0 } else { IBV_QP_INIT_ATTR_SEND_OPS_FLAGS };
         attr.send_ops_flags = match spec.qp_type {
             IBV_QPT_UD | IBV_QPT_RAW_PACKET => IBV_QP_EX_WITH_SEND,
             _ => IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE,

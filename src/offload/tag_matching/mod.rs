@@ -193,8 +193,14 @@ impl TagMatcher {
                 None => break None,
             }
         };
+        if event.is_none() || self.srq.tracer.is_none() {
+            self.publish();
+            return event;
+        }
+        // The event waits in the queue while the tracer runs, so that a panic does not lose it.
+        self.matching.outcomes.push_front(Outcome::Event(event?));
         self.publish();
-        event
+        self.matching.outcomes.pop_front().and_then(|outcome| self.resolve(outcome))
     }
 
     fn step(&mut self) -> bool {
@@ -263,6 +269,8 @@ impl TagMatcher {
     /// If the kernel refuses to stop a QP, the buffers that the device can still write are leaked
     /// instead.
     pub fn close(mut self) -> Vec<TagEvent> {
+        // A tracer that panicked would take the events with it.
+        self.srq.tracer = None;
         for peer in self.peers.connections().map(|connection| connection.peer).collect::<Vec<_>>() {
             // `stop` tries again for a connection that cannot be stopped here.
             let _ = self.disconnect(peer);

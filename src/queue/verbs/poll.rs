@@ -201,7 +201,11 @@ pub(in crate::queue) fn decode<'t>(table: &'t QpTable, wc: &ibv_wc) -> Option<Su
 impl Poller {
     pub(in crate::queue) fn retire_wc(&self, wc: &ibv_wc) -> Step {
         let id = WrId(wc.wr_id);
-        match self.table.find(wc.qp_num, id.direction()) {
+        // libmlx5 reports the CQE's number for a frame, and other providers the QP's.
+        let named = self.table.frames().filter(|entry| entry.qpn == wc.qp_num);
+        let frames = named.or_else(|| self.frames(wc.status != IBV_WC_SUCCESS));
+        let frames = frames.filter(|_| id.direction() == Direction::Recv);
+        match self.table.find(wc.qp_num, id.direction()).or(frames) {
             Some(entry) if wc.status == IBV_WC_SUCCESS => {
                 self.succeeded(found(entry, CqeKind::any(id.direction()), wc), &receive_cqe(wc))
             }

@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex};
 use mlx5_hwdefs::ChecksumVerdict;
 
 use super::*;
-use crate::error::PostError;
+use crate::error::{PostError, QpState};
 use crate::memory::buffer::BufferLayout;
 use crate::memory::{Progress, Registration};
-use crate::queue::{Checksums, CqSpace, Reservation, Role, WorkQueue};
+use crate::queue::{Checksums, CqSpace, Reservation, Role, SharedState, WorkQueue};
 use crate::sys::os::Notifier;
+use crate::tests::rig::QpContext;
 
 /// The new QP's first CQE has the QP number and the counter that the old QP's request waits for.
 #[test]
@@ -197,25 +198,33 @@ fn a_queue_completes_after_the_other_of_its_qp_is_gone() {
     assert_eq!(statuses(&mut poller), [(id, None), (7, None)]);
 }
 
-/// A frame's flow tag may be any number, even that of a QP whose sends complete in the CQ.
-#[test]
-fn a_frame_finds_the_ethernet_rq_whatever_its_flow_tag() {
-    let frame = |tag, counter| Cqe {
+fn frame(tag: u32, counter: u16) -> Cqe {
+    Cqe {
         hds_ip_ext: (ChecksumVerdict::L3_OK | ChecksumVerdict::L4_OK).bits(),
         ..cqe(CqeOpcode::RESP_SEND, CqeFormat::Plain, tag, counter, 0)
-    };
-    let (mut rig, mut poller) = rig(cq_shape());
-    let qp = rig.qps.remove(&QPN).unwrap();
-    drop(qp.receives);
-    assert!(!rig.cq.shared.has_ethernet_rq());
+    }
+}
 
-    let mut rq =
-        Receiver::open(&mut rig.model, &rig.cq, Some((&qp.owner, Role::EthernetRq)), receives())
-            .unwrap();
-    // Opening and dropping another queue changes nothing.
-    let other = WorkQueue::new(Role::Rq, QPN + 1, 0, qp.owner.state.clone());
-    drop(Reservation::open(&rig.cq.shared, other, 0));
-    assert!(rig.cq.shared.has_ethernet_rq());
+fn ethernet_rq(rig: &mut Rig) -> Option<Receiver> {
+    let state = SharedState::new(QpState::Ready).into();
+    let owner = QpContext { qpn: QPN, qp_index: 0, state, datagrams: false };
+    Receiver::open(&mut rig.model, &rig.cq, Some((&owner, Role::EthernetRq)), receives())
+}
+
+/// A frame's flow tag may be any number, even that of a QP whose sends complete in the CQ.
+#[test]
+fn a_frame_finds_a_lone_ethernet_rq_whatever_its_flow_tag() {
+    let (mut rig, mut poller) = Rig::new(cq_shape());
+    let mut rq = ethernet_rq(&mut rig).unwrap();
+    let state = rq.driver.reservation.queue.state.clone();
+    let sends = WorkQueue::new(Role::Sq, QPN, 1, state.clone());
+    let _sends = Reservation::open(&rig.cq.shared, sends, 0).unwrap();
+    let shared = rig.cq.shared.clone();
+    let takes_another = || {
+        let queue = WorkQueue::new(Role::EthernetRq, QPN + 1, 1, state.clone());
+        Reservation::open(&shared, queue, 1).is_ok()
+    };
+    assert!(!takes_another(), "two Ethernet RQs could not be told apart");
     rig.write(cqe(CqeOpcode::REQ, CqeFormat::Plain, QPN + 2, 0, 0));
     for (counter, tag) in (0..).zip([0, 0x1234, QPN]) {
         receive(&mut rq.driver, counter.into());
@@ -225,7 +234,35 @@ fn a_frame_finds_the_ethernet_rq_whatever_its_flow_tag() {
         polled(&mut poller).into_iter().map(|frame| (frame.id(), frame.qpn(), frame.checksums()));
     assert_eq!(Vec::from_iter(seen), [0, 1, 2].map(|id| (id, QPN, Checksums::IP | Checksums::L4)));
     drop(rq);
-    assert!(!rig.cq.shared.has_ethernet_rq());
+    assert!(takes_another());
+}
+
+#[test]
+fn beside_other_receives_an_unknown_number_takes_no_frame_s_buffer() {
+    let (mut rig, mut poller) = Rig::new(cq_shape());
+    let mut rq = ethernet_rq(&mut rig).unwrap();
+    receive(&mut rq.driver, 7);
+    let _srq = Reservation::open(&rig.cq.shared, WorkQueue::srq(1), 1).unwrap();
+    rig.write(frame(QPN + 1, 0));
+    assert_eq!((statuses(&mut poller), poller.unmatched), (vec![], 1));
+    rig.write(frame(0, 0));
+    assert_eq!(statuses(&mut poller), [(7, None)]);
+}
+
+#[test]
+fn a_cqe_that_comes_while_its_dc_target_starts_waits_for_the_target() {
+    let (mut rig, mut poller) = Rig::new(cq_shape());
+    let mut frames = ethernet_rq(&mut rig).unwrap();
+    receive(&mut frames.driver, 7);
+    let srq = rig.add_srq(QPN + 1, receives());
+    receive(srq, 8);
+    let (srq, shared) = (srq.reservation.queue.clone(), rig.cq.shared.clone());
+    let _target = Reservation::open_target(&shared, || {
+        rig.write(cqe(CqeOpcode::RESP_SEND, CqeFormat::Plain, QPN + 2, 0, 0));
+        assert_eq!(statuses(&mut poller), []);
+        Ok(WorkQueue::new(Role::SrqMember(srq.clone()), QPN + 2, 0, srq.state.clone()))
+    });
+    assert_eq!((statuses(&mut poller), poller.unmatched), (vec![(8, None)], 0));
 }
 
 #[test]

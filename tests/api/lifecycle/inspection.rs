@@ -1,5 +1,6 @@
 //! Counters, dumps and traces.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
 
 use mlx5_direct::QueueCounters;
@@ -9,6 +10,7 @@ cases!([direct, verbs, softroce]:
     counters_count_each_queue_and_run_on_across_a_reset,
     a_dump_shows_the_outstanding_wqes_decoded,
     a_trace_shows_every_wqe_and_cqe_until_it_is_turned_off,
+    a_cq_tracer_that_always_panics_loses_no_completion,
 );
 
 fn counters_count_each_queue_and_run_on_across_a_reset(rig: &Rig) {
@@ -70,4 +72,19 @@ fn a_trace_shows_every_wqe_and_cqe_until_it_is_turned_off(rig: &Rig) {
     a.cq.untrace();
     a.assert_reaches(&mut b);
     assert_eq!((wqes.iter().count(), cqes.iter().count()), (0, 0));
+}
+
+fn a_cq_tracer_that_always_panics_loses_no_completion(rig: &Rig) {
+    let ((mut a, mut b), mut seen) = (rig.rc(|qp| qp), Vec::new());
+    b.refill((0..).zip(rig.pd.buffers(3, 8).unwrap())).unwrap();
+    (0..3).for_each(|n| a.send().inline(&[n]).unwrap());
+    a.finish();
+    b.cq.trace(|_| panic!("on purpose"));
+    let mut panics = 0;
+    eventually(|| {
+        let poll = AssertUnwindSafe(|| b.cq.poll(|c| seen.push((c.id(), contents(&c)))));
+        panics += usize::from(catch_unwind(poll).is_err());
+        (b.recv_outstanding() == 0).then_some(())
+    });
+    assert_eq!((seen, panics), (vec![(0, vec![0]), (1, vec![1]), (2, vec![2])], 3));
 }

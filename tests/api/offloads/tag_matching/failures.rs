@@ -25,6 +25,7 @@ cases!([direct]:
     a_failed_command_qp_keeps_the_buffers_until_the_close,
     a_busy_peer_does_not_hold_up_the_end_of_another,
     a_tracer_that_panics_holds_no_tag_up,
+    a_tracer_that_panics_in_a_poll_loses_no_event,
     bad_headers_are_counted_and_dropped,
     closing_gives_every_buffer_back_once,
     a_dead_device_gives_every_buffer_back on Emulator::new().devices(2),
@@ -274,6 +275,25 @@ fn a_tracer_that_panics_holds_no_tag_up(rig: &Rig) {
     b.assert_idle(rig);
     a.deliver(rig, 1, b"matched");
     assert_eq!(whole(b.received()), (7, b"matched".to_vec(), true));
+}
+
+fn a_tracer_that_panics_in_a_poll_loses_no_event(rig: &Rig) {
+    let (mut a, mut b) = sides(rig);
+    // A message passes before the tag is added, so the poll that takes it posts a list operation.
+    a.deliver(rig, 1, b"one");
+    b.expect(rig, (2, EXACT), 8, 2);
+    a.deliver(rig, 3, b"three");
+    b.trace(|_| panic!("on purpose"));
+    let (mut tags, mut panics) = (Vec::new(), 0);
+    for _ in 0..8 {
+        match catch_unwind(AssertUnwindSafe(|| b.poll())) {
+            Ok(Some(TagEvent::Unexpected(message))) => tags.push(message.envelope().tag),
+            Ok(event) => assert!(event.is_none(), "{event:?}"),
+            Err(_) => panics += 1,
+        }
+        rig.settle();
+    }
+    assert_eq!((tags, panics > 0), (vec![1, 3], true));
 }
 
 fn bad_headers_are_counted_and_dropped(rig: &Rig) {
