@@ -135,7 +135,8 @@ impl CompletionChannel {
     /// Waits until one of `cqs` has something to poll, and returns `false` if the time ran out
     /// first.
     ///
-    /// The CQE may be one that only frees slots, so a poll can still yield no completion.
+    /// The CQE may be one that only frees slots, so a poll can still yield no completion. If the
+    /// device fails, the wait ends with an error: abort or drop the QPs to get their buffers back.
     pub fn wait(&mut self, cqs: &mut [&mut CompletionQueue], wait: Wait) -> Result<bool> {
         let is_ours = |cq: &&mut CompletionQueue| {
             cq.arming.as_ref().is_some_and(|a| Arc::ptr_eq(&a.listener, &self.0))
@@ -160,8 +161,11 @@ impl CompletionChannel {
                     return Ok(true);
                 }
             }
-            os::sleep_on(self.as_fd(), left)
+            os::sleep_on(self.as_fd(), left.min(Device::CHECK_INTERVAL))
                 .map_err(|error| Error::os("wait for a completion", error))?;
+            if !cqs.iter_mut().any(|cq| cq.poller.is_ready()) {
+                cqs.first().map_or(Ok(()), |cq| cq.handle.device.check())?;
+            }
         }
     }
 

@@ -53,7 +53,7 @@ impl Route {
         let egress =
             Egress { device: device.clone(), route: self, port, gid: None, index: 0.into(), mtu };
         let (port, owner) = (&egress.port, egress.owner());
-        let max_level = if port.link_layer == LinkLayer::Ethernet { 7 } else { 15 };
+        let max_level = if port.is_ethernet() { 7 } else { 15 };
         at_most("the service level", self.service_level, max_level, &owner)?;
         at_most("the flow label", self.flow_label, 0xf_ffff, "a GRH")?;
         at_most("path_bits", self.path_bits, (1 << port.lmc) - 1, &owner)?;
@@ -98,7 +98,7 @@ impl Egress {
     }
 
     fn roce_gid(&self) -> Option<GidEntry> {
-        self.gid().filter(|_| self.port.link_layer == LinkLayer::Ethernet)
+        self.gid().filter(|_| self.port.is_ethernet())
     }
 
     /// The route, held to this port and on RoCE to this GID.
@@ -120,6 +120,12 @@ impl Egress {
         let address =
             Address::new(qpn, psn).with_lid(self.port.lid | u16::from(self.route.path_bits));
         self.gid.map_or(address, |entry| address.with_gid(entry.gid)).with_mtu(self.mtu)
+    }
+
+    /// Returns whether the GID has left the index that the last path had.
+    pub(crate) fn has_moved(&self) -> bool {
+        let is_gone = |gid| self.port.query_gids(&self.device).is_ok_and(|all| !all.contains(&gid));
+        self.roce_gid().is_some_and(is_gone)
     }
 
     /// Takes the route's present GID if the interface has a new IP address. Only a GID of the old

@@ -178,6 +178,11 @@ impl Events {
         }
     }
 
+    pub(crate) fn has_failed(&self) -> bool {
+        let _ = self.take(|_| ());
+        lock(&self.state).has_failed
+    }
+
     /// Waits until a failed QP consumes no more SRQ entries. No peer can delay this wait.
     ///
     /// Safety does not rest on the wait, since a reset follows. Without the event, the buffer of a

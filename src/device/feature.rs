@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::{fmt, io};
 
-use super::{Device, LinkLayer};
+use super::{Device, Port};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::Mlx5;
 use crate::sys::mlx5dv::*;
@@ -130,9 +130,7 @@ impl Device {
         let is_offered = match feature {
             // No query reports these.
             Dc | CrossChannel | IndirectKeys | MaskedAtomics => return direct().map(drop),
-            Ethernet if self.ports()?.iter().any(|port| port.link_layer == LinkLayer::Ethernet) => {
-                true
-            }
+            Ethernet if self.best_port(Port::is_ethernet)?.is_ethernet() => true,
             Ethernet => return Err(feature.refusal(self, "it has no Ethernet port")),
             Windows => flags & (IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0,
             ChecksumOffload => flags & IBV_DEVICE_RAW_IP_CSUM != 0,

@@ -31,7 +31,8 @@ pub use route::Route;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::verbs::ibv_device_attr_ex;
-use crate::sys::{Context, DeviceList, Mlx5, Verbs};
+use crate::sys::{Context, DeviceList, Mlx5, Verbs, os};
+use crate::util::Deadline;
 
 /// A device's identity and limits, from `struct ibv_device_attr`.
 #[doc(alias = "ibv_device_attr")]
@@ -89,6 +90,9 @@ struct Inner {
 }
 
 impl Device {
+    /// How long a wait for completions goes without a look at whether the device has failed.
+    pub(crate) const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
     /// Returns the names of the RDMA devices of every vendor, as `ibv_get_device_list` does.
     #[doc(alias = "ibv_get_device_list")]
     pub fn list() -> Result<Vec<String>> {
@@ -242,6 +246,30 @@ impl Device {
             && self.context().query_port(1).is_err()
     }
 
+    /// Fails once the device has reported its failure or removal. It then writes no more CQEs, not
+    /// even to flush. Only the owner of an adopted context may read that event.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.context().is_adopted() || !self.0.events.has_failed() {
+            return Ok(());
+        }
+        let message = format!(
+            "{} has failed or been removed: drop its objects, and open it again",
+            self.info().name
+        );
+        Err(Error::new(ErrorKind::Failed, message))
+    }
+
+    /// As [`Device::check`], for a loop that polls until `deadline`. A short wait makes no system
+    /// call.
+    pub(crate) fn check_during(&self, deadline: Deadline) -> Result<()> {
+        if deadline.elapsed() < Self::CHECK_INTERVAL { Ok(()) } else { self.check() }
+    }
+
+    /// Returns whether any port has InfiniBand or RoCE.
+    pub(crate) fn has_rdma(&self) -> Result<bool> {
+        Ok(self.best_port(Port::has_rdma)?.has_rdma())
+    }
+
     /// Returns the first port that is active and `suitable`. Failing that, it returns one that is
     /// suitable or else active, so that an error can say what that port lacks.
     pub(crate) fn best_port(&self, suitable: fn(&Port) -> bool) -> Result<Port> {
@@ -266,6 +294,15 @@ impl fmt::Debug for Device {
     }
 }
 
+fn open_error(name: &str, error: std::io::Error) -> Error {
+    let cause = match error.raw_os_error() {
+        Some(libc::EAGAIN) => "the device has failed, and may be recovering: see dmesg",
+        Some(libc::ENOMEM) => "the host or the device is out of resources",
+        _ => "check that /dev/infiniband is there and that this user may write its nodes",
+    };
+    Error::os(format_args!("open {name}"), error).guess(cause)
+}
+
 /// Opens no more of `devices`, which is not empty, than it takes to find the best.
 fn default_device(mut devices: impl Iterator<Item = Result<Device>>) -> Result<Device> {
     const BEST: u8 = 3;
@@ -288,9 +325,13 @@ fn default_device(mut devices: impl Iterator<Item = Result<Device>>) -> Result<D
 
 /// Returns `None` if the kernel has no RDMA support loaded.
 fn device_list() -> Result<Option<DeviceList>> {
+    let failed = |error| Error::os("list the RDMA devices", error);
+    // libibverbs passes over the devices and providers whose files it cannot open, and looks for
+    // providers only once. It holds up to four files open.
+    os::spare_descriptors(4).map_err(failed)?;
     match DeviceList::new(Verbs::get()?) {
         Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Ok(None),
-        list => list.map(Some).map_err(|error| Error::os("list the RDMA devices", error)),
+        list => list.map(Some).map_err(failed),
     }
 }
 
@@ -327,9 +368,8 @@ impl DeviceOptions {
             ));
         };
         let names = list.names();
-        let fix = "check that /dev/infiniband is there and that this user may write its nodes";
         let open = |index: usize| {
-            let failed = |error| Error::os(format_args!("open {}", names[index]), error).note(fix);
+            let failed = |error| open_error(&names[index], error);
             Device::new(list.open(index).map_err(failed)?, self.backend)
         };
         let Some(name) = &self.name else {

@@ -199,6 +199,10 @@ impl Port {
         self.link_layer == LinkLayer::InfiniBand || !self.gids.is_empty()
     }
 
+    pub(crate) fn is_ethernet(&self) -> bool {
+        self.link_layer == LinkLayer::Ethernet
+    }
+
     /// Reads the GID table again. Unlike a query of the port, this takes no firmware command.
     pub(super) fn query_gids(&self, device: &Device) -> Result<Vec<GidEntry>> {
         let (number, info) = (self.number, device.info());

@@ -127,16 +127,36 @@ impl Error {
             Some(libc::ENOMEM) => ErrorKind::OutOfMemory,
             _ => ErrorKind::Os,
         };
-        Self::new(kind, format!("cannot {action}: {error}")).with(|details| details.errno = errno)
+        let error = Self::new(kind, format!("cannot {action}: {error}"));
+        let error = error.with(|details| details.errno = errno);
+        errno.and_then(explanation).into_iter().fold(error, Self::note)
     }
 
     pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
         self.with(|details| details.kind = kind)
     }
 
+    /// Adds the likely cause of a failed call, unless its errno has already shown the cause.
+    pub(crate) fn guess(self, note: impl Display) -> Self {
+        if self.0.errno.and_then(explanation).is_some() { self } else { self.note(note) }
+    }
+
     pub(crate) fn note(self, note: impl Display) -> Self {
         self.with(|details| details.message = format!("{}; {note}", details.message))
     }
+}
+
+/// Explains an errno that means the same whatever the call was.
+fn explanation(errno: i32) -> Option<&'static str> {
+    Some(match errno {
+        libc::EMFILE => {
+            "the process is out of file descriptors: close some, or raise RLIMIT_NOFILE with \
+             `ulimit -n`"
+        }
+        libc::ENFILE => "the system is out of file descriptors: close some, or raise fs.file-max",
+        libc::EIO | libc::ENOLINK => "the device may have failed or been removed: see dmesg",
+        _ => return None,
+    })
 }
 
 /// Refuses a setting above what `owner` allows.

@@ -104,8 +104,9 @@ impl ProtectionDomain {
         let register = |flags| unsafe { Mr::dmabuf(self.raw(), dmabuf, offset, len, iova, flags) };
         let registration =
             Registration::with(self, len, iova, access, true, register).map_err(|error| {
-                error
-                    .note("a dma-buf needs Linux 5.12, rdma-core 34 and a device that imports them")
+                error.guess(
+                    "a dma-buf needs Linux 5.12, rdma-core 34 and a device that imports them",
+                )
             })?;
         Ok(Region::new(self, registration))
     }

@@ -1,14 +1,20 @@
 //! Probing for a feature, by creating an object that needs the feature.
 
+use mlx5_hwdefs::Transport as Kind;
+
 use super::cross_channel;
+use super::ethernet::Flow;
 use crate::device::{AtomicReplies, Device, Feature};
 use crate::error::{ErrorKind, Result};
-use crate::qp::{Dc, Ethernet, Transport};
+use crate::qp::{Dc, Ethernet, QpBuilder, Rc, Transport, transport_kind};
 use crate::sys::Mr;
 
+/// An EtherType that IEEE 802 keeps for experiments, so that a probe's rule takes no one's frames.
+const EXPERIMENTAL: u16 = 0x88b6;
+
 impl Device {
-    /// Returns whether `feature` can be used now, on the device's back end. The probes of some
-    /// features need an active port.
+    /// Returns whether all of `feature` can be used now, on the device's back end. The probes of
+    /// most features need an active port.
     pub fn has(&self, feature: Feature) -> bool {
         self.require(feature).is_ok()
     }
@@ -16,33 +22,54 @@ impl Device {
     /// As [`has`](Self::has), but returns the reason if the feature cannot be used.
     pub fn require(&self, feature: Feature) -> Result<()> {
         self.probe(feature)?;
+        let pd = || self.protection_domain();
         match feature {
-            Feature::Dc => self.probe_transport::<Dc>(),
-            Feature::Ethernet
-            | Feature::ChecksumOffload
-            | Feature::Tso
-            | Feature::MultiPacketSend => self.probe_transport::<Ethernet>(),
-            Feature::Windows => self.protection_domain()?.window().map(drop),
+            Feature::Dc => {
+                self.smallest_qp::<Dc>()?.build()?;
+                let (pd, cq) = (pd()?, self.completion_queue(1)?);
+                pd.dc_target(&pd.srq(cq).depth(1).build()?).build().map(drop)
+            }
+            // `probe` has run one of each size.
+            Feature::MaskedAtomics => Ok(()),
+            Feature::IndirectKeys => self.smallest_qp::<Rc>()?.indirect_keys(1).build().map(drop),
+            Feature::Windows => {
+                pd()?.window()?;
+                self.smallest_qp::<Rc>()?.windows().build().map(drop)
+            }
+            Feature::Ethernet => {
+                let qp = self.smallest_qp::<Ethernet>()?.recv_depth(1).build()?;
+                qp.steer(Flow::matching().ether_type(EXPERIMENTAL)).map(drop)
+            }
+            Feature::ChecksumOffload => self.smallest_qp::<Ethernet>()?.build().map(drop),
+            Feature::Tso => self.smallest_qp()?.tso().build().map(drop),
+            Feature::MultiPacketSend => self.smallest_qp()?.multi_packet().build().map(drop),
+            Feature::CqeCompression => self.cq_builder().compressed().build(1).map(drop),
             Feature::Timestamps => self.cq_builder().timestamps().build(1).map(drop),
             Feature::CrossChannel => cross_channel::probe(self),
-            // `probe` has already checked the other features.
-            _ => Ok(()),
+            Feature::TagMatching => pd()?.tag_matcher().tags(1).send_depth(1).build().map(drop),
         }
     }
 
-    fn probe_transport<T: Transport>(&self) -> Result<()> {
-        let smallest = self.protection_domain()?.qp::<T>(self.completion_queue(1)?);
-        smallest.send_depth(1).recv_depth(0).max_inline(0).blueflame(false).build().map(drop)
+    fn smallest_qp<T: Transport>(&self) -> Result<QpBuilder<T>> {
+        let builder = self.protection_domain()?.qp(self.completion_queue(2)?);
+        Ok(builder.send_depth(1).recv_depth(0).max_inline(0).blueflame(false))
     }
 
     /// Returns whether RC QPs can post atomics.
     pub fn has_atomics(&self) -> bool {
-        self.atomic_replies() != AtomicReplies::None
+        self.atomic_replies() != AtomicReplies::None && self.has_rdma().unwrap_or(false)
     }
 
-    /// Returns whether the device has QPs of this transport. The probe needs an active port.
+    /// Returns whether the device has QPs of this transport, and for DC targets too. The probe
+    /// needs an active port.
     pub fn has_transport<T: Transport>(&self) -> Result<bool> {
-        match self.probe_transport::<T>() {
+        let probed = match transport_kind::<T>() {
+            Kind::Ethernet => self.require(Feature::Ethernet),
+            _ if !self.has_rdma()? => return Ok(false),
+            Kind::Dc => self.require(Feature::Dc),
+            _ => self.smallest_qp::<T>()?.build().map(drop),
+        };
+        match probed {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
             result => result.map(|()| true),
         }

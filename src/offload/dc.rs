@@ -5,8 +5,8 @@ use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use crate::device::{Address, Feature, Route};
-use crate::error::{Error, QpState, Result, at_most};
+use crate::device::{Address, Egress, Feature, Route};
+use crate::error::{Error, ErrorKind, QpState, Result, at_most};
 use crate::memory::ProtectionDomain;
 use crate::qp::{SharedReceiveQueue, SrqCore};
 use crate::queue::{Reservation, Role, SharedState, WorkQueue};
@@ -73,7 +73,12 @@ impl DcTargetBuilder {
             thread_domain: None,
             pd: pd.raw().clone(),
         };
-        let raw = Qp::new_dct(mlx5, spec, key).map_err(failed)?;
+        let raw = Qp::new_dct(mlx5, spec, key).map_err(|error| match failed(error) {
+            error if error.kind() == ErrorKind::Unsupported => {
+                error.note("the device lacks DC, or its ports are bonded: use RC or UD")
+            }
+            error => error,
+        })?;
         let atomics = if device.has_atomics() { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         let attr = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
@@ -96,7 +101,7 @@ impl DcTargetBuilder {
         })?;
 
         let address = egress.address(raw.number(), 0).with_dc_key(key);
-        Ok(DcTarget { address, live: Some((raw, reservation)), srq })
+        Ok(DcTarget { address, egress, live: Some((raw, reservation)), srq })
     }
 }
 
@@ -107,6 +112,7 @@ impl DcTargetBuilder {
 #[doc(alias = "DCT")]
 pub struct DcTarget {
     address: Address,
+    egress: Egress,
     /// `None` only during the drop.
     live: Option<(Qp, Reservation)>,
     srq: SrqCore,
@@ -116,6 +122,12 @@ impl DcTarget {
     /// Returns the target's address, which includes the DC key.
     pub fn address(&self) -> Address {
         self.address
+    }
+
+    /// Returns whether the target's RoCE GID has left its index, as it may when the network
+    /// interface goes down and up. A target answers from that index for life, so build another.
+    pub fn is_stale(&self) -> bool {
+        self.egress.has_moved()
     }
 
     /// Returns the DCT number, which completions report as their QP number.

@@ -34,6 +34,7 @@ pub use destination::Destination;
 pub use masked::Word;
 pub(crate) use offloads::MAX_PIECES;
 pub use post_send::PostSend;
+pub(crate) use probes::PROBE_TIMEOUT;
 use queues::Core;
 pub use receive_queue::ReceiveQueue;
 pub use recv::PostRecv;
@@ -45,9 +46,10 @@ pub use send::Towards;
 pub use size::QpLimits;
 pub(crate) use srq::SrqCore;
 pub use srq::{SharedReceiveQueue, SrqBuilder};
+pub(crate) use transport::kind as transport_kind;
 pub use transport::{Connected, Dc, Ethernet, Rc, Reliable, Transport, Uc, Ud};
 
-use crate::device::Address;
+use crate::device::{Address, Device};
 use crate::error::{PostError, QpState, Result};
 use crate::queue::{Direction, QueueCounters, RecvQueue, WqeTrace};
 use crate::sys::Qp;
@@ -88,6 +90,10 @@ impl<T: Connected, R> QueuePair<T, R> {
 impl<T, R> QueuePair<T, R> {
     fn new(core: Core, register: R) -> Self {
         Self { core, register, transport: PhantomData }
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        self.core.control.settings.pd.device()
     }
 
     /// The verbs QP, and its port.

@@ -1,16 +1,12 @@
 //! Connecting a QP with the attributes that the RDMA CM has negotiated with its peer.
 
 use super::{QueuePair, Rc};
-use crate::device::{Address, Device, Mtu};
+use crate::device::{Address, Mtu};
 use crate::error::Result;
 use crate::sys::rdma_cma::rdma_conn_param;
 use crate::sys::verbs::{IBV_QP_PKEY_INDEX, ibv_qp_attr};
 
 impl<R> QueuePair<Rc, R> {
-    pub(crate) fn device(&self) -> &Device {
-        self.core.control.settings.pd.device()
-    }
-
     pub(crate) fn traffic_class(&self) -> u8 {
         self.core.control.egress.traffic_class()
     }

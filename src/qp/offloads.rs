@@ -4,7 +4,7 @@ use mlx5_hwdefs::{EthSeg, MAX_DS, Transport as Kind, Umr, UmrCtrlSeg};
 
 use super::builder::Settings;
 use super::{Connected, Ethernet, QpBuilder, Rc, Reliable};
-use crate::device::{AtomicReplies, Egress, Feature, LinkLayer, MaskedReplies, Port};
+use crate::device::{AtomicReplies, Egress, Feature, MaskedReplies, Port};
 use crate::error::{Error, Result, at_most};
 use crate::queue::{OffloadLimits, SendLimits};
 use crate::sys::mlx5dv::*;
@@ -113,9 +113,8 @@ impl Settings {
         if self.transport != Kind::Ethernet {
             return self.route.resolve(self.pd.device());
         }
-        let is_ethernet = |port: &Port| port.link_layer == LinkLayer::Ethernet;
-        let egress = self.route.resolve_port(self.pd.device(), is_ethernet)?;
-        if !is_ethernet(&egress.port) {
+        let egress = self.route.resolve_port(self.pd.device(), Port::is_ethernet)?;
+        if !egress.port.is_ethernet() {
             let why = format!("port {} is InfiniBand: route it to another", egress.port.number);
             return Err(Feature::Ethernet.refusal(self.pd.device(), why));
         }

@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{QueuePair, Rc, Request, kind};
-use crate::device::{AtomicReplies, Device, Feature, LinkLayer, MaskedReplies, Route, cache_probe};
-use crate::error::{Error, Result};
+use crate::device::{AtomicReplies, Device, Feature, MaskedReplies, Port, Route, cache_probe};
+use crate::error::{Error, Result, Status};
 use crate::memory::{Access, Memory, RemoteRegion};
 use crate::sys::verbs::*;
 use crate::sys::{Cq, CqKind, Mkey, Qp, QpSpec};
 
-const TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a probe waits for its request in loopback.
+pub(crate) const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Device {
     /// As [`Device::offers`], and runs the probe of a feature that has one.
@@ -81,8 +82,10 @@ fn try_atomic(
     increment(&mut qp, target.remote()).into_buffer(pd.buffer(8).ok()?).ok()?;
 
     let mut reply = None;
-    let drained = qp.drain(&mut cq, TIMEOUT, |completion| reply = completion.fetched());
-    if drained.is_err_and(|error| error.failure().is_none()) {
+    let drained = qp.drain(&mut cq, PROBE_TIMEOUT, |completion| reply = completion.fetched());
+    // A request that got no answer says nothing about the device.
+    let status = |error: Error| error.failure().map(|failure| failure.status());
+    if matches!(drained.map_err(status), Err(None | Some(Status::RetryExceeded))) {
         return None;
     }
     Some(match reply {
@@ -96,8 +99,10 @@ fn try_atomic(
 /// Whether the device must find the L2 header of a frame inside its WQE. The kernel tells only
 /// libmlx5.
 fn needs_inline_header(device: &Device) -> Result<bool> {
-    let ethernet = device.ports()?.into_iter().find(|port| port.link_layer == LinkLayer::Ethernet);
-    let Some(port) = ethernet else { return Ok(false) };
+    let port = device.best_port(Port::is_ethernet)?;
+    if !port.is_ethernet() {
+        return Ok(false);
+    }
     if let Some(&answer) = device.probed().needs_inline_header.get() {
         return Ok(answer);
     }

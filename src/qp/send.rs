@@ -120,18 +120,18 @@ macro_rules! on_reliable {
 pub(super) use on_reliable;
 
 macro_rules! nop {
-    ($this:ty, $q:lifetime) => {
+    ($this:ty, $q:lifetime, $nop:ident) => {
         /// Starts a NOP. A signalled NOP retires the unsignalled requests before it.
         #[inline(always)]
         pub fn nop(self: $this) -> Request<$q, kind::Nop> {
-            Request { wqe: self.writer().nop(), kind: kind::Nop }
+            Request { wqe: self.writer().$nop(), kind: kind::Nop }
         }
     };
 }
 
 macro_rules! messages {
     ($this:ty, $q:lifetime) => {
-        nop!($this, $q);
+        nop!($this, $q, nop);
 
         /// Starts a SEND, as for `ibv_post_send`, which fills the peer's next receive.
         #[doc(alias("post_send", "ibv_post_send"))]
@@ -186,7 +186,7 @@ macro_rules! fetches {
 
 macro_rules! datagrams {
     () => {
-        nop!(&mut Self, '_);
+        nop!(&mut Self, '_, datagram_nop);
 
         /// Starts a datagram of at most one MTU.
         #[doc(alias("ibv_wr_set_ud_addr"))]
@@ -269,7 +269,7 @@ impl<T, R: Exclusive> QueuePair<T, R> {
 
     /// Rings, and polls `cq` until no send request is outstanding, signalled or not. Every
     /// completion on the way goes to `handle`, other QPs' too. Returns the first cause if the QP
-    /// has failed.
+    /// has failed. If the device fails, the QP is aborted and its requests are flushed.
     pub fn drain(
         &mut self,
         cq: &mut CompletionQueue,
@@ -363,7 +363,14 @@ impl Core {
                     );
                     return Err(Error::new(ErrorKind::TimedOut, message));
                 }
-                _ if idle => std::thread::yield_now(),
+                _ if idle => match self.control.settings.pd.device().check_during(deadline) {
+                    Ok(()) => std::thread::yield_now(),
+                    Err(error) => {
+                        self.abort()?;
+                        while cq.poll(&mut *handle) != 0 {}
+                        return Err(error);
+                    }
+                },
                 _ => {}
             }
         }

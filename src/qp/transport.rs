@@ -54,7 +54,7 @@ transports! {
     Ethernet;
 }
 
-pub(super) fn kind<T: Transport>() -> Kind {
+pub(crate) fn kind<T: Transport>() -> Kind {
     T::KIND
 }
 

@@ -290,6 +290,9 @@ impl SendQueue {
     /// Posts a NOP whose CQE yields no completion. On DC the NOP goes where the request before it
     /// went.
     pub(crate) fn post_hidden_nop(&mut self) -> Result<(), PostError> {
+        if self.transport == Transport::Ud {
+            return self.writer().datagram_nop().post_hidden();
+        }
         let Self { ring, producer, .. } = *self;
         let av = [1, 2, 3].map(|ds| ring.load(producer.last.wrapping_add(ds * DS_BYTES)));
         let path = Path { av, pd_and_mtu: self.pd_and_mtu, mtu: 0 };

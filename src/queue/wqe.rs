@@ -12,7 +12,9 @@
 
 use std::iter;
 
-use mlx5_hwdefs::{Be32, CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, WQEBB_BYTES};
+use mlx5_hwdefs::{
+    AddressVector, Be32, CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, WQEBB_BYTES,
+};
 
 use super::send::Producer;
 use super::slot::{Metadata, SlotMemory};
@@ -108,6 +110,14 @@ impl<'q> Writer<'q> {
     #[inline(always)]
     pub(crate) fn nop(self) -> Wqe<'q> {
         self.start(Operation::Nop, Opcode::NOP, Self::ANY, &[])
+    }
+
+    /// Every WQE of a UD QP has an address vector. A NOP sends nothing, so its vector names no peer.
+    #[inline(always)]
+    pub(crate) fn datagram_nop(self) -> Wqe<'q> {
+        let av: [Segment; 3] =
+            zerocopy::transmute!(AddressVector::default().with_destination(0, 0));
+        self.start(Operation::Nop, Opcode::NOP, Self::ANY, &av)
     }
 
     /// Writes the control segment, the address vector and then `segments`, which must be among

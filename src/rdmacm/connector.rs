@@ -33,7 +33,7 @@ impl Connector {
         let from = local.map_or(String::new(), |local| format!(" from {local}"));
         let action = format!("resolve {peer}{from}");
         id.resolve_addr(local, peer, timeout)
-            .map_err(|error| Error::os(&action, error).note(NEEDS_RDMA_ADDRESS))?;
+            .map_err(|error| Error::os(&action, error).guess(NEEDS_RDMA_ADDRESS))?;
         endpoint::expect(&mut id, &[RDMA_CM_EVENT_ADDR_RESOLVED], deadline, &action)?;
         Endpoint::new(id, Vec::new(), &action).map(Self)
     }

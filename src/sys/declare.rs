@@ -79,7 +79,17 @@ macro_rules! c_library {
             /// Loads the library on the first call.
             pub fn get() -> $crate::error::Result<&'static Self> {
                 static LOADED: OnceLock<Result<$library, String>> = OnceLock::new();
-                let loaded = LOADED.get_or_init(|| Self::bind(&Loaded::open($file)?));
+                let loaded = match LOADED.get() {
+                    Some(loaded) => loaded,
+                    None => {
+                        let loaded = Loaded::open($file).and_then(|library| Self::bind(&library));
+                        // A lack of descriptors may pass, so that failure is not kept.
+                        $crate::sys::os::spare_descriptors(loaded.is_err().into()).map_err(|error| {
+                            $crate::error::Error::os(concat!("load ", $file), error)
+                        })?;
+                        LOADED.get_or_init(|| loaded)
+                    }
+                };
                 loaded.as_ref().map_err(|why| missing($file, why, $package))
             }
 

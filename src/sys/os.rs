@@ -32,6 +32,16 @@ pub(super) fn set_nonblocking(fd: BorrowedFd<'_>) -> io::Result<()> {
     }
 }
 
+/// Fails if `count` more files cannot be open at once.
+pub(crate) fn spare_descriptors(count: usize) -> io::Result<()> {
+    match (0..count).map(|_| File::open("/")).collect::<io::Result<Vec<_>>>() {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+            Err(error)
+        }
+        _ => Ok(()),
+    }
+}
+
 impl Error {
     /// As [`Error::os`], for a call that pins about `bytes` of memory.
     pub(crate) fn pinning(action: impl Display, bytes: usize, error: io::Error) -> Self {

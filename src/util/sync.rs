@@ -20,6 +20,10 @@ impl Deadline {
         Self { start: Instant::now(), timeout }
     }
 
+    pub(crate) fn elapsed(self) -> Duration {
+        self.start.elapsed()
+    }
+
     /// Returns the time that is left, or `None` once the deadline has passed.
     pub(crate) fn left(self) -> Option<Duration> {
         self.timeout.checked_sub(self.start.elapsed()).filter(|left| !left.is_zero())

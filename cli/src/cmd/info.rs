@@ -72,6 +72,9 @@ struct PortReport {
     active_mtu: u32,
     max_mtu: u32,
     max_message: u32,
+    /// Whether the port has InfiniBand or RoCE.
+    rdma: bool,
+    needs_grh: bool,
     gids: Vec<GidReport>,
 }
 
@@ -194,6 +197,8 @@ impl PortReport {
             active_mtu: port.active_mtu.bytes(),
             max_mtu: port.max_mtu.bytes(),
             max_message: port.max_message,
+            rdma: port.has_rdma(),
+            needs_grh: port.needs_grh,
             gids: gids.collect(),
         }
     }
@@ -205,6 +210,13 @@ impl PortReport {
             "  port {number:<3} {state}, {link_layer}{lid}, MTU {active_mtu} of {max_mtu}, \
              messages of up to {max_message} bytes"
         )?;
+        if !self.rdma {
+            say!(
+                "    RoCE is off: the port has no GID, and carries raw Ethernet but no RC, UC, UD or DC"
+            )?;
+        } else if self.needs_grh && self.lid.is_some() {
+            say!("    every packet needs a GRH, so peers must exchange GIDs")?;
+        }
         self.gids.iter().try_for_each(|GidReport { index, gid, kind, default }| {
             say!("    GID {index:<2} {gid} ({kind}{})", if *default { ", default" } else { "" })
         })

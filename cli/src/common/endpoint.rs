@@ -33,8 +33,8 @@ pub(crate) struct Iface {
 }
 
 impl Iface {
-    /// Takes the first active port by default. With none active it takes port 1, and creating a QP
-    /// then reports what is wrong with that port.
+    /// Takes the first active port that has RDMA by default. With none it takes the nearest to that,
+    /// and creating a QP then reports what is wrong with that port.
     pub(crate) fn new(
         device: &Device,
         port: Option<u8>,
@@ -42,12 +42,15 @@ impl Iface {
         route: Route,
         timeout: Duration,
     ) -> Result<Self> {
-        let active = device.ports()?.into_iter().find(|port| port.state == PortState::Active);
-        let port = device.port(port.or(active.map(|port| port.number)).unwrap_or(1))?;
+        let ports = device.ports()?.into_iter();
+        let best = ports.min_by_key(|port| (!port.has_rdma(), port.state != PortState::Active));
+        let port = device.port(port.or(best.map(|port| port.number)).unwrap_or(1))?;
         let default_gid = port.default_gid().filter(|_| port.needs_grh);
+        let route = gid_index.into_iter().fold(route.port(port.number), Route::gid_index);
         Ok(Self {
             pd: device.protection_domain()?,
-            route: gid_index.into_iter().fold(route.port(port.number), Route::gid_index),
+            // The peer answers to the GID that it was given, so datagrams must not take another.
+            route: route.pin(device).unwrap_or(route),
             gid_index: gid_index.or(default_gid.map(|entry| entry.index)),
             port,
             deadline: Deadline::new(timeout),

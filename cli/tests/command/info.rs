@@ -52,6 +52,8 @@ fn it_agrees_with_ibv_devinfo() {
                 "active_mtu": number("active_mtu"),
                 "max_mtu": number("max_mtu"),
                 "max_message": number("max_msg_sz"),
+                "rdma": true,
+                "needs_grh": false,
                 "gids": [{
                     "index": 0,
                     "gid": text("GID[  0]").parse::<std::net::Ipv6Addr>().unwrap().to_string(),

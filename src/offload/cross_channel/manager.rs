@@ -155,7 +155,14 @@ impl Manager {
                     self.qp.check()?;
                     return Err(self.timeout_error(left, timeout));
                 }
-                _ if idle => std::thread::yield_now(),
+                _ if idle => match self.qp.pd().device().check_during(deadline) {
+                    Ok(()) => std::thread::yield_now(),
+                    Err(error) => {
+                        self.abort()?;
+                        while cq.poll(&mut handle) != 0 {}
+                        return Err(error);
+                    }
+                },
                 _ => {}
             }
         }

@@ -34,7 +34,6 @@ mod manager;
 mod steps;
 
 use std::fmt;
-use std::time::Duration;
 
 pub use calc::{Calc, CalcRequest, Operand};
 pub use managed::Managed;
@@ -42,10 +41,9 @@ pub use manager::Manager;
 pub use steps::Steps;
 
 use crate::device::{Device, Feature};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
+use crate::qp::PROBE_TIMEOUT;
 use crate::util::display;
-
-const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The engine that runs a [`Manager`]'s chains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,6 +67,9 @@ pub(crate) fn probe(device: &Device) -> Result<()> {
     manager.chain().wait(&cq, 0).post().map_err(|error| refusal(&error))?;
     manager.drain(&mut cq, PROBE_TIMEOUT, drop).map_err(|error| match error.failure() {
         Some(_) => refusal(&"verbs does not grant them, so the host runs chains"),
+        None if error.kind() == ErrorKind::TimedOut => {
+            refusal(&"their probe in loopback timed out: ask again")
+        }
         None => error,
     })
 }

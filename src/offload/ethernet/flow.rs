@@ -10,6 +10,10 @@ use crate::sys::verbs::*;
 use crate::sys::{self, FlowSpecs};
 
 const VLAN_ID_MASK: u16 = 0xfff;
+const ETHER_TYPE_IPV4: u16 = 0x0800;
+const ETHER_TYPE_IPV6: u16 = 0x86dd;
+/// The kernel refuses a higher one with ENOMEM.
+const MLX5_LAST_PRIORITY: u16 = 15;
 
 /// The frames that a rule selects, as `struct ibv_flow_attr`. A frame must match every set field.
 ///
@@ -57,7 +61,8 @@ impl Flow {
         Self { kind: IBV_FLOW_ATTR_SNIFFER, ..Self::matching() }
     }
 
-    /// Sets the priority. Of two rules that match, the lower number wins. Default 0.
+    /// Sets the priority. Of two rules that match, the lower number wins. Default 0, and on mlx5 at
+    /// most 15.
     pub fn priority(self, priority: u16) -> Self {
         Self { priority, ..self }
     }
@@ -92,23 +97,28 @@ impl Flow {
         Self { fields: Fields { destination_ip: Some(address), ..self.fields }, ..self }
     }
 
-    /// Matches TCP with these ports. `None` matches any port.
+    /// Matches TCP with these ports, over IPv4 and IPv6 alike. `None` matches any port.
     pub fn tcp(self, source: Option<u16>, destination: Option<u16>) -> Self {
         let ports = Some((IBV_FLOW_SPEC_TCP, source, destination));
         Self { fields: Fields { ports, ..self.fields }, ..self }
     }
 
-    /// Matches UDP with these ports. `None` matches any port.
+    /// Matches UDP with these ports, over IPv4 and IPv6 alike. `None` matches any port.
     pub fn udp(self, source: Option<u16>, destination: Option<u16>) -> Self {
         let ports = Some((IBV_FLOW_SPEC_UDP, source, destination));
         Self { fields: Fields { ports, ..self.fields }, ..self }
     }
 
-    fn specs(&self) -> Result<FlowSpecs> {
+    /// Returns the rules of verbs that make up the flow.
+    fn specs(&self) -> Result<Vec<FlowSpecs>> {
         let (fields, mut specs) = (self.fields, FlowSpecs::default());
         if self.kind != IBV_FLOW_ATTR_NORMAL {
             let why = "only Flow::matching can match fields: start from that";
-            return if fields == Fields::default() { Ok(specs) } else { Err(Error::invalid(why)) };
+            return if fields == Fields::default() {
+                Ok(vec![specs])
+            } else {
+                Err(Error::invalid(why))
+            };
         }
         at_most("the VLAN number", fields.vlan.unwrap_or(0), VLAN_ID_MASK, "a VLAN tag")?;
         let ibv_flow_spec_eth { kind, val, mask, .. } = specs.eth.insert(Default::default());
@@ -118,28 +128,40 @@ impl Flow {
         (val.ether_type, mask.ether_type) = masked(fields.ether_type.map(u16::to_be), !0);
         (val.vlan_tag, mask.vlan_tag) = masked(fields.vlan.map(u16::to_be), VLAN_ID_MASK.to_be());
 
-        let ips = [fields.source_ip, fields.destination_ip];
-        let v4 = ips.map(|ip| if let V4(ip) = ip? { Some(ip.to_bits().to_be()) } else { None });
-        let v6 = ips.map(|ip| if let V6(ip) = ip? { Some(ip.octets()) } else { None });
-        if v4 != [None; 2] && v6 != [None; 2] {
-            return Err(Error::invalid("a rule cannot mix IPv4 and IPv6: make one for each"));
-        } else if v4 != [None; 2] {
-            let ibv_flow_spec_ipv4 { kind, val, mask, .. } = specs.ipv4.insert(Default::default());
-            *kind = IBV_FLOW_SPEC_IPV4;
-            [(val.src_ip, mask.src_ip), (val.dst_ip, mask.dst_ip)] = v4.map(|ip| masked(ip, !0));
-        } else if v6 != [None; 2] {
-            let ibv_flow_spec_ipv6 { kind, val, mask, .. } = specs.ipv6.insert(Default::default());
-            *kind = IBV_FLOW_SPEC_IPV6;
-            (val.src_ip, mask.src_ip) = masked(v6[0], [!0; 16]);
-            (val.dst_ip, mask.dst_ip) = masked(v6[1], [!0; 16]);
-        }
         if let Some((protocol, source, destination)) = fields.ports {
             let spec = specs.ports.insert(Default::default());
             spec.kind = protocol;
             (spec.val.src_port, spec.mask.src_port) = masked(source.map(u16::to_be), !0);
             (spec.val.dst_port, spec.mask.dst_port) = masked(destination.map(u16::to_be), !0);
         }
-        Ok(specs)
+        let ips = [fields.source_ip, fields.destination_ip];
+        if ips == [None; 2] && fields.ports.is_none() {
+            return Ok(vec![specs]);
+        }
+
+        // Ports can be matched only above an IP layer, so each version that is left gets a rule.
+        let v4 = ips.map(|ip| if let V4(ip) = ip? { Some(ip.to_bits().to_be()) } else { None });
+        let v6 = ips.map(|ip| if let V6(ip) = ip? { Some(ip.octets()) } else { None });
+        let mut ipv4 = ibv_flow_spec_ipv4 { kind: IBV_FLOW_SPEC_IPV4, ..Default::default() };
+        let ibv_flow_spec_ipv4 { val, mask, .. } = &mut ipv4;
+        [(val.src_ip, mask.src_ip), (val.dst_ip, mask.dst_ip)] = v4.map(|ip| masked(ip, !0));
+        let mut ipv6 = ibv_flow_spec_ipv6 { kind: IBV_FLOW_SPEC_IPV6, ..Default::default() };
+        let ibv_flow_spec_ipv6 { val, mask, .. } = &mut ipv6;
+        [(val.src_ip, mask.src_ip), (val.dst_ip, mask.dst_ip)] = v6.map(|ip| masked(ip, [!0; 16]));
+        let (ipv4, ipv6) =
+            (FlowSpecs { ipv4: Some(ipv4), ..specs }, FlowSpecs { ipv6: Some(ipv6), ..specs });
+
+        let has_ether_type = |ether_type| fields.ether_type == Some(ether_type);
+        let is_v4 = v4 != [None; 2] || has_ether_type(ETHER_TYPE_IPV4);
+        let is_v6 = v6 != [None; 2] || has_ether_type(ETHER_TYPE_IPV6);
+        match (is_v4, is_v6) {
+            (true, true) => {
+                Err(Error::invalid("a rule cannot mix IPv4 and IPv6: make one for each"))
+            }
+            (true, false) => Ok(vec![ipv4]),
+            (false, true) => Ok(vec![ipv6]),
+            (false, false) => Ok(vec![ipv4, ipv6]),
+        }
     }
 }
 
@@ -153,7 +175,7 @@ fn masked<T: Default>(field: Option<T>, mask: T) -> (T, T) {
 #[must_use = "the rule ends when it is dropped"]
 pub struct FlowRule {
     flow: Flow,
-    _raw: sys::Flow,
+    _raw: Vec<sys::Flow>,
 }
 
 impl fmt::Debug for FlowRule {
@@ -171,9 +193,13 @@ impl<R> QueuePair<Ethernet, R> {
             return Err(Error::invalid("the QP has no receive queue: set recv_depth"));
         }
         let (qp, port) = self.placement();
+        let device = self.device();
+        if device.mlx5().is_some() {
+            at_most("the flow's priority", flow.priority, MLX5_LAST_PRIORITY, &device.info().name)?;
+        }
         let failed = |error| Error::os(format_args!("steer a flow to QP {:#x}", self.qpn()), error);
-        let raw =
-            sys::Flow::new(qp, port, flow.kind, flow.priority, flow.specs()?).map_err(failed)?;
-        Ok(FlowRule { flow, _raw: raw })
+        let create =
+            |specs| sys::Flow::new(qp, port, flow.kind, flow.priority, specs).map_err(failed);
+        Ok(FlowRule { flow, _raw: flow.specs()?.into_iter().map(create).collect::<Result<_>>()? })
     }
 }

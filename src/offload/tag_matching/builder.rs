@@ -103,9 +103,17 @@ impl TagMatcherBuilder {
         let (route, max_message) = (egress.route(), egress.port.max_message.min(i32::MAX as u32));
         let cq = device
             .completion_queue(peers.saturating_mul(send_depth).saturating_mul(2))
-            .map_err(|error| error.note("a matcher needs 2 × peers × send_depth"))?;
+            .map_err(|error| error.guess("a matcher needs 2 × peers × send_depth"))?;
         let sending = pd.rc(&cq).route(route).send_depth(send_depth).recv_depth(send_depth);
-        let srq = TagSrq::new(&pd, route, tags as u16, unexpected as u16)?;
+        let srq = TagSrq::new(&pd, route, tags as u16, unexpected as u16).map_err(|error| {
+            let is_invalid = error.raw_os_error() == Some(libc::EINVAL);
+            if is_invalid && device.port(1).is_ok_and(|port| port.needs_grh) {
+                let why =
+                    "port 1 needs a GRH, and libmlx5 connects the SRQ's command QP without one";
+                return Feature::TagMatching.refusal(device, why);
+            }
+            error
+        })?;
 
         // Each matcher numbers its peers and tags in a range of its own, so it can refuse the
         // handles of another matcher.

@@ -214,7 +214,7 @@ impl WqeReader {
             }
             // SAFETY: passed on to the caller.
             Opcode::UMR => (unsafe { self.umr(wqe, request) }, wqe.len()),
-            _ => (self.nop(request), 1),
+            _ => (self.nop(request), wqe.len()),
         };
         // A frame's header is its first SGE.
         let (data, headers) = (wqe[ds..].as_flattened().as_ptr_range(), self.is_ethernet);

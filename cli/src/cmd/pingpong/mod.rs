@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
-use mlx5_direct::{Rc, Uc, Ud};
+use mlx5_direct::{Address, Rc, Uc, Ud};
 
 use self::payload::{ClientCheck, Payloads};
 use self::queues::Queues;
@@ -124,7 +124,15 @@ fn run_on<T: QpType>(
     let mut socket = peer.connect("pingpong", &local)?;
     // The server connects before it answers, since the client sends as soon as it has the answer.
     let ah = socket.exchange(pingpong::encode(&local), |socket| {
-        queues.connect(&pingpong::receive_address(socket, iface)?)
+        let remote = pingpong::receive_address(socket, iface)?;
+        let is_ipv4 = |address: Address| address.gid().map(|gid| gid.to_ipv4_mapped().is_some());
+        if !peer.socket.is_client()
+            && is_ipv4(local).zip(is_ipv4(remote)).is_some_and(|(a, b)| a != b)
+        {
+            // The connection is about to be refused. With the answer, the client can say why too.
+            socket.send(pingpong::encode(&local))?;
+        }
+        queues.connect(&remote)
     })?;
     let is_client = peer.socket.is_client();
     if is_client { socket.send(DONE) } else { socket.receive(DONE).map(drop) }?;

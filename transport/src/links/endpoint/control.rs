@@ -51,7 +51,7 @@ impl Core {
             Some(OwedControl::Ack(header, sack)) => {
                 queues.post_control(&peer.destination, &header, sack.as_bytes());
             }
-            None => queues.ud.ring(),
+            None => queues.ring_ud(),
         }
         self.ready.schedule_control(peer);
     }

@@ -7,7 +7,7 @@ use super::peer::Peer;
 use crate::links::error::LinkError;
 use crate::links::lane::datagram::{Datagram, InlinePart, Tail};
 use crate::links::lane::queues::Queues;
-use crate::links::lane::send_queue::{Qp, SendQueue};
+use crate::links::lane::send_queue::{Qp, SendQueue, ring};
 use crate::links::lane::{Lane, Stall, wr_id};
 use crate::links::protocol::State;
 use crate::links::wire::packet::{BaseHeader, HEADER};
@@ -62,9 +62,9 @@ impl Peer {
     #[inline]
     pub(crate) fn ring(&mut self, queues: &mut Queues) {
         match &mut self.lane {
-            Lane::Rc(qp) => qp.ring(),
-            Lane::Dc(lane) => queues.dc.ring(lane),
-            Lane::Ud => queues.ud.ring(),
+            Lane::Rc(qp) => ring(qp, &mut queues.register),
+            Lane::Dc(lane) => queues.dc.ring(lane, &mut queues.register),
+            Lane::Ud => queues.ring_ud(),
             Lane::Loopback => {}
         }
     }

@@ -8,7 +8,7 @@ use super::peer::Peer;
 use super::request::{Backlog, Reply};
 use crate::links::error::LinkError;
 use crate::links::lane::datagram::Tail;
-use crate::links::lane::send_queue::{Qp, SendQueue};
+use crate::links::lane::send_queue::{Qp, SendQueue, ring};
 use crate::links::lane::{Stall, wr_id};
 use crate::links::protocol::REPLY_CREDITS;
 use crate::links::wire::MAX_SHORT;
@@ -102,7 +102,7 @@ impl Core {
         }
         let queue = SendQueue { qp: Qp::Rc(qp), id: wr_id::LOOPBACK_ATOMIC, signaled: true };
         queue.atomic(remote, atomic).into_buffer(self.queues.buffer()?)?;
-        qp.ring();
+        ring(qp, &mut self.queues.register);
         running.push_back((peer.endpoint(), span.memory));
         self.memory.pin(span.memory);
         Ok(Reply::Running)

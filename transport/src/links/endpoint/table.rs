@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use mlx5_direct::{Buffer, QueuePair, Rc};
+use mlx5_direct::{Buffer, QueuePair, Rc, SharedRegister};
 
 use super::peer::{Flags, Peer};
 use crate::links::error::LinkError;
@@ -89,7 +89,7 @@ impl Peers {
     pub(crate) fn open_on_rc(
         &mut self,
         endpoint: Endpoint,
-    ) -> Option<(&mut Connection<Buffer>, &mut QueuePair<Rc>)> {
+    ) -> Option<(&mut Connection<Buffer>, &mut QueuePair<Rc, SharedRegister>)> {
         match self.slots.get_mut(endpoint.index())? {
             Slot::Live(Peer { lane: Lane::Rc(qp), fast_path, connection, .. })
                 if *fast_path == endpoint =>

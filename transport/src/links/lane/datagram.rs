@@ -1,6 +1,6 @@
 //! The two parts of an outgoing packet, and the copy of both that UD keeps.
 
-use mlx5_direct::{Buffer, Destination, PostError, QueuePair, Ud};
+use mlx5_direct::{Buffer, Destination, PostError, QueuePair, SharedRegister, Ud};
 
 use super::wr_id;
 use crate::links::memory::{MemoryTable, Span};
@@ -59,7 +59,7 @@ impl Datagram {
     pub(crate) fn post(
         &mut self,
         slot: u32,
-        (ud, buffer_posts): (&mut QueuePair<Ud>, &mut u32),
+        (ud, buffer_posts): (&mut QueuePair<Ud, SharedRegister>, &mut u32),
         destination: &Destination,
         memory: &MemoryTable,
     ) -> Result<(), PostError> {

@@ -3,8 +3,12 @@
 //! An endpoint has an initiator to itself for as long as it has requests in flight. That keeps its
 //! requests in order, and keeps a dead peer from failing those of other endpoints.
 
-use mlx5_direct::{Address, Dc, DcTarget, Destination, QueuePair, Status, Towards};
+use mlx5_direct::{
+    Address, BlueFlameRegister, Dc, DcTarget, Destination, QueuePair, SharedRegister, Status,
+    Towards,
+};
 
+use super::send_queue::ring;
 use super::stall::Stall;
 use crate::links::error::LinkError;
 use crate::links::wire::id::Endpoint;
@@ -29,7 +33,7 @@ impl DcLane {
 }
 
 struct Initiator {
-    qp: QueuePair<Dc>,
+    qp: QueuePair<Dc, SharedRegister>,
     /// The last endpoint's address handle, kept because that endpoint is likely to send again.
     target: Option<(Endpoint, Destination<Dc>)>,
     quota: u32,
@@ -45,7 +49,7 @@ pub(crate) struct Initiators {
 }
 
 impl Initiators {
-    pub(crate) fn new(target: DcTarget, qps: Vec<QueuePair<Dc>>) -> Self {
+    pub(crate) fn new(target: DcTarget, qps: Vec<QueuePair<Dc, SharedRegister>>) -> Self {
         let free = (0..qps.len() as u8).collect();
         let all = qps.into_iter().map(|qp| Initiator { qp, target: None, quota: 0 }).collect();
         Self { target: Some(target), all, free, contended: false }
@@ -93,9 +97,9 @@ impl Initiators {
     }
 
     #[inline]
-    pub(crate) fn ring(&mut self, lane: &DcLane) {
+    pub(crate) fn ring(&mut self, lane: &DcLane, register: &mut BlueFlameRegister) {
         if let Some(index) = lane.held {
-            self.all[usize::from(index)].qp.ring();
+            ring(&mut self.all[usize::from(index)].qp, register);
         }
     }
 

@@ -8,7 +8,7 @@ pub(super) mod send_queue;
 
 pub(super) mod queues;
 
-use mlx5_direct::{QueuePair, Rc};
+use mlx5_direct::{QueuePair, Rc, SharedRegister};
 
 use self::dc::DcLane;
 pub(super) use self::stall::Stall;
@@ -19,7 +19,7 @@ use super::wire::address::Link;
 // A wide tag also has room for the tag of the endpoint's slot.
 #[repr(u32)]
 pub(super) enum Lane {
-    Rc(Box<QueuePair<Rc>>),
+    Rc(Box<QueuePair<Rc, SharedRegister>>),
     Dc(DcLane),
     Ud,
     Loopback,

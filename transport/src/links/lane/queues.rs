@@ -4,13 +4,15 @@ use std::collections::VecDeque;
 use std::iter;
 
 use mlx5_direct::{
-    Buffer, Completion, CompletionChannel, CompletionQueue, Destination, Feature, Pool,
-    ProtectionDomain, QpBuilder, QpState, QueuePair, Rc, Route, SharedReceiveQueue, Ud,
+    BlueFlameRegister, Buffer, Completion, CompletionChannel, CompletionQueue, Destination,
+    Feature, Pool, ProtectionDomain, QpBuilder, QpState, QueuePair, Rc, Route, SharedReceiveQueue,
+    SharedRegister, Ud,
 };
 use zerocopy::IntoBytes;
 
 use super::datagram::{Datagram, InlinePart, Tail};
 use super::dc::Initiators;
+use super::send_queue::ring;
 use super::{Lane, Stall, wr_id};
 use crate::error::{Error, ErrorKind, Result};
 use crate::links::memory::MemoryTable;
@@ -27,7 +29,9 @@ pub(crate) const LOOPBACK_QP_DEPTH: usize = 16;
 
 pub(crate) struct Queues {
     /// Carries the UD link, and every link's control packets.
-    pub(crate) ud: QueuePair<Ud>,
+    pub(crate) ud: QueuePair<Ud, SharedRegister>,
+    /// One thread rings all the worker's QPs, so they share a register and its UAR page.
+    pub(crate) register: BlueFlameRegister,
     pub(crate) copies: RetransmitQueues<Datagram>,
     /// Numbers the posts of datagram buffers, so that a late completion can be recognised.
     pub(crate) buffer_posts: u32,
@@ -55,7 +59,8 @@ impl Queues {
     pub(crate) fn new(pd: &ProtectionDomain, settings: &WorkerBuilder) -> Result<Self> {
         let &WorkerBuilder { route, send_depth, recv_depth, packet_size, .. } = settings;
         let (device, mut links) = (pd.device(), settings.links);
-        let info = device.info();
+        // Peers know the worker by one port and GID, which every later QP must have too.
+        let (info, route) = (device.info(), route.pin(device)?);
         if info.max_srq_depth == 0 || settings.max_rc == 0 {
             links = links.without(Link::Rc);
         }
@@ -82,8 +87,9 @@ impl Queues {
             let error = Error::from(error);
             Error::new(error.kind(), format!("{error}; its size is about max_rc times send_depth"))
         })?;
+        let register = pd.blueflame_register();
         let ud = pd.ud(&cq).route(route).send_depth(send_depth).recv_depth(recv_depth);
-        let ud = ud.max_inline(MAX_INLINE).build()?;
+        let ud = ud.max_inline(MAX_INLINE).build_sharing(&register)?;
         let srq = links.has_rdma().then(|| pd.srq(&cq).depth(recv_depth).build()).transpose()?;
         // On verbs an inline header takes an SGE.
         let max_gather = info.max_sges.saturating_sub(1).min(info.max_read_sges) as usize;
@@ -91,7 +97,8 @@ impl Queues {
         let dc = match srq.as_ref().filter(|_| initiators > 0) {
             Some(srq) => {
                 let dci = pd.dc(&cq).route(route).send_depth(send_depth).send_sges(max_gather);
-                let dcis = (0..initiators).map(|_| dci.clone().max_inline(MAX_INLINE).build());
+                let dcis = (0..initiators)
+                    .map(|_| dci.clone().max_inline(MAX_INLINE).build_sharing(&register));
                 let target = pd.dc_target(srq).route(route).build()?;
                 Initiators::new(target, dcis.collect::<Result<_, _>>()?)
             }
@@ -103,6 +110,7 @@ impl Queues {
         let max_message = device.ports()?.iter().map(|port| port.max_message).min();
         let mut queues = Self {
             ud,
+            register,
             copies: RetransmitQueues::new(),
             buffer_posts: 0,
             dc,
@@ -131,10 +139,10 @@ impl Queues {
     }
 
     /// Creates an endpoint's RC QP, unless `max_rc` has been reached.
-    pub(crate) fn take_rc(&mut self) -> Result<Option<Box<QueuePair<Rc>>>> {
+    pub(crate) fn take_rc(&mut self) -> Result<Option<Box<QueuePair<Rc, SharedRegister>>>> {
         let Some(srq) = self.srq.as_ref().filter(|_| self.rc_left > 0) else { return Ok(None) };
         let builder = self.rc().srq(srq).send_depth(self.send_depth).send_sges(self.max_gather);
-        let qp = builder.max_inline(MAX_INLINE).build()?;
+        let qp = builder.max_inline(MAX_INLINE).build_sharing(&self.register)?;
         self.rc_left -= 1;
         Ok(Some(Box::new(qp)))
     }
@@ -157,7 +165,7 @@ impl Queues {
     /// one.
     pub(crate) fn retire_datagrams(&mut self) {
         // A full queue has a completion due, and a failed one flushes.
-        let _ = self.ud.signal_tail();
+        let _ = self.ud.signal_tail_on(&mut self.register);
     }
 
     /// Resets the UD QP if it has failed. The QP keeps its number, and lost packets are
@@ -168,6 +176,22 @@ impl Queues {
             // If the device is dead, the reset fails and every endpoint times out.
             self.needs_refill |= self.ud.reset().is_ok();
         }
+    }
+
+    /// Replaces the DC target if a flap has moved its GID. Its old peers are lost either way,
+    /// because their address handles hold the old index too.
+    pub(crate) fn renew_dc_target(&mut self) -> Result<()> {
+        if let (Some(target), Some(srq)) = (&mut self.dc.target, &self.srq)
+            && target.is_stale()
+        {
+            *target = self.pd.dc_target(srq).route(self.route).build()?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn ring_ud(&mut self) {
+        ring(&mut self.ud, &mut self.register);
     }
 
     /// Takes a buffer from the pool for sends.
@@ -203,7 +227,7 @@ impl Queues {
     /// Sends a control packet. A refused post is ignored, because the packet may be lost anyway.
     pub(crate) fn post_control(&mut self, destination: &Destination, header: &Header, body: &[u8]) {
         let _ = self.ud.send_to(destination).inline_pieces(&[header.as_bytes(), body]);
-        self.ud.ring();
+        self.ring_ud();
     }
 
     /// Frees an endpoint's QP or initiator. Afterwards the device accesses none of its memory.

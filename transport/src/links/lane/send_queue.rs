@@ -1,8 +1,17 @@
 //! One interface to the send queues of RC and DC.
 
-use mlx5_direct::{QueuePair, Rc, RemoteRegion, Request, Towards, kind};
+use mlx5_direct::{
+    BlueFlameRegister, QueuePair, Rc, RemoteRegion, Request, SharedRegister, Towards, kind,
+};
 
 use crate::links::wire::packet::Atomic;
+
+/// Rings a QP of the worker that has `register`.
+#[inline(always)]
+pub(crate) fn ring<T>(qp: &mut QueuePair<T, SharedRegister>, register: &mut BlueFlameRegister) {
+    let rung = qp.ring_on(register);
+    debug_assert!(rung.is_ok(), "a worker has only one register");
+}
 
 /// An RC QP or a DC initiator, ready to start one request.
 pub(crate) struct SendQueue<'a> {
@@ -12,7 +21,7 @@ pub(crate) struct SendQueue<'a> {
 }
 
 pub(crate) enum Qp<'a> {
-    Rc(&'a mut QueuePair<Rc>),
+    Rc(&'a mut QueuePair<Rc, SharedRegister>),
     Dc(Towards<'a>),
 }
 

@@ -68,6 +68,9 @@ impl Worker {
             offer = offer.without(Link::Dc);
         }
         let destination = core.queues.ud.destination(&remote.datagram_address())?.compact();
+        if offer.has(Link::Dc) {
+            core.queues.renew_dc_target()?;
+        }
         let lane = match offer.best() {
             None => {
                 let (ours, theirs) = (core.address.links, remote.links);

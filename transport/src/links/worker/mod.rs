@@ -160,8 +160,8 @@ impl Drop for Worker {
             return;
         }
         let (core, start) = (&mut self.core, Instant::now());
-        let drain = |Queues { ud, cq, .. }: &mut Queues| {
-            ud.drain(cq, DROP_TIMEOUT.saturating_sub(start.elapsed()), drop).is_ok()
+        let drain = |Queues { ud, register, cq, .. }: &mut Queues| {
+            ud.drain_on(register, cq, DROP_TIMEOUT.saturating_sub(start.elapsed()), drop).is_ok()
         };
         for index in 0..self.peers.index_end() {
             if core.queues.ud.send_free() < 2 && !drain(&mut core.queues) {

@@ -9,6 +9,7 @@ use crate::links::endpoint::request::{Notify, Transfer, Work};
 use crate::links::endpoint::{Core, FlushAll};
 use crate::links::error::LinkError;
 use crate::links::lane::datagram::Tail;
+use crate::links::lane::send_queue::ring;
 use crate::links::lane::{Lane, Stall, wr_id};
 use crate::links::memory::{Piece, Span};
 use crate::links::wire::MAX_SHORT;
@@ -61,7 +62,7 @@ impl Worker {
             |room| connection.send(base).write_before(payload, room),
         );
         if posted.is_ok() {
-            qp.ring();
+            ring(qp, &mut self.core.queues.register);
         }
         posted.is_ok()
     }
@@ -79,7 +80,7 @@ impl Worker {
             |room| peer.connection.header(base).write_before(payload, room),
         );
         if posted.is_ok() {
-            queues.ud.ring();
+            queues.ring_ud();
             // The copy is made after the doorbell, where it does not delay the packet.
             let (header, _, copy) = peer.connection.send_lossy(base, &mut queues.copies);
             copy.inline.set(&header, payload);
@@ -147,7 +148,7 @@ impl Worker {
         if let Some((_, qp)) = self.peers.open_on_rc(endpoint)
             && qp.write(remote).id(endpoint.bits() | wr_id::UNCOUNTED).inline(bytes).is_ok()
         {
-            qp.ring();
+            ring(qp, &mut self.core.queues.register);
             return Ok(());
         }
         self.put_short_on_any_link(endpoint, remote, bytes)
