@@ -7,6 +7,7 @@
 
 mod backing;
 pub(crate) mod buffer;
+mod deferred;
 mod domain;
 mod pool;
 mod refused;
@@ -16,8 +17,9 @@ mod remote;
 
 pub use backing::Memory;
 pub use buffer::Buffer;
+pub(crate) use deferred::{BorrowId, Borrows, Deferred, Progress};
+pub(crate) use domain::DomainId;
 pub use domain::ProtectionDomain;
-pub(crate) use domain::{Deferred, DomainId, Progress, Receives};
 pub use pool::{Pool, PoolBuilder, PoolStats};
 pub use refused::Refused;
 pub use region::{Frozen, Opaque, Piece, Region, Shared, Sink, Slice};

@@ -9,8 +9,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::{
-    Access, Deferred, DomainId, Memory, ProtectionDomain, Receives, RegisterError, Registration,
-    RemoteRegion, Sge,
+    Access, BorrowId, Borrows, Deferred, DomainId, Memory, ProtectionDomain, RegisterError,
+    Registration, RemoteRegion, Sge,
 };
 use crate::error::{Error, PostError, Result};
 use crate::hw;
@@ -31,9 +31,8 @@ pub enum Opaque {}
 /// A memory region (MR), as `struct ibv_mr`. Any number of requests can use its
 /// [slices](Self::slice) at once.
 ///
-/// Dropping a region deregisters the MR. If the region was ever sliced, that is deferred while
-/// requests on regions are outstanding: see [`ProtectionDomain::reclaim`]. Deregistration is also
-/// deferred while an indirect key or a memory window may map the region.
+/// Dropping a region deregisters the MR. That is deferred while an outstanding request names the
+/// region (see [`ProtectionDomain::reclaim`]), or an indirect key or a memory window may map it.
 #[doc(alias("ibv_mr", "MR"))]
 #[derive(Clone)]
 pub struct Region<K> {
@@ -41,7 +40,7 @@ pub struct Region<K> {
     addr: u64,
     len: usize,
     lkey: u32,
-    domain: DomainId,
+    id: BorrowId,
     /// The inner `Arc` counts the mkeys that map the region.
     registration: Arc<Deferred<Arc<Registration>>>,
     kind: PhantomData<K>,
@@ -84,7 +83,7 @@ impl ProtectionDomain {
 
     /// Returns whether `region` was registered in this PD.
     pub fn owns<K>(&self, region: &Region<K>) -> bool {
-        region.domain == self.id()
+        region.registration.borrows.domain == self.id()
     }
 
     /// Registers `len` bytes of a dma-buf from `offset` at `iova`, as `ibv_reg_dmabuf_mr` does.
@@ -149,13 +148,15 @@ impl ProtectionDomain {
 
 impl<K> Region<K> {
     fn new(pd: &ProtectionDomain, registration: Registration) -> Self {
+        let key = registration.lkey.to_be_bytes();
+        let registration = Arc::new(pd.defer_drop(Arc::new(registration), key));
         Self {
             ptr: registration.ptr(),
             addr: registration.iova,
             len: registration.len,
             lkey: registration.lkey,
-            domain: pd.id(),
-            registration: Arc::new(pd.defer_drop(Arc::new(registration))),
+            id: registration.borrows.id,
+            registration,
             kind: PhantomData,
         }
     }
@@ -198,16 +199,19 @@ impl<K> Region<K> {
     /// Returns a range to send or write from.
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
-        self.registration.note_borrow();
-        Slice::new(self.addr, self.len, self.lkey, self.domain, range)
+        let sge = Sge::within(self.addr, self.len, self.lkey, range)?;
+        Ok(Slice { sge, id: self.id, borrows: &self.registration.borrows })
     }
 
     /// Returns a range to map with an [indirect key](crate::IndirectKey) or
     /// [window](crate::Window).
     pub fn piece(&self, range: impl RangeBounds<usize>) -> Result<Piece<'_>, PostError> {
-        let Slice { sge, domain, .. } =
-            Slice::new(self.addr, self.len, self.lkey, self.domain, range)?;
-        Ok(Piece { sge, domain, registration: &self.registration })
+        let sge = Sge::within(self.addr, self.len, self.lkey, range)?;
+        Ok(Piece {
+            sge,
+            domain: self.registration.borrows.domain,
+            registration: &self.registration,
+        })
     }
 
     #[inline]
@@ -215,7 +219,7 @@ impl<K> Region<K> {
         let slice = self.slice(range)?;
         let offset = slice.sge.addr.wrapping_sub(self.addr) as usize;
         let host = if self.ptr.is_null() { 0 } else { self.ptr.expose_provenance() + offset };
-        Ok(Sink { slice, host, receives: self.registration.receives() })
+        Ok(Sink { slice, host })
     }
 }
 
@@ -309,31 +313,39 @@ impl<K> fmt::Debug for Region<K> {
 }
 
 /// A range of a [`Region`] for the device to read. The borrow ends with the post.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Slice<'a> {
     pub(crate) sge: Sge,
-    pub(crate) domain: DomainId,
-    region: PhantomData<&'a ()>,
+    /// A copy of the id in `borrows`, which saves the post a load.
+    pub(crate) id: BorrowId,
+    pub(crate) borrows: &'a Borrows,
 }
 
-impl Slice<'_> {
-    /// Takes a range of the `total` bytes at `addr`, which the caller has marked as borrowed.
+impl<'a> Slice<'a> {
+    pub(crate) fn new(sge: Sge, borrows: &'a Borrows) -> Self {
+        Self { sge, id: borrows.id, borrows }
+    }
+}
+
+impl fmt::Debug for Slice<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Slice").field(&self.sge).finish()
+    }
+}
+
+impl Sge {
+    /// Takes a range of the `total` bytes at `addr`.
     #[inline]
-    pub(crate) fn new(
+    pub(crate) fn within(
         addr: u64,
         total: usize,
         lkey: u32,
-        domain: DomainId,
         range: impl RangeBounds<usize>,
     ) -> Result<Self, PostError> {
         let (start, len) = bounds(total, range)?;
         let len = u32::try_from(len)
             .map_err(|_| PostError::MessageTooLong { len: len as u64, max: i32::MAX as u32 })?;
-        Ok(Self {
-            sge: Sge::new(addr.wrapping_add(start as u64), len, lkey),
-            domain,
-            region: PhantomData,
-        })
+        Ok(Self::new(addr.wrapping_add(start as u64), len, lkey))
     }
 }
 
@@ -343,7 +355,6 @@ pub struct Sink<'a> {
     pub(crate) slice: Slice<'a>,
     /// The virtual address of the range, or 0 if the CPU cannot reach it.
     pub(crate) host: usize,
-    pub(crate) receives: &'a Receives,
 }
 
 impl Sink<'_> {

@@ -143,7 +143,7 @@ impl Registration {
         }
         let max_len = info.max_region.min(u64::MAX - iova);
         at_most("the region's length", len as u64, max_len, &info.name)?;
-        pd.reclaim();
+        pd.reclaim_some();
         let local = if writable { IBV_ACCESS_LOCAL_WRITE } else { 0 };
         let mut mr = register(access.bits() | local);
         if mr.is_err() && access.contains(Access::RELAXED_ORDERING) {

@@ -225,7 +225,6 @@ fn assemble(
     let recv_cq = &settings.recv_cq().shared;
     let sends = Reservation::open(&settings.send_cq.shared, sends, limits.send_depth as u32)?;
     let receives = Arc::new(Reservation::open(recv_cq, receives, limits.recv_depth as u32)?);
-    pd.add_send_queue(&sends.queue);
 
     let sq =
         SendQueue::new(rings.send, rings.backend, sends, send_limits, settings.transport, pd.id());

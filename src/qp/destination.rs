@@ -11,7 +11,7 @@ use super::control::Control;
 use super::{Dc, QueuePair, Ud};
 use crate::device::{Address, Egress, Mtu, Route};
 use crate::error::{Error, Result};
-use crate::memory::{Deferred, ProtectionDomain};
+use crate::memory::ProtectionDomain;
 use crate::queue::{Path, PdAndMtu, verbs};
 use crate::sys::Ah;
 use crate::sys::verbs::ibv_ah_attr;
@@ -29,7 +29,6 @@ pub struct Destination<T = Ud> {
     peer: Address,
     /// The route's MTU, whatever the peer's is.
     own_mtu: Mtu,
-    ah: Option<Arc<Deferred<Ah>>>,
     is_direct: bool,
     transport: PhantomData<T>,
 }
@@ -52,19 +51,14 @@ impl Destination {
             Some(mlx5) => ah.export(mlx5).map_err(failed)?,
             None => verbs::address_vector(&ah, peer),
         };
-        let ah = pd.defer_drop(ah);
-        // The direct path copies the address vector into the WQE, and does not need the AH again.
-        let is_direct = pd.device().direct().is_some();
-        if !is_direct {
-            ah.note_borrow();
-        }
+        let (key, is_direct) = (verbs::ah_key(&ah), pd.device().direct().is_some());
         let path = Path {
             av: zerocopy::transmute!(av.with_destination(peer.qpn(), peer.qkey())),
             pd_and_mtu: PdAndMtu::new(pd.id(), egress.mtu.bytes()),
             mtu: egress.mtu.min(peer.mtu()).bytes(),
+            ah: Some(Arc::new(pd.defer_drop(ah, key))),
         };
-        let (own_mtu, ah) = (egress.mtu, Some(Arc::new(ah)));
-        Ok(Self { path, peer: *peer, own_mtu, ah, is_direct, transport: PhantomData })
+        Ok(Self { path, peer: *peer, own_mtu: egress.mtu, is_direct, transport: PhantomData })
     }
 }
 
@@ -94,10 +88,10 @@ impl<T> Destination<T> {
         let path = Path {
             av,
             pd_and_mtu: PdAndMtu::new(self.path.pd_and_mtu.domain(), PdAndMtu::DC),
-            ..self.path
+            ..self.path.clone()
         };
-        let (own_mtu, ah, is_direct) = (self.own_mtu, self.ah.clone(), self.is_direct);
-        Ok(Destination { path, peer: *target, own_mtu, ah, is_direct, transport: PhantomData })
+        let (own_mtu, is_direct) = (self.own_mtu, self.is_direct);
+        Ok(Destination { path, peer: *target, own_mtu, is_direct, transport: PhantomData })
     }
 
     /// The address that the destination was made from.
@@ -108,13 +102,14 @@ impl<T> Destination<T> {
     /// Destroys the AH where sending does not need it, which is on the direct path. That saves
     /// about 200 bytes of heap for each peer, and on RoCE an object in the kernel.
     #[must_use]
-    pub fn compact(self) -> Self {
-        Self { ah: self.ah.filter(|_| !self.is_direct), ..self }
+    pub fn compact(mut self) -> Self {
+        self.path.ah.take_if(|_| self.is_direct);
+        self
     }
 
     /// The `struct ibv_ah *`; null if [`compact`](Self::compact) has destroyed it.
     pub fn as_raw(&self) -> *mut c_void {
-        self.ah.as_ref().map_or(std::ptr::null_mut(), |ah| ah.as_ptr().cast())
+        self.path.ah.as_ref().map_or(std::ptr::null_mut(), |ah| ah.as_ptr().cast())
     }
 }
 

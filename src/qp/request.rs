@@ -2,8 +2,8 @@
 
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::ops::RangeBounds;
+use std::{fmt, iter};
 
 use mlx5_hwdefs::{CtrlFlags, Opcode};
 
@@ -56,7 +56,7 @@ pub struct Request<'q, K> {
     pub(crate) kind: K,
 }
 
-const _: () = assert!(size_of::<Request<'_, kind::Message>>() <= size_of::<[usize; 6]>());
+const _: () = assert!(size_of::<Request<'_, kind::Message>>() <= size_of::<[usize; 7]>());
 
 impl<'q, K> Request<'q, K> {
     /// Asks for a completion with this `wr_id`, as `IBV_SEND_SIGNALED` does.
@@ -181,17 +181,18 @@ macro_rules! payloads {
             /// Posts slices of regions.
             #[inline(always)]
             pub fn gather(self, list: &[Slice<'_>]) -> Result<(), PostError> {
-                list.iter().try_for_each(|slice| self.wqe.check_domain(slice.domain))?;
-                let data = self.data();
+                let (data, sges) = (self.data(), list.iter().map(|slice| (slice.sge, 0)));
                 // SAFETY: a region may be read at any time, and is kept while it is borrowed.
-                unsafe { self.wqe.post_list(data, list.iter().map(|slice| (slice.sge, 0)), true) }
+                unsafe { self.wqe.post_list(data, sges, list.iter().copied()) }
             }
 
             /// Posts a range of a send buffer's contents, and leaves the buffer with the caller.
             #[inline(always)]
             pub fn range(mut self, buffer: &mut SendBuffer, range: impl RangeBounds<usize>) -> Result<(), PostError> {
-                let slice = buffer.slice(range).or_else(|error| self.wqe.refuse(error))?;
-                Request { wqe: self.wqe.reborrow(), kind: self.kind }.gather(&[slice])?;
+                let sge = buffer.part(range).or_else(|error| self.wqe.refuse(error))?;
+                self.wqe.check_domain(buffer.domain())?;
+                // SAFETY: once it has noted the request, the buffer is neither written nor freed.
+                unsafe { Request { wqe: self.wqe.reborrow(), kind: self.kind }.gather_raw(&[sge]) }?;
                 buffer.note(self.wqe.sq.queue(), self.wqe.sq.seq());
                 Ok(())
             }
@@ -206,7 +207,7 @@ macro_rules! payloads {
             pub unsafe fn gather_raw(self, list: &[Sge]) -> Result<(), PostError> {
                 let data = self.data();
                 // SAFETY: passed on to the caller.
-                unsafe { self.wqe.post_list(data, list.iter().map(|&sge| (sge, 0)), false) }
+                unsafe { self.wqe.post_list(data, list.iter().map(|&sge| (sge, 0)), iter::empty()) }
             }
         }
     )+};
@@ -225,16 +226,15 @@ impl Request<'_, kind::Read> {
     /// Reads as many bytes as the ranges hold.
     #[inline(always)]
     pub fn scatter(self, list: &[Sink<'_>]) -> Result<(), PostError> {
-        list.iter().try_for_each(|sink| self.wqe.check_domain(sink.slice.domain))?;
         if self.wqe.sq.takes_scatter && list.iter().any(|sink| sink.host == 0) {
             return self.wqe.refuse(Sink::UNREACHABLE);
         }
         // SAFETY: a sink's memory is never lent to Rust code, and is kept while it is borrowed.
         unsafe {
             self.wqe.post_list(
-                Data::SCATTER,
+                Data { flags: SlotFlags::REGION, ..Data::SCATTER },
                 list.iter().map(|sink| (sink.slice.sge, sink.host)),
-                true,
+                list.iter().map(|sink| sink.slice),
             )
         }
     }
@@ -252,7 +252,7 @@ impl Request<'_, kind::Read> {
             self.wqe.post_list(
                 Data::SCATTER,
                 list.iter().map(|&sge| (sge, sge.addr as usize)),
-                false,
+                iter::empty(),
             )
         }
     }
@@ -298,7 +298,7 @@ impl Request<'_, kind::Atomic> {
         }
         let reply = (Sge::new(addr, bytes.into(), lkey), addr as usize);
         // SAFETY: passed on to the caller.
-        unsafe { wqe.post_list(Data::SCATTER, std::iter::once(reply), false) }
+        unsafe { wqe.post_list(Data::SCATTER, iter::once(reply), iter::empty()) }
     }
 }
 

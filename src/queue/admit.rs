@@ -11,7 +11,7 @@ use super::SendQueue;
 use super::slot::{Metadata, SlotMemory};
 use super::wqe::{DEFERRED, inline_bytes};
 use crate::error::{PostError, QpState};
-use crate::memory::{Progress, Refused};
+use crate::memory::Refused;
 
 impl SendQueue {
     /// Posts the WQE at `start`, whose message is longer than its `room`, or refuses it.

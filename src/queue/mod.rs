@@ -7,6 +7,7 @@
 //! retires the same slots.
 
 mod admit;
+mod borrows;
 mod clock;
 mod completion;
 mod compression;

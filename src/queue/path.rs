@@ -1,14 +1,19 @@
 //! The address vector of a datagram or a DC request.
 
+use std::sync::Arc;
+
 use crate::hw::Segment;
-use crate::memory::DomainId;
+use crate::memory::{Deferred, DomainId};
+use crate::sys::Ah;
 
 /// What a request needs of its destination.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Path {
     pub(crate) av: [Segment; 3],
     pub(crate) pd_and_mtu: PdAndMtu,
     pub(crate) mtu: u32,
+    /// The direct path copies the address vector into the WQE, and does not need the AH again.
+    pub(crate) ah: Option<Arc<Deferred<Ah>>>,
 }
 
 /// The PD and the MTU of the QP that made a destination. The two share a word, so that one

@@ -182,7 +182,7 @@ impl RecvQueue {
 
     #[inline]
     pub(crate) fn push_sink(&mut self, id: u64, sink: Sink<'_>) -> Result<(), PostError> {
-        if sink.slice.domain != self.domain {
+        if sink.slice.borrows.domain != self.domain {
             return refuse(PostError::WrongDomain);
         } else if self.queue.takes_scatter() && sink.host == 0 {
             return refuse(Sink::UNREACHABLE);
@@ -200,7 +200,7 @@ impl RecvQueue {
             )
         };
         self.seq += 1;
-        sink.receives.note(&self.queue, self.seq);
+        sink.slice.borrows.add_until(&self.queue, self.seq);
         Ok(())
     }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, Opcode, Transport, WQEBB_BYTES, wqebbs};
 
+use super::borrows::Notes;
 use super::doorbell::DoorbellState;
 use super::slot::{SLOT_BYTES, Slot, SlotsView};
 use super::{
@@ -81,6 +82,7 @@ pub(crate) struct SendQueue {
     pub(crate) is_verbs: bool,
     pub(super) transport: Transport,
     pub(super) doorbell_state: DoorbellState,
+    pub(super) notes: Notes,
     pub(crate) reservation: Reservation,
     /// The value in the destinations that this QP makes.
     pub(super) pd_and_mtu: PdAndMtu,
@@ -103,7 +105,7 @@ pub(crate) struct SendQueue {
     /// Where [`SendQueue::offset_of`] last ended.
     found: Cell<usize>,
     /// The sequence number of the first request since the last reset.
-    first: u64,
+    pub(super) first: u64,
 }
 
 // SAFETY: the slots are kept by the reservation, and only this queue's owner fills them.
@@ -153,6 +155,7 @@ impl SendQueue {
             is_verbs,
             transport,
             doorbell_state: DoorbellState::new(backend),
+            notes: Notes::renew(&queue),
             pd_and_mtu: PdAndMtu::new(domain, mtu),
             wqe_bytes: limits.ds * DS_BYTES,
             chain_start: Producer { signaled_end: NO_CHAIN, ..producer },
@@ -267,6 +270,7 @@ impl SendQueue {
         self.release_from(requests.start);
         self.producer = Producer { limit: 0, ..self.chain_start };
         self.chain_start.signaled_end = NO_CHAIN;
+        self.end_unposted_borrows();
         Buffer::join_all(requests.filter_map(|_| {
             let slot = self.slot(offset);
             slot.clear();
@@ -295,7 +299,7 @@ impl SendQueue {
         }
         let Self { ring, producer, .. } = *self;
         let av = [1, 2, 3].map(|ds| ring.load(producer.last.wrapping_add(ds * DS_BYTES)));
-        let path = Path { av, pd_and_mtu: self.pd_and_mtu, mtu: 0 };
+        let path = Path { av, pd_and_mtu: self.pd_and_mtu, mtu: 0, ah: None };
         let via = if self.transport == Transport::Dc { Via::Dc(&path) } else { Via::Peer };
         self.writer().via(via).nop().post_hidden()
     }
@@ -333,6 +337,7 @@ impl SendQueue {
     pub(crate) fn restart_at(&mut self, offset: usize) {
         let seq = self.seq();
         self.release_from(seq);
+        self.end_unposted_borrows();
         self.after_umr = None;
         (self.producer, self.doorbell_state.rung, self.first) =
             (Producer::at(seq, offset), offset, seq);
@@ -359,12 +364,15 @@ impl SendQueue {
         self.reservation.counters(self.seq(), self.doorbell_state.doorbells)
     }
 
-    /// Leaves out the WQEs from before a reset, which may have been overwritten.
-    pub(crate) fn outstanding_wqes(&self) -> Vec<WqeTrace> {
+    /// The offsets of the outstanding WQEs, oldest first. Leaves out those from before a reset,
+    /// which may have been overwritten.
+    pub(super) fn outstanding_offsets(&self) -> impl Iterator<Item = usize> {
         let live = self.queue().tail().max(self.first)..self.seq();
         self.blocks_from(self.producer.offset)
-            .filter(|&offset| live.contains(&self.slot(offset).seq()))
-            .map(|offset| self.trace(offset))
-            .collect()
+            .filter(move |&offset| live.contains(&self.slot(offset).seq()))
+    }
+
+    pub(crate) fn outstanding_wqes(&self) -> Vec<WqeTrace> {
+        self.outstanding_offsets().map(|offset| self.trace(offset)).collect()
     }
 }

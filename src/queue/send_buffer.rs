@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Acquire;
 
 use super::WorkQueue;
 use crate::error::PostError;
-use crate::memory::{Buffer, Progress, ProtectionDomain, Slice};
+use crate::memory::{Buffer, ProtectionDomain, Sge};
 
 /// A [`Buffer`] whose [ranges](crate::Request::range) can be in any number of send requests at
 /// once: the packets of one message, and their retransmissions. The type derefs to the buffer, and
@@ -68,19 +68,20 @@ impl SendBuffer {
     /// A range of the contents. The caller must [note](SendBuffer::note) the request that posts the
     /// range.
     #[inline(always)]
-    pub(crate) fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
+    pub(crate) fn part(&self, range: impl RangeBounds<usize>) -> Result<Sge, PostError> {
         // The PD that would free the buffer later must be the queue's, since the queue keeps that
         // PD alive.
         if self.domain() != self.pd.id() {
             return Err(PostError::WrongDomain);
         }
         let contents = self.sge();
-        Slice::new(contents.addr, contents.len as usize, contents.lkey, self.domain(), range)
+        Sge::within(contents.addr, contents.len as usize, contents.lkey, range)
     }
 
     /// Notes that the requests of `queue` before `end` may read the buffer.
     #[inline(always)]
     pub(crate) fn note(&mut self, queue: &Arc<WorkQueue>, end: u64) {
+        queue.borrow_until(end);
         match self.queues.last_mut() {
             Some((last, until)) if Arc::ptr_eq(last, queue) => *until = end,
             _ => self.note_another(queue, end),

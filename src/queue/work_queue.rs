@@ -13,9 +13,10 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, 
 use std::sync::{Arc, Mutex};
 
 use super::SharedState;
+use super::borrows::Note;
 use super::slot::{Metadata, Slot, SlotFlags, SlotMemory, Slots, SlotsView};
 use crate::error::{Failure, GENERAL, QpState};
-use crate::memory::{Progress, ProtectionDomain, Sge};
+use crate::memory::{BorrowId, Progress, ProtectionDomain, Sge};
 use crate::util::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +47,7 @@ pub(super) struct ScatterTarget {
 #[repr(align(64))]
 struct PosterSide {
     head: AtomicU64,
-    /// The send requests before this may refer to regions or address handles.
+    /// The send requests before this may read a [`SendBuffer`](super::SendBuffer).
     borrowed_until: AtomicU64,
 }
 
@@ -92,6 +93,8 @@ pub(crate) struct WorkQueue {
     target_mask: usize,
     /// Keeps dropped regions alive for as long as the poller may copy data into them.
     _pd: Option<ProtectionDomain>,
+    /// A send queue's table of [borrows](super::borrows).
+    pub(super) notes: Mutex<Arc<[Note]>>,
     poster: PosterSide,
     pub(super) poller: PollerSide,
 }
@@ -117,6 +120,7 @@ impl WorkQueue {
             targets_each: 0,
             target_mask: 0,
             _pd: None,
+            notes: Mutex::default(),
             poster: PosterSide::default(),
             poller: PollerSide {
                 fast_path: AtomicPtr::default(),
@@ -226,6 +230,12 @@ impl WorkQueue {
         self.poster.borrowed_until.store(end, Relaxed);
     }
 
+    /// The sequence number after the last request on a send buffer, if that is outstanding.
+    #[inline]
+    pub(crate) fn borrowed_until(&self) -> Option<u64> {
+        Some(self.poster.borrowed_until.load(Relaxed)).filter(|&end| self.tail() < end)
+    }
+
     /// Notes that verbs refused to post the request `seq`, and returns the failure that the request
     /// will complete with.
     pub(super) fn reject(&self, seq: u64, Metadata { id, operation, .. }: Metadata) -> Failure {
@@ -256,8 +266,7 @@ impl Progress for WorkQueue {
         }
     }
 
-    #[inline]
-    fn borrowed_until(&self) -> Option<u64> {
-        Some(self.poster.borrowed_until.load(Relaxed)).filter(|&end| self.tail() < end)
+    fn forget(&self, id: BorrowId) -> bool {
+        self.forget_note(id)
     }
 }

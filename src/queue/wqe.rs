@@ -21,7 +21,7 @@ use super::slot::{Metadata, SlotMemory};
 use super::{Path, SendQueue, SlotFlags};
 use crate::error::{Operation, PostError};
 use crate::hw::{Segment, copy_short};
-use crate::memory::{Buffer, DomainId, Refused, Sge};
+use crate::memory::{BorrowId, Borrows, Buffer, DomainId, Refused, Sge, Slice};
 use crate::util::cold;
 
 const INLINE_HEADER: usize = size_of::<InlineSeg>();
@@ -143,22 +143,16 @@ impl<'q> Writer<'q> {
             (start, room) = (sq.staging(), DEFERRED);
         }
         let flags = CtrlFlags::empty();
-        let mut wqe = Wqe { sq, start, room, id: 0, len: 0, flags, operation };
+        let path = if let Via::Datagram(path) = via { Some(path) } else { None };
+        let mut wqe = Wqe { sq, start, room, id: 0, len: 0, path, flags, operation };
         let index = Be32::new((offset as u32) << (8 - WQEBB_BYTES.ilog2()) & 0xff_ff00);
         let [first, _]: [u64; 2] = zerocopy::transmute!(CtrlSeg::new(opcode, 0, 0, 0, flags, 0));
         wqe.push(zerocopy::transmute!([first | u64::from(index.raw()) | wqe.sq.qpn_bits, 0]));
         if let Via::Datagram(path) | Via::Dc(path) = via {
             path.av.iter().for_each(|&segment| wqe.push(segment));
-            if path.pd_and_mtu != wqe.sq.direct_pd_and_mtu {
-                cold();
-                if path.pd_and_mtu != wqe.sq.pd_and_mtu {
-                    cold();
-                    wqe.require(path.pd_and_mtu.domain() == wqe.sq.domain, PostError::WrongDomain);
-                    wqe.limit_room();
-                }
-                // Some providers look the address handle up only when the packet leaves.
-                wqe.sq.queue().borrow_until(wqe.seq() + 1);
-            }
+        }
+        if let Via::Dc(path) = via {
+            wqe.require(path.pd_and_mtu == wqe.sq.pd_and_mtu, PostError::WrongDomain);
         }
         segments.iter().for_each(|&segment| wqe.push(segment));
         wqe
@@ -176,6 +170,8 @@ pub(crate) struct Wqe<'q> {
     pub(crate) id: u64,
     /// The bytes that have been written, in whole segments.
     len: usize,
+    /// A datagram's destination, until [`Wqe::take_path`] has checked it.
+    path: Option<&'q Path>,
     /// With [`CtrlFlags::SIGNALED`] only if the caller wants a completion.
     pub(crate) flags: CtrlFlags,
     pub(crate) operation: Operation,
@@ -393,9 +389,40 @@ impl Wqe<'_> {
         Ok(())
     }
 
+    /// Checks a datagram's destination, and on verbs borrows its AH. This waits for the data, so
+    /// that a request which is never posted borrows nothing.
+    #[inline(always)]
+    fn take_path(&mut self, len: u64) -> Result<(), PostError> {
+        let Some(path) = self.path.take() else { return Ok(()) };
+        if path.pd_and_mtu == self.sq.direct_pd_and_mtu {
+            return Ok(());
+        }
+        cold();
+        if path.pd_and_mtu != self.sq.pd_and_mtu {
+            cold();
+            self.check_domain(path.pd_and_mtu.domain())?;
+            self.limit_room();
+            if !self.sq.is_verbs {
+                return Ok(());
+            }
+        }
+        self.admit(len)?;
+        // Some providers look the address handle up only when the packet leaves.
+        path.ah.as_ref().map_or(Ok(()), |ah| self.borrow(ah.borrows.id, &ah.borrows))
+    }
+
+    /// Keeps an object until the request, which must have been admitted, has been retired.
+    #[inline(always)]
+    fn borrow(&mut self, id: BorrowId, borrows: &Borrows) -> Result<(), PostError> {
+        self.sq.borrow(id, borrows).or_else(|error| self.refuse(error))
+    }
+
     /// Ends the control segment, and posts the request or refuses it.
     #[inline(always)]
     fn commit(mut self, len: u64, data: Data, memory: SlotMemory) -> Result<(), Refused> {
+        if let Err(error) = self.take_path(len) {
+            return Err(Refused::new(error, memory.into_buffer()));
+        }
         let slot_flags = data.flags | SlotFlags::from_ctrl(self.flags);
         // A reply that arrives inside a CQE needs a CQE.
         if data.is_hidden || data.fills && self.sq.takes_scatter {
@@ -452,13 +479,15 @@ impl Wqe<'_> {
         max: usize,
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), PostError> {
-        self.admit(self.check_inline(0, max)?)?;
+        self.take_path(self.check_inline(0, max)?)?;
+        self.admit(max as u64)?;
         // SAFETY: the bytes are initialised and inside the largest WQE, unless there are none. The
         // request borrows its queue exclusively, so this is the only way to them.
         let len = fill(unsafe {
             std::slice::from_raw_parts_mut(self.end().wrapping_add(INLINE_HEADER), max)
         });
         if len > max {
+            self.sq.end_unposted_borrows();
             return self.refuse(PostError::InlineTooLong { len, max });
         }
         self.close_inline(len);
@@ -496,9 +525,7 @@ impl Wqe<'_> {
         self.commit_alone(0, Data::GATHER)
     }
 
-    /// As [`Wqe::post_segments`]. The next request is fenced, and the
-    /// [deferred](crate::memory::Deferred) objects that the segments name are kept until this
-    /// request has been retired.
+    /// As [`Wqe::post_segments`]. The next request is fenced.
     ///
     /// # Safety
     /// As for [`Wqe::post_segments`].
@@ -506,7 +533,6 @@ impl Wqe<'_> {
         mut self,
         segments: impl Iterator<Item = Segment>,
     ) -> Result<(), PostError> {
-        self.sq.queue().borrow_until(self.seq() + 1);
         // A UMR always takes the slow path, which fences the next request.
         if self.room != DEFERRED {
             self.sq.defer(std::mem::replace(&mut self.room, DEFERRED));
@@ -537,23 +563,21 @@ impl Wqe<'_> {
     }
 
     /// Posts a list that the request does not own. Each entry comes with the CPU's address of it.
-    /// If `borrows`, the regions behind it are kept until the request has been retired.
+    /// The objects behind `borrowed` are kept until the request has been retired.
     ///
     /// # Safety
     /// The device may use the entries until the request has been retired. So may the poller, if the
     /// device fills them.
     #[inline(always)]
-    pub(crate) unsafe fn post_list(
+    pub(crate) unsafe fn post_list<'s>(
         mut self,
         mut data: Data,
         list: impl ExactSizeIterator<Item = (Sge, usize)> + Clone,
-        borrows: bool,
+        borrowed: impl Iterator<Item = Slice<'s>>,
     ) -> Result<(), PostError> {
         self.check_count(data, list.len())?;
         let len = u64::from(data.header) + self.push_list(list.clone().map(|(sge, _)| sge));
-        if borrows {
-            self.sq.queue().borrow_until(self.seq() + 1);
-        }
+        self.borrow_all(len, borrowed)?;
         if !data.fills {
             return self.commit_alone(len, data);
         }
@@ -561,25 +585,38 @@ impl Wqe<'_> {
         if list.len() > 1 {
             self.admit(len)?;
         }
-        data.flags.set(SlotFlags::REGION, borrows);
         let memory = self.sq.queue().set_targets(self.seq(), list, &mut data.flags);
         self.commit(len, data, memory).map_err(Refused::into_error)
     }
 
     /// Posts a list that the device reduces to a message of `len` bytes. The regions behind it are
     /// kept until the request has been retired.
-    ///
-    /// # Safety
-    /// The device may read the entries until the request has been retired.
-    pub(crate) unsafe fn post_reduced(
+    pub(crate) fn post_reduced<'s>(
         mut self,
-        list: impl Iterator<Item = Sge> + Clone,
+        list: impl Iterator<Item = Slice<'s>> + Clone,
         len: u32,
     ) -> Result<(), PostError> {
         self.check_count(Data::GATHER, list.clone().count())?;
-        self.sq.queue().borrow_until(self.seq() + 1);
-        self.push_list(list);
+        self.push_list(list.clone().map(|slice| slice.sge));
+        self.borrow_all(len.into(), list)?;
         self.commit_alone(len.into(), Data::GATHER)
+    }
+
+    /// Borrows the objects behind `slices`, unless a message of `len` bytes is refused.
+    #[inline(always)]
+    fn borrow_all<'s>(
+        &mut self,
+        len: u64,
+        slices: impl Iterator<Item = Slice<'s>>,
+    ) -> Result<(), PostError> {
+        if slices.size_hint().1 != Some(0) {
+            self.take_path(len)?;
+            self.admit(len)?;
+        }
+        for slice in slices {
+            self.borrow(slice.id, slice.borrows)?;
+        }
+        Ok(())
     }
 
     /// Posts a buffer's list.

@@ -156,7 +156,7 @@ impl<'q> CalcRequest<'q> {
         for offset in offsets {
             if !region.iova().wrapping_add(*offset as u64).is_multiple_of(Operand::BYTES as u64) {
                 return Err(PostError::Unsupported("an operand must lie on a 16-byte boundary"));
-            } else if operand(offset)?.slice.domain != qp.pd().id() {
+            } else if operand(offset)?.slice.borrows.domain != qp.pd().id() {
                 return Err(PostError::WrongDomain);
             }
         }
@@ -167,14 +167,14 @@ impl<'q> CalcRequest<'q> {
         let mut request = if signaled { request.signaled(id) } else { request.id(id) };
         let Some(host) = host else {
             request.wqe.set_opmod(calc.opmod().0);
-            let list = operands.map(|operand| operand.slice.sge);
-            // SAFETY: the operands lie in a region of this PD, and the device only reads them.
-            return unsafe { request.wqe.post_reduced(list, Operand::BYTES as u32) };
+            let list = operands.map(|operand| operand.slice);
+            return request.wqe.post_reduced(list, Operand::BYTES as u32);
         };
+        let queue = request.wqe.sq.queue().clone();
         request.gather(&[host.results.slice(host.result_range(seq))?])?;
         host.held.push_back(HeldCalc { seq, opmod: calc.opmod(), operands: count });
-        // A request with a gather list keeps every region of its PD that was ever sliced, so these
-        // addresses stay readable until the request is retired.
+        // No WQE names the operands, yet their addresses must stay readable until this is retired.
+        region.slice(..0)?.borrows.add_until(&queue, seq + 1);
         host.operands.extend(operands.map(|operand| operand.host));
         Ok(())
     }

@@ -13,7 +13,7 @@ pub use requests::Change;
 
 use crate::device::Feature;
 use crate::error::{PostError, Result, at_most};
-use crate::memory::{Deferred, DomainId, ProtectionDomain, RemoteRegion, Sink, Slice};
+use crate::memory::{Deferred, DomainId, ProtectionDomain, RemoteRegion, Sge, Sink, Slice};
 use crate::qp::MAX_PIECES;
 use crate::sys::Mkey;
 
@@ -43,12 +43,13 @@ struct Key {
 impl Key {
     fn new(pd: &ProtectionDomain, feature: Feature, handle: io::Result<Mkey>) -> Result<Self> {
         let handle = handle.map_err(|error| feature.mkey_error(pd.device(), error))?;
+        let mkey = handle.initial_mkey;
         Ok(Self {
-            remote: RemoteRegion::new(0, 0, handle.initial_mkey),
+            remote: RemoteRegion::new(0, 0, mkey),
             is_writable: false,
             was_aliased: false,
             domain: pd.id(),
-            mappings: pd.defer_drop(Mappings::new(handle)),
+            mappings: pd.defer_drop(Mappings::new(handle), mkey.to_be_bytes()),
         })
     }
 }
@@ -89,7 +90,7 @@ impl ProtectionDomain {
     pub fn indirect_key(&self, pieces: usize) -> Result<IndirectKey> {
         let mlx5 = self.device().direct_for(Feature::IndirectKeys)?;
         let pieces = at_most("the number of pieces", pieces.max(1), MAX_PIECES, "a WQE")?;
-        self.reclaim();
+        self.reclaim_some();
         // An interleaved layout takes one more entry, for its header.
         let handle = Mkey::indirect(mlx5, self.raw(), pieces as u16 + 1);
         Ok(IndirectKey { key: Key::new(self, Feature::IndirectKeys, handle)?, pieces })
@@ -99,7 +100,7 @@ impl ProtectionDomain {
     #[doc(alias = "ibv_alloc_mw")]
     pub fn window(&self) -> Result<Window> {
         self.device().offers(Feature::Windows)?;
-        self.reclaim();
+        self.reclaim_some();
         Ok(Window { key: Key::new(self, Feature::Windows, Mkey::window(self.raw()))? })
     }
 }
@@ -113,15 +114,14 @@ impl IndirectKey {
 
     /// Returns a range to send or write from.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
-        let Key { remote, domain, mappings, .. } = &self.key;
-        mappings.note_borrow();
-        Slice::new(remote.addr(), remote.len() as usize, remote.rkey(), *domain, range)
+        let Key { remote, mappings, .. } = &self.key;
+        let sge = Sge::within(remote.addr(), remote.len() as usize, remote.rkey(), range)?;
+        Ok(Slice::new(sge, &mappings.borrows))
     }
 
     /// Returns a range for a READ to fill. No piece of the layout may be in a frozen region.
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
-        let slice = self.slice(range)?;
-        let sink = Sink { slice, host: 0, receives: self.key.mappings.receives() };
+        let sink = Sink { slice: self.slice(range)?, host: 0 };
         if self.key.is_writable { Ok(sink) } else { Err(layout::FROZEN) }
     }
 }

@@ -122,10 +122,10 @@ impl<'q> Request<'q, Change<'q>> {
         let padded = layout.translation().chain(objects).chain(iter::repeat(Segment::default()));
         let list = padded.take(UmrCtrlSeg::list_ds(entries));
         wqe.set_immediate(key.remote.rkey());
-        key.mappings.note_borrow();
         // SAFETY: the mkey is kept until the request has been retired, and the regions for as long
         // as the device may have this mapping. No frozen region becomes writable.
         unsafe { wqe.reborrow().post_umr(ctrl.into_iter().chain(context).chain(list)) }?;
+        key.mappings.borrows.add_until(wqe.sq.queue(), seq + 1);
 
         let regions = layout.pieces().map(|piece| piece.registration.clone());
         key.mappings.push(wqe.sq.queue(), seq, regions.collect());

@@ -23,7 +23,7 @@ use crate::error::{Error, ErrorKind};
 pub(crate) use offloads::bind_objects;
 pub(crate) use poll::VerbsCq;
 pub(super) use poll::{WcBatch, as_cqe, decode, receive_cqe};
-pub(crate) use reader::{WqeReader, address_vector};
+pub(crate) use reader::{WqeReader, address_vector, ah_key};
 pub(crate) use recv::RecvTranslator;
 pub(super) use recv::write_receive;
 pub(crate) use send::SendTranslator;

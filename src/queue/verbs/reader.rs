@@ -34,6 +34,11 @@ pub(crate) fn address_vector(ah: &Ah, peer: &Address) -> AddressVector {
     AddressVector { rgid, ..AddressVector::default() }
 }
 
+/// Four bytes that the [`address_vector`] of `ah` contains: the low half of the AH's address.
+pub(crate) fn ah_key(ah: &Ah) -> [u8; 4] {
+    (ah.as_ptr().addr() as u32).to_ne_bytes()
+}
+
 pub(crate) struct WqeReader {
     pub(crate) ring: Ring,
     /// The ring, and after it room for the wrapped part of one WQE.

@@ -10,7 +10,7 @@ use mlx5_hwdefs::ChecksumVerdict;
 use super::*;
 use crate::error::{PostError, QpState};
 use crate::memory::buffer::BufferLayout;
-use crate::memory::{Progress, Registration};
+use crate::memory::{Borrows, Progress, Registration, Sge, Slice};
 use crate::queue::{Checksums, CqSpace, Reservation, Role, SharedState, WorkQueue};
 use crate::sys::os::Notifier;
 use crate::tests::rig::QpContext;
@@ -58,31 +58,35 @@ fn a_chain_that_panics_returns_its_credits() {
     rig.check_state(&poller);
 }
 
-/// A dropped region waits for this sequence number, which must be neither early nor unreachable.
+/// A dropped region waits for its note, which must be neither early nor unreachable.
 #[test]
-fn a_borrow_ends_with_the_last_request_that_borrows() {
+fn a_borrow_ends_with_the_last_request_that_names_its_object() {
     let (mut rig, mut poller) = rig(cq_shape());
-    let queue = rig.sender().queue().clone();
-    let borrow = |rig: &mut Rig, result: Result<(), PostError>| {
+    let (queue, domain) = (rig.sender().queue().clone(), rig.sender().domain);
+    // So many objects make the table grow, and some share their first place in it.
+    let lkeys = 0x7a7a_0000..0x7a7a_0100u32;
+    let all = Vec::from_iter(lkeys.map(|lkey| Borrows::new(domain, lkey.to_be_bytes())));
+    let borrow = |rig: &mut Rig, borrows: &Borrows, result: Result<(), PostError>| {
+        let slice = Slice::new(Sge::new(8, 1, u32::from_be_bytes(borrows.key)), borrows);
         let chain = rig.chain(|chain| {
-            chain.send().gather(&[])?;
+            chain.send().gather(&[slice])?;
             Ok(result?)
         });
         assert_eq!(chain.is_ok(), result.is_ok());
-        queue.borrowed_until()
     };
-    assert_eq!(borrow(&mut rig, Err(PostError::Misaligned)), None);
-    assert_eq!(borrow(&mut rig, Ok(())), Some(1));
-    assert_eq!(borrow(&mut rig, Err(PostError::Misaligned)), Some(1));
-    rig.chain(|chain| Ok(chain.send().empty()?)).unwrap();
-    assert!(rig.chain(|_| Err(PostError::Misaligned.into())).is_err());
-    assert_eq!(queue.borrowed_until(), Some(1));
+    let in_use = || Vec::from_iter((0..all.len()).filter(|&nth| !queue.forget(all[nth].id)));
+    borrow(&mut rig, &all[0], Ok(()));
+    borrow(&mut rig, &all[64], Ok(()));
+    for borrows in all.iter().chain(&all) {
+        borrow(&mut rig, borrows, Err(PostError::Misaligned));
+    }
+    assert_eq!(in_use(), [0, 64]);
 
     rig.sender().rewind();
     rig.sender().reservation.flush();
     assert!(poller.is_ready());
-    assert_eq!(poll(&mut poller, 1, drop), 1);
-    assert_eq!(queue.borrowed_until(), None);
+    assert_eq!((poll(&mut poller, 1, drop), in_use()), (1, vec![64]));
+    assert_eq!((poll(&mut poller, 1, drop), in_use()), (1, vec![]));
 }
 
 #[test]

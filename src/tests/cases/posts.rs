@@ -9,7 +9,7 @@ use mlx5_hwdefs::{
 
 use super::*;
 use crate::error::PostError;
-use crate::memory::{DomainId, Progress, Receives, RemoteRegion, Sge, Sink, Slice};
+use crate::memory::{Borrows, DomainId, Progress, RemoteRegion, Sge, Sink, Slice};
 use crate::qp::Ethernet;
 use crate::queue::{OffloadLimits, Path, PdAndMtu, SendLimits, Via, Writer};
 use crate::tests::memory::{self, HeapMemory};
@@ -33,10 +33,6 @@ fn rig_for(transport: Transport) -> (Rig, Poller) {
 impl Rig {
     fn newest_wqe(&mut self) -> Vec<u8> {
         self.sender().outstanding_wqes().pop().unwrap().bytes
-    }
-
-    fn borrowed_until(&mut self) -> Option<u64> {
-        self.sender().queue().borrowed_until()
     }
 }
 
@@ -89,7 +85,7 @@ fn a_queue_is_sized_for_exactly_its_largest_wqe() {
         rig.create_as(QPN, false, SendShape { transport, limits, ..sends() }, Some(receives()));
         let sq = rig.sender();
         let mtu = if transport == Dc { PdAndMtu::DC } else { MTU };
-        let path = Path { av: AV, pd_and_mtu: PdAndMtu::new(sq.domain, mtu), mtu: MTU };
+        let path = Path { av: AV, pd_and_mtu: PdAndMtu::new(sq.domain, mtu), mtu: MTU, ah: None };
         let via = || match transport {
             Ud => Some(Via::Datagram(&path)),
             Dc => Some(Via::Dc(&path)),
@@ -151,7 +147,6 @@ fn only_the_request_after_a_umr_is_fenced() {
     };
     let most = rig.sender().limits.ds - 1;
     assert!(matches!(umr(&mut rig, most + 1), Err(PostError::Unsupported(_))));
-    assert_eq!(rig.borrowed_until(), None);
 
     umr(&mut rig, most).unwrap();
     let wqe = rig.newest_wqe();
@@ -164,19 +159,19 @@ fn only_the_request_after_a_umr_is_fenced() {
     umr(&mut rig, 1).unwrap();
     assert_eq!(flags(&mut rig, false), CtrlFlags::SMALL_FENCE);
     umr(&mut rig, 1).unwrap();
-    assert_eq!((flags(&mut rig, true), rig.borrowed_until()), (CtrlFlags::FENCE, Some(6)));
+    assert_eq!(flags(&mut rig, true), CtrlFlags::FENCE);
 }
 
 #[test]
 fn a_reduced_list_borrows_and_reports_its_reduced_length() {
     let (mut rig, mut poller) = rig_for(Transport::Rc);
+    let borrows = Borrows::new(rig.sender().domain, 1u32.to_be_bytes());
     let request = rig.sender().writer().send().signaled(7);
-    // SAFETY: no device reads the queue.
-    unsafe { request.wqe.post_reduced(iter::once(Sge::new(8, 32, 1)), 16) }.unwrap();
+    request.wqe.post_reduced(iter::once(Slice::new(Sge::new(8, 32, 1), &borrows)), 16).unwrap();
     let wqe = rig.newest_wqe();
     let segments = Vec::from_iter(Wqe::parse(&wqe, Transport::Rc).unwrap().segments());
     assert_eq!(segments, [Payload::Pointer(DataSeg::new(8, 32, 1))]);
-    assert_eq!(rig.borrowed_until(), Some(1));
+    assert!(!rig.sender().queue().forget(borrows.id));
     rig.sender().rewind();
     rig.write(cqe(CqeOpcode::REQ, CqeFormat::Plain, QPN, 0, 0));
     assert_eq!(poller.poll_one().unwrap().result(), Ok(16));
@@ -187,7 +182,7 @@ fn a_datagram_fits_both_its_path_and_its_qp() {
     let (mut rig, _poller) = rig_for(Transport::Ud);
     let own = rig.sender().domain;
     let send = |rig: &mut Rig, domain, made_at, mtu, len| {
-        let path = Path { av: AV, pd_and_mtu: PdAndMtu::new(domain, made_at), mtu };
+        let path = Path { av: AV, pd_and_mtu: PdAndMtu::new(domain, made_at), mtu, ah: None };
         let request = rig.sender().writer().via(Via::Datagram(&path)).send();
         // SAFETY: no device reads the queue.
         unsafe { request.gather_raw(&[Sge::new(8, len, 1)]) }
@@ -202,25 +197,20 @@ fn a_datagram_fits_both_its_path_and_its_qp() {
         send(&mut rig, own, MTU, MTU, MTU).unwrap();
         assert!(rig.newest_wqe()[size_of::<CtrlSeg>()..].starts_with(AV.as_flattened()));
     }
-    // An AH that was made for another MTU is borrowed, because verbs may read it late.
     send(&mut rig, own, 1024, 1024, MTU).unwrap();
-    assert_eq!(rig.borrowed_until(), Some(3));
 }
 
 #[test]
 fn the_hidden_nop_of_a_dc_initiator_goes_where_the_last_request_went() {
     let (mut rig, _poller) = rig_for(Transport::Dc);
     let pd_and_mtu = PdAndMtu::new(rig.sender().domain, PdAndMtu::DC);
-    let path = Path { av: AV, pd_and_mtu, mtu: 0 };
+    let path = Path { av: AV, pd_and_mtu, mtu: 0, ah: None };
     // This is the largest request that the queue takes.
     let remote = RemoteRegion::new(8, 64, 1);
     rig.sender().writer().via(Via::Dc(&path)).write(remote).inline(&[1; 64]).unwrap();
     assert_eq!(rig.newest_wqe().len(), DS_BYTES * rig.sender().limits.ds);
     rig.sender().post_hidden_nop().unwrap();
-    assert_eq!(
-        (&rig.newest_wqe()[size_of::<CtrlSeg>()..], rig.borrowed_until()),
-        (AV.as_flattened(), None)
-    );
+    assert_eq!(&rig.newest_wqe()[size_of::<CtrlSeg>()..], AV.as_flattened());
 }
 
 #[test]
@@ -286,7 +276,7 @@ fn a_frame_s_header_that_crowds_out_its_list_is_told_what_fits() {
 
 #[test]
 fn a_receive_takes_a_range_of_a_region_that_its_queue_can_fill() {
-    let (memory, noted) = (HeapMemory::new(64, 0xff), Receives::default());
+    let memory = HeapMemory::new(64, 0xff);
     let host = memory.ptr().as_ptr().expose_provenance();
     for scatters in [false, true] {
         let (mut rig, mut poller) = Rig::new(cq_shape());
@@ -295,12 +285,13 @@ fn a_receive_takes_a_range_of_a_region_that_its_queue_can_fill() {
             unreachable!()
         };
         let mut push = |id, domain, host, len| {
-            let slice = Slice::new(0x1000, len, 1, domain, ..).unwrap();
-            rq.driver.push_sink(id, Sink { slice, host, receives: &noted })
+            let borrows = Borrows::new(domain, [0; 4]);
+            let slice = Slice::new(Sge::new(0x1000, len, 1), &borrows);
+            rq.driver.push_sink(id, Sink { slice, host })
         };
         assert_eq!(push(1, DomainId::unique(), host, 8), Err(PostError::WrongDomain));
         assert_eq!(push(2, rq.domain, host, 8), Ok(()));
-        assert_eq!(push(3, rq.domain, host, i32::MAX as usize), Ok(()));
+        assert_eq!(push(3, rq.domain, host, i32::MAX as u32), Ok(()));
         assert_eq!(push(4, rq.domain, 0, 8).err(), scatters.then_some(Sink::UNREACHABLE));
         assert!(rq.driver.publish().is_ok());
         assert_eq!(rq.driver.outstanding(), if scatters { 2 } else { 3 });

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
-use mlx5_direct::{Access, Device, ErrorKind, Memory, PostError, RemoteRegion, Sge};
+use mlx5_direct::{Access, Device, ErrorKind, Memory, PostError, RemoteRegion, Sge, Ud};
 use mlx5_emulator::Emulator;
 use mlx5_testkit::driver::*;
 
@@ -28,9 +28,13 @@ cases!([direct, verbs]:
     a_dma_buf_is_reached_at_its_iova,
     relaxed_ordering_is_dropped_if_the_device_refuses_it on Emulator::new().relaxed_ordering(false),
     a_borrowed_region_s_key_lives_until_its_requests_are_polled,
-    a_region_that_was_never_sliced_loses_its_key_at_once,
+    a_region_that_no_outstanding_request_names_loses_its_key_at_once,
+    a_refused_request_borrows_no_region,
+    a_dropped_region_waits_for_each_qp_that_names_it,
+    a_registration_frees_every_dropped_region_before_it_fails on Emulator::new().memlock_limit(1 << 20),
     the_locked_memory_limit_is_named_and_nothing_is_lost on Emulator::new().memlock_limit(64 << 10),
 );
+cases!([verbs]: a_destination_is_kept_only_for_the_datagrams_that_were_posted_to_it);
 cases!([softroce]: a_device_without_dma_bufs_says_so);
 
 const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
@@ -256,16 +260,93 @@ fn a_borrowed_region_s_key_lives_until_its_requests_are_polled(rig: &Rig) {
     assert_eq!(keys(), before);
 }
 
-fn a_region_that_was_never_sliced_loses_its_key_at_once(rig: &Rig) {
+fn a_region_that_no_outstanding_request_names_loses_its_key_at_once(rig: &Rig) {
     let ((mut a, _b), target) = (rig.rc(|qp| qp), rig.target(8));
-    let (bystander, source) = (rig.target(8), rig.frozen(b"lent"));
+    let [source, unused, sliced, retired] = [(); 4].map(|()| rig.frozen(b"lent"));
     let before = rig.nic().stats().objects.mrs;
     let keys_freed = || before - rig.nic().stats().objects.mrs;
-    a.write(target.remote()).gather(&[source.slice(..).unwrap()]).unwrap();
-    drop((source, bystander));
-    assert_eq!((rig.pd.reclaim(), keys_freed()), (1, 1));
+    sliced.slice(..).unwrap();
+    a.write(target.remote()).gather(&[retired.slice(..).unwrap()]).unwrap();
     a.finish();
-    assert_eq!((rig.pd.reclaim(), keys_freed()), (0, 2));
+    a.write(target.remote()).gather(&[source.slice(..).unwrap()]).unwrap();
+    drop((source, unused, sliced, retired));
+    assert_eq!((keys_freed(), rig.pd.reclaim()), (3, 1));
+    a.finish();
+    assert_eq!((rig.pd.reclaim(), keys_freed()), (0, 4));
+}
+
+fn a_refused_request_borrows_no_region(rig: &Rig) {
+    let ((mut a, _b), target) = (rig.rc(|qp| qp.send_depth(4).send_sges(2)), rig.target(8));
+    let other = rig.device.protection_domain().unwrap();
+    let foreign = other.frozen(vec![0], Access::empty()).unwrap();
+    let (to, held, retired) = (target.remote(), rig.frozen(b"held"), rig.frozen(&[0; 9]));
+    a.write(to).gather(&[retired.slice(..4).unwrap()]).unwrap();
+    a.finish();
+    a.write(to).gather(&[held.slice(..).unwrap()]).unwrap();
+
+    let both = [&held, &retired].map(|region| region.slice(..4).unwrap());
+    assert!(a.write(to).gather(&[retired.slice(..).unwrap()]).is_err());
+    assert!(a.try_chain(|chain| (0..9).try_for_each(|_| chain.write(to).gather(&both))).is_err());
+    for slice in both {
+        let mixed = [slice, foreign.slice(..).unwrap()];
+        assert_eq!(a.write(to).gather(&mixed), Err(PostError::WrongDomain));
+    }
+    while a.write(to).inline(b"fill").is_ok() {}
+    assert_eq!(a.write(to).gather(&both), Err(PostError::Full));
+    drop(retired);
+    assert_eq!(rig.pd.reclaim(), 0);
+    drop(held);
+    assert_eq!(rig.pd.reclaim(), 1);
+    a.finish();
+    assert_eq!(rig.pd.reclaim(), 0);
+}
+
+fn a_dropped_region_waits_for_each_qp_that_names_it(rig: &Rig) {
+    let (target, source) = (rig.target(8), rig.frozen(b"to all"));
+    let mut pairs = Vec::from_iter((0..6).map(|_| rig.rc(|qp| qp.send_depth(4).recv_depth(1))));
+    for (a, _) in &mut pairs {
+        a.write(target.remote()).gather(&[source.slice(..).unwrap()]).unwrap();
+    }
+    drop(source);
+    for nth in [5, 0, 3, 1, 4, 2] {
+        assert_eq!(rig.pd.reclaim(), 1);
+        pairs[nth].0.finish();
+    }
+    assert_eq!(rig.pd.reclaim(), 0);
+}
+
+fn a_registration_frees_every_dropped_region_before_it_fails(rig: &Rig) {
+    let [(mut idle, _b), (mut busy, _d)] = [(); 2].map(|()| rig.rc(|qp| qp.send_depth(128)));
+    let (to, large) = (rig.target(8), || rig.frozen(&[0; 500 << 10]));
+    for _ in 0..40 {
+        idle.write(to.remote()).gather(&[rig.frozen(b"x").slice(..).unwrap()]).unwrap();
+    }
+    for _ in 0..3 {
+        busy.write(to.remote()).gather(&[large().slice(..8).unwrap()]).unwrap();
+        busy.finish();
+    }
+    assert_eq!(rig.pd.reclaim(), 40);
+}
+
+fn a_destination_is_kept_only_for_the_datagrams_that_were_posted_to_it(rig: &Rig) {
+    let mut ud = rig.end::<Ud>(|qp| qp);
+    let [held, retired, unused] = [(); 3].map(|()| ud.destination(&ud.address()).unwrap());
+    ud.send_to(&retired).empty().unwrap();
+    ud.finish();
+    ud.send_to(&held).empty().unwrap();
+    for to in [&held, &retired, &unused] {
+        assert!(ud.send_to(to).inline_with(8, |_| 9).is_err());
+        let undone =
+            ud.try_chain(|chain| chain.send_to(to).empty().and(Err::<(), _>(PostError::Full)));
+        assert!(undone.is_err());
+        drop(ud.send_to(to));
+    }
+    drop((retired, unused));
+    assert_eq!(rig.pd.reclaim(), 0);
+    drop(held);
+    assert_eq!(rig.pd.reclaim(), 1);
+    ud.finish();
+    assert_eq!(rig.pd.reclaim(), 0);
 }
 
 fn the_locked_memory_limit_is_named_and_nothing_is_lost(rig: &Rig) {
