@@ -123,10 +123,10 @@ pub use offload::{
     cross_channel, tag_matching,
 };
 pub use qp::{
-    BlueFlameRegister, Chain, Connected, Dc, Destination, DoorbellKind, Ethernet, OwnRegister,
-    PostRecv, PostSend, QpBuilder, QpLimits, QueuePair, Rc, ReceiveQueue, Reliable, Request,
-    SharedReceiveQueue, SharedRegister, SrqBuilder, ThreadRegister, Towards, Transport, Uc, Ud,
-    Word,
+    BlueFlameRegister, Chain, Connected, DataOrder, Dc, Destination, DoorbellKind, Ethernet,
+    OwnRegister, PostRecv, PostSend, QpBuilder, QpLimits, QueuePair, Rc, ReceiveQueue, Reliable,
+    Request, SharedReceiveQueue, SharedRegister, SrqBuilder, ThreadRegister, Towards, Transport,
+    Uc, Ud, Word,
 };
 pub use queue::{Checksums, Completion, CqeTrace, QueueCounters, SendBuffer, Sender, WqeTrace};
 

@@ -40,6 +40,8 @@ pub mod counters;
 pub mod destination;
 pub mod send;
 
+pub mod order;
+
 mod request;
 
 pub mod post;
@@ -60,7 +62,7 @@ assert_impl_all!(recv::mlx5d_srq: Send);
 assert_impl_all!(cq::mlx5d_channel: Send);
 
 /// The revision of this interface. It rises with each addition; nothing is changed or removed.
-pub const MLX5D_API_VERSION: u32 = 2;
+pub const MLX5D_API_VERSION: u32 = 3;
 
 /// The MLX5D_API_VERSION of the library that is running.
 #[unsafe(no_mangle)]

@@ -9,10 +9,10 @@ use mlx5_direct::{Access, Opaque, ProtectionDomain, Region, Sge};
 
 use crate::arguments::{create, destroy, raw, required};
 use crate::device::mlx5d_device;
-use crate::error::{Code, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::verbs::{ibv_mr, ibv_pd};
 
-/// The device may write the MR. This is always granted. The bits are IBV_ACCESS_*'s.
+/// The device may write the MR. Writable memory gets this unasked. The bits are IBV_ACCESS_*'s.
 pub const MLX5D_ACCESS_LOCAL_WRITE: u32 = 1;
 /// Peers may write the MR.
 pub const MLX5D_ACCESS_REMOTE_WRITE: u32 = 2;
@@ -99,13 +99,15 @@ pub extern "C" fn mlx5d_pd_raw(pd: Option<&mlx5d_pd>) -> *mut ibv_pd {
 fn access_flags(access: u32) -> Result<Access> {
     // Memory windows are not in this interface.
     let flags = Access::from_bits(access & !MLX5D_ACCESS_LOCAL_WRITE);
-    flags.filter(|flags| !flags.contains(Access::WINDOWS)).ok_or_else(|| {
-        Code::invalid(format!("`access` is {access:#x}, which has bits that are no MLX5D_ACCESS_*"))
-    })
+    let is_known = flags.is_some_and(|flags| !flags.contains(Access::WINDOWS));
+    ensure!(is_known, "`access` is {access:#x}, which has bits that are no MLX5D_ACCESS_*");
+    // LOCAL_WRITE is passed on, so that asking for it on read-only memory fails, as on verbs.
+    Ok(Access::from_bits_retain(access))
 }
 
-/// Registers any writable address range, such as a GPU's, which must stay mapped until it is
-/// deregistered. Requests and peers know its first byte as `iova`: usually `addr` itself.
+/// Registers any address range, such as a GPU's, which must stay mapped until it is deregistered.
+/// Requests and peers know its first byte as `iova`: usually `addr` itself. A read-only mapping
+/// takes no flag but MLX5D_ACCESS_REMOTE_READ and MLX5D_ACCESS_RELAXED_ORDERING.
 ///
 /// An application's own MR needs no adoption, since requests take bare keys.
 #[unsafe(no_mangle)]
@@ -145,7 +147,11 @@ pub unsafe extern "C" fn mlx5d_mr_register_dmabuf(
     })
 }
 
-/// Deregisters an MR, whose keys become invalid at once. A request that still uses them fails.
+/// Deregisters an MR, whose keys become invalid at once, so the device fails any later use of them.
+///
+/// As with libmlx5, a poll looks at no key when it copies a small message or reply out of its CQE.
+/// That happens with `scatter_to_cqe`, on an SRQ and on an adopted QP. So keep the memory of such a
+/// receive, READ or atomic until its completion has been polled, or its CQ has been destroyed.
 #[unsafe(no_mangle)]
 pub extern "C" fn mlx5d_mr_deregister(mr: Option<Box<mlx5d_mr>>) {
     destroy(mr);

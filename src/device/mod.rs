@@ -240,12 +240,6 @@ impl Device {
         &self.0.probed
     }
 
-    /// Returns whether a command failed because the device is gone. EIO alone does not prove that.
-    pub(crate) fn is_removed(&self, error: &std::io::Error) -> bool {
-        matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV))
-            && self.context().query_port(1).is_err()
-    }
-
     /// Fails once the device has reported its failure or removal. It then writes no more CQEs, not
     /// even to flush. Only the owner of an adopted context may read that event.
     pub(crate) fn check(&self) -> Result<()> {

@@ -4,10 +4,14 @@ use std::io;
 use std::ptr::{self, NonNull};
 
 use crate::error::{Error, Result};
+use crate::sys::os::page_size;
 
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Host memory to register: fresh pages, a `Vec<u8>`, or memory that the caller owns.
+///
+/// While [fork protection](crate::Device::prepare_for_fork) is on, a child lacks every page that
+/// holds a registered byte. So a registration then moves a `Vec` or a `Box` to pages of its own.
 #[derive(Debug)]
 pub struct Memory {
     ptr: NonNull<u8>,
@@ -18,7 +22,7 @@ pub struct Memory {
 
 #[derive(Debug)]
 enum Owner {
-    /// A mapping of this many bytes.
+    /// A mapping of this many bytes, which starts with the page of the first byte.
     Mapping(usize),
     /// A `Box<[u8]>`.
     Heap,
@@ -68,15 +72,20 @@ impl Memory {
     /// see [`ProtectionDomain::register_raw`](crate::ProtectionDomain::register_raw).
     ///
     /// # Safety
-    /// The range must be initialised, readable and writable. Nothing else may use the range until
+    /// The range must be initialised and readable. It must be writable too, unless the result goes
+    /// straight to [`frozen`](crate::ProtectionDomain::frozen). Nothing else may use the range until
     /// every buffer or region made from the result has been dropped, and for a region until
-    /// [`reclaim`](crate::ProtectionDomain::reclaim) has then returned 0.
+    /// [`reclaim`](crate::ProtectionDomain::reclaim) has then returned 0. Under fork protection,
+    /// the range's pages must hold nothing that a child needs.
     pub unsafe fn foreign(ptr: NonNull<u8>, len: usize) -> Self {
         Self { ptr, len, iova: None, owner: Owner::Foreign }
     }
 
     /// Sets the address by which the device and peers know the first byte, as `ibv_reg_mr_iova`
-    /// does. `iova` and the virtual address must have the same offset within a page.
+    /// does. `iova` and the virtual address must have the same offset within a page, which has
+    /// 64 KiB on some systems.
+    ///
+    /// On verbs, writable memory is then registered twice, and counts twice as locked memory.
     #[doc(alias = "ibv_reg_mr_iova")]
     #[must_use]
     pub fn with_iova(mut self, iova: u64) -> Self {
@@ -88,6 +97,22 @@ impl Memory {
     pub fn as_mut_slice(&mut self) -> &mut [u8] {
         // SAFETY: the bytes are initialised and ours. Registration consumes the `Memory`.
         unsafe { std::slice::from_raw_parts_mut(self.ptr.as_ptr(), self.len) }
+    }
+
+    pub(super) fn is_on_heap(&self) -> bool {
+        matches!(self.owner, Owner::Heap)
+    }
+
+    /// Moves the bytes to pages that hold nothing else. They keep their offset within a page, which
+    /// an iova depends on.
+    pub(super) fn move_to_own_pages(&mut self) -> Result<()> {
+        let offset = self.ptr.addr().get() % page_size();
+        let mut pages = Self::zeroed(offset + self.len.max(1))?;
+        let moved = &mut pages.as_mut_slice()[offset..][..self.len];
+        moved.copy_from_slice(self.as_mut_slice());
+        (pages.ptr, pages.len, pages.iova) = (NonNull::from(moved).cast(), self.len, self.iova);
+        *self = pages;
+        Ok(())
     }
 
     pub(crate) fn ptr(&self) -> NonNull<u8> {
@@ -120,8 +145,11 @@ impl Drop for Memory {
     fn drop(&mut self) {
         let bytes = ptr::slice_from_raw_parts_mut(self.ptr.as_ptr(), self.len);
         match self.owner {
-            // SAFETY: `map` made this mapping, and nothing refers to it now.
-            Owner::Mapping(mapped) => _ = unsafe { libc::munmap(bytes.cast(), mapped) },
+            Owner::Mapping(mapped) => {
+                let start = bytes.map_addr(|addr| addr & !(page_size() - 1));
+                // SAFETY: `map` made this mapping, and nothing refers to it now.
+                unsafe { libc::munmap(start.cast(), mapped) };
+            }
             // SAFETY: this is the box that `from` leaked.
             Owner::Heap => drop(unsafe { Box::from_raw(bytes) }),
             Owner::Foreign => {}

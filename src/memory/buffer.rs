@@ -33,7 +33,7 @@ pub struct Buffer(ManuallyDrop<Box<Descriptor>>);
 struct Descriptor {
     /// The first byte after the headroom.
     ptr: *mut u8,
-    /// The device's address for `ptr`.
+    /// The address for `ptr` in the MR that requests name: see [`Registration::local`].
     iova: u64,
     /// The contents, counted from `ptr`: `-headroom <= start` and `start + len <= capacity`.
     start: i32,
@@ -48,6 +48,9 @@ struct Descriptor {
     pool: usize,
     next: Option<Buffer>,
     headroom: u32,
+    /// As `iova` and `lkey`, in the MR that the caller asked for.
+    public_iova: u64,
+    public_lkey: u32,
     chunk: Arc<Chunk>,
 }
 
@@ -91,8 +94,9 @@ impl BufferLayout {
         pool: Weak<DroppedBuffers>,
     ) -> Vec<Buffer> {
         let size = self.headroom + self.capacity;
-        let (base, iova, lkey, len) =
-            (registration.ptr(), registration.iova, registration.lkey, registration.len);
+        let (base, &Registration { iova, lkey, len, .. }) =
+            (registration.ptr(), registration.local());
+        let (public_iova, public_lkey) = (registration.iova, registration.lkey);
         assert!(
             !base.is_null() && size <= self.stride.min(MAX_CAPACITY),
             "buffers must not overlap"
@@ -113,6 +117,8 @@ impl BufferLayout {
                 lkey,
                 room: DataSeg::new(iova, capacity, lkey),
                 headroom,
+                public_iova: public_iova + offset as u64,
+                public_lkey,
                 domain,
                 pool: pool_id,
                 next: None,
@@ -254,6 +260,13 @@ impl Buffer {
     /// Returns the contents as an SGE.
     #[inline]
     pub fn sge(&self) -> Sge {
+        let Descriptor { public_iova, public_lkey, start, len, .. } = **self.0;
+        Sge::new(public_iova.wrapping_add_signed(start.into()), len, public_lkey)
+    }
+
+    /// Returns the contents as the SGE that a request names.
+    #[inline(always)]
+    pub(crate) fn local_sge(&self) -> Sge {
         Sge::new(self.0.iova.wrapping_add_signed(self.0.start.into()), self.0.len, self.0.lkey)
     }
 

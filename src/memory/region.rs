@@ -8,6 +8,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::registration::check_iova;
 use super::{
     Access, BorrowId, Borrows, Deferred, DomainId, Memory, ProtectionDomain, RegisterError,
     Registration, RemoteRegion, Sge,
@@ -15,6 +16,7 @@ use super::{
 use crate::error::{Error, PostError, Result};
 use crate::hw;
 use crate::sys::Mr;
+use crate::sys::os::page_size;
 
 /// Marks a [`Region`] that nothing writes. Such a region derefs to `[u8]`, and can be cloned.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +42,8 @@ pub struct Region<K> {
     addr: u64,
     len: usize,
     lkey: u32,
+    /// The address and the lkey for SGEs: see [`Registration::local`].
+    local: (u64, u32),
     id: BorrowId,
     /// The inner `Arc` counts the mkeys that map the region.
     registration: Arc<Deferred<Arc<Registration>>>,
@@ -62,7 +66,7 @@ impl ProtectionDomain {
         memory: impl Into<Memory>,
         access: Access,
     ) -> Result<Region<Frozen>, RegisterError> {
-        if !(Access::REMOTE_READ | Access::WINDOWS | Access::RELAXED_ORDERING).contains(access) {
+        if !(Access::READS | Access::WINDOWS).contains(access) {
             let error = Error::invalid(
                 "a frozen region can only be read: make a shared one for peers to write",
             );
@@ -87,9 +91,11 @@ impl ProtectionDomain {
     }
 
     /// Registers `len` bytes of a dma-buf from `offset` at `iova`, as `ibv_reg_dmabuf_mr` does.
+    /// `iova` and `offset` must have the same offset within a page.
     ///
     /// # Safety
-    /// While requests or peers can reach the range, no Rust reference may point into it.
+    /// While requests or peers can reach the range, no Rust reference may point into it. On verbs,
+    /// the rule for sinks of [`Self::register_raw`] holds.
     #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub unsafe fn register_dmabuf(
         &self,
@@ -99,6 +105,12 @@ impl ProtectionDomain {
         iova: u64,
         access: Access,
     ) -> Result<Region<Opaque>> {
+        check_iova(iova, "offset", offset, page_size())?;
+        if access.contains(Access::WINDOWS) {
+            return Err(Error::invalid(
+                "Linux binds no memory windows to a dma-buf: leave out Access::WINDOWS",
+            ));
+        }
         // SAFETY: passed on to the caller.
         let register = |flags| unsafe { Mr::dmabuf(self.raw(), dmabuf, offset, len, iova, flags) };
         let registration =
@@ -112,10 +124,17 @@ impl ProtectionDomain {
 
     /// Registers any range, such as a GPU's, as `ibv_reg_mr_iova` does. `iova` is usually `addr`.
     ///
+    /// The device may write the range if the process may. A read-only mapping takes no flag but
+    /// [`Access::REMOTE_READ`] and [`Access::RELAXED_ORDERING`], and a request to fill it fails.
+    ///
     /// # Safety
     /// The range must stay mapped until the result and every mkey that maps it are dropped, and
     /// [`Self::reclaim`] has returned 0. While requests or peers can reach a part of the range, no
     /// Rust reference may point into that part.
+    ///
+    /// On verbs, a provider may copy a small message to the address in its SGE, as libmlx5 does for
+    /// an adopted QP. With such a provider, take a [sink](Region::sink) only if the CPU can write
+    /// the range at `iova`.
     #[doc(alias = "ibv_reg_mr_iova")]
     pub unsafe fn register_raw(
         &self,
@@ -125,9 +144,13 @@ impl ProtectionDomain {
         access: Access,
     ) -> Result<Region<Opaque>> {
         // SAFETY: passed on to the caller.
-        Ok(Region::new(self, unsafe {
-            Registration::raw(self, addr.cast(), len, iova, access, true)
-        }?))
+        let register =
+            |writable| unsafe { Registration::raw(self, addr.cast(), len, iova, access, writable) };
+        let registration = register(true).or_else(|error| match error.raw_os_error() {
+            Some(libc::EFAULT) if Access::READS.contains(access) => register(false),
+            _ => Err(error),
+        });
+        Ok(Region::new(self, registration?))
     }
 
     /// Adopts an application's `struct ibv_mr *`, and never deregisters it. `iova` is the address
@@ -136,7 +159,8 @@ impl ProtectionDomain {
     /// # Safety
     /// `mr` must stay registered until the result and every mkey that maps it are dropped, and
     /// [`Self::reclaim`] has returned 0. While requests can reach a part of the MR, no Rust
-    /// reference may point into that part.
+    /// reference may point into that part. On verbs, the rule for sinks of [`Self::register_raw`]
+    /// holds.
     pub unsafe fn adopt_region(&self, mr: NonNull<c_void>, iova: u64) -> Result<Region<Opaque>> {
         // SAFETY: passed on to the caller.
         let mr = unsafe { Mr::adopt(self.raw(), mr.cast()) };
@@ -148,13 +172,15 @@ impl ProtectionDomain {
 
 impl<K> Region<K> {
     fn new(pd: &ProtectionDomain, registration: Registration) -> Self {
-        let key = registration.lkey.to_be_bytes();
+        let local = (registration.local().iova, registration.local().lkey);
+        let key = local.1.to_be_bytes();
         let registration = Arc::new(pd.defer_drop(Arc::new(registration), key));
         Self {
             ptr: registration.ptr(),
             addr: registration.iova,
             len: registration.len,
             lkey: registration.lkey,
+            local,
             id: registration.borrows.id,
             registration,
             kind: PhantomData,
@@ -199,7 +225,7 @@ impl<K> Region<K> {
     /// Returns a range to send or write from.
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
-        let sge = Sge::within(self.addr, self.len, self.lkey, range)?;
+        let sge = Sge::within(self.local.0, self.len, self.local.1, range)?;
         Ok(Slice { sge, id: self.id, borrows: &self.registration.borrows })
     }
 
@@ -217,7 +243,7 @@ impl<K> Region<K> {
     #[inline]
     fn writable(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
         let slice = self.slice(range)?;
-        let offset = slice.sge.addr.wrapping_sub(self.addr) as usize;
+        let offset = slice.sge.addr.wrapping_sub(self.local.0) as usize;
         let host = if self.ptr.is_null() { 0 } else { self.ptr.expose_provenance() + offset };
         Ok(Sink { slice, host })
     }
@@ -291,8 +317,12 @@ impl Region<Shared> {
         Ok(())
     }
 
-    /// Loads an aligned word, for spinning on a flag. Later reads see all that the device wrote
-    /// before the flag, unless the region has [`Access::RELAXED_ORDERING`].
+    /// Loads an aligned word, for spinning on it. The CPU makes no later read before this one.
+    ///
+    /// The device may write the bytes of a message, and two messages, in any order. So the word
+    /// shows that the bytes before it in its own message have arrived only where
+    /// [`data_in_order`](crate::QueuePair::data_in_order) says so, and shows nothing of another
+    /// message. A WRITE with immediate yields a completion, which shows it on every device.
     #[inline]
     pub fn load_acquire(&self, offset: usize) -> Result<u64, PostError> {
         let word = self.at(offset, size_of::<u64>())?.cast::<u64>();

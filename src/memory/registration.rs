@@ -1,11 +1,13 @@
 //! An MR, its access flags, and the memory behind it.
 
 use std::io;
+use std::sync::OnceLock;
 
 use super::{Memory, ProtectionDomain};
 use crate::error::{Error, Result, at_most};
-use crate::sys::Mr;
+use crate::sys::os::page_size;
 use crate::sys::verbs::*;
+use crate::sys::{Mr, Verbs};
 use crate::util::flags;
 
 flags! {
@@ -18,15 +20,18 @@ flags! {
         REMOTE_READ = IBV_ACCESS_REMOTE_READ;
         /// Peers may run atomics on the region.
         REMOTE_ATOMIC = IBV_ACCESS_REMOTE_ATOMIC;
-        /// [Memory windows](crate::Window) may be bound to the region.
+        /// [Memory windows](crate::Window) may be bound to the region, unless it is a dma-buf.
         WINDOWS = IBV_ACCESS_MW_BIND;
-        /// The device may reorder its writes, which is faster on some hosts. Only a completion then
-        /// shows that data has arrived. If the device refuses this flag, it is left out.
+        /// The device may reorder its writes, which is faster on some hosts. No
+        /// [order](crate::DataOrder) then holds: only a completion shows that data has arrived. If the device refuses this flag, it is left out.
         RELAXED_ORDERING = IBV_ACCESS_RELAXED_ORDERING;
     }
 }
 
 impl Access {
+    /// The flags that let nothing write a region.
+    pub(super) const READS: Self = Self::REMOTE_READ.union(Self::RELAXED_ORDERING);
+
     /// Returns the bits, which are those of `enum ibv_access_flags`.
     pub const fn bits(self) -> u32 {
         self.0
@@ -76,6 +81,8 @@ impl From<RegisterError> for Error {
 pub(crate) struct Registration {
     /// `None` only during the drop, and in tests.
     mr: Option<Mr>,
+    /// See [`Registration::local`].
+    local: Option<Box<Registration>>,
     memory: Option<Memory>,
     pub(crate) iova: u64,
     pub(crate) len: usize,
@@ -91,19 +98,47 @@ impl Registration {
     /// Registers `memory` and owns it from then on. The device may write it only if `writable`.
     pub(crate) fn new(
         pd: &ProtectionDomain,
-        memory: Memory,
+        mut memory: Memory,
         access: Access,
         writable: bool,
     ) -> Result<Self, RegisterError> {
-        let (addr, len, iova) = (memory.ptr().as_ptr(), memory.len(), memory.iova());
         // SAFETY: the result owns the memory, and frees it only after deregistering it.
-        match unsafe { Self::raw(pd, addr, len, iova, access, writable) } {
+        match unsafe { Self::register(pd, &mut memory, access, writable) } {
             Ok(mut registration) => {
                 registration.memory = Some(memory);
                 Ok(registration)
             }
             Err(error) => Err(RegisterError { error, memory }),
         }
+    }
+
+    /// # Safety
+    /// The device may use the memory until the result is dropped.
+    unsafe fn register(
+        pd: &ProtectionDomain,
+        memory: &mut Memory,
+        access: Access,
+        writable: bool,
+    ) -> Result<Self> {
+        static PROTECTS_FROM_FORK: OnceLock<bool> = OnceLock::new();
+        let verbs = Verbs::get()?;
+        let ask = || verbs.may_protect_from_fork();
+        // A child that lacked a page of the heap would die in the allocator.
+        if memory.is_on_heap() && PROTECTS_FROM_FORK.get().copied().unwrap_or_else(ask) {
+            memory.move_to_own_pages()?;
+        }
+        let (addr, len, iova) = (memory.ptr().as_ptr(), memory.len(), memory.iova());
+        let own = addr.expose_provenance() as u64;
+        // SAFETY: passed on to the caller.
+        let register = |iova, access| unsafe { Self::raw(pd, addr, len, iova, access, writable) };
+        // The second MR is made first, since a failure must leave none that a peer can reach.
+        let needs_local = writable && iova != own && pd.device().direct().is_none();
+        let ordering = Access(access.0 & IBV_ACCESS_RELAXED_ORDERING);
+        let local = needs_local.then(|| register(own, ordering).map(Box::new)).transpose()?;
+        let mut registration = register(iova, access)?;
+        registration.local = local;
+        PROTECTS_FROM_FORK.get_or_init(ask);
+        Ok(registration)
     }
 
     /// # Safety
@@ -116,14 +151,17 @@ impl Registration {
         access: Access,
         writable: bool,
     ) -> Result<Self> {
-        if addr.addr() as u64 % 4096 != iova % 4096 {
-            return Err(Error::invalid(format!(
-                "the iova {iova:#x} and the address {addr:p} have different offsets in their pages: make them equal"
-            )));
-        }
+        check_iova(iova, "address", addr.addr() as u64, page_size())?;
         // SAFETY: passed on to the caller.
-        Self::with(pd, len, iova, access, writable, |flags| unsafe {
-            Mr::new(pd.raw(), addr, len, iova, flags)
+        let register = |flags| unsafe { Mr::new(pd.raw(), addr, len, iova, flags) };
+        Self::with(pd, len, iova, access, writable, register).map_err(|error| {
+            match error.raw_os_error() {
+                Some(libc::EFAULT) => error.note(
+                    "the whole range must be mapped, and be writable if the device may write it or \
+                     bind windows to it",
+                ),
+                _ => error,
+            }
         })
     }
 
@@ -146,6 +184,10 @@ impl Registration {
         pd.reclaim_some();
         let local = if writable { IBV_ACCESS_LOCAL_WRITE } else { 0 };
         let mut mr = register(access.bits() | local);
+        if mr.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENOMEM)) {
+            pd.reclaim();
+            mr = register(access.bits() | local);
+        }
         if mr.is_err() && access.contains(Access::RELAXED_ORDERING) {
             access.set(Access::RELAXED_ORDERING, false);
             mr = register(access.bits() | local);
@@ -156,7 +198,13 @@ impl Registration {
 
     pub(super) fn wrap(mr: Mr, iova: u64, access: Access, is_writable: bool) -> Self {
         let Mr { len, lkey, rkey, .. } = mr;
-        Self { iova, len, lkey, rkey, access, is_writable, mr: Some(mr), memory: None }
+        Self { iova, len, lkey, rkey, access, is_writable, mr: Some(mr), local: None, memory: None }
+    }
+
+    /// The MR that SGEs name. A provider may copy a small message to the address in an SGE, so on
+    /// verbs, writable memory with an iova has a second MR at its own address.
+    pub(super) fn local(&self) -> &Self {
+        self.local.as_deref().unwrap_or(self)
     }
 
     /// The access flags of an adopted MR are unknown, so only the device can refuse a bind to it.
@@ -169,7 +217,7 @@ impl Registration {
     pub(crate) fn unregistered(memory: Memory, lkey: u32) -> Self {
         let (iova, len, access) = (memory.iova(), memory.len(), Access::empty());
         let (mr, memory) = (None, Some(memory));
-        Self { mr, memory, iova, len, lkey, rkey: lkey, access, is_writable: true }
+        Self { mr, local: None, memory, iova, len, lkey, rkey: lkey, access, is_writable: true }
     }
 
     /// Returns the first byte, or null if the CPU cannot reach the memory.
@@ -184,16 +232,35 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if self.mr.take().is_some_and(|mr| !mr.deregister()) {
+        let mrs = [self.mr.take(), self.local.as_mut().and_then(|local| local.mr.take())];
+        if mrs.map(|mr| mr.is_none_or(Mr::deregister)).contains(&false) {
             // The device may still reach the memory, so it must never be reused.
             std::mem::forget(self.memory.take());
         }
     }
 }
 
+/// Linux wants an iova to have the offset within a page that its first byte has.
+pub(super) fn check_iova(iova: u64, what: &str, first: u64, page: usize) -> Result<()> {
+    if iova.wrapping_sub(first).is_multiple_of(page as u64) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "the iova {iova:#x} and the {what} {first:#x} have different offsets in their pages of \
+         {page} bytes: make them equal"
+    )))
+}
+
 #[cfg(test)]
 mod tests {
-    use super::Access;
+    use super::{Access, check_iova};
+
+    #[test]
+    fn an_iova_agrees_with_its_address_at_the_size_of_a_page() {
+        let check = |page| check_iova(0x1008, "address", 0x7f00_0008, page);
+        assert!(check(4096).is_ok());
+        assert!(check(65536).unwrap_err().to_string().contains("pages of 65536 bytes"));
+    }
 
     #[test]
     fn flags_combine_and_print_and_keep_unknown_bits_only_when_told() {

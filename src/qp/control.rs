@@ -220,7 +220,7 @@ impl Control {
         self.settings.send_cq.shared.collect();
         self.receives.cq.collect();
         match self.raw.set_state(IBV_QPS_RESET) {
-            Err(error) if !device.is_removed(&error) => {
+            Err(error) if !device.context().is_removed(&error) => {
                 return Err(Error::os(format_args!("stop QP {qpn:#x}"), error));
             }
             _ => self.receiving = false,

@@ -10,6 +10,7 @@ mod masked;
 #[cfg(feature = "rdmacm")]
 mod negotiated;
 mod offloads;
+mod order;
 mod post_send;
 mod probes;
 mod queues;
@@ -33,6 +34,7 @@ pub use chain::Chain;
 pub use destination::Destination;
 pub use masked::Word;
 pub(crate) use offloads::MAX_PIECES;
+pub use order::DataOrder;
 pub use post_send::PostSend;
 pub(crate) use probes::PROBE_TIMEOUT;
 use queues::Core;

@@ -56,10 +56,10 @@ macro_rules! receives {
             /// Posts a receive into raw addresses.
             ///
             /// # Safety
-            /// The entries must stay registered, and no reference may point into them, until the
-            /// completion has been polled, or until the queue, its CQ and for an SRQ all its QPs
-            /// have been dropped. With scatter-to-CQE, the CPU must be able to write them at these
-            /// addresses.
+            /// The entries must stay registered and mapped, and no reference may point into them,
+            /// until the completion has been polled, or until the queue, its CQ and for an SRQ all
+            /// its QPs have been dropped. With scatter-to-CQE, which an SRQ may always have, the
+            /// poll writes them at these addresses, whatever their lkeys allow.
             #[inline]
             pub unsafe fn receive_raw(&mut self, id: u64, list: &[Sge]) -> Result<(), PostError> {
                 // SAFETY: passed on to the caller.

@@ -74,7 +74,7 @@ impl SendBuffer {
         if self.domain() != self.pd.id() {
             return Err(PostError::WrongDomain);
         }
-        let contents = self.sge();
+        let contents = self.local_sge();
         Sge::within(contents.addr, contents.len as usize, contents.lkey, range)
     }
 

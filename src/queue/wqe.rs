@@ -210,7 +210,7 @@ fn contents<'b>(
     list: impl Iterator<Item = &'b Buffer>,
     mut skip: u32,
 ) -> impl Iterator<Item = Sge> {
-    list.map(Buffer::sge).map(move |sge| {
+    list.map(Buffer::local_sge).map(move |sge| {
         let skipped = std::mem::take(&mut skip).min(sge.len);
         Sge::new(sge.addr + u64::from(skipped), sge.len - skipped, sge.lkey)
     })
@@ -650,7 +650,7 @@ impl Wqe<'_> {
             }
             Part::Room(len) => {
                 buffer.set_filled(len as u32, 0);
-                self.push_list(buffer.list().map(Buffer::sge))
+                self.push_list(buffer.list().map(Buffer::local_sge))
             }
             Part::ContentsFrom(skip) => self.push_list(contents(buffer.list().take(count), skip)),
         };

@@ -134,6 +134,14 @@ impl Context {
         check(unsafe { (mlx5.mlx5dv_get_clock_info)(self.as_ptr(), &mut info) }).map(|()| info)
     }
 
+    /// Returns whether a command failed because the device is gone, and with it every object of
+    /// the context. EIO alone does not prove that, since a firmware command can fail so too.
+    pub(crate) fn is_removed(&self, error: &io::Error) -> bool {
+        let is_gone =
+            |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV));
+        is_gone(error) && self.query_port(1).is_err_and(|error| is_gone(&error))
+    }
+
     pub(crate) fn query_port(&self, port: u8) -> io::Result<ibv_port_attr> {
         let mut attr = CompatPortAttr::default();
         // SAFETY: the context is open and `attr` is writable.

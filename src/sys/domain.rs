@@ -78,7 +78,7 @@ pub(crate) struct Mr {
     pub(crate) lkey: u32,
     pub(crate) rkey: u32,
     pub(crate) len: usize,
-    _pd: Arc<Pd>,
+    pd: Arc<Pd>,
 }
 
 impl Mr {
@@ -140,7 +140,7 @@ impl Mr {
     fn wrap(pd: &Arc<Pd>, handle: Handle<ibv_mr>) -> Self {
         // SAFETY: the MR is live, and these fields do not change.
         let ibv_mr { lkey, rkey, length, .. } = unsafe { *handle.as_ptr() };
-        Self { handle, lkey, rkey, len: length, _pd: pd.clone() }
+        Self { handle, lkey, rkey, len: length, pd: pd.clone() }
     }
 
     pub(crate) fn as_ptr(&self) -> *mut ibv_mr {
@@ -154,7 +154,7 @@ impl Mr {
     /// Deregisters the MR, and returns whether the device has lost its access.
     pub(crate) fn deregister(mut self) -> bool {
         // SAFETY: `self` is consumed.
-        unsafe { self.handle.destroy() }
+        unsafe { self.handle.destroy_in(&self.pd.context) }
     }
 }
 

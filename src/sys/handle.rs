@@ -4,6 +4,8 @@ use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
+use super::Context;
+
 type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 
 /// A live verbs object. Dropping the handle destroys the object, unless the object was adopted.
@@ -53,16 +55,24 @@ impl<T> Handle<T> {
         self.creator != std::process::id()
     }
 
-    /// Destroys the object now, and returns whether that succeeded.
+    /// Destroys an object of `context` now, and returns whether the device no longer has it.
     ///
     /// # Safety
     /// The object must not be used afterwards.
-    pub(super) unsafe fn destroy(&mut self) -> bool {
-        match self.destroy.take() {
-            // SAFETY: the object is live, and `take` makes this its only destruction.
-            Some(destroy) if !self.is_inherited() => unsafe { destroy(self.as_ptr()) == 0 },
-            _ => false,
-        }
+    pub(super) unsafe fn destroy_in(&mut self, context: &Context) -> bool {
+        // SAFETY: passed on to the caller.
+        let result = unsafe { self.destroy() };
+        result.is_some_and(|result| result.err().is_none_or(|error| context.is_removed(&error)))
+    }
+
+    /// Returns `None` for an object that is not ours to destroy.
+    ///
+    /// # Safety
+    /// The object must not be used afterwards.
+    unsafe fn destroy(&mut self) -> Option<io::Result<()>> {
+        let destroy = self.destroy.take().filter(|_| !self.is_inherited())?;
+        // SAFETY: the object is live, and `take` makes this its only destruction.
+        Some(check(unsafe { destroy(self.as_ptr()) }))
     }
 }
 

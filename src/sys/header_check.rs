@@ -117,5 +117,6 @@ fn a_wrong_declaration_is_caught() {
 fn every_symbol_resolves_at_its_pinned_version() {
     let verbs = Verbs::get().unwrap();
     assert!(verbs.ibv_reg_dmabuf_mr.is_some() && verbs.ibv_is_fork_initialized.is_some());
+    assert!(verbs.ibv_query_qp_data_in_order.is_some());
     Mlx5::get().unwrap();
 }

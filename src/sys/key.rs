@@ -18,7 +18,7 @@ pub(crate) struct Mkey {
     object: Object,
     /// The mkey at creation. Each bind changes the low byte of a memory window's rkey.
     pub(crate) initial_mkey: u32,
-    _pd: Arc<Pd>,
+    pd: Arc<Pd>,
 }
 
 impl Mkey {
@@ -31,7 +31,7 @@ impl Mkey {
                 (*context).alloc_mw.zip((*context).dealloc_mw).ok_or_else(unsupported)?;
             let handle = Handle::create(dealloc, || alloc(pd.as_ptr(), IBV_MW_TYPE_2))?;
             let initial_mkey = (*handle.as_ptr()).rkey;
-            Ok(Self { object: Object::Window(handle), initial_mkey, _pd: pd.clone() })
+            Ok(Self { object: Object::Window(handle), initial_mkey, pd: pd.clone() })
         }
     }
 
@@ -44,7 +44,7 @@ impl Mkey {
             let handle =
                 Handle::create(mlx5.mlx5dv_destroy_mkey, || (mlx5.mlx5dv_create_mkey)(&mut attr))?;
             let initial_mkey = (*handle.as_ptr()).lkey;
-            Ok(Self { object: Object::Indirect(handle), initial_mkey, _pd: pd.clone() })
+            Ok(Self { object: Object::Indirect(handle), initial_mkey, pd: pd.clone() })
         }
     }
 
@@ -58,8 +58,8 @@ impl Mkey {
         // SAFETY: `self` is consumed.
         unsafe {
             match &mut self.object {
-                Object::Window(handle) => handle.destroy(),
-                Object::Indirect(handle) => handle.destroy(),
+                Object::Window(handle) => handle.destroy_in(&self.pd.context),
+                Object::Indirect(handle) => handle.destroy_in(&self.pd.context),
             }
         }
     }

@@ -44,6 +44,7 @@ c_library! {
     } optional {
         "IBVERBS_1.12" fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
         "IBVERBS_1.13" fn ibv_is_fork_initialized() -> c_uint;
+        "IBVERBS_1.14" fn ibv_query_qp_data_in_order(*mut ibv_qp, c_uint, u32) -> c_int;
     }
 }
 
@@ -76,6 +77,13 @@ impl Verbs {
                 _ => super::handle::check((self.ibv_fork_init)()),
             }
         }
+    }
+
+    /// Returns whether a registration may keep its pages from forked children. This can ask the
+    /// kernel, and its answer is final after the first registration.
+    pub(crate) fn may_protect_from_fork(&self) -> bool {
+        // SAFETY: the call has no precondition.
+        self.ibv_is_fork_initialized.is_none_or(|status| unsafe { status() } == IBV_FORK_ENABLED)
     }
 }
 

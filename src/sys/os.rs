@@ -42,6 +42,11 @@ pub(crate) fn spare_descriptors(count: usize) -> io::Result<()> {
     }
 }
 
+pub(crate) fn page_size() -> usize {
+    // SAFETY: the call has no precondition.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 impl Error {
     /// As [`Error::os`], for a call that pins about `bytes` of memory.
     pub(crate) fn pinning(action: impl Display, bytes: usize, error: io::Error) -> Self {

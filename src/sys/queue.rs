@@ -195,7 +195,7 @@ impl Qp {
     /// Destroys the QP, and returns whether that succeeded. If not, its PD and queues are leaked.
     pub(crate) fn destroy(mut self) -> bool {
         // SAFETY: `self` is consumed.
-        let is_gone = unsafe { self.handle.destroy() };
+        let is_gone = unsafe { self.handle.destroy_in(&self.spec.pd.context) };
         if !is_gone {
             std::mem::forget(self.spec);
         }
@@ -259,6 +259,13 @@ impl Qp {
 
     pub(crate) fn set_state(&self, qp_state: c_uint) -> io::Result<()> {
         self.modify(ibv_qp_attr { qp_state, ..Default::default() }, 0)
+    }
+
+    /// Returns 0 if libibverbs lacks the call.
+    pub(crate) fn data_in_order(&self, opcode: c_uint, flags: u32) -> c_int {
+        let query = self.spec.pd.context.verbs.ibv_query_qp_data_in_order;
+        // SAFETY: the QP is live.
+        query.map_or(0, |query| unsafe { query(self.as_ptr(), opcode, flags) })
     }
 
     pub(crate) fn query(&self) -> io::Result<(ibv_qp_attr, ibv_qp_init_attr)> {

@@ -504,6 +504,7 @@ c_constants! {
         IBV_GID_TYPE_ROCE_V2 = 2,
         IBV_ATOMIC_NONE = 0,
         IBV_FORK_DISABLED = 0,
+        IBV_FORK_ENABLED = 1,
         IBV_ACCESS_LOCAL_WRITE = 1,
         IBV_ACCESS_REMOTE_WRITE = 1 << 1,
         IBV_ACCESS_REMOTE_READ = 1 << 2,

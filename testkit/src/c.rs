@@ -96,6 +96,11 @@ pub fn lacking() -> PathBuf {
     shared_library(&["testkit/c/lacking.c"])
 }
 
+/// The library for `LD_PRELOAD` that gives the answer that the variable `ANSWER` names.
+pub fn answers() -> PathBuf {
+    shared_library(&["testkit/c/answers.c"])
+}
+
 /// The program behind [`VerbsProcess`](crate::VerbsProcess).
 pub fn verbs_process() -> PathBuf {
     program(&["testkit/c/verbs_process.c"])

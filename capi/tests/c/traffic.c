@@ -2,6 +2,7 @@
 #include "suite.h"
 
 #include <arpa/inet.h>
+#include <infiniband/verbs.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -332,4 +333,35 @@ CASE(a_dmabuf_is_written_at_its_iova)
     OK(memcmp(copy, r->memory + SOURCE, 16));
     mlx5d_mr_deregister(mr);
     close(fd);
+}
+
+CASE(a_read_only_mapping_is_read_and_sent)
+{
+    struct mlx5d_mr *mr;
+    char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const uint64_t iova = (uintptr_t)strcpy(page, "constant");
+    OK(mprotect(page, 4096, PROT_READ));
+    CHECK(mlx5d_mr_register(r->pd, page, 4096, iova, MLX5D_ACCESS_LOCAL_WRITE, &mr) < 0);
+    CHECK(strstr(mlx5d_last_error(), "writable"));
+    OK(mlx5d_mr_register(r->pd, page, 4096, iova, MLX5D_ACCESS_REMOTE_READ, &mr));
+
+    struct mlx5d_sge source = { iova, 8, mlx5d_mr_lkey(mr) };
+    struct mlx5d_send both[] = { request(r, MLX5D_WR_RDMA_READ, range(r, 0, 8), 0),
+                                 request(r, MLX5D_WR_RDMA_WRITE, source, 8) };
+    both[0].remote_addr = iova, both[0].rkey = mlx5d_mr_rkey(mr);
+    OK(mlx5d_qp_post_ring(r->qp, both, 2));
+    success(r->cq, MLX5D_WC_RDMA_READ);
+    success(r->cq, MLX5D_WC_RDMA_WRITE);
+    OK(memcmp(r->memory, "constantconstant", 16));
+    mlx5d_mr_deregister(mr);
+    OK(munmap(page, 4096));
+}
+
+CASE(the_order_of_data_is_that_which_verbs_reports)
+{
+    int bits = mlx5d_qp_data_in_order(r->qp, MLX5D_WR_RDMA_WRITE);
+    EQUAL(bits & ~MLX5D_IN_ORDER_ALIGNED_128_BYTES,
+          ibv_query_qp_data_in_order(mlx5d_qp_raw(r->qp), IBV_WR_RDMA_WRITE, 0));
+    REFUSED(mlx5d_qp_data_in_order(r->qp, MLX5D_WR_ATOMIC_CMP_AND_SWP), INVALID, "opcode");
+    REFUSED(mlx5d_qp_data_in_order(NULL, MLX5D_WR_SEND), INVALID, "qp");
 }

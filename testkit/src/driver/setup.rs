@@ -42,6 +42,12 @@ impl Setup {
         Self { emulator: Emulator::new(), env }
     }
 
+    /// A system whose verbs give one of the answers of `c/answers.c`.
+    pub fn answering(answer: &str) -> Self {
+        let env = vec![("LD_PRELOAD", c::answers().into()), ("ANSWER", answer.into())];
+        Self { emulator: Emulator::new(), env }
+    }
+
     pub fn env(name: &'static str, value: &str) -> Self {
         Self { emulator: Emulator::new(), env: vec![(name, value.into())] }
     }

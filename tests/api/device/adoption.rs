@@ -5,7 +5,7 @@
 use std::ptr::NonNull;
 
 use mlx5_direct::{
-    CompletionChannel, CompletionQueue, Device, DoorbellKind, ErrorKind, PostError,
+    Access, CompletionChannel, CompletionQueue, Device, DoorbellKind, ErrorKind, Memory, PostError,
     ProtectionDomain, QpState, QueuePair, Rc, Status, Wait,
 };
 use mlx5_testkit::driver::application::{Application, State, query_path};
@@ -17,6 +17,7 @@ cases!([direct, verbs, softroce]:
     a_qp_is_adopted_fresh_initialised_or_connected,
     an_adopted_region_is_a_source_a_sink_and_a_target,
     an_adopted_srq_goes_round,
+    small_messages_reach_memory_that_has_an_iova,
     small_replies_reach_the_buffers_of_an_adopted_qp,
     dropping_an_adopted_qp_stops_it_and_gives_its_buffers_back,
     our_own_queues_work_on_adopted_parents,
@@ -123,6 +124,38 @@ fn an_adopted_region_is_a_source_a_sink_and_a_target(rig: &Rig) {
         // SAFETY: the memory has 4096 bytes, and no request is outstanding.
         assert_eq!(unsafe { app.memory.cast::<[u8; 8]>().read() }, *b"abababab");
     });
+}
+
+/// libmlx5 copies a small message to the address in its SGE, so that must not be the iova.
+fn small_messages_reach_memory_that_has_an_iova(rig: &Rig) {
+    for has_srq in [false, true] {
+        with(rig, has_srq, State::ReadyToSend, |app, Adopted { pd, cq, .. }| {
+            let memory = || Memory::zeroed(64).unwrap().with_iova(1 << 62);
+            let region = pd.shared(memory(), Access::REMOTE_READ).unwrap();
+            let mut buffers = pd.buffers_in(memory(), 32).unwrap();
+            // SAFETY: the queues are fresh, and `with` closes them only after these are gone.
+            let mut srq = app.srq.map(|srq| unsafe { pd.srq(&*cq).adopt(srq) }.unwrap());
+            let builder = srq.iter().fold(pd.rc(&*cq), |builder, srq| builder.srq(srq));
+            // SAFETY: as above.
+            let mut qp = unsafe { builder.adopt(app.qp) }.unwrap();
+            let (buffer, sink) = (buffers.remove(1), region.sink(8..16).unwrap());
+            match &mut srq {
+                Some(srq) => (srq.receive(1, buffer).unwrap(), srq.receive_into(2, sink).unwrap()),
+                None => (qp.receive(1, buffer).unwrap(), qp.receive_into(2, sink).unwrap()),
+            };
+            let mut next = |qp: &mut QueuePair<Rc>, id| {
+                qp.ring();
+                eventually(|| cq.poll_one().filter(|completion| completion.id() == id))
+            };
+            qp.send().inline(b"buffer").unwrap();
+            assert_eq!(contents(&next(&mut qp, 1)), b"buffer");
+            qp.send().inline(b"region").unwrap();
+            assert_eq!(next(&mut qp, 2).result(), Ok(6));
+            let read = qp.read(region.remote().at(8)).signaled(3);
+            read.into_buffer(buffers.remove(0), 6).unwrap();
+            assert_eq!(contents(&next(&mut qp, 3)), b"region");
+        });
+    }
 }
 
 fn an_adopted_srq_goes_round(rig: &Rig) {

@@ -172,3 +172,47 @@ fn dropping_does_not_wait_for_a_silent_peer(rig: &Rig) {
     drop(qp);
     assert_eq!(outcomes(&take(&mut cq, 1)), [(1, Some(Status::Flushed))]);
 }
+
+/// Each kind of object holds on to a megabyte of heap, which must all be freed.
+#[test]
+fn an_unplugged_device_gives_all_memory_back() {
+    use mlx5_direct::{Access, Backend, Device, Layout};
+    const LEN: usize = 1 << 20;
+    let run = |backend, device| {
+        let pd = Device::options().name(device).backend(backend).open().unwrap();
+        let pd = pd.protection_domain().unwrap();
+        let region = || pd.shared(vec![0; LEN], Access::WINDOWS).unwrap();
+        let buffer = || pd.buffers_in(vec![0; LEN], LEN).unwrap().remove(0);
+        let cq = pd.device().completion_queue(256).unwrap();
+        let (mut srq, mut window) = (pd.srq(&cq).depth(4).build().unwrap(), pd.window().unwrap());
+        let builder = || pd.rc(&cq).send_depth(8).recv_depth(4);
+        let mut qp = looped(builder().windows());
+        let mut all: Vec<Box<dyn std::any::Any>> = vec![Box::new((region(), buffer()))];
+        srq.receive(0, buffer()).unwrap();
+        qp.receive(0, buffer()).unwrap();
+        qp.bind(&mut window, region().piece(..).unwrap(), Access::REMOTE_READ).post().unwrap();
+        qp.send().gather(&[region().slice(..8).unwrap()]).unwrap();
+        if backend == Backend::Direct {
+            let (mut qp, mut key) =
+                (looped(builder().indirect_keys(1)), pd.indirect_key(1).unwrap());
+            let region = region();
+            let layout = Layout::alias(region.piece(..).unwrap(), 0);
+            qp.map(&mut key, layout, Access::REMOTE_READ).post().unwrap();
+            all.push(Box::new((qp, key, pd.dc_target(&srq).build().unwrap())));
+        }
+        all.push(Box::new(looped(builder().srq(&srq))));
+        all.push(Box::new((qp, srq, window, cq)));
+        all
+    };
+    mlx5_emulator::Emulator::new().devices(2).test(|nic| {
+        for (index, backend, name) in
+            [(0, Backend::Direct, "mlx5_0"), (1, Backend::Verbs, "mlx5_1")]
+        {
+            let before = heap::bytes();
+            let all = run(backend, name);
+            nic.unplug(index);
+            drop(all);
+            assert!(heap::bytes() - before < LEN as isize / 2, "on {backend}");
+        }
+    });
+}

@@ -7,7 +7,9 @@ use std::os::fd::{AsFd, FromRawFd};
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
-use mlx5_direct::{Access, Device, ErrorKind, Memory, PostError, RemoteRegion, Sge, Ud};
+use mlx5_direct::{
+    Access, DataOrder, Device, ErrorKind, Memory, Operation, PostError, RemoteRegion, Sge, Ud,
+};
 use mlx5_emulator::Emulator;
 use mlx5_testkit::driver::*;
 
@@ -20,18 +22,25 @@ cases!([direct, verbs, softroce]:
     registering_nothing_is_refused_and_gives_the_memory_back,
     a_frozen_region_cannot_be_opened_to_writes,
     a_shared_region_copies_in_and_out_at_any_alignment,
-    a_reader_that_spins_on_a_flag_sees_the_data_before_it,
+    a_reader_that_spins_on_a_word_sees_it_change,
     a_region_may_be_dropped_while_borrowed,
     a_forked_child_may_drop_all_it_inherits,
+    a_forked_child_keeps_the_heap_around_registered_memory,
+    read_only_memory_is_read_and_sent,
 );
 cases!([direct, verbs]:
     a_dma_buf_is_reached_at_its_iova,
+    a_dma_buf_takes_no_windows_and_no_skewed_iova,
+    the_order_of_whole_writes_is_reported on Setup::answering("writes-in-order"),
+    the_order_within_blocks_is_reported on Setup::answering("blocks-in-order"),
+    an_old_libibverbs_promises_no_order on Setup::answering("no-order-query"),
+    memory_is_leaked_if_a_live_device_fails_to_deregister_it on Setup::answering("dereg-fails"),
     relaxed_ordering_is_dropped_if_the_device_refuses_it on Emulator::new().relaxed_ordering(false),
     a_borrowed_region_s_key_lives_until_its_requests_are_polled,
     a_region_that_no_outstanding_request_names_loses_its_key_at_once,
     a_refused_request_borrows_no_region,
     a_dropped_region_waits_for_each_qp_that_names_it,
-    a_registration_frees_every_dropped_region_before_it_fails on Emulator::new().memlock_limit(1 << 20),
+    a_registration_frees_every_dropped_region_before_it_fails on Emulator::new().memlock_limit(8 << 20),
     the_locked_memory_limit_is_named_and_nothing_is_lost on Emulator::new().memlock_limit(64 << 10),
 );
 cases!([verbs]: a_destination_is_kept_only_for_the_datagrams_that_were_posted_to_it);
@@ -165,6 +174,66 @@ fn a_dma_buf_is_reached_at_its_iova(rig: &Rig) {
     assert_eq!(&bytes, b"device+device");
 }
 
+fn a_dma_buf_takes_no_windows_and_no_skewed_iova(rig: &Rig) {
+    let file = stand_in_dma_buf();
+    // SAFETY: the file is not mapped.
+    let register =
+        |iova, access| unsafe { rig.pd.register_dmabuf(file.as_fd(), 0, 8, iova, access) };
+    assert_error(register(0, Access::WINDOWS), ErrorKind::InvalidInput, &["Access::WINDOWS"]);
+    assert_error(register(8, REMOTE), ErrorKind::InvalidInput, &["offsets in their pages"]);
+}
+
+fn read_only_memory_is_read_and_sent(rig: &Rig) {
+    static CONSTANT: [u8; 8] = *b"constant";
+    let start = NonNull::from(&CONSTANT).cast::<u8>();
+    // SAFETY: the bytes last for ever, and their page is read-only.
+    let (raw, foreign) = unsafe {
+        let iova = start.addr().get() as u64;
+        (
+            move |access| rig.pd.register_raw(start.as_ptr().cast(), 8, iova, access),
+            rig.pd.frozen(Memory::foreign(start, 8), Access::REMOTE_READ).unwrap(),
+        )
+    };
+    assert_mentions(raw(REMOTE).unwrap_err(), &["be writable"]);
+    let readable = raw(Access::REMOTE_READ | Access::RELAXED_ORDERING).unwrap();
+    let (private, target) = (raw(Access::empty()).unwrap(), rig.target(32));
+    let (mut a, _b) = rig.rc(|qp| qp);
+    a.read(readable.remote()).scatter(&[target.sink(..8).unwrap()]).unwrap();
+    a.read(foreign.remote()).scatter(&[target.sink(8..16).unwrap()]).unwrap();
+    a.write(target.remote().at(16)).gather(&[private.slice(..).unwrap()]).unwrap();
+    a.write(target.remote().at(24)).gather(&[foreign.slice(..).unwrap()]).unwrap();
+    a.finish();
+    assert_eq!(bytes_at(&target, 0, 32), CONSTANT.repeat(4));
+
+    a.read(target.remote()).scatter(&[private.sink(..).unwrap()]).unwrap();
+    assert!(a.qp.drain(&mut a.cq, PATIENCE, drop).is_err());
+}
+
+/// Returns the orders of a WRITE, a SEND and an atomic.
+fn orders(rig: &Rig) -> [DataOrder; 3] {
+    let (a, _b) = rig.rc(|qp| qp);
+    [Operation::Write, Operation::Send, Operation::FetchAdd].map(|kind| a.data_in_order(kind))
+}
+
+fn the_order_of_whole_writes_is_reported(rig: &Rig) {
+    assert_eq!(orders(rig), [DataOrder::WholeMessage, DataOrder::Unordered, DataOrder::Unordered]);
+}
+
+fn the_order_within_blocks_is_reported(rig: &Rig) {
+    let blocks = DataOrder::Aligned128Bytes;
+    assert_eq!(orders(rig), [blocks, blocks, DataOrder::Unordered]);
+}
+
+fn an_old_libibverbs_promises_no_order(rig: &Rig) {
+    assert_eq!(orders(rig), [DataOrder::Unordered; 3]);
+}
+
+fn memory_is_leaked_if_a_live_device_fails_to_deregister_it(rig: &Rig) {
+    let before = heap::bytes();
+    drop(rig.pd.shared(vec![0; 1 << 20], REMOTE).unwrap());
+    assert!(heap::bytes() - before >= 1 << 20);
+}
+
 fn a_device_without_dma_bufs_says_so(rig: &Rig) {
     assert!(!rig.device.has_dmabuf().unwrap());
     // SAFETY: the file is not mapped.
@@ -213,14 +282,12 @@ fn a_shared_region_copies_in_and_out_at_any_alignment(rig: &Rig) {
     assert_eq!(region.load_acquire(4), Err(PostError::Misaligned));
 }
 
-fn a_reader_that_spins_on_a_flag_sees_the_data_before_it(rig: &Rig) {
+fn a_reader_that_spins_on_a_word_sees_it_change(rig: &Rig) {
     let ((mut a, _b), target) = (rig.rc(|qp| qp), rig.target(72));
-    for flag in 1..20u64 {
-        a.write(target.remote()).inline(&pattern(flag, 64)).unwrap();
-        a.write(target.remote().at(64)).inline(&flag.to_ne_bytes()).unwrap();
+    for word in 1..20u64 {
+        a.write(target.remote().at(64)).inline(&word.to_ne_bytes()).unwrap();
         a.ring();
-        eventually(|| (target.load_acquire(64) == Ok(flag)).then_some(()));
-        assert_eq!(bytes_at(&target, 0, 64), pattern(flag, 64));
+        eventually(|| (target.load_acquire(64) == Ok(word)).then_some(()));
     }
 }
 
@@ -317,7 +384,7 @@ fn a_dropped_region_waits_for_each_qp_that_names_it(rig: &Rig) {
 
 fn a_registration_frees_every_dropped_region_before_it_fails(rig: &Rig) {
     let [(mut idle, _b), (mut busy, _d)] = [(); 2].map(|()| rig.rc(|qp| qp.send_depth(128)));
-    let (to, large) = (rig.target(8), || rig.frozen(&[0; 500 << 10]));
+    let (to, large) = (rig.target(8), || rig.frozen(&vec![0; 5 << 20]));
     for _ in 0..40 {
         idle.write(to.remote()).gather(&[rig.frozen(b"x").slice(..).unwrap()]).unwrap();
     }
@@ -401,4 +468,35 @@ fn a_forked_child_may_drop_all_it_inherits(rig: &Rig) {
     a.send().gather(&[target.slice(..2).unwrap()]).unwrap();
     assert_eq!((ids(&a.finish()), contents(&b.one())), (vec![2], b"pa".to_vec()));
     assert_eq!(bytes_at(&target, 0, 6), b"parent");
+}
+
+fn a_forked_child_keeps_the_heap_around_registered_memory(rig: &Rig) {
+    Device::prepare_for_fork().unwrap();
+    let (mut neighbours, mut memory) = (Vec::new(), Vec::new());
+    for _ in 0..4 {
+        neighbours.push(vec![1u8; 320]);
+        memory.push(Memory::from(pattern(1, 320)));
+    }
+    let mut next = || memory.pop().unwrap();
+    let mut skewed = next();
+    let iova = (skewed.as_mut_slice().as_ptr().addr() as u64 & 0xffff) + (1 << 40);
+    let shared = rig.pd.shared(skewed.with_iova(iova), REMOTE).unwrap();
+    let frozen = rig.pd.frozen(next(), Access::empty()).unwrap();
+    let buffers = rig.pd.buffers_in(next(), 320).unwrap();
+    let small = rig.pd.shared(Memory::zeroed(8).unwrap(), REMOTE).unwrap();
+
+    // SAFETY: the child only drops what it has, and exits. No other thread of ours is running.
+    let status = unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            let is_intact = neighbours.concat() == [1; 4 * 320];
+            drop((neighbours, memory, shared, frozen, buffers, small));
+            libc::_exit((!is_intact).into());
+        }
+        libc::waitpid(child, &mut status, 0);
+        status
+    };
+    assert_eq!((status, shared.iova()), (0, iova));
+    assert_eq!([frozen.to_vec(), bytes_at(&shared, 0, 320)], [(); 2].map(|()| pattern(1, 320)));
+    round_trip(rig, shared.remote(), b"parent");
 }

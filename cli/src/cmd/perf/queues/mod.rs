@@ -245,7 +245,7 @@ impl<T: Post> Queues<'_, T> {
         Ok(())
     }
 
-    /// Returns the last byte that the peer has written.
+    /// Returns the last byte of the peer's message. The others may land later, and are never read.
     #[inline]
     pub(super) fn flag(&self) -> Result<u8> {
         let last = self.size - 1;

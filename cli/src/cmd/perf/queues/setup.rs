@@ -58,7 +58,7 @@ impl<'a, T: Post> Queues<'a, T> {
         // A receive of the largest size may start anywhere in the cycle buffer.
         let capacity = largest + T::GRH_BYTES;
         let area = (capacity + cycle.bytes).next_multiple_of(cycle.bytes);
-        // The flag of `write_lat` must not overtake the bytes before it.
+        // Relaxed ordering would invite the flag of `write_lat` to overtake the bytes before it.
         let spins = plan.is_latency && plan.verb == Verb::Write;
         let relaxed = !flags.disable_pcie_relaxed && !spins;
         let ordering = if relaxed { Access::RELAXED_ORDERING } else { Access::empty() };
