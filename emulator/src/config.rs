@@ -138,6 +138,10 @@ pub(crate) struct Config {
     /// Whether the start of each Ethernet frame must be in its WQE.
     pub inline_headers: bool,
     pub cross_channel: bool,
+    pub compress_sends: bool,
+    pub dc_read_depth: u8,
+    /// Whether to refuse what upstream drivers avoid, though no source says that a card does.
+    pub cautious: bool,
     pub pcap: Option<PathBuf>,
     /// The time of day at the start, since 1970.
     pub epoch: Duration,
@@ -179,6 +183,9 @@ impl Default for Config {
             lacking: Vec::new(),
             inline_headers: false,
             cross_channel: false,
+            compress_sends: false,
+            dc_read_depth: 16,
+            cautious: false,
             pcap: None,
             epoch: Duration::ZERO,
             seed: 0,
@@ -278,6 +285,8 @@ impl Config {
             let needs = "devices that have that feature and the RoCE link layer";
             return Err(format!("a capture holds raw Ethernet frames only, so it needs {needs}"));
         }
+        let depth = self.dc_read_depth;
+        need(depth.is_power_of_two(), "DC's read depth", depth, "a power of two")?;
         let whole_blocks = (256..=1024).contains(&wqe) && wqe.is_multiple_of(64);
         need(whole_blocks, "the largest WQE", wqe, "a multiple of 64 from 256 to 1024")?;
         need((8..=1 << 30).contains(&message), "the largest message", message, "from 8 to 2^30")?;

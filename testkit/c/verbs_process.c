@@ -181,7 +181,7 @@ static int do_modify(void)
 		.qp_state = arg[2], .dest_qp_num = arg[3], .path_mtu = arg[4], .qp_access_flags = arg[5],
 		.qkey = arg[6], .sq_psn = arg[7], .timeout = arg[8], .retry_cnt = arg[9],
 		.rnr_retry = arg[10], .ah_attr = path(arg + 11), .port_num = port, .min_rnr_timer = 12,
-		.max_rd_atomic = 1, .max_dest_rd_atomic = 1, .en_sqd_async_notify = 1 };
+		.max_rd_atomic = args > 16 ? arg[16] : 1, .max_dest_rd_atomic = 1, .en_sqd_async_notify = 1 };
 	return ibv_modify_qp(PTR(0), &a, arg[1]);
 }
 

@@ -108,6 +108,15 @@ struct DeviceTraits {
     /// Let every QP post WAIT, ENABLE and CALC
     #[arg(long)]
     cross_channel: bool,
+    /// Compress the completions of sends too, on a CQ that asks for compression
+    #[arg(long)]
+    compress_sends: bool,
+    /// The most outstanding reads of a DC initiator: a power of two
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    dc_read_depth: u8,
+    /// Refuse a TCP or UDP flow rule with no IP version, and a NOP on UD with no address vector
+    #[arg(long)]
+    cautious: bool,
     /// Features that the devices lack
     #[arg(long, value_name = "FEATURE", value_delimiter = ',', value_parser = feature())]
     without: Vec<Feature>,
@@ -227,6 +236,9 @@ fn emulator(args: &Args) -> Emulator {
         .reuse_qp_numbers(traits.reuse_qp_numbers)
         .inline_headers(traits.inline_headers)
         .cross_channel(traits.cross_channel)
+        .compress_sends(traits.compress_sends)
+        .dc_read_depth(traits.dc_read_depth)
+        .cautious(traits.cautious)
         .loss(faults.loss)
         .duplication(faults.duplicate)
         .reordering(faults.reorder)

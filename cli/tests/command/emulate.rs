@@ -40,6 +40,7 @@ fn bad_input_gets_one_line() {
         ("--no-roce 0 -- true", 125, "needs the RoCE link layer"),
         ("--link-layer roce --no-roce 1 -- true", 125, "a device index is 1"),
         ("--link-layer roce --gids 4=ipv4-v2,5=ipv4-v2 -- true", 125, "GID 5 repeats"),
+        ("--dc-read-depth 3 -- true", 125, "DC's read depth is 3, but must be a power of two"),
         ("--pcap unused -- true", 125, "the RoCE link layer"),
         ("--link-layer roce --pcap /no/such/file -- true", 125, "cannot create the capture file"),
     ];

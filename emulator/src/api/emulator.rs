@@ -92,6 +92,15 @@ impl Emulator {
         /// Whether every QP may post cross-channel WQEs, which verbs cannot ask for. Without that,
         /// the default, a WAIT, an ENABLE or a CALC fails.
         cross_channel(granted: bool);
+        /// Whether a compressed CQ compresses the completions of sends too, and not only receives.
+        compress_sends(enabled: bool);
+        /// The most outstanding reads that a DC initiator may ask for: a power of two. It is a
+        /// capability of its own, which `ibv_query_device` does not show. The default is 16, as on RC.
+        dc_read_depth(depth: u8);
+        /// Whether to refuse two things that upstream drivers avoid, though no source says that a
+        /// card refuses them: a TCP or UDP flow rule that names no IP version, and a NOP on UD with
+        /// no room for an address vector.
+        cautious(enabled: bool);
         /// Seeds the random faults.
         seed(seed: u64);
         /// The fraction of messages that are lost. On RC, half of those losses are of the reply.

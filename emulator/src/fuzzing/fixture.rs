@@ -7,20 +7,19 @@ use mlx5_hwdefs::{SrqNextSeg, Transport};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
+use super::Input;
 use super::call::{CALL, DRIVER_REPLY, Part, REPLY, ioctl, legacy};
 use super::guest::{BASE, Guest, Ram};
 use crate::config::{Config, Feature, Gid};
 use crate::kernel::Kernel;
 use crate::kernel::abi::{self, Command, DRIVER_NS, UHW_IN};
+use crate::nic::device::Health;
 use crate::nic::fabric::port::{GidEntry, PortId};
 use crate::nic::memory::dma::Space;
 use crate::nic::stats::Objects;
 
 /// The first address space that is added.
 const SPACE: Space = Space(1);
-/// The port that every QP starts on.
-pub(super) const PORT: PortId = PortId { device: 0, number: 1 };
-
 /// Entries in each ring.
 pub(super) const DEPTH: u32 = 16;
 /// The stride of the RQs and the SRQ.
@@ -74,6 +73,8 @@ pub(super) struct Fixture {
     pub given: Vec<Range<u64>>,
     /// The ioctls that built it.
     pub history: Vec<Vec<u8>>,
+    /// Whether a setting, or something that has happened, may fail a valid call.
+    pub disturbed: bool,
 }
 
 impl Fixture {
@@ -82,8 +83,19 @@ impl Fixture {
         kernel.nic.dma.spaces.insert(|_| kernel.host.ram.clone());
         let (context, (cq, srq)) = (kernel.open_context(0, SPACE), Default::default());
         let (qps, indirect, regions, given, history) = Default::default();
-        let mut this =
-            Self { kernel, context, pd: 0, cq, srq, qps, indirect, regions, given, history };
+        let mut this = Self {
+            kernel,
+            context,
+            pd: 0,
+            cq,
+            srq,
+            qps,
+            indirect,
+            regions,
+            given,
+            history,
+            disturbed: false,
+        };
 
         let request =
             abi::AllocUcontext { flags: 1, max_cqe_version: 1, lib_caps: 3, ..Default::default() };
@@ -124,6 +136,8 @@ impl Fixture {
 
     fn create_qps(&mut self, page: u32) {
         use Transport::{Dc, Ethernet, Rc, Uc, Ud};
+        let Config { bond, cautious, ref without_roce, .. } = self.kernel.nic.config;
+        self.disturbed = bond || cautious || !without_roce.is_empty();
         let (srq, roce) = (Some(self.srq), self.kernel.nic.config.is_ethernet());
         let mut plan = vec![
             (Rc, 1, None, true),
@@ -179,7 +193,8 @@ impl Fixture {
 
     /// Makes a call that must succeed, and returns the first words of its reply.
     fn must(&mut self, ioctl: Vec<u8>) -> [u32; 4] {
-        self.call(&ioctl).expect("the set-up is valid");
+        let result = self.call(&ioctl);
+        assert!(result.is_ok() || self.disturbed, "the set-up is valid, but got {result:?}");
         self.history.push(ioctl);
         self.words(REPLY)
     }
@@ -298,6 +313,7 @@ impl Fixture {
             Transport::Dc => &[0x1, 0x31, 0x101, 0x1_2e01],
             _ => &[0x1, 0x21, 0x1, 0x1],
         };
+        let port_num = self.port_of(which);
         for (qp_state, &attr_mask) in (is_target.into()..).zip(masks) {
             let settings = abi::QpSettings {
                 qkey: QKEY,
@@ -307,17 +323,17 @@ impl Fixture {
                 path_mtu: 3,
                 max_dest_rd_atomic: 1,
                 min_rnr_timer: 12,
-                port_num: 1,
+                port_num,
                 timeout: 8,
                 retry_cnt: 2,
                 rnr_retry: 2,
                 ..Default::default()
             };
             let dest = abi::QpDest {
-                dlid: 1,
+                dlid: self.lid(peer),
                 is_global: 1,
-                dgid: self.gid(),
-                port_num: 1,
+                dgid: self.gid(peer),
+                port_num,
                 ..Default::default()
             };
             let command =
@@ -329,8 +345,37 @@ impl Fixture {
         }
     }
 
-    pub(super) fn gid(&self) -> [u8; 16] {
-        GidEntry::new(&self.kernel.nic.config, PORT, 0, Gid::LinkLocalV1).address.octets()
+    /// With two ports, the QPs take turns.
+    fn port_of(&self, which: usize) -> u8 {
+        1 + which as u8 % self.kernel.nic.config.ports
+    }
+
+    pub(super) fn lid(&self, which: usize) -> u16 {
+        self.kernel.nic.port(PortId { device: 0, number: self.port_of(which) }).lid
+    }
+
+    /// The GID that a QP's port started with at index 0.
+    pub(super) fn gid(&self, which: usize) -> [u8; 16] {
+        let (config, port) =
+            (&self.kernel.nic.config, PortId { device: 0, number: self.port_of(which) });
+        GidEntry::new(config, port, 0, config.first_gids()[0].1).address.octets()
+    }
+
+    /// Changes a link or a GID table, or now and then ends the device, as `Nic` can.
+    pub(super) fn disturb(&mut self, input: &mut Input) {
+        let port = PortId { device: 0, number: self.port_of(input.byte().into()) };
+        self.disturbed = true;
+        match input.byte() % 16 {
+            _ if !self.kernel.nic.has_device(0) => {}
+            0 => self.kernel.nic.fail_device(0, Health::Failed),
+            1 => self.kernel.nic.fail_device(0, Health::Dead),
+            2 => self.kernel.unplug(0),
+            action @ 3..8 => self.kernel.nic.set_link(port, action != 3),
+            _ => {
+                let gid = input.pick(&[None, Some(Gid::LinkLocalV1), Some(Gid::Ipv6V2)]);
+                _ = self.kernel.set_gid(port, input.byte() % 10, gid);
+            }
+        }
     }
 
     /// Closes the context, which must leave nothing.

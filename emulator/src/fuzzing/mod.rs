@@ -16,7 +16,7 @@ use zerocopy::IntoBytes;
 use self::call::{Part, ioctl, legacy};
 use self::fixture::Fixture;
 use self::program::Program;
-use crate::config::{Config, Feature, LinkLayer};
+use crate::config::{Config, Feature, Gid, LinkLayer};
 use crate::kernel::abi::{self, Command, DRIVER_NS};
 
 /// The fuzzer's bytes, followed by zeros.
@@ -50,7 +50,22 @@ impl Input<'_> {
         let link_layer = self.pick(&[LinkLayer::InfiniBand, LinkLayer::Roce]);
         let rate = self.pick(&[0.0, 0.0, 0.0, 0.2]);
         let (scatter_to_cqe, memlock_limit) = self.pick(&[(true, None), (false, Some(1 << 18))]);
+        // Each unusual set-up is one bit, so that they combine.
+        let (bits, ethernet) = (self.word() & self.word(), link_layer == LinkLayer::Roce);
+        let has = |bit: u16| bits & 1 << bit != 0;
+        let sparse = vec![(0, Gid::Ipv6V2), (5, Gid::LinkLocalV1), (9, Gid::Ipv4V2)];
         Config {
+            ports: 1 + u8::from(has(0)),
+            down_ports: Vec::from_iter((has(0) && has(1)).then_some(2)),
+            grh_required: has(2),
+            bond: has(3),
+            without_roce: Vec::from_iter((ethernet && has(4)).then_some(0)),
+            gids: (ethernet && has(5)).then_some(sparse),
+            uar_pages: has(6).then_some(2),
+            destroy_after_unplug: has(7),
+            compress_sends: has(8),
+            dc_read_depth: if has(9) { 1 } else { 16 },
+            cautious: has(10),
             link_layer,
             loss: rate,
             reordering: rate,
@@ -71,6 +86,9 @@ pub fn commands(data: &[u8]) {
     let mut templates = fixture.history.clone();
     templates.extend(more_commands(&fixture));
     while !input.0.is_empty() {
+        if input.byte() < 4 {
+            fixture.disturb(&mut input);
+        }
         let mut call = input.pick(&templates);
         input.corrupt(&mut call, 2);
         let before = fixture.kernel.stats().objects;
@@ -102,7 +120,10 @@ fn more_commands(fixture: &Fixture) -> Vec<Vec<u8>> {
     };
     let ah = abi::CreateAh { pd_handle, is_global: 1, port_num: 1, ..Default::default() };
     let dmabuf = [0, pd_handle.into(), start, 64, start, 3, 1].map(Part::Value);
+    let (value, output) = (Part::Value, |len| Part::Output(start, len));
     let mut calls = vec![
+        ioctl(0, 5, &[(0, value(32)), (1, value(0)), (2, output(512)), (3, output(8))]),
+        ioctl(0, 6, &[(0, value(1)), (1, value(0)), (2, value(0)), (3, output(32))]),
         legacy(Command::ExQueryDevice, &[], &[]),
         legacy(Command::QueryPort, [0u64, 1].as_bytes(), &[]),
         legacy(Command::ReregMr, rereg.as_bytes(), &[]),
@@ -173,6 +194,18 @@ mod tests {
     #[test]
     fn garbage_in_commands_gets_an_errno_and_changes_nothing() {
         inputs(2000).for_each(|input| super::commands(&input));
+    }
+
+    #[test]
+    fn the_inputs_reach_every_way_for_a_device_to_end() {
+        use crate::nic::device::Health;
+        let health = |input: Vec<u8>| super::run_wqes(&input).kernel.nic.devices[0].health;
+        let mut missing = vec![Health::Failed, Health::Dead, Health::Unplugged];
+        let reached = inputs(3000).map(health).any(|health| {
+            missing.retain(|other| *other != health);
+            missing.is_empty()
+        });
+        assert!(reached, "{missing:?}");
     }
 
     #[test]

@@ -36,6 +36,7 @@ impl<'a> Program<'a> {
             0..9 => self.send(which),
             9 => self.burst(which),
             10..16 => self.receive(which),
+            31 if self.input.byte() < 32 => self.fixture.disturb(&mut self.input),
             16..21 => nic.run_until_idle(),
             21 => _ = nic.step(),
             22 | 23 => nic.advance(Duration::from_micros(self.input.word().into())),
@@ -49,7 +50,9 @@ impl<'a> Program<'a> {
                     Fault::Reorder,
                     delay,
                 ]);
-                nic.qps[qpn].faults.inject(0, fault);
+                if let Some(qp) = nic.qps.get_mut(qpn) {
+                    qp.faults.inject(0, fault);
+                }
             }
             25 | 26 => {
                 let (consumed, dbrec) = (nic.stats.cqes as u32, self.fixture.cq.dbrec);
@@ -128,9 +131,10 @@ impl<'a> Program<'a> {
 
     /// The segments that say where a message goes, on a transport whose WQEs do.
     fn destination(&mut self, Qp { transport, peer, .. }: Qp) -> Vec<u8> {
-        let (rgid, peer) = (self.fixture.gid(), self.fixture.qps[peer].queue.number);
+        let rlid = Be16::new(self.fixture.lid(peer));
+        let (rgid, peer) = (self.fixture.gid(peer), self.fixture.qps[peer].queue.number);
         let rmac = crate::nic::fabric::port::mac_of(rgid.into());
-        let av = AddressVector { rlid: Be16::new(1), rgid, rmac, ..Default::default() };
+        let av = AddressVector { rlid, rgid, rmac, ..Default::default() };
         match transport {
             Transport::Ud => av.with_destination(peer, QKEY).to_bytes().into(),
             Transport::Dc => av.with_dc_target(peer, DC_KEY).to_bytes().into(),
@@ -184,9 +188,10 @@ impl<'a> Program<'a> {
     fn burst(&mut self, which: usize) {
         let qp = self.fixture.qps[which];
         let (opmod, body) = self.body(qp, Opcode::SEND);
+        let flags = self.input.pick(&[CtrlFlags::FENCE, CtrlFlags::FENCE | CtrlFlags::SIGNALED]);
         for _ in 0..self.input.byte() % 12 {
             self.receive(qp.peer);
-            self.post(which, (Opcode::SEND, opmod), CtrlFlags::FENCE, &body);
+            self.post(which, (Opcode::SEND, opmod), flags, &body);
         }
     }
 

@@ -76,11 +76,16 @@ impl<H: Host> Kernel<H> {
         let config = &self.nic.config;
         let if_has = |feature, value| if config.has(feature) { value } else { 0 };
         let log_klms = if_has(Feature::IndirectKeys, limits::KLM_LIST.ilog2());
+        let log_dc_depth = if_has(Feature::Dc, config.dc_read_depth.ilog2());
         let khz = if_has(Feature::Timestamps, CLOCK_KHZ as u32);
         let compression = |value| if_has(Feature::CqeCompression, value);
         vec![
             (Field(0x100, 8), MAX_INDIRECTION),             // max_indirection
             (Field(0x11a, 6), log_klms),                    // log_max_klm_list_size
+            (Field(0x12a, 6), log_dc_depth),                // log_max_ra_req_dc
+            (Field(0x13a, 6), log_dc_depth),                // log_max_ra_res_dc
+            (Field(0x14a, 6), limits::RD_ATOMIC.ilog2()),   // log_max_ra_req_qp
+            (Field(0x15a, 6), limits::RD_ATOMIC.ilog2()),   // log_max_ra_res_qp
             (Field(0x1b6, 2), config.is_ethernet().into()), // port_type
             (Field(0x1b8, 8), config.ports.into()),         // num_ports
             (Field(0x1c3, 5), config.max_message.ilog2()),  // log_max_msg

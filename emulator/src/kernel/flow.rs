@@ -13,6 +13,7 @@ use crate::nic::fabric::steering::{Fields, Filter, Flow, FlowKind, Layer};
 
 const DONT_TRAP: u32 = 1 << 1;
 const MAX_SPECS: u8 = 10;
+const LAST_PRIORITY: u16 = 15;
 
 /// Adds one `ibv_flow_spec` to a rule. A filter is a value and then a mask of the same size.
 fn add_spec(flow: &mut Flow, kind: u32, body: &[u8]) -> Result<()> {
@@ -44,6 +45,19 @@ fn add_spec(flow: &mut Flow, kind: u32, body: &[u8]) -> Result<()> {
     Ok(())
 }
 
+/// Whether a rule looks into TCP or UDP, with neither an IP spec nor the EtherType of an IP version.
+fn lacks_ip_version(filters: &[Filter]) -> bool {
+    const IP_ETHER_TYPES: [[u8; 2]; 2] = [[0x08, 0x00], [0x86, 0xdd]];
+    let names_version = |Filter { layer, value, mask }: &Filter| match layer {
+        Layer::Ethernet => {
+            mask[12..14] == [0xff; 2] && IP_ETHER_TYPES.contains(&[value[12], value[13]])
+        }
+        _ => matches!(layer, Layer::Ipv4 | Layer::Ipv6),
+    };
+    filters.iter().any(|filter| matches!(filter.layer, Layer::Tcp | Layer::Udp))
+        && !filters.iter().any(names_version)
+}
+
 impl<H: Host> Kernel<H> {
     pub(super) fn create_flow(&mut self, call: &mut Call) -> Result<()> {
         let command: abi::CreateFlow = call.input(CORE_IN)?;
@@ -51,6 +65,7 @@ impl<H: Host> Kernel<H> {
         ensure(self.nic.qps[qpn].spec.transport == Transport::Ethernet, Errno::OPNOTSUPP)?;
         ensure(command.comp_mask == 0, Errno::INVAL)?;
         ensure(command.num_of_specs <= MAX_SPECS, Errno::INVAL)?;
+        ensure(command.priority <= LAST_PRIORITY, Errno::NOMEM)?;
         let kind = match (command.kind, command.flags) {
             (0, 0) => FlowKind::Normal,
             (0, DONT_TRAP) => FlowKind::Copying,
@@ -75,6 +90,7 @@ impl<H: Host> Kernel<H> {
             }
         }
         ensure(specs.is_empty(), Errno::INVAL)?;
+        ensure(!self.nic.config.cautious || !lacks_ip_version(&flow.filters), Errno::INVAL)?;
         self.check_limits(call, Kind::Flow, 0)?;
 
         let layers: Vec<_> = flow.filters.iter().map(|filter| filter.layer).collect();

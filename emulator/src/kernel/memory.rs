@@ -41,9 +41,9 @@ impl<H: Host> Kernel<H> {
         Ok(access)
     }
 
-    fn new_mr(pd: u32, access: Access, iova: u64, memory: Extent) -> Result<Mr> {
+    fn new_mr(&self, pd: u32, access: Access, iova: u64, memory: Extent) -> Result<Mr> {
         // The device translates whole pages, so both addresses share their offset in one.
-        ensure((iova ^ memory.addr) & 0xfff == 0, Errno::INVAL)?;
+        ensure((iova ^ memory.addr).is_multiple_of(self.host.page_size()), Errno::INVAL)?;
         iova.checked_add(memory.len).ok_or(Errno::INVAL)?;
         Ok(Mr { pd, access, iova, memory })
     }
@@ -63,7 +63,7 @@ impl<H: Host> Kernel<H> {
         let (pd, access) =
             (self.lookup(call, Kind::Pd, command.pd_handle)?, self.access(command.access_flags)?);
         let memory = self.user_memory(call, (command.start, command.length), is_written(access))?;
-        let mr = Self::new_mr(pd, access, command.hca_va, memory)?;
+        let mr = self.new_mr(pd, access, command.hca_va, memory)?;
         let (handle, key) = self.add_mr(call, mr, pinned_by(memory))?;
         call.reply(CORE_OUT, [handle, key, key]);
         Ok(())
@@ -88,7 +88,7 @@ impl<H: Host> Kernel<H> {
             ((old.memory.addr, old.memory.len), old.iova)
         };
         let memory = self.user_memory(call, range, is_written(access))?;
-        let (mr, pinned) = (Self::new_mr(pd, access, iova, memory)?, pinned_by(memory));
+        let (mr, pinned) = (self.new_mr(pd, access, iova, memory)?, pinned_by(memory));
         self.check_memlock(call.space, pinned.saturating_sub(pinned_by(old.memory)))?;
 
         *self.nic.keys.mr(key) = mr;
@@ -104,13 +104,17 @@ impl<H: Host> Kernel<H> {
         let [handle_id, pd, offset, length, iova, fd, access, lkey, rkey] =
             std::array::from_fn(|id| id as u16);
         let pd = call.handle(pd).and_then(|handle| self.lookup(call, Kind::Pd, handle))?;
-        let access = self.access(call.value(access)? as u32)?;
+        let flags = call.value(access)?;
+        let remote = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
+        let allowed = Access::LOCAL_WRITE | remote | Access::RELAXED_ORDERING;
+        ensure(flags & !u64::from(allowed.bits()) == 0, Errno::INVAL)?;
+        let access = self.access(flags as u32)?;
         let (offset, length, iova) = (call.value(offset)?, call.value(length)?, call.value(iova)?);
         let (file, size) = self.host.open_file(call.value(fd)? as i32, is_written(access))?;
         let space = Space(self.nic.dma.spaces.insert(|_| file));
         let inside = length > 0 && offset.checked_add(length).is_some_and(|end| end <= size);
         let added = (inside.then(|| Extent::new(space, offset, length)).ok_or(Errno::INVAL))
-            .and_then(|memory| Self::new_mr(pd, access, iova, memory))
+            .and_then(|memory| self.new_mr(pd, access, iova, memory))
             .and_then(|mr| self.add_mr(call, mr, 0));
         let (handle, key) = added.inspect_err(|_| _ = self.nic.dma.spaces.remove(space.0))?;
         call.reply_handle(handle_id, handle.into());

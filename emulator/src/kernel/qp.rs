@@ -25,6 +25,8 @@ const ALLOW_SELF_LOOPBACK: u32 = ALLOW_SELF_UNICAST | ALLOW_SELF_MULTICAST;
 const ALLOW_SCATTER_CQE: u32 = 1 << 8;
 const UAR_PAGE_INDEX: u32 = 1 << 10;
 
+const CONTROLLED_QKEY: u32 = 1 << 31;
+
 impl<H: Host> Kernel<H> {
     /// The transport of a new QP, if the device has it and the rest of the command suits it.
     fn transport(&self, command: &abi::CreateQp, flags: u32) -> Result<Transport> {
@@ -163,7 +165,14 @@ impl<H: Host> Kernel<H> {
             trace!(self.nic.config, "QP {qpn:#x}: {why}");
             return Err(Errno::INVAL);
         }
-        let mut attrs = updated(qp.attrs, mask, &settings).ok_or(Errno::INVAL)?;
+        let depth = if transport == Transport::Dc {
+            self.nic.config.dc_read_depth
+        } else {
+            limits::RD_ATOMIC
+        };
+        let mut attrs = updated(qp.attrs, mask, &settings, depth).ok_or(Errno::INVAL)?;
+        // Such a Q_Key needs CAP_NET_RAW.
+        ensure(!mask.contains(Mask::QKEY) || settings.qkey & CONTROLLED_QKEY == 0, Errno::PERM)?;
         ensure(
             !mask.contains(Mask::CUR_STATE) || state(settings.cur_qp_state)? == from,
             Errno::INVAL,
@@ -246,8 +255,12 @@ fn state(code: u8) -> Result<State> {
 }
 
 /// `attrs` with the settings that `mask` selects, or `None` if one is out of range.
-fn updated(mut attrs: QpAttrs, mask: Mask, new: &abi::QpSettings) -> Option<QpAttrs> {
-    use limits::RD_ATOMIC;
+fn updated(
+    mut attrs: QpAttrs,
+    mask: Mask,
+    new: &abi::QpSettings,
+    read_depth: u8,
+) -> Option<QpAttrs> {
     let at_most = |most, value| (value <= most).then_some(value);
     for bit in mask {
         match bit {
@@ -255,9 +268,9 @@ fn updated(mut attrs: QpAttrs, mask: Mask, new: &abi::QpSettings) -> Option<QpAt
             Mask::RETRY_CNT => attrs.retry_cnt = at_most(7, new.retry_cnt)?,
             Mask::RNR_RETRY => attrs.rnr_retry = at_most(7, new.rnr_retry)?,
             Mask::MIN_RNR_TIMER => attrs.min_rnr_timer = at_most(31, new.min_rnr_timer)?,
-            Mask::MAX_QP_RD_ATOMIC => attrs.max_rd_atomic = at_most(RD_ATOMIC, new.max_rd_atomic)?,
+            Mask::MAX_QP_RD_ATOMIC => attrs.max_rd_atomic = at_most(read_depth, new.max_rd_atomic)?,
             Mask::MAX_DEST_RD_ATOMIC => {
-                attrs.max_dest_rd_atomic = at_most(RD_ATOMIC, new.max_dest_rd_atomic)?
+                attrs.max_dest_rd_atomic = at_most(read_depth, new.max_dest_rd_atomic)?
             }
             Mask::QKEY => attrs.qkey = new.qkey,
             Mask::RQ_PSN => attrs.rq_psn = new.rq_psn & QUEUE_NUMBER_MASK,

@@ -68,6 +68,23 @@ fn a_dma_buf_gets_no_right_that_its_descriptor_lacks() {
 }
 
 #[test]
+fn an_iova_keeps_its_page_offset_and_a_dma_buf_takes_no_window() {
+    const MW_BIND: u64 = 1 << 4;
+    paused().test(|_| {
+        let End { verbs, pd, .. } = End::new(DEFAULT);
+        let [addr, fd] = verbs.call("map", &[4096, 3]);
+        let (refused, granted) = (Err(libc::EINVAL), Ok(()));
+        let cases = [(8, 0, [granted; 2]), (9, 0, [refused; 2]), (8, MW_BIND, [granted, refused])];
+        for (offset, access, results) in cases {
+            let iova = (1 << 32) + offset;
+            let plain = verbs.try_call("mr", &[pd, addr + 8, 8, iova, access]);
+            let dmabuf = verbs.try_call("dmabuf_mr", &[pd, 8, 8, iova, fd, access]);
+            assert_eq!([plain.map(drop), dmabuf.map(drop)], results, "{offset} {access}");
+        }
+    });
+}
+
+#[test]
 fn memory_unmapped_under_a_region_harms_nothing_else() {
     with_pair(DEFAULT, |nic, a, b| {
         b.verbs.run("unmap", &[b.buffer, BUFFER / 2]);

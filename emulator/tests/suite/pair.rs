@@ -45,6 +45,8 @@ pub(crate) struct Setup {
     pub timeout: u64,
     pub retries: u64,
     pub rnr_retries: u64,
+    pub read_depth: u64,
+    pub qkey: u64,
 }
 
 pub(crate) const DEFAULT: Setup = Setup {
@@ -63,6 +65,8 @@ pub(crate) const DEFAULT: Setup = Setup {
     timeout: 14,
     retries: 7,
     rnr_retries: 7,
+    read_depth: 1,
+    qkey: QKEY,
 };
 
 pub(crate) fn on(transport: u64) -> Setup {
@@ -192,11 +196,14 @@ impl End {
     }
 
     pub(crate) fn modify(&self, state: u64, mask: u64) -> Result<(), i32> {
-        let Setup { mtu, access, psn, timeout, retries, rnr_retries, .. } = self.setup;
+        let Setup { mtu, access, psn, timeout, retries, rnr_retries, read_depth, qkey, .. } =
+            self.setup;
         let (peer, mtu) = (self.peer.qpn.into(), u64::from(mtu.ilog2()) - 7);
         let args =
-            [self.qp, mask, state, peer, mtu, access, QKEY, psn, timeout, retries, rnr_retries];
-        self.verbs.try_call("modify", &[&args[..], &self.peer.path].concat()).map(drop)
+            [self.qp, mask, state, peer, mtu, access, qkey, psn, timeout, retries, rnr_retries];
+        self.verbs
+            .try_call("modify", &[&args[..], &self.peer.path, &[read_depth]].concat())
+            .map(drop)
     }
 
     pub(crate) fn move_to(&self, state: u64) {

@@ -4,7 +4,7 @@ use mlx5_emulator::{Nic, Rule};
 use mlx5_hwdefs::doorbell::{Arm, UAR_CQ_ARM};
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DataSeg, InlineSeg, Opcode, SrqNextSeg};
 use mlx5_testkit::verbs::status::{LOC_QP_OP_ERR, RNR_RETRY_EXC_ERR};
-use mlx5_testkit::verbs::{op, state};
+use mlx5_testkit::verbs::{UD, op, state};
 
 use crate::pair::{DEFAULT, End, Setup, paused, with_pair, with_pair_on};
 use crate::raw::Raw;
@@ -251,5 +251,38 @@ fn every_rule_is_documented() {
     let docs = include_str!("../../../docs/hardware.md");
     for rule in Rule::ALL {
         assert!(docs.contains(&format!("| `{rule}` ")), "{rule} is not in docs/hardware.md");
+    }
+}
+
+/// Posts a WQE of `ds` segments, whose control segment and remote address are followed by SGEs.
+fn post_of_size(end: &End, opcode: Opcode, ds: u8) {
+    let raw = Raw::new(end);
+    let ctrl = CtrlSeg::new(opcode, 0, end.qpn, ds, CtrlFlags::SIGNALED, 0).to_bytes();
+    let write = raw.write(0);
+    let wqe = [&ctrl[..], &write[16..32], &write[32..48].repeat(ds.into())].concat();
+    raw.place(0, &wqe[..usize::from(ds) * 16]);
+    raw.publish(u32::from(ds).div_ceil(4));
+    raw.ring(0, &ctrl[..8]);
+}
+
+#[test]
+fn a_read_has_at_most_512_bytes_and_a_cautious_datagram_at_least_64() {
+    let ud = Setup { transport: UD, ..SETUP };
+    let cases = [
+        (SETUP, Opcode::RDMA_WRITE, 33, [true, true]),
+        (SETUP, Opcode::RDMA_READ, 32, [true, true]),
+        (SETUP, Opcode::RDMA_READ, 33, [false, false]),
+        (ud, Opcode::NOP, 4, [true, true]),
+        (ud, Opcode::NOP, 3, [true, false]),
+    ];
+    for cautious in [false, true] {
+        paused().cautious(cautious).test(|nic| {
+            for (setup, opcode, ds, allowed) in cases {
+                let (a, _b) = End::pair(setup, setup);
+                let breaches = nic.catch_breaches(|| post_of_size(&a, opcode, ds));
+                let expected = (!allowed[usize::from(cautious)]).then_some(Rule::WqeSize);
+                assert_eq!(breaches.first().map(|breach| breach.rule()), expected, "{opcode} {ds}");
+            }
+        });
     }
 }

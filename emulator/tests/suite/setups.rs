@@ -166,3 +166,13 @@ fn a_gid_that_returns_at_another_index_serves_only_new_addresses() {
         });
     }
 }
+
+#[test]
+fn a_controlled_q_key_needs_a_privilege_that_no_program_has() {
+    paused().test(|_| {
+        for (qkey, result) in [(1 << 31, Err(libc::EPERM)), ((1 << 31) - 1, Ok(()))] {
+            let end = End::new(Setup { qkey, ..on(UD) });
+            assert_eq!(end.modify(state::INIT, required_masks(UD)[0]), result);
+        }
+    });
+}

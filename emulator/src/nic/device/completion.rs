@@ -1,7 +1,7 @@
 //! Writing CQEs, and CQ overrun and arming.
 
 use mlx5_hwdefs::doorbell::{Arm, CQ_INDEX_MASK, DBREC_CQ_ARM, DBREC_CQ_CONSUMER};
-use mlx5_hwdefs::{Be64, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, OpOwn, TmEvent};
+use mlx5_hwdefs::{Be64, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, OpOwn};
 
 use super::{AsyncEvent, Event, Nic};
 use crate::config::{Feature, trace};
@@ -98,7 +98,7 @@ impl Nic {
         let (ring, mut cqe) = (cq.spec.ring, completion.cqe);
         let format = match completion.data {
             None => CqeFormat::Plain,
-            Some(_) if cqe.tm_event().is_some_and(TmEvent::names_tag) => CqeFormat::Scatter64,
+            Some(_) if completion.has_tag_header => CqeFormat::Scatter64,
             Some((_, ..=Cqe::SCATTER32_BYTES)) => CqeFormat::Scatter32,
             Some(_) => CqeFormat::Scatter64,
         };
@@ -114,18 +114,21 @@ impl Nic {
         self.stats.cqes += 1;
         self.stats.error_cqes += u64::from(completion.opcode.is_error());
         self.stats.scattered_cqes += u64::from(completion.data.is_some());
+        let mut bytes = cqe.to_bytes();
         if let Some(mini_format) = compression {
-            if self.runs.get_mut(&cqn).is_some_and(|run| run.extend(&cqe)) {
+            if self.runs.get_mut(&cqn).is_some_and(|run| run.extend(bytes)) {
                 return;
             }
             self.close_run(cqn);
-            if let Some(run) = Run::open(ring, mini_format, index, cqe) {
+            if let Some(run) =
+                Run::open(ring, mini_format, self.config.compress_sends, index, bytes)
+            {
                 self.runs.insert(cqn, run);
                 return;
             }
         }
 
-        let (entry, mut bytes) = (ring.entry(index), cqe.to_bytes());
+        let entry = ring.entry(index);
         if padded {
             self.dma.write(entry, &[0; CQE_BYTES]);
         }
@@ -141,10 +144,10 @@ impl Nic {
 
     fn close_run(&mut self, cqn: u32) {
         if let Some(run) = self.runs.remove(&cqn)
-            && let Some(title) = run.write(&mut self.dma)
+            && let Some(len) = run.write(&mut self.dma)
         {
-            trace!(self.config, "CQ {cqn:#x} entry {}: {title}", run.start);
-            self.stats.compressed_cqes += u64::from(title.byte_cnt.get());
+            trace!(self.config, "CQ {cqn:#x} entry {}: a compressed run of {len}", run.start);
+            self.stats.compressed_cqes += u64::from(len);
         }
     }
 

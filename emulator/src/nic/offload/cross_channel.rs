@@ -90,7 +90,29 @@ pub(crate) fn calc(nic: &mut Nic, wqe: &Wqe, operands: &[Piece]) -> Result<CalcO
         }
     }
     let bytes = nic.dma.collect(operands).map_err(|_| Syndrome::LOCAL_PROTECTION)?;
-    let operands = bytes.as_chunks().0.iter().copied().map(CalcOperand::from_bytes);
-    let result = CalcOpmod(wqe.ctrl.opmod()).reduce(operands);
-    result.ok_or(Syndrome::LOCAL_LENGTH)
+    let word = |bytes: &[u8; 8]| u64::from_be_bytes(*bytes);
+    let operands = bytes.as_chunks().0.chunks_exact(2).map(|pair| [word(&pair[0]), word(&pair[1])]);
+    let opmod = CalcOpmod(wqe.ctrl.opmod());
+    let [value, location] =
+        operands.reduce(|a, b| combine(opmod, a, b)).ok_or(Syndrome::LOCAL_LENGTH)?;
+    Ok(CalcOperand::new(value, if opmod == CalcOpmod::MAX_LOC { location } else { 0 }))
+}
+
+/// Combines two operands, each a value and a location. The driver's own arithmetic is tested
+/// against this, so the two share none.
+fn combine(opmod: CalcOpmod, a: [u64; 2], b: [u64; 2]) -> [u64; 2] {
+    const QUIET_NAN: u64 = 0x7ff8_0000_0000_0000;
+    let value = match opmod {
+        CalcOpmod::MAX_LOC if b[0] > a[0] || b[0] == a[0] && b[1] < a[1] => return b,
+        CalcOpmod::MAX_LOC => return a,
+        CalcOpmod::INT_ADD => a[0].wrapping_add(b[0]),
+        CalcOpmod::FLOAT_ADD => match f64::from_bits(a[0]) + f64::from_bits(b[0]) {
+            sum if sum.is_nan() => QUIET_NAN,
+            sum => sum.to_bits(),
+        },
+        CalcOpmod::AND => a[0] & b[0],
+        CalcOpmod::OR => a[0] | b[0],
+        _ => a[0] ^ b[0],
+    };
+    [value, 0]
 }

@@ -11,7 +11,6 @@ use crate::nic::fabric::message::{Reply, Request, SOURCE_UNMAPPED};
 use crate::nic::fabric::port::PortId;
 use crate::nic::fabric::steering;
 use crate::nic::memory::dma::Piece;
-use crate::nic::queue::compression::CHECKSUM;
 use crate::nic::queue::cq::Completion;
 use crate::nic::queue::qp::State;
 
@@ -19,6 +18,8 @@ use crate::nic::queue::qp::State;
 const MAX_TSO_FRAMES: u64 = 4096;
 /// The most bytes in any WQE: more than a multi-packet send of the largest frames.
 const MAX_WQE_BYTES: u64 = 1 << 20;
+/// Where a CQE has a frame's checksum, within `reserved1`.
+const CHECKSUM: std::ops::Range<usize> = 2..4;
 
 /// Sends the frames of a WQE. The request's fault applies to each of them.
 pub(crate) fn send_frames(nic: &mut Nic, request: &Request, eth: &Eth) -> Result<(), Syndrome> {

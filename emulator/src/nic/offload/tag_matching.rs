@@ -136,12 +136,12 @@ impl Matcher<'_> {
             list.release(tag.index);
         }
         let cqn = list.cq;
-        self.nic.stats.tag_matches += u64::from(event.is_match());
+        self.nic.stats.tag_matches += u64::from(tmh.is_some());
         let cqe = self.nic.qps[self.qpn].cqe(self.qpn, base.cqe);
         let cqe = Cqe { app_info: Be16::new(tag.index), ..cqe };
         let cqe = cqe.with_tm_event(event, tmh.unwrap_or_default().to_bytes());
         // libmlx5 knows a match without data only under this opcode.
         let opcode = if event == TmEvent::CONSUMED { CqeOpcode::NO_PACKET } else { base.opcode };
-        self.nic.complete(cqn, &Completion { cqe, opcode, ..base });
+        self.nic.complete(cqn, &Completion { cqe, opcode, has_tag_header: true, ..base });
     }
 }

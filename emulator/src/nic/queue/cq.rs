@@ -8,7 +8,9 @@ use mlx5_hwdefs::{
 use super::Ring;
 use crate::nic::memory::dma::{Dma, Extent};
 
-/// What the first word of a mini CQE holds.
+pub(crate) type CqeBytes = [u8; CQE_BYTES];
+
+/// What the first word of a receive's mini CQE holds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum MiniFormat {
     /// The RSS hash, which is 0 without RSS.
@@ -51,13 +53,15 @@ pub(crate) struct Completion {
     pub cqe: Cqe,
     pub opcode: CqeOpcode,
     pub solicited: bool,
+    /// Whether the header of a tag match takes the place of 32-byte scatter.
+    pub has_tag_header: bool,
     /// Data to deliver within the entry, and its length.
     pub data: Option<([u8; CQE_BYTES], usize)>,
 }
 
 impl Completion {
     pub(crate) fn new(opcode: CqeOpcode, cqe: Cqe) -> Self {
-        Self { cqe, opcode, solicited: false, data: None }
+        Self { cqe, opcode, solicited: false, has_tag_header: false, data: None }
     }
 
     /// The completion of a message of `len` bytes that has consumed a receive.
@@ -105,7 +109,7 @@ impl Cq {
 }
 
 /// Writes the 64-byte CQE at the end of an entry, with the owner byte last.
-pub(crate) fn store_cqe(dma: &mut Dma, entry: Extent, bytes: [u8; CQE_BYTES]) {
+pub(crate) fn store_cqe(dma: &mut Dma, entry: Extent, bytes: CqeBytes) {
     let (body, op_own) = bytes.split_at(CQE_BYTES - 1);
     dma.write(entry.slice(entry.len - CQE_BYTES as u64, body.len() as u64), body);
     dma.write_last(entry.slice(entry.len - 1, 1), op_own);

@@ -17,6 +17,10 @@ pub(crate) const EMPTY_WQE: WqeBuffer = [0; size_of::<WqeBuffer>()];
 
 /// The fence mode, in the flags of a control segment.
 const FENCE_BITS: u8 = 0xe0;
+/// The size of the largest READ, whatever that of other WQEs: 512 bytes.
+const MAX_READ_DS: u32 = 32;
+/// The size of a control segment and an address vector.
+const DATAGRAM_DS: u32 = 4;
 
 /// Indexes count WQEBBs from the QP's start and never wrap:
 /// `retired <= executed <= fetched <= retired + ring.count`.
@@ -173,8 +177,15 @@ impl SendQueue {
         let (says, qpn) = (ctrl.index(), ctrl.qpn());
         ensure!(says == index as u16, Rule::WqeIndex, "it says {says}, not {}", index as u16);
         ensure!(qpn == self.qpn, Rule::WqeQpn, "it names QP {qpn:#x}");
-        let most = (config.max_wqe_size / DS_BYTES as u32).min(MAX_DS as u32);
-        ensure!((1..=most).contains(&ds), Rule::WqeSize, "ds is {ds}, outside 1 to {most}");
+        let largest = if ctrl.opcode() == Opcode::RDMA_READ { MAX_READ_DS } else { MAX_DS as u32 };
+        let most = (config.max_wqe_size / DS_BYTES as u32).min(largest);
+        let least =
+            if config.cautious && self.transport == Transport::Ud { DATAGRAM_DS } else { 1 };
+        ensure!(
+            (least..=most).contains(&ds),
+            Rule::WqeSize,
+            "ds is {ds}, outside {least} to {most}"
+        );
         // perftest numbers the streams of an initiator that has none, so a card must ignore them.
         let stream_ok = ctrl.dci_stream == [0; 2] || self.transport == Transport::Dc;
         let zeroed = ctrl.signature == 0 && stream_ok;

@@ -13,6 +13,9 @@ use crate::nic::offload::tag_matching::Matcher;
 use crate::nic::queue::cq::Completion;
 use crate::nic::queue::tag_list::Transfer;
 
+/// The opcode that turns a rendezvous request into its answer (`IBV_TMH_FIN`).
+const RENDEZVOUS_FINISHED: u8 = 2;
+
 fn wqe_of(step: Transfer, qpn: u32) -> Vec<u8> {
     let (opcode, mut body) = match step {
         Transfer::Read(tag, Rendezvous { rvh, .. }) => {
@@ -22,7 +25,8 @@ fn wqe_of(step: Transfer, qpn: u32) -> Vec<u8> {
             (Opcode::RDMA_READ, [&raddr[..], data.as_slice().as_flattened()].concat())
         }
         Transfer::Finish(request) => {
-            let message = request.finished().to_bytes();
+            let mut message = request.to_bytes();
+            message[0] = RENDEZVOUS_FINISHED;
             let inline = InlineSeg::new(message.len() as u32).to_bytes();
             (Opcode::SEND, [&inline[..], &message].concat())
         }

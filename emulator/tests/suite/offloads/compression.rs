@@ -117,3 +117,55 @@ fn a_completion_that_the_title_cannot_describe_ends_the_run() {
         }
     });
 }
+
+#[test]
+fn a_compressed_send_has_its_own_counter_and_opcode() {
+    for compressed in [true, false] {
+        paused().compress_sends(compressed).test(|nic| {
+            let (_peer, reader) = Reader::pair(64);
+            let end = &reader.end;
+            end.start(op::WRITE, 100);
+            end.post(Request { flags: 0, ..end.request(op::WRITE, 100) });
+            // This one takes two blocks.
+            end.post(Request {
+                flags: flag::SIGNALED | flag::INLINE,
+                ..end.request(op::WRITE, 60)
+            });
+            end.start(op::READ, 200);
+            nic.run_until_idle();
+            let [title, array] = [0, 1].map(|ahead| end.verbs.peek(reader.slot(ahead), 64));
+            assert_eq!(title[OP_OWN], if compressed { COMPRESSED << 2 } else { 0 });
+            if compressed {
+                assert_eq!(title[BYTE_CNT..][..4], [0, 0, 0, 3]);
+                let minis = [
+                    [0, 0, 8, 0, 0, 0, 0, 0],
+                    [0, 2, 8, 0, 0, 0, 0, 0],
+                    [0, 4, 0x10, 0, 0, 0, 0, 200],
+                ];
+                assert_eq!(array[..24], minis.concat());
+            }
+        });
+    }
+}
+
+#[test]
+fn a_gap_in_an_srqs_indexes_ends_the_run() {
+    paused().test(|nic| {
+        let (mut sender, mut end) = (End::new(DEFAULT), End::new(Setup { srq: true, ..DEFAULT }));
+        end.cq = end.verbs.create("dv_cq", &[end.context, (ENTRIES - 1).into(), 64, HASH, 0]);
+        end.new_qp();
+        sender.connect(&end, state::RTS);
+        end.connect(&sender, state::RTS);
+        end.receive(6);
+        // The list becomes 0, 1, 3, 4, 5.
+        let [dbrec, entries, stride] = end.verbs.call("export_srq", &[end.srq]);
+        end.verbs.poke(entries + stride + 2, &3u16.to_be_bytes());
+        end.verbs.poke(dbrec, &5u32.to_be_bytes());
+        sender.send_lengths(100..105);
+        nic.run_until_idle();
+        let [_, ring] = end.verbs.call("export_cq", &[end.cq]);
+        let titles = [0, 2].map(|slot| end.verbs.peek(ring + slot * 64, 64));
+        let runs = titles.map(|title| (title[WQE_COUNTER + 1], title[BYTE_CNT + 3]));
+        assert_eq!(runs, [(0, 2), (3, 3)]);
+    });
+}

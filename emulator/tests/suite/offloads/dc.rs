@@ -192,3 +192,23 @@ fn a_target_whose_gid_has_moved_no_longer_answers() {
         assert_eq!(run(nic, &from, &target(to.setup), op::WRITE, 8), SUCCESS);
     });
 }
+
+#[test]
+fn an_initiator_has_a_read_depth_of_its_own() {
+    paused().dc_read_depth(4).test(|_| {
+        let (mut end, mut rc) = (End::new(DEFAULT), End::new(DEFAULT));
+        let caps = end.verbs.try_call("hca_cap", &[end.context, 0]).unwrap();
+        assert_eq!(
+            [caps[0x12a / 8], caps[0x13a / 8], caps[0x15a / 8]].map(|byte| byte & 0x3f),
+            [2, 2, 4]
+        );
+        end.new_dv_qp(DRIVER, [DCI, 0]).unwrap();
+        start(&end, &INITIATOR_STEPS[..2]);
+        for (depth, result) in [(5, Err(libc::EINVAL)), (4, Ok(()))] {
+            end.setup.read_depth = depth;
+            assert_eq!(end.modify(state::RTS, INITIATOR_STEPS[2]), result);
+        }
+        rc.setup.read_depth = 16;
+        rc.connect(&end, state::RTS);
+    });
+}

@@ -73,7 +73,9 @@ fn each_spec_selects_on_its_header() {
         }
         assert_eq!(steer(&b, [NORMAL, 0, 0], &[spec((0x50, 4), 0, &[])]), Err(libc::EOPNOTSUPP));
         assert_eq!(steer(&b, [ALL_DEFAULT, 0, DONT_TRAP], &[]), Err(libc::EINVAL));
+        assert_eq!(steer(&b, [NORMAL, 16, 0], &[]), Err(libc::ENOMEM));
         assert_eq!(nic.stats().objects.flows, 0);
+        steer(&b, [NORMAL, 15, 0], &[]).unwrap();
     });
 }
 
@@ -121,5 +123,15 @@ fn a_receive_reports_its_rules_tag_and_not_its_qp() {
         }
         let words = [0, 64].map(|cqe| b.verbs.peek(ring + cqe + 56, 4));
         assert_eq!((words, b.frames().len()), ([vec![0; 4], vec![0, 0xab, 0xcd, 0xef]], 2));
+    });
+}
+
+#[test]
+fn a_cautious_device_needs_an_ip_version_below_a_port() {
+    ethernet().cautious(true).test(|_| {
+        let end = End::raw_packet(0);
+        let below = |below| steer(&end, [NORMAL, 0, 0], &[below, spec(UDP, 0, &[0, 53])]).map(drop);
+        assert_eq!(below(spec(ETH, 0, &MAC)), Err(libc::EINVAL));
+        assert_eq!([below(spec(ETH, 12, &[8, 0])), below(spec(IPV6, 0, &[]))], [Ok(()); 2]);
     });
 }
