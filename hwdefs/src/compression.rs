@@ -5,14 +5,15 @@
 //! and so on slots after it, and the device leaves the other slots alone. An array covers its
 //! slot's `op_own`, so software must rewrite that byte in every slot before the ring wraps.
 
-use crate::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat};
+use crate::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, QUEUE_NUMBER_MASK};
 
 layout! {
     /// What sets one completion of a compressed run apart from the title.
     MiniCqe[8] {
-        /// For a receive, the hash or the checksum, as chosen when the CQ was made.
+        /// For a receive, the hash or the checksum, as chosen when the CQ was made. For a send,
+        /// the WQE's 16-bit counter and then its opcode.
         info @ 0: Be32,
-        /// Bytes received.
+        /// The byte count.
         byte_cnt @ 4: Be32,
     }
 }
@@ -55,13 +56,21 @@ impl Cqe {
         }
     }
 
-    /// The plain CQE of the `nth` receive in this title's run. It keeps the title's owner bit,
-    /// which is wrong for a slot past the ring's end.
+    /// The plain CQE of the `nth` completion in this title's run. A send has its counter and opcode
+    /// in its mini CQE, and receives count up from the title's counter. The result keeps the title's
+    /// owner bit, which is wrong for a slot past the ring's end.
     #[inline]
     #[must_use]
     pub const fn expand(mut self, nth: u32, mini: MiniCqe) -> Self {
         self.byte_cnt = mini.byte_cnt;
-        self.wqe_counter = Be16::new(self.wqe_counter.get().wrapping_add(nth as u16));
+        if self.op_own.opcode().0 == CqeOpcode::REQ.0 {
+            let [high, low, opcode, _] = mini.info.get().to_be_bytes();
+            let qpn = self.sop_drop_qpn.get() & QUEUE_NUMBER_MASK;
+            self.wqe_counter = Be16::new(u16::from_be_bytes([high, low]));
+            self.sop_drop_qpn = Be32::new((opcode as u32) << 24 | qpn);
+        } else {
+            self.wqe_counter = Be16::new(self.wqe_counter.get().wrapping_add(nth as u16));
+        }
         self.op_own = self.op_own.with_format(CqeFormat::Plain);
         self
     }

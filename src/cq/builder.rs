@@ -91,7 +91,7 @@ impl CqBuilder {
         Self { cqe_size: Some(bytes), ..self }
     }
 
-    /// Lets the device compress runs of similar receive CQEs, eight to a cache line, which saves
+    /// Lets the device compress runs of similar CQEs, eight to a cache line, which saves
     /// PCIe writes. Polling returns the same completions. Compression needs
     /// [`Feature::CqeCompression`] and 64-byte CQEs, and rules out timestamps, since a run has only
     /// one.

@@ -3,6 +3,9 @@
 //! A run takes one entry for each completion: a title, arrays of mini CQEs, and entries that the
 //! device leaves as they were. The poller copies a whole run out at once, so the ring never holds
 //! half a run, and no stale entry can pass for a CQE on a later pass through the ring.
+//!
+//! The poll loop takes runs of plain receives, whose counters rise by one. Any other run, such as
+//! one of sends with a counter in each mini CQE, is expanded on the slow path.
 
 #![allow(unsafe_code)]
 

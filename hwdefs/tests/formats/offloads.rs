@@ -273,4 +273,11 @@ fn a_compressed_run_expands() {
     assert_eq!(third.to_string(), "RESP_SEND qpn=0x42 wqe_counter=0 bytes=1514 solicited owner=1");
     assert_eq!(third.run_len(), None);
     assert_eq!(Cqe { op_own: OpOwn(0xec), ..title }.run_len(), None, "an error has no format");
+
+    // As UCX's `uct_ib_mlx5_iface_cqe_unzip_fill_unique` reads that of a send.
+    let title =
+        Cqe { op_own: OpOwn(0x0c), sop_drop_qpn: mlx5_hwdefs::Be32::new(0x0a00_0042), ..title };
+    let read = title.expand(2, MiniCqe::new(0x1234_10ff, 8));
+    assert_eq!((read.wqe_counter.get(), read.wqe_opcode()), (0x1234, Opcode::RDMA_READ));
+    assert_eq!((read.qpn(), read.byte_cnt.get(), read.run_len()), (0x42, 8, None));
 }

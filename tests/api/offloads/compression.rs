@@ -14,7 +14,10 @@ cases!([direct]:
     runs_lie_between_sends_and_unlike_receives,
     a_stopped_qp_gives_its_runs_and_then_its_flushes,
     a_dropped_qps_runs_never_reach_its_successor on mlx5_emulator::Emulator::new().reuse_qp_numbers(true),
+    a_half_polled_run_ends_before_the_receives_that_follow_a_reset,
+    sends_have_counters_of_their_own on mlx5_emulator::Emulator::new().compress_sends(true),
     receives_from_an_srq_come_right,
+    qps_that_share_an_srq_get_the_buffers_that_were_filled,
     frames_keep_their_checksum_verdicts on ethernet(),
     a_run_wakes_a_sleeper,
     it_rules_out_timestamps_and_long_entries,
@@ -157,6 +160,75 @@ fn a_dropped_qps_runs_never_reach_its_successor(rig: &Rig) {
     assert!(numbers[2..].contains(&numbers[1]), "no number was reused: {numbers:?}");
     assert_receives(&mut cq, 0..60);
     rig.assert_idle(&mut cq);
+}
+
+/// The counters start again at the reset, so the old run and the new name the same ones.
+fn a_half_polled_run_ends_before_the_receives_that_follow_a_reset(rig: &Rig) {
+    for polled in [0, 3] {
+        let (mut a, mut b) = pair(rig, 29, |cq| cq);
+        offer(rig, &mut b, 0..10);
+        burst(rig, &mut a, 0..10);
+        assert_receives(&mut b.cq, 0..polled);
+        a.reset().unwrap();
+        b.reset().unwrap();
+        connect(&mut a, &mut b);
+        assert_receives(&mut b.cq, polled..10);
+        offer(rig, &mut b, 10..20);
+        rig.assert_idle(&mut b.cq);
+        burst(rig, &mut a, 10..20);
+        assert_receives(&mut b.cq, 10..20);
+    }
+}
+
+/// Unsignalled requests, and WQEs of several blocks, leave gaps between the counters of a run.
+fn sends_have_counters_of_their_own(rig: &Rig) {
+    let cq = rig.device.cq_builder().compressed().build(128).unwrap();
+    let mut a = rig.end_on::<Rc>(cq, |qp| qp.send_depth(64).recv_depth(1).max_inline(256));
+    let (mut b, target, source) =
+        (rig.end::<Rc>(|qp| qp), rig.target(256), rig.frozen(&message(3)));
+    connect(&mut a, &mut b);
+    rig.nic().pause();
+    for first in (0..200).step_by(20) {
+        for id in first..first + 20 {
+            a.write(target.remote()).inline(&message(id)).unwrap();
+            match id % 2 {
+                0 => a.write(target.remote()).signaled(id).inline(&message(id)).unwrap(),
+                _ => a
+                    .read(source.remote())
+                    .signaled(id)
+                    .into_buffer(rig.buffer(256), message(3).len())
+                    .unwrap(),
+            }
+        }
+        a.ring();
+        rig.nic().run_until_idle();
+        let done = a.take(20);
+        assert_eq!(outcomes(&done), Vec::from_iter((first..first + 20).map(|id| (id, None))));
+        done.iter().skip(1).step_by(2).for_each(|read| assert_eq!(contents(read), message(3)));
+        assert_eq!(a.cq.poll(|stale| panic!("{stale:?}")), 0);
+    }
+    assert!(rig.nic().stats().compressed_cqes >= 200);
+    rig.nic().resume();
+}
+
+/// The other QP takes entries in between, and the list wraps in the middle of a burst.
+fn qps_that_share_an_srq_get_the_buffers_that_were_filled(rig: &Rig) {
+    let mut cq = rig.device.cq_builder().compressed().build(64).unwrap();
+    let mut srq = rig.pd.srq(&cq).depth(20).build().unwrap();
+    let mut pairs = [(); 2].map(|()| {
+        let mut a = rig.end(|qp| qp.max_inline(256));
+        let mut b = rig.pd.rc(&cq).send_depth(1).srq(&srq).build().unwrap();
+        connect(&mut a, &mut b);
+        (a, b)
+    });
+    for first in (0..190).step_by(19) {
+        srq.refill((first..).zip(rig.pd.buffers(19, 256).unwrap())).unwrap();
+        for (turn, ids) in [0..5, 5..6, 6..9, 9..19].into_iter().enumerate() {
+            burst(rig, &mut pairs[turn % 2].0, first + ids.start..first + ids.end);
+        }
+        assert_receives(&mut cq, first..first + 19);
+    }
+    assert!(rig.nic().stats().compressed_cqes > 150);
 }
 
 fn receives_from_an_srq_come_right(rig: &Rig) {
