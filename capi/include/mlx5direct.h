@@ -35,7 +35,7 @@
 #include <stdint.h>
 
 // The revision of this interface. It rises with each addition; nothing is changed or removed.
-#define MLX5D_API_VERSION 2
+#define MLX5D_API_VERSION 3
 
 // An argument is null or out of range, or does not fit with another.
 #define MLX5D_ERR_INVALID -1
@@ -133,7 +133,7 @@
 // A CQ or an SRQ has failed.
 #define MLX5D_EVENT_QUEUE_FAILED 6
 
-// The device may write the MR. This is always granted. The bits are IBV_ACCESS_*'s.
+// The device may write the MR. Writable memory gets this unasked. The bits are IBV_ACCESS_*'s.
 #define MLX5D_ACCESS_LOCAL_WRITE 1
 
 // Peers may write the MR.
@@ -282,6 +282,12 @@
 // Copies a send's or a write's data during the call, from up to 32 ranges of any memory. It needs
 // no key, and the list is not held to `send_sges`.
 #define MLX5D_SEND_INLINE 8
+
+// A whole message is written in order. The bits are IBV_QUERY_QP_DATA_IN_ORDER_*'s.
+#define MLX5D_IN_ORDER_WHOLE_MSG 1
+
+// Each aligned block of 128 bytes is written in order.
+#define MLX5D_IN_ORDER_ALIGNED_128_BYTES 2
 
 struct ibv_ah;
 
@@ -538,8 +544,10 @@ struct mlx5d_qp_options {
     uint32_t recv_sges;
     // The most inline bytes in a request. By default 64, or what the device allows.
     uint32_t max_inline;
-    // 1 to copy a lone small request to the device. It is the default unless the QP is adopted; an
-    // adopted QP may have it only if it is the one QP of a thread domain.
+    // 1 to copy a lone small request to the device, which is the default unless the QP is adopted.
+    // A created QP with 1 gets a register of its own, and not one that it may have to lock. An
+    // adopted QP may have 1 only if nothing is posted through verbs to a QP of its thread domain,
+    // or, if it has none, to a QP of the context that has none.
     uint32_t blueflame;
     // 1 lets a small message arrive inside its CQE, from where polling copies it, so the CPU must
     // be able to write there. Default 0, or for an adopted QP 1, as in libmlx5.
@@ -727,8 +735,9 @@ void mlx5d_pd_destroy(struct mlx5d_pd *pd);
 // Returns the `ibv_pd`.
 struct ibv_pd *mlx5d_pd_raw(const struct mlx5d_pd *pd);
 
-// Registers any writable address range, such as a GPU's, which must stay mapped until it is
-// deregistered. Requests and peers know its first byte as `iova`: usually `addr` itself.
+// Registers any address range, such as a GPU's, which must stay mapped until it is deregistered.
+// Requests and peers know its first byte as `iova`: usually `addr` itself. A read-only mapping
+// takes no flag but MLX5D_ACCESS_REMOTE_READ and MLX5D_ACCESS_RELAXED_ORDERING.
 //
 // An application's own MR needs no adoption, since requests take bare keys.
 int mlx5d_mr_register(const struct mlx5d_pd *pd,
@@ -747,7 +756,11 @@ int mlx5d_mr_register_dmabuf(const struct mlx5d_pd *pd,
                              uint32_t access,
                              struct mlx5d_mr **out);
 
-// Deregisters an MR, whose keys become invalid at once. A request that still uses them fails.
+// Deregisters an MR, whose keys become invalid at once, so the device fails any later use of them.
+//
+// As with libmlx5, a poll looks at no key when it copies a small message or reply out of its CQE.
+// That happens with `scatter_to_cqe`, on an SRQ and on an adopted QP. So keep the memory of such a
+// receive, READ or atomic until its completion has been polled, or its CQ has been destroyed.
 void mlx5d_mr_deregister(struct mlx5d_mr *mr);
 
 // The local key; 0 if `mr` is null.
@@ -766,8 +779,9 @@ int mlx5d_cq_create(const struct mlx5d_device *device,
                     const struct mlx5d_cq_options *options,
                     struct mlx5d_cq **out);
 
-// Adopts a CQ that was never polled, armed or written, and is not compressed. One in 64 of its
-// entries, and at most 64, is kept back. To sleep on it, adopt its channel and pass that.
+// Adopts a CQ that is empty and not compressed. No request that was posted through verbs may still
+// complete in it. One in 64 of its entries, and at most 64, is kept back. To sleep on it, adopt its
+// channel and pass that, and first acknowledge the events that you have taken.
 //
 // From now on only this library may poll or arm it, and post to the queues that complete in it.
 // Afterwards it can only be destroyed.
@@ -827,8 +841,8 @@ int mlx5d_channel_acknowledge(struct mlx5d_channel *channel);
 // flushed, and until then the memory of receives, READs and atomics must stay.
 void mlx5d_qp_destroy(struct mlx5d_qp *qp);
 
-// Returns the `ibv_qp`, for settings such as ECE or the LAG port. Never post to it or change its
-// state through verbs.
+// Returns the `ibv_qp`, for settings such as ECE or the LAG port. Never post to it through verbs.
+// Change its state through verbs only if it was adopted.
 struct ibv_qp *mlx5d_qp_raw(const struct mlx5d_qp *qp);
 
 // Fills `info`, whose `sizeof` is `size`.
@@ -920,11 +934,15 @@ int mlx5d_qp_create(const struct mlx5d_pd *pd,
                     const struct mlx5d_qp_options *options,
                     struct mlx5d_qp **out);
 
-// Adopts a QP that was never posted to, and may be connected already. Its PD, CQs
-// and SRQ must have been adopted, and be passed here. Its limits are its own.
+// Adopts a QP in RESET, INIT, RTR or RTS. Its PD, CQs and SRQ must have been adopted, and be passed
+// here. Its limits are its own, and so is `sq_sig_all`. On mlx5 a QP that verbs has posted to since
+// its last reset is refused. It has BlueFlame only with the option `blueflame`.
 //
-// It must have no signatures and no out-of-order receives. From now on only this library may post
-// to it or reset it. Destroying the handle resets it.
+// It must have no signatures and no out-of-order receives, and from now on only this library may
+// post to it. You may go on calling ibv_modify_qp, but call mlx5d_qp_reset in place of a move to
+// RESET, or beside it. A UD or DC QP that is still in INIT goes to RTS at its first doorbell, or at
+// mlx5d_qp_address. Do not poll the CQ of its SRQ between RTR and this call. Destroying the handle
+// resets the QP.
 int mlx5d_qp_adopt(struct ibv_qp *ibv_qp,
                    const struct mlx5d_pd *pd,
                    uint32_t transport,
@@ -973,11 +991,28 @@ int mlx5d_destination_create(const struct mlx5d_qp *qp,
                              const struct mlx5d_address *peer,
                              struct mlx5d_destination **out);
 
+// Adopts an AH of the QP's PD as the way to the QP or DC target `remote_qpn`, and never destroys
+// it. `key` is the Q_Key on UD, and the target's key on DC. The AH must stay until the handle has
+// been destroyed and its requests have completed. Since version 3.
+int mlx5d_destination_adopt(struct ibv_ah *ibv_ah,
+                            const struct mlx5d_qp *qp,
+                            uint32_t remote_qpn,
+                            uint64_t key,
+                            struct mlx5d_destination **out);
+
 // Destroys it. Requests to it may still be in flight.
 void mlx5d_destination_destroy(struct mlx5d_destination *destination);
 
 // Returns the `ibv_ah`.
 struct ibv_ah *mlx5d_destination_raw(const struct mlx5d_destination *destination);
+
+// Returns the MLX5D_IN_ORDER_* bits that hold for data which lands at this QP, or a negative code.
+// `opcode` is MLX5D_WR_SEND or MLX5D_WR_RDMA_WRITE for a peer's request, or MLX5D_WR_RDMA_READ for
+// this QP's own. Ask once the QP is connected, as with `ibv_query_qp_data_in_order`.
+//
+// With 0, only a completion shows that data has arrived. No bit says anything of two messages, of
+// an MR with MLX5D_ACCESS_RELAXED_ORDERING, or of a reader other than the CPU.
+int mlx5d_qp_data_in_order(const struct mlx5d_qp *qp, uint16_t opcode);
 
 // Writes `count` requests into the send queue, all or none. They leave with the next ring. A batch
 // of at most half the queue's depth succeeds once you have polled.

@@ -117,8 +117,9 @@ pub unsafe extern "C" fn mlx5d_cq_create(
     create(out, || Ok(mlx5d_cq::new(unsafe { builder(device, channel, options) }?.build(entries)?)))
 }
 
-/// Adopts a CQ that was never polled, armed or written, and is not compressed. One in 64 of its
-/// entries, and at most 64, is kept back. To sleep on it, adopt its channel and pass that.
+/// Adopts a CQ that is empty and not compressed. No request that was posted through verbs may still
+/// complete in it. One in 64 of its entries, and at most 64, is kept back. To sleep on it, adopt its
+/// channel and pass that, and first acknowledge the events that you have taken.
 ///
 /// From now on only this library may poll or arm it, and post to the queues that complete in it.
 /// Afterwards it can only be destroyed.

@@ -2,14 +2,17 @@
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 
-use mlx5_direct::{Dc, Destination};
+use mlx5_direct::{Address, Dc, Destination};
 
 use crate::address::mlx5d_address;
 use crate::arguments::{create, destroy, raw, required};
-use crate::error::Code;
+use crate::error::{Code, ensure};
 use crate::qp::{Qp, mlx5d_qp, send_half_ref};
 use crate::verbs::ibv_ah;
+
+const CONNECTED: &str = "an RC or UC QP has no destinations: connect it";
 
 /// An address handle (`ibv_ah`) with its remote QP: where a datagram or a DC request goes. Any QP
 /// of the same transport, PD and port can use it.
@@ -33,7 +36,39 @@ pub unsafe extern "C" fn mlx5d_destination_create(
         match qp {
             Qp::Ud(qp) => Ok(mlx5d_destination::Ud(qp.destination(&peer)?)),
             Qp::Dc(qp) => Ok(mlx5d_destination::Dc(qp.destination(&peer)?)),
-            _ => Err(Code::invalid("an RC or UC QP has no destinations: connect it")),
+            _ => Err(Code::invalid(CONNECTED)),
+        }
+    })
+}
+
+/// Adopts an AH of the QP's PD as the way to the QP or DC target `remote_qpn`, and never destroys
+/// it. `key` is the Q_Key on UD, and the target's key on DC. The AH must stay until the handle has
+/// been destroyed and its requests have completed. Since version 3.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mlx5d_destination_adopt(
+    ibv_ah: Option<NonNull<ibv_ah>>,
+    qp: *const mlx5d_qp,
+    remote_qpn: u32,
+    key: u64,
+    out: Option<&mut MaybeUninit<*mut mlx5d_destination>>,
+) -> c_int {
+    create(out, || {
+        let (ah, peer) = (required(ibv_ah, "ibv_ah")?.cast(), Address::new(remote_qpn, 0));
+        ensure!(peer.qpn() == remote_qpn, "`remote_qpn` has more than 24 bits");
+        // SAFETY: this thread has the send half, and the caller keeps the rule above.
+        unsafe {
+            match send_half_ref(qp)? {
+                Qp::Ud(qp) => {
+                    ensure!(key <= u32::MAX.into(), "`key` has more than the 32 bits of a Q_Key");
+                    Ok(mlx5d_destination::Ud(
+                        qp.adopt_destination(ah, &peer.with_qkey(key as u32))?,
+                    ))
+                }
+                Qp::Dc(qp) => {
+                    Ok(mlx5d_destination::Dc(qp.adopt_destination(ah, &peer.with_dc_key(key))?))
+                }
+                _ => Err(Code::invalid(CONNECTED)),
+            }
         }
     })
 }

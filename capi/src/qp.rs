@@ -138,8 +138,8 @@ pub extern "C" fn mlx5d_qp_destroy(qp: Option<Box<mlx5d_qp>>) {
     destroy(qp);
 }
 
-/// Returns the `ibv_qp`, for settings such as ECE or the LAG port. Never post to it or change its
-/// state through verbs.
+/// Returns the `ibv_qp`, for settings such as ECE or the LAG port. Never post to it through verbs.
+/// Change its state through verbs only if it was adopted.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_raw(qp: *const mlx5d_qp) -> *mut ibv_qp {
     // SAFETY: this thread has the send half.

@@ -41,8 +41,10 @@ pub struct mlx5d_qp_options {
     pub recv_sges: u32,
     /// The most inline bytes in a request. By default 64, or what the device allows.
     pub max_inline: u32,
-    /// 1 to copy a lone small request to the device. It is the default unless the QP is adopted; an
-    /// adopted QP may have it only if it is the one QP of a thread domain.
+    /// 1 to copy a lone small request to the device, which is the default unless the QP is adopted.
+    /// A created QP with 1 gets a register of its own, and not one that it may have to lock. An
+    /// adopted QP may have 1 only if nothing is posted through verbs to a QP of its thread domain,
+    /// or, if it has none, to a QP of the context that has none.
     pub blueflame: u32,
     /// 1 lets a small message arrive inside its CQE, from where polling copies it, so the CPU must
     /// be able to write there. Default 0, or for an adopted QP 1, as in libmlx5.
@@ -169,11 +171,15 @@ pub unsafe extern "C" fn mlx5d_qp_create(
     create(out, || unsafe { make(None, pd, transport, [send_cq, recv_cq], srq, options) })
 }
 
-/// Adopts a QP that was never posted to, and may be connected already. Its PD, CQs
-/// and SRQ must have been adopted, and be passed here. Its limits are its own.
+/// Adopts a QP in RESET, INIT, RTR or RTS. Its PD, CQs and SRQ must have been adopted, and be passed
+/// here. Its limits are its own, and so is `sq_sig_all`. On mlx5 a QP that verbs has posted to since
+/// its last reset is refused. It has BlueFlame only with the option `blueflame`.
 ///
-/// It must have no signatures and no out-of-order receives. From now on only this library may post
-/// to it or reset it. Destroying the handle resets it.
+/// It must have no signatures and no out-of-order receives, and from now on only this library may
+/// post to it. You may go on calling ibv_modify_qp, but call mlx5d_qp_reset in place of a move to
+/// RESET, or beside it. A UD or DC QP that is still in INIT goes to RTS at its first doorbell, or at
+/// mlx5d_qp_address. Do not poll the CQ of its SRQ between RTR and this call. Destroying the handle
+/// resets the QP.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_adopt(
     ibv_qp: Option<NonNull<ibv_qp>>,

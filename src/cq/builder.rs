@@ -143,6 +143,10 @@ impl CqBuilder {
                 Some(size) if size != "64" && size != "128" => {
                     error.note("MLX5_CQE_SIZE must be 64 or 128")
                 }
+                // A context that found no UAR page opens all the same.
+                _ if error.raw_os_error() == Some(libc::EINVAL) => {
+                    self.device.blame_uar_pages("make a CQ", error)
+                }
                 _ => error,
             }
         })?;
@@ -154,10 +158,11 @@ impl CqBuilder {
     /// adopt its channel too.
     ///
     /// # Safety
-    /// The CQ must be fresh: never polled, armed or written. The CQ may be compressed only if this
-    /// builder says so too. From now on only this crate may poll or arm it, and post to the queues
-    /// that complete in it. The CQ must stay alive until the result and those queues have been
-    /// dropped, and can then only be destroyed.
+    /// No request that was posted through verbs may still complete in the CQ, and each event that was
+    /// taken for it must have been acknowledged. It may be compressed only if this builder says so
+    /// too. From now on only this crate may poll or arm it, and post to the queues that complete in
+    /// it. The CQ must stay alive until the result and those queues have been dropped, and can then
+    /// only be destroyed.
     pub unsafe fn adopt(self, cq: NonNull<c_void>) -> Result<CompletionQueue> {
         self.check_features()?;
         if self.timestamps && self.device.direct().is_none() {
@@ -228,8 +233,12 @@ impl CqBuilder {
         let number = direct.as_ref().map_or(0, |direct| direct.cqn);
         let sleeper = self.channel.as_ref().map(|channel| channel.notifier.clone());
         let shared = Arc::new(CqShared::new(source, space, sleeper));
+        let mut poller = Poller::new(shared.clone(), record, batch, clock);
+        if let Some(polled @ 1..) = record.map(DoorbellRecord::load) {
+            poller.start_at(polled.into());
+        }
         Ok(CompletionQueue {
-            poller: Poller::new(shared.clone(), record, batch, clock),
+            poller,
             arming: self.channel.clone().map(|channel| Arming::new(channel, &raw, direct)),
             handle: CqHandle { shared, raw, device: self.device.clone(), number },
         })
@@ -248,12 +257,17 @@ fn export(mlx5: &Mlx5, raw: &Cq) -> Result<(CqRing, DoorbellRecord, DirectArming
         };
         let ring = CqRing::new(cq.buf, cq.cqe_cnt, cq.cqe_size)
             .filter(|ring| ring.entries() > raw.entries())?;
-        // libmlx5 initialises the entries with the owner bit of the first pass. No queue of the CQ
-        // has been posted to yet.
-        ring.invalidate(0, ring.entries() as usize);
         Some((ring, DoorbellRecord::new(cq.dbrec, DBREC_CQ_CONSUMER)?, arming))
     };
-    views().ok_or_else(|| {
+    let (ring, record, arming) = views().ok_or_else(|| {
         Error::new(ErrorKind::Unsupported, "libmlx5 exported a CQ of unknown layout: use verbs")
-    })
+    })?;
+    if ring.is_ready(record.load().into()) {
+        let message = "the CQ holds completions: poll them through verbs, and then adopt it";
+        return Err(Error::new(ErrorKind::WrongState, message));
+    }
+    // SAFETY: the ring is empty, and no request is outstanding. libmlx5 initialises the entries with
+    // the owner bit of the first pass.
+    unsafe { ring.invalidate(0, ring.entries() as usize) };
+    Ok((ring, record, arming))
 }

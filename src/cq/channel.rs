@@ -205,7 +205,8 @@ pub(super) struct Arming {
 
 impl Arming {
     pub(super) fn new(listener: Arc<Listener>, cq: &Cq, direct: Option<DirectArming>) -> Self {
-        let (cq, events) = (cq.as_ptr().addr(), Arc::<AtomicU64>::default());
+        // An arming carries the number of events so far, and an adopted CQ may have had some.
+        let (cq, events) = (cq.as_ptr().addr(), Arc::new(AtomicU64::new(cq.events().into())));
         lock(&listener.events).insert(cq, events.clone());
         Self { listener, cq, events, direct }
     }

@@ -10,6 +10,7 @@ mod port;
 mod route;
 #[cfg(feature = "serde")]
 pub(crate) mod serde;
+mod uar;
 
 use std::ffi::c_void;
 use std::os::fd::BorrowedFd;
@@ -28,6 +29,8 @@ pub(crate) use feature::{AtomicReplies, MaskedReplies, cache_probe};
 pub use feature::{Feature, TagLimits};
 pub use port::{GidEntry, GidKind, LinkLayer, Mtu, Port, PortState};
 pub use route::Route;
+use uar::Registers;
+pub(crate) use uar::allows_blueflame;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::verbs::ibv_device_attr_ex;
@@ -86,6 +89,7 @@ struct Inner {
     events: Events,
     attributes: ibv_device_attr_ex,
     probed: Probed,
+    registers: Registers,
     context: Arc<Context>,
 }
 
@@ -153,9 +157,10 @@ impl Device {
             max_region: attr.max_mr_size,
         };
         let (direct, backend_reason) = backend::choose(&context, forced)?;
-        let (context, probed) = (Arc::new(context), Probed::default());
+        let (context, (probed, registers)) = (Arc::new(context), Default::default());
         let events = Events::new(context.clone());
-        let inner = Inner { info, direct, backend_reason, events, attributes, probed, context };
+        let inner =
+            Inner { info, direct, backend_reason, events, attributes, probed, registers, context };
         Ok(Self(Arc::new(inner)))
     }
 

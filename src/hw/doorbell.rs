@@ -39,6 +39,12 @@ impl DoorbellRecord {
     }
 
     #[inline(always)]
+    pub(crate) fn load(self) -> u32 {
+        // SAFETY: the word is live host memory.
+        unsafe { self.0.read_volatile() }.get()
+    }
+
+    #[inline(always)]
     fn store(self, value: Be32) {
         // SAFETY: the word is live host memory.
         unsafe { self.0.write_volatile(value) }
@@ -58,7 +64,7 @@ const HALF_BYTES: usize = 256;
 /// The offset of the half of a register that took the last doorbell. This state belongs to the
 /// register, not to a QP.
 #[derive(Debug)]
-pub struct Half(u32);
+pub struct Half(pub(super) u32);
 
 impl Default for Half {
     /// The first doorbell goes to the first half.
@@ -68,8 +74,7 @@ impl Default for Half {
 }
 
 impl Half {
-    /// Switches to the other half. With 0 for `half_bytes` nothing changes, so the other QPs of a
-    /// shared register still alternate.
+    /// Switches to the other half. With 0 for `half_bytes` nothing changes.
     #[inline(always)]
     fn take_turn(&mut self, half_bytes: usize) -> usize {
         self.0 ^= half_bytes as u32;
@@ -95,6 +100,8 @@ pub(crate) struct Register {
     base: NonNull<u8>,
     /// [`HALF_BYTES`], or 0 if only 8-byte doorbells to the first half may be used.
     half_bytes: usize,
+    /// The longest WQE that BlueFlame may copy to the register, or 0.
+    copy_limit: usize,
 }
 
 // SAFETY: a doorbell ends with a barrier unless one thread keeps the register, so no store is
@@ -106,12 +113,19 @@ impl Register {
     /// `base` must be 64-byte aligned and writable for `2 * half_bytes`, and at least 8, while the
     /// result is used. If `half_bytes` is not 0, only the holder of one [`Half`] may write there.
     pub(crate) unsafe fn new(base: NonNull<u8>, half_bytes: usize) -> Self {
-        Self { base, half_bytes: if half_bytes == HALF_BYTES { HALF_BYTES } else { 0 } }
+        let half_bytes = if half_bytes == HALF_BYTES { HALF_BYTES } else { 0 };
+        Self { base, half_bytes, copy_limit: half_bytes }
+    }
+
+    /// The same register, for 8-byte doorbells alone.
+    pub(crate) fn without_blueflame(self) -> Self {
+        Self { copy_limit: 0, ..self }
     }
 
     /// The longest WQE that BlueFlame can copy to the register, or 0.
+    #[inline(always)]
     pub(crate) fn copy_limit(self) -> usize {
-        self.half_bytes
+        self.copy_limit
     }
 
     /// Rings an 8-byte doorbell for the WQE at `offset` in `ring`, and all before it. The doorbell

@@ -1,8 +1,6 @@
 //! The settings of a QP.
 
-use std::ffi::c_void;
 use std::marker::PhantomData;
-use std::ptr::NonNull;
 
 use super::offloads::Offloads;
 use super::register::{BlueFlameRegister, OwnRegister, SharedRegister};
@@ -178,9 +176,11 @@ impl<T> QpBuilder<T> {
         self.with(|settings| settings.psn = Some(psn))
     }
 
-    /// Whether to use BlueFlame, on a register that the QP takes for itself. BlueFlame is on by
-    /// default, unless the QP is adopted, and `MLX5_SHUT_UP_BF=1` turns it off whatever is set
-    /// here. [`QueuePair::doorbell`] tells whether the QP got a register.
+    /// Whether to use BlueFlame. It is on by default, unless the QP is adopted, and
+    /// `MLX5_SHUT_UP_BF=1` turns it off whatever is set here. [`QueuePair::doorbell`] tells the result.
+    ///
+    /// By default a device's first 8 QPs get a register each, and later QPs share a few registers
+    /// under a lock. With `true` a QP that is built gets its own while the device has UAR pages left.
     pub fn blueflame(self, on: bool) -> Self {
         self.with(|settings| settings.blueflame = Some(on))
     }
@@ -196,9 +196,11 @@ impl<T> QpBuilder<T> {
     /// Creates the QP, which takes receives at once. An RC or UC QP can send once it is connected,
     /// and a QP of another transport at once.
     pub fn build(self) -> Result<QueuePair<T>> {
-        let Settings { pd, blueflame, .. } = &self.settings;
-        let thread_domain = if *blueflame == Some(false) { None } else { pd.thread_domain() };
-        Ok(QueuePair::new(create::build(self.settings, thread_domain)?, OwnRegister::default()))
+        let own = match self.settings.blueflame {
+            Some(false) => None,
+            asked => self.settings.pd.device().own_register(asked.is_some()),
+        };
+        Ok(QueuePair::new(create::build(self.settings, own)?, OwnRegister::default()))
     }
 
     /// Creates a QP that shares `register`, and needs that register to ring.
@@ -212,30 +214,8 @@ impl<T> QpBuilder<T> {
                 "the register belongs to another protection domain than the QP",
             ));
         }
-        let thread_domain =
-            id.thread_domain.clone().filter(|_| self.settings.blueflame != Some(false));
-        Ok(QueuePair::new(create::build(self.settings, thread_domain)?, SharedRegister(id)))
-    }
-
-    /// Takes an application's `struct ibv_qp *`, which may be connected already, and never destroys
-    /// it. The QP's CQs and SRQ must be the builder's. The limits are the QP's own, but for a
-    /// smaller depth set here. Verbs rounds depths up, so a depth that is not set is lowered, by
-    /// less than half, if the CQ is too small for it. Dropping the result resets the QP, so that
-    /// buffers in flight are safe.
-    ///
-    /// # Safety
-    /// The QP must be in the builder's PD, and nothing may have been posted to it since it was made
-    /// or reset. The QP must have no signatures and no out-of-order receives. Until the result is
-    /// dropped the QP must stay alive, and only this crate may post to it or reset it. With
-    /// `blueflame(true)`, it must be the only QP of a thread domain. With `scatter_to_cqe(false)`,
-    /// it must have been created so. A QP of type `IBV_QPT_DRIVER` must be a DC initiator.
-    #[allow(unsafe_code)]
-    pub unsafe fn adopt(self, qp: NonNull<c_void>) -> Result<QueuePair<T>> {
-        // SAFETY: passed on to the caller.
-        Ok(QueuePair::new(
-            unsafe { create::adopt(self.settings, qp.cast()) }?,
-            OwnRegister::default(),
-        ))
+        let core = create::build(self.settings, id.thread_domain.clone())?;
+        Ok(QueuePair::new(core, SharedRegister(id)))
     }
 }
 

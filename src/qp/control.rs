@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use mlx5_hwdefs::Transport;
 
@@ -10,6 +10,7 @@ use super::builder::Settings;
 use super::destination::CONTROLLED_QKEY;
 use crate::device::{Address, Egress};
 use crate::error::{Error, ErrorKind, QpState, Result, at_most};
+use crate::queue::verbs::Rejected;
 use crate::queue::{Reservation, SharedState};
 use crate::sys::Qp;
 use crate::sys::verbs::*;
@@ -27,8 +28,10 @@ pub(super) struct Control {
     pub(super) egress: Egress,
     pub(super) address: Address,
     pub(super) peer: Option<Address>,
-    /// Whether the QP has reached RTR since its last reset.
-    pub(super) receiving: bool,
+    /// Whether the QP needs no peer, but is left in INIT for its application to move on.
+    pub(super) starts_late: bool,
+    /// Why the QP could not be started then.
+    start_error: OnceLock<Error>,
     has_atomics: bool,
     pub(super) settings: Settings,
 }
@@ -42,11 +45,50 @@ impl Control {
         settings: Settings,
     ) -> Self {
         let address = egress.address(raw.number(), 0);
-        Self { receives, raw, egress, address, peer: None, receiving: false, has_atomics, settings }
+        let starts_late =
+            raw.is_adopted() && matches!(settings.transport, Transport::Ud | Transport::Dc);
+        let (peer, start_error) = Default::default();
+        Self {
+            receives,
+            raw,
+            egress,
+            address,
+            peer,
+            starts_late,
+            start_error,
+            has_atomics,
+            settings,
+        }
     }
 
     pub(super) fn state(&self) -> &SharedState {
         &self.receives.queue.state
+    }
+
+    /// Whether the QP has reached RTR since its last reset.
+    pub(super) fn is_receiving(&self) -> bool {
+        self.raw.state() >= IBV_QPS_RTR
+    }
+
+    /// The address for a peer, which can then reach the QP.
+    pub(super) fn public_address(&self) -> Address {
+        if !self.starts_late {
+            return self.address;
+        }
+        self.start_late();
+        // The application may have set a Q_Key of its own.
+        self.raw.query().map_or(self.address, |(attr, _)| self.address.with_qkey(attr.qkey))
+    }
+
+    /// Takes the QP to RTS if the application has left it in INIT. If that fails, so does the QP.
+    #[cold]
+    pub(super) fn start_late(&self) {
+        if self.raw.state() == IBV_QPS_INIT
+            && let Err(error) = self.start()
+        {
+            self.start_error.get_or_init(|| error.with_kind(ErrorKind::Failed));
+            self.state().fail(None);
+        }
     }
 
     pub(super) fn set_psn(&mut self, psn: u32) {
@@ -95,6 +137,16 @@ impl Control {
     pub(super) fn resume_initialised(&mut self) -> Result<()> {
         let random = || RandomState::new().hash_one(self.address) as u32;
         self.set_psn(self.settings.psn.unwrap_or_else(random));
+        if self.starts_late {
+            self.start_error.take();
+            self.state().connected();
+            return Ok(());
+        }
+        self.start()
+    }
+
+    /// Takes a QP that needs no peer from INIT to RTS.
+    fn start(&self) -> Result<()> {
         let (attr, to_rtr, to_rts) = match self.settings.transport {
             Transport::Ud => {
                 (ibv_qp_attr { sq_psn: self.address.psn(), ..Default::default() }, 0, IBV_QP_SQ_PSN)
@@ -122,15 +174,8 @@ impl Control {
             let owner = format_args!("DC on {}", self.settings.pd.device().info().name);
             at_most("read_depth", depth, attr.max_rd_atomic, owner)?;
         }
-        self.resume_connected(self.address.psn());
-        Ok(())
-    }
-
-    /// Records that the QP is in RTS.
-    pub(super) fn resume_connected(&mut self, psn: u32) {
-        self.set_psn(psn);
-        self.receiving = true;
         self.state().connected();
+        Ok(())
     }
 
     fn setup_error(&self, error: io::Error) -> Error {
@@ -180,7 +225,7 @@ impl Control {
         let ends = self.describe(Some(peer));
         let failed = |error| Error::os(format_args!("connect {ends}"), error);
         self.raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTR, ..attr }, to_rtr).map_err(failed)?;
-        (self.peer, self.receiving) = (Some(*peer), true);
+        self.peer = Some(*peer);
         self.raw.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attr }, to_rts).map_err(failed)?;
         self.state().connected();
         Ok(())
@@ -194,9 +239,15 @@ impl Control {
     pub(super) fn check(&self) -> Result<()> {
         if !self.state().is(QpState::Failed) {
             return Ok(());
+        } else if let Some(error) = self.start_error.get() {
+            return Err(error.clone());
         }
         let ends = self.describe(self.peer.as_ref());
         Err(match (self.state().cause(), self.state().rejection()) {
+            (Some(failure), Some(errno)) if errno.raw_os_error() == Some(Rejected::RESET) => {
+                let why = "was reset through verbs: call reset too, before the next post";
+                Error::failed(failure, format!("{ends} {why}"))
+            }
             (Some(failure), Some(errno)) => {
                 Error::failed(failure, format!("{failure}; verbs refused it: {errno}; {ends}"))
             }
@@ -211,7 +262,7 @@ impl Control {
         // A reset loses the SRQ entry that the QP has taken, and on verbs the completions that have
         // not been collected. The error state keeps both, and lets no more messages in.
         let has_srq = self.settings.srq.is_some();
-        let is_in_error = self.receiving
+        let is_in_error = self.is_receiving()
             && (has_srq || device.direct().is_none())
             && self.raw.set_state(IBV_QPS_ERR).is_ok();
         if is_in_error && has_srq {
@@ -221,11 +272,10 @@ impl Control {
         self.receives.cq.collect();
         match self.raw.set_state(IBV_QPS_RESET) {
             Err(error) if !device.context().is_removed(&error) => {
-                return Err(Error::os(format_args!("stop QP {qpn:#x}"), error));
+                Err(Error::os(format_args!("stop QP {qpn:#x}"), error))
             }
-            _ => self.receiving = false,
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     /// Leaks the QP and its receives, because it could not be stopped. The device may still use the

@@ -1,4 +1,4 @@
-//! Creating or adopting a QP, and putting its queues together.
+//! Creating a QP, and putting its queues together.
 
 #![allow(unsafe_code)]
 
@@ -14,70 +14,44 @@ use super::queues::Core;
 use super::size::{QpSize, negotiate};
 use super::transport::qp_type;
 use crate::cq::CqHandle;
-use crate::device::{AtomicReplies, Egress, Mtu};
-use crate::error::{Error, ErrorKind, QpState, Result, at_most};
-use crate::hw::{DoorbellRecord, Register, Ring};
+use crate::device::{AtomicReplies, Egress};
+use crate::error::{Error, ErrorKind, Result, at_most};
+use crate::hw::{DoorbellRecord, Register, RegisterLock, Ring};
 use crate::queue::verbs::{RecvTranslator, SendTranslator, WqeReader};
 use crate::queue::{
     CqSpace, Doorbell, RecvBackend, RecvLayout, RecvQueue, Reservation, Role, SendBackend,
     SendLimits, SendQueue, SharedState, WorkQueue,
 };
-use crate::sys::verbs::*;
-use crate::sys::{Ah, Mlx5, Qp, QpSpec, ThreadDomain};
+use crate::sys::{Ah, Mlx5, ParentDomain, Qp, QpSpec, ThreadDomain};
 
-pub(super) fn build(
-    mut settings: Settings,
-    thread_domain: Option<Arc<ThreadDomain>>,
-) -> Result<Core> {
-    settings.blueflame = Some(thread_domain.is_some() && settings.blueflame != Some(false));
-    settings.cross_channel_rights = false;
-    // On verbs libmlx5 would copy the data to the SGE's address, which need not be the CPU's.
-    let is_direct = settings.pd.device().direct().is_some();
-    settings.scatter_to_cqe = settings.scatter_to_cqe.filter(|_| is_direct);
-    let (spec, egress) = (settings.check(thread_domain)?, settings.egress()?);
-    let (raw, size) = negotiate(&settings, &spec)?;
-    // The device scatters replies to CQEs only on a QP that was created to signal everything, and
-    // ours is not.
-    let scatter = Scatter { replies: false, receives: settings.scatter_to_cqe == Some(true) };
-    let mut core = assemble(settings, raw, size, egress, scatter)?;
-    core.control.initialise()?;
-    Ok(core)
+/// Where a QP and its doorbell register come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// Built on a register that only the QP's owner rings.
+    OwnRegister,
+    /// Built on a register that other QPs ring too.
+    SharedRegister,
+    Adopted,
 }
 
-/// # Safety
-/// As for `QpBuilder::adopt`.
-pub(super) unsafe fn adopt(mut settings: Settings, qp: NonNull<ibv_qp>) -> Result<Core> {
-    // SAFETY: passed on to the caller.
-    let raw = unsafe { Qp::adopt(settings.check(None)?, qp) }.map_err(|part| {
-        Error::invalid(format!("the QP's {part} is not the builder's: adopt that, and pass it in"))
+/// Creates a QP on the register `own`, or else on a shared one.
+pub(super) fn build(mut settings: Settings, own: Option<Arc<ThreadDomain>>) -> Result<Core> {
+    let origin = if own.is_some() { Origin::OwnRegister } else { Origin::SharedRegister };
+    let device = settings.pd.device().clone();
+    // Without a thread domain the provider chooses a register, which others may ring unlocked.
+    let parent = settings.pd.on_register(own);
+    settings.blueflame = Some(parent.is_ok() && settings.blueflame != Some(false));
+    settings.cross_channel_rights = false;
+    // On verbs libmlx5 would copy the data to the SGE's address, which need not be the CPU's.
+    settings.scatter_to_cqe =
+        Some(settings.scatter_to_cqe == Some(true) && device.direct().is_some());
+    let (spec, egress) = (settings.check(parent.ok())?, settings.egress()?);
+    let (raw, size) = negotiate(&settings, &spec).map_err(|error| match error.kind() {
+        ErrorKind::OutOfMemory => device.blame_uar_pages("make a QP", error),
+        _ => error,
     })?;
-    let (attr, _) = raw.query().map_err(|error| Error::os("query the QP", error))?;
-    if !matches!(attr.qp_state, IBV_QPS_RESET | IBV_QPS_INIT | IBV_QPS_RTS) {
-        return Err(Error::new(
-            ErrorKind::WrongState,
-            "only a QP in RESET, INIT or RTS can be adopted",
-        ));
-    }
-    if attr.qp_state != IBV_QPS_RESET {
-        settings.route = settings.route.port(attr.port_num);
-        settings.qkey = attr.qkey;
-    }
-    if let Some(mtu) = Mtu::from_code(attr.path_mtu).filter(|_| {
-        attr.qp_state == IBV_QPS_RTS
-            && !matches!(settings.transport, Transport::Ud | Transport::Ethernet)
-    }) {
-        settings.route = settings.route.mtu(mtu);
-    }
-    let (size, egress) = (QpSize::adopted(&settings, attr.cap)?, settings.egress()?);
-    settings.blueflame = settings.blueflame.filter(|_| super::register::is_allowed());
-    let possible = settings.scatter_to_cqe != Some(false);
-    let mut core =
-        assemble(settings, raw, size, egress, Scatter { replies: possible, receives: possible })?;
-    match attr.qp_state {
-        IBV_QPS_RESET => core.control.initialise()?,
-        IBV_QPS_INIT => core.control.resume_initialised()?,
-        _ => core.control.resume_connected(attr.sq_psn),
-    }
+    let mut core = assemble(settings, raw, size, egress, origin)?;
+    core.control.initialise()?;
     Ok(core)
 }
 
@@ -103,7 +77,7 @@ impl Settings {
         [&self.send_cq.shared.space, &self.recv_cq().shared.space]
     }
 
-    pub(super) fn check(&self, thread_domain: Option<Arc<ThreadDomain>>) -> Result<QpSpec> {
+    pub(super) fn check(&self, thread_domain: Option<Arc<ParentDomain>>) -> Result<QpSpec> {
         let (device, reliability) = (self.pd.device(), self.reliability);
         if !self.send_cq.device.is(device) || !self.recv_cq().device.is(device) {
             return Err(Error::invalid("the CQ belongs to another device than the QP"));
@@ -174,30 +148,26 @@ impl Settings {
     }
 }
 
-/// What may arrive inside a CQE.
-struct Scatter {
-    replies: bool,
-    receives: bool,
-}
-
 /// What differs between the back ends.
 struct Rings {
     send: Ring,
     backend: SendBackend,
     recv: Option<(RecvLayout, RecvBackend)>,
+    /// The lock of the register, should other QPs share it.
+    lock: Option<Arc<RegisterLock>>,
 }
 
-fn assemble(
+pub(super) fn assemble(
     settings: Settings,
     raw: Qp,
     size: QpSize,
     egress: Egress,
-    scatter: Scatter,
+    origin: Origin,
 ) -> Result<Core> {
     let (pd, raw, limits) = (&settings.pd, Arc::new(raw), size.limits);
     let send_limits = settings.send_limits(&size, &egress);
     let rings = match pd.device().direct() {
-        Some(mlx5) => export(mlx5, &raw, &size, &send_limits, settings.blueflame == Some(true))?,
+        Some(mlx5) => export(mlx5, &settings, &raw, &size, &send_limits)?,
         None => translate(&settings, &raw, &size, &send_limits, &egress)?,
     };
 
@@ -206,11 +176,12 @@ fn assemble(
     if std::ptr::eq(space, recv_space) && both > space.reservable() {
         return Err(space.too_small(both));
     }
-    let (state, is_direct) =
-        (Arc::new(SharedState::new(QpState::Unconnected)), pd.device().direct().is_some());
+    let (state, is_direct) = (Arc::new(SharedState::of(&raw)), pd.device().direct().is_some());
+    let may_scatter = is_direct && settings.scatter_to_cqe != Some(false);
     let mut sends =
         WorkQueue::new(Role::Sq, raw.number(), rings.send.size() / WQEBB_BYTES, state.clone());
-    if scatter.replies && is_direct {
+    // The device scatters replies only on a QP that was created to allow that, and ours is not.
+    if may_scatter && origin == Origin::Adopted {
         sends.expect_scatter(limits.send_depth, limits.send_sges, Some(pd.clone()));
     }
     let role = settings.recv_role(limits.recv_depth);
@@ -219,15 +190,18 @@ fn assemble(
     if settings.transport == Transport::Ud {
         receives.grh_bytes = GRH_BYTES as u32;
     }
-    if scatter.receives && is_direct {
+    if may_scatter {
         receives.expect_scatter(limits.recv_depth, limits.recv_sges, Some(pd.clone()));
     }
     let recv_cq = &settings.recv_cq().shared;
     let sends = Reservation::open(&settings.send_cq.shared, sends, limits.send_depth as u32)?;
     let receives = Arc::new(Reservation::open(recv_cq, receives, limits.recv_depth as u32)?);
 
-    let sq =
+    let mut sq =
         SendQueue::new(rings.send, rings.backend, sends, send_limits, settings.transport, pd.id());
+    if let Some(lock) = rings.lock.filter(|_| origin != Origin::OwnRegister) {
+        sq.share_register(lock);
+    }
     let rq = rings
         .recv
         .map(|(layout, backend)| RecvQueue::new(layout, receives.clone(), backend, pd.id()));
@@ -237,36 +211,47 @@ fn assemble(
 
 fn export(
     mlx5: &Mlx5,
+    settings: &Settings,
     raw: &Qp,
     size: &QpSize,
     send_limits: &SendLimits,
-    owns_register: bool,
 ) -> Result<Rings> {
     let (qp, limits) =
         (raw.export(mlx5).map_err(|error| Error::os("export a QP", error))?, size.limits);
+    let lock = match qp.bf_size {
+        // Stores to a page that is not write-combining need no lock. An adopted QP gets one of its
+        // own, because a doorbell under a lock also checks that the QP has not been reset.
+        0 => raw.is_adopted().then(Arc::default),
+        _ => Some(RegisterLock::of(qp.bf_reg.addr())),
+    };
     // SAFETY: libmlx5 keeps all this alive with the QP, which outlives its queues, and nothing else
-    // posts to it. A register that is not ours alone takes only 8-byte doorbells.
+    // posts to it. The register has one `Half`: in its lock, or else with the QP's owner.
     let views = || unsafe {
         let send = Ring::new(qp.sq_buf, qp.sq_wqe_cnt as usize * WQEBB_BYTES).filter(|ring| {
             qp.sq_stride as usize == WQEBB_BYTES
                 && ring.size() >= send_limits.ring_bytes(limits.send_depth as u32)
         })?;
-        let register = Register::new(
-            NonNull::new(qp.bf_reg)?,
-            if owns_register { qp.bf_size as usize } else { 0 },
-        );
+        let mut register = Register::new(NonNull::new(qp.bf_reg)?, qp.bf_size as usize);
+        if settings.blueflame != Some(true) {
+            register = register.without_blueflame();
+        }
         let backend = SendBackend::Direct(Doorbell {
             record: DoorbellRecord::new(qp.dbrec, DBREC_SEND)?,
             register,
         });
         if limits.recv_depth == 0 {
-            return Some(Rings { send, backend, recv: None });
+            return Some(Rings { send, backend, recv: None, lock });
         }
         let stride = qp.rq_stride as usize;
         let ring = Ring::new(qp.rq_buf, qp.rq_wqe_cnt as usize * stride)?;
         let layout = RecvLayout { ring, stride, linked: false, sges: limits.recv_sges };
-        let recv = Some((layout, RecvBackend::Direct(DoorbellRecord::new(qp.dbrec, DBREC_RECV)?)));
-        layout.holds(limits.recv_depth).then_some(Rings { send, backend, recv })
+        let record = DoorbellRecord::new(qp.dbrec, DBREC_RECV)?;
+        // The NIC itself enables the receives of a managed QP, whose record then stays at 0.
+        let recv = match raw.is_adopted() && !settings.cross_channel_rights {
+            true => Some((layout, RecvBackend::Adopted(record))),
+            false => Some((layout, RecvBackend::Direct(record))),
+        };
+        layout.holds(limits.recv_depth).then_some(Rings { send, backend, recv, lock })
     };
     views().ok_or_else(|| {
         let message =
@@ -299,5 +284,9 @@ fn translate(
     let translator = SendTranslator::new(raw, reader, max_list, limits.send_sges)?;
     let recv = (limits.recv_depth != 0)
         .then(|| RecvTranslator::for_qp(raw, limits.recv_depth, limits.recv_sges));
-    Ok(Rings { send, backend: SendBackend::Verbs(Box::new(translator)), recv: recv.transpose()? })
+    // The provider takes no lock in a thread domain.
+    let parent = raw.spec.thread_domain.as_ref();
+    let lock = parent.map(|parent| RegisterLock::of(Arc::as_ptr(&parent.thread_domain).addr()));
+    let (backend, recv) = (SendBackend::Verbs(Box::new(translator)), recv.transpose()?);
+    Ok(Rings { send, backend, recv, lock })
 }

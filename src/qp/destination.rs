@@ -40,13 +40,22 @@ impl Destination {
         peer: &Address,
         attr: ibv_ah_attr,
     ) -> Result<Self> {
-        let failed = |error| {
+        let ah = Ah::new(pd.raw(), attr).map_err(|error| {
             Error::os(
                 format_args!("make an address handle for {} from {egress}", peer.describe()),
                 error,
             )
-        };
-        let ah = Ah::new(pd.raw(), attr).map_err(failed)?;
+        })?;
+        Self::wrap(pd, egress, peer, ah)
+    }
+
+    pub(super) fn wrap(
+        pd: &ProtectionDomain,
+        egress: &Egress,
+        peer: &Address,
+        ah: Ah,
+    ) -> Result<Self> {
+        let failed = |error| Error::os("export an address handle", error);
         let av: AddressVector = match pd.device().direct() {
             Some(mlx5) => ah.export(mlx5).map_err(failed)?,
             None => verbs::address_vector(&ah, peer),

@@ -1,5 +1,6 @@
 //! Queue pairs.
 
+mod adopt;
 mod builder;
 mod chain;
 mod control;
@@ -119,7 +120,7 @@ impl<T, R> QueuePair<T, R> {
     /// The address that a peer needs to reach the QP. A reset changes the PSN, so exchange the
     /// address again after one.
     pub fn address(&self) -> Address {
-        self.core.control.address
+        self.core.control.public_address()
     }
 
     /// The QP number, as completions report it.
@@ -209,8 +210,8 @@ impl<T, R> QueuePair<T, R> {
         self.core.sq.set_tracer(None);
     }
 
-    /// The `struct ibv_qp *`, for settings such as ECE or the LAG port. Never change the QP's state
-    /// through verbs, and never post to it both through verbs and through this crate.
+    /// The `struct ibv_qp *`, for settings such as ECE or the LAG port. Never post to it through
+    /// verbs. Change its state through verbs only if it was [adopted](QpBuilder::adopt).
     pub fn as_raw(&self) -> *mut c_void {
         self.core.control.raw.as_ptr().cast()
     }

@@ -29,6 +29,9 @@ impl Core {
         let state = self.control.state().get();
         if state != QpState::Unconnected {
             return Err(Error::new(ErrorKind::WrongState, state.refusal()));
+        } else if self.control.is_receiving() {
+            let message = "the QP is in RTR: take it to RTS through verbs, or reset it first";
+            return Err(Error::new(ErrorKind::WrongState, message));
         }
         self.connect_with(peer, self.control.attr_for(peer)?, 0)
     }
@@ -42,7 +45,7 @@ impl Core {
     ) -> Result<()> {
         match self.control.connect(peer, attr, to_rtr) {
             // The only way back from RTR is through RESET.
-            Err(error) if self.control.receiving => {
+            Err(error) if self.control.is_receiving() => {
                 self.abort().and(Err(error.note("reset the QP before trying again")))
             }
             result => result,

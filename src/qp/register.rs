@@ -1,16 +1,17 @@
 //! Who may write a BlueFlame register.
 //!
 //! Two copies that interleave in one register corrupt each other, and its two halves must take
-//! turns. So whoever rings needs `&mut` to the register's one [`Half`].
+//! turns. So whoever rings needs `&mut` to the register's one [`Half`]. Where QPs share a
+//! register without their owners' knowledge, a lock holds the `Half`.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use crate::device::Backend;
 use crate::hw::{Half, Threads};
 use crate::memory::ProtectionDomain;
-use crate::sys::ThreadDomain;
+use crate::sys::{ParentDomain, ThreadDomain};
 
 /// How a QP's requests reach the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,7 +20,7 @@ pub enum DoorbellKind {
     /// A lone WQE of up to 256 bytes is copied to the device, which saves a DMA read. Larger WQEs
     /// and batches take the 8-byte doorbell.
     BlueFlame,
-    /// Always the 8-byte doorbell: BlueFlame is off, or there is no register to own.
+    /// Always the 8-byte doorbell: BlueFlame is off, or the device has none.
     Plain,
     /// `ibv_post_send`.
     Verbs,
@@ -45,16 +46,16 @@ impl fmt::Display for DoorbellKind {
     }
 }
 
-/// Marks a QP that has a register of its own.
+/// Marks a QP that rings by itself: on a register of its own, or on one that it locks.
 #[derive(Debug, Default)]
 pub struct OwnRegister(pub(super) Half);
 
-/// Marks a QP that has a register of its own, and
+/// Marks a QP that rings by itself, and
 /// [stays on its thread](crate::QueuePair::pin_to_thread).
 #[derive(Debug)]
 pub struct ThreadRegister(pub(super) Half, pub(super) PhantomData<*const ()>);
 
-/// A register that a QP has to itself. No other crate can name this trait.
+/// A QP's way to a register that needs no argument. No other crate can name this trait.
 pub trait Exclusive {
     const THREADS: Threads;
 
@@ -94,7 +95,7 @@ impl fmt::Debug for RegisterId {
     }
 }
 
-/// One register for many QPs, since a context has only about a thousand.
+/// One register for the many QPs of one thread, which takes no lock and half a UAR page.
 ///
 /// The register is not `Clone`, and ringing any of its QPs borrows it mutably, so only one thread
 /// at a time can ring them.
@@ -106,19 +107,18 @@ pub struct BlueFlameRegister {
 
 impl ProtectionDomain {
     /// Takes a register to [share](crate::QpBuilder::build_sharing). If the device has no register
-    /// left, the QPs that share the result use the 8-byte doorbell.
+    /// left, the QPs that share the result ring as other QPs do, under a lock.
     pub fn blueflame_register(&self) -> BlueFlameRegister {
-        let id = RegisterId { pd: self.clone(), thread_domain: self.thread_domain() };
+        let id = RegisterId { pd: self.clone(), thread_domain: self.device().own_register(true) };
         BlueFlameRegister { id: Arc::new(id), half: Half::default() }
     }
 
-    pub(super) fn thread_domain(&self) -> Option<Arc<ThreadDomain>> {
-        is_allowed().then(|| ThreadDomain::new(self.raw().clone()).ok().map(Arc::new))?
+    /// Joins the PD to a register of the caller's own, or else to a shared one.
+    pub(super) fn on_register(
+        &self,
+        own: Option<Arc<ThreadDomain>>,
+    ) -> io::Result<Arc<ParentDomain>> {
+        let thread_domain = own.map_or_else(|| self.device().shared_register(), Ok)?;
+        ParentDomain::new(self.raw(), thread_domain).map(Arc::new)
     }
-}
-
-/// Whether `MLX5_SHUT_UP_BF` allows BlueFlame. libmlx5 does not always show that switch in what it
-/// exports.
-pub(super) fn is_allowed() -> bool {
-    std::env::var_os("MLX5_SHUT_UP_BF").is_none_or(|value| value == "0")
 }

@@ -17,7 +17,9 @@ impl QpBuilder<Rc> {
     /// The builder must have an SRQ.
     pub(crate) fn build_responder(self) -> Result<Responder> {
         let settings = self.settings;
-        let (spec, egress) = (settings.check(None)?, settings.egress()?);
+        // libmlx5 takes a register even for a QP that is never rung.
+        let (spec, egress) =
+            (settings.check(settings.pd.on_register(None).ok())?, settings.egress()?);
         let mlx5 = settings.pd.device().direct_for(Feature::TagMatching)?;
         let raw = Qp::new_mlx5(mlx5, spec, ibv_qp_cap::default(), settings.mlx5_flags(), false)
             .map_err(|error| {

@@ -78,7 +78,13 @@ impl SrqBuilder {
     /// Creates an SRQ of one SGE with a tag list. The caller has checked the depth.
     pub(crate) fn build_tag_matching(self, tags: u16) -> Result<SharedReceiveQueue> {
         let (pd, cq) = (self.pd.raw().clone(), self.cq.raw.clone());
-        let raw = Srq::tag_matching(pd, cq, self.depth as u32, tags.into());
+        let raw = Srq::tag_matching(
+            pd,
+            self.pd.on_register(None).ok(),
+            cq,
+            self.depth as u32,
+            tags.into(),
+        );
         let raw = raw.map_err(|error| self.creation_error(error))?;
         self.assemble(raw)
     }
@@ -104,8 +110,18 @@ impl SrqBuilder {
         })?;
         let granted = raw.query().map_err(|error| Error::os("query the SRQ", error))?;
         let depth = match self.pd.device().mlx5() {
-            // The query also counts libmlx5's reserve for page faults, which takes no posts.
-            Some(mlx5) => raw.export(mlx5).map_err(|error| Error::os("export an SRQ", error))?.tail,
+            Some(mlx5) => {
+                let srq = raw.export(mlx5).map_err(|error| Error::os("export an SRQ", error))?;
+                // SAFETY: libmlx5 keeps the record with the SRQ, and nothing posts meanwhile.
+                let record = unsafe { DoorbellRecord::new(srq.dbrec, DBREC_RECV) };
+                if srq.head != 0 || record.is_some_and(|record| record.load() != 0) {
+                    return Err(Error::invalid(
+                        "the SRQ has been used: adopt it before its first post",
+                    ));
+                }
+                // The query also counts libmlx5's reserve for page faults, which takes no posts.
+                srq.tail
+            }
             None => granted.max_wr,
         };
         self.depth = self.depth.clamp(1, depth.clamp(1, MAX_DEPTH) as usize);
@@ -142,9 +158,8 @@ fn export(mlx5: &Mlx5, raw: &Srq, sges: usize) -> Result<(RecvLayout, RecvBacken
             RecvLayout { ring: Ring::new(srq.buf, entries * stride)?, stride, linked: true, sges };
         Some((layout, RecvBackend::Direct(DoorbellRecord::new(srq.dbrec, DBREC_RECV)?)))
     };
-    let views = views().filter(|(layout, _)| srq.head == 0 && entries > 1 && layout.holds(entries));
-    views.ok_or_else(|| {
-        Error::invalid("the SRQ has been used, or its layout is unknown: adopt a fresh one")
+    views().filter(|(layout, _)| entries > 1 && layout.holds(entries)).ok_or_else(|| {
+        Error::new(ErrorKind::Unsupported, "libmlx5 exported an SRQ of unknown layout: use verbs")
     })
 }
 

@@ -10,7 +10,7 @@ use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, Trans
 use super::SendQueue;
 use super::slot::{Metadata, SlotMemory};
 use super::wqe::{DEFERRED, inline_bytes};
-use crate::error::{PostError, QpState};
+use crate::error::PostError;
 use crate::memory::Refused;
 
 impl SendQueue {
@@ -25,7 +25,7 @@ impl SendQueue {
         start: *mut u8,
         len: u64,
         room: i64,
-        metadata: Metadata,
+        mut metadata: Metadata,
         memory: SlotMemory,
     ) -> Result<(), Refused> {
         let seq = self.seq();
@@ -36,6 +36,7 @@ impl SendQueue {
         let ctrl = unsafe { &mut *start.cast::<CtrlSeg>() };
         if seq + 1 - self.producer.signaled_end >= self.signal_interval {
             ctrl.flags |= CtrlFlags::SIGNALED;
+            metadata.flags |= self.forced_flags;
         }
         // A full fence holds the request back until the UMR is done too.
         if self.after_umr == Some(seq) && !ctrl.flags.contains(CtrlFlags::FENCE) {
@@ -99,8 +100,8 @@ impl SendQueue {
             fault
         } else if len != 0 && len.cast_signed() > self.real(room) {
             self.too_long(len, self.real(room).max(0) as u32)
-        } else if !state.is(QpState::Ready) {
-            PostError::WrongState(state.get())
+        } else if let Err(error) = state.check_ready() {
+            error
         } else if let tail = self.queue().tail()
             && seq >= tail + reservation.depth
         {

@@ -3,12 +3,15 @@
 
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use mlx5_hwdefs::Be32;
 
 use super::send::{Producer, counter};
 use super::verbs::{Rejected, SendTranslator};
 use super::{SendQueue, Tracer, WqeTrace};
-use crate::hw::{DoorbellRecord, Half, Register, Threads};
+use crate::hw::{DoorbellRecord, Half, Register, RegisterLock, Threads};
+use crate::util::cold;
 
 /// The doorbell record and the register of an mlx5 send queue.
 #[derive(Clone, Copy)]
@@ -31,14 +34,19 @@ pub(super) struct DoorbellState {
     inline: Option<Doorbell>,
     /// The longest WQE that BlueFlame can copy without a call, or 0.
     copy_limit: usize,
+    /// As `inline`, for a register that other QPs share.
+    shared: Option<(Doorbell, Arc<RegisterLock>)>,
     backend: SendBackend,
+    /// Present if other QPs share the register.
+    lock: Option<Arc<RegisterLock>>,
     tracer: Option<Tracer<WqeTrace>>,
 }
 
 impl DoorbellState {
     pub(super) fn new(backend: SendBackend) -> Self {
+        let (inline, shared, lock, tracer) = Default::default();
         let mut doorbell_state =
-            Self { rung: 0, doorbells: 0, inline: None, copy_limit: 0, backend, tracer: None };
+            Self { rung: 0, doorbells: 0, inline, copy_limit: 0, shared, backend, lock, tracer };
         doorbell_state.set_tracer(None);
         doorbell_state
     }
@@ -48,7 +56,9 @@ impl DoorbellState {
     }
 
     fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
-        self.inline = self.doorbell().filter(|_| tracer.is_none());
+        let doorbell = self.doorbell().filter(|_| tracer.is_none());
+        self.inline = doorbell.filter(|_| self.lock.is_none());
+        self.shared = doorbell.zip(self.lock.clone());
         self.copy_limit = self.inline.map_or(0, |doorbell| doorbell.register.copy_limit());
         // The tracer is replaced last, since dropping the old one may panic.
         self.tracer = tracer;
@@ -56,6 +66,12 @@ impl DoorbellState {
 }
 
 impl SendQueue {
+    /// Has every doorbell take `lock`. Call this before the first.
+    pub(crate) fn share_register(&mut self, lock: Arc<RegisterLock>) {
+        self.doorbell_state.lock = Some(lock);
+        self.doorbell_state.set_tracer(None);
+    }
+
     /// Rings for every request posted since the last call. Returns `false` if that needs
     /// [`SendQueue::ring_all`] instead.
     #[inline(always)]
@@ -78,9 +94,38 @@ impl SendQueue {
         } else if offset == self.doorbell_state.rung {
             return true;
         }
-        let Some(doorbell) = self.doorbell_state.inline else { return false };
+        let Some(doorbell) = self.doorbell_state.inline else { return self.ring_shared() };
         self.ring_plain(doorbell, self.producer, half);
         true
+    }
+
+    /// As [`SendQueue::ring`], on a shared register that is free.
+    #[inline(always)]
+    fn ring_shared(&mut self) -> bool {
+        let Some((doorbell, lock)) = &self.doorbell_state.shared else { return false };
+        let (doorbell, lock) = (*doorbell, Arc::as_ptr(lock));
+        // SAFETY: the queue keeps the lock, and ringing does not replace it.
+        let lock = unsafe { &*lock };
+        // A record of 0 may be the trace of a reset.
+        if doorbell.record.load() != 0
+            && let Some(mut half) = lock.try_lock()
+        {
+            self.ring_direct(doorbell, self.producer, &mut half);
+            lock.unlock(half);
+            return true;
+        }
+        cold();
+        false
+    }
+
+    #[inline(always)]
+    fn ring_direct(&mut self, doorbell: Doorbell, end: Producer, half: &mut Half) {
+        let rung = self.doorbell_state.rung;
+        match end.offset - rung <= doorbell.register.copy_limit() && end.last == rung {
+            // SAFETY: that was just checked.
+            true => unsafe { self.copy(doorbell, end, half, Threads::Any) },
+            false => self.ring_plain(doorbell, end, half),
+        }
     }
 
     /// # Safety
@@ -120,34 +165,43 @@ impl SendQueue {
         record.publish(Be32::new(counter(end.offset).into()));
     }
 
-    /// As [`SendQueue::ring`], on verbs or with a tracer.
+    /// As [`SendQueue::ring`], in every case. There must be a new request.
     #[inline(always)]
     pub(crate) fn ring_all(&mut self, half: &mut Half) -> Result<(), Rejected> {
-        match self.doorbell_state.tracer {
-            None => self.ring_to(self.producer, half),
-            Some(_) => self.ring_until(self.seq(), half),
+        match self.doorbell_state {
+            DoorbellState { tracer: None, lock: None, .. } => self.ring_to(self.producer, half),
+            _ => self.ring_until(self.seq(), half),
         }
     }
 
     /// Rings for the requests before `seq` that have not been rung.
     pub(crate) fn ring_until(&mut self, seq: u64, half: &mut Half) -> Result<(), Rejected> {
-        let end = self.walk(self.queue().head(), seq);
-        self.ring_to(end, half)
+        let end = match self.queue().head() {
+            first if first == seq => return Ok(()),
+            _ if seq == self.seq() && self.doorbell_state.tracer.is_none() => self.producer,
+            first => self.walk(first, seq),
+        };
+        let Some(lock) = self.doorbell_state.lock.take() else { return self.ring_to(end, half) };
+        let mut half = lock.lock();
+        let result = self.ring_to(end, &mut half);
+        lock.unlock(half);
+        self.doorbell_state.lock = Some(lock);
+        result
     }
 
     #[inline(always)]
     fn ring_to(&mut self, end: Producer, half: &mut Half) -> Result<(), Rejected> {
         let (first, offset) = (self.queue().head(), self.doorbell_state.rung);
         match &mut self.doorbell_state.backend {
-            _ if first == end.seq => {}
             SendBackend::Verbs(_) => self.note_rung(end),
-            &mut SendBackend::Direct(doorbell) => {
-                match end.last == offset && end.offset - offset <= doorbell.register.copy_limit() {
-                    // SAFETY: that was just checked.
-                    true => unsafe { self.copy(doorbell, end, half, Threads::Any) },
-                    false => self.ring_plain(doorbell, end, half),
-                }
+            // After a reset the device would run the ring's old WQEs again.
+            SendBackend::Direct(doorbell)
+                if doorbell.record.load() == 0 && counter(offset) != 0 =>
+            {
+                self.note_rung(end);
+                return Err(Rejected { seq: first, errno: Rejected::RESET });
             }
+            &mut SendBackend::Direct(doorbell) => self.ring_direct(doorbell, end, half),
         }
         match &mut self.doorbell_state.backend {
             SendBackend::Verbs(translator) => translator.post(offset..end.offset, first..end.seq),

@@ -21,6 +21,8 @@ use crate::util::{cold, refuse};
 /// How the device learns of new entries.
 pub(crate) enum RecvBackend {
     Direct(DoorbellRecord),
+    /// As `Direct`, for a QP that its application could reset.
+    Adopted(DoorbellRecord),
     Verbs(Box<RecvTranslator>),
 }
 
@@ -342,7 +344,13 @@ impl RecvQueue {
         self.queue.set_head(end);
         self.publications += 1;
         match &mut self.backend {
-            RecvBackend::Direct(record) => {
+            // After a reset the device would fill the ring's old entries again.
+            RecvBackend::Adopted(record)
+                if record.load() == 0 && start.wrapping_sub(self.entries.first_seq) as u16 != 0 =>
+            {
+                refuse(Rejected { seq: start, errno: Rejected::RESET })
+            }
+            RecvBackend::Direct(record) | RecvBackend::Adopted(record) => {
                 record.publish(Be32::new(counter.into()));
                 Ok(())
             }

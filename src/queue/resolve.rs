@@ -99,8 +99,7 @@ impl Poller {
         self.release();
     }
 
-    /// Starts a new poller's index near its wrap.
-    #[cfg(any(test, fuzzing))]
+    /// Starts a new poller after the CQEs that verbs has polled.
     pub(crate) fn start_at(&mut self, index: u64) {
         self.index = index;
         self.end_batch();

@@ -10,15 +10,14 @@ use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, Opcode, Transport, WQEBB_BYTES, 
 
 use super::borrows::Notes;
 use super::doorbell::DoorbellState;
-use super::slot::{SLOT_BYTES, Slot, SlotsView};
+use super::slot::{SLOT_BYTES, Slot, SlotFlags, SlotsView};
 use super::{
     Path, PdAndMtu, QueueCounters, Reservation, SendBackend, SendLimits, SharedState, Via,
     WorkQueue, WqeTrace,
 };
-use crate::error::{Failure, PostError, QpState};
+use crate::error::{Failure, PostError};
 use crate::hw::Ring;
 use crate::memory::{Buffer, DomainId};
-use crate::util::refuse;
 
 /// Above every sequence number. An `Option` in its place would cost each chain another store.
 const NO_CHAIN: u64 = u64::MAX;
@@ -92,6 +91,8 @@ pub(crate) struct SendQueue {
     pub(super) chain_start: Producer,
     /// Only a CQE frees slots, so one request in this many is signalled whether asked or not.
     pub(super) signal_interval: u64,
+    /// The flags that such a request gains. With `SIGNALED` it yields a completion too.
+    pub(super) forced_flags: SlotFlags,
     /// The request that follows the newest UMR.
     pub(super) after_umr: Option<u64>,
     /// The requests before this have taken a credit.
@@ -160,6 +161,7 @@ impl SendQueue {
             wqe_bytes: limits.ds * DS_BYTES,
             chain_start: Producer { signaled_end: NO_CHAIN, ..producer },
             signal_interval: if signals_all { 1 } else { reservation.depth.div_ceil(2) },
+            forced_flags: SlotFlags::empty(),
             after_umr: None,
             credit_end: 0.into(),
             deferred_room: 0,
@@ -246,9 +248,7 @@ impl SendQueue {
             }
         }
 
-        if !self.state.is(QpState::Ready) {
-            return refuse(PostError::WrongState(self.state.get()).into());
-        }
+        self.state.check_ready()?;
         self.chain_start = self.producer;
         let undo = Undo(self);
         let result = build(undo.0);
@@ -284,6 +284,12 @@ impl SendQueue {
     pub(crate) fn set_signal_interval(&mut self, interval: u64) {
         self.signal_interval = interval;
         self.producer.limit = 0;
+    }
+
+    /// From now on every request yields a completion, as with `sq_sig_all`.
+    pub(crate) fn complete_all(&mut self) {
+        self.forced_flags = SlotFlags::SIGNALED;
+        self.set_signal_interval(1);
     }
 
     /// Whether no CQE is due for the newest request.

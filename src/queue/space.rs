@@ -87,7 +87,10 @@ impl CqSpace {
         let (available, capacity) = (self.available(), self.capacity);
         let needed = capacity - available + entries;
         let fitting = match self.adopted {
-            true => format!("create the CQ with {} entries", adoptable_for(needed)),
+            true => format!(
+                "set the depths that were asked of verbs, which rounds them up, or create the CQ with {} entries",
+                adoptable_for(needed)
+            ),
             false => format!("make a CQ of {needed} entries"),
         };
         let message = format!(

@@ -1,16 +1,20 @@
 //! A QP's state and first failure, shared with the threads that poll for it.
 
 use std::io;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::Direction;
-use crate::error::{Failure, QpState, Status};
-use crate::util::lock;
+use crate::error::{Failure, PostError, QpState, Status};
+use crate::sys::Qp;
+use crate::sys::verbs::IBV_QPS_RTS;
+use crate::util::{cold, lock};
 
 pub(crate) struct SharedState {
     state: AtomicU64,
     history: Mutex<History>,
+    /// A QP that its application may connect through verbs.
+    adopted: Weak<Qp>,
 }
 
 #[derive(Default)]
@@ -24,7 +28,17 @@ struct History {
 
 impl SharedState {
     pub(crate) fn new(state: QpState) -> Self {
-        Self { state: AtomicU64::new(state.code()), history: Mutex::default() }
+        Self {
+            state: AtomicU64::new(state.code()),
+            history: Mutex::default(),
+            adopted: Weak::new(),
+        }
+    }
+
+    /// The state of a QP that has yet to be connected.
+    pub(crate) fn of(qp: &Arc<Qp>) -> Self {
+        let adopted = if qp.is_adopted() { Arc::downgrade(qp) } else { Weak::new() };
+        Self { adopted, ..Self::new(QpState::Unconnected) }
     }
 
     #[inline(always)]
@@ -38,11 +52,30 @@ impl SharedState {
         self.state.load(Ordering::Relaxed)
     }
 
+    /// Unlike [`SharedState::is`], this notices that the application has connected the QP.
+    #[inline(never)]
     pub(crate) fn get(&self) -> QpState {
+        let is_connected = |qp: Arc<Qp>| qp.state() == IBV_QPS_RTS;
+        if self.is(QpState::Unconnected) && self.adopted.upgrade().is_some_and(is_connected) {
+            self.connected();
+        }
         [QpState::Ready, QpState::Unconnected]
             .into_iter()
             .find(|&state| self.is(state))
             .unwrap_or(QpState::Failed)
+    }
+
+    /// Refuses a send request unless the QP is ready.
+    #[inline(always)]
+    pub(super) fn check_ready(&self) -> Result<(), PostError> {
+        if self.is(QpState::Ready) {
+            return Ok(());
+        }
+        cold();
+        match self.get() {
+            QpState::Ready => Ok(()),
+            state => Err(PostError::WrongState(state)),
+        }
     }
 
     /// Moves on from `Unconnected`, unless the QP has failed meanwhile.

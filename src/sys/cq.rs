@@ -115,6 +115,13 @@ impl Cq {
         unsafe { (*self.as_ptr()).cqe }.cast_unsigned()
     }
 
+    /// Returns the number of the CQ's events that have been acknowledged. Nothing may be
+    /// acknowledging one meanwhile.
+    pub(crate) fn events(&self) -> u32 {
+        // SAFETY: the CQ is live.
+        unsafe { (*self.as_ptr()).comp_events_completed }
+    }
+
     /// Takes the ring over from libmlx5. `mlx5` must drive this device.
     pub(crate) fn export(&self, mlx5: &Mlx5) -> io::Result<mlx5dv_cq> {
         let mut out = mlx5dv_cq::default();

@@ -1,4 +1,4 @@
-//! PDs, and the thread domains, MRs and AHs inside them.
+//! PDs, and the MRs and AHs inside them.
 
 use std::ffi::c_uint;
 use std::io;
@@ -39,37 +39,6 @@ impl Pd {
 
     pub(crate) fn as_ptr(&self) -> *mut ibv_pd {
         self.handle.as_ptr()
-    }
-}
-
-/// A thread domain, and the parent domain that joins it to a PD. The QPs of a thread domain share
-/// one doorbell register, which no other QP uses.
-pub(crate) struct ThreadDomain {
-    parent: Handle<ibv_pd>,
-    _td: Handle<ibv_td>,
-    _pd: Arc<Pd>,
-}
-
-impl ThreadDomain {
-    pub(crate) fn new(pd: Arc<Pd>) -> io::Result<Self> {
-        let (context, dealloc_pd) = (pd.context.as_ptr(), pd.context.verbs.ibv_dealloc_pd);
-        let calls = pd.context.extension().and_then(|extension| {
-            Some((extension.alloc_td?, extension.dealloc_td?, extension.alloc_parent_domain?))
-        });
-        let (alloc_td, dealloc_td, alloc_parent) = calls.ok_or_else(unsupported)?;
-        // SAFETY: the context and the PD are live, and the result keeps them so. The parent domain
-        // is declared first, so it is dropped before the thread domain.
-        unsafe {
-            let td = Handle::create(dealloc_td, || alloc_td(context, &mut Default::default()))?;
-            let mut attr = ibv_parent_domain_init_attr::default();
-            (attr.pd, attr.td) = (pd.as_ptr(), td.as_ptr());
-            let parent = Handle::create(dealloc_pd, || alloc_parent(context, &mut attr))?;
-            Ok(Self { parent, _td: td, _pd: pd })
-        }
-    }
-
-    pub(super) fn as_ptr(&self) -> *mut ibv_pd {
-        self.parent.as_ptr()
     }
 }
 
@@ -169,6 +138,16 @@ impl Ah {
         // SAFETY: the PD is live, and the AH keeps it so.
         let handle = unsafe { Handle::create(destroy, || create(pd.as_ptr(), &mut attr)) }?;
         Ok(Self { handle, _pd: pd.clone() })
+    }
+
+    /// Returns `None` if the AH belongs to another context.
+    ///
+    /// # Safety
+    /// `ah` must be an AH of `pd` that outlives the result.
+    pub(crate) unsafe fn adopt(pd: &Arc<Pd>, ah: NonNull<ibv_ah>) -> Option<Self> {
+        // SAFETY: passed on to the caller.
+        let (handle, owner) = unsafe { (Handle::adopt(ah), (*ah.as_ptr()).context) };
+        (owner == pd.context.as_ptr()).then(|| Self { handle, _pd: pd.clone() })
     }
 
     pub(crate) fn as_ptr(&self) -> *mut ibv_ah {

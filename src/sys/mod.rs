@@ -25,14 +25,16 @@ pub(crate) mod os;
 mod queue;
 #[cfg(feature = "rdmacm")]
 pub(crate) mod rdma_cma;
+mod thread_domain;
 pub(crate) mod verbs;
 
 #[cfg(feature = "rdmacm")]
 pub(crate) use cm_id::{CmEvent, CmId};
 pub(crate) use context::{Channel, Context, DeviceList, RawEvent};
 pub(crate) use cq::{Cq, CqKind, Timestamps};
-pub(crate) use domain::{Ah, Mr, Pd, ThreadDomain};
+pub(crate) use domain::{Ah, Mr, Pd};
 pub(crate) use flow::{Flow, FlowSpecs};
 pub(crate) use key::Mkey;
 pub use library::{Mlx5, Verbs};
 pub(crate) use queue::{Qp, QpSpec, Srq};
+pub(crate) use thread_domain::{ParentDomain, ThreadDomain};

@@ -4,17 +4,18 @@ use std::ffi::{c_int, c_uint};
 use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::context::export;
 use super::handle::{Handle, check, unsupported};
 use super::mlx5dv::*;
 use super::verbs::*;
-use super::{Cq, Mlx5, Pd, ThreadDomain};
+use super::{Cq, Mlx5, ParentDomain, Pd};
 
 pub(crate) struct Srq {
     handle: Handle<ibv_srq>,
-    /// The CQ of a tag-matching SRQ.
-    _cq: Option<Arc<Cq>>,
+    /// The CQ of a tag-matching SRQ, and the thread domain of the QP that libmlx5 makes for it.
+    _tags: Option<(Arc<Cq>, Option<Arc<ParentDomain>>)>,
     pub(crate) pd: Arc<Pd>,
 }
 
@@ -25,12 +26,13 @@ impl Srq {
         let mut init = ibv_srq_init_attr { attr, ..Default::default() };
         // SAFETY: the PD is live, and the SRQ keeps it so.
         let handle = unsafe { Handle::create(destroy, || create(pd.as_ptr(), &mut init)) }?;
-        Ok(Self { handle, _cq: None, pd })
+        Ok(Self { handle, _tags: None, pd })
     }
 
     /// Creates a tag-matching SRQ. `cq` must come from an extended call.
     pub(crate) fn tag_matching(
         pd: Arc<Pd>,
+        thread_domain: Option<Arc<ParentDomain>>,
         cq: Arc<Cq>,
         max_wr: u32,
         tags: u32,
@@ -45,7 +47,7 @@ impl Srq {
                 | IBV_SRQ_INIT_ATTR_CQ
                 | IBV_SRQ_INIT_ATTR_TM,
             srq_type: IBV_SRQT_TM,
-            pd: pd.as_ptr(),
+            pd: thread_domain.as_ref().map_or(pd.as_ptr(), |td| td.as_ptr()),
             cq: cq.as_ptr(),
             max_num_tags: tags,
             // This sizes the library's own command QP, which stays unused.
@@ -54,7 +56,7 @@ impl Srq {
         };
         // SAFETY: the PD and the CQ are live, and the SRQ keeps them so.
         let handle = unsafe { Handle::create(destroy, || create(context, &mut attr)) }?;
-        Ok(Self { handle, _cq: Some(cq), pd })
+        Ok(Self { handle, _tags: Some((cq, thread_domain)), pd })
     }
 
     /// Returns `None` if the SRQ belongs to another context.
@@ -64,7 +66,7 @@ impl Srq {
     pub(crate) unsafe fn adopt(pd: Arc<Pd>, srq: NonNull<ibv_srq>) -> Option<Self> {
         // SAFETY: passed on to the caller.
         let (handle, owner) = unsafe { (Handle::adopt(srq), (*srq.as_ptr()).context) };
-        (owner == pd.context.as_ptr()).then(|| Self { handle, _cq: None, pd })
+        (owner == pd.context.as_ptr()).then(|| Self { handle, _tags: None, pd })
     }
 
     pub(crate) fn as_ptr(&self) -> *mut ibv_srq {
@@ -104,7 +106,7 @@ pub(crate) struct QpSpec {
     pub(crate) srq: Option<Arc<Srq>>,
     pub(crate) send_cq: Arc<Cq>,
     pub(crate) recv_cq: Arc<Cq>,
-    pub(crate) thread_domain: Option<Arc<ThreadDomain>>,
+    pub(crate) thread_domain: Option<Arc<ParentDomain>>,
     pub(crate) pd: Arc<Pd>,
 }
 
@@ -242,6 +244,10 @@ impl Qp {
         self.handle.as_ptr()
     }
 
+    pub(crate) fn is_adopted(&self) -> bool {
+        self.handle.is_adopted()
+    }
+
     pub(crate) fn is_inherited(&self) -> bool {
         self.handle.is_inherited()
     }
@@ -249,6 +255,12 @@ impl Qp {
     pub(crate) fn number(&self) -> u32 {
         // SAFETY: the QP is live.
         unsafe { (*self.as_ptr()).qp_num }
+    }
+
+    /// The state that the last call of `ibv_modify_qp` or `ibv_query_qp` left, whoever made it.
+    pub(crate) fn state(&self) -> c_uint {
+        // SAFETY: the QP is live, and the field is aligned.
+        unsafe { AtomicU32::from_ptr(&raw mut (*self.as_ptr()).state) }.load(Ordering::Relaxed)
     }
 
     pub(crate) fn modify(&self, mut attr: ibv_qp_attr, mask: c_int) -> io::Result<()> {
@@ -271,8 +283,13 @@ impl Qp {
     pub(crate) fn query(&self) -> io::Result<(ibv_qp_attr, ibv_qp_init_attr)> {
         let query = self.spec.pd.context.verbs.ibv_query_qp;
         let (mut attr, mut init) = Default::default();
-        let mask =
-            IBV_QP_STATE | IBV_QP_CAP | IBV_QP_PORT | IBV_QP_QKEY | IBV_QP_SQ_PSN | IBV_QP_PATH_MTU;
+        let mask = IBV_QP_STATE
+            | IBV_QP_CAP
+            | IBV_QP_AV
+            | IBV_QP_PORT
+            | IBV_QP_QKEY
+            | IBV_QP_SQ_PSN
+            | IBV_QP_PATH_MTU;
         // SAFETY: the QP is live and both results are writable.
         check(unsafe { query(self.as_ptr(), &mut attr, mask, &mut init) }).map(|()| (attr, init))
     }

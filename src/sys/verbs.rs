@@ -150,6 +150,9 @@ c_structs! {
         cq_context: *mut c_void,
         handle: u32,
         cqe: c_int,
+        mutex: libc::pthread_mutex_t,
+        cond: libc::pthread_cond_t,
+        comp_events_completed: u32,
     } ">=";
     struct ibv_cq_init_attr_ex {
         cqe: u32,

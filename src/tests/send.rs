@@ -185,6 +185,7 @@ impl Sender {
             let register = Register::new(register.ptr(), usize::from(shape.blueflame) * HALF_BYTES);
             (ring.ring(), Doorbell { record: record.record(DBREC_SEND), register })
         };
+        doorbell.record.publish(mlx5_hwdefs::Be32::new(counter.into()));
         let (domain, backend) = (DomainId::unique(), SendBackend::Direct(doorbell));
         let mut driver =
             SendQueue::new(view, backend, reservation?, limits, shape.transport, domain);

@@ -27,7 +27,7 @@ struct path {
 
 /* Signalling everything is what makes libmlx5 take READ replies inside CQEs. */
 static struct ibv_qp *create_qp(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv_srq *srq,
-				uint32_t depth)
+				uint32_t depth, bool signals_all)
 {
 	struct ibv_qp_init_attr attr = {
 		.send_cq = cq,
@@ -35,13 +35,13 @@ static struct ibv_qp *create_qp(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv
 		.srq = srq,
 		.cap = { depth, 16, 2, 2, 32 },
 		.qp_type = IBV_QPT_RC,
-		.sq_sig_all = 1,
+		.sq_sig_all = signals_all,
 	};
 
 	return ibv_create_qp(pd, &attr);
 }
 
-bool application_open(struct application *app, bool with_srq)
+bool application_open(struct application *app, bool with_srq, bool signals_all)
 {
 	const int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
 			   IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
@@ -56,7 +56,7 @@ bool application_open(struct application *app, bool with_srq)
 	       (app->channel = ibv_create_comp_channel(app->context)) &&
 	       (app->cq = ibv_create_cq(app->context, 255, NULL, app->channel, 0)) &&
 	       (!with_srq || (app->srq = ibv_create_srq(app->pd, &srq))) &&
-	       (app->qp = create_qp(app->pd, app->cq, app->srq, 16)) &&
+	       (app->qp = create_qp(app->pd, app->cq, app->srq, 16, signals_all)) &&
 	       (app->memory = calloc(1, BYTES)) &&
 	       (app->mr = ibv_reg_mr(app->pd, app->memory, BYTES, access));
 }
@@ -136,7 +136,7 @@ bool query_path(struct ibv_qp *qp, struct path *path)
 struct ibv_qp *foreign_qp_open(struct ibv_pd *pd, struct ibv_cq *cq, uint8_t gid_index, uint32_t count)
 {
 	struct ibv_send_wr request = { .opcode = IBV_WR_RDMA_WRITE }, *bad;
-	struct ibv_qp *qp = create_qp(pd, cq, NULL, count);
+	struct ibv_qp *qp = create_qp(pd, cq, NULL, count, true);
 
 	if (!qp || !loop_back(qp, gid_index, IBV_QPS_RTS))
 		return NULL;
@@ -158,6 +158,11 @@ struct ibv_qp *bare_qp_open(struct ibv_pd *pd, struct ibv_cq *send_cq, struct ib
 	};
 
 	return ibv_create_qp(pd, &attr);
+}
+
+bool qp_fail(struct ibv_qp *qp)
+{
+	return !ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE);
 }
 
 bool qp_close(struct ibv_qp *qp)

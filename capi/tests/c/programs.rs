@@ -12,8 +12,8 @@ use mlx5_testkit::process::output;
 
 use crate::installed::{CRATE, PREFIX, dynamic_section, pkg_config};
 
-const SOURCES: [&str; 6] =
-    ["suite.c", "arguments.c", "queues.c", "threads.c", "traffic.c", "with_verbs.c"];
+const SOURCES: [&str; 7] =
+    ["suite.c", "adoption.c", "arguments.c", "queues.c", "threads.c", "traffic.c", "with_verbs.c"];
 const BACKENDS: [&str; 2] = ["direct", "verbs"];
 const DYNAMIC: &str = "--libs";
 const STATIC: &str = "--variable=static_libs";

@@ -38,6 +38,11 @@ pub(crate) struct Rejected {
     pub(crate) errno: c_int,
 }
 
+impl Rejected {
+    /// The `errno` of a post to a QP that its application has reset through verbs.
+    pub(crate) const RESET: c_int = libc::ESTALE;
+}
+
 /// A failed work completion keeps only its `wr_id`, so the `wr_id` holds the counter and the
 /// direction. The value is laid out as the first word of a control segment, so that a tracer can be
 /// shown the opcode.

@@ -29,7 +29,7 @@ fn gid_index(rig: &Rig) -> u8 {
     rig.device.port(1).unwrap().default_gid().unwrap().index
 }
 
-/// One of each verbs object, made in C. The RC QP signals everything.
+/// One of each verbs object, made in C.
 #[repr(C)]
 pub struct Application {
     pub context: NonNull<c_void>,
@@ -45,17 +45,22 @@ pub struct Application {
 
 impl Application {
     /// Takes the QP as far as `state`, with itself as its peer.
-    pub fn open(rig: &Rig, with_srq: bool, state: State) -> Self {
+    pub fn open(rig: &Rig, with_srq: bool, signals_all: bool, state: State) -> Self {
         let mut app = std::mem::MaybeUninit::<Self>::zeroed();
-        assert!(
-            call!(LIBRARY.application_open(app.as_mut_ptr() => *mut Self, with_srq => bool) -> bool)
-        );
+        assert!(call!(LIBRARY.application_open(
+            app.as_mut_ptr() => *mut Self, with_srq => bool, signals_all => bool
+        ) -> bool));
         // SAFETY: the call has filled it in.
         let (app, gid) = (unsafe { app.assume_init() }, gid_index(rig));
         assert!(
             call!(LIBRARY.loop_back(app.qp => NonNull<c_void>, gid => u8, state => State) -> bool)
         );
         app
+    }
+
+    /// Moves the QP to the error state.
+    pub fn fail(&self) {
+        assert!(call!(LIBRARY.qp_fail(self.qp => NonNull<c_void>) -> bool));
     }
 
     /// Asserts that every object is still alive, by destroying it.

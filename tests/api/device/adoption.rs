@@ -5,8 +5,8 @@
 use std::ptr::NonNull;
 
 use mlx5_direct::{
-    Access, CompletionChannel, CompletionQueue, Device, DoorbellKind, ErrorKind, Memory, PostError,
-    ProtectionDomain, QpState, QueuePair, Rc, Status, Wait,
+    Access, Address, CompletionChannel, CompletionQueue, Dc, Device, DoorbellKind, ErrorKind,
+    Memory, PostError, ProtectionDomain, QpState, QueuePair, Rc, Status, Wait,
 };
 use mlx5_testkit::driver::application::{Application, State, query_path};
 use mlx5_testkit::driver::*;
@@ -27,6 +27,7 @@ cases!([direct, verbs, softroce]:
 );
 cases!([direct]:
     a_reply_inside_a_cqe_may_outlive_its_region_qp_and_domain,
+    an_adopted_ah_leads_to_a_dc_target,
     small_replies_reach_the_buffers_of_an_adopted_qp_in_large_cqes =
         small_replies_reach_the_buffers_of_an_adopted_qp on Setup::env("MLX5_CQE_SIZE", "128"),
 );
@@ -47,7 +48,15 @@ impl Adopted {
 
 /// Runs `body` on a new application's objects, which must all survive it.
 fn with(rig: &Rig, srq: bool, state: State, body: impl FnOnce(&Application, &mut Adopted)) {
-    let app = Application::open(rig, srq, state);
+    adopt(rig, Application::open(rig, srq, false, state), body);
+}
+
+/// As [`with`], for a connected QP with `sq_sig_all`, whose replies may arrive inside CQEs.
+fn signalling_all(rig: &Rig, body: impl FnOnce(&Application, &mut Adopted)) {
+    adopt(rig, Application::open(rig, false, true, State::ReadyToSend), body);
+}
+
+fn adopt(rig: &Rig, app: Application, body: impl FnOnce(&Application, &mut Adopted)) {
     // SAFETY: the objects are fresh, and are closed only after these are gone.
     let mut adopted = unsafe {
         let device = rig.options().adopt(app.context).unwrap();
@@ -180,7 +189,7 @@ fn an_adopted_srq_goes_round(rig: &Rig) {
 }
 
 fn small_replies_reach_the_buffers_of_an_adopted_qp(rig: &Rig) {
-    with(rig, false, State::ReadyToSend, |app, adopted| {
+    signalling_all(rig, |app, adopted| {
         let (mut qp, Adopted { pd, cq, .. }) = (adopted.qp(app), adopted);
         let bytes = pattern(0, 256);
         let access = mlx5_direct::Access::REMOTE_READ | mlx5_direct::Access::REMOTE_ATOMIC;
@@ -202,7 +211,9 @@ fn small_replies_reach_the_buffers_of_an_adopted_qp(rig: &Rig) {
             qp.receive(0, canary()).unwrap();
             qp.send().gather(&[region.slice(..len).unwrap()]).unwrap();
             qp.ring();
-            assert_canary(one(cq), &bytes[..len]);
+            let mut both = take(cq, 2);
+            both.retain(|completion| completion.operation().is_receive());
+            assert_canary(both.remove(0), &bytes[..len]);
         }
         qp.fetch_add(region.remote(), 1).into_buffer(canary()).unwrap();
         qp.ring();
@@ -252,10 +263,11 @@ fn an_object_that_does_not_match_is_refused_and_left_alone(rig: &Rig) {
         );
         assert_error(pd.rc(&*cq).adopt(app.qp), kind, &["SRQ"]);
         let srq = pd.srq(&*cq).adopt(app.srq.unwrap()).unwrap();
+        app.fail();
         assert_error(
             pd.rc(&*cq).srq(&srq).adopt(app.qp),
             ErrorKind::WrongState,
-            &["RESET, INIT or RTS"],
+            &["RESET, INIT, RTR or RTS"],
         );
     });
 }
@@ -276,7 +288,7 @@ fn raw_handles_to_our_objects_can_be_adopted(rig: &Rig) {
 }
 
 fn a_reply_inside_a_cqe_may_outlive_its_region_qp_and_domain(rig: &Rig) {
-    with(rig, false, State::ReadyToSend, |app, Adopted { device, cq, .. }| {
+    signalling_all(rig, |app, Adopted { device, cq, .. }| {
         // SAFETY: as in `with`. This is the only handle of this adoption, so it can be dropped.
         let (pd, mut qp) = unsafe {
             let pd = device.adopt_protection_domain(app.pd).unwrap();
@@ -308,4 +320,21 @@ fn a_header_before_a_full_list_is_sent_or_refused_but_never_fatal(rig: &Rig) {
         qp.ring();
         assert_eq!(one(cq).result(), Ok(1 + list.len()));
     });
+}
+
+fn an_adopted_ah_leads_to_a_dc_target(rig: &Rig) {
+    let (mut initiator, server, memory) =
+        (rig.end::<Dc>(|qp| qp), DcServer::new(rig), rig.target(8));
+    let (original, address) = (server.destination(&initiator), server.target.address());
+    let (ah, other) = (NonNull::new(original.as_raw()).unwrap(), rig.again());
+    let target = Address::new(address.qpn(), 0).with_dc_key(address.dc_key());
+    // SAFETY: the AH outlives the one destination that is made.
+    let (to, foreign) = unsafe {
+        let foreign = other.end::<Dc>(|qp| qp).adopt_destination(ah, &target);
+        (initiator.adopt_destination(ah, &target).unwrap(), foreign)
+    };
+    assert_error(foreign, ErrorKind::InvalidInput, &["another context"]);
+    initiator.to(&to).write(memory.remote()).inline(b"adopted").unwrap();
+    initiator.finish();
+    assert_eq!(bytes_at(&memory, 0, 7), b"adopted");
 }

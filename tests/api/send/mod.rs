@@ -7,4 +7,5 @@ mod generic;
 mod inline;
 mod operations;
 mod refusals;
+mod registers;
 mod signalling;

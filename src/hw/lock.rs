@@ -1,0 +1,60 @@
+//! The lock of a doorbell register that several QPs share.
+//!
+//! Stores to a write-combining page wait in their CPU's buffers. So a doorbell must have left one
+//! CPU before another CPU writes the register, as in libmlx5's `post_send_db`.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex, Weak};
+
+use super::Half;
+use crate::util::lock;
+
+/// No [`Half`] has this value.
+const LOCKED: u32 = u32::MAX;
+
+/// A spin lock whose word is the register's [`Half`].
+#[repr(align(64))]
+pub(crate) struct RegisterLock(AtomicU32);
+
+impl Default for RegisterLock {
+    fn default() -> Self {
+        Self(Half::default().0.into())
+    }
+}
+
+impl RegisterLock {
+    /// The one lock in this process for the register that `address` names. An application may adopt
+    /// a context more than once, so the lock cannot belong to a device.
+    pub(crate) fn of(address: usize) -> Arc<Self> {
+        static LOCKS: Mutex<BTreeMap<usize, Weak<RegisterLock>>> = Mutex::new(BTreeMap::new());
+        let locks = &mut *lock(&LOCKS);
+        locks.get(&address).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let new = Arc::default();
+            locks.retain(|_, known| known.strong_count() > 0);
+            locks.insert(address, Arc::downgrade(&new));
+            new
+        })
+    }
+
+    /// Takes the register, unless another thread has it.
+    #[inline(always)]
+    pub(crate) fn try_lock(&self) -> Option<Half> {
+        Some(Half(self.0.swap(LOCKED, Acquire))).filter(|half| half.0 != LOCKED)
+    }
+
+    pub(crate) fn lock(&self) -> Half {
+        loop {
+            match self.try_lock() {
+                Some(half) => return half,
+                None => std::thread::yield_now(),
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn unlock(&self, half: Half) {
+        self.0.store(half.0, Release);
+    }
+}
