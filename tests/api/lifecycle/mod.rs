@@ -2,5 +2,6 @@
 
 mod failures;
 mod inspection;
+mod races;
 mod teardown;
 mod threads;
