@@ -136,9 +136,11 @@ impl Context {
 
     /// Returns whether a command failed because the device is gone, and with it every object of
     /// the context. EIO alone does not prove that, since a firmware command can fail so too.
+    /// ENOLINK is the answer of an mlx5 device that the kernel has given up as dead.
     pub(crate) fn is_removed(&self, error: &io::Error) -> bool {
-        let is_gone =
-            |error: &io::Error| matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV));
+        let is_gone = |error: &io::Error| {
+            matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV | libc::ENOLINK))
+        };
         is_gone(error) && self.query_port(1).is_err_and(|error| is_gone(&error))
     }
 

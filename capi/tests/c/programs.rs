@@ -131,6 +131,14 @@ fn atomics_are_refused_where_replies_are_big_endian() {
 }
 
 #[test]
+fn a_bond_without_targets_has_no_dc() {
+    let mut command = Command::new(&*SUITE);
+    command.arg("a_bond_has_no_dc");
+    let log = run(Emulator::new().link_layer(LinkLayer::Roce).bond(true), "direct", command);
+    assert!(log.ends_with("\n1 passed\n"), "{log}");
+}
+
+#[test]
 #[ignore = "long: run by make test-full"]
 fn full_the_suite_leaks_nothing_and_stays_in_bounds_under_valgrind() {
     for backend in BACKENDS {

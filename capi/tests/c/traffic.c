@@ -263,6 +263,11 @@ CASE(an_srq_serves_its_qps_in_another_cq)
     mlx5d_cq_destroy(cq);
 }
 
+SPECIAL(a_bond_has_no_dc)
+{
+    EQUAL(mlx5d_device_has(r->device, MLX5D_CAP_DC), 0);
+}
+
 CASE(dc_works_on_the_direct_back_end_alone)
 {
     struct mlx5d_srq *srq;

@@ -132,3 +132,19 @@ fn a_failure_still_prints_json() {
     assert_eq!(report["devices"], json!([]));
     assert!(report["errors"][0].as_str().unwrap().contains("no_such_0"));
 }
+
+#[test]
+fn it_says_what_a_port_without_roce_or_a_bond_cannot_do() {
+    let roce = || Emulator::new().link_layer(LinkLayer::Roce);
+    roce().without_roce(0).test(|_| {
+        assert_eq!(
+            features("", true),
+            "ethernet checksum_offload tso multi_packet_send cqe_compression timestamps"
+        );
+        assert_eq!(report("")["devices"][0]["ports"][0]["rdma"], false);
+        run("mlx5-direct info").says(&["atomics  no", "RoCE is off", "no RC, UC, UD or DC"]);
+    });
+    roce().bond(true).test(|_| {
+        run("mlx5-direct info").says(&["DC                     no: ", "bonded"]);
+    });
+}

@@ -9,7 +9,7 @@ use super::matching::Matching;
 use super::peers::Peers;
 use super::srq::TagSrq;
 use crate::device::{Feature, Route};
-use crate::error::{Error, Result, at_most};
+use crate::error::{Error, ErrorKind, Result, at_most};
 use crate::memory::ProtectionDomain;
 
 /// UCX and rdma-core's tests never give a tag-matching SRQ fewer entries.
@@ -106,8 +106,9 @@ impl TagMatcherBuilder {
             .map_err(|error| error.guess("a matcher needs 2 × peers × send_depth"))?;
         let sending = pd.rc(&cq).route(route).send_depth(send_depth).recv_depth(send_depth);
         let srq = TagSrq::new(&pd, route, tags as u16, unexpected as u16).map_err(|error| {
-            let is_invalid = error.raw_os_error() == Some(libc::EINVAL);
-            if is_invalid && device.port(1).is_ok_and(|port| port.needs_grh) {
+            // libmlx5 does not keep the errno of that failure.
+            let is_refused = matches!(error.kind(), ErrorKind::Os | ErrorKind::Unsupported);
+            if is_refused && device.port(1).is_ok_and(|port| port.needs_grh) {
                 let why =
                     "port 1 needs a GRH, and libmlx5 connects the SRQ's command QP without one";
                 return Feature::TagMatching.refusal(device, why);

@@ -3,5 +3,6 @@
 mod addresses;
 mod adoption;
 mod backends;
+mod ports;
 mod routes;
 mod setup;

@@ -26,7 +26,7 @@ cases!([direct, verbs]:
     a_peer_without_a_lid_is_refused_on_infiniband,
     a_datagram_carries_its_service_level,
 );
-cases!([softroce]: a_connect_that_the_kernel_refuses_says_what_was_tried);
+cases!([softroce]: an_ipv6_peer_of_an_ipv4_source_is_refused);
 
 fn the_default_gid_is_roce_v2_over_ipv4(rig: &Rig) {
     let entry = rig.device.port(1).unwrap().default_gid().unwrap();
@@ -128,8 +128,7 @@ fn a_peer_without_a_lid_is_refused_on_infiniband(rig: &Rig) {
     assert_unreachable(rig, &Address::new(0x1234, 0), "needs the peer's LID");
 }
 
-/// The kernel refuses an IPv6 peer for an IPv4 source.
-fn a_connect_that_the_kernel_refuses_says_what_was_tried(rig: &Rig) {
+fn an_ipv6_peer_of_an_ipv4_source_is_refused(rig: &Rig) {
     assert_unreachable(rig, &Address::new(0x1234, 0).with_gid(Ipv6Addr::LOCALHOST), "GID ::1");
 }
 

@@ -214,3 +214,25 @@ fn a_device_tells_which_transports_it_has(rig: &Rig) {
         [device.has_transport::<Rc>(), device.has_transport::<Uc>(), device.has_transport::<Ud>()];
     assert_eq!(has.map(Result::unwrap), [true; 3]);
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn a_lack_of_descriptors_is_named_and_passes() {
+    Setup::from(Emulator::new()).emulate(|_| {
+        let limit = libc::rlimit { rlim_cur: 64, rlim_max: 64 };
+        // SAFETY: the pointer is to a live local.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+        let mut files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/").ok()).collect();
+        assert_eq!(Device::list().unwrap_err().raw_os_error(), Some(libc::EMFILE));
+        let device = loop {
+            match Device::open_default() {
+                Ok(device) => break device,
+                Err(error) => assert!(error.to_string().ends_with("`ulimit -n`"), "{error}"),
+            }
+            files.pop().unwrap();
+        };
+        assert_eq!(device.backend(), mlx5_direct::Backend::Direct);
+        files.extend(std::iter::from_fn(|| std::fs::File::open("/").ok()));
+        assert_mentions(device.completion_channel().unwrap_err(), &["out of file descriptors"]);
+    });
+}

@@ -1,5 +1,6 @@
 //! A queue's life: threads, inspection, failure and teardown.
 
+mod dead_device;
 mod failures;
 mod inspection;
 mod races;

@@ -19,6 +19,9 @@ cases!([direct]:
     a_refused_access_fails_the_initiator_and_not_the_target,
     a_send_waits_for_a_receive_or_fails_without_rnr_retries,
     a_lost_acknowledgement_repeats_no_atomic,
+    a_read_has_room_for_27_sges,
+    the_default_read_depth_fits = every_operation_reaches_a_target on Emulator::new().dc_read_depth(4),
+    a_read_depth_above_that_of_dc_is_named on Emulator::new().dc_read_depth(4),
     a_chain_to_several_targets_is_taken_whole_or_not_at_all,
     one_function_posts_to_an_initiator_and_to_its_chain,
     a_destination_may_be_dropped_before_the_ring,
@@ -313,4 +316,20 @@ fn everything_drops_in_every_order_with_work_in_flight(rig: &Rig) {
         let DcServer { target, srq, cq: far_cq } = server;
         [Box::new((qp, to)), Box::new(cq), Box::new(target), Box::new(srq), Box::new(far_cq)]
     });
+}
+
+fn a_read_has_room_for_27_sges(rig: &Rig) {
+    let (server, target) = (DcServer::new(rig), rig.target(64));
+    let mut a = rig.end::<Dc>(|qp| qp.send_sges(30));
+    let to = server.destination(&a);
+    let refused = a.to(&to).read(target.remote()).into_buffer(rig.list(&[1; 28]), 28).unwrap_err();
+    assert_eq!(refused.error(), PostError::TooManySges { count: 28, max: 27 });
+    a.to(&to).read(target.remote()).into_buffer(rig.list(&[1; 27]), 27).unwrap();
+    assert_eq!(contents(&a.finish()[0]), [0; 27]);
+}
+
+fn a_read_depth_above_that_of_dc_is_named(rig: &Rig) {
+    let build = |depth| rig.pd.dc(rig.cq(256)).read_depth(depth).build();
+    assert_error(build(5), ErrorKind::Limit, &["read_depth is 5", "DC on mlx5_0", "at most 4"]);
+    build(3).unwrap().reset().unwrap();
 }

@@ -9,6 +9,7 @@ cases!([direct, verbs]:
     a_frame_goes_to_the_best_rule_and_to_sniffers on ethernet(),
     a_cq_takes_the_frames_of_one_qp_beside_any_other_completions on ethernet(),
     bad_rules_are_refused on ethernet(),
+    ports_are_matched_above_each_ip_version on ethernet().cautious(true),
 );
 
 /// A sender on the first device, and receivers on the second.
@@ -95,6 +96,8 @@ fn bad_rules_are_refused(rig: &Rig) {
     );
     assert_error(a.steer(Flow::sniffer().udp(None, None)), invalid, &["Flow::matching"]);
     assert_error(a.steer(Flow::matching().vlan(4096)), ErrorKind::Limit, &["VLAN", "4095"]);
+    assert_error(a.steer(Flow::matching().priority(16)), ErrorKind::Limit, &["priority", "15"]);
+    drop(a.steer(Flow::matching().priority(15)).unwrap());
     let sender = rig.end::<Ethernet>(|qp| qp.recv_depth(0));
     assert_error(sender.steer(Flow::matching()), invalid, &["recv_depth"]);
 }
@@ -123,4 +126,16 @@ fn a_cq_takes_the_frames_of_one_qp_beside_any_other_completions(rig: &Rig) {
         take(&mut cq, 3).iter().map(|done| (done.id(), done.qpn(), status(done))).collect();
     done.sort_by_key(|done| done.0);
     assert_eq!(done, [(1, receiver.qpn(), None), (2, sender.qpn(), None), (3, rc.qpn(), None)]);
+}
+
+fn ports_are_matched_above_each_ip_version(rig: &Rig) {
+    let (mut wire, [udp, _, udp6, _]) = (Wire::new(rig, 1), Frame::kinds());
+    let ports = Flow::matching().udp(None, Some(udp.port));
+    for (flow, taken) in
+        [(ports, [1, 1]), (ports.ether_type(0x0800), [1, 0]), (ports.ether_type(0x86dd), [0, 1])]
+    {
+        let _rule = wire.qps[0].steer(flow).unwrap();
+        assert_eq!(rig.nic().stats().objects.flows, taken.iter().sum::<usize>());
+        assert_eq!([udp, udp6].map(|frame| wire.takers(frame).len()), taken);
+    }
 }

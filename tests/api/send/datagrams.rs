@@ -1,6 +1,6 @@
 //! UD: destinations, the 40 bytes of GRH, and the MTU.
 
-use mlx5_direct::{Mtu, PostError, QpState, Route, Status, Ud};
+use mlx5_direct::{ErrorKind, Mtu, PostError, QpState, Route, Status, Ud};
 use mlx5_emulator::{Emulator, LinkLayer};
 use mlx5_testkit::driver::*;
 
@@ -17,6 +17,8 @@ cases!([direct, verbs, softroce]:
 cases!([direct, verbs]:
     a_receive_without_room_for_the_grh_fails_with_a_length_error,
     a_datagram_with_a_grh_on_infiniband_can_be_answered,
+    a_qkey_with_bit_31_stands_for_the_senders_own,
+    a_nop_has_an_address_vector on Emulator::new().cautious(true),
     junk_before_an_ipv4_header_is_ignored = a_datagram_tells_its_sender_and_can_be_answered
         on Emulator::new().link_layer(LinkLayer::Roce),
     every_kind_of_roce_gid_can_be_answered on Emulator::new().link_layer(LinkLayer::Roce).devices(2),
@@ -155,4 +157,28 @@ fn a_reset_makes_a_datagram_qp_ready_again(rig: &Rig) {
     b.reset().unwrap();
     assert_eq!(outcomes(&b.take(1)), [(1, Some(Status::Flushed))]);
     ask_and_answer((rig, a), (rig, b), rig.variant == Variant::SoftRoce);
+}
+
+fn a_qkey_with_bit_31_stands_for_the_senders_own(rig: &Rig) {
+    let mut a = rig.end::<Ud>(|qp| qp);
+    let controlled = a.destination(&a.address().with_qkey(0x8001_0000));
+    assert_error(controlled, ErrorKind::InvalidInput, &["Q_Key 0x80010000", "bit 31"]);
+    let to = a.destination(&a.address().with_qkey(1 << 31)).unwrap();
+    a.receive(1, rig.buffer(40)).unwrap();
+    a.send_to(&to).empty().unwrap();
+    a.ring();
+    assert_eq!(ids(&a.take(1)), [1]);
+    let controlled = rig.pd.ud(rig.cq(256)).qkey(0x8001_0000).build();
+    assert_error(controlled, ErrorKind::Os, &["bit 31", "CAP_NET_RAW"]);
+}
+
+fn a_nop_has_an_address_vector(rig: &Rig) {
+    let mut a = rig.end::<Ud>(|qp| qp);
+    rig.nic().pause();
+    a.nop().post().unwrap();
+    a.signal_tail().unwrap();
+    let sizes: Vec<_> = a.outstanding_wqes().iter().map(|wqe| ctrl(wqe).ds()).collect();
+    assert_eq!(sizes, [4, 4]);
+    rig.nic().resume();
+    assert!(a.finish().is_empty());
 }

@@ -11,6 +11,7 @@ cases!(every_link:
     a_refused_send_sends_nothing,
     a_handler_keeps_buffers_with_headroom,
     a_handler_answers_and_may_call_progress,
+    a_handler_that_panics_loses_no_other_message,
 );
 cases!(remote: on_roce = both_directions_keep_their_order on Emulator::new().link_layer(LinkLayer::Roce));
 cases!([ud, ud_verbs]:
@@ -160,4 +161,25 @@ fn a_handler_answers_and_may_call_progress(rig: &Rig) {
         (answers.len() >= 50, work)
     });
     assert_eq!(answers, (0..50).collect::<Vec<_>>());
+}
+
+fn a_handler_that_panics_loses_no_other_message(rig: &Rig) {
+    const MESSAGES: u64 = 100;
+    let mut pair = rig.pair_of(rig.builder().window(8).recv_depth(16));
+    let (ab, mut headers) = (pair.ab, Vec::new());
+    (0..MESSAGES).for_each(|header| pair.a.send(ab, 1, header, b"x").unwrap());
+    run(|| {
+        let sent = if pair.b.is_some() { pair.a.step() } else { 0 };
+        let progress = std::panic::AssertUnwindSafe(|| {
+            pair.b().progress(|_, event| {
+                if let Event::Message(message) = event {
+                    headers.push(message.header());
+                    std::panic::resume_unwind(Box::new(()));
+                }
+            })
+        });
+        let received = std::panic::catch_unwind(progress).unwrap_or(1);
+        (headers.len() as u64 == MESSAGES, sent + received)
+    });
+    assert!(headers.into_iter().eq(0..MESSAGES));
 }

@@ -1,9 +1,9 @@
 //! Ours at both ends, with the device's counters to show what was done.
 
-use mlx5_emulator::Emulator;
-use mlx5_testkit::process::Outcome;
+use mlx5_emulator::{Emulator, LinkLayer};
+use mlx5_testkit::process::{Outcome, run};
 
-use super::{PATIENT, TESTS, check_table, pair, rows, sweep};
+use super::{PATIENT, TESTS, call, check_table, pair, rows, serve, sweep};
 
 #[track_caller]
 fn both_ours(line: &str) -> [Outcome; 2] {
@@ -115,6 +115,40 @@ fn either_end_can_ask_to_compare() {
                 assert_eq!(both[..3], [4096.0, direct[column], verbs[column]]);
                 let ratio = if test == "send_lat" { both[2] / both[1] } else { both[1] / both[2] };
                 assert!((both[3] - ratio).abs() < 0.01 + ratio / 10.0, "{both:?}");
+            }
+        }
+    });
+}
+
+fn runs_on_the_default_port() {
+    for test in ["write_bw", "send_lat -c UD"] {
+        check_table(&both_ours(&format!("{test} -s 8 -n 10"))[1], &[8], Some(10));
+    }
+}
+
+#[test]
+fn the_first_port_may_be_down() {
+    Emulator::new().ports(2).down_port(1).test(|_| runs_on_the_default_port());
+}
+
+#[test]
+fn the_port_may_need_a_grh() {
+    Emulator::new().grh_required(true).test(|_| runs_on_the_default_port());
+}
+
+#[test]
+fn both_ends_refuse_gids_of_different_ip_versions() {
+    Emulator::new().link_layer(LinkLayer::Roce).test(|_| {
+        for (line, ipv6) in [
+            ("perf write_bw", "-x 1"),
+            ("perf send_lat -c UD", "-x 1"),
+            ("pingpong", "-g 1"),
+            ("pingpong --transport ud", "-g 1"),
+        ] {
+            let (server, port) = serve(&format!("mlx5-direct {line}"));
+            let client = run(&call(&format!("mlx5-direct {line} {ipv6}"), port));
+            for end in [client, server.finish()] {
+                end.refuses(1, "IPv4").refuses(1, "IPv6");
             }
         }
     });

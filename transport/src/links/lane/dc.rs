@@ -109,6 +109,11 @@ impl Initiators {
         self.contended = false;
     }
 
+    /// Gives the free initiators a new path. The others get one when their endpoints fail.
+    pub(crate) fn reset_free(&mut self) {
+        self.free.iter().for_each(|&index| drop(self.all[usize::from(index)].qp.reset()));
+    }
+
     /// Stops an endpoint's requests in flight. If the reset fails, so does the next holder's post.
     pub(crate) fn abort(&mut self, lane: &mut DcLane) {
         if let Some(index) = lane.held {

@@ -185,6 +185,7 @@ impl Queues {
             && target.is_stale()
         {
             *target = self.pd.dc_target(srq).route(self.route).build()?;
+            self.dc.reset_free();
         }
         Ok(())
     }
