@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_uint};
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -271,5 +271,21 @@ impl Channel {
         // SAFETY: destroying a CQ waits for this acknowledgement, so the CQ is alive.
         unsafe { (verbs.ibv_ack_cq_events)(cq, 1) };
         Ok(Some(cq.addr()))
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        if self.handle.is_adopted() || self.handle.is_inherited() {
+            return;
+        }
+        let fd = self.fd().as_raw_fd();
+        // A removed device may refuse to destroy a CQ, and libibverbs then keeps its channel open.
+        // SAFETY: this is the last use of the channel, and so of a descriptor that is still open.
+        unsafe {
+            if !self.handle.destroy_in(&self.context) && self.context.query_port(1).is_err() {
+                libc::close(fd);
+            }
+        }
     }
 }
