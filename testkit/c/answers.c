@@ -31,6 +31,18 @@ static int dereg_fails(struct ibv_mr *mr)
 	return EIO;
 }
 
+static int (*query_port)(struct ibv_context *, uint8_t, struct ibv_port_attr *);
+
+/* The ports of an mlx4 device can differ in their link layers. */
+static int first_port_infiniband(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr)
+{
+	int result = query_port(context, port, attr);
+
+	if (port == 1)
+		attr->link_layer = IBV_LINK_LAYER_INFINIBAND;
+	return result;
+}
+
 static const struct {
 	const char *answer, *symbol;
 	void *ours, *real;
@@ -39,6 +51,7 @@ static const struct {
 	{ "writes-in-order", "ibv_query_qp_data_in_order", writes_in_order, NULL },
 	{ "blocks-in-order", "ibv_query_qp_data_in_order", blocks_in_order, NULL },
 	{ "dereg-fails", "ibv_dereg_mr", dereg_fails, &dereg_mr },
+	{ "first-port-infiniband", "ibv_query_port", first_port_infiniband, &query_port },
 };
 
 void *dlvsym(void *library, const char *name, const char *version)

@@ -48,6 +48,10 @@ impl Setup {
         Self { emulator: Emulator::new(), env }
     }
 
+    pub fn on(self, emulator: Emulator) -> Self {
+        Self { emulator, ..self }
+    }
+
     pub fn env(name: &'static str, value: &str) -> Self {
         Self { emulator: Emulator::new(), env: vec![(name, value.into())] }
     }

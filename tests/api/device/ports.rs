@@ -31,6 +31,8 @@ cases!([direct, verbs]:
     a_port_without_roce_carries_frames_and_nothing_else on ethernet().without_roce(0).without_roce(1),
     the_default_device_has_rdma on ethernet().without_roce(0),
     the_default_port_has_rdma on ethernet().ports(2),
+    frames_take_the_port_that_is_ethernet
+        on Setup::answering("first-port-infiniband").on(ethernet().ports(2)),
     a_sparse_gid_table = all_transports_work
         on ethernet().gids([(2, LinkLocalV1), (77, Ipv4V1), (255, Ipv4V2)]),
     only_ipv6 = all_transports_work on ethernet().gids([(1, LinkLocalV2), (6, Ipv6V2)]),
@@ -202,6 +204,14 @@ fn the_default_port_has_rdma(rig: &Rig) {
     let second = rig.device.port(2).unwrap().default_gid().unwrap().gid;
     assert_eq!(rig.end::<Rc>(|qp| qp).address().gid(), Some(second));
     all_transports_work(rig);
+}
+
+fn frames_take_the_port_that_is_ethernet(rig: &Rig) {
+    rig.device.require(Feature::Ethernet).unwrap();
+    let first = || rig.pd.ethernet(rig.cq(256)).route(Route::new().port(1)).build();
+    assert_error(first(), ErrorKind::Unsupported, &["port 1 is InfiniBand"]);
+    rig.nic().set_port(0, 2, false);
+    assert_error(rig.pd.ethernet(rig.cq(256)).build(), ErrorKind::PortDown, &["port 2"]);
 }
 
 fn all_transports_work(rig: &Rig) {
