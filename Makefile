@@ -40,7 +40,7 @@ BUILD_TESTS := --no-run --message-format=json-render-diagnostics >"$(TARGET_DIR)
 IN_VM := --quiet --test softroce-vm <"$(TARGET_DIR)/tests.json" --
 
 .PHONY: api api-tools test-api test-release deny test-install
-.PHONY: demo build-tests test test-softroce test-full test-asan test-rdma-core lint fuzz-targets
+.PHONY: demo build-tests test test-softroce test-full test-asan test-tsan test-rdma-core lint fuzz fuzz-targets
 .PHONY: test-assembly test-assembly-aarch64 test-aarch64 aarch64-tools
 .PHONY: bench figures budgets test-budgets
 .PHONY: c-library install header
@@ -70,7 +70,7 @@ test-softroce: build-tests
 	$(TEST) $(IN_VM) --skip $(LONG) $(ONLY)
 
 # Adds the sweeps and the soaks.
-test-full: test test-asan test-install test-release
+test-full: test test-asan test-tsan test-install test-release
 	$(TEST) --release --tests $(BUILD_TESTS)
 	$(TEST) --release --tests -- --ignored --test-threads 1 $(LONG) $(NOT_ON_HOST)
 	$(TEST) --release $(IN_VM) $(LONG)
@@ -80,6 +80,18 @@ test-asan:
 	@scripts/install-packages test
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=address $(CARGO) test --locked --release \
 		--target "$$(rustc --print host-tuple)" --test soak -- --ignored full_soak
+
+# The tests that start threads. ThreadSanitizer sees a lock only if std is built with it too.
+THREADED := threads:: races:: registers:: split:: sleeping:: pool:: tokio:: chains:: rendezvous:: requests::
+RUST_SRC = $(firstword $(wildcard $(shell rustc --print sysroot)/lib/rustlib/src) $(TOOLS)/rust-src/lib/rustlib/src)
+test-tsan:
+	@scripts/install-packages test
+	@test -d "$(RUST_SRC)" || micromamba create -y -q -p $(TOOLS)/rust-src -c conda-forge --no-deps \
+		rust-src=$$(rustc --version | cut -d' ' -f2) || { echo "run rustup component add rust-src" >&2; exit 1; }
+	RUSTC_BOOTSTRAP=1 RUSTFLAGS=-Zsanitizer=thread __CARGO_TESTS_ONLY_SRC_ROOT="$(RUST_SRC)/rust/library" \
+		TSAN_OPTIONS=halt_on_error=1 $(CARGO) test --locked -Zbuild-std --target "$$(rustc --print host-tuple)" \
+		--target-dir "$(TARGET_DIR)/tsan" -p mlx5-direct -p mlx5-transport \
+		--test api --test links --test messages --test job -- $(THREADED)
 
 # The last commit from outside the checkout: from git, from the packages, and as a dependency.
 test-install:
@@ -160,7 +172,13 @@ $(TOOLS)/deny/bin/cargo-deny:
 	if command -v micromamba >/dev/null; then micromamba create -y -q -p $(TOOLS)/deny -c conda-forge cargo-deny=0.19; \
 	else $(CARGO) install --locked --root $(TOOLS)/deny cargo-deny@^0.19; fi
 
-# Only builds them. Run one with cargo-fuzz.
+# Runs each fuzz target for SECONDS of CPU time. ONLY may name some.
+SECONDS ?= 600
+fuzz:
+	@scripts/install-packages fuzz
+	scripts/fuzz $(SECONDS) $(ONLY)
+
+# Only builds them.
 fuzz-targets:
 	@scripts/install-packages fuzz
 	$(FUZZING) $(CARGO) build $(FUZZ) --bins

@@ -107,3 +107,19 @@ fn only_ignored_tests_have_the_name_of_a_long_form() {
         }
     }
 }
+
+#[test]
+fn the_safety_page_names_every_file_that_allows_unsafe() {
+    let page = read("docs/safety.md");
+    let is_path = |word: &&str| word.contains("src/") && !word.contains(' ');
+    let named =
+        |text: &str| Vec::from_iter(text.split('`').filter(is_path).map(|it| root().join(it)));
+    assert_eq!(named(&page).into_iter().find(|path| !path.exists()), None);
+
+    let table = named(page.split("That code relies").next().unwrap());
+    for file in ["src", "transport/src", "capi/src"].map(|folder| files(folder, "rs")).concat() {
+        let is_named = table.iter().any(|path| file.starts_with(path));
+        let is_test = file.starts_with(root().join("src/tests"));
+        assert!(is_named || is_test || !read(&file).contains("allow(unsafe_code"), "{file:?}");
+    }
+}
