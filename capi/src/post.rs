@@ -26,7 +26,7 @@ pub unsafe extern "C" fn mlx5d_qp_post(
     count: usize,
 ) -> c_int {
     // SAFETY: the caller keeps the rules above.
-    unsafe { dispatch(qp, sends, count, false) }
+    unsafe { dispatch::<false>(qp, sends, count) }
 }
 
 /// Hands the device every request posted since the last ring, with one doorbell.
@@ -44,7 +44,7 @@ pub unsafe extern "C" fn mlx5d_qp_post_ring(
     count: usize,
 ) -> c_int {
     // SAFETY: the caller keeps the rules of `mlx5d_qp_post`.
-    unsafe { dispatch(qp, sends, count, true) }
+    unsafe { dispatch::<true>(qp, sends, count) }
 }
 
 /// Returns the number of send requests that the QP has room for now.
@@ -55,15 +55,19 @@ pub unsafe extern "C" fn mlx5d_qp_send_free(qp: *const mlx5d_qp) -> c_int {
 }
 
 #[inline(always)]
-unsafe fn dispatch(qp: *mut mlx5d_qp, sends: *const mlx5d_send, count: usize, ring: bool) -> c_int {
+unsafe fn dispatch<const RING: bool>(
+    qp: *mut mlx5d_qp,
+    sends: *const mlx5d_send,
+    count: usize,
+) -> c_int {
     // SAFETY: passed on to the caller.
     unsafe {
         let Some(qp) = (!qp.is_null()).then(|| &mut (*qp).send) else { return refuse_null() };
         if count != 1 {
-            return any!(qp, qp => post_chain(qp, sends, count, ring));
+            return any!(qp, qp => post_chain(qp, sends, count, RING));
         }
         // A single request needs no chain to be all or none.
-        any!(qp, qp => post_one(qp, sends, ring))
+        any!(qp, qp => post_one::<_, RING>(qp, sends))
     }
 }
 
@@ -74,15 +78,14 @@ extern "C" fn refuse_null() -> c_int {
 }
 
 #[inline(never)]
-unsafe extern "C" fn post_one<T: Opcodes>(
+unsafe extern "C" fn post_one<T: Opcodes, const RING: bool>(
     qp: &mut QueuePair<T>,
     send: *const mlx5d_send,
-    ring: bool,
 ) -> c_int {
     status(|| {
         // SAFETY: passed on to the caller.
         unsafe { request::post(qp, required(send.as_ref(), "sends")?) }?;
-        if ring {
+        if RING {
             qp.ring();
         }
         Ok(())

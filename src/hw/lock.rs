@@ -44,6 +44,7 @@ impl RegisterLock {
         Some(Half(self.0.swap(LOCKED, Acquire))).filter(|half| half.0 != LOCKED)
     }
 
+    #[inline]
     pub(crate) fn lock(&self) -> Half {
         loop {
             match self.try_lock() {

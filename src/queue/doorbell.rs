@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use mlx5_hwdefs::Be32;
@@ -34,8 +35,10 @@ pub(super) struct DoorbellState {
     inline: Option<Doorbell>,
     /// The longest WQE that BlueFlame can copy without a call, or 0.
     copy_limit: usize,
-    /// As `inline`, for a register that other QPs share.
-    shared: Option<(Doorbell, Arc<RegisterLock>)>,
+    /// As `inline`, for a QP without BlueFlame on a register that other QPs share.
+    shared_inline: Option<(Doorbell, NonNull<RegisterLock>)>,
+    /// Whether ringing is only the back end's call: there is no lock and no tracer.
+    is_bare: bool,
     backend: SendBackend,
     /// Present if other QPs share the register.
     lock: Option<Arc<RegisterLock>>,
@@ -44,9 +47,18 @@ pub(super) struct DoorbellState {
 
 impl DoorbellState {
     pub(super) fn new(backend: SendBackend) -> Self {
-        let (inline, shared, lock, tracer) = Default::default();
-        let mut doorbell_state =
-            Self { rung: 0, doorbells: 0, inline, copy_limit: 0, shared, backend, lock, tracer };
+        let (inline, copy_limit, shared_inline, is_bare, lock, tracer) = Default::default();
+        let mut doorbell_state = Self {
+            rung: 0,
+            doorbells: 0,
+            inline,
+            copy_limit,
+            shared_inline,
+            is_bare,
+            backend,
+            lock,
+            tracer,
+        };
         doorbell_state.set_tracer(None);
         doorbell_state
     }
@@ -58,7 +70,9 @@ impl DoorbellState {
     fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
         let doorbell = self.doorbell().filter(|_| tracer.is_none());
         self.inline = doorbell.filter(|_| self.lock.is_none());
-        self.shared = doorbell.zip(self.lock.clone());
+        let plain = doorbell.filter(|doorbell| doorbell.register.copy_limit() == 0);
+        self.shared_inline = plain.zip(self.lock.as_deref().map(NonNull::from));
+        self.is_bare = self.lock.is_none() && tracer.is_none();
         self.copy_limit = self.inline.map_or(0, |doorbell| doorbell.register.copy_limit());
         // The tracer is replaced last, since dropping the old one may panic.
         self.tracer = tracer;
@@ -76,41 +90,31 @@ impl SendQueue {
     /// [`SendQueue::ring_all`] instead.
     #[inline(always)]
     pub(crate) fn ring(&mut self, half: &mut Half, threads: Threads) -> bool {
-        let Producer { offset, last, .. } = self.producer;
-        if last == self.doorbell_state.rung {
-            if offset - last <= self.doorbell_state.copy_limit {
+        let (end, DoorbellState { rung, copy_limit, .. }) = (self.producer, &self.doorbell_state);
+        if end.offset - rung <= *copy_limit {
+            if end.last == *rung {
                 // SAFETY: a WQE is never empty, so the limit is not 0, and only an inline doorbell
                 // has such a limit.
                 unsafe {
-                    self.copy(
-                        self.doorbell_state.inline.unwrap_unchecked(),
-                        self.producer,
-                        half,
-                        threads,
-                    )
+                    self.copy(self.doorbell_state.inline.unwrap_unchecked(), end, half, threads)
                 };
                 return true;
+            } else if end.offset == *rung {
+                return true;
             }
-        } else if offset == self.doorbell_state.rung {
+        }
+        if let Some(doorbell) = self.doorbell_state.inline {
+            self.ring_plain(doorbell, end, half);
             return true;
         }
-        let Some(doorbell) = self.doorbell_state.inline else { return self.ring_shared() };
-        self.ring_plain(doorbell, self.producer, half);
-        true
-    }
-
-    /// As [`SendQueue::ring`], on a shared register that is free.
-    #[inline(always)]
-    fn ring_shared(&mut self) -> bool {
-        let Some((doorbell, lock)) = &self.doorbell_state.shared else { return false };
-        let (doorbell, lock) = (*doorbell, Arc::as_ptr(lock));
-        // SAFETY: the queue keeps the lock, and ringing does not replace it.
-        let lock = unsafe { &*lock };
+        let Some((doorbell, lock)) = self.doorbell_state.shared_inline else { return false };
+        // SAFETY: the queue keeps the lock.
+        let lock = unsafe { lock.as_ref() };
         // A record of 0 may be the trace of a reset.
         if doorbell.record.load() != 0
             && let Some(mut half) = lock.try_lock()
         {
-            self.ring_direct(doorbell, self.producer, &mut half);
+            self.ring_plain(doorbell, end, &mut half);
             lock.unlock(half);
             return true;
         }
@@ -168,24 +172,32 @@ impl SendQueue {
     /// As [`SendQueue::ring`], in every case. There must be a new request.
     #[inline(always)]
     pub(crate) fn ring_all(&mut self, half: &mut Half) -> Result<(), Rejected> {
-        match self.doorbell_state {
-            DoorbellState { tracer: None, lock: None, .. } => self.ring_to(self.producer, half),
-            _ => self.ring_until(self.seq(), half),
+        match self.doorbell_state.is_bare {
+            true => self.ring_to(self.producer, half),
+            false if self.doorbell_state.tracer.is_none() => self.ring_locked(self.producer, half),
+            false => self.ring_until(self.seq(), half),
         }
     }
 
     /// Rings for the requests before `seq` that have not been rung.
+    #[inline(never)]
     pub(crate) fn ring_until(&mut self, seq: u64, half: &mut Half) -> Result<(), Rejected> {
-        let end = match self.queue().head() {
-            first if first == seq => return Ok(()),
-            _ if seq == self.seq() && self.doorbell_state.tracer.is_none() => self.producer,
-            first => self.walk(first, seq),
-        };
-        let Some(lock) = self.doorbell_state.lock.take() else { return self.ring_to(end, half) };
-        let mut half = lock.lock();
-        let result = self.ring_to(end, &mut half);
-        lock.unlock(half);
-        self.doorbell_state.lock = Some(lock);
+        let first = self.queue().head();
+        if first == seq {
+            return Ok(());
+        }
+        let end = self.walk(first, seq);
+        self.ring_locked(end, half)
+    }
+
+    /// As [`SendQueue::ring_to`], under the register's lock if it has one.
+    #[inline(always)]
+    fn ring_locked(&mut self, end: Producer, half: &mut Half) -> Result<(), Rejected> {
+        // SAFETY: the queue keeps the lock, and ringing does not replace it.
+        let lock = self.doorbell_state.lock.as_ref().map(|lock| unsafe { &*Arc::as_ptr(lock) });
+        let mut shared = lock.map(RegisterLock::lock);
+        let result = self.ring_to(end, shared.as_mut().unwrap_or(half));
+        lock.zip(shared).into_iter().for_each(|(lock, half)| lock.unlock(half));
         result
     }
 

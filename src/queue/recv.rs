@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::iter;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::sync::{Arc, Mutex};
 
 use mlx5_hwdefs::Be32;
@@ -344,17 +344,27 @@ impl RecvQueue {
         self.queue.set_head(end);
         self.publications += 1;
         match &mut self.backend {
+            RecvBackend::Direct(record) => {
+                record.publish(Be32::new(counter.into()));
+                Ok(())
+            }
+            _ => self.publish_out_of_line(start..end),
+        }
+    }
+
+    #[inline(never)]
+    fn publish_out_of_line(&mut self, new: Range<u64>) -> Result<(), Rejected> {
+        let [old, counter] = [new.start, new.end].map(|end| self.counter_at(end));
+        match &mut self.backend {
             // After a reset the device would fill the ring's old entries again.
-            RecvBackend::Adopted(record)
-                if record.load() == 0 && start.wrapping_sub(self.entries.first_seq) as u16 != 0 =>
-            {
-                refuse(Rejected { seq: start, errno: Rejected::RESET })
+            RecvBackend::Adopted(record) if record.load() == 0 && old != 0 => {
+                refuse(Rejected { seq: new.start, errno: Rejected::RESET })
             }
             RecvBackend::Direct(record) | RecvBackend::Adopted(record) => {
                 record.publish(Be32::new(counter.into()));
                 Ok(())
             }
-            RecvBackend::Verbs(translator) => translator.post(&self.entries, start..end),
+            RecvBackend::Verbs(translator) => translator.post(&self.entries, new),
         }
     }
 

@@ -85,7 +85,7 @@ impl RecvTranslator {
     }
 
     /// Posts the entries of the receives `new`.
-    #[inline(never)]
+    #[inline(always)]
     pub(in crate::queue) fn post(
         &mut self,
         entries: &Entries,
