@@ -153,7 +153,11 @@ pub unsafe extern "C" fn mlx5d_cq_raw(cq: *const mlx5d_cq) -> *mut ibv_cq {
 
 #[inline(always)]
 pub(crate) fn poll(cq: &mut CompletionQueue, room: &mut [MaybeUninit<mlx5d_wc>]) -> usize {
-    cq.poll_into(&mut WcCursor(room.as_mut_ptr()), room.len())
+    let first = room.as_mut_ptr();
+    let mut cursor = WcCursor(first);
+    cq.poll_into(&mut cursor, room.len());
+    // SAFETY: the cursor advanced from `first`, inside `room`.
+    unsafe { cursor.0.offset_from_unsigned(first) }
 }
 
 /// The next entry of the caller's array, which has room for every completion of one poll.
