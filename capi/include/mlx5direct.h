@@ -1014,6 +1014,9 @@ struct ibv_ah *mlx5d_destination_raw(const struct mlx5d_destination *destination
 // an MR with MLX5D_ACCESS_RELAXED_ORDERING, or of a reader other than the CPU.
 int mlx5d_qp_data_in_order(const struct mlx5d_qp *qp, uint16_t opcode);
 
+// As mlx5d_qp_data_in_order, for the requests of initiators.
+int mlx5d_dct_data_in_order(const struct mlx5d_dct *dct, uint16_t opcode);
+
 // Writes `count` requests into the send queue, all or none. They leave with the next ring. A batch
 // of at most half the queue's depth succeeds once you have polled.
 //

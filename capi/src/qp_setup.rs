@@ -199,7 +199,7 @@ pub unsafe extern "C" fn mlx5d_qp_adopt(
 }
 
 /// The receiving end of DC.
-pub struct mlx5d_dct(DcTarget);
+pub struct mlx5d_dct(pub(crate) DcTarget);
 
 /// Makes a DC target, which at once serves any initiator that has its address: sends go to `srq`,
 /// and the rest to the PD's MRs. It takes the options from `port` on, and `rnr_timer`.

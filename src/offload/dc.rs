@@ -6,9 +6,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use crate::device::{Address, Egress, Feature, Route};
-use crate::error::{Error, ErrorKind, QpState, Result, at_most};
+use crate::error::{Error, ErrorKind, Operation, QpState, Result, at_most};
 use crate::memory::ProtectionDomain;
-use crate::qp::{SharedReceiveQueue, SrqCore};
+use crate::qp::{DataOrder, SharedReceiveQueue, SrqCore};
 use crate::queue::{Reservation, Role, SharedState, WorkQueue};
 use crate::sys::verbs::*;
 use crate::sys::{Qp, QpSpec};
@@ -133,6 +133,11 @@ impl DcTarget {
     /// Returns the DCT number, which completions report as their QP number.
     pub fn qpn(&self) -> u32 {
         self.address.qpn()
+    }
+
+    /// As [`QueuePair::data_in_order`](crate::QueuePair::data_in_order), for initiators' requests.
+    pub fn data_in_order(&self, operation: Operation) -> DataOrder {
+        self.live.as_ref().map_or(DataOrder::Unordered, |(raw, _)| DataOrder::query(raw, operation))
     }
 
     /// Returns the `struct ibv_qp *`.

@@ -289,6 +289,8 @@ CASE(dc_works_on_the_direct_back_end_alone)
     OK(mlx5d_dct_create(r->pd, srq, &options, &dct));
     OK(mlx5d_dct_address(dct, &address));
     CHECK(mlx5d_dct_raw(dct) && address.dc_key == options.dc_key);
+    EQUAL(mlx5d_dct_data_in_order(dct, MLX5D_WR_SEND) & ~MLX5D_IN_ORDER_ALIGNED_128_BYTES,
+          ibv_query_qp_data_in_order(mlx5d_dct_raw(dct), IBV_WR_SEND, 0));
     qp = make_qp(r, MLX5D_DC, &options);
     OK(mlx5d_destination_create(qp, &address, &destination));
     fill_source(r);

@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 
 /// The checks that break a rule which the emulator enforces.
 const VIOLATIONS: &str = "doorbell-page,blueflame-copy,blueflame-half,wqe-size,wqe-reserved";
+/// The checks that need more than a plain emulator has, or a flag.
+const SPECIAL: &str = "dc-target/bond uar-pages gid-index ethernet-without-roce data-order \
+    iova/large-pages dma-buf hot-unplug dead-card compressed-sends gid-family/scope dc-source";
 /// The checks that no device runs.
 const NEVER: [&str; 12] = [
     "blueflame-copy/pieces",
@@ -63,7 +66,8 @@ impl Report {
     /// Nothing else was skipped, but for what always is.
     #[track_caller]
     fn lacks(&self, names: &str) {
-        let skipped = names.split_whitespace().chain(VIOLATIONS.split(',')).chain(NEVER);
+        let skipped = [names, SPECIAL].into_iter().flat_map(str::split_whitespace);
+        let skipped = skipped.chain(VIOLATIONS.split(',')).chain(NEVER);
         assert_eq!(self.names("skipped"), skipped.collect());
     }
 }
@@ -71,7 +75,10 @@ impl Report {
 #[test]
 fn it_passes_on_infiniband() {
     let report = Report::passing("--cross-channel", "");
-    report.lacks("raw-ethernet checksum-offload tso multi-packet-send eth-loopback");
+    report.lacks(
+        "raw-ethernet checksum-offload tso multi-packet-send eth-loopback \
+        flow-rule flow-rule/priority gid-family",
+    );
     // Each is what the emulator is documented to do.
     report.says(&[
         ("bad-lkey", "LocalProtection"),
@@ -88,6 +95,9 @@ fn it_passes_on_infiniband() {
         ("cross-rights", "success"),
         ("tm-failure", "Cancelled"),
         ("umr-fence", "software cannot observe"),
+        ("dc-longest-read", "27 SGEs"),
+        ("uar-pages", "pass --exhaust"),
+        ("hot-unplug", "it needs the card to be removed"),
     ]);
     let runs = report.check("rc-send")["runs"].as_array().unwrap().iter();
     let paths: Value = runs.map(|run| json!([run["requester"], run["responder"]])).collect();
@@ -139,6 +149,48 @@ fn what_a_device_lacks_is_skipped_with_the_reason() {
     ]);
 }
 
+/// The set-ups that the emulator can play, each with the checks that need it.
+const SETUPS: [(&str, &str); 4] = [
+    ("--uar-pages 16", "uar-pages"),
+    ("--link-layer roce --no-roce 0", "ethernet-without-roce,flow-rule,flow-rule/priority"),
+    ("--link-layer roce --cautious", "gid-family,flow-rule,datagram-nop"),
+    ("--compress-sends", "compressed-sends"),
+];
+
+#[test]
+fn a_check_of_a_set_up_passes_there_and_fails_on_corrupted_data() {
+    for (emulator, names) in SETUPS {
+        let flags = format!("--json --exhaust --only {names}");
+        let report = Report::new(selftest(emulator, &flags).says(&[]));
+        assert_eq!(report.names("passed"), names.split(',').collect());
+        let report = Report::new(selftest(&format!("{emulator} --corrupt 1"), &flags));
+        assert_eq!(report.names("failed"), names.split(',').collect());
+    }
+    let report = Report::passing("--link-layer roce --bond", "--only dc-target,dc-target/bond");
+    assert_eq!(report.names("passed"), ["dc-target/bond"].into());
+    Report::passing(SETUPS[1].0, "--only rc-send").says(&[("rc-send", "RoCE is off")]);
+}
+
+#[test]
+fn a_check_of_an_assumption_fails_where_verbs_answers_otherwise() {
+    let library = mlx5_testkit::c::answers();
+    for (answer, name, phrase) in [
+        ("dereg-does-nothing", "dropped-region", "still works"),
+        ("pins-for-writing", "read-only", "Bad address"),
+        ("hides-sq-sig-all", "sq-sig-all", "request 3 completed in place of 0"),
+        ("takes-a-lower-qkey", "qkey-controlled", "a wrong Q_Key arrived"),
+        ("never-fails-a-qp", "last-wqe", "had not finished"),
+        ("fork-seems-disabled", "fork", "the child lacked its heap"),
+        ("ends-land-first", "data-order", "came before the rest"),
+    ] {
+        let preload = format!("env LD_PRELOAD={} ANSWER={answer}", library.display());
+        let timeout = if name == "last-wqe" { 0.2 } else { 900.0 };
+        let command = format!("mlx5-direct selftest --json --timeout {timeout} --only {name}");
+        let outcome = run(&format!("mlx5-direct emulate -- {preload} {command}"));
+        Report::new(outcome.refuses(1, name)).says(&[(name, phrase)]);
+    }
+}
+
 #[test]
 fn the_violations_break_the_rules_that_they_name() {
     let outcome = selftest("--lenient", &format!("--json --only {VIOLATIONS}")).says(&[]);
@@ -165,6 +217,8 @@ fn corrupted_data_fails_every_check_that_moves_any() {
         ("--cross-channel", "tag-matching,cross-channel,cross-calc,dc,windows,indirect-keys"),
         ("--link-layer roce", "raw-ethernet,checksum-offload,tso,multi-packet-send,ud-send"),
         ("", "rc-write,rc-read,uc-send,uc-write,inline,lists,unsignalled,ring-wrap,srq,wqe-fence"),
+        ("", "dc-target,dc-longest-read,dc-read-depth,shared-register,datagram-nop,iova"),
+        ("", "compressed-srq,cqe-compression-reset"),
     ];
     for (emulator, names) in emulators {
         let outcome =

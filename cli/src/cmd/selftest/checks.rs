@@ -3,9 +3,11 @@
 use anyhow::Result;
 use mlx5_direct::{Feature, Rc, Uc};
 
-use self::Mode::{Both, Direct, Unobservable, Untried, Violation};
+use self::Mode::{Both, Direct, Exhausting, Needs, Unobservable, Untried, Violation};
 use super::rig::Rig;
-use super::{chains, errors, ethernet, keys, offloads, operations, probes, rings, tags};
+use super::{
+    chains, errors, ethernet, keys, memory, offloads, operations, probes, rings, setups, tags,
+};
 
 /// Returns what the check saw, in words that must be the same on every path.
 type Body = fn(&Rig) -> Result<String>;
@@ -17,6 +19,10 @@ pub(super) enum Mode {
     Direct(Body),
     /// A direct check that violates a rule that the emulator enforces.
     Violation(Body),
+    /// A direct check that takes all of a resource which other processes share.
+    Exhausting(Body),
+    /// The check needs something that the command cannot bring about.
+    Needs(&'static str),
     Unobservable(&'static str),
     /// The rule could be observed, but no check does so.
     Untried(&'static str),
@@ -26,6 +32,13 @@ pub(super) struct Check {
     pub(super) name: &'static str,
     pub(super) mode: Mode,
     pub(super) needs: Option<Feature>,
+}
+
+impl Check {
+    pub(super) fn is_raw_ethernet(&self) -> bool {
+        use Feature::{ChecksumOffload, Ethernet, MultiPacketSend, Tso};
+        matches!(self.needs, Some(Ethernet | ChecksumOffload | Tso | MultiPacketSend))
+    }
 }
 
 const fn check(name: &'static str, mode: Mode) -> Check {
@@ -41,6 +54,7 @@ pub(super) const GROUPS: &[(&str, &[Check])] = &[
     ("rings", RINGS),
     ("errors", ERRORS),
     ("offloads", OFFLOADS),
+    ("setups", SETUPS),
     ("rules", RULES),
 ];
 
@@ -101,6 +115,38 @@ const OFFLOADS: &[Check] = &[
     with(Feature::CrossChannel, "cross-channel", Direct(chains::on_the_nic)),
 ];
 
+/// What the driver assumes of real hosts, kernels and cards, from reading their sources.
+const SETUPS: &[Check] = &[
+    with(Feature::Dc, "dc-target", Direct(offloads::dc_target)),
+    check("dc-target/bond", Direct(offloads::dc_on_a_bond)),
+    with(Feature::Dc, "dc-longest-read", Direct(offloads::dc_longest_read)),
+    with(Feature::Dc, "dc-read-depth", Direct(offloads::dc_read_depth)),
+    check("uar-pages", Exhausting(setups::uar_pages)),
+    check("shared-register", Direct(setups::shared_register)),
+    check("last-wqe", Direct(setups::last_wqe)),
+    check("sq-sig-all", Both(setups::signal_all)),
+    with(Feature::CqeCompression, "compressed-sends", Direct(rings::compressed_sends)),
+    with(Feature::CqeCompression, "compressed-srq", Direct(rings::compressed_srq)),
+    check("datagram-nop", Both(setups::datagram_nop)),
+    check("qkey-controlled", Both(setups::qkeys)),
+    check("gid-family", Both(setups::ip_versions)),
+    check("gid-family/scope", Needs("a second host, to try a link-local GID against a global one")),
+    check("dc-source", Needs("a GID that moves to another index")),
+    check("gid-index", Needs("the network interface to go down and up")),
+    with(Feature::Ethernet, "ethernet-without-roce", Both(ethernet::without_roce)),
+    with(Feature::Ethernet, "flow-rule", Both(ethernet::ports)),
+    with(Feature::Ethernet, "flow-rule/priority", Both(ethernet::priorities)),
+    check("data-order", Both(memory::data_order)),
+    check("read-only", Both(memory::read_only)),
+    check("iova", Both(memory::iova)),
+    check("iova/large-pages", Both(memory::iova_on_large_pages)),
+    check("dma-buf", Needs("a dma-buf from another driver, such as a GPU's")),
+    check("dropped-region", Both(memory::dropped_region)),
+    check("fork", Both(memory::fork)),
+    check("hot-unplug", Needs("the card to be removed")),
+    check("dead-card", Needs("the card to fail")),
+];
+
 /// The rules that no source confirms. Up to any slash, a name is one from `docs/hardware.md`.
 const RULES: &[Check] = &[
     check("doorbell-needed", Direct(probes::doorbell_needed)),
@@ -131,6 +177,7 @@ const RULES: &[Check] = &[
     check("cq-overrun", Direct(probes::cq_overrun)),
     check("cq-arm/behind", Direct(probes::arm_behind)),
     check("cq-arm/stale", Direct(probes::arm_stale)),
+    with(Feature::CqeCompression, "cqe-compression-reset", Direct(rings::compressed_reset)),
     check("cqe-timestamp", Untried("the driver never asks for real-time stamps")),
     with(Feature::Dc, "dc-vector", Direct(offloads::wrong_dc_key)),
     with(Feature::MaskedAtomics, "masked-operands", Direct(offloads::boundaries)),

@@ -1,19 +1,22 @@
 //! `mlx5-direct selftest`: conformance checks on whatever device is there, direct against verbs.
 
 // What the checks run on, and their report.
-mod raw;
 mod report;
 mod rig;
+
+mod raw;
 
 // The checks.
 mod chains;
 mod errors;
 mod ethernet;
 mod keys;
+mod memory;
 mod offloads;
 mod operations;
 mod probes;
 mod rings;
+mod setups;
 mod tags;
 
 // The list of checks.
@@ -24,7 +27,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use mlx5_direct::Backend::{self, Direct, Verbs};
-use mlx5_direct::Rc;
+use mlx5_direct::{Device, PortState, Rc};
 use mlx5_emulator::is_emulated;
 
 use self::checks::{Check, GROUPS, Mode};
@@ -55,20 +58,27 @@ pub(crate) struct Args {
     /// Run only these checks, or groups of them
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = checks::known)]
     only: Vec<String>,
+    /// Also run the checks that take all of a resource which other processes share, for a moment
+    #[arg(long)]
+    exhaust: bool,
     /// The limit for one check on one path
     #[arg(long, value_name = "SECONDS", value_parser = flags::seconds, default_value = "20")]
     timeout: Duration,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
+    Device::prepare_for_fork()?;
     let iface = args.route.open(BackendChoice::Verbs, args.gid_idx, args.timeout)?;
     // A port or a GID that cannot be used is one error, and not one for each check.
-    iface.qp::<Rc>(&iface.cq()?).send_depth(1).recv_depth(1).build()?;
+    if iface.port.has_rdma() || iface.port.state != PortState::Active {
+        iface.qp::<Rc>(&iface.cq()?).send_depth(1).recv_depth(1).build()?;
+    }
 
     let direct = iface.reopen(Direct);
     let mut report = Report::new(direct.as_ref().unwrap_or(&iface));
     let no_direct = direct.err().map(|error| error.to_string());
-    let mut runner = Runner { iface, no_direct, time_outs: [0; PATHS.len()] };
+    let mut runner =
+        Runner { iface, no_direct, may_exhaust: args.exhaust, time_outs: [0; PATHS.len()] };
 
     if !args.json {
         report.print_head()?;
@@ -97,6 +107,7 @@ struct Runner {
     iface: Iface,
     /// Why the device has no direct path.
     no_direct: Option<String>,
+    may_exhaust: bool,
     time_outs: [u32; PATHS.len()],
 }
 
@@ -124,11 +135,26 @@ impl Runner {
                 bail!(skip(format!("software cannot observe {why}")))
             }
             (Mode::Untried(why), _) => bail!(skip(format!("not tried: {why}"))),
-            (Mode::Direct(_) | Mode::Violation(_), Some(why)) => bail!(skip(why)),
+            (Mode::Needs(what), _) => bail!(skip(format!("it needs {what}"))),
+            _ if !self.iface.port.has_rdma() && !check.is_raw_ethernet() => {
+                bail!(skip("RoCE is off, so the port carries only raw Ethernet"))
+            }
+            (Mode::Direct(_) | Mode::Violation(_) | Mode::Exhausting(_), Some(why)) => {
+                bail!(skip(why))
+            }
+            (Mode::Exhausting(_), _) if !self.may_exhaust => {
+                bail!(skip("it would leave other processes short for a moment; pass --exhaust"))
+            }
             (Mode::Violation(_), _) if is_emulated() && !is_named => bail!(skip(
                 "the emulator would stop it for breaking the rule; name it under emulate --lenient"
             )),
-            (Mode::Both(body) | Mode::Direct(body) | Mode::Violation(body), _) => body,
+            (
+                Mode::Both(body)
+                | Mode::Direct(body)
+                | Mode::Violation(body)
+                | Mode::Exhausting(body),
+                _,
+            ) => body,
         };
         if self.time_outs[path] == MAX_TIME_OUTS {
             bail!(skip(format!("{MAX_TIME_OUTS} checks in a row timed out on this path")));

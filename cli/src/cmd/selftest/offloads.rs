@@ -4,11 +4,13 @@ use std::convert::identity;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use mlx5_direct::{Access, CqBuilder, Dc, Rc, Status};
+use mlx5_direct::{
+    Access, CqBuilder, Dc, DcTarget, ErrorKind, Feature, PostError, QpBuilder, Rc, Status,
+};
 
-use super::rig::{QUIET, Rig, endpoint, send_checked};
-use crate::common::endpoint::poll;
-use crate::common::pattern::{data, ensure_data, ensure_eq};
+use super::rig::{QUIET, Rig, endpoint, send_checked, skip};
+use crate::common::endpoint::{DEPTH, Endpoint, Iface, contents, poll};
+use crate::common::pattern::{compare, data, ensure_data, ensure_eq};
 
 pub(super) fn dc(rig: &Rig) -> Result<String> {
     let (mut a, b) = (endpoint::<Dc>(&rig.requester, |qp| qp.recv_depth(0))?, &rig.responder);
@@ -35,6 +37,76 @@ pub(super) fn dc(rig: &Rig) -> Result<String> {
         ensure_eq("the target", received.qpn(), target.qpn())?;
     }
     Ok("writes, reads and sends, to two targets in turn".into())
+}
+
+fn target_on(iface: &Iface) -> Result<DcTarget> {
+    let srq = iface.pd.srq(&iface.cq()?).depth(4).build()?;
+    Ok(iface.pd.dc_target(&srq).route(iface.route).build()?)
+}
+
+pub(super) fn dc_target(rig: &Rig) -> Result<String> {
+    let target = target_on(&rig.responder).context("the device reports DC, but has no target")?;
+    let (mut a, bytes) = (endpoint::<Dc>(&rig.requester, |qp| qp.recv_depth(0))?, data(1, 8));
+    let (to, region) = (a.qp.destination(&target.address())?, rig.responder.region(&[0; 8])?);
+    a.qp.to(&to).write(region.remote()).signaled(1).inline(&bytes)?;
+    a.done(1)?;
+    rig.ensure_memory(&region, &bytes)?;
+    Ok("the device reports DC, and a target reaches RTR and takes a write".into())
+}
+
+pub(super) fn dc_on_a_bond(rig: &Rig) -> Result<String> {
+    endpoint::<Dc>(&rig.requester, |qp| qp.recv_depth(0))?;
+    let why = "it needs a device that grants DC initiators and refuses targets, as some bonds do";
+    ensure!(target_on(&rig.responder).is_err(), skip(why));
+    ensure!(!rig.responder.device().has(Feature::Dc), "DC is reported, but a target is refused");
+    Ok("the device grants an initiator and refuses a target, and DC is not reported".into())
+}
+
+/// Builds a DC initiator with the largest of `values` that the driver takes.
+fn largest<V: Copy>(
+    iface: &Iface,
+    values: impl DoubleEndedIterator<Item = V>,
+    set: impl Fn(QpBuilder<Dc>, V) -> QpBuilder<Dc>,
+) -> Result<(Endpoint<Dc>, V)> {
+    for value in values.rev() {
+        match iface.endpoint(iface.cq()?, |qp| set(qp.recv_depth(0), value)) {
+            Err(error) if error.kind() == ErrorKind::Limit => {}
+            built => return Ok((built?, value)),
+        }
+    }
+    anyhow::bail!("no DC initiator could be made")
+}
+
+pub(super) fn dc_longest_read(rig: &Rig) -> Result<String> {
+    let most = rig.requester.device().info().max_sges as usize;
+    let (mut a, sges) = largest(&rig.requester, 1..=most, QpBuilder::send_sges)?;
+    let (target, bytes) = (target_on(&rig.responder)?, data(1, 8 * sges));
+    let (to, source) = (a.qp.destination(&target.address())?, rig.responder.region(&bytes)?);
+    let sink = a.iface.region(&vec![0; bytes.len()])?;
+    let list = (0..sges).map(|nth| sink.sink(8 * nth..8 * nth + 8));
+    let mut list = list.collect::<Result<Vec<_>, _>>()?;
+    loop {
+        match a.qp.to(&to).read(source.remote()).signaled(1).scatter(&list) {
+            Err(PostError::TooManySges { max, .. }) if max < list.len() => list.truncate(max),
+            posted => break posted?,
+        }
+    }
+    a.done(1).with_context(|| format!("in a READ into {} SGEs", list.len()))?;
+    compare(&contents(&sink)?[..8 * list.len()], &bytes[..8 * list.len()])?;
+    Ok(format!("the longest READ that the driver posts has {} SGEs, and works", list.len()))
+}
+
+pub(super) fn dc_read_depth(rig: &Rig) -> Result<String> {
+    const LEN: usize = 4096;
+    let most = rig.requester.device().info().max_read_depth;
+    let (mut a, depth) = largest(&rig.requester, 1..=most, QpBuilder::read_depth)?;
+    let (target, bytes) = (target_on(&rig.responder)?, data(1, LEN));
+    let (to, source) = (a.qp.destination(&target.address())?, rig.responder.region(&bytes)?);
+    for (id, buffer) in (0..).zip(a.iface.pd.buffers(DEPTH, LEN)?) {
+        a.qp.to(&to).read(source.remote()).signaled(id).into_buffer(buffer, LEN)?;
+    }
+    (0..DEPTH as u64).try_for_each(|id| ensure_data(&a.done(id)?, &bytes))?;
+    Ok(format!("{DEPTH} READs at once work at the highest read depth, {depth}"))
 }
 
 pub(super) fn wrong_dc_key(rig: &Rig) -> Result<String> {

@@ -223,7 +223,7 @@ pub(super) fn atomic_order(rig: &Rig) -> Result<String> {
     rig.require_atomics()?;
     let mut b = endpoint::<Rc>(&rig.responder, identity)?;
     let word = b.iface.region_with(&WORD.to_ne_bytes(), Access::REMOTE_ATOMIC)?;
-    raw::with_scattered_replies(&rig.requester, |a| {
+    raw::with_sq_sig_all(&rig.requester, |a| {
         connect(&mut a.qp, &mut b.qp)?;
         let (sender, traces) = mpsc::channel();
         a.cq.trace(move |cqe| drop(sender.send(cqe.to_string())));

@@ -3,15 +3,17 @@
 #![allow(unsafe_code)]
 
 use std::arch::asm;
+use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
 use anyhow::{Context, Result, ensure};
-use mlx5_direct::Rc;
 use mlx5_direct::ffi::*;
+use mlx5_direct::{CompletionQueue, QueuePair, Rc};
 use mlx5_hwdefs::doorbell::{Arm, DBREC_CQ_ARM, DBREC_SEND, UAR_CQ_ARM};
-use mlx5_hwdefs::{CQE_BYTES, Cqe, OpOwn, WQEBB_BYTES};
+use mlx5_hwdefs::{CQE_BYTES, Cqe, CqeFormat, CqeOpcode, OpOwn, WQEBB_BYTES};
 
+use super::rig::skip;
 use crate::common::endpoint::{Endpoint, Iface};
 
 /// Orders every kind of access, write-combined stores included.
@@ -22,6 +24,104 @@ fn barrier() {
         asm!("mfence", options(nostack, preserves_flags));
         #[cfg(target_arch = "aarch64")]
         asm!("dsb sy", options(nostack, preserves_flags));
+    }
+}
+
+/// # Safety
+/// `objects` must name a live object of libmlx5 of this `kind`, and a writable output for it.
+unsafe fn export(mut objects: mlx5dv_obj, kind: u64) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    let status = unsafe { (Mlx5::get()?.mlx5dv_init_obj)(&mut objects, kind) };
+    ensure!(status == 0, "mlx5dv_init_obj returned {status}");
+    Ok(())
+}
+
+fn export_qp<T>(endpoint: &Endpoint<T>) -> Result<mlx5dv_qp> {
+    let (qp_in, mut qp) = (endpoint.qp.as_raw().cast(), mlx5dv_qp::default());
+    let objects = mlx5dv_obj { qp_in, qp_out: &raw mut qp, ..Default::default() };
+    // SAFETY: only direct checks come here, and the QP is live.
+    unsafe { export(objects, MLX5DV_OBJ_QP) }.map(|()| qp)
+}
+
+fn export_cq(cq: &CompletionQueue) -> Result<mlx5dv_cq> {
+    let (cq_in, mut cq) = (cq.as_raw().cast(), mlx5dv_cq::default());
+    let objects = mlx5dv_obj { cq_in, cq_out: &raw mut cq, ..Default::default() };
+    // SAFETY: only direct checks come here, and the CQ is live.
+    unsafe { export(objects, MLX5DV_OBJ_CQ) }.map(|()| cq)
+}
+
+/// Returns the address of a direct QP's doorbell register.
+pub(super) fn register_of<T>(endpoint: &Endpoint<T>) -> Result<usize> {
+    Ok(export_qp(endpoint)?.bf_reg.addr())
+}
+
+/// Returns whether a direct CQ holds a compressed run that has not been polled.
+pub(super) fn has_compressed_run(cq: &CompletionQueue) -> Result<bool> {
+    let mlx5dv_cq { buf, cqe_cnt, cqe_size, .. } = export_cq(cq)?;
+    // SAFETY: the byte is the last of an entry of the ring.
+    let op_own = |end: u32| OpOwn(unsafe { buf.add(end as usize - 1).read_volatile() });
+    let is_title =
+        |byte: OpOwn| byte.format() == CqeFormat::Compressed && byte.opcode() != CqeOpcode::INVALID;
+    Ok((1..=cqe_cnt).any(|nth| is_title(op_own(nth * cqe_size))))
+}
+
+/// Fails a QP behind the driver's back. The driver may then only drop it.
+pub(super) fn move_to_error(qp: &QueuePair<Rc>) -> Result<()> {
+    let mut attr = ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() };
+    // SAFETY: the QP is live.
+    let status =
+        unsafe { (Verbs::get()?.ibv_modify_qp)(qp.as_raw().cast(), &mut attr, IBV_QP_STATE) };
+    ensure!(status == 0, "ibv_modify_qp returned {status}");
+    Ok(())
+}
+
+/// Takes one event of the context, if there is one. The driver would keep this kind to itself.
+pub(super) fn take_last_wqe_event(iface: &Iface) -> Result<Option<()>> {
+    let (verbs, context) = (Verbs::get()?, iface.device().as_raw().cast::<ibv_context>());
+    let mut event = ibv_async_event::default();
+    // SAFETY: the context is open, and no other thread reads its events.
+    unsafe {
+        let mut fd = libc::pollfd { fd: (*context).async_fd, events: libc::POLLIN, revents: 0 };
+        if libc::poll(&mut fd, 1, 0) != 1 || (verbs.ibv_get_async_event)(context, &mut event) != 0 {
+            return Ok(None);
+        }
+        (verbs.ibv_ack_async_event)(&mut event);
+    }
+    Ok((event.event_type == IBV_EVENT_QP_LAST_WQE_REACHED).then_some(()))
+}
+
+/// Thread domains that only hold UAR pages.
+pub(super) struct ThreadDomains<'i> {
+    taken: Vec<NonNull<ibv_td>>,
+    free: unsafe extern "C" fn(*mut ibv_td) -> c_int,
+    _context: &'i Iface,
+}
+
+impl<'i> ThreadDomains<'i> {
+    /// Takes every UAR page that the function has left. The device must be an mlx5 one.
+    pub(super) fn take_all(iface: &'i Iface) -> Result<Self> {
+        const MOST: usize = 1 << 16;
+        let context = iface.device().as_raw().cast::<ibv_context>();
+        // SAFETY: libmlx5 puts these calls before each context.
+        let calls = unsafe { &*context.cast::<ContextExtension>().sub(1) };
+        let (take, free) = calls.alloc_td.zip(calls.dealloc_td).ok_or(skip("no thread domains"))?;
+        // SAFETY: the context is open.
+        let next = || NonNull::new(unsafe { take(context, &mut Default::default()) });
+        let taken = std::iter::from_fn(next).take(MOST).collect();
+        let all = Self { taken, free, _context: iface };
+        ensure!(all.len() < MOST, skip(format!("{MOST} thread domains left pages over")));
+        Ok(all)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.taken.len()
+    }
+}
+
+impl Drop for ThreadDomains<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the context is open, and nothing else has used the thread domains.
+        self.taken.iter().for_each(|domain| _ = unsafe { (self.free)(domain.as_ptr()) });
     }
 }
 
@@ -42,18 +142,7 @@ impl<T> RawQp<T> {
     pub(super) fn new(endpoint: Endpoint<T>) -> Result<Self> {
         let wqe =
             endpoint.qp.outstanding_wqes().pop().context("nothing was posted")?.bytes().to_vec();
-        let (mut qp, mut cq) = Default::default();
-        let mut objects = mlx5dv_obj {
-            qp_in: endpoint.qp.as_raw().cast(),
-            qp_out: &raw mut qp,
-            cq_in: endpoint.cq.as_raw().cast(),
-            cq_out: &raw mut cq,
-            ..Default::default()
-        };
-        let init_obj = Mlx5::get()?.mlx5dv_init_obj;
-        // SAFETY: the QP and the CQ are live objects of libmlx5, and both outputs are writable.
-        let status = unsafe { init_obj(&mut objects, MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ) };
-        ensure!(status == 0, "mlx5dv_init_obj returned {status}");
+        let (qp, cq) = (export_qp(&endpoint)?, export_cq(&endpoint.cq)?);
         Ok(Self { wqe, endpoint, qp, cq, producer: 0, consumer: 0, second_half: false })
     }
 
@@ -150,7 +239,7 @@ impl<T> RawQp<T> {
 }
 
 /// Runs `body` on an adopted QP that has `sq_sig_all`, with which replies may arrive inside CQEs.
-pub(super) fn with_scattered_replies<V>(
+pub(super) fn with_sq_sig_all<V>(
     iface: &Iface,
     body: impl FnOnce(&mut Endpoint<Rc>) -> Result<V>,
 ) -> Result<V> {

@@ -9,7 +9,8 @@ use mlx5_direct::{
     WakeOn,
 };
 
-use super::rig::{Rig, endpoint, send_checked, skip};
+use super::raw;
+use super::rig::{QUIET, Rig, endpoint, send_checked, skip};
 use crate::common::endpoint::{DEPTH, Endpoint, connect, poll};
 use crate::common::pattern::{self, data, ensure_data, ensure_eq};
 use crate::common::wait::TimedOut;
@@ -64,6 +65,78 @@ pub(super) fn compression(rig: &Rig) -> Result<String> {
     stream(&mut rig.pair_on([&CqBuilder::compressed; 2], identity)?, 2000, &[40, 48])
 }
 
+const NOT_COMPRESSED: &str = "every completion was right, but the device compressed none";
+
+/// Gives the device the time to fall behind, and returns whether it has then compressed.
+fn compresses(rig: &Rig, cq: &CompletionQueue) -> Result<bool> {
+    let run = rig.deadline.poll_for(QUIET, || Ok(raw::has_compressed_run(cq)?.then_some(())))?;
+    Ok(run.is_some())
+}
+
+/// The counters of a run's WQEs are not consecutive: some WQEs are long, and some unsignalled.
+pub(super) fn compressed_sends(rig: &Rig) -> Result<String> {
+    let [mut a, b] =
+        rig.pair_on::<Rc>([&CqBuilder::compressed, &identity], |qp| qp.max_inline(MAX_INLINE))?;
+    let (target, mut has_compressed) = (b.iface.region(&[0; MAX_INLINE])?, false);
+    let is_signaled = |id: &u64| id % 5 != 1;
+    for round in 0..4 {
+        let (ids, mut last) = (48 * round..48 * (round + 1), Vec::new());
+        for id in ids.clone() {
+            let request = a.qp.write(target.remote());
+            last = data(id, if id + 1 == ids.end { MAX_INLINE } else { LENGTHS[id as usize % 7] });
+            if is_signaled(&id) { request.signaled(id) } else { request }.inline(&last)?;
+        }
+        a.qp.nop().signaled(u64::MAX).post()?;
+        a.qp.ring();
+        has_compressed |= compresses(rig, &a.cq)?;
+        ids.filter(is_signaled).chain([u64::MAX]).try_for_each(|id| a.done(id).map(drop))?;
+        rig.ensure_memory(&target, &last)?;
+    }
+    ensure!(has_compressed, skip(NOT_COMPRESSED));
+    Ok("compressed send CQEs each complete their own request".into())
+}
+
+/// The SRQ is refilled in parts, so that its entries wrap inside a burst.
+pub(super) fn compressed_srq(rig: &Rig) -> Result<String> {
+    const BURST: u64 = 5;
+    let cq = rig.responder.device().cq_builder().compressed().build(2 * DEPTH)?;
+    let (mut pairs, mut has_compressed) = (SrqPairs::on(rig, cq)?, false);
+    for round in 0..6 {
+        let (sender, ids) =
+            (&mut pairs.senders[round as usize % 2], BURST * round..BURST * (round + 1));
+        ids.clone().try_for_each(|id| sender.qp.send().signaled(id).inline(&data(id, 40)))?;
+        ids.clone().try_for_each(|id| sender.done(id).map(drop))?;
+        has_compressed |= compresses(rig, &pairs.cq)?;
+        for id in ids {
+            let received = rig.deadline.until(|| poll(&mut pairs.cq))?;
+            ensure_data(&received, &data(id, 40)).with_context(|| format!("in message {id}"))?;
+            pairs.srq.receive(id, received.into_buffer().context("no buffer came back")?)?;
+        }
+    }
+    ensure!(has_compressed, skip(NOT_COMPRESSED));
+    Ok("compressed receives of an SRQ each return their own buffer".into())
+}
+
+/// A run that the device held back across the reset would complete the new connection's receives.
+pub(super) fn compressed_reset(rig: &Rig) -> Result<String> {
+    const BURST: u64 = 20;
+    let mut ends = rig.pair_on::<Rc>([&identity, &CqBuilder::compressed], identity)?;
+    let [a, b] = &mut ends;
+    b.qp.refill((0..).zip(b.iface.pd.buffers(BURST as usize, 40)?))?;
+    (0..BURST).try_for_each(|id| a.qp.send().signaled(id).inline(&data(id, 40)))?;
+    (0..BURST).try_for_each(|id| a.done(id).map(drop))?;
+    b.qp.reset()?;
+    let has_compressed = compresses(rig, &b.cq)?;
+    for id in 0..BURST {
+        ensure_data(&b.done(id).context("a receive from before the reset")?, &data(id, 40))?;
+    }
+    a.qp.reset()?;
+    connect(&mut a.qp, &mut b.qp)?;
+    send_checked(&mut ends, BURST, 40)?;
+    ensure!(has_compressed, skip(NOT_COMPRESSED));
+    Ok("a reset right after a compressed burst loses no completion, and adds none".into())
+}
+
 pub(super) fn scatter(rig: &Rig) -> Result<String> {
     const FIT: usize = 32;
     let mut ends = rig.pair(|qp| qp.scatter_to_cqe(true))?;
@@ -98,7 +171,11 @@ impl SrqPairs {
     const RECEIVES: usize = 8;
 
     fn new(rig: &Rig) -> Result<Self> {
-        let (iface, cq) = (&rig.responder, rig.responder.cq()?);
+        Self::on(rig, rig.responder.cq()?)
+    }
+
+    fn on(rig: &Rig, cq: CompletionQueue) -> Result<Self> {
+        let iface = &rig.responder;
         let mut srq = iface.pd.srq(&cq).depth(Self::RECEIVES).build()?;
         srq.refill((0..).zip(iface.pd.buffers(Self::RECEIVES, 64)?))?;
         let mut senders =
