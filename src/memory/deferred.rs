@@ -30,6 +30,9 @@ impl BorrowId {
     /// Each id is a nonzero multiple of this, so that a mask turns it into an offset in a table.
     pub(crate) const STEP: u64 = 32;
 
+    /// No object has this id.
+    pub(crate) const NONE: Self = Self(!(Self::STEP - 1));
+
     fn unique() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(BorrowId::STEP);
         Self(NEXT.fetch_add(Self::STEP, Ordering::Relaxed))

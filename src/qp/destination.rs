@@ -61,11 +61,13 @@ impl Destination {
             None => verbs::address_vector(&ah, peer),
         };
         let (key, is_direct) = (verbs::ah_key(&ah), pd.device().direct().is_some());
+        let ah = Arc::new(pd.defer_drop(ah, key));
         let path = Path {
             av: zerocopy::transmute!(av.with_destination(peer.qpn(), peer.qkey())),
             pd_and_mtu: PdAndMtu::new(pd.id(), egress.mtu.bytes()),
             mtu: egress.mtu.min(peer.mtu()).bytes(),
-            ah: Some(Arc::new(pd.defer_drop(ah, key))),
+            ah_id: ah.borrows.id,
+            ah: Some(ah),
         };
         Ok(Self { path, peer: *peer, own_mtu: egress.mtu, is_direct, transport: PhantomData })
     }

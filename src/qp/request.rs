@@ -56,7 +56,7 @@ pub struct Request<'q, K> {
     pub(crate) kind: K,
 }
 
-const _: () = assert!(size_of::<Request<'_, kind::Message>>() <= size_of::<[usize; 7]>());
+const _: () = assert!(size_of::<Request<'_, kind::Message>>() <= size_of::<[usize; 6]>());
 
 impl<'q, K> Request<'q, K> {
     /// Asks for a completion with this `wr_id`, as `IBV_SEND_SIGNALED` does.

@@ -32,6 +32,10 @@ impl SendQueue {
         if let Err(error) = self.admit(len, room) {
             return Err(Refused::new(error, memory.into_buffer()));
         }
+        if room == DEFERRED && !self.unnoted.is_null() {
+            // SAFETY: deferring a request clears the pointer, so it is this request's destination.
+            self.borrow_ah(unsafe { &*self.unnoted });
+        }
         // SAFETY: passed on to the caller.
         let ctrl = unsafe { &mut *start.cast::<CtrlSeg>() };
         if seq + 1 - self.producer.signaled_end >= self.signal_interval {
@@ -64,6 +68,7 @@ impl SendQueue {
     pub(super) fn defer(&mut self, room: i64) {
         self.deferred_room = room;
         self.fault = None;
+        self.unnoted = std::ptr::null();
     }
 
     #[inline(always)]

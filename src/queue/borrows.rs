@@ -9,22 +9,28 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use mlx5_hwdefs::DS_BYTES;
+use mlx5_hwdefs::{DS_BYTES, WQEBB_BYTES};
 
-use super::{SendQueue, WorkQueue};
-use crate::error::PostError;
+use super::slot::Slots;
+use super::{Path, SendQueue, WorkQueue};
+use crate::hw::{self, Ring};
 use crate::memory::{BorrowId, Borrows};
 use crate::util::lock;
 
+/// Where a datagram's WQE has the [key](super::verbs::ah_key) of its AH on verbs: in place of the GID.
+const AH_OFFSET: usize = 3 * DS_BYTES;
+
 #[derive(Default)]
 #[repr(align(32))]
-pub(super) struct Note {
+struct Note {
     /// The object's id, or 0 in a free place.
     id: AtomicU64,
     /// The sequence number after the last request that names the object.
     end: AtomicU64,
     /// As [`Borrows::key`].
     key: AtomicU32,
+    /// Whether `end` may be that of a request which was started, and never posted.
+    is_unsure: AtomicBool,
     /// Whether the object is gone.
     is_stale: AtomicBool,
 }
@@ -36,7 +42,8 @@ impl Note {
         self.id.load(Relaxed) != 0 && !self.is_stale.load(Relaxed)
     }
 
-    fn set(&self, id: u64, key: u32, end: u64) {
+    fn set(&self, id: u64, key: u32, end: u64, is_unsure: bool) {
+        self.is_unsure.store(is_unsure, Relaxed);
         self.id.store(id, Relaxed);
         self.key.store(key, Relaxed);
         self.end.store(end, Relaxed);
@@ -59,48 +66,89 @@ fn find(table: &[Note], id: u64) -> &Note {
     }
 }
 
+/// What the thread that drops an object reads, under the queue's lock.
+#[derive(Default)]
+pub(super) struct SharedNotes {
+    table: Arc<[Note]>,
+    /// The poster's ring and slots, while the poster lives.
+    requests: Option<(Ring, Slots)>,
+}
+
 /// The poster's handle to its queue's table.
 pub(super) struct Notes {
     table: Arc<[Note]>,
     /// The offset of the last note, in bytes.
     mask: usize,
     used: usize,
+    queue: Arc<WorkQueue>,
 }
 
 impl Notes {
-    /// Gives `queue` a table with the live notes of its last one, and room for as many again.
-    pub(super) fn renew(queue: &WorkQueue) -> Self {
-        let shared = &mut *lock(&queue.notes);
+    /// `ring` must outlive the result.
+    pub(super) fn new(queue: &Arc<WorkQueue>, ring: Ring, slots: Slots) -> Self {
+        let mut notes = Self { table: Arc::default(), mask: 0, used: 0, queue: queue.clone() };
+        notes.show(ring, slots);
+        notes.renew_table();
+        notes
+    }
+
+    /// Lets the threads that drop objects look at the queue's requests.
+    pub(super) fn show(&self, ring: Ring, slots: Slots) {
+        lock(&self.queue.notes).requests = Some((ring, slots));
+    }
+
+    /// Moves the live notes to a table that has room for as many again.
+    fn renew_table(&mut self) {
+        let shared = &mut lock(&self.queue.notes).table;
         let live = shared.iter().filter(|note| note.is_live());
-        let used = live.clone().count();
-        let len = (4 * used).next_power_of_two().max(16);
-        let table: Arc<[Note]> = (0..len).map(|_| Note::default()).collect();
-        for note in live {
-            let id = note.id.load(Relaxed);
-            find(&table, id).set(id, note.key.load(Relaxed), note.end.load(Relaxed));
+        self.used = live.clone().count();
+        let len = (4 * self.used).next_power_of_two().max(16);
+        self.table = (0..len).map(|_| Note::default()).collect();
+        self.mask = (len - 1) * size_of::<Note>();
+        for Note { id, key, end, is_unsure, .. } in live {
+            let (id, is_unsure) = (id.load(Relaxed), is_unsure.load(Relaxed));
+            find(&self.table, id).set(id, key.load(Relaxed), end.load(Relaxed), is_unsure);
         }
-        *shared = table.clone();
-        Self { table, mask: (len - 1) * size_of::<Note>(), used }
+        *shared = self.table.clone();
+    }
+}
+
+impl Drop for Notes {
+    fn drop(&mut self) {
+        lock(&self.queue.notes).requests = None;
     }
 }
 
 impl WorkQueue {
     /// As [`Progress::forget`](crate::memory::Progress::forget), on a send queue.
     pub(super) fn forget_note(&self, BorrowId(id): BorrowId) -> bool {
-        let table = lock(&self.notes);
-        let note = find(&table, id);
-        let is_done = note.end.load(Relaxed) <= self.tail();
+        let SharedNotes { table, requests } = &*lock(&self.notes);
+        let (note, tail) = (find(table, id), self.tail());
+        if let Some((ring, slots)) = requests
+            && note.end.load(Relaxed) > tail
+            && note.is_unsure.swap(false, Relaxed)
+        {
+            let outstanding = tail..note.end.load(Relaxed);
+            let uses = slots.from(0).filter_map(|(block, slot)| {
+                let seq = Some(slot.seq()).filter(|seq| outstanding.contains(seq))?;
+                let mut key = [0; 4];
+                // SAFETY: the ring lives while it is shown. The poster writes these bytes again only
+                // once the request has been retired, and then any answer will do.
+                unsafe { hw::read_as_device(ring.at(block * WQEBB_BYTES + AH_OFFSET), &mut key) };
+                (u32::from_ne_bytes(key) == note.key.load(Relaxed)).then_some(seq + 1)
+            });
+            note.end.store(uses.max().unwrap_or(0), Relaxed);
+        }
+        let is_done = note.end.load(Relaxed) <= tail;
         note.is_stale.store(is_done, Relaxed);
         is_done
     }
 }
 
 impl SendQueue {
-    /// Keeps an object until the next request has been retired, or refuses an object of another PD.
-    /// `id` is that of `borrows`. If the request is then not posted, call
-    /// [`SendQueue::end_unposted_borrows`].
+    /// Notes the next request for the object `id`, if its note is in the first place for it.
     #[inline(always)]
-    pub(super) fn borrow(&mut self, id: BorrowId, borrows: &Borrows) -> Result<(), PostError> {
+    pub(super) fn note_at_once(&self, id: BorrowId) -> bool {
         let Notes { table, mask, .. } = &self.notes;
         // SAFETY: the mask leaves the offset of a note. Only this thread writes a note's id.
         let (note, is_hit) = unsafe {
@@ -109,16 +157,30 @@ impl SendQueue {
         };
         if is_hit {
             note.end.store(self.seq() + 1, Relaxed);
-        } else if !self.borrow_elsewhere(borrows) {
-            return Err(PostError::WrongDomain);
         }
-        Ok(())
+        is_hit
+    }
+
+    /// Keeps an object until the next request has been retired, or returns `false` for an object of
+    /// another PD. `id` is that of `borrows`. If the request is then not posted, call
+    /// [`SendQueue::end_unposted_borrows`].
+    #[inline(always)]
+    pub(super) fn borrow(&mut self, id: BorrowId, borrows: &Borrows) -> bool {
+        self.note_at_once(id) || self.note_elsewhere(borrows, false)
+    }
+
+    /// Keeps the AH of the next datagram until that has been retired. Later datagrams move the note
+    /// when they are started, and may never be posted. So the AH's drop checks it against the ring.
+    pub(super) fn borrow_ah(&mut self, path: &Path) {
+        if let Some(ah) = &path.ah {
+            self.note_elsewhere(&ah.borrows, true);
+        }
     }
 
     /// As [`SendQueue::borrow`], for an object that is new or whose first place was taken.
     #[cold]
     #[inline(never)]
-    fn borrow_elsewhere(&mut self, borrows: &Borrows) -> bool {
+    fn note_elsewhere(&mut self, borrows: &Borrows, is_unsure: bool) -> bool {
         let (BorrowId(id), end) = (borrows.id, self.seq() + 1);
         let note = find(&self.notes.table, id);
         if note.id.load(Relaxed) == id {
@@ -130,9 +192,9 @@ impl SendQueue {
             return false;
         }
         if 2 * self.notes.used == self.notes.table.len() {
-            self.notes = Notes::renew(self.queue());
+            self.notes.renew_table();
         }
-        find(&self.notes.table, id).set(id, u32::from_ne_bytes(borrows.key), end);
+        find(&self.notes.table, id).set(id, u32::from_ne_bytes(borrows.key), end, is_unsure);
         self.notes.used += 1;
         borrows.add_sender(self.queue());
         true

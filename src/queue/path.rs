@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::hw::Segment;
-use crate::memory::{Deferred, DomainId};
+use crate::memory::{BorrowId, Deferred, DomainId};
 use crate::sys::Ah;
 
 /// What a request needs of its destination.
@@ -14,6 +14,14 @@ pub(crate) struct Path {
     pub(crate) mtu: u32,
     /// The direct path copies the address vector into the WQE, and does not need the AH again.
     pub(crate) ah: Option<Arc<Deferred<Ah>>>,
+    /// A copy of the AH's id, which saves the post two loads.
+    pub(crate) ah_id: BorrowId,
+}
+
+impl Path {
+    pub(crate) fn without_ah(av: [Segment; 3], pd_and_mtu: PdAndMtu, mtu: u32) -> Self {
+        Self { av, pd_and_mtu, mtu, ah: None, ah_id: BorrowId::NONE }
+    }
 }
 
 /// The PD and the MTU of the QP that made a destination. The two share a word, so that one

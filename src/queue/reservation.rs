@@ -75,6 +75,11 @@ impl Reservation {
         (slots.view(), slots.len())
     }
 
+    /// As [`Reservation::slots`], for another thread.
+    pub(super) fn shared_slots(&self) -> Slots {
+        lock(&self.slots).clone()
+    }
+
     /// The first sequence number that the queue itself has no slot for.
     #[inline(always)]
     pub(crate) fn end(&self) -> u64 {

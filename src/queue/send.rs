@@ -80,8 +80,9 @@ pub(crate) struct SendQueue {
     /// On verbs, requests refer to the provider's objects.
     pub(crate) is_verbs: bool,
     pub(super) transport: Transport,
-    pub(super) doorbell_state: DoorbellState,
+    /// Dropped before `doorbell_state`, which on verbs owns the ring.
     pub(super) notes: Notes,
+    pub(super) doorbell_state: DoorbellState,
     pub(crate) reservation: Reservation,
     /// The value in the destinations that this QP makes.
     pub(super) pd_and_mtu: PdAndMtu,
@@ -101,6 +102,8 @@ pub(crate) struct SendQueue {
     /// fault.
     pub(super) deferred_room: i64,
     pub(super) fault: Option<PostError>,
+    /// The destination of a deferred datagram whose AH has yet to be borrowed, or null.
+    pub(super) unnoted: *const Path,
     /// The staging area, which holds the largest WQE.
     staging: Box<[Block]>,
     /// Where [`SendQueue::offset_of`] last ended.
@@ -156,7 +159,7 @@ impl SendQueue {
             is_verbs,
             transport,
             doorbell_state: DoorbellState::new(backend),
-            notes: Notes::renew(&queue),
+            notes: Notes::new(&queue, ring, reservation.shared_slots()),
             pd_and_mtu: PdAndMtu::new(domain, mtu),
             wqe_bytes: limits.ds * DS_BYTES,
             chain_start: Producer { signaled_end: NO_CHAIN, ..producer },
@@ -166,6 +169,7 @@ impl SendQueue {
             credit_end: 0.into(),
             deferred_room: 0,
             fault: None,
+            unnoted: std::ptr::null(),
             staging: (0..wqebbs(limits.ds)).map(|_| Block([0; WQEBB_BYTES].into())).collect(),
             found: 0.into(),
             first: producer.seq,
@@ -305,7 +309,7 @@ impl SendQueue {
         }
         let Self { ring, producer, .. } = *self;
         let av = [1, 2, 3].map(|ds| ring.load(producer.last.wrapping_add(ds * DS_BYTES)));
-        let path = Path { av, pd_and_mtu: self.pd_and_mtu, mtu: 0, ah: None };
+        let path = Path::without_ah(av, self.pd_and_mtu, 0);
         let via = if self.transport == Transport::Dc { Via::Dc(&path) } else { Via::Peer };
         self.writer().via(via).nop().post_hidden()
     }
@@ -355,6 +359,7 @@ impl SendQueue {
     pub(crate) fn renew(&mut self) -> u64 {
         let end = self.reservation.renew();
         self.slot_base = Self::slot_base(self.ring, self.reservation.slots().0);
+        self.notes.show(self.ring, self.reservation.shared_slots());
         end
     }
 

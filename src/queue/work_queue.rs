@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU16, AtomicU32, AtomicU64, 
 use std::sync::{Arc, Mutex};
 
 use super::SharedState;
-use super::borrows::Note;
+use super::borrows::SharedNotes;
 use super::slot::{Metadata, Slot, SlotFlags, SlotMemory, Slots, SlotsView};
 use crate::error::{Failure, GENERAL, QpState};
 use crate::memory::{BorrowId, Progress, ProtectionDomain, Sge};
@@ -94,7 +94,7 @@ pub(crate) struct WorkQueue {
     /// Keeps dropped regions alive for as long as the poller may copy data into them.
     _pd: Option<ProtectionDomain>,
     /// A send queue's table of [borrows](super::borrows).
-    pub(super) notes: Mutex<Arc<[Note]>>,
+    pub(super) notes: Mutex<SharedNotes>,
     poster: PosterSide,
     pub(super) poller: PollerSide,
 }

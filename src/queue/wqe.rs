@@ -21,7 +21,7 @@ use super::slot::{Metadata, SlotMemory};
 use super::{Path, SendQueue, SlotFlags};
 use crate::error::{Operation, PostError};
 use crate::hw::{Segment, copy_short};
-use crate::memory::{BorrowId, Borrows, Buffer, DomainId, Refused, Sge, Slice};
+use crate::memory::{Buffer, DomainId, Refused, Sge, Slice};
 use crate::util::cold;
 
 const INLINE_HEADER: usize = size_of::<InlineSeg>();
@@ -143,16 +143,35 @@ impl<'q> Writer<'q> {
             (start, room) = (sq.staging(), DEFERRED);
         }
         let flags = CtrlFlags::empty();
-        let path = if let Via::Datagram(path) = via { Some(path) } else { None };
-        let mut wqe = Wqe { sq, start, room, id: 0, len: 0, path, flags, operation };
+        let mut wqe = Wqe { sq, start, room, id: 0, len: 0, flags, operation };
         let index = Be32::new((offset as u32) << (8 - WQEBB_BYTES.ilog2()) & 0xff_ff00);
         let [first, _]: [u64; 2] = zerocopy::transmute!(CtrlSeg::new(opcode, 0, 0, 0, flags, 0));
         wqe.push(zerocopy::transmute!([first | u64::from(index.raw()) | wqe.sq.qpn_bits, 0]));
         if let Via::Datagram(path) | Via::Dc(path) = via {
             path.av.iter().for_each(|&segment| wqe.push(segment));
         }
-        if let Via::Dc(path) = via {
-            wqe.require(path.pd_and_mtu == wqe.sq.pd_and_mtu, PostError::WrongDomain);
+        match via {
+            Via::Datagram(path) if path.pd_and_mtu != wqe.sq.direct_pd_and_mtu => {
+                cold();
+                if path.pd_and_mtu != wqe.sq.pd_and_mtu {
+                    cold();
+                    wqe.require(path.pd_and_mtu.domain() == wqe.sq.domain, PostError::WrongDomain);
+                    wqe.limit_room();
+                }
+                // Some providers look the AH up only when the packet leaves. A new AH waits for
+                // the slow path, since a call here would cost every datagram a stack frame.
+                if !wqe.sq.note_at_once(path.ah_id) && wqe.sq.is_verbs {
+                    cold();
+                    if wqe.room != DEFERRED {
+                        wqe.sq.defer(std::mem::replace(&mut wqe.room, DEFERRED));
+                    }
+                    wqe.sq.unnoted = path;
+                }
+            }
+            Via::Dc(path) => {
+                wqe.require(path.pd_and_mtu == wqe.sq.pd_and_mtu, PostError::WrongDomain)
+            }
+            _ => {}
         }
         segments.iter().for_each(|&segment| wqe.push(segment));
         wqe
@@ -170,8 +189,6 @@ pub(crate) struct Wqe<'q> {
     pub(crate) id: u64,
     /// The bytes that have been written, in whole segments.
     len: usize,
-    /// A datagram's destination, until [`Wqe::take_path`] has checked it.
-    path: Option<&'q Path>,
     /// With [`CtrlFlags::SIGNALED`] only if the caller wants a completion.
     pub(crate) flags: CtrlFlags,
     pub(crate) operation: Operation,
@@ -389,40 +406,9 @@ impl Wqe<'_> {
         Ok(())
     }
 
-    /// Checks a datagram's destination, and on verbs borrows its AH. This waits for the data, so
-    /// that a request which is never posted borrows nothing.
-    #[inline(always)]
-    fn take_path(&mut self, len: u64) -> Result<(), PostError> {
-        let Some(path) = self.path.take() else { return Ok(()) };
-        if path.pd_and_mtu == self.sq.direct_pd_and_mtu {
-            return Ok(());
-        }
-        cold();
-        if path.pd_and_mtu != self.sq.pd_and_mtu {
-            cold();
-            self.check_domain(path.pd_and_mtu.domain())?;
-            self.limit_room();
-            if !self.sq.is_verbs {
-                return Ok(());
-            }
-        }
-        self.admit(len)?;
-        // Some providers look the address handle up only when the packet leaves.
-        path.ah.as_ref().map_or(Ok(()), |ah| self.borrow(ah.borrows.id, &ah.borrows))
-    }
-
-    /// Keeps an object until the request, which must have been admitted, has been retired.
-    #[inline(always)]
-    fn borrow(&mut self, id: BorrowId, borrows: &Borrows) -> Result<(), PostError> {
-        self.sq.borrow(id, borrows).or_else(|error| self.refuse(error))
-    }
-
     /// Ends the control segment, and posts the request or refuses it.
     #[inline(always)]
     fn commit(mut self, len: u64, data: Data, memory: SlotMemory) -> Result<(), Refused> {
-        if let Err(error) = self.take_path(len) {
-            return Err(Refused::new(error, memory.into_buffer()));
-        }
         let slot_flags = data.flags | SlotFlags::from_ctrl(self.flags);
         // A reply that arrives inside a CQE needs a CQE.
         if data.is_hidden || data.fills && self.sq.takes_scatter {
@@ -479,15 +465,13 @@ impl Wqe<'_> {
         max: usize,
         fill: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), PostError> {
-        self.take_path(self.check_inline(0, max)?)?;
-        self.admit(max as u64)?;
+        self.admit(self.check_inline(0, max)?)?;
         // SAFETY: the bytes are initialised and inside the largest WQE, unless there are none. The
         // request borrows its queue exclusively, so this is the only way to them.
         let len = fill(unsafe {
             std::slice::from_raw_parts_mut(self.end().wrapping_add(INLINE_HEADER), max)
         });
         if len > max {
-            self.sq.end_unposted_borrows();
             return self.refuse(PostError::InlineTooLong { len, max });
         }
         self.close_inline(len);
@@ -610,11 +594,12 @@ impl Wqe<'_> {
         slices: impl Iterator<Item = Slice<'s>>,
     ) -> Result<(), PostError> {
         if slices.size_hint().1 != Some(0) {
-            self.take_path(len)?;
             self.admit(len)?;
         }
         for slice in slices {
-            self.borrow(slice.id, slice.borrows)?;
+            if !self.sq.borrow(slice.id, slice.borrows) {
+                return self.refuse(PostError::WrongDomain);
+            }
         }
         Ok(())
     }

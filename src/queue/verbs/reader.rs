@@ -104,8 +104,21 @@ impl WqeReader {
     /// # Safety
     /// The WQE writer must have written the WQEs, [`WqeReader::copy_wrapped`] must have seen them,
     /// and the requests' lists must have room for them.
+    #[inline(always)]
+    pub(super) unsafe fn read_requests(&self, offset: usize, first: *mut ibv_send_wr) -> usize {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match self.nop_ah {
+                Some(_) => self.read_all::<true>(offset, first),
+                None => self.read_all::<false>(offset, first),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`WqeReader::read_requests`].
     #[inline(never)]
-    pub(super) unsafe fn read_requests(
+    unsafe fn read_all<const IS_UD: bool>(
         &self,
         mut offset: usize,
         mut next: *mut ibv_send_wr,
@@ -113,7 +126,8 @@ impl WqeReader {
         // SAFETY: passed on to the caller.
         while let Some(request) = unsafe { next.as_mut() } {
             // SAFETY: as above.
-            offset += unsafe { self.read(self.ring.block(offset), request) } + WQEBB_BYTES - 1;
+            offset +=
+                unsafe { self.read::<IS_UD>(self.ring.block(offset), request) } + WQEBB_BYTES - 1;
             (offset, next) = (offset & !(WQEBB_BYTES - 1), request.next);
         }
         offset
@@ -124,7 +138,7 @@ impl WqeReader {
     /// # Safety
     /// As for [`WqeReader::read_requests`].
     #[inline(always)]
-    unsafe fn read(&self, start: *const u8, request: &mut ibv_send_wr) -> usize {
+    unsafe fn read<const IS_UD: bool>(&self, start: *const u8, request: &mut ibv_send_wr) -> usize {
         // SAFETY: a block of the ring is four initialised segments, which nothing writes now.
         let first = unsafe { &*start.cast::<[Segment; 4]>() };
         let ctrl = CtrlSeg::from_bytes(first[0]);
@@ -140,13 +154,14 @@ impl WqeReader {
                 return len;
             }
             request.opcode = opcode.into();
-            if self.nop_ah.is_some() {
+            if IS_UD {
                 request.wr.ud = ptr::from_ref(&first[3]).cast::<UdTarget>().read();
             } else {
                 // A SEND has no target, and its provider does not look.
                 request.wr.rdma = remote(first[1]);
             }
-            self.read_list(start.add(data_offset.into())..start.add(len), request.sg_list, request);
+            let data_offset = if IS_UD { size_of_val(first) } else { data_offset.into() };
+            self.read_list(start.add(data_offset)..start.add(len), request.sg_list, request);
         }
         len
     }

@@ -85,7 +85,7 @@ fn a_queue_is_sized_for_exactly_its_largest_wqe() {
         rig.create_as(QPN, false, SendShape { transport, limits, ..sends() }, Some(receives()));
         let sq = rig.sender();
         let mtu = if transport == Dc { PdAndMtu::DC } else { MTU };
-        let path = Path { av: AV, pd_and_mtu: PdAndMtu::new(sq.domain, mtu), mtu: MTU, ah: None };
+        let path = Path::without_ah(AV, PdAndMtu::new(sq.domain, mtu), MTU);
         let via = || match transport {
             Ud => Some(Via::Datagram(&path)),
             Dc => Some(Via::Dc(&path)),
@@ -182,7 +182,7 @@ fn a_datagram_fits_both_its_path_and_its_qp() {
     let (mut rig, _poller) = rig_for(Transport::Ud);
     let own = rig.sender().domain;
     let send = |rig: &mut Rig, domain, made_at, mtu, len| {
-        let path = Path { av: AV, pd_and_mtu: PdAndMtu::new(domain, made_at), mtu, ah: None };
+        let path = Path::without_ah(AV, PdAndMtu::new(domain, made_at), mtu);
         let request = rig.sender().writer().via(Via::Datagram(&path)).send();
         // SAFETY: no device reads the queue.
         unsafe { request.gather_raw(&[Sge::new(8, len, 1)]) }
@@ -204,7 +204,7 @@ fn a_datagram_fits_both_its_path_and_its_qp() {
 fn the_hidden_nop_of_a_dc_initiator_goes_where_the_last_request_went() {
     let (mut rig, _poller) = rig_for(Transport::Dc);
     let pd_and_mtu = PdAndMtu::new(rig.sender().domain, PdAndMtu::DC);
-    let path = Path { av: AV, pd_and_mtu, mtu: 0, ah: None };
+    let path = Path::without_ah(AV, pd_and_mtu, 0);
     // This is the largest request that the queue takes.
     let remote = RemoteRegion::new(8, 64, 1);
     rig.sender().writer().via(Via::Dc(&path)).write(remote).inline(&[1; 64]).unwrap();

@@ -408,6 +408,8 @@ fn a_destination_is_kept_only_for_the_datagrams_that_were_posted_to_it(rig: &Rig
         assert!(undone.is_err());
         drop(ud.send_to(to));
     }
+    // This takes the place of the last request that was dropped.
+    ud.send_to(&held).empty().unwrap();
     drop((retired, unused));
     assert_eq!(rig.pd.reclaim(), 0);
     drop(held);
