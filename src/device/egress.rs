@@ -5,7 +5,7 @@ use std::net::Ipv6Addr;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::port::family;
+use super::port::{family, is_ipv4};
 use super::route::SourceGid;
 use super::{Address, Device, GidEntry, LinkLayer, Mtu, Port, Route};
 use crate::error::{Error, ErrorKind, Result, at_most};
@@ -206,6 +206,8 @@ impl Egress {
         let (ours, theirs) = (family(own.gid), family(gid));
         let fix = match GidEntry::preferred(roce, suitable) {
             Some(entry) if may_choose => return Ok(entry),
+            // Two scopes of one IP version may work on one link.
+            _ if is_ipv4(own.gid) == is_ipv4(gid) => return Ok(own),
             Some(entry) => format!("use {entry} here, or a GID that is {ours} there"),
             None => format!("this port has no such GID, so use one that is {ours} there"),
         };

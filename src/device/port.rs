@@ -124,7 +124,7 @@ impl GidEntry {
         }
     }
 
-    /// Returns whether this RoCE GID and `peer` can be the two ends of a path. RoCE v1 is not
+    /// Returns whether this RoCE GID and `peer` suit each other as the ends of a path. RoCE v1 is not
     /// routed, so only RoCE v2 minds the scope. A multicast group takes either scope.
     pub(super) fn reaches(&self, peer: Ipv6Addr) -> bool {
         let is_any_scope = self.kind != GidKind::RoceV2 || peer.to_canonical().is_multicast();
@@ -133,7 +133,7 @@ impl GidEntry {
     }
 }
 
-fn is_ipv4(gid: Ipv6Addr) -> bool {
+pub(super) fn is_ipv4(gid: Ipv6Addr) -> bool {
     gid.to_ipv4_mapped().is_some()
 }
 

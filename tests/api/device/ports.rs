@@ -146,7 +146,6 @@ fn ends_of_different_ip_versions_are_refused(rig: &Rig) {
     for (routes, parts) in [
         ([Route::new(), index(5)], ["IPv4", "global IPv6"]),
         ([index(3), index(1)], ["IPv4", "link-local IPv6"]),
-        ([index(5), index(1)], ["global IPv6", "link-local IPv6"]),
     ] {
         let (mut a, mut b) = (on::<Rc>(rig, routes[0]), on::<Rc>(&far, routes[1]));
         assert_error(a.connect(&b.address()), ErrorKind::InvalidInput, &parts);
@@ -154,6 +153,8 @@ fn ends_of_different_ip_versions_are_refused(rig: &Rig) {
         let datagrams = on::<Ud>(&far, routes[1]);
         assert_error(datagrams.destination(&a.address()), ErrorKind::InvalidInput, &parts);
     }
+    // A global and a link-local GID may work on one link.
+    mlx5_testkit::driver::connect(&mut on::<Rc>(rig, index(5)), &mut on::<Rc>(&far, index(1)));
     let peer = on::<Uc>(&far, index(5)).address();
     let connect = || rig.end::<Uc>(|qp| qp).connect(&peer).unwrap_err();
     assert_mentions(connect(), &["use GID index 5 (2001:db8::1, RoCE v2) here"]);
