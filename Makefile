@@ -82,7 +82,7 @@ test-asan:
 		--target "$$(rustc --print host-tuple)" --test soak -- --ignored full_soak
 
 # The tests that start threads. ThreadSanitizer sees a lock only if std is built with it too.
-THREADED := threads:: races:: registers:: split:: sleeping:: pool:: tokio:: chains:: rendezvous:: requests::
+THREADED := threads:: races:: registers:: split:: sleeping:: pool:: tokio:: cross_channel::chains:: rendezvous:: requests::
 RUST_SRC = $(firstword $(wildcard $(shell rustc --print sysroot)/lib/rustlib/src) $(TOOLS)/rust-src/lib/rustlib/src)
 test-tsan:
 	@scripts/install-packages test

@@ -14,8 +14,8 @@ use crate::util::lock;
 
 /// The registers that go to QPs that did not ask for one.
 const MAX_OWN: usize = 8;
-/// With [`MAX_OWN`], as many registers as libmlx5 takes for a context's QPs.
-const MAX_SHARED: usize = 8;
+/// With [`MAX_OWN`] these take 7 pages, where libmlx5 takes 8 for a context's QPs.
+const MAX_SHARED: usize = 6;
 
 #[derive(Default)]
 pub(super) struct Registers(Mutex<Taken>);
@@ -51,15 +51,11 @@ impl Device {
     pub(crate) fn shared_register(&self) -> io::Result<Arc<ThreadDomain>> {
         let shared = &mut lock(&self.0.registers.0).shared;
         let least = shared.iter().min_by_key(|register| Arc::strong_count(register));
-        // No more threads can ring at once than the process has CPUs.
-        let is_enough = || {
-            shared.len() >= MAX_SHARED
-                || std::thread::available_parallelism().is_ok_and(|cpus| shared.len() >= cpus.get())
-        };
-        if let Some(least) = least.filter(|least| Arc::strong_count(least) == 1 || is_enough()) {
-            return Ok(least.clone());
+        let (is_unused, least) =
+            (least.is_some_and(|it| Arc::strong_count(it) == 1), least.cloned());
+        if let Some(least) = least.clone().filter(|_| is_unused || shared.len() == MAX_SHARED) {
+            return Ok(least);
         }
-        let least = least.cloned();
         let new = self.new_register().inspect(|register| shared.push(register.clone()));
         new.or_else(|error| least.ok_or(error))
     }

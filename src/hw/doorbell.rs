@@ -1,5 +1,6 @@
 //! Doorbell records, and every store to a UAR page.
 
+use std::arch::asm;
 use std::ptr::NonNull;
 
 use mlx5_hwdefs::doorbell::{Arm, UAR_CQ_ARM};
@@ -132,10 +133,10 @@ impl Register {
     /// record must cover the WQE already.
     #[inline(always)]
     pub(crate) fn ring(self, half: &mut Half, ring: Ring, offset: usize) {
-        let to = self.base.as_ptr().wrapping_add(half.take_turn(self.half_bytes) & self.half_bytes);
+        let at = half.take_turn(self.half_bytes) & self.half_bytes;
         write_combining_barrier();
-        // SAFETY: `to` starts a half, and the block is inside the ring.
-        unsafe { to.cast::<u64>().write_volatile(ring.block(offset).cast::<u64>().read()) };
+        // SAFETY: a half starts there, and the block is inside the ring.
+        unsafe { store_word(self.base, at, ring.block(offset).cast::<u64>().read()) };
         write_combining_barrier();
     }
 
@@ -168,6 +169,23 @@ impl Register {
     }
 }
 
+/// Threads store to a page that is not write-combining without a lock. To Rust two volatile stores
+/// would be a data race, and an atomic would need a reference to a page that must not be read.
+///
+/// # Safety
+/// The word at `offset` must be an aligned register.
+#[inline(always)]
+unsafe fn store_word(base: NonNull<u8>, offset: usize, word: u64) {
+    let base = base.as_ptr();
+    // SAFETY: passed on to the caller.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("mov [{} + {}], {}", in(reg) base, in(reg) offset, in(reg) word, options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("str {}, [{}, {}]", in(reg) word, in(reg) base, in(reg) offset, options(nostack, preserves_flags));
+    }
+}
+
 /// BlueFlame needs the stores to ascend. On aarch64 they combine into one write only if no other
 /// instruction lies between them, as Linux's `arch/arm64/include/asm/io.h` explains.
 ///
@@ -184,7 +202,7 @@ unsafe fn copy_block(from: *const u8, to: *mut u8) {
             to.cast::<Vector>().add(ds).write_volatile(segment);
         }
         #[cfg(target_arch = "aarch64")]
-        std::arch::asm!(
+        asm!(
             "stp {0:q}, {1:q}, [{to}]",
             "stp {2:q}, {3:q}, [{to}, #32]",
             in(vreg) segments[0],
@@ -214,7 +232,7 @@ impl ArmRegister {
     pub(crate) fn arm(&self, arm: Arm) {
         write_combining_barrier();
         // SAFETY: the register is an aligned word of the page.
-        unsafe { self.0.add(UAR_CQ_ARM).cast::<u64>().write_volatile(arm.doorbell().raw()) };
+        unsafe { store_word(self.0, UAR_CQ_ARM, arm.doorbell().raw()) };
         write_combining_barrier();
     }
 }

@@ -27,18 +27,21 @@ impl<T> QpBuilder<T> {
     ///
     /// The QP may be in RESET, INIT, RTR or RTS, and the application may go on calling
     /// `ibv_modify_qp`. But it must call [`reset`](QueuePair::reset) in place of a move to RESET, or
-    /// beside it. A UD QP or a DC initiator that is still in INIT goes to RTS at its first doorbell,
-    /// or when it is asked for its address. A raw Ethernet QP goes there at once.
+    /// beside it. A UD QP or a DC initiator that the application leaves in INIT goes to RTS at its
+    /// first doorbell, when it is asked for its address, or at a reset. A raw Ethernet QP goes there
+    /// at once.
     ///
     /// The limits are the QP's own, but for a smaller depth set here. Verbs rounds depths up, so a
-    /// depth that is not set is lowered, by less than half, if the CQ is too small for it. If the QP
+    /// depth that is not set is lowered, by less than half, if the CQ is too small for it, and the
+    /// send depth first. If the QP
     /// was created with `sq_sig_all`, every request yields a completion.
     ///
     /// # Safety
     /// - The QP must be in the builder's PD, and have no signatures and no out-of-order receives. A
     ///   QP of type `IBV_QPT_DRIVER` must be a DC initiator.
     /// - Nothing may have been posted to the QP since it was made or reset. On mlx5 that is checked.
-    /// - If the QP has an SRQ, the SRQ's CQ must not be polled between the QP's RTR and this call.
+    /// - If the QP has an SRQ, then between the QP's RTR and this call the SRQ's CQ must not be
+    ///   polled, and none of that CQ's queues stopped. Adopting the QP in INIT is simplest.
     /// - Until the result is dropped the QP must stay alive, and only this crate may post to it.
     /// - With `blueflame(true)`, nothing may be posted through verbs to a QP that shares the doorbell
     ///   register. Those are the QPs of its thread domain, or else the context's QPs that have none.
@@ -56,15 +59,11 @@ impl<T> QpBuilder<T> {
 
 fn take_over(mut settings: Settings, raw: Qp) -> Result<Core> {
     let (attr, init) = raw.query().map_err(|error| Error::os("query the QP", error))?;
-    let wrong_state = |message| Err(Error::new(ErrorKind::WrongState, message));
     if attr.qp_state > IBV_QPS_RTS {
-        return wrong_state("only a QP in RESET, INIT, RTR or RTS can be adopted: reset it first");
-    } else if is_used(&settings, &raw) {
-        return wrong_state(
-            "verbs has posted to the QP, and libmlx5 does not tell how far its queues are: adopt \
-             the QP before its first post, or reset it first",
-        );
+        let message = "only a QP in RESET, INIT, RTR or RTS can be adopted: reset it first";
+        return Err(Error::new(ErrorKind::WrongState, message));
     }
+    check_unused(&settings, &raw)?;
     settings.take_attributes(&attr);
     settings.blueflame = Some(settings.blueflame == Some(true) && allows_blueflame());
     let (size, egress) = (QpSize::adopted(&settings, attr.cap)?, settings.egress()?);
@@ -77,17 +76,23 @@ fn take_over(mut settings: Settings, raw: Qp) -> Result<Core> {
         IBV_QPS_INIT => core.control.resume_initialised()?,
         _ => core.control.set_psn(attr.sq_psn),
     }
-    Ok(core)
+    // libmlx5 writes the receive record of a raw Ethernet QP only at RTR.
+    check_unused(&core.control.settings, &core.control.raw).map(|()| core)
 }
 
-/// Whether a doorbell record shows a post. Only libmlx5 exports the records.
-fn is_used(settings: &Settings, raw: &Qp) -> bool {
+/// Refuses a QP whose doorbell record shows a post. Only libmlx5 exports the records.
+fn check_unused(settings: &Settings, raw: &Qp) -> Result<()> {
     let exported = settings.pd.device().mlx5().and_then(|mlx5| raw.export(mlx5).ok());
-    exported.is_some_and(|qp| {
-        // SAFETY: libmlx5 keeps the record with the QP, and nothing posts meanwhile.
-        let record = |word| unsafe { DoorbellRecord::new(qp.dbrec, word) };
-        [DBREC_SEND, DBREC_RECV].into_iter().flat_map(record).any(|record| record.load() != 0)
-    })
+    // SAFETY: libmlx5 keeps the record with the QP, and nothing posts meanwhile.
+    let record = |word| unsafe { DoorbellRecord::new(exported.as_ref()?.dbrec, word) };
+    if [DBREC_SEND, DBREC_RECV].into_iter().flat_map(record).all(|record| record.load() == 0) {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::WrongState,
+        "verbs has posted to the QP, and libmlx5 does not tell how far its queues are: adopt the QP \
+         before its first post, or reset it first",
+    ))
 }
 
 impl Settings {

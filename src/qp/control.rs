@@ -133,6 +133,12 @@ impl Control {
         self.resume_initialised()
     }
 
+    /// As [`Control::initialise`], after a reset. No QP starts late then: its peers may still know it.
+    pub(super) fn reinitialise(&mut self) -> Result<()> {
+        self.initialise()?;
+        if self.starts_late { self.start() } else { Ok(()) }
+    }
+
     /// As [`Control::initialise`], for a QP that is in INIT already.
     pub(super) fn resume_initialised(&mut self) -> Result<()> {
         let random = || RandomState::new().hash_one(self.address) as u32;

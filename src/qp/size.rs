@@ -124,23 +124,19 @@ impl QpSize {
     }
 }
 
-/// Lowers the depths that a provider granted, in proportion, if that makes them fit a CQ. Each
-/// depth comes with whether the caller has set it. Rounding up less than doubles a depth, so no
-/// depth loses half.
+/// Lowers the depths that a provider granted, if that makes them fit a CQ. Each depth comes with
+/// whether the caller has set it. Rounding up less than doubles a depth, so no depth loses half.
+///
+/// What was asked for is not known. Sends give way first, since a full send queue only needs a poll.
 fn shrink_to_fit(
     space: &CqSpace,
-    [(first, is_first_set), (second, is_second_set)]: [(&mut usize, bool); 2],
+    [(sends, are_sends_set), (receives, are_receives_set)]: [(&mut usize, bool); 2],
 ) {
     let least = |depth: usize, is_set| if is_set { depth } else { depth.min(depth / 2 + 1) };
-    let (least_first, least_second) = (least(*first, is_first_set), least(*second, is_second_set));
-    let room = space.reservable() as usize;
-    if (least_first + least_second..*first + *second).contains(&room) {
-        let share = *first * room / (*first + *second);
-        *first = share.clamp(
-            least_first.max(room.saturating_sub(*second)),
-            (*first).min(room - least_second),
-        );
-        *second = room - *first;
+    let (least_sends, room) = (least(*sends, are_sends_set), space.reservable() as usize);
+    if (least_sends + least(*receives, are_receives_set)..*sends + *receives).contains(&room) {
+        *receives = (*receives).min(room - least_sends);
+        *sends = room - *receives;
     }
 }
 

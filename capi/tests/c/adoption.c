@@ -268,6 +268,16 @@ CASE(the_depths_that_verbs_was_asked_for_fit)
         CHECK(describe(a.qp).send_depth >= sizes[i][1] && describe(a.qp).recv_depth >= sizes[i][2]);
         destroy(&a);
     }
+    /* These are granted as 256 and 512, so only the options can tell how to share the CQ. */
+    for (int has_options = 0; has_options < 2; has_options++) {
+        struct app a = create(r, IBV_QPT_RC, (struct ibv_qp_cap){ 200, 300, 1, 1, 0 }, 500, 0);
+        OPTIONS(qp, options);
+        options.send_depth = 200, options.recv_depth = 300;
+        OK(adopt(&a, has_options ? &options : NULL));
+        CHECK(describe(a.qp).send_depth >= (has_options ? 200 : 101));
+        CHECK(describe(a.qp).recv_depth >= 300);
+        destroy(&a);
+    }
 }
 
 CASE(a_ud_qp_and_its_ah_are_adopted_with_or_without_the_application_s_own_start)
@@ -319,6 +329,16 @@ CASE(an_adopted_ud_qp_takes_datagrams_once_it_has_given_its_address)
     EQUAL(address.qkey, QKEY);
     OK(mlx5d_destination_create(sender, &address, &to));
     struct mlx5d_send send = request(r, MLX5D_WR_SEND, range(r, 0, 8), 0);
+    send.destination = to;
+    OK(mlx5d_qp_post_ring(sender, &send, 1));
+    success(r->cq, MLX5D_WC_SEND), success(a.cq, MLX5D_WC_RECV);
+    mlx5d_destination_destroy(to);
+
+    /* A reset brings back the options' Q_Key, and the peer need not ask for the address again. */
+    OK(mlx5d_qp_reset(a.qp));
+    OK(receive(&a));
+    address.qkey = 0x11111111;
+    OK(mlx5d_destination_create(sender, &address, &to));
     send.destination = to;
     OK(mlx5d_qp_post_ring(sender, &send, 1));
     success(r->cq, MLX5D_WC_SEND), success(a.cq, MLX5D_WC_RECV);

@@ -34,7 +34,7 @@ fn assert_rings(rig: &Rig, qp: &mut QueuePair<Rc>, cq: &mut mlx5_direct::Complet
 fn five_hundred_qps_fit_in_sixteen_pages(rig: &Rig) {
     let mut cq = rig.cq(500);
     let mut qps = Vec::from_iter((0..500).map(|_| small(rig.pd.rc(&cq)).build().unwrap()));
-    assert!(pages(rig) <= 9, "libmlx5 would take 9, and we took {}", pages(rig));
+    assert!(pages(rig) <= 8, "libmlx5 would take 9, and we took {}", pages(rig));
     qps.iter_mut().step_by(33).for_each(|qp| assert_rings(rig, qp, &mut cq));
 }
 
