@@ -114,7 +114,8 @@ fn needs_inline_header(device: &Device) -> Result<bool> {
             srq: None,
             send_cq: cq.clone(),
             recv_cq: cq,
-            thread_domain: None,
+            // libmlx5 rings this QP itself, so no other QP may share its register.
+            thread_domain: device.own_register(true).and_then(|own| pd.on_register(Some(own)).ok()),
             pd: pd.raw().clone(),
         };
         let qp =
@@ -127,7 +128,9 @@ fn needs_inline_header(device: &Device) -> Result<bool> {
             .try_for_each(|state| qp.set_state(state))?;
         qp.needs_inline_header()
     };
-    let answer = probe()
-        .map_err(|error| Error::os("try a raw Ethernet QP, which takes CAP_NET_RAW", error))?;
+    let answer = probe().map_err(|error| match error.raw_os_error() {
+        Some(libc::EPERM) => Error::os("try a raw Ethernet QP, which takes CAP_NET_RAW", error),
+        _ => Error::os("try a raw Ethernet QP", error),
+    })?;
     Ok(*device.probed().needs_inline_header.get_or_init(|| answer))
 }

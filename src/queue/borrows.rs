@@ -70,8 +70,9 @@ fn find(table: &[Note], id: u64) -> &Note {
 #[derive(Default)]
 pub(super) struct SharedNotes {
     table: Arc<[Note]>,
-    /// The poster's ring and slots, while the poster lives.
-    requests: Option<(Ring, Slots)>,
+    /// The poster's ring and slots, while the poster lives, and its process. A forked child may not
+    /// have the ring mapped.
+    requests: Option<(Ring, Slots, u32)>,
 }
 
 /// The poster's handle to its queue's table.
@@ -94,7 +95,7 @@ impl Notes {
 
     /// Lets the threads that drop objects look at the queue's requests.
     pub(super) fn show(&self, ring: Ring, slots: Slots) {
-        lock(&self.queue.notes).requests = Some((ring, slots));
+        lock(&self.queue.notes).requests = Some((ring, slots, std::process::id()));
     }
 
     /// Moves the live notes to a table that has room for as many again.
@@ -124,9 +125,10 @@ impl WorkQueue {
     pub(super) fn forget_note(&self, BorrowId(id): BorrowId) -> bool {
         let SharedNotes { table, requests } = &*lock(&self.notes);
         let (note, tail) = (find(table, id), self.tail());
-        if let Some((ring, slots)) = requests
+        if let Some((ring, slots, process)) = requests
             && note.end.load(Relaxed) > tail
             && note.is_unsure.swap(false, Relaxed)
+            && *process == std::process::id()
         {
             let outstanding = tail..note.end.load(Relaxed);
             let uses = slots.from(0).filter_map(|(block, slot)| {

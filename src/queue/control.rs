@@ -5,8 +5,8 @@
 //! usual, at that index flushes what is left, and only then reads the next message, which may
 //! attach the number's new owner. No CQE is ever purged, and none can reach the wrong queue.
 //!
-//! A queue's message is sent before the device can complete any of its requests. A DC target is the
-//! exception: the call that gives it a number also starts it. So until its message is sent, no other
+//! A queue's message must be sent before the device can complete any of its requests. The call that
+//! gives a DC target its number also starts the target. So until its message is sent, no other
 //! message is, and the poller leaves a CQE that names no known queue where it is.
 //!
 //! A poll looks for messages only when it opens a batch or finds the ring empty. The poll loop

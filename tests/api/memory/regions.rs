@@ -450,13 +450,17 @@ fn a_forked_child_may_drop_all_it_inherits(rig: &Rig) {
     b.receive(1, rig.buffer(8)).unwrap();
     a.nop().signaled(2).post().unwrap();
     a.ring();
+    let mut datagrams = rig.end::<mlx5_direct::Ud>(|qp| qp);
+    let to = datagrams.destination(&datagrams.address()).unwrap();
+    datagrams.send_to(&to).inline(b"unsignalled").unwrap();
+    datagrams.ring();
     rig.settle();
 
     // SAFETY: the child only drops what it has, and exits. No other thread of ours is running.
     let status = unsafe {
         let (child, mut status) = (libc::fork(), -1);
         if child == 0 {
-            drop((a, b, srq, pool, target));
+            drop((to, datagrams, a, b, srq, pool, target));
             libc::_exit(0);
         }
         libc::waitpid(child, &mut status, 0);
