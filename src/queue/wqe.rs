@@ -557,7 +557,7 @@ impl Wqe<'_> {
         mut self,
         mut data: Data,
         list: impl ExactSizeIterator<Item = (Sge, usize)> + Clone,
-        borrowed: impl Iterator<Item = Slice<'s>>,
+        borrowed: impl Iterator<Item = Slice<'s>> + Clone,
     ) -> Result<(), PostError> {
         self.check_count(data, list.len())?;
         let len = u64::from(data.header) + self.push_list(list.clone().map(|(sge, _)| sge));
@@ -591,14 +591,20 @@ impl Wqe<'_> {
     fn borrow_all<'s>(
         &mut self,
         len: u64,
-        slices: impl Iterator<Item = Slice<'s>>,
+        mut slices: impl Iterator<Item = Slice<'s>> + Clone,
     ) -> Result<(), PostError> {
-        if slices.size_hint().1 != Some(0) {
-            self.admit(len)?;
+        let Some(first) = slices.next() else { return Ok(()) };
+        // Most lists lie in one region. This loop has no call, so the compiler can fold it away.
+        let is_one_object = slices.clone().fold(true, |is, slice| is & (slice.id == first.id));
+        self.admit(len)?;
+        if !self.sq.borrow(first.id, first.borrows) {
+            return self.refuse(PostError::WrongDomain);
         }
-        for slice in slices {
-            if !self.sq.borrow(slice.id, slice.borrows) {
-                return self.refuse(PostError::WrongDomain);
+        if !is_one_object {
+            for slice in slices {
+                if !self.sq.borrow(slice.id, slice.borrows) {
+                    return self.refuse(PostError::WrongDomain);
+                }
             }
         }
         Ok(())
