@@ -153,15 +153,16 @@ pub unsafe extern "C" fn mlx5d_cq_raw(cq: *const mlx5d_cq) -> *mut ibv_cq {
 
 #[inline(always)]
 pub(crate) fn poll(cq: &mut CompletionQueue, room: &mut [MaybeUninit<mlx5d_wc>]) -> usize {
-    let first = room.as_mut_ptr();
-    let mut cursor = WcCursor(first);
-    cq.poll_into(&mut cursor, room.len());
-    // SAFETY: the cursor advanced from `first`, inside `room`.
-    unsafe { cursor.0.offset_from_unsigned(first) }
+    let mut cursor = WcCursor { next: room.as_mut_ptr(), hidden: 0 };
+    cq.poll_into(&mut cursor, room.len()) - cursor.hidden
 }
 
-/// The next entry of the caller's array, which has room for every completion of one poll.
-struct WcCursor(*mut MaybeUninit<mlx5d_wc>);
+struct WcCursor {
+    /// The next entry of the caller's array, which has room for every completion of one poll.
+    next: *mut MaybeUninit<mlx5d_wc>,
+    /// The completions that were left out.
+    hidden: usize,
+}
 
 impl Extend<Completion> for WcCursor {
     #[inline(always)]
@@ -173,9 +174,11 @@ impl Extend<Completion> for WcCursor {
             if completion.result().is_ok() || completion.operation() != Operation::Nop {
                 // SAFETY: there is room.
                 unsafe {
-                    mlx5d_wc::write(&mut *self.0, &completion);
-                    self.0 = self.0.add(1);
+                    mlx5d_wc::write(&mut *self.next, &completion);
+                    self.next = self.next.add(1);
                 }
+            } else {
+                self.hidden += 1;
             }
         }
     }

@@ -74,7 +74,11 @@ fn take_over(mut settings: Settings, raw: Qp) -> Result<Core> {
     match attr.qp_state {
         IBV_QPS_RESET => core.control.initialise()?,
         IBV_QPS_INIT => core.control.resume_initialised()?,
-        _ => core.control.set_psn(attr.sq_psn),
+        IBV_QPS_RTR => core.control.set_psn(attr.sq_psn),
+        _ => {
+            core.control.set_psn(attr.sq_psn);
+            core.control.state().connected();
+        }
     }
     // libmlx5 writes the receive record of a raw Ethernet QP only at RTR.
     check_unused(&core.control.settings, &core.control.raw).map(|()| core)

@@ -90,21 +90,22 @@ impl SendQueue {
     /// [`SendQueue::ring_all`] instead.
     #[inline(always)]
     pub(crate) fn ring(&mut self, half: &mut Half, threads: Threads) -> bool {
-        let (end, DoorbellState { rung, copy_limit, .. }) = (self.producer, &self.doorbell_state);
-        if end.offset - rung <= *copy_limit {
-            if end.last == *rung {
+        let Producer { offset, last, .. } = self.producer;
+        if last == self.doorbell_state.rung {
+            if offset - last <= self.doorbell_state.copy_limit {
                 // SAFETY: a WQE is never empty, so the limit is not 0, and only an inline doorbell
                 // has such a limit.
                 unsafe {
-                    self.copy(self.doorbell_state.inline.unwrap_unchecked(), end, half, threads)
-                };
-                return true;
-            } else if end.offset == *rung {
+                    let doorbell = self.doorbell_state.inline.unwrap_unchecked();
+                    self.copy(doorbell, self.producer, half, threads);
+                }
                 return true;
             }
+        } else if offset == self.doorbell_state.rung {
+            return true;
         }
         if let Some(doorbell) = self.doorbell_state.inline {
-            self.ring_plain(doorbell, end, half);
+            self.ring_plain(doorbell, self.producer, half);
             return true;
         }
         let Some((doorbell, lock)) = self.doorbell_state.shared_inline else { return false };
@@ -114,7 +115,7 @@ impl SendQueue {
         if doorbell.record.load() != 0
             && let Some(mut half) = lock.try_lock()
         {
-            self.ring_plain(doorbell, end, &mut half);
+            self.ring_plain(doorbell, self.producer, &mut half);
             lock.unlock(half);
             return true;
         }
