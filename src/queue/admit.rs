@@ -7,9 +7,9 @@
 
 use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DS_BYTES, EthSeg, InlineSeg, Opcode, Transport};
 
-use super::SendQueue;
 use super::slot::{Metadata, SlotMemory};
 use super::wqe::{DEFERRED, inline_bytes};
+use super::{Path, SendQueue};
 use crate::error::PostError;
 use crate::memory::Refused;
 
@@ -32,9 +32,8 @@ impl SendQueue {
         if let Err(error) = self.admit(len, room) {
             return Err(Refused::new(error, memory.into_buffer()));
         }
-        if room == DEFERRED && !self.unnoted.is_null() {
-            // SAFETY: deferring a request clears the pointer, so it is this request's destination.
-            self.borrow_ah(unsafe { &*self.unnoted });
+        if let Some(path) = self.unchecked(room).filter(|_| self.is_verbs) {
+            self.borrow_ah(path);
         }
         // SAFETY: passed on to the caller.
         let ctrl = unsafe { &mut *start.cast::<CtrlSeg>() };
@@ -68,7 +67,7 @@ impl SendQueue {
     pub(super) fn defer(&mut self, room: i64) {
         self.deferred_room = room;
         self.fault = None;
-        self.unnoted = std::ptr::null();
+        self.unchecked = std::ptr::null();
     }
 
     #[inline(always)]
@@ -81,9 +80,20 @@ impl SendQueue {
         }
     }
 
+    /// The destination of the request that is being posted, if the fast path has not checked it.
+    fn unchecked<'request>(&self, room: i64) -> Option<&'request Path> {
+        // SAFETY: deferring a request clears the pointer, so it is the destination that this request
+        // borrows. The callers keep the result only while they post the request.
+        unsafe { (room == DEFERRED).then_some(self.unchecked)?.as_ref() }
+    }
+
     /// The real `room` of a request, which may have been [deferred](Self::defer).
     fn real(&self, room: i64) -> i64 {
-        if room == DEFERRED { self.deferred_room } else { room }
+        match self.unchecked(room) {
+            Some(_) => self.deferred_room.min(self.limits.message.into()),
+            None if room == DEFERRED => self.deferred_room,
+            None => room,
+        }
     }
 
     /// The refusal of the next request: `error`, unless an earlier fault is known.
@@ -103,6 +113,8 @@ impl SendQueue {
             && let Some(fault) = self.fault
         {
             fault
+        } else if self.unchecked(room).is_some_and(|path| path.pd_and_mtu.domain() != self.domain) {
+            PostError::WrongDomain
         } else if len != 0 && len.cast_signed() > self.real(room) {
             self.too_long(len, self.real(room).max(0) as u32)
         } else if let Err(error) = state.check_ready() {

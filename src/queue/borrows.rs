@@ -158,7 +158,8 @@ impl SendQueue {
             (note, *note.id.as_ptr() == id.0)
         };
         if is_hit {
-            note.end.store(self.seq() + 1, Relaxed);
+            // SAFETY: the reference is valid. Loading the number again frees a register in the post.
+            note.end.store(unsafe { std::ptr::read_volatile(&self.producer.seq) } + 1, Relaxed);
         }
         is_hit
     }

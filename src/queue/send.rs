@@ -102,8 +102,8 @@ pub(crate) struct SendQueue {
     /// fault.
     pub(super) deferred_room: i64,
     pub(super) fault: Option<PostError>,
-    /// The destination of a deferred datagram whose AH has yet to be borrowed, or null.
-    pub(super) unnoted: *const Path,
+    /// The destination of a deferred datagram that the slow path must check, or null.
+    pub(super) unchecked: *const Path,
     /// The staging area, which holds the largest WQE.
     staging: Box<[Block]>,
     /// Where [`SendQueue::offset_of`] last ended.
@@ -169,7 +169,7 @@ impl SendQueue {
             credit_end: 0.into(),
             deferred_room: 0,
             fault: None,
-            unnoted: std::ptr::null(),
+            unchecked: std::ptr::null(),
             staging: (0..wqebbs(limits.ds)).map(|_| Block([0; WQEBB_BYTES].into())).collect(),
             found: 0.into(),
             first: producer.seq,

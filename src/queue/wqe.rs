@@ -61,6 +61,18 @@ impl SendQueue {
         Writer { sq: self, is_below_limit, via: Via::Peer }
     }
 
+    /// Whether a datagram to `path` can take the fast path. On verbs this borrows the AH, since some
+    /// providers look it up only when the packet leaves. A new AH, and another PD or MTU, are left
+    /// to the slow path: a call here would cost every datagram a stack frame.
+    #[inline(always)]
+    fn takes_at_once(&self, path: &Path) -> bool {
+        if path.pd_and_mtu == self.direct_pd_and_mtu {
+            return true;
+        }
+        cold();
+        path.pd_and_mtu == self.pd_and_mtu && self.note_at_once(path.ah_id)
+    }
+
     /// Fills the slot of a WQE of `bytes` with these flags, and moves the producer counter past it.
     ///
     /// # Safety
@@ -151,22 +163,12 @@ impl<'q> Writer<'q> {
             path.av.iter().for_each(|&segment| wqe.push(segment));
         }
         match via {
-            Via::Datagram(path) if path.pd_and_mtu != wqe.sq.direct_pd_and_mtu => {
+            Via::Datagram(path) if !wqe.sq.takes_at_once(path) => {
                 cold();
-                if path.pd_and_mtu != wqe.sq.pd_and_mtu {
-                    cold();
-                    wqe.require(path.pd_and_mtu.domain() == wqe.sq.domain, PostError::WrongDomain);
-                    wqe.limit_room();
+                if wqe.room != DEFERRED {
+                    wqe.sq.defer(std::mem::replace(&mut wqe.room, DEFERRED));
                 }
-                // Some providers look the AH up only when the packet leaves. A new AH waits for
-                // the slow path, since a call here would cost every datagram a stack frame.
-                if !wqe.sq.note_at_once(path.ah_id) && wqe.sq.is_verbs {
-                    cold();
-                    if wqe.room != DEFERRED {
-                        wqe.sq.defer(std::mem::replace(&mut wqe.room, DEFERRED));
-                    }
-                    wqe.sq.unnoted = path;
-                }
+                wqe.sq.unchecked = path;
             }
             Via::Dc(path) => {
                 wqe.require(path.pd_and_mtu == wqe.sq.pd_and_mtu, PostError::WrongDomain)
@@ -344,14 +346,6 @@ impl Wqe<'_> {
             self.sq.note_fault(self.room, fault);
             self.room = DEFERRED;
         }
-    }
-
-    /// Lowers the request's `room` to the longest message that the port carries.
-    #[inline(always)]
-    fn limit_room(&mut self) {
-        let message = self.sq.limits.message.into();
-        (self.room, self.sq.deferred_room) =
-            (self.room.min(message), self.sq.deferred_room.min(message));
     }
 
     /// The refusal of a request that is being posted: `error`, unless an earlier fault is known.

@@ -160,9 +160,9 @@ impl Queues {
         Ok(result?)
     }
 
-    /// Asks for a completion that retires the unsignalled datagrams. The driver defers
-    /// deregistration until earlier requests have retired, and an idle worker might never signal
-    /// one.
+    /// Asks for a completion that retires the unsignalled datagrams. The driver keeps a region
+    /// registered until the datagrams that name it have retired, and an idle worker might never
+    /// signal one.
     pub(crate) fn retire_datagrams(&mut self) {
         // A full queue has a completion due, and a failed one flushes.
         let _ = self.ud.signal_tail_on(&mut self.register);
