@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind, Operation, PostError, QpState, Result};
 use crate::hw::{Half, Segment, Threads};
 use crate::memory::RemoteRegion;
 use crate::queue::{Completion, Direction, Via, Writer};
-use crate::util::Deadline;
+use crate::util::{Deadline, refuse};
 
 impl<T, R> QueuePair<T, R> {
     #[inline(always)]
@@ -286,7 +286,7 @@ impl<T> QueuePair<T, SharedRegister> {
         if Arc::ptr_eq(&self.register.0, &register.id) {
             Ok(&mut register.half)
         } else {
-            Err(PostError::WrongRegister)
+            refuse(PostError::WrongRegister)
         }
     }
 
