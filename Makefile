@@ -70,7 +70,7 @@ test-softroce: build-tests
 	$(TEST) $(IN_VM) --skip $(LONG) $(ONLY)
 
 # Adds the sweeps and the soaks.
-test-full: test test-asan test-tsan test-install test-release
+test-full: test test-asan test-tsan test-install test-release fuzz-targets
 	$(TEST) --release --tests $(BUILD_TESTS)
 	$(TEST) --release --tests -- --ignored --test-threads 1 $(LONG) $(NOT_ON_HOST)
 	$(TEST) --release $(IN_VM) $(LONG)
