@@ -219,23 +219,31 @@ impl Copier {
             }
             let (start, at, len) =
                 (range.start + done, offset + done, step.min(range.len() - done));
-            let id = if done + len == range.len() { LAST } else { 0 };
-            // Borrow both regions, even the one that is named by its rkey, so that both stay
-            // registered.
             let (slice, sink) = (from.slice(start..start + len)?, T::sink(to, at..at + len)?);
-            match path {
+            let is_last = done + len == range.len();
+            let by_rkey = match path {
                 Path::Staged(staging) => {
                     // The fence keeps this WRITE from overwriting what the last READ has yet to
                     // fetch.
                     self.qp.write(staging).fence().gather(&[slice])?;
-                    self.qp.read(staging).signaled(id).scatter(&[sink])?;
+                    self.qp
+                        .read(staging)
+                        .signaled(if is_last { LAST } else { 0 })
+                        .scatter(&[sink])?;
+                    continue;
                 }
                 Path::Write => {
-                    self.qp.write(to.remote().at(at as u64)).signaled(id).gather(&[slice])?
+                    self.qp.write(to.remote().at(at as u64)).gather(&[slice])?;
+                    to.slice(..0)?
                 }
                 Path::Read => {
-                    self.qp.read(from.remote().at(start as u64)).signaled(id).scatter(&[sink])?
+                    self.qp.read(from.remote().at(start as u64)).scatter(&[sink])?;
+                    from.slice(..0)?
                 }
+            };
+            if is_last {
+                // An rkey keeps no region registered, so an empty WRITE borrows that region too.
+                self.qp.write(RemoteRegion::new(0, 0, 0)).signaled(LAST).gather(&[by_rkey])?;
             }
         }
         Ok(())

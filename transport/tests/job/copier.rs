@@ -100,7 +100,7 @@ fn a_dma_buf_is_copied_to_and_from() {
 }
 
 #[test]
-fn a_copy_is_asynchronous_and_outlives_its_source() {
+fn a_copy_is_asynchronous_and_outlives_its_regions() {
     on_both_back_ends(Emulator::new(), |nic, pd, copier| {
         for (reads, writes) in ACCESS {
             let (from, to) = (pd.frozen(pattern(64, 0), reads).unwrap(), zeros(pd, 64, writes));
@@ -116,6 +116,13 @@ fn a_copy_is_asynchronous_and_outlives_its_source() {
             nic.resume();
             copier.wait(&copying, PATIENCE).unwrap();
             assert_eq!(contents(&to), pattern(64, 0));
+
+            let from = pd.frozen(pattern(64, 0), reads).unwrap();
+            nic.pause();
+            let copying = copier.copy(&from, 0..64, &to, 0).unwrap();
+            drop(to);
+            nic.resume();
+            copier.wait(&copying, PATIENCE).unwrap();
         }
     });
 }
