@@ -177,9 +177,9 @@ pub unsafe extern "C" fn mlx5d_qp_create(
 ///
 /// It must have no signatures and no out-of-order receives, and from now on only this library may
 /// post to it. You may go on calling ibv_modify_qp, but call mlx5d_qp_reset in place of a move to
-/// RESET, or beside it. A UD or DC QP that you leave in INIT goes to RTS at its first doorbell, at
-/// mlx5d_qp_address, or at mlx5d_qp_reset. If the QP has an SRQ, then between its RTR and this call
-/// do not poll the SRQ's CQ, nor stop a queue of that CQ. Destroying the handle resets the QP.
+/// RESET, or beside it. A UD or DC QP in RESET goes to RTS here. One in INIT waits for your calls,
+/// until its first doorbell or mlx5d_qp_address. If the QP has an SRQ, then between its RTR and this
+/// call do not poll the SRQ's CQ, nor stop a queue of that CQ. Destroying the handle resets the QP.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_qp_adopt(
     ibv_qp: Option<NonNull<ibv_qp>>,

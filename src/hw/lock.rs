@@ -14,6 +14,8 @@ use crate::util::lock;
 /// No [`Half`] has this value.
 const LOCKED: u32 = u32::MAX;
 
+static LOCKS: Mutex<BTreeMap<usize, Weak<RegisterLock>>> = Mutex::new(BTreeMap::new());
+
 /// A spin lock whose word is the register's [`Half`].
 #[repr(align(64))]
 pub(crate) struct RegisterLock(AtomicU32);
@@ -28,11 +30,9 @@ impl RegisterLock {
     /// The one lock in this process for the register that `address` names. An application may adopt
     /// a context more than once, so the lock cannot belong to a device.
     pub(crate) fn of(address: usize) -> Arc<Self> {
-        static LOCKS: Mutex<BTreeMap<usize, Weak<RegisterLock>>> = Mutex::new(BTreeMap::new());
         let locks = &mut *lock(&LOCKS);
         locks.get(&address).and_then(Weak::upgrade).unwrap_or_else(|| {
             let new = Arc::default();
-            locks.retain(|_, known| known.strong_count() > 0);
             locks.insert(address, Arc::downgrade(&new));
             new
         })
@@ -57,5 +57,14 @@ impl RegisterLock {
     #[inline(always)]
     pub(crate) fn unlock(&self, half: Half) {
         self.0.store(half.0, Release);
+    }
+}
+
+impl Drop for RegisterLock {
+    fn drop(&mut self) {
+        // A forked child must not wait for the map. The next drop removes what this one leaves.
+        let Ok(mut locks) = LOCKS.try_lock() else { return };
+        let live = std::mem::take(&mut *locks).into_iter();
+        *locks = live.filter(|(_, lock)| lock.strong_count() > 0).collect();
     }
 }

@@ -27,9 +27,9 @@ impl<T> QpBuilder<T> {
     ///
     /// The QP may be in RESET, INIT, RTR or RTS, and the application may go on calling
     /// `ibv_modify_qp`. But it must call [`reset`](QueuePair::reset) in place of a move to RESET, or
-    /// beside it. A UD QP or a DC initiator that the application leaves in INIT goes to RTS at its
-    /// first doorbell, when it is asked for its address, or at a reset. A raw Ethernet QP goes there
-    /// at once.
+    /// beside it. A QP that needs no peer goes to RTS here, and at each reset. Only a UD QP or a DC
+    /// initiator in INIT waits for the application's calls, until its first doorbell or until it is
+    /// asked for its address.
     ///
     /// The limits are the QP's own, but for a smaller depth set here. Verbs rounds depths up, so a
     /// depth that is not set is lowered, by less than half, if the CQ is too small for it, and the
@@ -73,7 +73,11 @@ fn take_over(mut settings: Settings, raw: Qp) -> Result<Core> {
     }
     match attr.qp_state {
         IBV_QPS_RESET => core.control.initialise()?,
-        IBV_QPS_INIT => core.control.resume_initialised()?,
+        IBV_QPS_INIT => {
+            let transport = core.control.settings.transport;
+            core.control.starts_late = matches!(transport, Transport::Ud | Transport::Dc);
+            core.control.resume_initialised()?;
+        }
         IBV_QPS_RTR => core.control.set_psn(attr.sq_psn),
         _ => {
             core.control.set_psn(attr.sq_psn);

@@ -28,7 +28,7 @@ pub(super) struct Control {
     pub(super) egress: Egress,
     pub(super) address: Address,
     pub(super) peer: Option<Address>,
-    /// Whether the QP needs no peer, but is left in INIT for its application to move on.
+    /// Whether the QP needs no peer, but was adopted in INIT, so that its application may move it on.
     pub(super) starts_late: bool,
     /// Why the QP could not be started then.
     start_error: OnceLock<Error>,
@@ -45,9 +45,7 @@ impl Control {
         settings: Settings,
     ) -> Self {
         let address = egress.address(raw.number(), 0);
-        let starts_late =
-            raw.is_adopted() && matches!(settings.transport, Transport::Ud | Transport::Dc);
-        let (peer, start_error) = Default::default();
+        let (peer, starts_late, start_error) = Default::default();
         Self {
             receives,
             raw,
@@ -72,12 +70,10 @@ impl Control {
 
     /// The address for a peer, which can then reach the QP.
     pub(super) fn public_address(&self) -> Address {
-        if !self.starts_late {
-            return self.address;
+        if self.starts_late {
+            self.start_late();
         }
-        self.start_late();
-        // The application may have set a Q_Key of its own.
-        self.raw.query().map_or(self.address, |(attr, _)| self.address.with_qkey(attr.qkey))
+        self.address
     }
 
     /// Takes the QP to RTS if the application has left it in INIT. If that fails, so does the QP.
@@ -97,6 +93,7 @@ impl Control {
 
     /// Takes the QP from RESET as far as it goes without a peer.
     pub(super) fn initialise(&mut self) -> Result<()> {
+        (self.starts_late, self.start_error) = Default::default();
         let mut attr = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
             port_num: self.egress.port.number,
@@ -133,18 +130,11 @@ impl Control {
         self.resume_initialised()
     }
 
-    /// As [`Control::initialise`], after a reset. No QP starts late then: its peers may still know it.
-    pub(super) fn reinitialise(&mut self) -> Result<()> {
-        self.initialise()?;
-        if self.starts_late { self.start() } else { Ok(()) }
-    }
-
     /// As [`Control::initialise`], for a QP that is in INIT already.
     pub(super) fn resume_initialised(&mut self) -> Result<()> {
         let random = || RandomState::new().hash_one(self.address) as u32;
         self.set_psn(self.settings.psn.unwrap_or_else(random));
         if self.starts_late {
-            self.start_error.take();
             self.state().connected();
             return Ok(());
         }

@@ -81,7 +81,7 @@ impl Core {
         control.state().restart([sends, receives]);
         control.peer = None;
         control.egress.renew();
-        control.reinitialise().inspect_err(|_| control.state().fail(None))
+        control.initialise().inspect_err(|_| control.state().fail(None))
     }
 
     /// Fails the QP, because verbs took only a part of what was rung.
