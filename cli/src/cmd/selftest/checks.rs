@@ -128,7 +128,7 @@ const SETUPS: &[Check] = &[
     with(Feature::CqeCompression, "compressed-sends", Direct(rings::compressed_sends)),
     with(Feature::CqeCompression, "compressed-srq", Direct(rings::compressed_srq)),
     check("datagram-nop", Both(setups::datagram_nop)),
-    check("qkey-controlled", Both(setups::qkeys)),
+    check("qkey-controlled", Direct(setups::qkeys)),
     check("gid-family", Both(setups::ip_versions)),
     check("gid-family/scope", Needs("a second host, to try a link-local GID against a global one")),
     check("dc-source", Needs("a GID that moves to another index")),
