@@ -196,10 +196,7 @@ impl<T> QpBuilder<T> {
     /// Creates the QP, which takes receives at once. An RC or UC QP can send once it is connected,
     /// and a QP of another transport at once.
     pub fn build(self) -> Result<QueuePair<T>> {
-        let own = match self.settings.blueflame {
-            Some(false) => None,
-            asked => self.settings.pd.device().own_register(asked.is_some()),
-        };
+        let own = self.settings.pd.device().own_register(self.settings.blueflame == Some(true));
         Ok(QueuePair::new(create::build(self.settings, own)?, OwnRegister::default()))
     }
 
