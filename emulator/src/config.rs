@@ -153,6 +153,7 @@ pub(crate) struct Config {
     pub delay: Duration,
     pub paused: bool,
     pub strict: bool,
+    pub pedantic: bool,
     pub trace: bool,
 }
 
@@ -196,6 +197,7 @@ impl Default for Config {
             delay: Duration::ZERO,
             paused: false,
             strict: true,
+            pedantic: false,
             trace: false,
         }
     }

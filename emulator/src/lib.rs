@@ -2,7 +2,7 @@
 //!
 //! It takes the kernel's place. A seccomp filter hands it a program's uverbs calls, and it acts as
 //! the NIC on the program's own rings. It needs no root, kernel module or preloaded library.
-//! It is stricter than a card: a violation of a hardware [`Rule`] stops the run with a report.
+//! It is stricter than a card: breaking a hardware [`Rule`] stops the run or prints a warning.
 //!
 //! ```no_run
 //! use mlx5_emulator::{Emulator, LinkLayer};

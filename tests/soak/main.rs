@@ -22,7 +22,7 @@ const LINKS: usize = 32;
 const MAX_LEN: usize = 600;
 
 fn lossy() -> Emulator {
-    let emulator = Emulator::new().seed(seed()).reuse_qp_numbers(true);
+    let emulator = Emulator::new().pedantic(true).seed(seed()).reuse_qp_numbers(true);
     emulator.loss(0.001).duplication(0.001).timeout(std::time::Duration::from_secs(900))
 }
 

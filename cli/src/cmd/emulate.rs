@@ -54,6 +54,9 @@ pub(crate) struct Args {
     /// Print a violation of a hardware rule and go on, instead of stopping the program
     #[arg(long)]
     lenient: bool,
+    /// Stop the program also for a rule that no source shows a card to mind
+    #[arg(long, conflicts_with = "lenient")]
+    pedantic: bool,
     /// Record the raw Ethernet frames that are sent (needs --link-layer roce)
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
@@ -228,6 +231,7 @@ fn emulator(args: &Args) -> Emulator {
         .devices(*devices)
         .trace(*trace)
         .strict(!lenient)
+        .pedantic(args.pedantic)
         .max_message(traits.max_message)
         .max_wqe_size(traits.max_wqe_size)
         .write_combining(!traits.no_write_combining)

@@ -116,8 +116,11 @@ impl Emulator {
         delay(delay: Duration);
         /// Whether to start [paused](Nic::pause). A paused NIC takes no CPU and checks nothing.
         paused(paused: bool);
-        /// Whether a broken [`Rule`](crate::Rule) ends the run (the default), or is only printed.
+        /// Whether a broken [`Rule`](crate::Rule) that a card is known to mind ends the run (the
+        /// default), or is only printed.
         strict(strict: bool);
+        /// Whether the other rules end a strict run too. By default they print a warning at most.
+        pedantic(pedantic: bool);
         /// Whether to print every command, WQE and CQE to standard error. Setting
         /// `MLX5_EMULATOR_TRACE` does the same.
         trace(trace: bool);

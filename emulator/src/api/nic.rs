@@ -155,7 +155,8 @@ impl Nic {
     }
 
     /// Runs `action` and then the NIC until it is idle, and returns any rule violations instead of
-    /// letting them end the run. A malformed WQE then completes with a local QP operation error.
+    /// letting them end the run. A WQE that would have ended it completes with a local QP operation
+    /// error.
     pub fn catch_breaches(&self, action: impl FnOnce()) -> Vec<Breach> {
         self.request(Request::CatchViolations);
         action();

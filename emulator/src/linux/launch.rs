@@ -85,7 +85,7 @@ impl Launch {
             clients: Vec::new(),
             signals,
             pcap,
-            caught: None,
+            breaches: Default::default(),
             failure: None,
         };
         let result = supervisor.run(self.timeout);

@@ -16,6 +16,7 @@ mod sysfs;
 mod host;
 
 // Serving a program, and cleaning up after it.
+mod breaches;
 mod calls;
 mod orphans;
 mod supervisor;

@@ -10,17 +10,17 @@ use nix::unistd::{self, getpgid, getsid};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal};
 
+use super::breaches::Breaches;
 use super::control::{self, Reply, Request};
 use super::error::{Context, Error};
 use super::host::Linux;
 use super::signals::Signals;
 use super::{calls, orphans, pcap, sysfs};
-use crate::config::{report, trace};
+use crate::config::trace;
 use crate::kernel::{ChannelId, Kernel};
 use crate::nic::device::{AsyncEvent, Health};
 use crate::nic::fabric::port::PortId;
 use crate::nic::queue::qp::State;
-use crate::nic::rules::Breach;
 
 /// No doorbell can wake this thread, so it polls: without a break for this long after any work, and
 /// then after sleeps that grow with the time idle.
@@ -56,8 +56,7 @@ pub(super) struct Supervisor<'a> {
     pub signals: Option<&'a Signals>,
     pub paused: bool,
     pub pcap: Option<File>,
-    /// Rule violations, while a test expects them.
-    pub caught: Option<Vec<Breach>>,
+    pub breaches: Breaches,
     pub failure: Option<Error>,
 }
 
@@ -262,9 +261,9 @@ impl Supervisor<'_> {
             Request::DropTraffic(qpn, drops_all) => nic.qps[qpn].faults.drops_all = drops_all,
             Request::Inject(qpn, skip, fault) => nic.qps[qpn].faults.inject(skip, fault),
             Request::Stats => return Ok(Reply::Stats(self.kernel.stats())),
-            Request::CatchViolations => self.caught = Some(Vec::new()),
+            Request::CatchViolations => self.breaches.caught = Some(Vec::new()),
             Request::TakeViolations => {
-                return Ok(Reply::Violations(self.caught.take().unwrap_or_default()));
+                return Ok(Reply::Violations(self.breaches.caught.take().unwrap_or_default()));
             }
         }
         Ok(Reply::Done)
@@ -296,13 +295,10 @@ impl Supervisor<'_> {
             let written = pcap::append(file, std::mem::take(&mut self.kernel.nic.captured));
             self.failure = self.failure.take().or(written.context("write the capture file").err());
         }
-        let strict = self.kernel.nic.config.strict;
-        for violation in self.kernel.nic.violations.drain(..) {
-            match &mut self.caught {
-                Some(caught) => caught.push(violation),
-                None if strict => _ = self.failure.get_or_insert(Error::Breach(violation)),
-                None => report(violation),
-            }
+        let nic = &mut self.kernel.nic;
+        for violation in nic.violations.drain(..) {
+            let fatal = self.breaches.judge(violation, &nic.config);
+            self.failure = self.failure.take().or(fatal.map(Error::Breach));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The rules whose violation stops a run. `docs/hardware.md` states each under the same name.
+//! The rules that the emulator checks. `docs/hardware.md` states each under the same name.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 macro_rules! rules {
     ($($variant:ident = $name:literal, $text:literal;)+) => {
-        /// A hardware rule that the emulator enforces.
+        /// A hardware rule that the emulator checks.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[non_exhaustive]
         pub enum Rule {
@@ -51,6 +51,24 @@ rules! {
     CqArm = "cq-arm", "arming writes the doorbell record first, and counts the events received";
 }
 
+impl Rule {
+    /// Whether a source shows that a card minds. Only such a rule stops a program by default.
+    pub(crate) const fn is_confirmed(self) -> bool {
+        matches!(
+            self,
+            Self::WqeIndex
+                | Self::WqeQpn
+                | Self::WqeSize
+                | Self::DataLength
+                | Self::SqOverrun
+                | Self::WqeLive
+                | Self::EthInline
+                | Self::RqOverrun
+                | Self::SrqLink
+        )
+    }
+}
+
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
@@ -89,6 +107,10 @@ impl Breach {
     /// The rule that was broken.
     pub fn rule(&self) -> Rule {
         self.rule
+    }
+
+    pub(crate) fn queue(&self) -> &str {
+        &self.queue
     }
 }
 

@@ -12,7 +12,7 @@ pub(crate) const TIMEOUT: std::time::Duration = std::time::Duration::from_nanos(
 
 /// A paused NIC, so that each test decides when it runs.
 pub(crate) fn paused() -> Emulator {
-    Emulator::new().paused(true)
+    Emulator::new().paused(true).pedantic(true)
 }
 
 /// Runs `body` on a fresh pair under a paused NIC.

@@ -39,16 +39,14 @@ fn nothing_runs_without_a_doorbell() {
 
 #[test]
 fn a_malformed_wqe_is_reported_and_fails_in_its_turn() {
-    let cases: [(Rule, usize, &[u8]); 9] = [
+    let cases: [(Rule, usize, &[u8]); 7] = [
         (Rule::WqeIndex, 2, &[0]),
         (Rule::WqeQpn, 4, &[9]),
         (Rule::WqeSize, 7, &[0]),
         (Rule::WqeSize, 7, &[1]),
         (Rule::WqeSize, 7, &[64 + 3]),
         (Rule::WqeSize, 32, &InlineSeg::new(13).to_bytes()),
-        (Rule::WqeReserved, 8, &[1]),
         (Rule::DataLength, 32, &[0; 4]),
-        (Rule::DoorbellRecord, 7, &[5]),
     ];
     paused().test(|nic| {
         for (rule, offset, patch) in cases {
@@ -229,21 +227,85 @@ fn an_arming_is_judged() {
     }
 }
 
-fn ring_too_early(nic: &Nic, a: End, _b: End) {
-    Raw::new(&a).ring(0, &Raw::new(&a).write(0)[..8]);
+/// Posts a write with some bytes replaced and then a good one, and checks that both succeed.
+fn goes_on(nic: &Nic, a: &End, offset: usize, patch: &[u8]) {
+    let (raw, before) = (Raw::new(a), nic.stats());
+    raw.place(0, &patched(raw.write(0), offset, patch));
+    raw.post(1, &raw.write(1), &raw.write(1)[..8]);
     nic.run_until_idle();
-    assert_eq!(a.state(), state::ERR);
+    let after = nic.stats();
+    assert_eq!((after.cqes - before.cqes, after.error_cqes, a.state()), (2, 0, state::RTS));
 }
 
 #[test]
-#[should_panic(expected = "broke rule doorbell-record")]
-fn a_violation_stops_the_run() {
-    with_pair(SETUP, ring_too_early);
+#[should_panic(expected = "broke rule wqe-index")]
+fn a_rule_that_a_card_minds_stops_the_run() {
+    with_pair_on(paused().pedantic(false), SETUP, |nic, a, _b| goes_on(nic, &a, 2, &[9]));
 }
 
 #[test]
-fn a_lenient_emulator_fails_only_the_qp() {
-    with_pair_on(paused().strict(false), SETUP, ring_too_early);
+#[should_panic(expected = "broke rule wqe-reserved")]
+fn a_pedantic_emulator_stops_for_any_rule() {
+    with_pair(SETUP, |nic, a, _b| goes_on(nic, &a, 8, &[1]));
+}
+
+#[test]
+fn old_bytes_in_a_control_segment_do_no_harm() {
+    with_pair_on(paused().pedantic(false), SETUP, |nic, a, _b| goes_on(nic, &a, 8, &[1, 2, 3]));
+}
+
+#[test]
+fn a_doorbell_may_be_early_or_hold_only_the_producer_count() {
+    with_pair_on(paused().pedantic(false), SETUP, |nic, a, _b| {
+        let raw = Raw::new(&a);
+        raw.ring(0, &raw.write(0)[..8]);
+        nic.run_until_idle();
+        raw.post(0, &raw.write(0), &raw.write(0)[..8]);
+        nic.run_until_idle();
+        let count = [(2u32 << 8).to_be_bytes(), (a.qpn << 8).to_be_bytes()].concat();
+        assert_eq!(nic.catch_breaches(|| raw.post(1, &raw.write(1), &count)), []);
+        assert_eq!((nic.stats().cqes, nic.stats().error_cqes), (2, 0));
+    });
+}
+
+#[test]
+fn a_wqe_that_is_half_published_waits_for_its_end() {
+    with_pair(SETUP, |nic, a, _b| {
+        let nop = CtrlSeg::new(Opcode::NOP, 0, a.qpn, 5, CtrlFlags::SIGNALED, 0).to_bytes();
+        let raw = Raw::new(&a);
+        nic.expect_breach(Rule::DoorbellRecord, || raw.post(0, &nop, &nop[..8]));
+        assert_eq!(nic.stats().cqes, 0);
+        raw.publish(2);
+        raw.ring(1, &nop[..8]);
+        nic.run_until_idle();
+        assert_eq!((nic.stats().cqes, nic.stats().error_cqes), (1, 0));
+    });
+}
+
+#[test]
+fn a_lenient_emulator_runs_what_breaks_a_rule() {
+    paused().strict(false).test(|nic| {
+        for (offset, patch) in [(2, 9), (4, 9), (8, 1)] {
+            let (a, _b) = End::pair(SETUP, SETUP);
+            goes_on(nic, &a, offset, &[patch]);
+        }
+
+        let (a, b) = End::pair(SETUP, SETUP);
+        let (raw, before) = (Raw::new(&a), nic.stats().wqes);
+        for index in 0..=raw.blocks as u16 {
+            let unsignalled = patched(raw.write(index), 11, &[0]);
+            raw.post(index, &unsignalled, &unsignalled[..8]);
+            nic.run_until_idle();
+        }
+        assert_eq!(nic.stats().wqes - before, u64::from(raw.blocks) + 1);
+
+        let entry = [DataSeg::new(a.buffer, 8, a.key as u32), DataSeg::TERMINATOR];
+        a.verbs.poke(raw.rq, &entry.map(|segment| segment.to_bytes()).concat());
+        a.verbs.poke(raw.dbrec, &(raw.entries + 1).to_be_bytes());
+        b.send_lengths([8]);
+        nic.run_until_idle();
+        assert_eq!((b.statuses(), a.state()), (vec![0], state::RTS));
+    });
 }
 
 #[test]

@@ -163,6 +163,8 @@ fn ucx_on_dc_mlx5() {
 #[ignore = "outside: UCX"]
 fn ucx_on_ud_mlx5() {
     ucx(Emulator::new(), "ud_mlx5", &["am_lat"], 200);
+    // WQEs of several blocks wrap the ring, so a control segment lands on old data.
+    ucx(Emulator::new(), "ud_mlx5", &["am_bw -s 100"], 2000);
 }
 
 #[test]

@@ -59,7 +59,7 @@ impl Setup {
     /// Runs `body` on the emulator with no device open.
     pub fn emulate(self, body: impl FnOnce(&Nic)) {
         // What the user has set for their own programs must not choose for a case.
-        let emulator = self.emulator.env("MLX5_DIRECT_BACKEND", "");
+        let emulator = self.emulator.env("MLX5_DIRECT_BACKEND", "").pedantic(true);
         self.env.into_iter().fold(emulator, |all, (name, value)| all.env(name, value)).test(body);
     }
 }

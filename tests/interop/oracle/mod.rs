@@ -39,7 +39,7 @@ fn sample<S: Strategy>(runner: &mut TestRunner, strategy: S) -> S::Value {
 }
 
 fn paused() -> Emulator {
-    Emulator::new().paused(true).timeout(std::time::Duration::from_secs(900))
+    Emulator::new().pedantic(true).paused(true).timeout(std::time::Duration::from_secs(900))
 }
 
 fn scripts<T: Subject>(emulator: Emulator, cases: u32) {

@@ -31,16 +31,12 @@ impl Nic {
         if !qp.state.sends() {
             return;
         }
-        let fetched = sq.fetch(&mut self.dma, &self.config);
+        let is_intact = sq.fetch(&mut self.dma, &self.config, &mut self.violations);
         if sq.has_work() {
             self.busy.insert(qpn);
         }
-        if let Err(violation) = fetched {
-            // A malformed WQE fails when it is reached. After an overrun no WQE can be trusted.
-            if violation.rule() == Rule::SqOverrun {
-                self.fail_qp(qpn, Some(AsyncEvent::QpFatal));
-            }
-            self.violations.push(violation);
+        if !is_intact {
+            self.fail_qp(qpn, Some(AsyncEvent::QpFatal));
         }
     }
 
@@ -76,14 +72,16 @@ impl Nic {
         for (half, doorbell) in doorbells() {
             let ctrl = doorbell.ctrl();
             if self.qps.get(ctrl.qpn()).is_some_and(on_page) {
-                if let Err(violation) = self.check_doorbell(id, half, doorbell) {
-                    self.violations.push(violation);
-                    self.fail_qp(ctrl.qpn(), None);
-                }
+                let checked = self.check_doorbell(id, half, doorbell);
+                self.violations.extend(checked.err());
             } else if self.violations.len() == known {
                 // Otherwise the doorbell only repeats the wrong QP number of a reported WQE.
                 let detail = format!("its doorbell ({ctrl}) came to a page that has no such QP");
                 self.violations.push(Breach::new(Rule::DoorbellPage, "QP", ctrl.qpn(), detail));
+                let device = self.uars[id].device;
+                if self.qps.get(ctrl.qpn()).is_some_and(|qp| qp.spec.device == device) {
+                    self.ring(ctrl.qpn());
+                }
             }
         }
     }
@@ -100,8 +98,13 @@ impl Nic {
         let previous = page.last[half].take().filter(|last| last.qpn == qpn);
         // A queue whose doorbell is still pending is not ready to send, and has fetched nothing.
         let is_current = |sq: &SendQueue| !sq.doorbell_pending && sq.up_to_date;
-        let sq = qp.sq.as_mut().filter(|sq| is_current(sq) && sq.violation_at.is_none());
+        let sq = qp.sq.as_ref().filter(|sq| is_current(sq) && sq.violation_at.is_none());
         let Some(sq) = sq else { return Ok(()) };
+        // Code that runs on a GPU rings with the producer count and the QP's number alone.
+        if ctrl.ds() == 0 {
+            self.stats.plain_doorbells += 1;
+            return Ok(());
+        }
         let Some(index) = locate(sq, doorbell)? else { return Ok(()) };
 
         let mut buffer = EMPTY_WQE;
@@ -135,7 +138,7 @@ impl Nic {
 }
 
 /// Finds the WQE that a doorbell names. `None` if its blocks have been used again since.
-fn locate(sq: &mut SendQueue, doorbell: &Doorbell) -> Result<Option<u64>, Breach> {
+fn locate(sq: &SendQueue, doorbell: &Doorbell) -> Result<Option<u64>, Breach> {
     let ctrl = doorbell.ctrl();
     let age = u64::from((sq.fetched as u16).wrapping_sub(ctrl.index()));
     let age = if age == 0 { 1 << 16 } else { age };

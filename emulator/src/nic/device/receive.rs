@@ -23,7 +23,7 @@ impl Nic {
             }
             None => (qp.rq.as_mut()?, qp.spec.pd, "QP", qpn),
         };
-        if let Err((rule, detail)) = queue.refresh(&mut self.dma, self.round) {
+        if let Err((rule, detail)) = queue.refresh(&mut self.dma, self.round, self.config.strict) {
             self.violations.push(Breach::new(rule, kind, number, detail));
         }
         Some((queue.posted.front()?, pd, &self.keys))

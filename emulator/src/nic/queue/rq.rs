@@ -50,7 +50,7 @@ pub(crate) struct RecvQueue {
     pub posted: VecDeque<Receive>,
     /// The NIC's round when the doorbell record was last read.
     round: u64,
-    /// A rule was broken, so no more entries are fetched.
+    /// A rule was broken on a strict NIC, so no more entries are fetched.
     broken: bool,
     /// An SRQ raises an event once fewer receives than this are left.
     pub limit: u32,
@@ -68,33 +68,39 @@ impl RecvQueue {
 
     /// Fetches new entries if there are none in hand. It also does so once in each `round`, so that
     /// an overrun is seen as it happens.
-    pub(crate) fn refresh(&mut self, dma: &mut Dma, round: u64) -> Checked {
+    pub(crate) fn refresh(&mut self, dma: &mut Dma, round: u64, strict: bool) -> Checked {
         if self.broken || !self.posted.is_empty() && self.round == round {
             return Ok(());
         }
         self.round = round;
-        self.fetch(dma).inspect_err(|_| self.broken = true)
+        let checked = self.fetch(dma, true);
+        self.broken = strict && checked.is_err();
+        if checked.is_err() && !strict {
+            self.fetch(dma, false)?;
+        }
+        checked
     }
 
     /// Consumes the oldest receive, and returns the counter for its CQE.
     pub(crate) fn pop(&mut self) -> Option<u16> {
         let counter = self.posted.pop_front()?.counter;
         if let Some(links) = &mut self.links {
-            links.posted[usize::from(counter)] = false;
+            links.posted[usize::from(counter) % self.ring.count as usize] = false;
         }
         Some(counter)
     }
 
-    /// Takes in the entries that the doorbell record has come to cover.
-    fn fetch(&mut self, dma: &mut Dma) -> Checked {
+    /// Takes in the entries that the doorbell record has come to cover. If `checks` is off, it
+    /// takes as many as fit, whatever they hold.
+    fn fetch(&mut self, dma: &mut Dma, checks: bool) -> Checked {
         let Ok(published) = dma.read_record(self.dbrec, DBREC_RECV) else { return Ok(()) };
         let new = self.enabled.unwrap_or(published as u16).wrapping_sub(self.fetched);
         let (outstanding, count) = (self.posted.len() + usize::from(new), self.ring.count);
         let fits = outstanding <= count as usize;
-        ensure!(fits, Rule::RqOverrun, "{outstanding} are posted to a ring of {count}");
+        ensure!(fits || !checks, Rule::RqOverrun, "{outstanding} are posted to a ring of {count}");
         let mut entry = [0; MAX_RQ_STRIDE as usize];
         let entry = &mut entry[..self.ring.stride as usize];
-        for _ in 0..new {
+        for _ in self.posted.len()..outstanding.min(count as usize) {
             let counter = self.links.as_ref().map_or(self.fetched, |links| links.next);
             if dma.read(self.ring.entry(counter.into()), entry).is_err() {
                 break;
@@ -102,9 +108,10 @@ impl RecvQueue {
             let mut segments = entry.as_chunks::<DS_BYTES>().0.iter().copied();
             if let Some(links) = &mut self.links {
                 let index = usize::from(counter);
-                ensure!(index < links.posted.len(), Rule::SrqLink, "there is no entry {counter}");
-                ensure!(!links.posted[index], Rule::SrqLink, "entry {counter} is posted twice");
-                links.posted[index] = true;
+                let posted = links.posted.get(index).filter(|_| checks);
+                ensure!(posted.is_some() || !checks, Rule::SrqLink, "there is no entry {counter}");
+                ensure!(posted != Some(&true), Rule::SrqLink, "entry {counter} is posted twice");
+                links.posted[index % count as usize] = true;
                 let link = SrqNextSeg::from_bytes(segments.next().unwrap_or_default());
                 links.next = link.next_wqe_index.get();
             }
@@ -112,7 +119,7 @@ impl RecvQueue {
             let list: Vec<_> = list.collect();
             // libmlx5 itself posts empty segments to an SRQ, where they count as 2 GiB.
             let empty = list.iter().find(|seg| seg.byte_count.get() == 0 && self.links.is_none());
-            if let Some(segment) = empty {
+            if let Some(segment) = empty.filter(|_| checks) {
                 return Err((Rule::DataLength, format!("receive {counter} holds {segment}")));
             }
             self.posted.push_back(Receive { counter, list });

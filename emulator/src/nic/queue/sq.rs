@@ -43,8 +43,10 @@ pub(crate) struct SendQueue {
     pub doorbell_pending: bool,
     /// The last fetch read all that was published. A dying process loses its memory first.
     pub up_to_date: bool,
-    /// Where the first violation lies. That WQE fails, and no later violation is reported.
+    /// The WQE that fails for a violation. No later one is checked.
     pub violation_at: Option<u64>,
+    /// The rules that a WQE has broken and still run, one bit each. Each is reported once.
+    tolerated: u32,
 }
 
 impl SendQueue {
@@ -63,6 +65,7 @@ impl SendQueue {
             doorbell_pending: false,
             up_to_date: false,
             violation_at: None,
+            tolerated: 0,
         }
     }
 
@@ -125,58 +128,83 @@ impl SendQueue {
 
     /// A report on the WQE at `index`, or on the queue if that is where the fetched ones end.
     #[cold]
-    pub(crate) fn violation(&mut self, rule: Rule, index: u64, mut detail: String) -> Breach {
+    pub(crate) fn violation(&self, rule: Rule, index: u64, mut detail: String) -> Breach {
         if index < self.fetched {
             let mut buffer = EMPTY_WQE;
             let wqe = WqeDump(self.wqe(index, &mut buffer), self.transport);
             detail += &format!("\n  the WQE at block {}: {wqe:#}", index as u16);
         }
-        self.violation_at = Some(index);
         Breach::new(rule, "QP", self.qpn, detail)
     }
 
-    /// Takes in the WQEs that the doorbell record has come to cover.
-    pub(crate) fn fetch(&mut self, dma: &mut Dma, config: &Config) -> Result<(), Breach> {
+    /// Takes in the WQEs that the doorbell record has come to cover. Returns false if the ring has
+    /// overrun, so that no WQE can be trusted.
+    pub(crate) fn fetch(
+        &mut self,
+        dma: &mut Dma,
+        config: &Config,
+        broken: &mut Vec<Breach>,
+    ) -> bool {
         (self.doorbell_pending, self.up_to_date) = (false, false);
-        let Ok(published) = dma.read_record(self.dbrec, DBREC_SEND) else { return Ok(()) };
+        let Ok(published) = dma.read_record(self.dbrec, DBREC_SEND) else { return true };
         let (start, published) = (self.fetched, self.enabled.map_or(published, u32::from));
         let end = start + u64::from((published as u16).wrapping_sub(start as u16));
         let (live, blocks) = (end - self.retired, self.blocks());
         if live > blocks {
             if self.violation_at.is_some() {
-                return Ok(());
+                return true;
             }
             let detail =
                 format!("producer {published} makes {live} live blocks in a ring of {blocks}");
-            return Err(self.violation(Rule::SqOverrun, self.retired, detail));
+            broken.push(self.violation(Rule::SqOverrun, self.retired, detail));
+            if config.strict || end - self.executed > blocks {
+                self.violation_at = Some(self.retired);
+                return false;
+            }
+            self.retired = self.executed;
         }
         let mut shadow = std::mem::take(&mut self.shadow);
         let read = self.read_into(dma, start, end, &mut shadow);
         self.shadow = shadow;
         if read.is_err() {
-            return Ok(());
+            return true;
         }
         (self.fetched, self.up_to_date) = (end, true);
 
         let (mut index, mut buffer) = (start, EMPTY_WQE);
         while index < end && self.violation_at.is_none() {
-            let checked = self.check(index, self.wqe(index, &mut buffer), config);
-            checked.map_err(|(rule, detail)| self.violation(rule, index, detail))?;
+            if let Err((rule, detail)) = self.check(index, self.wqe(index, &mut buffer), config) {
+                broken.push(self.violation(rule, index, detail));
+                if rule == Rule::DoorbellRecord {
+                    // The WQE runs once the rest of it is published.
+                    (self.fetched, self.up_to_date) = (index, false);
+                    break;
+                } else if rule == Rule::WqeSize || config.strict && rule.is_confirmed() {
+                    self.violation_at = Some(index);
+                } else {
+                    self.tolerated |= 1 << rule as u32;
+                }
+            }
             let is_umr = self.ctrl(index).opcode() == Opcode::UMR;
             index = self.end_of(index);
             if is_umr {
                 self.umr_end = index;
             }
         }
-        Ok(())
+        true
     }
 
     fn check(&self, index: u64, bytes: &[u8], config: &Config) -> Checked {
+        macro_rules! require {
+            ($condition:expr, $rule:expr, $($detail:tt)+) => {
+                ensure!($condition || self.tolerated & 1 << $rule as u32 != 0, $rule, $($detail)+)
+            };
+        }
         let ctrl = self.ctrl(index);
         let ds = ctrl.qpn_ds.get() & 0xff;
         let (says, qpn) = (ctrl.index(), ctrl.qpn());
-        ensure!(says == index as u16, Rule::WqeIndex, "it says {says}, not {}", index as u16);
-        ensure!(qpn == self.qpn, Rule::WqeQpn, "it names QP {qpn:#x}");
+        require!(says == index as u16, Rule::WqeIndex, "it says {says}, not {}", index as u16);
+        require!(qpn == self.qpn, Rule::WqeQpn, "it names QP {qpn:#x}");
         let largest = if ctrl.opcode() == Opcode::RDMA_READ { MAX_READ_DS } else { MAX_DS as u32 };
         let most = (config.max_wqe_size / DS_BYTES as u32).min(largest);
         let least =
@@ -186,13 +214,6 @@ impl SendQueue {
             Rule::WqeSize,
             "ds is {ds}, outside {least} to {most}"
         );
-        // perftest numbers the streams of an initiator that has none, so a card must ignore them.
-        let stream_ok = ctrl.dci_stream == [0; 2] || self.transport == Transport::Dc;
-        let zeroed = ctrl.signature == 0 && stream_ok;
-        ensure!(zeroed, Rule::WqeReserved, "bytes 8 to 10 are {:02x?}", &bytes[8..11]);
-        let follows_umr = index == self.umr_end && self.retired < index;
-        let has_fence = ctrl.flags.bits() & FENCE_BITS != 0;
-        ensure!(has_fence || !follows_umr, Rule::UmrFence, "this WQE has none");
         let lacks_header = |wqe: &Wqe| {
             let needed = wqe.message_len().min(EthSeg::L2_INLINE_BYTES as u64);
             wqe.eth.is_some_and(|eth| (eth.header.len() as u64) < needed)
@@ -200,20 +221,27 @@ impl SendQueue {
         let is_empty =
             |payload| matches!(payload, Payload::Pointer(seg) if seg.byte_count.get() == 0);
         match Wqe::parse(bytes, self.transport) {
-            Ok(wqe) if wqe.segments().any(is_empty) => {
-                Err((Rule::DataLength, "this WQE has one".into()))
-            }
-            Ok(wqe) if config.inline_headers && lacks_header(&wqe) => {
-                Err((Rule::EthInline, "this WQE has fewer".into()))
+            Ok(wqe) => {
+                require!(!wqe.segments().any(is_empty), Rule::DataLength, "this WQE has one");
+                let has_header = !config.inline_headers || !lacks_header(&wqe);
+                require!(has_header, Rule::EthInline, "this WQE has fewer");
             }
             Err(DecodeError::Truncated { .. }) => {
                 let producer = self.fetched as u16;
-                Err((Rule::DoorbellRecord, format!("producer {producer} is inside a WQE")))
+                return Err((Rule::DoorbellRecord, format!("producer {producer} is inside a WQE")));
             }
             // An operation that the transport lacks is well framed, and gets an error CQE.
-            Ok(_) | Err(DecodeError::Opcode(_)) => Ok(()),
-            Err(error) => Err((Rule::WqeSize, error.to_string())),
+            Err(DecodeError::Opcode(_)) => {}
+            Err(error) => return Err((Rule::WqeSize, error.to_string())),
         }
+        let follows_umr = index == self.umr_end && self.retired < index;
+        let has_fence = ctrl.flags.bits() & FENCE_BITS != 0;
+        require!(has_fence || !follows_umr, Rule::UmrFence, "this WQE has none");
+        // perftest numbers the streams of an initiator that has none, so a card must ignore them.
+        let stream_ok = ctrl.dci_stream == [0; 2] || self.transport == Transport::Dc;
+        let zeroed = ctrl.signature == 0 && stream_ok;
+        require!(zeroed, Rule::WqeReserved, "bytes 8 to 10 are {:02x?}", &bytes[8..11]);
+        Ok(())
     }
 
     /// Frees the blocks before `end`, and checks that they stayed as they were published.

@@ -10,7 +10,7 @@ use mlx5_hwdefs::{
 use super::responder::Responder;
 use super::{atomic, datagram};
 use crate::config::trace;
-use crate::nic::device::{AsyncEvent, Nic};
+use crate::nic::device::Nic;
 use crate::nic::fabric::faults::Fault;
 use crate::nic::fabric::message::{Reply, Request};
 use crate::nic::memory::access::Accessor;
@@ -89,7 +89,6 @@ impl Requester<'_> {
             && let Err(violation) = sq.retire(&mut self.nic.dma, retired, &mut self.nic.scratch)
         {
             self.nic.violations.push(violation);
-            self.nic.fail_qp(qpn, Some(AsyncEvent::QpFatal));
         }
         completions.drain(..).for_each(|completion| self.nic.complete(cqn, &completion));
         self.nic.completions = completions;
