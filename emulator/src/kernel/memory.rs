@@ -94,8 +94,8 @@ impl<H: Host> Kernel<H> {
         *self.nic.keys.mr(key) = mr;
         self.objects[old.pd].users -= 1;
         self.objects[pd].users += 1;
-        let object = &mut self.objects[command.mr_handle];
-        (object.uses, object.pinned) = (vec![pd], pinned);
+        self.objects[command.mr_handle].uses = vec![pd];
+        self.repin(command.mr_handle, pinned);
         call.reply(CORE_OUT, [key, key]);
         Ok(())
     }

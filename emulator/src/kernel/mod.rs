@@ -104,6 +104,8 @@ pub(crate) struct Kernel<H> {
     objects: Table<Object>,
     /// For each kind, the handles by the NIC's numbers.
     handles: [BTreeMap<u32, u32>; Kind::Uar as usize + 1],
+    /// The bytes that each process has pinned, by the number of its space.
+    locked: BTreeMap<u32, u64>,
     /// Completion channels, each with its context.
     channels: BTreeMap<ChannelId, u32>,
 }
@@ -116,6 +118,7 @@ impl<H: Host> Kernel<H> {
             contexts: Table::default(),
             objects: Table::new(1..1 << 24),
             handles: Default::default(),
+            locked: BTreeMap::new(),
             channels: BTreeMap::new(),
         }
     }

@@ -41,6 +41,7 @@ pub(super) struct Object {
     pub users: u32,
     /// The process against whose memlock limit `pinned` counts.
     pub space: Space,
+    /// Once the object is added, only `repin` changes this.
     pub pinned: u64,
     /// The value by which events name the object to the library.
     pub user_handle: u64,
@@ -100,9 +101,17 @@ impl<H: Host> Kernel<H> {
         let Some(limit) = limits.into_iter().flatten().min().filter(|_| more > 0) else {
             return Ok(());
         };
-        let own = self.objects.iter().filter(|(_, object)| object.space == space);
-        let total = own.fold(more, |total, (_, object)| total.saturating_add(object.pinned));
-        ensure(total <= limit, Errno::NOMEM)
+        let locked = self.locked.get(&space.0).copied().unwrap_or(0);
+        ensure(locked.saturating_add(more) <= limit, Errno::NOMEM)
+    }
+
+    /// Changes how many bytes an object pins.
+    pub(super) fn repin(&mut self, handle: u32, pinned: u64) {
+        let object = &mut self.objects[handle];
+        let old = std::mem::replace(&mut object.pinned, pinned);
+        let locked = self.locked.remove(&object.space.0).unwrap_or(0);
+        let locked = locked.wrapping_sub(old).wrapping_add(pinned);
+        self.locked.extend((locked != 0).then_some((object.space.0, locked)));
     }
 
     /// A range of the caller's memory, if it is mapped as the device needs it.
@@ -114,6 +123,7 @@ impl<H: Host> Kernel<H> {
         Ok(Extent::new(call.space, addr, len))
     }
 
+    /// As in Linux, a work queue and a doorbell record need only be readable.
     pub(super) fn user_ring(
         &self,
         call: &Call,
@@ -122,13 +132,13 @@ impl<H: Host> Kernel<H> {
         stride: u32,
     ) -> Result<Ring> {
         ensure(count.is_power_of_two(), Errno::INVAL)?;
-        let memory = self.user_memory(call, (addr, u64::from(count) * u64::from(stride)), true)?;
+        let memory = self.user_memory(call, (addr, u64::from(count) * u64::from(stride)), false)?;
         Ok(Ring { memory, count, stride })
     }
 
     pub(super) fn user_dbrec(&self, call: &Call, addr: u64) -> Result<Extent> {
         ensure(addr.is_multiple_of(4), Errno::INVAL)?;
-        self.user_memory(call, (addr, DBREC_BYTES), true)
+        self.user_memory(call, (addr, DBREC_BYTES), false)
     }
 
     /// Adds an object that has passed `check_limits`, and returns its handle.
@@ -136,13 +146,16 @@ impl<H: Host> Kernel<H> {
         object.uses.iter().for_each(|used| self.objects[*used].users += 1);
         let (kind, goes_by_handle) = (object.kind, matches!(object.kind, Kind::Pd | Kind::Ah));
         let number = |handle| if goes_by_handle { handle } else { object.number };
-        let handle = self.objects.insert(|handle| Object { number: number(handle), ..object });
+        let handle =
+            self.objects.insert(|handle| Object { number: number(handle), pinned: 0, ..object });
+        self.repin(handle, object.pinned);
         self.handles[kind as usize].insert(number(handle), handle);
         handle
     }
 
     /// Destroys an object. Returns how many completion and asynchronous events were read for it.
     pub(super) fn remove(&mut self, handle: u32) -> [u32; 2] {
+        self.repin(handle, 0);
         let Some(object) = self.objects.remove(handle) else { return [0; 2] };
         object.uses.iter().for_each(|used| self.objects[*used].users -= 1);
         trace!(self.nic.config, "{:?} {:#x} is destroyed", object.kind, object.number);
@@ -191,7 +204,7 @@ impl<H: Host> Kernel<H> {
             ahs: count(Kind::Ah),
             channels: self.channels.len(),
             uars: count(Kind::Uar),
-            locked_bytes: self.objects.iter().map(|(_, object)| object.pinned).sum(),
+            locked_bytes: self.locked.values().sum(),
         }
     }
 }

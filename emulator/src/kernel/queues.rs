@@ -21,7 +21,8 @@ fn srq_sges(ring: Ring) -> u32 {
 impl<H: Host> Kernel<H> {
     fn cq_ring(&self, call: &Call, addr: u64, entries: u32, stride: u32) -> Result<Ring> {
         ensure(entries < limits::CQ_RING && matches!(stride, 64 | 128), Errno::INVAL)?;
-        self.user_ring(call, addr, (entries + 1).next_power_of_two(), stride)
+        let ring = self.user_ring(call, addr, (entries + 1).next_power_of_two(), stride)?;
+        self.user_memory(call, (addr, ring.memory.len), true).map(|_| ring)
     }
 
     pub(super) fn create_cq(&mut self, call: &mut Call, command: abi::ExCreateCq) -> Result<()> {
@@ -81,7 +82,7 @@ impl<H: Host> Kernel<H> {
         let ring = self.cq_ring(call, driver.buf_addr, entries, driver.cqe_size.into())?;
         self.check_memlock(call.space, pinned_by(ring.memory))?;
         ensure(entries > 0 && self.nic.resize_cq(cqn, ring), Errno::INVAL)?;
-        self.objects[handle].pinned = pinned_by(ring.memory);
+        self.repin(handle, pinned_by(ring.memory));
         call.reply(CORE_OUT, ring.count - 1);
         Ok(())
     }

@@ -116,21 +116,10 @@ impl Linux {
     }
 }
 
-/// The range and the permissions in a line of `/proc/PID/maps`.
-fn mapping(line: &str) -> Option<(Range<u64>, &str)> {
-    let mut fields = line.split(' ');
-    let (start, end) = fields.next()?.split_once('-')?;
-    Some((u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?, fields.next()?))
-}
-
 impl Host for Linux {
     fn is_mapped(&self, range: Range<u64>, writable: bool) -> bool {
-        let Ok(maps) = fs::read(self.proc("maps")) else { return false };
-        let (maps, needed) = (String::from_utf8_lossy(&maps), if writable { "rw" } else { "r" });
-        let usable = maps.lines().filter_map(mapping).filter(|(_, mode)| mode.starts_with(needed));
-        let covered = usable
-            .fold(range.start, |end, (next, _)| if next.contains(&end) { next.end } else { end });
-        covered >= range.end
+        let tid = self.syscall.as_ref().map(|syscall| syscall.tid);
+        tid.is_some_and(|tid| super::maps::is_mapped(tid, range, writable))
     }
 
     fn lowered_memlock_limit(&self) -> Option<u64> {

@@ -5,6 +5,7 @@ pub(crate) mod control;
 pub(crate) mod error;
 
 // Wrappers of system calls, and the files that the emulator writes.
+mod maps;
 mod memory;
 mod pcap;
 mod seccomp;

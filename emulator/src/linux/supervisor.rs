@@ -69,6 +69,8 @@ impl Supervisor<'_> {
             let now = Instant::now();
             if !self.paused {
                 self.kernel.nic.tick(now - ticked);
+                // Polling thousands of pages between any two commands would make set-up quadratic.
+                self.kernel.nic.hurried = now.saturating_duration_since(worked) < LONGEST_SLEEP;
                 if self.kernel.nic.run_round() {
                     worked = Instant::now();
                 }
@@ -178,7 +180,7 @@ impl Supervisor<'_> {
         let Some(syscall) = self.kernel.host.listener.receive() else { return false };
         let (running, mut is_command) = (!self.paused, false);
         let result = calls::serve(&mut self.kernel, syscall, |kernel| {
-            is_command = true;
+            (is_command, kernel.nic.hurried) = (true, true);
             // A card would have acted on every doorbell that came before this command.
             if running {
                 kernel.nic.run_round();
@@ -208,6 +210,7 @@ impl Supervisor<'_> {
 
     fn handle(&mut self, request: Request) -> Result<Reply, String> {
         // What the program did before it asked comes first.
+        self.kernel.nic.hurried = false;
         if !self.paused {
             self.kernel.nic.run_until_idle();
             self.drain_nic();

@@ -55,8 +55,9 @@ impl<T> Table<T> {
         self.entries.iter().map(|(number, entry)| (*number, entry))
     }
 
-    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (u32, &mut T)> {
-        self.entries.iter_mut().map(|(number, entry)| (*number, entry))
+    /// The objects whose numbers are at least `first`.
+    pub(crate) fn iter_mut_from(&mut self, first: u32) -> impl Iterator<Item = (u32, &mut T)> {
+        self.entries.range_mut(first..).map(|(number, entry)| (*number, entry))
     }
 
     /// The numbers of the objects that `wanted` accepts.

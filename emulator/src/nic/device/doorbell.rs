@@ -13,12 +13,19 @@ use crate::nic::queue::sq::{EMPTY_WQE, SendQueue};
 use crate::nic::queue::uar::{BLANK, Doorbell, HALF_BYTES, Located};
 use crate::nic::rules::{Breach, Rule};
 
+/// The UAR pages that a hurried round polls.
+const PAGES_PER_ROUND: usize = 128;
+
 impl Nic {
-    /// Polls every UAR page once. Returns whether any had been written.
+    /// Polls every UAR page once, or in a hurry the next few. Returns whether any had been written.
     pub(crate) fn take_doorbells(&mut self) -> bool {
-        let live = self.uars.iter_mut().filter(|(_, page)| self.devices[page.device].health.runs());
-        let written = live.filter_map(|(id, page)| page.latch().then_some(id));
-        let written: Vec<u32> = written.collect();
+        let (first, most) =
+            if self.hurried { (self.next_page, PAGES_PER_ROUND) } else { (0, usize::MAX) };
+        let mut pages = self.uars.iter_mut_from(first);
+        let live =
+            (&mut pages).take(most).filter(|(_, page)| self.devices[page.device].health.runs());
+        let written: Vec<u32> = live.filter_map(|(id, page)| page.latch().then_some(id)).collect();
+        self.next_page = { pages }.next().map_or(0, |(id, _)| id);
         written.iter().for_each(|page| self.serve_page(*page));
         !written.is_empty()
     }

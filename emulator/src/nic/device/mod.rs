@@ -96,6 +96,10 @@ pub(crate) struct Nic {
     pub stats: Stats,
     pub now: Duration,
     pub(super) round: u64,
+    /// Whether rounds follow each other so closely that each may poll only some of the UAR pages.
+    pub hurried: bool,
+    /// Where the next such round starts.
+    next_page: u32,
     /// QPs that may have WQEs to run.
     pub(super) busy: BTreeSet<u32>,
     /// QPs that have entered the error state, and have yet to be flushed.
