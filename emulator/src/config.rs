@@ -96,6 +96,14 @@ features! {
     MultiPacketSend = "multi-packet-send",
     /// Tag-matching SRQs for RC, with rendezvous. They need an InfiniBand port.
     TagMatching = "tag-matching",
+    /// XRC domains, with their QPs and SRQs.
+    Xrc = "xrc",
+    /// MRs that pin nothing, explicit and implicit, and prefetching for them.
+    OnDemandPaging = "on-demand-paging",
+    /// Multicast groups of UD QPs.
+    Multicast = "multicast",
+    /// Receive work queues, and raw packet QPs that spread frames over them by a hash.
+    Rss = "rss",
 }
 
 impl fmt::Display for Feature {
@@ -223,7 +231,9 @@ impl Config {
                 Feature::RawEthernet => self.is_ethernet(),
                 // libmlx5 connects its command QP by LID alone.
                 Feature::TagMatching => !self.is_ethernet(),
-                Feature::ChecksumOffload | Feature::Tso => self.has(Feature::RawEthernet),
+                Feature::ChecksumOffload | Feature::Tso | Feature::Rss => {
+                    self.has(Feature::RawEthernet)
+                }
                 // Such a WQE has no room for a header.
                 Feature::MultiPacketSend => self.has(Feature::RawEthernet) && !self.inline_headers,
                 _ => true,

@@ -22,6 +22,8 @@ pub enum Transport {
     Dc,
     /// Raw Ethernet frames.
     Ethernet,
+    /// Extended reliable connected.
+    Xrc,
 }
 
 impl Transport {
@@ -32,7 +34,7 @@ impl Transport {
             Opcode::NOP | Opcode::SEND => true,
             Opcode::SEND_IMM => !matches!(self, Self::Ethernet),
             Opcode::SEND_INVAL | Opcode::RDMA_WRITE | Opcode::RDMA_WRITE_IMM | Opcode::UMR => {
-                matches!(self, Self::Rc | Self::Uc | Self::Dc)
+                matches!(self, Self::Rc | Self::Uc | Self::Dc | Self::Xrc)
             }
             Opcode::RDMA_READ
             | Opcode::ATOMIC_CS
@@ -49,7 +51,7 @@ impl Transport {
     /// Whether the peer acknowledges each request.
     #[inline]
     pub const fn is_reliable(self) -> bool {
-        matches!(self, Self::Rc | Self::Dc)
+        matches!(self, Self::Rc | Self::Dc | Self::Xrc)
     }
 
     /// Whether each request names its destination in an [`AddressVector`].
@@ -67,6 +69,7 @@ impl fmt::Display for Transport {
             Self::Ud => "UD",
             Self::Dc => "DC",
             Self::Ethernet => "raw Ethernet",
+            Self::Xrc => "XRC",
         })
     }
 }
@@ -112,6 +115,8 @@ pub struct Wqe<'a> {
     pub ctrl: CtrlSeg,
     /// The destination of a datagram or a DC request. A short vector is padded with zeros.
     pub av: Option<AddressVector>,
+    /// The SRQ that an XRC request is for.
+    pub xrc_srqn: Option<u32>,
     /// The target of a write, read or atomic.
     pub raddr: Option<RaddrSeg>,
     /// The operands of an atomic.
@@ -144,6 +149,7 @@ impl<'a> Wqe<'a> {
         let mut wqe = Self {
             ctrl,
             av: None,
+            xrc_srqn: None,
             raddr: None,
             atomic: None,
             masked: None,
@@ -173,6 +179,10 @@ impl<'a> Wqe<'a> {
         }
         if transport.has_av() {
             wqe.av = Some(take_av(&mut rest)?);
+        }
+        if transport == Transport::Xrc {
+            let [a, b, c, d, ..] = take::<DS_BYTES>(&mut rest)?;
+            wqe.xrc_srqn = Some(u32::from_be_bytes([a, b, c, d]));
         }
         if transport == Transport::Ethernet {
             wqe.eth = Some(Eth::take(&mut rest)?);
@@ -252,6 +262,7 @@ impl fmt::Display for Wqe<'_> {
             Some(av) => segment(av)?,
             None => {}
         }
+        self.xrc_srqn.iter().try_for_each(|srqn| segment(&format_args!("xrc srqn={srqn:#x}")))?;
         self.eth.iter().try_for_each(|eth| segment(eth))?;
         self.umr.iter().try_for_each(|umr| segment(umr))?;
         self.tm.iter().try_for_each(|tm| segment(tm))?;

@@ -22,6 +22,8 @@ static uint64_t arg[MAX_NUMBERS], result[MAX_NUMBERS];
 static size_t args, results;
 /* The port that every command means. */
 static uint8_t port = 1;
+/* The SRQ that every XRC request is for. */
+static uint32_t remote_srqn;
 
 #define PTR(i) ((void *)(uintptr_t)arg[i])
 #define ADDR(p) ((uint64_t)(uintptr_t)(p))
@@ -181,7 +183,8 @@ static int do_modify(void)
 		.qp_state = arg[2], .dest_qp_num = arg[3], .path_mtu = arg[4], .qp_access_flags = arg[5],
 		.qkey = arg[6], .sq_psn = arg[7], .timeout = arg[8], .retry_cnt = arg[9],
 		.rnr_retry = arg[10], .ah_attr = path(arg + 11), .port_num = port, .min_rnr_timer = 12,
-		.max_rd_atomic = args > 16 ? arg[16] : 1, .max_dest_rd_atomic = 1, .en_sqd_async_notify = 1 };
+		.max_rd_atomic = args > 16 ? arg[16] : 1, .max_dest_rd_atomic = args > 17 ? arg[17] : 1,
+		.en_sqd_async_notify = 1 };
 	return ibv_modify_qp(PTR(0), &a, arg[1]);
 }
 
@@ -206,7 +209,8 @@ static int do_send(void)
 	struct ibv_sge list[MAX_SGES];
 	struct ibv_send_wr *bad, wr = {
 		.wr_id = arg[1], .opcode = arg[2], .send_flags = arg[3], .imm_data = htonl(arg[4]),
-		.sg_list = list, .num_sge = sges(list, 9), .wr.rdma = { arg[5], arg[6] } };
+		.sg_list = list, .num_sge = sges(list, 9), .wr.rdma = { arg[5], arg[6] },
+		.qp_type.xrc = { remote_srqn } };
 	if (qp->qp_type == IBV_QPT_UD)
 		wr.wr.ud = (typeof(wr.wr.ud)){ PTR(5), arg[6], arg[7] };
 	else if (wr.opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wr.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
@@ -295,6 +299,7 @@ static int do_free_qp(void) { return ibv_destroy_qp(PTR(0)); }
 static int do_free_srq(void) { return ibv_destroy_srq(PTR(0)); }
 
 #include "verbs_offloads.c"
+#include "verbs_sharing.c"
 
 #define COMMAND(name) { #name, do_##name }
 static const struct { const char *name; int (*run)(void); } commands[] = {
@@ -306,7 +311,7 @@ static const struct { const char *name; int (*run)(void); } commands[] = {
 	COMMAND(async_event), COMMAND(export_qp), COMMAND(export_cq), COMMAND(export_srq),
 	COMMAND(poke), COMMAND(peek), COMMAND(close), COMMAND(free_pd), COMMAND(free_mr),
 	COMMAND(free_cq), COMMAND(free_qp), COMMAND(free_srq), COMMAND(read_only),
-	COMMAND(use_port), COMMAND(gid_table), OFFLOAD_COMMANDS,
+	COMMAND(use_port), COMMAND(gid_table), OFFLOAD_COMMANDS, SHARING_COMMANDS,
 };
 
 int main(void)

@@ -22,6 +22,8 @@ constants! {
         UC = 3,
         UD = 4,
         RAW_PACKET = 8,
+        XRC_SEND = 9,
+        XRC_RECV = 10,
         DRIVER = 0xff,
     }
     mod access, "IBV_ACCESS_" {
@@ -29,6 +31,7 @@ constants! {
         REMOTE_WRITE = 2,
         REMOTE_READ = 4,
         REMOTE_ATOMIC = 8,
+        ON_DEMAND = 1 << 6,
         RELAXED_ORDERING = 1 << 20,
     }
     mod state, "IBV_QPS_" {
@@ -127,6 +130,8 @@ pub fn required_masks(transport: u64) -> [u64; 3] {
             rtr | MAX_DEST_RD_ATOMIC | MIN_RNR_TIMER,
             rts | MAX_QP_RD_ATOMIC | RETRY_CNT | RNR_RETRY | TIMEOUT,
         ],
+        qp_type::XRC_SEND => [init | ACCESS_FLAGS, rtr, required_masks(RC)[2]],
+        qp_type::XRC_RECV => [init | ACCESS_FLAGS, required_masks(RC)[1], rts | TIMEOUT],
         UC => [init | ACCESS_FLAGS, rtr, rts],
         _ => [init | QKEY, STATE, rts],
     }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use rustix::io::Errno;
 
 use crate::kernel::device::FIRST_UAR;
-use crate::kernel::{ChannelId, Host};
+use crate::kernel::{ChannelId, Host, Inode};
 use crate::nic::memory::dma::{AddressSpace, Unmapped};
 use crate::nic::queue::uar::{UarMemory, UarWords};
 
@@ -112,6 +112,10 @@ impl Host for Guest {
 
     fn open_file(&mut self, _: i32, _: bool) -> Result<(Rc<dyn AddressSpace>, u64), Errno> {
         Ok((self.ram.clone(), BASE + SIZE as u64))
+    }
+
+    fn inode(&mut self, fd: i32) -> Result<Inode, Errno> {
+        Ok(Inode { identity: (0, fd as u64), _open: None })
     }
 
     fn open_channel(&mut self) -> Result<(ChannelId, u32), Errno> {

@@ -40,18 +40,22 @@ structs! {
         device_cap_flags: u32, max_sge: u32, max_sge_rd: u32, max_cq: u32, max_cqe: u32,
         max_mr: u32, max_pd: u32, max_qp_rd_atom: u32, max_ee_rd_atom: u32, max_res_rd_atom: u32,
         max_qp_init_rd_atom: u32, max_ee_init_rd_atom: u32, atomic_cap: u32, absent1: [u32; 2],
-        max_mw: u32, absent2: [u32; 5], max_ah: u32, absent3: [u32; 2],
+        max_mw: u32, absent2: [u32; 2], max_mcast_grp: u32, max_mcast_qp_attach: u32,
+        max_total_mcast_qp_attach: u32, max_ah: u32, absent3: [u32; 2],
         max_srq: u32, max_srq_wr: u32, max_srq_sge: u32,
         max_pkeys: u16, local_ca_ack_delay: u8, phys_port_cnt: u8, reserved: u32,
     }
     ExQueryDeviceResp[304] {
-        base: QueryDeviceResp, comp_mask: u32, response_length: u32, odp_caps: [u64; 3],
+        base: QueryDeviceResp, comp_mask: u32, response_length: u32, odp_general_caps: u64,
+        odp_transport_caps: [u32; 4],
         timestamp_mask: u64, hca_core_clock: u64, device_cap_flags_ex: u64, rss_caps: [u32; 4],
-        max_wq_type_rq: u32, raw_packet_caps: u32, tm_caps: [u32; 6], absent: [u64; 3],
+        max_wq_type_rq: u32, raw_packet_caps: u32, tm_caps: [u32; 6], absent: [u64; 2],
+        xrc_odp_caps: u32, reserved: u32,
     }
     Mlx5QueryDeviceResp[64] {
         comp_mask: u32, response_length: u32, max_tso: u32, tso_supported_qpts: u32,
-        rss_caps: [u64; 2], cqe_comp_max_num: u32, cqe_comp_supported_format: u32,
+        rx_hash_fields_mask: u64, rx_hash_function: [u8; 8],
+        cqe_comp_max_num: u32, cqe_comp_supported_format: u32,
         packet_pacing_caps: [u32; 4], support_multi_pkt_send_wqes: u32, flags: u32,
     }
     QueryPort[16] { response: u64, port_num: u8, reserved: [u8; 7] }
@@ -69,6 +73,7 @@ structs! {
         response: u64, mr_handle: u32, flags: u32, start: u64, length: u64, hca_va: u64,
         pd_handle: u32, access_flags: u32,
     }
+    Sge[16] { addr: u64, length: u32, lkey: u32 }
     AllocMw[16] { response: u64, pd_handle: u32, mw_type: u8, reserved: [u8; 3] }
     CreateAh[56] {
         response: u64, user_handle: u64, pd_handle: u32, reserved: u32, dgid: [u8; 16],
@@ -130,6 +135,25 @@ structs! {
     }
     ModifyQp[112] { dest: QpDest, alt_dest: QpDest, qp_handle: u32, attr_mask: u32, settings: QpSettings }
     QueryQpResp[128] { dest: QpDest, alt_dest: QpDest, cap: QpCap, settings: QpSettings, reserved: u32 }
+    AttachMcast[24] { gid: [u8; 16], qp_handle: u32, mlid: u16, reserved: u16 }
+    OpenXrcd[16] { response: u64, fd: i32, oflags: u32 }
+    OpenQp[32] {
+        response: u64, user_handle: u64, xrcd_handle: u32, qpn: u32, qp_type: u8, reserved: [u8; 7],
+    }
+
+    CreateWq[40] {
+        comp_mask: u32, wq_type: u32, user_handle: u64, pd_handle: u32, cq_handle: u32, max_wr: u32,
+        max_sge: u32, create_flags: u32, reserved: u32,
+    }
+    Mlx5CreateWq[40] {
+        buf_addr: u64, db_addr: u64, rq_wqe_count: u32, rq_wqe_shift: u32, user_index: u32,
+        flags: u32, comp_mask: u32, reserved: u32,
+    }
+    ModifyWq[16] { attr_mask: u32, wq_handle: u32, wq_state: u32, curr_wq_state: u32 }
+    Mlx5CreateQpRss[152] {
+        rx_hash_fields_mask: u64, rx_hash_function: u8, rx_key_len: u8, reserved: [u8; 6],
+        rx_hash_key: [[u8; 8]; 16], comp_mask: u32, flags: u32,
+    }
 
     CreateFlow[24] {
         comp_mask: u32, qp_handle: u32, kind: u32, size: u16, priority: u16, num_of_specs: u8,
@@ -172,20 +196,31 @@ pub(crate) enum Command {
     QueryQp = 25,
     ModifyQp = 26,
     DestroyQp = 27,
+    AttachMcast = 30,
+    DetachMcast = 31,
     CreateSrq = 32,
     ModifySrq = 33,
     QuerySrq = 34,
     DestroySrq = 35,
+    OpenXrcd = 37,
+    CloseXrcd = 38,
     CreateXsrq = 39,
+    OpenQp = 40,
     ExQueryDevice = EXTENDED | 1,
     ExCreateCq = EXTENDED | 18,
     ExCreateQp = EXTENDED | 24,
     ExModifyQp = EXTENDED | 26,
     CreateFlow = EXTENDED | 50,
     DestroyFlow = EXTENDED | 51,
+    CreateWq = EXTENDED | 52,
+    ModifyWq = EXTENDED | 53,
+    DestroyWq = EXTENDED | 54,
+    CreateRwqIndTable = EXTENDED | 55,
+    DestroyRwqIndTable = EXTENDED | 56,
     GetContext = method(0, 3),
     QueryGidTable = method(0, 5),
     QueryGidEntry = method(0, 6),
+    AdviseMr = method(7, 2),
     RegDmabufMr = method(7, 4),
     AllocAsyncEvent = method(16, 0),
     DevxQuery = method(DRIVER_NS, DRIVER_NS),

@@ -5,11 +5,12 @@ use rustix::io::{Errno, Result};
 use super::abi::{self, CORE_OUT, DRIVER_NS, UHW_IN, UHW_OUT};
 use super::call::{Call, ensure};
 use super::objects::{Kind, Object};
-use super::{Host, Kernel, identity, limits};
+use super::{Host, Kernel, identity, limits, paging, rss};
 use crate::config::{Atomics, Feature};
 use crate::nic::device::clock::{CLOCK_KHZ, CLOCK_OFFSET};
 use crate::nic::fabric::frame::MAX_TSO;
 use crate::nic::fabric::port::PortId;
+use crate::nic::fabric::rss::HashFields;
 use crate::nic::queue::compression::MAX_RUN;
 use crate::nic::queue::rq::MAX_RQ_STRIDE;
 use crate::nic::queue::tag_list::{MAX_RENDEZVOUS_HEADER, MAX_TAGS};
@@ -19,6 +20,8 @@ use crate::nic::queue::uar::{HALF_BYTES, UAR_BYTES, Uar};
 const UAR_SPACING: u64 = 1 << 16;
 /// Where the first lies: beyond the pages of the clock, on any system.
 pub(crate) const FIRST_UAR: u64 = 1 << 28;
+/// A set of QP types.
+const RAW_PACKET_QPS: u32 = 1 << 8;
 
 impl<H: Host> Kernel<H> {
     pub(super) fn get_context(&mut self, call: &mut Call) -> Result<()> {
@@ -113,6 +116,7 @@ impl<H: Host> Kernel<H> {
         // Port-active events, a system image GUID, and RNR NAKs.
         const CAP_FLAGS: u32 = 1 << 10 | 1 << 11 | 1 << 12;
         const WINDOWS_OF_TYPES_1_AND_2B: u32 = 1 << 17 | 1 << 24;
+        const XRC: u32 = 1 << 20;
         const RAW_IP_CSUM: u32 = 1 << 26;
         const MANAGED_FLOW_STEERING: u32 = 1 << 29;
         const RAW_PACKET_CAP_IP_CSUM: u32 = 1 << 2;
@@ -120,6 +124,7 @@ impl<H: Host> Kernel<H> {
         let if_has = |feature, value| if config.has(feature) { value } else { 0 };
         let device_cap_flags = CAP_FLAGS
             | if_has(Feature::Windows, WINDOWS_OF_TYPES_1_AND_2B)
+            | if_has(Feature::Xrc, XRC)
             | if_has(Feature::ChecksumOffload, RAW_IP_CSUM)
             | if_has(Feature::RawEthernet, MANAGED_FLOW_STEERING);
         let guid = PortId { device: self.device(call), number: 1 }.guid().to_be();
@@ -148,6 +153,12 @@ impl<H: Host> Kernel<H> {
             max_qp_init_rd_atom: limits::RD_ATOMIC.into(),
             atomic_cap: atomics.into(),
             max_mw: if_has(Feature::Windows, limits::OBJECTS),
+            max_mcast_grp: if_has(Feature::Multicast, limits::GROUPS),
+            max_mcast_qp_attach: if_has(Feature::Multicast, limits::GROUP_QPS),
+            max_total_mcast_qp_attach: if_has(
+                Feature::Multicast,
+                limits::GROUPS * limits::GROUP_QPS,
+            ),
             max_ah: limits::OBJECTS,
             max_srq: limits::OBJECTS,
             max_srq_wr: limits::RING - 1,
@@ -160,6 +171,13 @@ impl<H: Host> Kernel<H> {
         let response = abi::ExQueryDeviceResp {
             base,
             response_length: size_of::<abi::ExQueryDeviceResp>().min(call.len(CORE_OUT)) as u32,
+            odp_general_caps: if_has(Feature::OnDemandPaging, paging::GENERAL_CAPS).into(),
+            odp_transport_caps: [paging::RC_CAPS, 0, paging::UD_CAPS, 0]
+                .map(|caps| if_has(Feature::OnDemandPaging, caps)),
+            xrc_odp_caps: if_has(Feature::OnDemandPaging, if_has(Feature::Xrc, paging::XRC_CAPS)),
+            rss_caps: [RAW_PACKET_QPS, limits::OBJECTS, limits::RWQ_TABLE, 0]
+                .map(|cap| if_has(Feature::Rss, cap)),
+            max_wq_type_rq: if_has(Feature::Rss, limits::OBJECTS),
             timestamp_mask: if config.has(Feature::Timestamps) { u64::MAX >> 1 } else { 0 },
             hca_core_clock: if_has(Feature::Timestamps, CLOCK_KHZ as u32).into(),
             device_cap_flags_ex: device_cap_flags.into(),
@@ -176,7 +194,6 @@ impl<H: Host> Kernel<H> {
 
     /// The mlx5 part of a device's attributes.
     fn offloads(&self, response_length: u32) -> abi::Mlx5QueryDeviceResp {
-        const RAW_PACKET_QPS: u32 = 1 << 8;
         const EVERY_MINI_FORMAT: u32 = 7;
         const SUPPORT_EMPW: u32 = 1 << 2;
         const CQE_128B_COMP: u32 = 1;
@@ -187,6 +204,17 @@ impl<H: Host> Kernel<H> {
             response_length,
             max_tso: if_has(Feature::Tso, MAX_TSO),
             tso_supported_qpts: if_has(Feature::Tso, RAW_PACKET_QPS),
+            rx_hash_fields_mask: if_has(Feature::Rss, HashFields::all().bits()).into(),
+            rx_hash_function: [
+                if_has(Feature::Rss, rss::TOEPLITZ.into()) as u8,
+                0,
+                0,
+                0,
+                0,
+                0,
+                0,
+                0,
+            ],
             cqe_comp_max_num: if_has(Feature::CqeCompression, MAX_RUN),
             cqe_comp_supported_format: if_has(Feature::CqeCompression, EVERY_MINI_FORMAT),
             support_multi_pkt_send_wqes: if_has(Feature::MultiPacketSend, SUPPORT_EMPW),

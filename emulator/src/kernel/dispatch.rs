@@ -22,6 +22,9 @@ fn destroyed_by(command: Command) -> Option<Kind> {
         Command::DestroyCq => Kind::Cq,
         Command::DestroyQp => Kind::Qp,
         Command::DestroySrq => Kind::Srq,
+        Command::CloseXrcd => Kind::Xrcd,
+        Command::DestroyWq => Kind::Wq,
+        Command::DestroyRwqIndTable => Kind::RwqIndTable,
         _ => return None,
     })
 }
@@ -77,6 +80,7 @@ impl<H: Host> Kernel<H> {
             Command::CreateAh => self.create_ah(call),
             Command::RegMr => self.reg_mr(call),
             Command::ReregMr => self.rereg_mr(call),
+            Command::AdviseMr => self.advise_mr(call),
             Command::AllocMw => self.alloc_mw(call),
             Command::CreateFlow => self.create_flow(call),
             Command::CreateCompChannel => self.create_comp_channel(call),
@@ -86,14 +90,18 @@ impl<H: Host> Kernel<H> {
             }
             Command::ExCreateCq => self.create_cq(call, call.input(CORE_IN)?),
             Command::ResizeCq => self.resize_cq(call),
-            Command::CreateQp => self.create_qp(call, call.input_after_response()?),
-            Command::ExCreateQp => match call.input(CORE_IN)? {
-                // The one flag blocks the loopback of multicasts, and there are none.
-                abi::ExCreateQp { base, comp_mask: 0, create_flags: 0 | 2, .. } => {
-                    self.create_qp(call, base)
-                }
-                _ => Err(Errno::OPNOTSUPP),
-            },
+            Command::CreateQp => {
+                let base = call.input_after_response()?;
+                self.create_qp(call, abi::ExCreateQp { base, ..Default::default() })
+            }
+            Command::ExCreateQp => self.create_qp(call, call.input(CORE_IN)?),
+            Command::AttachMcast => self.attach_mcast(call),
+            Command::DetachMcast => self.detach_mcast(call),
+            Command::OpenXrcd => self.open_xrcd(call),
+            Command::OpenQp => self.open_qp(call),
+            Command::CreateWq => self.create_wq(call),
+            Command::ModifyWq => self.modify_wq(call),
+            Command::CreateRwqIndTable => self.create_rwq_ind_table(call),
             Command::QueryQp => self.query_qp(call),
             Command::ModifyQp | Command::ExModifyQp => self.modify_qp(call),
             Command::CreateSrq => {
@@ -113,8 +121,8 @@ impl<H: Host> Kernel<H> {
         let handle = match kind {
             Kind::Uar | Kind::Mkey => call.handle(DRIVER_NS)?,
             Kind::Qp | Kind::Srq | Kind::Cq => call.input_after_response()?,
-            Kind::Mw | Kind::Mr | Kind::Ah | Kind::Pd => call.input(CORE_IN)?,
-            Kind::Flow => call.input::<[u32; 2]>(CORE_IN)?[1],
+            Kind::Mw | Kind::Mr | Kind::Ah | Kind::Pd | Kind::Xrcd => call.input(CORE_IN)?,
+            Kind::Flow | Kind::Wq | Kind::RwqIndTable => call.input::<[u32; 2]>(CORE_IN)?[1],
         };
         let [completions, events] = if self.nic.has_device(self.device(call)) {
             self.lookup(call, kind, handle)?;
@@ -124,7 +132,12 @@ impl<H: Host> Kernel<H> {
             ensure(self.nic.config.destroy_after_unplug, Errno::IO)?;
             self.contexts[call.context].detached.remove(&(kind, handle)).ok_or(Errno::INVAL)?
         };
-        call.reply(CORE_OUT, if kind == Kind::Cq { [completions, events] } else { [events, 0] });
+        let reply = match kind {
+            Kind::Cq => [completions, events, 0],
+            Kind::Wq => [0, call.len(CORE_OUT) as u32, events],
+            _ => [events, 0, 0],
+        };
+        call.reply(CORE_OUT, reply);
         Ok(())
     }
 }

@@ -43,6 +43,9 @@ impl<H: Host> Kernel<H> {
             match event {
                 Event::Completion(cqn) => self.completion_event(cqn),
                 Event::Cq(cqn, event) => self.queue_event(Kind::Cq, cqn, event),
+                Event::Qp(wqn, _) if self.handle_of(Kind::Wq, wqn).is_some() => {
+                    self.queue_event(Kind::Wq, wqn, AsyncEvent::WqFatal)
+                }
                 Event::Qp(qpn, event) => self.queue_event(Kind::Qp, qpn, event),
                 Event::Srq(srqn, event) => self.queue_event(Kind::Srq, srqn, event),
                 Event::Port(port, event) => self.device_event(port.device, port.number, event),
@@ -66,11 +69,12 @@ impl<H: Host> Kernel<H> {
     }
 
     fn queue_event(&mut self, kind: Kind, number: u32, event: AsyncEvent) {
-        let Some(handle) = self.handle_of(kind, number) else { return };
-        let Object { context, user_handle, .. } = self.objects[handle];
-        let posted = self.async_event(context, user_handle, event);
-        let count = &mut self.objects[handle].async_events;
-        *count = count.wrapping_add(posted.into());
+        for handle in self.handles_of(kind, number) {
+            let Object { context, user_handle, .. } = self.objects[handle];
+            let posted = self.async_event(context, user_handle, event);
+            let count = &mut self.objects[handle].async_events;
+            *count = count.wrapping_add(posted.into());
+        }
     }
 
     fn async_event(&mut self, context: u32, element: u64, event: AsyncEvent) -> bool {

@@ -23,6 +23,8 @@ fn when_dead(command: Command) -> Result<()> {
         Command::GetContext => Err(Errno::AGAIN),
         // The kernel fills in a key with a UMR of its own, which it refuses to post.
         Command::RegMr | Command::ReregMr | Command::RegDmabufMr => Err(Errno::IO),
+        // The kernel pretends that a dead device has let go of a group.
+        Command::DetachMcast => Ok(()),
         // DEVX passes on the error of the command interface.
         Command::DevxQuery | Command::DevxCreate => Err(Errno::NXIO),
         _ => Err(Errno::NOLINK),
@@ -34,7 +36,10 @@ impl<H: Host> Kernel<H> {
     pub(super) fn check_health(&self, call: &Call, command: Option<Command>) -> Result<()> {
         match (self.nic.devices[self.device(call)].health, command) {
             (Health::Working, _)
-            | (Health::Failed, Some(Command::QueryGidTable | Command::QueryGidEntry)) => Ok(()),
+            | (
+                Health::Failed,
+                Some(Command::QueryGidTable | Command::QueryGidEntry | Command::DetachMcast),
+            ) => Ok(()),
             (Health::Dead, _) => command.map_or(Ok(()), when_dead),
             (Health::Failed | Health::Unplugged, _) => Err(Errno::IO),
         }

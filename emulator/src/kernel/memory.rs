@@ -8,7 +8,7 @@ use super::objects::{Kind, Object, pinned_by};
 use super::{Host, Kernel};
 use crate::config::{Feature, trace};
 use crate::nic::fabric::port::mac_of;
-use crate::nic::memory::access::Access;
+use crate::nic::memory::access::{Access, Span};
 use crate::nic::memory::dma::{Extent, Space};
 use crate::nic::memory::indirect::Indirect;
 use crate::nic::memory::keys::Mr;
@@ -37,8 +37,20 @@ impl<H: Host> Kernel<H> {
         ensure(!peer_writes || access.contains(Access::LOCAL_WRITE), Errno::INVAL)?;
         let relaxed = access.contains(Access::RELAXED_ORDERING);
         ensure(!relaxed || self.nic.config.relaxed_ordering, Errno::INVAL)?;
-        ensure(!access.contains(Access::ON_DEMAND), Errno::OPNOTSUPP)?;
+        let pages = self.nic.config.has(Feature::OnDemandPaging);
+        ensure(pages || !access.contains(Access::ON_DEMAND), Errno::OPNOTSUPP)?;
         Ok(access)
+    }
+
+    /// The memory of an MR, and the bytes that it pins. Memory on demand need not be mapped yet.
+    fn mr_memory(&self, call: &Call, span: Span, access: Access) -> Result<(Extent, u64)> {
+        if access.contains(Access::ON_DEMAND) {
+            let (addr, len) = span;
+            ensure(len > 0 && addr.checked_add(len).is_some(), Errno::INVAL)?;
+            return Ok((Extent::new(call.space, addr, len), 0));
+        }
+        let memory = self.user_memory(call, span, is_written(access))?;
+        Ok((memory, pinned_by(memory)))
     }
 
     fn new_mr(&self, pd: u32, access: Access, iova: u64, memory: Extent) -> Result<Mr> {
@@ -62,9 +74,9 @@ impl<H: Host> Kernel<H> {
         let command: abi::RegMr = call.input(CORE_IN)?;
         let (pd, access) =
             (self.lookup(call, Kind::Pd, command.pd_handle)?, self.access(command.access_flags)?);
-        let memory = self.user_memory(call, (command.start, command.length), is_written(access))?;
+        let (memory, pinned) = self.mr_memory(call, (command.start, command.length), access)?;
         let mr = self.new_mr(pd, access, command.hca_va, memory)?;
-        let (handle, key) = self.add_mr(call, mr, pinned_by(memory))?;
+        let (handle, key) = self.add_mr(call, mr, pinned)?;
         call.reply(CORE_OUT, [handle, key, key]);
         Ok(())
     }
@@ -87,9 +99,10 @@ impl<H: Host> Kernel<H> {
         } else {
             ((old.memory.addr, old.memory.len), old.iova)
         };
-        let memory = self.user_memory(call, range, is_written(access))?;
-        let (mr, pinned) = (self.new_mr(pd, access, iova, memory)?, pinned_by(memory));
-        self.check_memlock(call.space, pinned.saturating_sub(pinned_by(old.memory)))?;
+        let (memory, pinned) = self.mr_memory(call, range, access)?;
+        let mr = self.new_mr(pd, access, iova, memory)?;
+        let more = pinned.saturating_sub(self.objects[command.mr_handle].pinned);
+        self.check_memlock(call.space, more)?;
 
         *self.nic.keys.mr(key) = mr;
         self.objects[old.pd].users -= 1;

@@ -11,11 +11,15 @@ mod events;
 mod failure;
 mod flow;
 mod memory;
+mod multicast;
 mod objects;
+mod paging;
 mod port;
 mod qp;
 mod queues;
+mod rss;
 mod transition;
+mod xrc;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -25,6 +29,7 @@ use rustix::io::Result;
 
 use self::call::Call;
 use self::objects::{Kind, Object};
+use self::xrc::Xrc;
 use crate::config::{Config, trace};
 use crate::nic::device::Nic;
 use crate::nic::memory::dma::{AddressSpace, Space};
@@ -50,12 +55,23 @@ pub(crate) mod limits {
     /// The entries that an indirect key may be made for.
     pub(crate) const KLM_LIST: u32 = 1 << 16;
     pub(crate) const RD_ATOMIC: u8 = 16;
+    /// The multicast groups of a device, and the QPs in each.
+    pub(crate) const GROUPS: u32 = 1 << 13;
+    pub(crate) const GROUP_QPS: u32 = 240;
+    /// The entries of an indirection table.
+    pub(crate) const RWQ_TABLE: u32 = 1 << 11;
     pub(crate) const COMP_VECTORS: u32 = 4;
 }
 
 /// A queue of events that a program reads through a file descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct ChannelId(pub u64);
+
+/// A file, which no other can pass for while this is kept.
+pub(crate) struct Inode {
+    pub identity: (u64, u64),
+    pub _open: Option<std::fs::File>,
+}
 
 /// The operating system. Descriptors are those of the process whose call is being served.
 pub(crate) trait Host {
@@ -70,6 +86,7 @@ pub(crate) trait Host {
 
     /// A file's contents as an address space, and its size.
     fn open_file(&mut self, fd: i32, writable: bool) -> Result<(Rc<dyn AddressSpace>, u64)>;
+    fn inode(&mut self, fd: i32) -> Result<Inode>;
 
     /// Makes a channel, and returns the caller's descriptor for reading it.
     fn open_channel(&mut self) -> Result<(ChannelId, u32)>;
@@ -108,6 +125,7 @@ pub(crate) struct Kernel<H> {
     locked: BTreeMap<u32, u64>,
     /// Completion channels, each with its context.
     channels: BTreeMap<ChannelId, u32>,
+    xrc: Xrc,
 }
 
 impl<H: Host> Kernel<H> {
@@ -120,6 +138,7 @@ impl<H: Host> Kernel<H> {
             handles: Default::default(),
             locked: BTreeMap::new(),
             channels: BTreeMap::new(),
+            xrc: Xrc::default(),
         }
     }
 

@@ -18,7 +18,10 @@ use crate::nic::stats::Objects;
 pub(super) enum Kind {
     Flow,
     Qp,
+    RwqIndTable,
+    Wq,
     Srq,
+    Xrcd,
     Cq,
     Mw,
     Mkey,
@@ -144,7 +147,8 @@ impl<H: Host> Kernel<H> {
     /// Adds an object that has passed `check_limits`, and returns its handle.
     pub(super) fn add(&mut self, object: Object) -> u32 {
         object.uses.iter().for_each(|used| self.objects[*used].users += 1);
-        let (kind, goes_by_handle) = (object.kind, matches!(object.kind, Kind::Pd | Kind::Ah));
+        let kind = object.kind;
+        let goes_by_handle = matches!(kind, Kind::Pd | Kind::Ah | Kind::Xrcd | Kind::RwqIndTable);
         let number = |handle| if goes_by_handle { handle } else { object.number };
         let handle =
             self.objects.insert(|handle| Object { number: number(handle), pinned: 0, ..object });
@@ -161,7 +165,9 @@ impl<H: Host> Kernel<H> {
         trace!(self.nic.config, "{:?} {:#x} is destroyed", object.kind, object.number);
         self.handles[object.kind as usize].remove(&object.number);
         match object.kind {
-            Kind::Qp => self.nic.destroy_qp(object.number),
+            Kind::Qp if self.close_shared_qp(object.number, handle) => {}
+            Kind::Qp | Kind::Wq => self.nic.destroy_qp(object.number),
+            Kind::Xrcd => self.close_xrcd(handle),
             Kind::Cq => self.nic.destroy_cq(object.number),
             Kind::Srq => _ = self.nic.srqs.remove(object.number),
             Kind::Uar => _ = self.nic.uars.remove(object.number),
@@ -175,7 +181,7 @@ impl<H: Host> Kernel<H> {
                     self.nic.dma.spaces.remove(space.0);
                 }
             }
-            Kind::Ah | Kind::Pd => {}
+            Kind::Ah | Kind::Pd | Kind::RwqIndTable => {}
         }
         self.withdraw_events(&object)
     }
@@ -200,6 +206,10 @@ impl<H: Host> Kernel<H> {
             flows: count(Kind::Flow),
             cqs: count(Kind::Cq),
             qps: count(Kind::Qp),
+            wqs: count(Kind::Wq),
+            rwq_ind_tables: count(Kind::RwqIndTable),
+            xrcds: count(Kind::Xrcd),
+            multicast_attachments: self.nic.groups.len(),
             srqs: count(Kind::Srq),
             ahs: count(Kind::Ah),
             channels: self.channels.len(),

@@ -11,7 +11,7 @@ use super::objects::Object;
 use super::{Host, Kernel};
 use crate::config::Gid;
 use crate::nic::device::{AsyncEvent, Event};
-use crate::nic::fabric::port::{GidEntry, GidType, GlobalRoute, Path, PortId};
+use crate::nic::fabric::port::{GidEntry, GidType, GlobalRoute, Path, PortId, is_multicast};
 
 impl<H: Host> Kernel<H> {
     /// The caller's port of this number.
@@ -127,10 +127,8 @@ impl<H: Host> Kernel<H> {
         }
         let source = self.gid(self.port_id(call, dest.port_num.into())?, dest.sgid_index.into())?;
         let dgid = Ipv6Addr::from(dest.dgid);
-        let is_multicast =
-            dgid.is_multicast() || dgid.to_ipv4_mapped().is_some_and(|ip| ip.is_multicast());
         let holds_mac = source.kind == GidType::V1 && dgid.to_bits() >> 64 == 0xfe80 << 48;
-        ensure(is_multicast || holds_mac || source.shares_family(dgid), Errno::INVAL)
+        ensure(is_multicast(dgid) || holds_mac || source.shares_family(dgid), Errno::INVAL)
     }
 
     /// Adds or removes a GID, as a change of the interface's addresses does. The error says why

@@ -19,11 +19,15 @@ use crate::nic::queue::rq::{MAX_RQ_STRIDE, rq_number};
 const SCATTER_CQE: u32 = 1 << 1;
 const TYPE_DCT: u32 = 1 << 4;
 const TYPE_DCI: u32 = 1 << 5;
-const ALLOW_SELF_UNICAST: u32 = 1 << 6;
-const ALLOW_SELF_MULTICAST: u32 = 1 << 7;
-const ALLOW_SELF_LOOPBACK: u32 = ALLOW_SELF_UNICAST | ALLOW_SELF_MULTICAST;
+pub(super) const ALLOW_SELF_UNICAST: u32 = 1 << 6;
+pub(super) const ALLOW_SELF_MULTICAST: u32 = 1 << 7;
+pub(super) const ALLOW_SELF_LOOPBACK: u32 = ALLOW_SELF_UNICAST | ALLOW_SELF_MULTICAST;
 const ALLOW_SCATTER_CQE: u32 = 1 << 8;
 const UAR_PAGE_INDEX: u32 = 1 << 10;
+
+/// The types of XRC's initiator and target.
+const XRC_SEND: u8 = 9;
+pub(super) const XRC_RECV: u8 = 10;
 
 const CONTROLLED_QKEY: u32 = 1 << 31;
 
@@ -38,6 +42,7 @@ impl<H: Host> Kernel<H> {
             (2, UAR_PAGE_INDEX) => (Transport::Rc, true),
             (3, UAR_PAGE_INDEX) => (Transport::Uc, true),
             (4, UAR_PAGE_INDEX) => (Transport::Ud, true),
+            (XRC_SEND, UAR_PAGE_INDEX) if has(Feature::Xrc) => (Transport::Xrc, true),
             (8, flags)
                 if flags & !ALLOW_SELF_LOOPBACK == UAR_PAGE_INDEX && has(Feature::RawEthernet) =>
             {
@@ -54,9 +59,23 @@ impl<H: Host> Kernel<H> {
         valid.then_some(transport).ok_or(Errno::INVAL)
     }
 
-    pub(super) fn create_qp(&mut self, call: &mut Call, command: abi::CreateQp) -> Result<()> {
+    pub(super) fn create_qp(&mut self, call: &mut Call, command: abi::ExCreateQp) -> Result<()> {
+        const IND_TABLE: u32 = 1;
+        const BLOCK_MULTICAST_LOOPBACK: u32 = 2;
+        let abi::ExCreateQp { base: mut command, create_flags, .. } = match command.comp_mask {
+            0 if command.base.qp_type == XRC_RECV => {
+                return self.create_xrc_target(call, command.base);
+            }
+            0 if command.create_flags & !BLOCK_MULTICAST_LOOPBACK == 0 => command,
+            IND_TABLE => return self.create_rss_qp(call, command),
+            _ => return Err(Errno::OPNOTSUPP),
+        };
         let driver: abi::Mlx5CreateQp = call.input(UHW_IN)?;
         let transport = self.transport(&command, driver.flags)?;
+        if transport == Transport::Xrc {
+            // An initiator receives nothing.
+            (command.recv_cq_handle, command.is_srq) = (command.send_cq_handle, 0);
+        }
         let dc_key = (driver.flags & TYPE_DCT != 0).then_some(driver.sq_buf_addr_or_access_key);
         // The firmware hears of a DC target only at RTR.
         if dc_key.is_none() {
@@ -75,6 +94,7 @@ impl<H: Host> Kernel<H> {
         let scatter = driver.flags & SCATTER_CQE != 0
             && !matches!(transport, Transport::Ud | Transport::Ethernet);
         let srq = srq_handle.map(|handle| self.lookup(call, Kind::Srq, handle)).transpose()?;
+        ensure(srq.is_none_or(|srqn| self.nic.srqs[srqn].xrc.is_none()), Errno::INVAL)?;
         // The receives of a tag-matching SRQ complete in its own CQ, whatever the QP names.
         let tag_cq = srq.and_then(|srqn| self.nic.srqs[srqn].tags.as_ref()).map(|tags| tags.cq);
         ensure(tag_cq.is_none() || transport == Transport::Rc, Errno::OPNOTSUPP)?;
@@ -87,6 +107,7 @@ impl<H: Host> Kernel<H> {
             recv_cq: tag_cq.unwrap_or(self.lookup(call, Kind::Cq, command.recv_cq_handle)?),
             srq,
             dc_key,
+            xrcd: None,
             page,
             user_index: driver.uidx & QUEUE_NUMBER_MASK,
             sq,
@@ -96,7 +117,10 @@ impl<H: Host> Kernel<H> {
             scatter_replies: scatter
                 && (command.sq_sig_all != 0 || driver.flags & ALLOW_SCATTER_CQE != 0),
             loopback_unicast: driver.flags & ALLOW_SELF_UNICAST != 0,
-            loopback_multicast: driver.flags & ALLOW_SELF_MULTICAST != 0,
+            loopback_multicast: match transport {
+                Transport::Ud => create_flags & BLOCK_MULTICAST_LOOPBACK == 0,
+                _ => driver.flags & ALLOW_SELF_MULTICAST != 0,
+            },
         };
         self.check_limits(call, Kind::Qp, pinned)?;
 
@@ -117,11 +141,7 @@ impl<H: Host> Kernel<H> {
             call.reply(UHW_OUT, response);
         }
         // A DC target learns its number when it reaches RTR.
-        let qpn = if dc_key.is_some() { 0 } else { qpn };
-        let response_length = call.len(CORE_OUT) as u32;
-        let reply =
-            abi::ExCreateQpResp { qp_handle, qpn, cap, response_length, ..Default::default() };
-        call.reply(CORE_OUT, reply);
+        reply_qp(call, qp_handle, if dc_key.is_some() { 0 } else { qpn }, cap);
         Ok(())
     }
 
@@ -156,6 +176,7 @@ impl<H: Host> Kernel<H> {
         let abi::ModifyQp { dest, qp_handle, attr_mask, settings, .. } = call.input(CORE_IN)?;
         let qpn = self.lookup(call, Kind::Qp, qp_handle)?;
         let mask = Mask::from_bits(attr_mask).ok_or(Errno::OPNOTSUPP)?;
+        ensure(!self.nic.rss.contains_key(&qpn), Errno::NOSYS)?;
         let qp = &self.nic.qps[qpn];
         let (from, QpSpec { device, transport, dc_key, .. }) = (qp.state, qp.spec);
         let is_raw = transport == Transport::Ethernet;
@@ -198,7 +219,9 @@ impl<H: Host> Kernel<H> {
             self.check_firmware(call)?;
         }
         if mask.contains(Mask::AV) {
-            self.objects[qp_handle].dest = dest;
+            for handle in self.handles_of(Kind::Qp, qpn) {
+                self.objects[handle].dest = dest;
+            }
         }
         trace!(self.nic.config, "QP {qpn:#x}: {from:?} to {to:?}, {attrs:x?}");
         self.nic.qps[qpn].attrs = attrs;
@@ -247,6 +270,12 @@ impl<H: Host> Kernel<H> {
         call.reply(CORE_OUT, abi::QueryQpResp { dest, cap, settings, ..Default::default() });
         Ok(())
     }
+}
+
+pub(super) fn reply_qp(call: &mut Call, qp_handle: u32, qpn: u32, cap: abi::QpCap) {
+    let response_length = call.len(CORE_OUT) as u32;
+    let reply = abi::ExCreateQpResp { qp_handle, qpn, cap, response_length, ..Default::default() };
+    call.reply(CORE_OUT, reply);
 }
 
 fn state(code: u8) -> Result<State> {

@@ -89,17 +89,24 @@ impl<H: Host> Kernel<H> {
 
     pub(super) fn create_srq(&mut self, call: &mut Call, command: abi::CreateXsrq) -> Result<()> {
         const BASIC: u32 = 0;
+        const XRC: u32 = 1;
         const TAG_MATCHING: u32 = 2;
         let abi::CreateXsrq { user_handle, attr, max_num_tags, cq_handle, .. } = command;
-        let tags = match command.srq_type {
-            BASIC => None,
+        let (mut tags, mut xrc, mut uses) = (None, None, vec![attr.pd_handle]);
+        match command.srq_type {
+            BASIC => {}
+            XRC => {
+                xrc = Some(self.xrc_srq(call, &command)?);
+                uses.extend([cq_handle, command.xrcd_handle]);
+            }
             TAG_MATCHING if self.nic.config.has(Feature::TagMatching) => {
                 let cqn = self.lookup(call, Kind::Cq, cq_handle)?;
                 ensure((1..=MAX_TAGS).contains(&max_num_tags), Errno::INVAL)?;
-                Some(TagList::new(cqn, max_num_tags))
+                tags = Some(TagList::new(cqn, max_num_tags));
+                uses.push(cq_handle);
             }
             _ => return Err(Errno::OPNOTSUPP),
-        };
+        }
         let driver: abi::Mlx5CreateSrq = call.input(UHW_IN)?;
         let pd = self.lookup(call, Kind::Pd, attr.pd_handle)?;
         ensure(driver.flags == 0, Errno::OPNOTSUPP)?;
@@ -111,9 +118,8 @@ impl<H: Host> Kernel<H> {
         let (dbrec, pinned) = (self.user_dbrec(call, driver.db_addr)?, pinned_by(ring.memory));
         self.check_limits(call, Kind::Srq, pinned)?;
 
-        let uses = if tags.is_some() { vec![pd, cq_handle] } else { vec![pd] };
         let queue = RecvQueue::shared(ring, dbrec);
-        let srqn = self.nic.srqs.insert(|_| Srq { pd, queue, tags });
+        let srqn = self.nic.srqs.insert(|_| Srq { pd, queue, tags, xrc });
         trace!(self.nic.config, "SRQ {srqn:#x}: {ring:x?}");
         let object = Object::new(Kind::Srq, call, srqn);
         let handle = self.add(Object { uses, pinned, user_handle, ..object });

@@ -33,6 +33,7 @@ bitflags::bitflags! {
 
 const RETRIES: Mask =
     Mask::TIMEOUT.union(Mask::RETRY_CNT).union(Mask::RNR_RETRY).union(Mask::MAX_QP_RD_ATOMIC);
+const RESPONDER: Mask = Mask::MAX_DEST_RD_ATOMIC.union(Mask::MIN_RNR_TIMER);
 
 /// The required and the optional attributes of a transition, or `None` if it is illegal.
 fn attributes(transport: Transport, from: State, to: State) -> Option<(Mask, Mask)> {
@@ -44,7 +45,6 @@ fn attributes(transport: Transport, from: State, to: State) -> Option<(Mask, Mas
     let placement = Mask::PKEY_INDEX | Mask::PORT | access;
     let running =
         Mask::CUR_STATE | access | connected(Mask::PATH_MIG_STATE) | rc(Mask::MIN_RNR_TIMER);
-    let responder = Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
     Some(match (from, to) {
         (Reset, Error) => return None,
         (_, Reset | Error) => (none, none),
@@ -52,7 +52,7 @@ fn attributes(transport: Transport, from: State, to: State) -> Option<(Mask, Mas
         (Init, Init) => (none, placement),
         (Init, Rtr) => {
             let peer = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
-            (connected(peer) | rc(responder), Mask::PKEY_INDEX | access)
+            (connected(peer) | rc(RESPONDER), Mask::PKEY_INDEX | access)
         }
         (Rtr, Rts) => (Mask::SQ_PSN | rc(RETRIES), running),
         (Rts | Sqd, Rts) => (none, running),
@@ -87,6 +87,13 @@ fn target_attributes(from: State, to: State) -> Option<(Mask, Mask)> {
     Some((required | Mask::STATE, Mask::empty()))
 }
 
+/// The same for an XRC QP, which has the attributes of one side of an RC QP.
+fn xrc_attributes(is_target: bool, from: State, to: State) -> Option<(Mask, Mask)> {
+    let (required, optional) = attributes(Transport::Rc, from, to)?;
+    let other_side = if is_target { RETRIES - Mask::TIMEOUT } else { RESPONDER };
+    Some((required - other_side, optional - other_side))
+}
+
 /// The same for a raw packet QP, which has nothing but a port.
 fn ethernet_attributes(from: State, to: State) -> Option<(Mask, Mask)> {
     let (required, _) = attributes(Transport::Ud, from, to)?;
@@ -100,6 +107,7 @@ pub(super) fn check(spec: &QpSpec, from: State, to: State, mask: Mask) -> Result
         Transport::Dc if spec.dc_key.is_some() => target_attributes(from, to),
         Transport::Dc => initiator_attributes(from, to),
         Transport::Ethernet => ethernet_attributes(from, to),
+        Transport::Xrc => xrc_attributes(spec.xrcd.is_some(), from, to),
         transport => attributes(transport, from, to),
     };
     let (required, optional) = masks.ok_or_else(|| format!("no step from {}", step()))?;

@@ -41,6 +41,7 @@ pub(crate) enum Request {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[allow(clippy::large_enum_variant, reason = "a reply is sent as soon as it is made")]
 pub(crate) enum Reply {
     Done,
     Progress(bool),

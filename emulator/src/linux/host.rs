@@ -17,7 +17,7 @@ use rustix::process::{Pid, PidfdFlags, Resource, getrlimit, pidfd_open};
 use super::memory::Process;
 use super::seccomp::{Listener, Syscall};
 use super::sys::{self, errno};
-use crate::kernel::{ChannelId, Host};
+use crate::kernel::{ChannelId, Host, Inode};
 use crate::nic::memory::dma::{AddressSpace, Dma, Space};
 use crate::nic::queue::uar::UarMemory;
 
@@ -156,6 +156,12 @@ impl Host for Linux {
         }
         let file = File::options().read(true).write(writable).open(&path).map_err(errno)?;
         Ok((Rc::new(file), metadata.len()))
+    }
+
+    fn inode(&mut self, fd: i32) -> Result<Inode> {
+        let file = File::options().read(true).custom_flags(libc::O_PATH).open(self.path_of(fd));
+        let file = file.map_err(|_| Errno::BADF)?;
+        Ok(Inode { identity: identity(&file.metadata().map_err(errno)?), _open: Some(file) })
     }
 
     fn open_channel(&mut self) -> Result<(ChannelId, u32)> {

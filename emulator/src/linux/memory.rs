@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
@@ -28,6 +29,10 @@ impl Process {
 }
 
 impl AddressSpace for Process {
+    fn is_mapped(&self, range: Range<u64>, writable: bool) -> bool {
+        super::maps::is_mapped(self.0, range, writable)
+    }
+
     fn read(&self, addr: u64, into: &mut [u8]) -> Result<(), Unmapped> {
         if self.read_some(addr, into) == Ok(into.len()) { Ok(()) } else { Err(Unmapped) }
     }

@@ -61,6 +61,14 @@ pub struct Objects {
     pub cqs: usize,
     /// Queue pairs, DC targets included.
     pub qps: usize,
+    /// Receive work queues, for RSS.
+    pub wqs: usize,
+    /// Indirection tables of such queues.
+    pub rwq_ind_tables: usize,
+    /// Handles to XRC domains.
+    pub xrcds: usize,
+    /// QPs in multicast groups, once for each group.
+    pub multicast_attachments: usize,
     /// Shared receive queues.
     pub srqs: usize,
     /// Address handles. libmlx5 tells the kernel of these on RoCE only.

@@ -11,7 +11,9 @@ use std::time::Duration;
 use self::clock::Clock;
 use super::fabric::faults::Faults;
 use super::fabric::message::Datagram;
+use super::fabric::multicast::Groups;
 use super::fabric::port::{Port, PortId};
+use super::fabric::rss::Rss;
 use super::fabric::steering::Flow;
 use super::memory::dma::Dma;
 use super::memory::keys::Keys;
@@ -40,6 +42,7 @@ pub(crate) enum AsyncEvent {
     SrqLimitReached = 15,
     LastWqeReached = 16,
     GidChange = 18,
+    WqFatal = 19,
 }
 
 /// An interrupt, with the number of the queue, port or device that it concerns.
@@ -88,6 +91,9 @@ pub(crate) struct Nic {
     pub qps: Table<Qp>,
     pub srqs: Table<Srq>,
     pub flows: Table<Flow>,
+    pub groups: Groups,
+    /// How each RSS QP chooses among its work queues.
+    pub rss: BTreeMap<u32, Rss>,
     pub clock: Clock,
     /// The frames sent since the owner last took them, with their times of day, for a capture.
     pub captured: Vec<(Duration, Vec<u8>)>,
@@ -166,6 +172,8 @@ impl Nic {
 
     pub(crate) fn destroy_qp(&mut self, qpn: u32) {
         self.quiesce(qpn);
+        self.groups.forget(qpn);
+        self.rss.remove(&qpn);
         if let Some(page) = self.qps.remove(qpn).and_then(|qp| qp.spec.page) {
             self.uars[page].qps.retain(|other| *other != qpn);
         }

@@ -6,15 +6,15 @@ use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeOpcode, Syndrome, Transport};
 
 use super::{AsyncEvent, Event, Nic};
 use crate::nic::fabric::message::{Reply, Request, SOURCE_UNMAPPED};
-use crate::nic::memory::dma::Piece;
+use crate::nic::memory::dma::{Dma, Piece};
 use crate::nic::memory::keys::Keys;
 use crate::nic::queue::cq::Completion;
 use crate::nic::queue::rq::{Receive, rq_number};
 use crate::nic::rules::Breach;
 
 impl Nic {
-    /// The next receive of a QP, which stays posted, and the protection domain of its keys.
-    pub(crate) fn next_receive(&mut self, qpn: u32) -> Option<(&Receive, u32, &Keys)> {
+    /// The next receive of a QP, which stays posted, and what it takes to follow its keys.
+    pub(crate) fn next_receive(&mut self, qpn: u32) -> Option<(&Receive, u32, &Keys, &Dma)> {
         let qp = &mut self.qps[qpn];
         let (queue, pd, kind, number) = match qp.spec.srq {
             Some(srqn) => {
@@ -26,7 +26,7 @@ impl Nic {
         if let Err((rule, detail)) = queue.refresh(&mut self.dma, self.round, self.config.strict) {
             self.violations.push(Breach::new(rule, kind, number, detail));
         }
-        Some((queue.posted.front()?, pd, &self.keys))
+        Some((queue.posted.front()?, pd, &self.keys, &self.dma))
     }
 
     /// The completion with which the responder reports `request`.
@@ -48,14 +48,14 @@ impl Nic {
         range: Range<u64>,
         mut completion: Completion,
     ) -> Result<Reply, Syndrome> {
-        let Some((receive, pd, keys)) = self.next_receive(qpn) else {
+        let Some((receive, pd, keys, dma)) = self.next_receive(qpn) else {
             return Ok(self.no_receive(qpn));
         };
         let len = range.end;
         if len > receive.capacity() {
             return Ok(self.fail_receive(qpn, Syndrome::LOCAL_LENGTH));
         }
-        let Some(targets) = keys.scatter(pd, &receive.list, range) else {
+        let Some(targets) = keys.scatter(dma, pd, &receive.list, range) else {
             return Ok(self.fail_receive(qpn, Syndrome::LOCAL_PROTECTION));
         };
         let spec = &self.qps[qpn].spec;

@@ -78,11 +78,15 @@ impl Ip {
         Sum16BitWords::new().add_slice(&frame[self.start..self.payload.start])
     }
 
+    /// The source address, and then the destination's.
+    pub(crate) fn addresses<'a>(&self, frame: &'a [u8]) -> &'a [u8] {
+        &frame[self.start..][if self.is_v4() { IPV4_ADDRESSES } else { IPV6_ADDRESSES }]
+    }
+
     /// The sum of the pseudo-header and of `l4`.
     fn l4_sum(&self, frame: &[u8], l4: &[u8]) -> Sum16BitWords {
-        let addresses = if self.is_v4() { IPV4_ADDRESSES } else { IPV6_ADDRESSES };
         Sum16BitWords::new()
-            .add_slice(&frame[self.start..][addresses])
+            .add_slice(self.addresses(frame))
             .add_2bytes([0, self.protocol.0])
             .add_2bytes((l4.len() as u16).to_be_bytes())
             .add_slice(l4)

@@ -3,5 +3,7 @@
 pub(crate) mod faults;
 pub(crate) mod frame;
 pub(crate) mod message;
+pub(crate) mod multicast;
 pub(crate) mod port;
+pub(crate) mod rss;
 pub(crate) mod steering;

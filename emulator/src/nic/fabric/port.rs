@@ -109,9 +109,20 @@ impl Port {
     }
 }
 
+pub(crate) fn is_multicast(gid: Ipv6Addr) -> bool {
+    gid.to_canonical().is_multicast()
+}
+
 /// The MAC address that a GID resolves to. All of a port's GIDs end in the same byte.
 pub(crate) fn mac_of(gid: Ipv6Addr) -> [u8; 6] {
-    [0x02, 0x02, 0xc9, 0, 0, gid.octets()[15]]
+    let [.., a, b, c, d] = gid.octets();
+    if gid.is_multicast() {
+        [0x33, 0x33, a, b, c, d]
+    } else if is_multicast(gid) {
+        [0x01, 0x00, 0x5e, b & 0x7f, c, d]
+    } else {
+        [0x02, 0x02, 0xc9, 0, 0, d]
+    }
 }
 
 /// Where a packet is sent.
@@ -144,6 +155,22 @@ impl Path {
         let global = (roce || av.has_grh()).then_some(route);
         let path = Self { dlid: av.rlid.get(), sl: av.sl(), global };
         (!roce || av.rmac == mac_of(route.dgid)).then_some(path)
+    }
+
+    /// The multicast group that the path leads to.
+    pub(crate) fn group(&self) -> Option<Ipv6Addr> {
+        self.global.map(|route| route.dgid).filter(|gid| is_multicast(*gid))
+    }
+
+    /// Whether a packet that `from` sends to this path's group can arrive at `to`.
+    pub(crate) fn reaches_member(&self, from: &Port, to: &Port) -> bool {
+        let Some(route) = self.global.filter(|_| from.up && to.up) else { return false };
+        from.gid(route.sgid_index).is_some_and(|source| {
+            // A GRH can hold an IPv4 source and an IPv6 group, which an IP header cannot.
+            source.routable
+                && (source.kind == GidType::V1 || source.shares_family(route.dgid))
+                && to.gids.iter().flatten().any(|gid| gid.routable && gid.kind == source.kind)
+        })
     }
 
     /// Whether a packet sent along this path by `from` arrives at `to`.

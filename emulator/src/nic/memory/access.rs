@@ -33,10 +33,13 @@ impl Accessor {
         Self { pd, responder: None, access, depth: 0 }
     }
 
+    pub(super) fn writes(self) -> bool {
+        self.access.intersects(Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+    }
+
     /// What an indirect key needs of the keys that it lists: only their local access flags count.
     pub(super) fn inner(self) -> Self {
-        let writes = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
-        Self { depth: self.depth + 1, ..Self::local(self.pd, self.access.intersects(writes)) }
+        Self { depth: self.depth + 1, ..Self::local(self.pd, self.writes()) }
     }
 }
 
@@ -44,7 +47,7 @@ impl Accessor {
 pub(crate) type Span = (u64, u64);
 
 /// Where a span starts within `outer`, unless it runs out of `outer`.
-pub(super) fn offset_in(outer: Span, (addr, len): Span) -> Option<u64> {
+pub(crate) fn offset_in(outer: Span, (addr, len): Span) -> Option<u64> {
     let offset = addr.checked_sub(outer.0)?;
     (offset.checked_add(len)? <= outer.1).then_some(offset)
 }

@@ -23,6 +23,11 @@ pub(crate) trait AddressSpace {
     /// Spreads `bytes` over `ranges` of (address, length), in order. An unmapped range is
     /// skipped: a real card would write to a pinned page that nobody can see any more.
     fn write(&self, ranges: &[(u64, usize)], bytes: &[u8]);
+
+    /// Whether a page fault anywhere in `range` can be served. By default its ends stand for it.
+    fn is_mapped(&self, range: Range<u64>, _writable: bool) -> bool {
+        [range.start, range.end - 1].iter().all(|addr| self.read(*addr, &mut [0]).is_ok())
+    }
 }
 
 /// A range of guest memory that lies within an MR or a queue.
@@ -115,6 +120,15 @@ impl Dma {
             .read(record.addr + 4 * word as u64, &mut bytes)?;
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         Ok(u32::from_be_bytes(bytes))
+    }
+
+    pub(crate) fn is_mapped(
+        &self,
+        Extent { space, addr, len, .. }: Extent,
+        writable: bool,
+    ) -> bool {
+        let space = self.spaces.get(space.0);
+        len == 0 || space.is_some_and(|space| space.is_mapped(addr..addr + len, writable))
     }
 
     /// Reads the start of `from` as it is now.

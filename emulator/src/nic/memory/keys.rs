@@ -6,7 +6,7 @@ use mlx5_hwdefs::DataSeg;
 use smallvec::SmallVec;
 
 use super::access::{Access, Accessor, Span, offset_in};
-use super::dma::Extent;
+use super::dma::{Dma, Extent};
 use super::indirect::Indirect;
 use crate::nic::table::Table;
 
@@ -83,37 +83,66 @@ impl Keys {
     }
 
     /// Appends the memory behind `span` to `out`.
-    fn resolve(&self, who: Accessor, key: u32, span: Span, out: &mut Extents) -> Option<()> {
+    fn resolve(
+        &self,
+        dma: &Dma,
+        who: Accessor,
+        key: u32,
+        span: Span,
+        out: &mut Extents,
+    ) -> Option<()> {
         match self.0.get(key >> 8)? {
             Key::Mr(mr) => {
-                let offset = offset_in((mr.iova, mr.memory.len), span)?;
+                let memory = mr.memory.slice(offset_in((mr.iova, mr.memory.len), span)?, span.1);
                 let allowed = Self::mr_key(key >> 8) == key
                     && mr.pd == who.pd
                     && mr.access.contains(who.access)
-                    && out.len() < MAX_PIECES;
-                allowed.then(|| out.push(mr.memory.slice(offset, span.1)))
+                    && out.len() < MAX_PIECES
+                    && (!mr.access.contains(Access::ON_DEMAND)
+                        || dma.is_mapped(memory, who.writes()));
+                allowed.then(|| out.push(memory))
             }
             Key::Indirect(_) if who.depth == MAX_INDIRECTION => None,
-            Key::Indirect(indirect) => indirect
-                .walk(who, key, span, &mut |key, span| self.resolve(who.inner(), key, span, out)),
+            Key::Indirect(indirect) => indirect.walk(who, key, span, &mut |key, span| {
+                self.resolve(dma, who.inner(), key, span, out)
+            }),
         }
     }
 
-    /// The memory behind `span`, unless the key is wrong or lacks the range or the access flag.
-    pub(crate) fn translate(&self, who: Accessor, key: u32, span: Span) -> Option<Extents> {
+    /// The memory behind `span`, unless the key is wrong or lacks the range or the access flag,
+    /// or a page fault fails.
+    pub(crate) fn translate(
+        &self,
+        dma: &Dma,
+        who: Accessor,
+        key: u32,
+        span: Span,
+    ) -> Option<Extents> {
         let mut extents = Extents::new();
-        self.resolve(who, key, span, &mut extents).map(|()| extents)
+        self.resolve(dma, who, key, span, &mut extents).map(|()| extents)
     }
 
     /// The writable memory behind bytes `wanted` of a scatter list. The rest goes unchecked.
-    pub(crate) fn scatter(&self, pd: u32, list: &[DataSeg], wanted: Range<u64>) -> Option<Extents> {
+    pub(crate) fn scatter(
+        &self,
+        dma: &Dma,
+        pd: u32,
+        list: &[DataSeg],
+        wanted: Range<u64>,
+    ) -> Option<Extents> {
         let (mut extents, mut start) = (Extents::new(), 0);
         for segment in list {
             let end = start + u64::from(segment.bytes());
             let (from, to) = (wanted.start.max(start), wanted.end.min(end));
             if from < to {
                 let span = (segment.addr.get().checked_add(from - start)?, to - from);
-                self.resolve(Accessor::local(pd, true), segment.lkey.get(), span, &mut extents)?;
+                self.resolve(
+                    dma,
+                    Accessor::local(pd, true),
+                    segment.lkey.get(),
+                    span,
+                    &mut extents,
+                )?;
             }
             start = end;
         }

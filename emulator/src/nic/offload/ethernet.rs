@@ -128,6 +128,10 @@ impl Sender<'_> {
 
     /// Returns whether the frame consumed a receive.
     fn receive_frame(&mut self, qpn: u32, tag: u32, frame: &[u8], headers: &Headers) -> bool {
+        let qpn = self.nic.rss.get(&qpn).map_or(qpn, |rss| rss.queue(frame, headers));
+        if matches!(self.nic.qps[qpn].state, State::Reset | State::Error) {
+            return false;
+        }
         let mut completion = Completion::of_len(frame.len() as u64);
         completion.cqe.sop_drop_qpn = Be32::new(tag);
         if self.nic.config.has(Feature::ChecksumOffload) {

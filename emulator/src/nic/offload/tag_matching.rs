@@ -101,7 +101,7 @@ impl Matcher<'_> {
             self.nic.dma.gather(&payload, data)
         } else {
             let pd = spec.srq.map_or(spec.pd, |srqn| self.nic.srqs[srqn].pd);
-            match self.nic.keys.scatter(pd, tag.buffer.as_slice(), 0..len) {
+            match self.nic.keys.scatter(&self.nic.dma, pd, tag.buffer.as_slice(), 0..len) {
                 Some(targets) if len <= tag.capacity() => self.nic.dma.copy(&payload, &targets),
                 targets => {
                     self.report(tag, matched, Some(tmh), completion);

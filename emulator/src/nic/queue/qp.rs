@@ -51,6 +51,8 @@ pub(crate) struct QpSpec {
     pub srq: Option<u32>,
     /// The access key of a DC target, which has no UAR page, rings or doorbell record.
     pub dc_key: Option<u64>,
+    /// The domain of an XRC target, which has none of those either, and no PD or CQ.
+    pub xrcd: Option<u32>,
     pub page: Option<u32>,
     pub user_index: u32,
     pub sq: Option<Ring>,
@@ -60,7 +62,34 @@ pub(crate) struct QpSpec {
     pub scatter_replies: bool,
     /// Whether a raw packet QP receives such frames from its own context.
     pub loopback_unicast: bool,
+    /// On UD, whether the QP receives what it sends to a group.
     pub loopback_multicast: bool,
+}
+
+impl QpSpec {
+    /// A QP with no queues, and so with no PD or CQ.
+    pub(crate) fn bare(device: usize, context: u32, transport: Transport) -> Self {
+        Self {
+            device,
+            context,
+            transport,
+            pd: 0,
+            send_cq: 0,
+            recv_cq: 0,
+            srq: None,
+            dc_key: None,
+            xrcd: None,
+            page: None,
+            user_index: 0,
+            sq: None,
+            rq: None,
+            dbrec: Extent::default(),
+            scatter_receives: false,
+            scatter_replies: false,
+            loopback_unicast: false,
+            loopback_multicast: false,
+        }
+    }
 }
 
 /// What `ibv_modify_qp` sets.

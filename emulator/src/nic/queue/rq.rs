@@ -134,4 +134,13 @@ pub(crate) struct Srq {
     pub pd: u32,
     pub queue: RecvQueue,
     pub tags: Option<TagList>,
+    pub xrc: Option<XrcSrq>,
+}
+
+/// What an XRC SRQ has in place of a QP of its own.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct XrcSrq {
+    pub xrcd: u32,
+    pub cq: u32,
+    pub user_index: u32,
 }

@@ -9,6 +9,7 @@ use crate::config::trace;
 use crate::nic::device::Nic;
 use crate::nic::fabric::faults::Fault;
 use crate::nic::fabric::message::{Datagram, Reply, Request, SOURCE_UNMAPPED};
+use crate::nic::fabric::multicast::{Attachment, MULTICAST_QPN};
 use crate::nic::fabric::port::{GidEntry, GidType, GlobalRoute, Path};
 use crate::nic::memory::dma::Piece;
 use crate::nic::queue::cq::Completion;
@@ -63,30 +64,47 @@ pub(crate) fn deliver_due(nic: &mut Nic) -> bool {
 }
 
 fn arrive(nic: &mut Nic, datagram: &Datagram) {
-    if deliver(nic, datagram).is_none() {
-        let Datagram { source_qpn, dest_qpn, .. } = datagram;
+    let &Datagram { source_qpn, dest_qpn, path, .. } = datagram;
+    let taken = match path.group() {
+        Some(mgid) if dest_qpn == MULTICAST_QPN => {
+            let on_path =
+                |member: &&Attachment| nic.config.is_ethernet() || member.mlid == path.dlid;
+            let mut members =
+                Vec::from_iter(nic.groups.members(mgid).filter(on_path).map(|member| member.qpn));
+            members.dedup();
+            members.retain(|qpn| *qpn != source_qpn || nic.qps[*qpn].spec.loopback_multicast);
+            members.into_iter().filter_map(|qpn| deliver(nic, qpn, datagram)).count() > 0
+        }
+        Some(_) => false,
+        None => deliver(nic, dest_qpn, datagram).is_some(),
+    };
+    if !taken {
         trace!(nic.config, "QP {source_qpn:#x}: {dest_qpn:#x} did not take it");
         nic.stats.dropped += 1;
     }
 }
 
 /// `None` if the datagram was dropped.
-fn deliver(nic: &mut Nic, datagram: &Datagram) -> Option<()> {
-    let (qpn, len) = (datagram.dest_qpn, datagram.payload.len());
+fn deliver(nic: &mut Nic, qpn: u32, datagram: &Datagram) -> Option<()> {
+    let (path, len) = (datagram.path, datagram.payload.len());
     let qp = nic.qps.get(qpn)?;
     let (from, to) = (nic.port(datagram.source_port), nic.port(qp.port()));
     let accepted = qp.spec.transport == Transport::Ud
         && qp.state.receives()
         && !qp.faults.drops_all
         && qp.attrs.qkey == datagram.qkey
-        && datagram.path.connects(from, to)
+        && if path.group().is_some() {
+            path.reaches_member(from, to)
+        } else {
+            path.connects(from, to)
+        }
         && len <= to.mtu as usize;
     accepted.then_some(())?;
 
     let total = (GRH_BYTES + len) as u64;
     let mut completion = Completion::receive(&datagram.ctrl, total, from.lid);
-    let (mut grh, mut sl) = (None, datagram.path.sl);
-    if let Some(route) = &datagram.path.global {
+    let (mut grh, mut sl) = (None, path.sl);
+    if let Some(route) = &path.global {
         let (header, packet_type) = network_header(from.gid(route.sgid_index)?, route, len);
         grh = Some(header);
         sl = if nic.config.is_ethernet() { packet_type } else { sl };

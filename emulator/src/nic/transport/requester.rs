@@ -15,7 +15,7 @@ use crate::nic::fabric::faults::Fault;
 use crate::nic::fabric::message::{Reply, Request};
 use crate::nic::memory::access::Accessor;
 use crate::nic::memory::dma::{Piece, slice_of};
-use crate::nic::memory::keys::{Extents, Keys, MAX_PIECES};
+use crate::nic::memory::keys::{Extents, MAX_PIECES};
 use crate::nic::offload::tag_matching::Matcher;
 use crate::nic::offload::{cross_channel, ethernet};
 use crate::nic::queue::cq::Completion;
@@ -200,7 +200,7 @@ impl Requester<'_> {
             return Err(Syndrome::LOCAL_LENGTH.into());
         }
 
-        let (payload, targets) = translate(&nic.keys, spec.pd, &wqe)?;
+        let (payload, targets) = translate(nic, spec.pd, &wqe)?;
         let result = is_calc.then(|| cross_channel::calc(nic, &wqe, &payload)).transpose()?;
         let (result, mut flipped) = (result.map(|operand| operand.to_bytes()), [0]);
         let (len, mut payload) = match &result {
@@ -317,11 +317,7 @@ impl Requester<'_> {
 }
 
 /// The data that a WQE sends, and the memory that takes its reply. One of them is empty.
-fn translate<'a>(
-    keys: &Keys,
-    pd: u32,
-    wqe: &'a Wqe,
-) -> Result<(Vec<Piece<'a>>, Extents), Syndrome> {
+fn translate<'a>(nic: &Nic, pd: u32, wqe: &'a Wqe) -> Result<(Vec<Piece<'a>>, Extents), Syndrome> {
     let replied = has_reply(wqe.ctrl.opcode());
     let (mut payload, mut targets) = (Vec::new(), Extents::new());
     for segment in wqe.segments() {
@@ -331,7 +327,12 @@ fn translate<'a>(
             Payload::Pointer(seg) => {
                 let (span, pieces) =
                     ((seg.addr.get(), seg.bytes().into()), payload.len() + targets.len());
-                let extents = keys.translate(Accessor::local(pd, replied), seg.lkey.get(), span);
+                let extents = nic.keys.translate(
+                    &nic.dma,
+                    Accessor::local(pd, replied),
+                    seg.lkey.get(),
+                    span,
+                );
                 match extents.filter(|extents| pieces + extents.len() <= MAX_PIECES) {
                     Some(extents) if replied => targets.extend(extents),
                     Some(extents) => payload.extend(extents.into_iter().map(Piece::Memory)),

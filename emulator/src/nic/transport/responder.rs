@@ -1,4 +1,4 @@
-//! The receiving end of RC, UC and DC.
+//! The receiving end of RC, UC, XRC and DC.
 //!
 //! A DC target is a QP with no rings of its own. It keeps nothing about its initiators, so no
 //! request can fail it, and it is the initiator that remembers what has been served.
@@ -13,7 +13,8 @@ use crate::nic::fabric::port::Path;
 use crate::nic::memory::access::{Access, Accessor};
 use crate::nic::memory::keys::Extents;
 use crate::nic::offload::tag_matching::Matcher;
-use crate::nic::queue::qp::State;
+use crate::nic::queue::qp::{QpSpec, State};
+use crate::nic::queue::rq::XrcSrq;
 
 /// QP `qpn`, as it serves one request. Unless a method says otherwise, its error is a local one of
 /// the requester.
@@ -33,12 +34,13 @@ impl Responder<'_> {
         let data_mtu = if is_read { qp.attrs.mtu } else { sender.attrs.mtu };
         qp.state.receives()
             && qp.spec.transport == sender.spec.transport
+            && (qp.spec.transport != Transport::Xrc || qp.spec.xrcd.is_some())
             && !(sender.faults.drops_all || qp.faults.drops_all)
             && path.connects(from, to)
             && request.len.min(data_mtu.into()) <= from.mtu.min(to.mtu).into()
     }
 
-    /// Serves a request on RC or UC, and returns the reply that reaches the requester.
+    /// Serves a request on RC, UC or XRC, and returns the reply that reaches the requester.
     pub(super) fn respond(&mut self) -> Result<Reply, Syndrome> {
         let (qpn, request) = (self.qpn, self.request);
         let sender = &self.nic.qps[request.from];
@@ -51,7 +53,7 @@ impl Responder<'_> {
         // Every packet but the last is one MTU long, so both ends must agree on the MTU.
         let (mtu, other_mtu) = (qp.attrs.mtu, sender.attrs.mtu);
         let misframed = mtu != other_mtu && request.len > mtu.min(other_mtu).into();
-        let reliable = qp.spec.transport == Transport::Rc;
+        let reliable = qp.spec.transport.is_reliable();
         let behind = qp.attrs.rq_psn.wrapping_sub(request.psn) & PSN_MASK;
 
         if qp.state == State::Rtr && !qp.established {
@@ -106,6 +108,22 @@ impl Responder<'_> {
     }
 
     fn serve(&mut self) -> Result<Reply, Syndrome> {
+        let Some(srqn) = self.request.wqe.xrc_srqn else { return self.execute() };
+        // For one request, an XRC target takes on the PD and the CQ of the SRQ that it names.
+        let (own, srq) = (self.nic.qps[self.qpn].spec, self.nic.srqs.get(srqn));
+        let named = srq.and_then(|srq| Some((srq.pd, srq.xrc?)));
+        let Some((pd, xrc)) = named.filter(|(_, xrc)| Some(xrc.xrcd) == own.xrcd) else {
+            trace!(self.nic.config, "QP {:#x}: its domain has no SRQ {srqn:#x}", self.qpn);
+            return Ok(self.nak(Syndrome::REMOTE_INVALID_REQUEST));
+        };
+        let XrcSrq { cq: recv_cq, user_index, .. } = xrc;
+        self.nic.qps[self.qpn].spec = QpSpec { pd, srq: Some(srqn), recv_cq, user_index, ..own };
+        let reply = self.execute();
+        self.nic.qps[self.qpn].spec = own;
+        reply
+    }
+
+    fn execute(&mut self) -> Result<Reply, Syndrome> {
         let fetched = match self.request.wqe.ctrl.opcode() {
             Opcode::SEND | Opcode::SEND_IMM => return self.send(),
             Opcode::SEND_INVAL => return self.send_with_invalidate(),
@@ -129,8 +147,8 @@ impl Responder<'_> {
     /// Rejects the request. RC sends a NAK and fails, DC only sends the NAK, and UC sends nothing.
     fn nak(&mut self, syndrome: Syndrome) -> Reply {
         let event = match (self.nic.qps[self.qpn].spec.transport, syndrome) {
-            (Transport::Rc, Syndrome::REMOTE_ACCESS) => AsyncEvent::QpAccessError,
-            (Transport::Rc, _) => AsyncEvent::QpRequestError,
+            (Transport::Rc | Transport::Xrc, Syndrome::REMOTE_ACCESS) => AsyncEvent::QpAccessError,
+            (Transport::Rc | Transport::Xrc, _) => AsyncEvent::QpRequestError,
             (Transport::Dc, _) => return Reply::Nak(syndrome),
             _ => return Reply::Dropped,
         };
@@ -155,7 +173,8 @@ impl Responder<'_> {
             return Err(Syndrome::REMOTE_INVALID_REQUEST);
         }
         let who = Accessor { pd: qp.spec.pd, responder: Some(self.qpn), access, depth: 0 };
-        let extents = self.nic.keys.translate(who, raddr.rkey.get(), (raddr.addr.get(), len));
+        let extents =
+            self.nic.keys.translate(&self.nic.dma, who, raddr.rkey.get(), (raddr.addr.get(), len));
         extents.ok_or(Syndrome::REMOTE_ACCESS)
     }
 

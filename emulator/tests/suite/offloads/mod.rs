@@ -8,6 +8,7 @@ mod ethernet;
 mod keys;
 mod lacking;
 mod masked;
+mod rss;
 mod steering;
 
 use mlx5_emulator::Nic;
