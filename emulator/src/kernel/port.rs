@@ -21,14 +21,13 @@ impl<H: Host> Kernel<H> {
     }
 
     pub(super) fn query_port(&mut self, call: &mut Call) -> Result<()> {
-        const IP_BASED_GIDS: u32 = 1 << 26;
         let command: abi::QueryPort = call.input(CORE_IN)?;
         let port = self.nic.port(self.port_id(call, command.port_num.into())?);
         let ethernet = port.is_ethernet();
         // ACTIVE and LinkUp, or DOWN and Disabled.
         let (state, phys_state) = if port.up { (4, 5) } else { (1, 3) };
         let response = abi::QueryPortResp {
-            port_cap_flags: if ethernet && !port.gids.is_empty() { IP_BASED_GIDS } else { 0 },
+            port_cap_flags: port.cap_flags(),
             max_msg_sz: self.nic.config.max_message,
             gid_tbl_len: port.gids.len() as u32,
             pkey_tbl_len: 1,

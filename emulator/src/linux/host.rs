@@ -15,7 +15,7 @@ use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, PidfdFlags, Resource, getrlimit, pidfd_open};
 
 use super::memory::Process;
-use super::seccomp::{Listener, Syscall};
+use super::seccomp::Syscall;
 use super::sys::{self, errno};
 use crate::kernel::{ChannelId, Host, Inode};
 use crate::nic::memory::dma::{AddressSpace, Dma, Space};
@@ -41,8 +41,8 @@ struct DeviceFile {
     device: usize,
 }
 
+#[derive(Default)]
 pub(super) struct Linux {
-    pub listener: Listener,
     /// The call being served.
     pub syscall: Option<Syscall>,
     /// By PID, each with a pidfd, which reports its end before the PID can be reused.
@@ -58,14 +58,9 @@ fn identity(metadata: &fs::Metadata) -> (u64, u64) {
 }
 
 impl Linux {
-    pub(super) fn new(listener: Listener) -> Self {
-        let (processes, devices, channels) = Default::default();
-        Self { listener, syscall: None, processes, devices, channels }
-    }
-
     /// A path in the caller's directory under `/proc`.
     fn proc(&self, file: &str) -> String {
-        format!("/proc/{}/{file}", self.syscall.map_or(0, |syscall| syscall.tid))
+        format!("/proc/{}/{file}", self.syscall.as_ref().map_or(0, |syscall| syscall.tid))
     }
 
     fn path_of(&self, fd: i32) -> String {
@@ -73,7 +68,7 @@ impl Linux {
     }
 
     fn add_fd(&self, fd: impl AsFd) -> Result<u32> {
-        self.listener.add_fd(self.syscall.as_ref().ok_or(Errno::SRCH)?, fd.as_fd())
+        self.syscall.as_ref().ok_or(Errno::SRCH)?.add_fd(fd.as_fd())
     }
 
     /// The memory of the process that a thread belongs to, which outlives the thread.

@@ -3,21 +3,23 @@
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
+use std::rc::Rc;
 use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit};
 use tempfile::TempDir;
 
-use super::calls::PTRACE_ADVICE;
 use super::control::{ENV_VAR, SOCKET};
 use super::error::{Context, Error};
 use super::host::{self, Linux};
-use super::memory::Process;
+use super::memory::{PTRACE_ADVICE, Process};
+use super::paths::Overlay;
 use super::seccomp::{Handover, Listener};
 use super::signals::Signals;
 use super::supervisor::Supervisor;
-use super::{orphans, pcap, sys, sysfs};
+use super::sysfs::Sysfs;
+use super::{orphans, pcap, sys};
 use crate::config::Config;
 use crate::kernel::Kernel;
 
@@ -58,12 +60,13 @@ impl Launch {
         dir: &Path,
         signals: Option<&Signals>,
     ) -> Result<ExitStatus, Error> {
-        let (config, sysfs) = (self.config.clone(), dir.join("sys"));
-        sysfs::build(&sysfs, &config).context("describe the devices")?;
+        let (config, kernel) = (&self.config, Kernel::new(self.config.clone(), Linux::default()));
+        let sysfs = Sysfs::build(dir.join("root"), &kernel.nic).context("describe the devices")?;
+        let overlay = Overlay::new(&sysfs.root).context("describe the devices")?;
         let socket = UnixListener::bind(dir.join(SOCKET)).context("open the control socket")?;
         let pcap = config.pcap.as_deref().map(pcap::create).transpose();
         let pcap = pcap.context("create the capture file")?;
-        command.env("SYSFS_PATH", &sysfs).env(ENV_VAR, dir);
+        command.env("SYSFS_PATH", "/sys").env(ENV_VAR, dir);
         sys::prepare_child(&mut command, signals.map(|ours| ours.old_mask), config.memlock_limit);
         let (mut child, listener) = spawn(command)?;
 
@@ -78,10 +81,12 @@ impl Launch {
         }
         let mut supervisor = Supervisor {
             paused: config.paused,
-            kernel: Kernel::new(config, Linux::new(listener)),
+            kernel,
+            listener: Rc::new(listener),
             program: (pid, pidfd),
             socket,
             sysfs,
+            overlay,
             clients: Vec::new(),
             signals,
             pcap,
@@ -91,7 +96,7 @@ impl Launch {
         let result = supervisor.run(self.timeout);
         let _ = child.kill();
         let status = child.wait().context("wait for the program");
-        orphans::kill_all(&supervisor.kernel.host, dir, self.foreground);
+        orphans::kill_all(&supervisor.kernel.host, &supervisor.listener, dir, self.foreground);
         result.and(status)
     }
 }

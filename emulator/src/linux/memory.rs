@@ -10,6 +10,11 @@ use nix::unistd::Pid;
 
 use crate::nic::memory::dma::{AddressSpace, Unmapped};
 
+/// Why the emulator cannot access a process's memory, and what to do about it.
+pub(super) const PTRACE_ADVICE: &str = "the emulator needs the right to ptrace its own children: \
+    set kernel.yama.ptrace_scope to 0 or 1, or in a container allow process_vm_readv and \
+    process_vm_writev (docker run --cap-add=SYS_PTRACE)";
+
 /// The ID of a process or thread under the filter, which is therefore not the emulator's own. It is
 /// dropped at the first poll after it ends, long before Linux can hand its number out again.
 pub(super) struct Process(pub i32);

@@ -13,6 +13,12 @@ mod signals;
 mod sys;
 mod sysfs;
 
+// How those files look.
+mod stat;
+
+// Showing those files to a program.
+mod paths;
+
 // The kernel layer's view of real processes.
 mod host;
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -11,6 +12,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 
 use super::control::ENV_VAR;
 use super::host::Linux;
+use super::seccomp::Listener;
 use super::sys::status_field;
 
 /// How long orphans may take to die.
@@ -59,17 +61,17 @@ fn reap_all() {
 
 /// Kills what the program has left running, and waits for it to end. In the `foreground` every
 /// orphan has become a child of this process.
-pub(super) fn kill_all(host: &Linux, dir: &Path, foreground: bool) {
+pub(super) fn kill_all(host: &Linux, listener: &Rc<Listener>, dir: &Path, foreground: bool) {
     let deadline = Instant::now() + TIMEOUT;
     let (mut dying, mut empty_searches, mut wait) = (BTreeMap::new(), 0, Timespec::default());
     while empty_searches < EMPTY_SEARCHES && Instant::now() < deadline {
-        let mut listener = [PollFd::new(&host.listener.0, PollFlags::IN)];
-        let _ = rustix::event::poll(&mut listener, Some(&wait));
+        let mut polled = [PollFd::new(&listener.0, PollFlags::IN)];
+        let _ = rustix::event::poll(&mut polled, Some(&wait));
         // The listener hangs up once no process is under the filter.
-        if listener[0].revents().contains(PollFlags::HUP) {
+        if polled[0].revents().contains(PollFlags::HUP) {
             break;
         }
-        let caller = listener[0].revents().contains(PollFlags::IN).then(|| host.listener.receive());
+        let caller = polled[0].revents().contains(PollFlags::IN).then(|| listener.receive());
         let mut orphans = if foreground { adopted() } else { with_env_var(dir) };
         orphans.extend(caller.flatten().and_then(|syscall| Pid::from_raw(syscall.tid)));
         empty_searches = if orphans.is_empty() { empty_searches + 1 } else { 0 };

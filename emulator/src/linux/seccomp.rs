@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::rc::Rc;
 
 use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
 use libc::{seccomp_data, sock_filter};
@@ -24,6 +25,29 @@ const AUDIT_ARCH: u32 = 0xc000_003e;
 const AUDIT_ARCH: u32 = 0xc000_00b7;
 
 const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
+
+/// The calls, other than `open`, with which programs look at `/sys` and at a device file.
+const FILE_CALLS: &[libc::c_long] = &[
+    libc::SYS_fstat,
+    libc::SYS_newfstatat,
+    libc::SYS_statx,
+    libc::SYS_faccessat,
+    libc::SYS_faccessat2,
+    libc::SYS_readlinkat,
+    libc::SYS_chdir,
+    libc::SYS_getxattr,
+    libc::SYS_lgetxattr,
+    libc::SYS_listxattr,
+    libc::SYS_llistxattr,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_stat,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_lstat,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_access,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_readlink,
+];
 
 /// An argument's number, the bits of it that matter, and their value.
 type Condition = (usize, u32, u32);
@@ -61,21 +85,16 @@ fn rule(call: libc::c_long, conditions: &[Condition], action: u32) -> Vec<sock_f
 fn filter() -> Vec<sock_filter> {
     let notify =
         |call, conditions: &[Condition]| rule(call, conditions, libc::SECCOMP_RET_USER_NOTIF);
-    let open_flags = ((libc::O_ACCMODE | libc::O_CREAT) as u32, libc::O_RDWR as u32);
-    let read_write = (libc::R_OK | libc::W_OK) as u32;
+    let existing = |flags| [(flags, libc::O_CREAT as u32, 0)];
     let rdma_netlink = [(0, !0, libc::AF_NETLINK as u32), (2, !0, libc::NETLINK_RDMA as u32)];
     let unsupported = libc::SECCOMP_RET_ERRNO | libc::EPROTONOSUPPORT as u32;
     [
         notify(libc::SYS_ioctl, &[(1, !0, RDMA_VERBS_IOCTL)]),
-        notify(libc::SYS_openat, &[(2, open_flags.0, open_flags.1)]),
-        notify(libc::SYS_newfstatat, &[]),
-        notify(libc::SYS_fstat, &[]),
-        notify(libc::SYS_faccessat, &[(2, !0, read_write)]),
+        notify(libc::SYS_openat, &existing(2)),
         #[cfg(target_arch = "x86_64")]
-        notify(libc::SYS_stat, &[]),
-        #[cfg(target_arch = "x86_64")]
-        notify(libc::SYS_access, &[(1, !0, read_write)]),
-        // Without RDMA netlink, libibverbs lists the devices under $SYSFS_PATH.
+        notify(libc::SYS_open, &existing(1)),
+        FILE_CALLS.iter().flat_map(|call| notify(*call, &[])).collect(),
+        // Without RDMA netlink, libibverbs lists the devices in sysfs.
         rule(libc::SYS_socket, &rdma_netlink, unsupported),
         vec![instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0)],
     ]
@@ -142,15 +161,7 @@ impl Handover {
     }
 }
 
-/// A system call whose thread waits for the emulator's response.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Syscall {
-    id: u64,
-    pub tid: i32,
-    pub number: libc::c_long,
-    pub args: [u64; 6],
-}
-
+#[derive(Debug)]
 pub(super) struct Listener(pub OwnedFd);
 
 impl Listener {
@@ -162,33 +173,65 @@ impl Listener {
     }
 
     /// The call that made the listener readable, unless a signal has since cancelled it.
-    pub(super) fn receive(&self) -> Option<Syscall> {
+    pub(super) fn receive(self: &Rc<Self>) -> Option<Syscall> {
         let data = seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
         let mut notif = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
         // SAFETY: this request takes a `seccomp_notif`.
         unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut notif) }.ok()?;
-        let libc::seccomp_notif { id, pid, data, .. } = notif;
-        Some(Syscall { id, tid: pid as i32, number: data.nr.into(), args: data.args })
+        let (libc::seccomp_notif { id, pid, data, .. }, listener) = (notif, Rc::clone(self));
+        Some(Syscall { listener, id, tid: pid as i32, number: data.nr.into(), args: data.args })
+    }
+}
+
+/// A system call whose thread waits for the emulator's response.
+#[derive(Clone, Debug)]
+pub(super) struct Syscall {
+    listener: Rc<Listener>,
+    id: u64,
+    pub tid: i32,
+    pub number: libc::c_long,
+    pub args: [u64; 6],
+}
+
+impl Syscall {
+    /// Where one of the caller's descriptors appears under `/proc`.
+    pub(super) fn path_of(&self, fd: i32) -> String {
+        format!("/proc/{}/fd/{fd}", self.tid)
     }
 
     /// Makes the call return `result`. With `None`, the kernel executes the call as usual.
-    pub(super) fn respond(&self, syscall: &Syscall, result: Option<Result<u32>>) {
+    pub(super) fn respond(&self, result: Option<Result<u32>>) {
         let (val, error, flags) = match result {
             None => (0, 0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
             Some(Ok(value)) => (value.into(), 0, 0),
             Some(Err(errno)) => (0, -errno.raw_os_error(), 0),
         };
-        let mut response = libc::seccomp_notif_resp { id: syscall.id, val, error, flags };
+        let mut response = libc::seccomp_notif_resp { id: self.id, val, error, flags };
         // SAFETY: this request takes a `seccomp_notif_resp`. It fails if the caller has died.
-        let _ = unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
+        let _ = unsafe { self.listener.ioctl(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
     }
 
     /// Puts a copy of `fd` in the caller's table, and returns its number there.
-    pub(super) fn add_fd(&self, syscall: &Syscall, fd: BorrowedFd) -> Result<u32> {
-        let (srcfd, newfd_flags) = (fd.as_raw_fd() as u32, libc::O_CLOEXEC as u32);
-        let mut request =
-            libc::seccomp_notif_addfd { id: syscall.id, flags: 0, srcfd, newfd: 0, newfd_flags };
+    pub(super) fn add_fd(&self, fd: BorrowedFd) -> Result<u32> {
+        self.add_fd_as(fd, None, true)
+    }
+
+    /// The same, under a chosen `number` if there is one.
+    pub(super) fn add_fd_as(
+        &self,
+        fd: BorrowedFd,
+        number: Option<u32>,
+        close_on_exec: bool,
+    ) -> Result<u32> {
+        let mut request = libc::seccomp_notif_addfd {
+            id: self.id,
+            flags: number.map_or(0, |_| libc::SECCOMP_ADDFD_FLAG_SETFD as u32),
+            srcfd: fd.as_raw_fd() as u32,
+            newfd: number.unwrap_or(0),
+            newfd_flags: if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 },
+        };
         // SAFETY: this request takes a `seccomp_notif_addfd`.
-        unsafe { self.ioctl(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut request) }.map(|fd| fd as u32)
+        unsafe { self.listener.ioctl(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &mut request) }
+            .map(|fd| fd as u32)
     }
 }

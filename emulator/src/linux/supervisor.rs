@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use nix::unistd::{self, getpgid, getsid};
@@ -14,8 +14,11 @@ use super::breaches::Breaches;
 use super::control::{self, Reply, Request};
 use super::error::{Context, Error};
 use super::host::Linux;
+use super::paths::Overlay;
+use super::seccomp::Listener;
 use super::signals::Signals;
-use super::{calls, orphans, pcap, sysfs};
+use super::sysfs::Sysfs;
+use super::{calls, orphans, pcap};
 use crate::config::trace;
 use crate::kernel::{ChannelId, Kernel};
 use crate::nic::device::{AsyncEvent, Health};
@@ -47,11 +50,12 @@ enum Source {
 
 pub(super) struct Supervisor<'a> {
     pub kernel: Kernel<Linux>,
+    pub listener: Rc<Listener>,
     /// The program's first process, and its pidfd.
     pub program: (Pid, OwnedFd),
     pub socket: UnixListener,
-    /// The root of the tree that describes the devices.
-    pub sysfs: PathBuf,
+    pub sysfs: Sysfs,
+    pub overlay: Overlay,
     pub clients: Vec<Option<UnixStream>>,
     pub signals: Option<&'a Signals>,
     pub paused: bool,
@@ -122,7 +126,7 @@ impl Supervisor<'_> {
     fn poll(&self, timeout: Option<Duration>) -> Vec<Source> {
         let host = &self.kernel.host;
         let mut watched: Vec<(Source, BorrowedFd)> = vec![
-            (Source::Listener, host.listener.0.as_fd()),
+            (Source::Listener, self.listener.0.as_fd()),
             (Source::Socket, self.socket.as_fd()),
             (Source::Program, self.program.1.as_fd()),
         ];
@@ -177,9 +181,9 @@ impl Supervisor<'_> {
     }
 
     fn serve_call(&mut self) -> bool {
-        let Some(syscall) = self.kernel.host.listener.receive() else { return false };
+        let Some(syscall) = self.listener.receive() else { return false };
         let (running, mut is_command) = (!self.paused, false);
-        let result = calls::serve(&mut self.kernel, syscall, |kernel| {
+        let result = calls::serve(&mut self.kernel, &mut self.overlay, &syscall, |kernel| {
             (is_command, kernel.nic.hurried) = (true, true);
             // A card would have acted on every doorbell that came before this command.
             if running {
@@ -192,7 +196,7 @@ impl Supervisor<'_> {
         }
         self.drain_nic();
         if self.failure.is_none() {
-            self.kernel.host.listener.respond(&syscall, result);
+            syscall.respond(result);
         }
         is_command
     }
@@ -250,13 +254,15 @@ impl Supervisor<'_> {
             Request::SetGid(device, number, index, gid) => {
                 let id = PortId { device, number };
                 self.kernel.set_gid(id, index, gid)?;
-                sysfs::write_gid(&self.sysfs, id, self.kernel.nic.port(id), index.into())
+                self.sysfs
+                    .write_gid(id, self.kernel.nic.port(id), index.into())
                     .map_err(|error| format!("cannot describe the GID: {error}"))?;
             }
             Request::FailDevice(device) => nic.fail_device(device, Health::Failed),
             Request::KillDevice(device) => nic.fail_device(device, Health::Dead),
             Request::Unplug(device) => {
-                sysfs::remove(&self.sysfs, device)
+                self.sysfs
+                    .remove(device)
                     .map_err(|error| format!("cannot unlist the device: {error}"))?;
                 self.kernel.unplug(device);
             }
@@ -268,6 +274,14 @@ impl Supervisor<'_> {
             Request::TakeViolations => {
                 return Ok(Reply::Violations(self.breaches.caught.take().unwrap_or_default()));
             }
+        }
+        if let Request::SetLink(device, _)
+        | Request::SetPort(device, ..)
+        | Request::FailDevice(device)
+        | Request::KillDevice(device) = request
+        {
+            let written = self.sysfs.write_links(&self.kernel.nic, device);
+            written.map_err(|error| format!("cannot describe the links: {error}"))?;
         }
         Ok(Reply::Done)
     }

@@ -44,16 +44,6 @@ impl std::ops::Deref for SharedPage {
     }
 }
 
-/// What `stat` says of a character device that anyone may use.
-pub(super) fn device_stat(major: u32, minor: u32) -> Vec<u8> {
-    let mut bytes = vec![0; size_of::<libc::stat>()];
-    let mut set =
-        |offset: usize, value: &[u8]| bytes[offset..][..value.len()].copy_from_slice(value);
-    set(std::mem::offset_of!(libc::stat, st_mode), &(libc::S_IFCHR | 0o666).to_ne_bytes());
-    set(std::mem::offset_of!(libc::stat, st_rdev), &libc::makedev(major, minor).to_ne_bytes());
-    bytes
-}
-
 /// Asks the scheduler to run this thread in short turns, and so soon after it wakes, although
 /// spinning programs fill every core. Linux honours this from 6.12.
 pub(super) fn prefer_short_turns() {

@@ -14,6 +14,7 @@ mod pair;
 mod raw;
 mod rules;
 mod setups;
+mod sysfs;
 mod traits;
 mod upstream;
 mod xrc;

@@ -97,6 +97,12 @@ impl Port {
         self.lid == 0
     }
 
+    /// With the values of `ibv_port_cap_flags`.
+    pub(crate) fn cap_flags(&self) -> u32 {
+        const IP_BASED_GIDS: u32 = 1 << 26;
+        if self.is_ethernet() && !self.gids.is_empty() { IP_BASED_GIDS } else { 0 }
+    }
+
     pub(crate) fn gid(&self, index: u8) -> Option<&GidEntry> {
         self.gids.get(usize::from(index))?.as_ref()
     }
