@@ -71,6 +71,7 @@ test-softroce: build-tests
 
 # Adds the sweeps and the soaks.
 test-full: test test-asan test-tsan test-install test-release fuzz-targets
+	@scripts/install-packages full
 	$(TEST) --release --tests $(BUILD_TESTS)
 	$(TEST) --release --tests -- --ignored --test-threads 1 $(LONG) $(NOT_ON_HOST)
 	$(TEST) --release $(IN_VM) $(LONG)

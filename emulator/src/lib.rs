@@ -26,7 +26,10 @@ mod nic;
 // The kernel's side of uverbs: commands, handles and events. It owns the NIC.
 mod kernel;
 
-// Starts a program, and hands its system calls to `kernel`. All `unsafe` is here.
+// The kernel's RDMA connection manager.
+mod cm;
+
+// Starts a program, and hands its system calls to `kernel` and `cm`. All `unsafe` is here.
 mod linux;
 
 // `Emulator`, and the `Nic` handle through which a test controls it.

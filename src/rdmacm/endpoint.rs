@@ -23,10 +23,8 @@ pub(super) const NEEDS_RDMA_ADDRESS: &str = "use an address that is reached thro
 
 pub(super) fn open() -> Result<CmId> {
     CmId::new(RdmaCm::get()?).map_err(|error| {
-        Error::os("open the RDMA connection manager", error).guess(
-            "it needs an RDMA device and /dev/infiniband/rdma_cm (modprobe rdma_ucm), which the \
-             emulator lacks",
-        )
+        Error::os("open the RDMA connection manager", error)
+            .guess("it needs an RDMA device and /dev/infiniband/rdma_cm (modprobe rdma_ucm)")
     })
 }
 

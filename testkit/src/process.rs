@@ -44,6 +44,12 @@ pub fn pair(server: &str, client: &str) -> [Outcome; 2] {
     [server.finish(), client]
 }
 
+/// Whether anything listens on the RDMA CM of the emulator that this process runs under.
+pub fn cm_listens() -> bool {
+    let files = std::fs::read_dir(std::env::var_os("MLX5_EMULATOR").unwrap()).unwrap();
+    files.flatten().any(|file| file.file_name().as_encoded_bytes().starts_with(b"service-"))
+}
+
 /// Calls `found` until it returns a value, at growing intervals.
 pub fn wait_for<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();

@@ -13,7 +13,7 @@ use mlx5_emulator::Emulator;
 use mlx5_testkit::driver::*;
 use mlx5_testkit::softroce::IN_GUEST;
 
-cases!([softroce]: rping_is_the_client on guest(), rping_is_the_server on guest());
+cases!([direct, softroce]: rping_is_the_client on guest(), rping_is_the_server on guest());
 
 const PINGS: usize = 3;
 /// Above the MTU.
@@ -21,7 +21,7 @@ const SIZE: usize = 6000;
 
 /// librdmacm keeps a device open from its first use on, which must not count as a case's leak.
 fn guest() -> Emulator {
-    if env::var_os(IN_GUEST).is_some() {
+    if env::var_os(IN_GUEST).is_some() || mlx5_emulator::is_emulated() {
         let _ = Listener::bind(GUEST);
     }
     Emulator::new()

@@ -18,7 +18,7 @@ mod port;
 mod qp;
 mod queues;
 mod rss;
-mod transition;
+pub(crate) mod transition;
 mod xrc;
 
 use std::collections::BTreeMap;
@@ -64,7 +64,7 @@ pub(crate) mod limits {
 }
 
 /// A queue of events that a program reads through a file descriptor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct ChannelId(pub u64);
 
 /// A file, which no other can pass for while this is kept.

@@ -8,7 +8,7 @@ use crate::nic::queue::qp::State::{self, Error, Init, Reset, Rtr, Rts, Sqd, Sqe}
 bitflags::bitflags! {
     /// With the values of `ibv_qp_attr_mask`. Alternate paths and rate limits are absent.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(super) struct Mask: u32 {
+    pub(crate) struct Mask: u32 {
         const STATE = 1;
         const CUR_STATE = 1 << 1;
         const EN_SQD_ASYNC_NOTIFY = 1 << 2;

@@ -100,6 +100,18 @@ impl Linux {
         Ok(fd)
     }
 
+    /// Makes a channel, and gives the caller its reading end, under `number` if there is one.
+    pub(super) fn open_pipe(&mut self, number: Option<u32>) -> Result<(ChannelId, u32)> {
+        let _reading = READERS.read();
+        let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        rustix::fs::fcntl_setfl(&writer, OFlags::NONBLOCK)?;
+        let channel = ChannelId(rustix::fs::fstat(&writer)?.st_ino);
+        let fd =
+            self.syscall.as_ref().ok_or(Errno::SRCH)?.add_fd_as(reader.as_fd(), number, true)?;
+        self.channels.insert(channel, writer.into());
+        Ok((channel, fd))
+    }
+
     /// The context and the device behind one of the caller's descriptors, if it is a device file.
     pub(super) fn find_device(&self, fd: i32) -> Option<(u32, usize)> {
         if self.devices.is_empty() {
@@ -160,12 +172,7 @@ impl Host for Linux {
     }
 
     fn open_channel(&mut self) -> Result<(ChannelId, u32)> {
-        let _reading = READERS.read();
-        let (reader, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-        rustix::fs::fcntl_setfl(&writer, OFlags::NONBLOCK)?;
-        let (channel, fd) = (ChannelId(rustix::fs::fstat(&writer)?.st_ino), self.add_fd(reader)?);
-        self.channels.insert(channel, writer.into());
-        Ok((channel, fd))
+        self.open_pipe(None)
     }
 
     fn hang_up(&mut self, channel: ChannelId) {

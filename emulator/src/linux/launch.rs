@@ -10,10 +10,12 @@ use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit};
 use tempfile::TempDir;
 
+use super::calls::Calls;
 use super::control::{ENV_VAR, SOCKET};
 use super::error::{Context, Error};
 use super::host::{self, Linux};
 use super::memory::{PTRACE_ADVICE, Process};
+use super::neighbours::Neighbours;
 use super::paths::Overlay;
 use super::seccomp::{Handover, Listener};
 use super::signals::Signals;
@@ -86,7 +88,7 @@ impl Launch {
             program: (pid, pidfd),
             socket,
             sysfs,
-            overlay,
+            calls: Calls { overlay, cm: Default::default(), neighbours: Neighbours::new(dir) },
             clients: Vec::new(),
             signals,
             pcap,

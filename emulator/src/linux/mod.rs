@@ -24,8 +24,12 @@ mod host;
 
 // Serving a program, and cleaning up after it.
 mod breaches;
-mod calls;
 mod orphans;
+
+mod neighbours;
+mod rdma_cm;
+
+mod calls;
 mod supervisor;
 
 pub(crate) mod launch;

@@ -22,7 +22,7 @@ const SEARCH_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 const EMPTY_SEARCHES: u32 = 20;
 
 /// The processes whose `file` under `/proc` is one that `wanted` accepts.
-fn processes(file: &str, wanted: impl Fn(&[u8]) -> bool) -> Vec<Pid> {
+pub(super) fn processes(file: &str, wanted: impl Fn(&[u8]) -> bool) -> Vec<Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let pids = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
     let read = |pid: &Pid| fs::read(format!("/proc/{}/{file}", pid.as_raw_nonzero()));

@@ -16,7 +16,7 @@ use std::sync::Once;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
 
-use super::memory::{PTRACE_ADVICE, Process};
+use super::memory::PTRACE_ADVICE;
 use super::seccomp::Syscall;
 use super::stat::{self, Format};
 use super::sys::errno;
@@ -102,7 +102,7 @@ impl PathCall {
 /// A path, if it is short enough to be in the tree. The read may stop at an unmapped page.
 fn read_path(syscall: &Syscall, addr: u64) -> Option<PathBuf> {
     let mut bytes = [0; 512];
-    let read = Process(syscall.tid).read_some(addr, &mut bytes);
+    let read = syscall.caller().read_some(addr, &mut bytes);
     // A process that has made itself undumpable, or is no longer a descendant, is out of reach.
     if read == Err(nix::Error::EPERM) {
         static WARNED: Once = Once::new();
@@ -115,7 +115,7 @@ fn read_path(syscall: &Syscall, addr: u64) -> Option<PathBuf> {
 
 /// Writes a call's reply.
 pub(super) fn reply(syscall: &Syscall, addr: u64, bytes: &[u8]) -> Result<u32> {
-    let written = Process(syscall.tid).write_some(&[(addr, bytes.len())], bytes);
+    let written = syscall.caller().write_some(&[(addr, bytes.len())], bytes);
     if written == Ok(bytes.len()) { Ok(0) } else { Err(Errno::FAULT) }
 }
 
@@ -142,8 +142,11 @@ impl Overlay {
     /// No `..` leads out of the tree, so a program gets only what describes the devices.
     fn open(&self, path: &Path, flags: OFlags) -> Result<File> {
         let flags = flags | OFlags::CLOEXEC;
-        rustix::fs::openat2(&self.root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)
-            .map(File::from)
+        let open =
+            |_| rustix::fs::openat2(&self.root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT);
+        // Linux gives up on a `..` if any file on the host is renamed at that moment.
+        let settled = (0..1000).map(open).find(|result| !matches!(result, Err(Errno::AGAIN)));
+        settled.unwrap_or(Err(Errno::AGAIN)).map(File::from)
     }
 
     /// The file that a call names, or `None` if the host answers for its path. The host's own RDMA

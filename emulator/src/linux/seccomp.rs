@@ -17,6 +17,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
+use super::memory::Process;
 use super::sys::errno;
 
 #[cfg(target_arch = "x86_64")]
@@ -25,6 +26,9 @@ const AUDIT_ARCH: u32 = 0xc000_003e;
 const AUDIT_ARCH: u32 = 0xc000_00b7;
 
 const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
+
+/// The lowest descriptor whose small writes may be commands to the RDMA CM: a power of two.
+pub(super) const FIRST_CM_FD: u32 = 512;
 
 /// The calls, other than `open`, with which programs look at `/sys` and at a device file.
 const FILE_CALLS: &[libc::c_long] = &[
@@ -86,6 +90,8 @@ fn filter() -> Vec<sock_filter> {
     let notify =
         |call, conditions: &[Condition]| rule(call, conditions, libc::SECCOMP_RET_USER_NOTIF);
     let existing = |flags| [(flags, libc::O_CREAT as u32, 0)];
+    let allow = |call, conditions: &[Condition]| rule(call, conditions, libc::SECCOMP_RET_ALLOW);
+    let connect = |size: usize| notify(libc::SYS_connect, &[(2, !0, size as u32)]);
     let rdma_netlink = [(0, !0, libc::AF_NETLINK as u32), (2, !0, libc::NETLINK_RDMA as u32)];
     let unsupported = libc::SECCOMP_RET_ERRNO | libc::EPROTONOSUPPORT as u32;
     [
@@ -94,6 +100,12 @@ fn filter() -> Vec<sock_filter> {
         #[cfg(target_arch = "x86_64")]
         notify(libc::SYS_open, &existing(1)),
         FILE_CALLS.iter().flat_map(|call| notify(*call, &[])).collect(),
+        // A command to the CM has a multiple of 4 bytes below 512, and never the 8 of an eventfd.
+        allow(libc::SYS_write, &[(0, !(FIRST_CM_FD - 1), 0)]),
+        allow(libc::SYS_write, &[(2, !0, 8)]),
+        notify(libc::SYS_write, &[(2, !0x1fc, 0)]),
+        connect(size_of::<libc::sockaddr_in>()),
+        connect(size_of::<libc::sockaddr_in6>()),
         // Without RDMA netlink, libibverbs lists the devices in sysfs.
         rule(libc::SYS_socket, &rdma_netlink, unsupported),
         vec![instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0)],
@@ -194,6 +206,17 @@ pub(super) struct Syscall {
 }
 
 impl Syscall {
+    /// The caller's memory.
+    pub(super) fn caller(&self) -> Process {
+        Process(self.tid)
+    }
+
+    /// Whether the caller still waits for a response.
+    pub(super) fn is_waiting(&self) -> bool {
+        // SAFETY: this request takes the ID of a call.
+        unsafe { self.listener.ioctl(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut { self.id }) }.is_ok()
+    }
+
     /// Where one of the caller's descriptors appears under `/proc`.
     pub(super) fn path_of(&self, fd: i32) -> String {
         format!("/proc/{}/fd/{fd}", self.tid)

@@ -11,14 +11,14 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal};
 
 use super::breaches::Breaches;
+use super::calls::{Calls, Outcome};
 use super::control::{self, Reply, Request};
 use super::error::{Context, Error};
 use super::host::Linux;
-use super::paths::Overlay;
 use super::seccomp::Listener;
 use super::signals::Signals;
 use super::sysfs::Sysfs;
-use super::{calls, orphans, pcap};
+use super::{orphans, pcap};
 use crate::config::trace;
 use crate::kernel::{ChannelId, Kernel};
 use crate::nic::device::{AsyncEvent, Health};
@@ -55,7 +55,7 @@ pub(super) struct Supervisor<'a> {
     pub program: (Pid, OwnedFd),
     pub socket: UnixListener,
     pub sysfs: Sysfs,
-    pub overlay: Overlay,
+    pub calls: Calls,
     pub clients: Vec<Option<UnixStream>>,
     pub signals: Option<&'a Signals>,
     pub paused: bool,
@@ -78,8 +78,8 @@ impl Supervisor<'_> {
                 if self.kernel.nic.run_round() {
                     worked = Instant::now();
                 }
-                self.drain_nic();
             }
+            self.drain_nic();
             ticked = now;
             if let Some(failure) = self.failure.take() {
                 return Err(failure);
@@ -89,7 +89,8 @@ impl Supervisor<'_> {
 
             let left = timeout.map(|timeout| timeout - (now - started));
             let idle = now.saturating_duration_since(worked);
-            let sleep = self.sleep_time(idle).into_iter().chain(left).min();
+            let cm = self.calls.cm.sleep_time(&self.kernel.nic, self.paused);
+            let sleep = [self.sleep_time(idle), left, cm].into_iter().flatten().min();
             if sleep == Some(Duration::ZERO) && now - polled < POLL_INTERVAL {
                 continue;
             }
@@ -159,6 +160,7 @@ impl Supervisor<'_> {
             Source::Channel(channel) => {
                 self.kernel.host.channels.remove(&channel);
                 self.kernel.channel_closed(channel);
+                self.calls.cm.close(&self.kernel.nic, channel);
             }
             Source::Process(pid) => {
                 if let Some((space, _)) = self.kernel.host.processes.remove(&pid) {
@@ -183,7 +185,7 @@ impl Supervisor<'_> {
     fn serve_call(&mut self) -> bool {
         let Some(syscall) = self.listener.receive() else { return false };
         let (running, mut is_command) = (!self.paused, false);
-        let result = calls::serve(&mut self.kernel, &mut self.overlay, &syscall, |kernel| {
+        let outcome = self.calls.serve(&mut self.kernel, &syscall, |kernel| {
             (is_command, kernel.nic.hurried) = (true, true);
             // A card would have acted on every doorbell that came before this command.
             if running {
@@ -195,7 +197,7 @@ impl Supervisor<'_> {
             self.kernel.nic.run_round();
         }
         self.drain_nic();
-        if self.failure.is_none() {
+        if let (Outcome::Done(result), None) = (outcome, &self.failure) {
             syscall.respond(result);
         }
         is_command
@@ -265,6 +267,7 @@ impl Supervisor<'_> {
                     .remove(device)
                     .map_err(|error| format!("cannot unlist the device: {error}"))?;
                 self.kernel.unplug(device);
+                self.calls.cm.remove_device(&self.kernel.nic, device);
             }
             Request::FailQp(qpn) => nic.fail_qp(qpn, Some(AsyncEvent::QpFatal)),
             Request::DropTraffic(qpn, drops_all) => nic.qps[qpn].faults.drops_all = drops_all,
@@ -305,9 +308,10 @@ impl Supervisor<'_> {
         getpgid(Some(program)) == getpgid(None) && !(signal == Signal::HUP && leads_session)
     }
 
-    /// Passes on the NIC's events, captured frames and rule violations.
+    /// Passes on the events of the NIC and the CM, captured frames and rule violations.
     fn drain_nic(&mut self) {
         self.kernel.deliver_events();
+        self.calls.cm.run(&mut self.kernel, &mut self.calls.neighbours);
         if let Some(file) = &mut self.pcap {
             let written = pcap::append(file, std::mem::take(&mut self.kernel.nic.captured));
             self.failure = self.failure.take().or(written.context("write the capture file").err());

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io;
+use std::net::IpAddr;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -22,6 +23,15 @@ pub(super) fn status_field(status: &[u8], name: &str) -> Option<i32> {
     String::from_utf8_lossy(status)
         .lines()
         .find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+}
+
+/// Whether one of the host's interfaces has this address. Asking sends no packet.
+pub(super) fn has_address(ip: IpAddr) -> bool {
+    let addresses = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    addresses.filter_map(|interface| interface.address).any(|address| match ip {
+        IpAddr::V4(ip) => address.as_sockaddr_in().is_some_and(|address| address.ip() == ip),
+        IpAddr::V6(ip) => address.as_sockaddr_in6().is_some_and(|address| address.ip() == ip),
+    })
 }
 
 /// A page of a device file, shared with a program.

@@ -16,17 +16,22 @@ const DRIVER: &str = "sys/bus/pci/drivers/mlx5_core";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Node {
     Uverbs(usize),
+    RdmaCm,
 }
 
 impl Node {
     pub(super) fn named(name: &str) -> Option<Self> {
-        name.strip_prefix("uverbs")?.parse().ok().map(Self::Uverbs)
+        match name {
+            "rdma_cm" => Some(Self::RdmaCm),
+            _ => name.strip_prefix("uverbs")?.parse().ok().map(Self::Uverbs),
+        }
     }
 
     /// The major and the minor number.
     pub(super) fn numbers(self) -> (u32, u32) {
         match self {
             Self::Uverbs(device) => (231, 192 + device as u32),
+            Self::RdmaCm => (10, 121),
         }
     }
 
@@ -80,15 +85,33 @@ fn last_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
+/// The interface through which the host would route to the devices' IPv4 addresses. Programs such
+/// as UCX ask the routing table whether a GID's interface reaches their peer.
+fn routing_interface() -> Option<String> {
+    let table = fs::read_to_string("/proc/net/route").ok()?;
+    let number = |hex| u32::from_str_radix(hex, 16).ok();
+    let routes = table.lines().filter_map(|line| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let [name, network, _, _, _, _, _, mask, ..] = fields[..] else { return None };
+        let (mask, ours) = (number(mask)?, u32::from_ne_bytes([192, 0, 2, 1]));
+        (ours & mask == number(network)?).then_some((mask.count_zeros(), name))
+    });
+    routes.min().map(|(_, name)| name.into())
+}
+
 /// The tree. Only the emulator's thread changes it, and that thread also serves each `open`.
 pub(super) struct Sysfs {
     pub root: PathBuf,
+    /// The network interface of every RoCE GID.
+    interface: String,
 }
 
 impl Sysfs {
     pub(super) fn build(root: PathBuf, nic: &Nic) -> io::Result<Self> {
-        let tree = Self { root };
+        let tree = Self { root, interface: routing_interface().unwrap_or("lo".into()) };
         tree.put("sys/class/infiniband_verbs", &[("abi_version", "6")])?;
+        tree.put("sys/class/misc/rdma_cm", &[("abi_version", "4"), ("dev", &Node::RdmaCm.dev())])?;
+        tree.put("dev/infiniband", &[("rdma_cm", "")])?;
         (0..nic.config.devices).try_for_each(|index| tree.add_device(nic, index))?;
         Ok(tree)
     }
@@ -178,7 +201,9 @@ impl Sysfs {
             ("current_link_width", "16"),
             ("max_link_width", "16"),
         ];
-        self.put(&places.pci, &files)
+        self.put(&places.pci, &files)?;
+        // Programs look here for an address to give the RDMA CM.
+        self.put(&format!("{}/net/lo", places.pci), &[("dev_port", "0")])
     }
 
     fn port_dir(id: PortId) -> String {
@@ -220,8 +245,7 @@ impl Sysfs {
             GidType::V1 => "IB/RoCE v1",
             GidType::RoceV2 => "RoCE v2",
         });
-        // The name must be that of an interface that exists.
-        let interface = gid.filter(|_| port.is_ethernet()).map(|_| "lo");
+        let interface = gid.filter(|_| port.is_ethernet()).map(|_| self.interface.as_str());
         for (attribute, value) in [("types", kind), ("ndevs", interface)] {
             let dir = format!("{dir}/gid_attrs/{attribute}");
             self.put(&dir, value.map(|value| (name.as_str(), value)).as_slice())?;

@@ -12,6 +12,7 @@ mod operations;
 mod paging;
 mod pair;
 mod raw;
+mod rdma_cm;
 mod rules;
 mod setups;
 mod sysfs;

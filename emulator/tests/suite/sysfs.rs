@@ -75,6 +75,22 @@ fn the_tree_is_read_only_and_hides_nothing_else() {
 }
 
 #[test]
+fn renames_elsewhere_on_the_host_hide_no_file() {
+    Emulator::new().test(|_| {
+        let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        let names = [file.to_path_buf(), file.with_extension("moved")];
+        std::thread::scope(|scope| {
+            let reader =
+                scope.spawn(|| (0..500).all(|_| read("mlx5_0/device/vendor") == "0x15b3\n"));
+            while !reader.is_finished() {
+                fs::rename(&names[0], &names[1]).and(fs::rename(&names[1], &names[0])).unwrap();
+            }
+            assert!(reader.join().unwrap());
+        });
+    });
+}
+
+#[test]
 fn a_shell_with_no_environment_walks_the_tree() {
     Emulator::new().test(|_| {
         let script = format!(

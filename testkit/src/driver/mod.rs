@@ -23,7 +23,8 @@ pub use setup::{Setup, Variant, ethernet};
 
 pub use crate::{MOMENT, PATIENCE, cases, eventually, heap, pattern};
 
-/// The address of the VM's Soft-RoCE device, with any port.
+/// The address of the VM's Soft-RoCE device and of the emulator's first, with any port. It is for
+/// the RDMA CM alone: a host may really use it.
 pub const GUEST: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), 0);
 
 /// Polls until at least one completion has gone to `handle`.

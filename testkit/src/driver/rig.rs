@@ -16,6 +16,8 @@ pub struct Rig<'a> {
     pub device: Device,
     pub pd: ProtectionDomain,
     nic: Option<&'a Nic>,
+    /// The contexts that a library opened before the case, and never closes.
+    pub(super) kept_contexts: usize,
 }
 
 impl<'a> Rig<'a> {
@@ -26,7 +28,7 @@ impl<'a> Rig<'a> {
     fn with_device(variant: Variant, nic: Option<&'a Nic>, device: Device) -> Self {
         let backend = if variant == Variant::Direct { Backend::Direct } else { Backend::Verbs };
         assert_eq!(device.backend(), backend, "{}", device.backend_reason());
-        Self { variant, pd: device.protection_domain().unwrap(), device, nic }
+        Self { variant, pd: device.protection_domain().unwrap(), device, nic, kept_contexts: 0 }
     }
 
     /// Another rig on the same device, with a context of its own.
@@ -49,7 +51,7 @@ impl<'a> Rig<'a> {
         let others = (others, [left.mws, left.mkeys, left.flows]);
         assert_eq!(
             (left.contexts, left.pds, others),
-            (rigs, rigs, ([0; 6], [0; 3])),
+            (rigs + self.kept_contexts, rigs, ([0; 6], [0; 3])),
             "leak: {left:?}"
         );
     }

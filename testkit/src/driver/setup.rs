@@ -83,12 +83,14 @@ fn run_variant(variant: &str, setup: Setup, case: fn(&Rig)) {
 fn run(variant: Variant, nic: Option<&Nic>, case: fn(&Rig)) {
     let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
     let before = descriptors();
-    let rig = Rig::new(variant, nic);
+    let kept = nic.map_or_else(Objects::default, |nic| nic.stats().objects);
+    let mut rig = Rig::new(variant, nic);
+    rig.kept_contexts = kept.contexts;
     case(&rig);
     rig.assert_nothing_is_left(1);
     drop(rig);
     assert_eq!(descriptors(), before, "descriptors leaked");
     if let Some(nic) = nic {
-        eventually(|| (nic.stats().objects == Objects::default()).then_some(()));
+        eventually(|| (nic.stats().objects == kept).then_some(()));
     }
 }

@@ -1,4 +1,4 @@
-//! Connecting by IP address. Only Soft-RoCE has a connection manager.
+//! Connecting by IP address.
 
 mod refusals;
 
@@ -9,24 +9,31 @@ use std::thread;
 use std::time::Duration;
 
 use mlx5_direct::rdmacm::*;
-use mlx5_direct::{QpState, Rc, Route, Status};
-use mlx5_emulator::Emulator;
+use mlx5_direct::{Device, QpState, Rc, Route, Status};
+use mlx5_emulator::{Emulator, Gid, LinkLayer, is_emulated};
 use mlx5_testkit::driver::*;
 
-cases!([softroce]:
+cases!([direct, verbs, softroce]:
     a_connection_carries_private_data_and_every_operation on guest(),
-    the_address_decides_the_gid on guest(),
     one_listener_serves_many_and_they_outlive_it on guest(),
     either_end_disconnects_and_gets_its_buffers_back on guest(),
     a_dropped_connection_tells_its_peer on guest(),
 );
+cases!([direct]:
+    roce_carries_every_operation = a_connection_carries_private_data_and_every_operation on roce(),
+);
+cases!([direct, softroce]: the_address_decides_the_gid on roce());
 
 /// librdmacm keeps a device open from its first use on, which must not count as a case's leak.
 fn guest() -> Emulator {
-    if std::env::var_os(mlx5_testkit::softroce::IN_GUEST).is_some() {
+    if std::env::var_os(mlx5_testkit::softroce::IN_GUEST).is_some() || is_emulated() {
         let _ = Listener::bind(GUEST);
     }
     Emulator::new()
+}
+
+fn roce() -> Emulator {
+    guest().link_layer(LinkLayer::Roce)
 }
 
 /// Changes the guest's network.
@@ -65,9 +72,9 @@ fn ends(rig: &Rig) -> (Listener, End<Rc>, End<Rc>) {
 }
 
 fn a_connection_carries_private_data_and_every_operation(rig: &Rig) {
-    let mut listener = Listener::bind(GUEST).unwrap();
+    let (mut listener, device) = (Listener::bind(GUEST).unwrap(), &*rig.device.info().name);
     let connector = Connector::resolve_from(GUEST, listener.local_addr(), PATIENCE).unwrap();
-    assert_eq!((connector.device(), connector.route()), ("rxe0", Route::new().port(1)));
+    assert_eq!((connector.device(), connector.route()), (device, Route::new().port(1)));
     let mut a = rig.end(|qp| qp.route(connector.route().traffic_class(104)));
     let mut b = rig.end(|qp| qp.read_depth(1));
     let (asked, answered) = (pattern(1, MAX_CONNECT_DATA), pattern(2, MAX_ACCEPT_DATA));
@@ -77,7 +84,7 @@ fn a_connection_carries_private_data_and_every_operation(rig: &Rig) {
         || {
             assert!(is_readable(listener.as_fd(), PATIENCE));
             let incoming = request(&mut listener);
-            assert_eq!((incoming.device(), incoming.route()), ("rxe0", Route::new().port(1)));
+            assert_eq!((incoming.device(), incoming.route()), (device, Route::new().port(1)));
             assert_eq!((incoming.private_data(), incoming.peer_addr().ip()), (&*asked, GUEST.ip()));
             incoming.accept(&mut b, &answered, PATIENCE).unwrap()
         },
@@ -100,7 +107,12 @@ fn a_connection_carries_private_data_and_every_operation(rig: &Rig) {
 }
 
 fn the_address_decides_the_gid(rig: &Rig) {
-    ip("address add 2001:db8::1/64 dev roce0 nodad");
+    let set = |is_there: bool| match rig.variant {
+        Variant::SoftRoce if is_there => ip("address add 2001:db8::1/64 dev roce0 nodad"),
+        Variant::SoftRoce => ip("address del 2001:db8::1/64 dev roce0"),
+        _ => rig.nic().set_gid(0, 1, 4, is_there.then_some(Gid::Ipv6V2)),
+    };
+    set(true);
     let gid = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1);
     let has_gid = || rig.device.port(1).unwrap().gids.iter().any(|entry| entry.gid == gid);
     eventually(|| has_gid().then_some(()));
@@ -112,7 +124,7 @@ fn the_address_decides_the_gid(rig: &Rig) {
     a.assert_reaches(&mut b);
     b.assert_reaches(&mut a);
 
-    ip("address del 2001:db8::1/64 dev roce0");
+    set(false);
     eventually(|| (!has_gid()).then_some(()));
 }
 
@@ -174,4 +186,23 @@ fn a_dropped_connection_tells_its_peer(rig: &Rig) {
     drop(client);
     assert!(server.wait_closed(PATIENCE).unwrap() && server.wait_closed(Duration::ZERO).unwrap());
     assert_eq!([a.state(), b.state()], [QpState::Ready; 2]);
+}
+
+#[test]
+fn an_unplug_ends_connections_and_listeners() {
+    Setup::from(Emulator::new()).emulate(|nic| {
+        let device = Device::open("mlx5_0").unwrap();
+        let (pd, cq) =
+            (device.protection_domain().unwrap(), device.completion_queue(1024).unwrap());
+        let [mut a, mut b] = [(); 2].map(|()| pd.rc(&cq).build().unwrap());
+        let mut listener = Listener::bind(GUEST).unwrap();
+        let connector = resolve(&listener);
+        let (mut client, mut server) = both(
+            || connector.connect(&mut a, b"", PATIENCE).unwrap(),
+            || request(&mut listener).accept(&mut b, b"", PATIENCE).unwrap(),
+        );
+        nic.unplug(0);
+        assert!(client.wait_closed(PATIENCE).unwrap() && server.wait_closed(PATIENCE).unwrap());
+        assert_mentions(listener.next_request(PATIENCE).unwrap_err(), &["the device was removed"]);
+    });
 }

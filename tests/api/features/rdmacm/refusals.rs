@@ -4,19 +4,20 @@ use mlx5_direct::{ErrorKind, Result};
 
 use super::*;
 
-cases!([softroce]:
+cases!([direct, softroce]:
     a_rejection_carries_private_data_and_leaves_the_qp_usable on guest(),
     a_silent_peer_is_a_time_out_at_each_step on guest(),
     a_port_is_taken_or_has_no_listener on guest(),
-    an_address_needs_an_rdma_device on guest(),
     misuse_is_refused_before_the_qp_changes on guest(),
 );
+cases!([softroce]: an_address_needs_an_rdma_device on guest());
 
 #[test]
 fn a_host_without_a_manager_is_told_what_it_lacks() {
-    Setup::from(Emulator::new()).emulate(|_| {
+    Setup::from(Emulator::new()).emulate(|nic| {
+        nic.unplug(0);
         let error = Listener::bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap_err();
-        assert_mentions(error, &["connection manager", "rdma_ucm", "emulator"]);
+        assert_mentions(error, &["connection manager", "rdma_ucm"]);
     });
 }
 
