@@ -130,6 +130,10 @@ pub use qp::{
 };
 pub use queue::{Checksums, Completion, CqeTrace, QueueCounters, SendBuffer, Sender, WqeTrace};
 
+// The transport reads its addresses with it. It is not part of the API.
+#[doc(hidden)]
+pub use device::encoding::parse_hex;
+
 /// The kinds of [`Request`], which decide what data it can take.
 pub mod kind {
     pub use crate::offload::{Change, Frame, Frames};

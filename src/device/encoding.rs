@@ -58,34 +58,33 @@ impl Format {
         bytes.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
     }
 
-    /// Reads text as people paste it: in any case, in quotes, with spaces or a line break.
     pub(crate) fn read(&self, text: &str) -> Result<Vec<u8>> {
-        Self::parse_hex(self.prefix, text).map_err(|fault| self.error(fault))
+        parse_hex(self.prefix, text).map_err(|fault| self.error(fault))
     }
+}
 
-    fn parse_hex(prefix: &str, text: &str) -> Result<Vec<u8>, String> {
-        const LONGEST: usize = 1024;
-        let invisible = |c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}' | '\0');
-        let quote = |c: char| matches!(c, '"' | '\'' | '`' | '‘' | '’' | '“' | '”');
-        let visible =
-            text.trim_matches(|c| invisible(c) || quote(c)).chars().filter(|&c| !invisible(c));
-        let text: String = visible.take(LONGEST + 1).map(|c| c.to_ascii_lowercase()).collect();
-        if text.chars().count() > LONGEST {
-            return Err(format!("is too long: it has over {LONGEST} characters; copy it alone"));
-        }
-        // Text that ends inside the prefix has no bytes, and so is reported as truncated.
-        let hex = text.strip_prefix(prefix).or(prefix.starts_with(&text).then_some(""));
-        let hex = hex.ok_or(format!("is something else: it does not start with {prefix:?}"))?;
-        let digits: Result<Vec<_>, _> = hex.chars().map(|c| c.to_digit(16).ok_or(c)).collect();
-        let digits =
-            digits.map_err(|c| format!("is damaged: {c:?} is not a hex digit; copy it again"))?;
-        if digits.len() % 2 != 0 {
-            return Err(
-                "is truncated or damaged: it has an odd number of digits; copy it again".into()
-            );
-        }
-        Ok(digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect())
+/// Reads `prefix` and hex digits as people paste them: in any case, in quotes, with spaces or a line
+/// break. The error is a predicate, such as "is too long".
+pub fn parse_hex(prefix: &str, text: &str) -> Result<Vec<u8>, String> {
+    const LONGEST: usize = 1024;
+    let invisible = |c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}' | '\0');
+    let quote = |c: char| matches!(c, '"' | '\'' | '`' | '‘' | '’' | '“' | '”');
+    let visible =
+        text.trim_matches(|c| invisible(c) || quote(c)).chars().filter(|&c| !invisible(c));
+    let text: String = visible.take(LONGEST + 1).map(|c| c.to_ascii_lowercase()).collect();
+    if text.chars().count() > LONGEST {
+        return Err(format!("is too long: it has over {LONGEST} characters; copy it alone"));
     }
+    // Text that ends inside the prefix has no bytes, and so is reported as truncated.
+    let hex = text.strip_prefix(prefix).or(prefix.starts_with(&text).then_some(""));
+    let hex = hex.ok_or(format!("is something else: it does not start with {prefix:?}"))?;
+    let digits: Result<Vec<_>, _> = hex.chars().map(|c| c.to_digit(16).ok_or(c)).collect();
+    let digits =
+        digits.map_err(|c| format!("is damaged: {c:?} is not a hex digit; copy it again"))?;
+    if digits.len() % 2 != 0 {
+        return Err("is truncated or damaged: it has an odd number of digits; copy it again".into());
+    }
+    Ok(digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect())
 }
 
 /// Implements the text form and serde for a type that has `to_bytes` and `from_bytes`.

@@ -175,29 +175,28 @@ impl WorkerAddress {
                 _ => "is damaged: copy it again".to_owned(),
             },
         };
-        Err(Error::invalid(format!("the worker address {fault}")))
+        Err(invalid(fault))
     }
 }
 
 impl fmt::Display for WorkerAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{PREFIX}{}", hex::encode(self.to_bytes()))
+        f.write_str(PREFIX)?;
+        self.to_bytes().iter().try_for_each(|byte| write!(f, "{byte:02x}"))
     }
 }
 
 impl FromStr for WorkerAddress {
     type Err = Error;
 
-    /// Ignores case, and any white space and quotes around the address.
+    /// Ignores case, white space and surrounding quotes.
     fn from_str(text: &str) -> Result<Self> {
-        let text = text.trim().trim_matches(['"', '\'']).to_ascii_lowercase();
-        let bytes = text.strip_prefix(PREFIX).and_then(|digits| hex::decode(digits).ok());
-        Self::from_bytes(&bytes.ok_or_else(|| {
-            Error::invalid(format!(
-                "the worker address is not {PREFIX:?} and pairs of hex digits: copy it again"
-            ))
-        })?)
+        Self::from_bytes(&mlx5_direct::parse_hex(PREFIX, text).map_err(invalid)?)
     }
+}
+
+fn invalid(fault: String) -> Error {
+    Error::invalid(format!("the worker address {fault}"))
 }
 
 #[cfg(test)]
@@ -221,5 +220,28 @@ mod tests {
         });
         assert_eq!(STORED.parse::<WorkerAddress>().unwrap(), address);
         assert_eq!(address.to_string(), STORED.trim_end());
+    }
+
+    #[test]
+    fn pasted_text_is_read_as_the_driver_reads_it() {
+        let (text, address) = (STORED.trim_end(), STORED.parse::<WorkerAddress>().unwrap());
+        let (start, end) = text.split_at(60);
+        for pasted in [
+            format!("\u{feff}{text}\r\n"),
+            format!("“{}”", text.to_uppercase()),
+            format!("`{text}`\0"),
+            format!("' {start}\n\u{a0} {end}\u{200b} '"),
+        ] {
+            assert_eq!(pasted.parse::<WorkerAddress>().unwrap(), address, "{pasted:?}");
+        }
+        for (pasted, phrase) in [
+            (text.to_owned() + &"0".repeat(1 << 20), "over 1024 characters"),
+            (format!("{start}o{end}"), "'o' is not a hex digit"),
+            (start.to_owned(), "has 24 bytes, not 44"),
+            (Address::new(1, 2).to_string(), "does not start with \"mlx5-worker-\""),
+        ] {
+            let error = pasted.parse::<WorkerAddress>().unwrap_err().to_string();
+            assert!(error.starts_with("the worker address") && error.contains(phrase), "{error}");
+        }
     }
 }
