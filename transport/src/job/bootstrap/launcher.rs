@@ -105,9 +105,22 @@ impl Variables<'_> {
         }
     }
 
+    /// `srun --mpi=pmi2` sets MPICH's rank and size too, to its own. MPICH's mpirun also starts its
+    /// proxies with srun, but adds a variable that srun does not.
+    fn is_pmi_from_srun(&self) -> bool {
+        let tasks = self.get("SLURM_STEP_NUM_TASKS").or_else(|| self.get("SLURM_NTASKS"));
+        !self.has("MPI_LOCALNRANKS")
+            && (self.get("PMI_RANK"), self.get("PMI_SIZE")) == (self.get("SLURM_PROCID"), tasks)
+    }
+
     fn launcher(&self) -> Result<Option<&'static Launcher>> {
         let is_srun_possible = !self.is_outside_a_step();
-        let possible = LAUNCHERS.iter().filter(|it| it.name != "srun" || is_srun_possible);
+        let is_pmi_from_srun = is_srun_possible && self.is_pmi_from_srun();
+        let possible = LAUNCHERS.iter().filter(|it| match it.rank {
+            "SLURM_PROCID" => is_srun_possible,
+            "PMI_RANK" => !is_pmi_from_srun,
+            _ => true,
+        });
         // Scripts for srun often export WORLD_SIZE alone, so a whole pair outranks half of one.
         if let Some(found) = possible.clone().find(|it| self.has(it.rank) && self.has(it.size)) {
             return Ok(Some(found));
@@ -143,8 +156,9 @@ impl Variables<'_> {
             host: self.get("MASTER_ADDR").unwrap_or_default(),
             port: self.number("MASTER_PORT", 1..=u16::MAX.into())? as u16,
             identity: identity.collect::<Vec<_>>().join("/"),
-            spans_hosts: match launcher.local_size {
-                Some(name) => count(name).is_some_and(|local| local < size),
+            // A script under srun may export another launcher's rank and size, and no more.
+            spans_hosts: match launcher.local_size.and_then(count) {
+                Some(local) => local < size,
                 None => count("SLURM_STEP_NUM_NODES").is_some_and(|nodes| nodes > 1),
             },
         })
@@ -181,6 +195,9 @@ mod tests {
             ("PMI_RANK=0 PMI_SIZE=5".into(), ("mpirun", 0, 5)),
             (srun.into(), ("srun", 1, 2)),
             (format!("{srun} WORLD_SIZE=2"), ("srun", 1, 2)),
+            (format!("{srun} PMI_RANK=1 PMI_SIZE=2"), ("srun", 1, 2)),
+            (format!("{srun} PMI_RANK=1 PMI_SIZE=2 MPI_LOCALNRANKS=1"), ("mpirun", 1, 2)),
+            (format!("{srun} PMI_RANK=5 PMI_SIZE=8"), ("mpirun", 5, 8)),
             (format!("{srun} {mpirun}"), ("mpirun", 3, 4)),
             (format!("{srun} {mpirun} RANK=7 WORLD_SIZE=8"), ("torchrun", 7, 8)),
             ("SLURM_JOB_ID=9 SLURM_PROCID=0 SLURM_NTASKS=8".into(), ("none", 0, 1)),
@@ -208,6 +225,23 @@ mod tests {
         assert!(matches!(inherited, Service::Master(Master { spans_hosts: false, .. })));
         let wide = service(&format!("{MASTER} RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1"));
         assert!(matches!(wide, Service::Master(Master { spans_hosts: true, .. })));
+    }
+
+    #[test]
+    fn a_step_on_two_nodes_spans_hosts_unless_an_inner_launcher_says_otherwise() {
+        let step = "SLURM_JOB_ID=9 SLURM_STEP_ID=3 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2";
+        for (line, expected) in [
+            ("SLURM_STEP_NUM_NODES=2 PMI_RANK=0 PMI_SIZE=2", (true, "9/3")),
+            ("SLURM_STEP_NUM_NODES=1 PMI_RANK=0 PMI_SIZE=2", (false, "9/3")),
+            ("SLURM_STEP_NUM_NODES=2 RANK=0 WORLD_SIZE=2", (true, "")),
+            ("SLURM_STEP_NUM_NODES=2 RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2", (false, "")),
+        ] {
+            let Service::Master(master) = find(&format!("{MASTER} {step} {line}")).unwrap().service
+            else {
+                panic!("{line}: the ranks do not meet at MASTER_ADDR");
+            };
+            assert_eq!((master.spans_hosts, &*master.identity), expected, "{line}");
+        }
     }
 
     #[test]
