@@ -1,33 +1,43 @@
 /* UCX's side of the transport's cases: two workers in this process, of which one sends. */
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucp/api/ucp.h>
 #include <uct/api/uct.h>
 
-#define PAYLOAD_BYTES 16
 #define AM_ID 1
 #define TRY(call) do { if ((call) != UCS_OK) return NULL; } while (0)
 
+/* `Burst` in transport.rs. */
+struct burst {
+	uint64_t first_id, count, sent, arrived, sum;
+	bool is_checking;
+};
+
 /* It lives until the process ends. */
 struct pair {
+	size_t bytes;
+	/* These two hold only during a call of progress. */
+	struct burst *burst;
 	const char *payload;
-	/* Of the ids that have arrived with the right payload. */
-	uint64_t sum;
-	uint32_t sent, arrived;
 
 	uct_worker_h workers[2];
 	uct_iface_h ifaces[2];
 	uct_ep_h eps[2];
+	bool is_short;
 
 	ucp_worker_h tag_workers[2];
 	ucp_ep_h tag_ep;
+	/* A receive's request lies just before its room. That is cheaper than one from UCP's pool. */
+	char *rooms[BATCH];
 };
 
-static void arrive(struct pair *p, uint64_t id, const void *payload, size_t bytes)
+static void arrive(struct pair *p, uint64_t id, const void *found, size_t bytes)
 {
-	p->arrived++;
-	if (bytes == PAYLOAD_BYTES && !memcmp(payload, p->payload, bytes))
-		p->sum += id;
+	struct burst *burst = p->burst;
+	burst->arrived++;
+	if (bytes == p->bytes && (!burst->is_checking || !memcmp(found, p->payload, bytes)))
+		burst->sum += id;
 }
 
 static ucs_status_t on_message(void *pair, void *data, size_t bytes, unsigned flags)
@@ -60,14 +70,15 @@ static uct_md_h open_domain(const char *device)
 }
 
 /* `port` is as in "mlx5_0:1". */
-struct pair *am_new(const char *transport, const char *device, const char *port, const char *payload)
+struct pair *am_new(const char *transport, const char *device, const char *port, size_t bytes)
 {
 	struct pair *p = calloc(1, sizeof(*p));
 	uct_md_h md = open_domain(device);
-	char device_address[256], ep_addresses[2][256];
+	char device_address[256], addresses[2][256];
+	uct_iface_attr_t attr;
 	if (!p || !md)
 		return NULL;
-	p->payload = payload;
+	p->bytes = bytes;
 	for (int i = 0; i < 2; i++) {
 		ucs_async_context_t *async;
 		uct_iface_config_t *config;
@@ -82,39 +93,77 @@ struct pair *am_new(const char *transport, const char *device, const char *port,
 		TRY(uct_md_iface_config_read(md, transport, NULL, NULL, &config));
 		TRY(uct_iface_open(md, p->workers[i], &iface, config, &p->ifaces[i]));
 		uct_config_release(config);
-		TRY(uct_iface_set_am_handler(p->ifaces[i], AM_ID, on_message, p, UCT_CB_FLAG_ASYNC));
+		TRY(uct_iface_set_am_handler(p->ifaces[i], AM_ID, on_message, p, 0));
 		uct_iface_progress_enable(p->ifaces[i], UCT_PROGRESS_SEND | UCT_PROGRESS_RECV);
+	}
+	TRY(uct_iface_query(p->ifaces[0], &attr));
+	TRY(uct_iface_get_device_address(p->ifaces[0], (void *)device_address));
+	p->is_short = sizeof(uint64_t) + bytes <= attr.cap.am.max_short;
+	if (!(attr.cap.flags & UCT_IFACE_FLAG_CONNECT_TO_EP)) {
+		uct_ep_params_t ep = {
+			.field_mask = UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_DEV_ADDR |
+				      UCT_EP_PARAM_FIELD_IFACE_ADDR,
+			.iface = p->ifaces[0],
+			.dev_addr = (void *)device_address,
+			.iface_addr = (void *)addresses[1],
+		};
+		TRY(uct_iface_get_address(p->ifaces[1], (void *)addresses[1]));
+		TRY(uct_ep_create(&ep, &p->eps[0]));
+		return p;
+	}
+	for (int i = 0; i < 2; i++) {
 		uct_ep_params_t ep = { .field_mask = UCT_EP_PARAM_FIELD_IFACE, .iface = p->ifaces[i] };
 		TRY(uct_ep_create(&ep, &p->eps[i]));
-		TRY(uct_ep_get_address(p->eps[i], (void *)ep_addresses[i]));
+		TRY(uct_ep_get_address(p->eps[i], (void *)addresses[i]));
 	}
-	TRY(uct_iface_get_device_address(p->ifaces[0], (void *)device_address));
 	for (int i = 0; i < 2; i++)
-		TRY(uct_ep_connect_to_ep(p->eps[i], (void *)device_address, (void *)ep_addresses[1 - i]));
+		TRY(uct_ep_connect_to_ep(p->eps[i], (void *)device_address, (void *)addresses[1 - i]));
 	return p;
 }
 
-/* Each send returns the number of messages that went at once. */
-uint32_t am_send(struct pair *p, uint64_t id)
+struct packing {
+	uint64_t id;
+	const char *payload;
+	size_t bytes;
+};
+
+static size_t pack(void *room, void *argument)
 {
-	uct_ep_h ep = p->eps[0];
-	const char *payload = p->payload;
-	uint32_t i = 0;
-	while (i < ROUND && uct_ep_am_short(ep, AM_ID, id + i, payload, PAYLOAD_BYTES) == UCS_OK)
-		i++;
-	p->sent += i;
-	return i;
+	const struct packing *message = argument;
+	memcpy(room, &message->id, sizeof(message->id));
+	memcpy((char *)room + sizeof(message->id), message->payload, message->bytes);
+	return sizeof(message->id) + message->bytes;
 }
 
-/* Each progress returns whether all that was sent has arrived, and has been acknowledged. */
-int am_progress(struct pair *p)
+void am_send(struct pair *p, struct burst *burst, const char *payload)
 {
+	for (; burst->sent < burst->count; burst->sent++) {
+		uint64_t id = burst->first_id + burst->sent;
+		ssize_t result = p->is_short ?
+			uct_ep_am_short(p->eps[0], AM_ID, id, payload, p->bytes) :
+			uct_ep_am_bcopy(p->eps[0], AM_ID, pack, &(struct packing){ id, payload, p->bytes }, 0);
+		if (result == UCS_ERR_NO_RESOURCE)
+			return;
+		if (result < 0)
+			abort();
+	}
+}
+
+void am_progress(struct pair *p, struct burst *burst, const char *payload)
+{
+	p->burst = burst;
+	p->payload = payload;
 	while (uct_worker_progress(p->workers[1]) + uct_worker_progress(p->workers[0]))
 		;
-	return uct_ep_flush(p->eps[0], 0, NULL) == UCS_OK && p->arrived == p->sent;
 }
 
-struct pair *tag_new(const char *transport, const char *device, const char *port, const char *payload)
+void am_idle(struct pair *p)
+{
+	for (int i = 0; i < ROUND; i++)
+		uct_worker_progress(p->workers[1]);
+}
+
+struct pair *tag_new(const char *transport, const char *device, const char *port, size_t bytes)
 {
 	struct pair *p = calloc(1, sizeof(*p));
 	ucp_params_t features = { .field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG };
@@ -125,66 +174,80 @@ struct pair *tag_new(const char *transport, const char *device, const char *port
 	ucp_config_t *config;
 	ucp_context_h context;
 	ucp_address_t *address;
-	size_t bytes;
+	ucp_context_attr_t attr = { .field_mask = UCP_ATTR_FIELD_REQUEST_SIZE };
+	size_t address_bytes;
 	(void)device;
 	if (!p)
 		return NULL;
-	p->payload = payload;
+	p->bytes = bytes;
 	TRY(ucp_config_read(NULL, NULL, &config));
 	TRY(ucp_config_modify(config, "TLS", transport));
 	TRY(ucp_config_modify(config, "NET_DEVICES", port));
 	TRY(ucp_init(&features, config, &context));
 	ucp_config_release(config);
+	TRY(ucp_context_query(context, &attr));
+	for (int i = 0; i < BATCH; i++) {
+		char *request = malloc(attr.request_size + bytes);
+		if (!request)
+			return NULL;
+		p->rooms[i] = request + attr.request_size;
+	}
 	for (int i = 0; i < 2; i++)
 		TRY(ucp_worker_create(context, &worker, &p->tag_workers[i]));
-	TRY(ucp_worker_get_address(p->tag_workers[1], &address, &bytes));
+	TRY(ucp_worker_get_address(p->tag_workers[1], &address, &address_bytes));
 	ucp_ep_params_t ep = { .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = address };
 	TRY(ucp_ep_create(p->tag_workers[0], &ep, &p->tag_ep));
 	ucp_worker_release_address(p->tag_workers[1], address);
 	return p;
 }
 
-uint32_t tag_send(struct pair *p, uint64_t id)
+static void on_receive(void *room, ucs_status_t status, const ucp_tag_recv_info_t *info, void *pair)
+{
+	if (status != UCS_OK)
+		abort();
+	arrive(pair, info->sender_tag, room, info->length);
+}
+
+void tag_receive(struct pair *p, const struct burst *burst)
+{
+	ucp_request_param_t param = {
+		.op_attr_mask = UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FIELD_CALLBACK |
+				UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+		.cb.recv = on_receive,
+		.user_data = p,
+		.memory_type = UCS_MEMORY_TYPE_HOST,
+	};
+	for (uint64_t i = 0; i < burst->count; i++) {
+		param.request = p->rooms[i];
+		if (!UCS_PTR_IS_PTR(ucp_tag_recv_nbx(p->tag_workers[1], p->rooms[i], p->bytes,
+						     burst->first_id + i, UINT64_MAX, &param)))
+			abort();
+	}
+}
+
+void tag_send(struct pair *p, struct burst *burst, const char *payload)
 {
 	const ucp_request_param_t plain = { 0 };
-	ucp_ep_h ep = p->tag_ep;
-	const char *payload = p->payload;
-	for (uint32_t i = 0; i < ROUND; i++) {
-		ucs_status_ptr_t request = ucp_tag_send_nbx(ep, payload, PAYLOAD_BYTES, id + i, &plain);
-		if (request) {
-			if (UCS_PTR_IS_ERR(request))
-				abort();
+	for (uint64_t i = burst->sent; i < burst->count; i++) {
+		void *request = ucp_tag_send_nbx(p->tag_ep, payload, p->bytes, burst->first_id + i, &plain);
+		if (UCS_PTR_IS_ERR(request))
+			abort();
+		if (request)
 			ucp_request_free(request);
-			p->sent += i + 1;
-			return i;
-		}
 	}
-	p->sent += ROUND;
-	return ROUND;
+	burst->sent = burst->count;
 }
 
-int tag_progress(struct pair *p)
+void tag_progress(struct pair *p, struct burst *burst, const char *payload)
 {
-	ucp_worker_h receiver = p->tag_workers[1];
-	ucp_tag_recv_info_t info;
-	ucp_tag_message_h message;
-	while (ucp_worker_progress(receiver) + ucp_worker_progress(p->tag_workers[0]))
+	p->burst = burst;
+	p->payload = payload;
+	while (ucp_worker_progress(p->tag_workers[1]) + ucp_worker_progress(p->tag_workers[0]))
 		;
-	while ((message = ucp_tag_probe_nb(receiver, 0, 0, 1, &info))) {
-		char payload[PAYLOAD_BYTES] = { 0 };
-		/* The whole message is here, so the receive ends at once. */
-		ucs_status_ptr_t request = ucp_tag_msg_recv_nbx(receiver, payload, sizeof(payload), message,
-								&(ucp_request_param_t){ 0 });
-		if (UCS_PTR_IS_PTR(request))
-			ucp_request_free(request);
-		arrive(p, info.sender_tag, payload, info.length);
-	}
-	return p->arrived == p->sent;
 }
 
-uint64_t take_sum(struct pair *p)
+void tag_idle(struct pair *p)
 {
-	uint64_t sum = p->sum;
-	p->sum = 0;
-	return sum;
+	for (int i = 0; i < ROUND; i++)
+		ucp_worker_progress(p->tag_workers[1]);
 }

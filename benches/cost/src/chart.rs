@@ -12,8 +12,8 @@ const INK: RGBColor = RGBColor(0x76, 0x7f, 0x8a);
 
 /// From the bottom up.
 const CASES: [(&str, &str); 10] = [
-    ("tag_send", "Tagged send (UCX)"),
-    ("am_rc", "Active message on RC (UCX)"),
+    ("tag_rc", "Whole tagged message (UCX)"),
+    ("am_rc", "Whole active message (UCX)"),
     ("poll_receive", "Poll a receive"),
     ("poll16", "Poll a send, 16 at a time"),
     ("send_pointer", "Send by pointer"),

@@ -34,7 +34,7 @@ use device::Device;
 use suite::Suite;
 
 /// What the benchmark sets before it loads libmlx5 and UCX.
-pub const ENVIRONMENT: [(&str, &str); 7] = [
+pub const ENVIRONMENT: [(&str, &str); 10] = [
     // libmlx5's fastest settings, and CQEs that are all alike.
     ("MLX5_SINGLE_THREADED", "1"),
     ("MLX5_CQE_SIZE", "64"),
@@ -44,6 +44,10 @@ pub const ENVIRONMENT: [(&str, &str); 7] = [
     ("UCX_HANDLE_ERRORS", "none"),
     ("UCX_LOG_FILE", "stderr"),
     ("UCX_UD_TIMER_TICK", "60s"),
+    // A copy costs it less than a registration at these sizes, and it need not watch its peers.
+    ("UCX_ZCOPY_THRESH", "inf"),
+    ("UCX_RNDV_THRESH", "inf"),
+    ("UCX_KEEPALIVE_INTERVAL", "inf"),
 ];
 
 /// Measures the CPU cost of posting and polling.

@@ -11,13 +11,14 @@ use mlx5_bench_loops::rig::LoopRig;
 use mlx5_bench_loops::{ROUND, cases, driver};
 use mlx5_direct::{Feature, ProtectionDomain};
 use mlx5_hwdefs::{CqeFormat, Opcode, Transport};
+use mlx5_transport::links::Link;
 
 use crate::callgrind::{self, Count};
 use crate::device::{Device, open};
 use crate::engine::rig::EngineRig;
 use crate::library::Library;
 use crate::report::{self, Measurement, PATHS, Report};
-use crate::transport::{self, Direct, TransportRig};
+use crate::transport::{self, TransportRig};
 use crate::ucx::{self, Ucx};
 use crate::{bookkeeping, c_queues, engine, timing};
 
@@ -39,6 +40,9 @@ pub(crate) fn choose(filters: &[String]) -> Result<Vec<(&'static str, Case)>> {
     all.extend(cases::all::<ROUND>().into_iter().map(|it| (it.name, Case::Loop(it))));
     all.extend(transport::CASES.map(|it| (it.name, Case::Transport(it))));
     let names: Vec<_> = all.iter().map(|&(name, _)| name).collect();
+    // Scripts may still use the name that `tag_rc` was released under.
+    let filters: Vec<_> =
+        filters.iter().map(|it| if it == "tag_send" { "tag_rc" } else { it }).collect();
     if let Some(filter) = filters.iter().find(|&it| !names.iter().any(|name| name.contains(it))) {
         bail!("no case is called {filter:?}: there are {}", names.join(", "));
     }
@@ -51,7 +55,13 @@ pub(crate) fn choose(filters: &[String]) -> Result<Vec<(&'static str, Case)>> {
 
 /// Fails if the device or its back end cannot do the case.
 fn require(pd: &ProtectionDomain, case: &Case) -> Result<()> {
-    let Case::Loop(case) = case else { return Ok(()) };
+    let case = match case {
+        Case::Loop(case) => case,
+        Case::Transport(case) if case.link == Link::Dc => {
+            return Ok(pd.device().require(Feature::Dc)?);
+        }
+        _ => return Ok(()),
+    };
     let feature = match case.transport() {
         Transport::Dc => Feature::Dc,
         Transport::Ethernet => Feature::MultiPacketSend,
@@ -77,6 +87,9 @@ impl Suite {
         let leave_out = |what: &str, why: &_| eprintln!("cost: {what} is left out: {why:#}");
         cases.retain(|(name, case)| {
             require(&pd, case).inspect_err(|why| leave_out(name, why)).is_ok()
+        });
+        cases.retain(|(name, case)| {
+            !only_budgeted || !matches!(case, Case::Transport(_)) || transport::FEW.contains(name)
         });
         let paths = if only_budgeted { &PATHS[..3] } else { &PATHS };
         let wants_ucx = !only_budgeted && cases.iter().any(|it| matches!(it.1, Case::Transport(_)));
@@ -108,10 +121,10 @@ impl Suite {
                 Box::new(LoopRig::new(&pd, case, export, is_paused, make)?)
             },
             (Case::Transport(case), "direct", _) => {
-                Box::new(TransportRig::new(Direct::new(case)?, is_paused)?)
+                Box::new(TransportRig::new(transport::pair(case)?, case, is_paused)?)
             }
             (Case::Transport(case), "ucx", Some(ucx)) => {
-                Box::new(TransportRig::new(Ucx::new(ucx, case)?, is_paused)?)
+                Box::new(TransportRig::new(Box::new(Ucx::new(ucx, case)?), case, is_paused)?)
             }
             (Case::Transport(_), ..) => return Ok(None),
         }))

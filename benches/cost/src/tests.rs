@@ -11,7 +11,7 @@ use crate::engine::{self, Header, Step};
 use crate::library::Library;
 use crate::report::{Measurement, Report};
 use crate::suite::{self, Case, Suite};
-use crate::{ENVIRONMENT, Options, budgets, chart, timing};
+use crate::{ENVIRONMENT, Options, budgets, chart, timing, transport};
 
 fn emulator() -> Emulator {
     let emulator = Emulator::new().link_layer(LinkLayer::Roce);
@@ -24,8 +24,11 @@ fn output(arguments: &[&str]) -> anyhow::Result<String> {
 
 /// Runs every case but the slowest to set up, and returns the number of measurements.
 fn run_cases(device: &str) -> usize {
-    let names = suite::choose(&[]).unwrap().into_iter().map(|(name, _)| name);
-    let names: Vec<_> = names.filter(|&name| name != "poll_qps1000").collect();
+    let names = suite::choose(&[]).unwrap().into_iter().filter_map(|(name, case)| match case {
+        Case::Transport(_) => transport::FEW.contains(&name).then_some(name),
+        _ => (name != "poll_qps1000").then_some(name),
+    });
+    let names: Vec<_> = names.collect();
     let json = output(&[&names[..], &["--json"]].concat()).unwrap();
     let lines: Vec<Value> = json.lines().map(|line| line.parse().unwrap()).collect();
     let cases_of = |path: &str| -> Vec<_> {
@@ -33,7 +36,7 @@ fn run_cases(device: &str) -> usize {
         lines.map(|line| line["case"].as_str().unwrap()).collect()
     };
     assert_eq!(cases_of("direct"), names);
-    assert_eq!(cases_of("ucx"), ["am_rc", "am_ud", "tag_send"]);
+    assert_eq!(cases_of("ucx"), transport::FEW);
     let baselines = ["post_send", "wr", "ucx"].map(cases_of).concat();
     assert!(names.iter().all(|name| baselines.contains(name) || *name == "poll_compressed"));
     let engines = engine::cases::CASES.len();
@@ -54,6 +57,16 @@ fn run_cases(device: &str) -> usize {
 fn every_path_does_its_work_on_a_paused_device() {
     emulator().paused(true).strict(false).test(|_| {
         run_cases("paused emulator");
+    });
+}
+
+#[test]
+#[ignore = "long: sets up UCX for each of the transport's cases"]
+fn full_every_transport_case_has_its_twin_on_ucx() {
+    emulator().paused(true).strict(false).test(|_| {
+        let json = output(&["am_", "tag_", "progress_idle", "--json"]).unwrap();
+        let twins = json.lines().filter(|line| line.contains(r#""path":"ucx""#));
+        assert_eq!(twins.count(), transport::CASES.len());
     });
 }
 
@@ -121,7 +134,7 @@ fn bad_arguments_are_named() {
 #[test]
 fn a_whole_name_chooses_one_case_and_a_part_chooses_several() {
     let chosen = |filter: &str| suite::choose(&[filter.into()]).unwrap().len();
-    assert_eq!([chosen("poll_qps1"), chosen("poll_qps")], [1, 3]);
+    assert_eq!([chosen("poll_qps1"), chosen("poll_qps"), chosen("tag_send")], [1, 3, 1]);
 }
 
 fn counts(cases: &[(&str, f64)]) -> Vec<Count> {

@@ -2,14 +2,13 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 
 use anyhow::{Context, Result, ensure};
 use mlx5_direct::{Device, PortState};
-use mlx5_transport::links::Link;
 
 use crate::library::Library;
-use crate::transport::{Case, PAYLOAD, Pair};
+use crate::transport::{Burst, Case, Pair};
 
 type Text = *const c_char;
 
@@ -20,49 +19,63 @@ pub(crate) fn version(library: Library) -> Option<String> {
     Some(format!("UCX {}", text.to_string_lossy()))
 }
 
+type Step = unsafe extern "C" fn(*mut c_void, *mut Burst, *const u8);
+
 pub(crate) struct Ucx {
     pair: *mut c_void,
-    send: unsafe extern "C" fn(*mut c_void, u64) -> u32,
-    progress: unsafe extern "C" fn(*mut c_void) -> c_int,
-    take_sum: unsafe extern "C" fn(*mut c_void) -> u64,
+    bytes: usize,
+    receive: Option<unsafe extern "C" fn(*mut c_void, *const Burst)>,
+    send: Step,
+    progress: Step,
+    idle: unsafe extern "C" fn(*mut c_void),
 }
 
 impl Ucx {
     pub(crate) fn new(library: Library, case: &Case) -> Result<Self> {
-        type New = unsafe extern "C" fn(Text, Text, Text, *const u8) -> *mut c_void;
-        let (kind, transport) = match (case.tagged, case.link) {
-            // The name for rc_mlx5 that lets ud_mlx5 connect it.
-            (true, _) => ("tag", c"rc_x"),
-            (false, Link::Ud) => ("am", c"ud_mlx5"),
-            (false, _) => ("am", c"rc_mlx5"),
-        };
+        type New = unsafe extern "C" fn(Text, Text, Text, usize) -> *mut c_void;
+        // To UCP, `rc_x` is `rc_mlx5` with the `ud_mlx5` that connects it.
+        let (kind, suffix) = if case.tagged { ("tag", "x") } else { ("am", "mlx5") };
+        let transport = CString::new(format!("{}_{suffix}", case.link))?;
         let device = Device::open_default()?;
         let port = device.ports()?.into_iter().find(|port| port.state == PortState::Active);
         let (name, port) = (&device.info().name, port.context("no port is active")?.number);
         let (name, port) = (CString::new(&**name)?, CString::new(format!("{name}:{port}"))?);
-        // SAFETY: the types are those in c/ucx.c, which keeps only the payload.
+        // SAFETY: the types are those in c/ucx.c, which keeps none of the strings.
         unsafe {
             let new = library.get::<New>(&format!("{kind}_new"))?;
-            let pair = new(transport.as_ptr(), name.as_ptr(), port.as_ptr(), PAYLOAD.as_ptr());
+            let pair = new(transport.as_ptr(), name.as_ptr(), port.as_ptr(), case.bytes);
             ensure!(!pair.is_null(), "UCX cannot open {transport:?} on {port:?}");
             Ok(Self {
                 pair,
+                bytes: case.bytes,
+                receive: case.tagged.then(|| library.get("tag_receive")).transpose()?,
                 send: library.get(&format!("{kind}_send"))?,
                 progress: library.get(&format!("{kind}_progress"))?,
-                take_sum: library.get("take_sum")?,
+                idle: library.get(&format!("{kind}_idle"))?,
             })
         }
     }
 }
 
 impl Pair for Ucx {
-    fn send(&mut self, first_id: u64) -> usize {
+    fn receive(&mut self, burst: &Burst) {
+        let Some(receive) = self.receive else { return };
         // SAFETY: the pair is live.
-        unsafe { (self.send)(self.pair, first_id) as usize }
+        unsafe { receive(self.pair, burst) }
     }
 
-    fn progress(&mut self) -> Option<u64> {
+    fn send(&mut self, burst: &mut Burst, payload: &[u8]) {
+        // SAFETY: the pair is live, and the rig keeps the payload until the burst has arrived.
+        unsafe { (self.send)(self.pair, burst, payload[..self.bytes].as_ptr()) }
+    }
+
+    fn progress(&mut self, burst: &mut Burst, payload: &[u8]) {
+        // SAFETY: the pair is live, and uses both pointers only during the call.
+        unsafe { (self.progress)(self.pair, burst, payload[..self.bytes].as_ptr()) }
+    }
+
+    fn idle(&mut self) {
         // SAFETY: the pair is live.
-        unsafe { ((self.progress)(self.pair) != 0).then(|| (self.take_sum)(self.pair)) }
+        unsafe { (self.idle)(self.pair) }
     }
 }
