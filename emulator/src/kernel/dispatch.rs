@@ -13,7 +13,7 @@ use crate::nic::memory::dma::Space;
 fn destroyed_by(command: Command) -> Option<Kind> {
     Some(match command {
         Command::DestroyUar => Kind::Uar,
-        Command::DevxDestroy => Kind::Mkey,
+        Command::DevxDeregUmem => Kind::Umem,
         Command::DeallocMw => Kind::Mw,
         Command::DestroyFlow => Kind::Flow,
         Command::DeallocPd => Kind::Pd,
@@ -47,7 +47,11 @@ impl<H: Host> Kernel<H> {
             Err(errno) => trace!(self.nic.config, "context {context}: {}: {errno}", name()),
         }
         self.nic.dma.flush();
-        result.map(|()| call.commit())
+        // A command that the firmware refuses has its status in its reply.
+        if matches!(result, Ok(()) | Err(Errno::REMOTEIO)) {
+            call.commit();
+        }
+        result
     }
 
     /// `command` is `None` for a legacy command that the device lacks.
@@ -62,6 +66,8 @@ impl<H: Host> Kernel<H> {
         outputs.iter().try_for_each(|id| call.probe(*id))?;
         if let Some(kind) = command.and_then(destroyed_by) {
             return self.destroy(call, kind);
+        } else if command == Some(Command::DevxDestroy) {
+            return self.destroy(call, self.devx_kind(call)?);
         }
         self.check_health(call, command)?;
         ensure(open || command == Some(Command::GetContext), Errno::INVAL)?;
@@ -70,8 +76,14 @@ impl<H: Host> Kernel<H> {
             Command::AllocAsyncEvent => self.alloc_async_event(call),
             Command::AllocUar => self.alloc_uar(call),
             Command::RegDmabufMr => self.reg_dmabuf_mr(call),
-            Command::DevxQuery => self.devx_query(call),
-            Command::DevxCreate => self.devx_create(call),
+            method @ (Command::DevxOther
+            | Command::DevxQueryEqn
+            | Command::DevxSubscribeEvent
+            | Command::DevxCreate
+            | Command::DevxModify
+            | Command::DevxQuery
+            | Command::DevxRegUmem
+            | Command::DevxAllocEventChannel) => self.devx(call, method),
             Command::QueryDevice | Command::ExQueryDevice => self.query_device(call),
             Command::QueryPort => self.query_port(call),
             Command::QueryGidTable => self.query_gid_table(call),
@@ -119,10 +131,10 @@ impl<H: Host> Kernel<H> {
     /// which the library waits to see acknowledged. It works on a failed device too.
     fn destroy(&mut self, call: &mut Call, kind: Kind) -> Result<()> {
         let handle = match kind {
-            Kind::Uar | Kind::Mkey => call.handle(DRIVER_NS)?,
+            _ if call.header.object_id >= DRIVER_NS => call.handle(DRIVER_NS)?,
             Kind::Qp | Kind::Srq | Kind::Cq => call.input_after_response()?,
-            Kind::Mw | Kind::Mr | Kind::Ah | Kind::Pd | Kind::Xrcd => call.input(CORE_IN)?,
             Kind::Flow | Kind::Wq | Kind::RwqIndTable => call.input::<[u32; 2]>(CORE_IN)?[1],
+            _ => call.input(CORE_IN)?,
         };
         let [completions, events] = if self.nic.has_device(self.device(call)) {
             self.lookup(call, kind, handle)?;

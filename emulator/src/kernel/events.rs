@@ -31,6 +31,7 @@ impl<H: Host> Kernel<H> {
     /// together with the device, and so does a process's death, so that ends the context.
     pub(crate) fn channel_closed(&mut self, channel: ChannelId) {
         self.channels.remove(&channel);
+        self.event_channels.remove(&channel);
         for context in self.contexts.select(|context| context.events == Some(channel)) {
             self.close_context(context);
         }
@@ -40,6 +41,9 @@ impl<H: Host> Kernel<H> {
     pub(crate) fn deliver_events(&mut self) {
         for event in std::mem::take(&mut self.nic.events) {
             trace!(self.nic.config, "event {event:x?}");
+            if self.devx_event(event) {
+                continue;
+            }
             match event {
                 Event::Completion(cqn) => self.completion_event(cqn),
                 Event::Cq(cqn, event) => self.queue_event(Kind::Cq, cqn, event),

@@ -14,6 +14,9 @@ fn when_dead(command: Command) -> Result<()> {
         // These need no firmware.
         Command::AllocAsyncEvent
         | Command::CreateCompChannel
+        | Command::DevxAllocEventChannel
+        | Command::DevxSubscribeEvent
+        | Command::DevxQueryEqn
         | Command::CreateAh
         | Command::QueryDevice
         | Command::QueryGidTable
@@ -26,7 +29,9 @@ fn when_dead(command: Command) -> Result<()> {
         // The kernel pretends that a dead device has let go of a group.
         Command::DetachMcast => Ok(()),
         // DEVX passes on the error of the command interface.
-        Command::DevxQuery | Command::DevxCreate => Err(Errno::NXIO),
+        Command::DevxOther | Command::DevxCreate | Command::DevxModify | Command::DevxQuery => {
+            Err(Errno::NXIO)
+        }
         _ => Err(Errno::NOLINK),
     }
 }
@@ -60,6 +65,9 @@ impl<H: Host> Kernel<H> {
         for context in self.contexts.select(|context| context.device == device) {
             self.contexts[context].detached = self.remove_all(context);
             self.nic.clock.detach(context);
+            for (channel, _) in self.event_channels.iter().filter(|(_, it)| it.context == context) {
+                self.host.hang_up(*channel);
+            }
             self.channels.retain(|channel, owner| {
                 if *owner == context {
                     self.host.hang_up(*channel);

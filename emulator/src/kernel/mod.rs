@@ -28,6 +28,7 @@ use std::rc::Rc;
 use rustix::io::Result;
 
 use self::call::Call;
+use self::devx::{EventChannel, Subscription};
 use self::objects::{Kind, Object};
 use self::xrc::Xrc;
 use crate::config::{Config, trace};
@@ -107,6 +108,8 @@ struct Context {
     /// Whether `GetContext` has run, which every other command needs.
     open: bool,
     devx: bool,
+    /// To the DEVX events that concern no object.
+    subscriptions: Vec<Subscription>,
     events: Option<ChannelId>,
     /// How many UAR pages were ever allocated.
     uars: u64,
@@ -125,6 +128,8 @@ pub(crate) struct Kernel<H> {
     locked: BTreeMap<u32, u64>,
     /// Completion channels, each with its context.
     channels: BTreeMap<ChannelId, u32>,
+    /// The event channels of DEVX.
+    event_channels: BTreeMap<ChannelId, EventChannel>,
     xrc: Xrc,
 }
 
@@ -138,6 +143,7 @@ impl<H: Host> Kernel<H> {
             handles: Default::default(),
             locked: BTreeMap::new(),
             channels: BTreeMap::new(),
+            event_channels: BTreeMap::new(),
             xrc: Xrc::default(),
         }
     }

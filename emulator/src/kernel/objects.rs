@@ -6,6 +6,7 @@ use rustix::io::{Errno, Result};
 
 use super::abi::{QpCap, QpDest};
 use super::call::{Call, ensure};
+use super::devx::Subscription;
 use super::{ChannelId, Host, Kernel, limits};
 use crate::config::trace;
 use crate::nic::memory::access::{Access, Span};
@@ -27,6 +28,7 @@ pub(super) enum Kind {
     Mkey,
     Mr,
     Ah,
+    Umem,
     #[default]
     Pd,
     Uar,
@@ -56,6 +58,11 @@ pub(super) struct Object {
     pub sq_sig_all: u8,
     /// The address of a QP or an address handle. It holds its source GID's index.
     pub dest: QpDest,
+    /// Whether a DEVX command made the object. Its events then go to its subscribers alone.
+    pub devx: bool,
+    pub subscriptions: Vec<Subscription>,
+    /// The memory of a umem.
+    pub memory: Extent,
 }
 
 impl Object {
@@ -148,7 +155,8 @@ impl<H: Host> Kernel<H> {
     pub(super) fn add(&mut self, object: Object) -> u32 {
         object.uses.iter().for_each(|used| self.objects[*used].users += 1);
         let kind = object.kind;
-        let goes_by_handle = matches!(kind, Kind::Pd | Kind::Ah | Kind::Xrcd | Kind::RwqIndTable);
+        let goes_by_handle =
+            matches!(kind, Kind::Pd | Kind::Ah | Kind::Umem | Kind::Xrcd | Kind::RwqIndTable);
         let number = |handle| if goes_by_handle { handle } else { object.number };
         let handle =
             self.objects.insert(|handle| Object { number: number(handle), pinned: 0, ..object });
@@ -181,7 +189,7 @@ impl<H: Host> Kernel<H> {
                     self.nic.dma.spaces.remove(space.0);
                 }
             }
-            Kind::Ah | Kind::Pd | Kind::RwqIndTable => {}
+            Kind::Ah | Kind::Pd | Kind::Umem | Kind::RwqIndTable => {}
         }
         self.withdraw_events(&object)
     }

@@ -1,6 +1,7 @@
 //! The emulator, judged by programs on upstream libibverbs and libmlx5.
 
 mod cross_channel;
+mod devx;
 mod errors;
 mod events;
 mod faults;
@@ -17,5 +18,6 @@ mod rules;
 mod setups;
 mod sysfs;
 mod traits;
+mod ucx;
 mod upstream;
 mod xrc;

@@ -54,6 +54,21 @@ fn small_data_goes_to_the_cqe_always_or_never() {
 }
 
 #[test]
+fn an_atomics_reply_in_host_order_never_goes_to_the_cqe() {
+    for (atomics, scattered) in [(Atomics::HostOrder, 0), (Atomics::BigEndianAdvertised, 1)] {
+        with_pair_on(
+            paused().atomics(atomics),
+            Setup { signal_all: true, ..DEFAULT },
+            |nic, a, _b| {
+                a.start(op::FETCH_ADD, 8);
+                nic.run_until_idle();
+                assert_eq!((a.statuses(), nic.stats().scattered_cqes), (vec![SUCCESS], scattered));
+            },
+        );
+    }
+}
+
+#[test]
 fn a_reply_goes_to_the_cqe_only_if_all_requests_are_signalled() {
     for signal_all in [true, false] {
         with_pair_on(paused(), Setup { signal_all, ..DEFAULT }, |nic, a, b| {

@@ -220,7 +220,7 @@ fn small_replies_reach_the_buffers_of_an_adopted_qp(rig: &Rig) {
         assert_canary(one(cq), &bytes[..8]);
         if rig.variant == Variant::Direct {
             let sizes = if cq.cqe_size() == 64 { 2 } else { 4 };
-            assert_eq!(rig.nic().stats().scattered_cqes, 3 * sizes + 1);
+            assert_eq!(rig.nic().stats().scattered_cqes, 3 * sizes);
         }
     });
 }

@@ -111,6 +111,20 @@ impl Indirect {
         Self { pd, low_byte, capacity, remote_invalidation, free: true, ..Self::default() }
     }
 
+    /// Gives a free key a plain list, each entry of which is a span of another key.
+    pub(crate) fn lay_out(
+        &mut self,
+        access: Access,
+        span: Span,
+        list: impl Iterator<Item = (u32, Span)>,
+    ) {
+        let entries = list.map(|(key, (addr, len))| Entry { key, addr, len, stride: 0 });
+        let entries: Vec<_> = entries.filter(|entry| entry.len > 0).collect();
+        let cycle_bytes = entries.iter().map(|entry| entry.len).sum();
+        self.layout = Layout { entries, cycle_bytes, cycles: 1 };
+        (self.free, self.access, (self.start, self.len)) = (false, access, span);
+    }
+
     fn serves(&self, qpn: Option<u32>) -> bool {
         self.qpn.is_none() || self.qpn == qpn
     }

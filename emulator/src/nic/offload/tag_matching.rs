@@ -25,10 +25,8 @@ impl Matcher<'_> {
 
     /// Runs a list operation of a command QP. Returns its CQE, if it asks for one.
     pub(crate) fn change_list(&mut self, wqe: TmWqe) -> Result<Option<Cqe>, Syndrome> {
-        let qp = &self.nic.qps[self.qpn];
-        let (send_cq, looped) = (qp.spec.send_cq, qp.attrs.dest_qpn == self.qpn);
-        let list = self.list().filter(|list| looped && list.cq == send_cq);
-        let list = list.ok_or(Syndrome::LOCAL_QP_OPERATION)?;
+        let looped = self.nic.qps[self.qpn].attrs.dest_qpn == self.qpn;
+        let list = self.list().filter(|_| looped).ok_or(Syndrome::LOCAL_QP_OPERATION)?;
         let succeeded = list.apply(wqe).ok_or(Syndrome::LOCAL_QP_OPERATION)?;
         let event = match wqe.seg.opcode {
             TmOp::APPEND => TmEvent::APPEND,

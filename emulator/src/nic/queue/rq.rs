@@ -46,6 +46,8 @@ pub(crate) struct RecvQueue {
     /// The producer counter of a managed queue, which overrides the record.
     pub enabled: Option<u16>,
     links: Option<Links>,
+    /// Whether each entry starts with a link that the NIC does not follow.
+    skips_links: bool,
     fetched: u16,
     pub posted: VecDeque<Receive>,
     /// The NIC's round when the doorbell record was last read.
@@ -64,6 +66,11 @@ impl RecvQueue {
     pub(crate) fn shared(ring: Ring, dbrec: Extent) -> Self {
         let links = Some(Links { next: 0, posted: vec![false; ring.count as usize] });
         Self { links, ..Self::new(ring, dbrec) }
+    }
+
+    /// An SRQ whose entries are taken in the order of the ring.
+    pub(crate) fn cyclic(ring: Ring, dbrec: Extent) -> Self {
+        Self { skips_links: true, ..Self::new(ring, dbrec) }
     }
 
     /// Fetches new entries if there are none in hand. It also does so once in each `round`, so that
@@ -105,7 +112,8 @@ impl RecvQueue {
             if dma.read(self.ring.entry(counter.into()), entry).is_err() {
                 break;
             }
-            let mut segments = entry.as_chunks::<DS_BYTES>().0.iter().copied();
+            let segments = entry.as_chunks::<DS_BYTES>().0.iter().copied();
+            let mut segments = segments.skip(self.skips_links.into());
             if let Some(links) = &mut self.links {
                 let index = usize::from(counter);
                 let posted = links.posted.get(index).filter(|_| checks);

@@ -9,7 +9,7 @@ use mlx5_hwdefs::{
 
 use super::responder::Responder;
 use super::{atomic, datagram};
-use crate::config::trace;
+use crate::config::{Atomics, trace};
 use crate::nic::device::Nic;
 use crate::nic::fabric::faults::Fault;
 use crate::nic::fabric::message::{Reply, Request};
@@ -84,13 +84,16 @@ impl Requester<'_> {
         // Whoever has seen a send complete can see its receive too.
         self.nic.close_runs();
         let qp = &mut self.nic.qps[qpn];
-        let cqn = qp.spec.send_cq;
+        let (send_cq, list_cq) = (qp.spec.send_cq, qp.spec.recv_cq);
         if let Some(sq) = qp.sq.as_mut().filter(|_| !completions.is_empty())
             && let Err(violation) = sq.retire(&mut self.nic.dma, retired, &mut self.nic.scratch)
         {
             self.nic.violations.push(violation);
         }
-        completions.drain(..).for_each(|completion| self.nic.complete(cqn, &completion));
+        for completion in completions.drain(..) {
+            let cqn = if completion.opcode == CqeOpcode::NO_PACKET { list_cq } else { send_cq };
+            self.nic.complete(cqn, &completion);
+        }
         self.nic.completions = completions;
         tried
     }
@@ -277,8 +280,14 @@ impl Requester<'_> {
     fn place_reply(&mut self, request: &Request, reply: &[Piece]) -> Result<Done, NotDone> {
         let (spec, len) = (&self.nic.qps[self.qpn].spec, request.len);
         let signaled = request.wqe.ctrl.flags.contains(CtrlFlags::SIGNALED);
+        // Inside a CQE, libmlx5 takes such a reply to be in host order, and UCX to be big-endian.
+        let is_disputed = request.wqe.ctrl.opcode() != Opcode::RDMA_READ
+            && (len, self.nic.config.atomics) == (8, Atomics::HostOrder);
         let mut done = Done { len, ..Done::default() };
-        let placed = if spec.scatter_replies && signaled && self.nic.fits_in_cqe(spec.send_cq, len)
+        let placed = if spec.scatter_replies
+            && signaled
+            && !is_disputed
+            && self.nic.fits_in_cqe(spec.send_cq, len)
         {
             self.nic.dma.gather(reply, &mut done.data.insert(([0; CQE_BYTES], len as usize)).0)
         } else {
