@@ -48,6 +48,9 @@ pub(crate) struct Args {
     /// How many devices share the fabric
     #[arg(long, value_name = "N", default_value_t = 1)]
     devices: usize,
+    /// Share the fabric with this user's other programs that give the same name
+    #[arg(long, value_name = "NAME")]
+    fabric: Option<String>,
     /// Print every command, WQE and CQE, decoded
     #[arg(long)]
     trace: bool,
@@ -251,6 +254,7 @@ fn emulator(args: &Args) -> Emulator {
         .seed(faults.seed)
         .paused(faults.paused);
     emulator = traits.without.iter().copied().fold(emulator, Emulator::without);
+    emulator = args.fabric.iter().fold(emulator, Emulator::fabric);
     if let Some(path) = pcap {
         emulator = emulator.pcap(path);
     }

@@ -8,6 +8,7 @@ mod completions;
 mod decode;
 mod demo;
 mod emulate;
+mod fabric;
 mod info;
 mod perf;
 mod pingpong;

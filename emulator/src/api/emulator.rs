@@ -11,6 +11,7 @@ use super::nic::{Nic, is_emulated};
 use crate::config::{Atomics, Config, Feature, Gid, LinkLayer};
 use crate::linux::error::{Context, Error};
 use crate::linux::launch::Launch;
+use crate::linux::named::Named;
 
 /// Turns the trace on without a change to the code.
 const TRACE_VAR: &str = "MLX5_EMULATOR_TRACE";
@@ -18,13 +19,15 @@ const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A fabric of software ConnectX devices, `mlx5_0` and on.
 ///
-/// Settings are checked when it starts. Each start makes a new, private fabric.
+/// Settings are checked when it starts. Each start makes a new, private fabric, unless it has a
+/// [name](Self::fabric).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Emulator {
     config: Config,
     env: Vec<(OsString, OsString)>,
     timeout: Option<Duration>,
+    fabric: Option<String>,
 }
 
 /// Defines builder methods that each store their argument.
@@ -171,6 +174,17 @@ impl Emulator {
         self
     }
 
+    /// Shares the fabric with every other program of this user that gives the same name, such as
+    /// one in another terminal. The first starts it, and it ends when the last has ended. The
+    /// others must have the same settings, or none.
+    ///
+    /// This is for [`run_in_foreground`](Self::run_in_foreground) and [`enter`](Self::enter), and
+    /// the other ways to run fail with it.
+    pub fn fabric(mut self, name: impl Into<String>) -> Self {
+        self.fabric = Some(name.into());
+        self
+    }
+
     /// Sets an environment variable for the program.
     pub fn env(mut self, key: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
         self.env.push((key.as_ref().into(), value.as_ref().into()));
@@ -234,8 +248,14 @@ impl Emulator {
             let trace = self.config.trace || std::env::var_os(TRACE_VAR).is_some();
             let epoch = UNIX_EPOCH.elapsed().unwrap_or_default();
             let config = Config { trace, epoch, ..self.config.clone() };
-            return Launch { config, timeout: self.timeout, foreground }.run(command);
-        } else if self.config != Config::default() || self.timeout.is_some() {
+            let launch = Launch { config, timeout: self.timeout, foreground };
+            let Some(name) = &self.fabric else { return launch.run(command) };
+            let settings = (self.config != Config::default()).then(|| format!("{:?}", self.config));
+            return Named { name, settings, launch }.run(command);
+        } else if self.config != Config::default()
+            || self.timeout.is_some()
+            || self.fabric.is_some()
+        {
             return Err(Error::Nested);
         }
         let result = if foreground { Err(command.exec()) } else { command.status() };

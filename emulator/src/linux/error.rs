@@ -59,6 +59,15 @@ pub enum Error {
         /// What the system said.
         source: io::Error,
     },
+    /// A [named fabric](crate::Emulator::fabric) has refused the program, or has stopped.
+    #[error("fabric {name}: {reason}")]
+    #[non_exhaustive]
+    Fabric {
+        /// The fabric's name.
+        name: String,
+        /// What went wrong.
+        reason: String,
+    },
 }
 
 pub(crate) trait Context<T> {

@@ -14,7 +14,6 @@ use rustix::io::{Errno, Result};
 use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, PidfdFlags, Resource, getrlimit, pidfd_open};
 
-use super::memory::Process;
 use super::seccomp::Syscall;
 use super::sys::{self, errno};
 use crate::kernel::{ChannelId, Host, Inode};
@@ -83,7 +82,8 @@ impl Linux {
             return Ok(*space);
         }
         let pidfd = pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
-        let space = Space(dma.spaces.insert(|_| Rc::new(Process(pid))));
+        let process = self.syscall.as_ref().ok_or(Errno::SRCH)?.process(pid);
+        let space = Space(dma.spaces.insert(|_| Rc::new(process)));
         self.processes.insert(pid, (space, pidfd));
         Ok(space)
     }

@@ -4,6 +4,11 @@
 pub(crate) mod control;
 pub(crate) mod error;
 
+// Talking to the members of a named fabric.
+mod messages;
+
+mod lender;
+
 // Wrappers of system calls, and the files that the emulator writes.
 mod maps;
 mod memory;
@@ -24,12 +29,15 @@ mod host;
 
 // Serving a program, and cleaning up after it.
 mod breaches;
+mod members;
 mod orphans;
 
 mod neighbours;
+mod program;
 mod rdma_cm;
 
 mod calls;
 mod supervisor;
 
 pub(crate) mod launch;
+pub(crate) mod named;

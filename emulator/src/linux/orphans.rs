@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
@@ -11,7 +12,6 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions};
 
 use super::control::ENV_VAR;
-use super::host::Linux;
 use super::seccomp::Listener;
 use super::sys::status_field;
 
@@ -60,12 +60,17 @@ fn reap_all() {
 }
 
 /// Kills what the program has left running, and waits for it to end. In the `foreground` every
-/// orphan has become a child of this process.
-pub(super) fn kill_all(host: &Linux, listener: &Rc<Listener>, dir: &Path, foreground: bool) {
+/// orphan has become a child of this process. `users` are the pidfds of those that used a device.
+pub(super) fn kill_all(
+    listener: &Rc<Listener>,
+    users: &[BorrowedFd],
+    dir: &Path,
+    foreground: bool,
+) {
     let deadline = Instant::now() + TIMEOUT;
     let (mut dying, mut empty_searches, mut wait) = (BTreeMap::new(), 0, Timespec::default());
     while empty_searches < EMPTY_SEARCHES && Instant::now() < deadline {
-        let mut polled = [PollFd::new(&listener.0, PollFlags::IN)];
+        let mut polled = [PollFd::new(&listener.fd, PollFlags::IN)];
         let _ = rustix::event::poll(&mut polled, Some(&wait));
         // The listener hangs up once no process is under the filter.
         if polled[0].revents().contains(PollFlags::HUP) {
@@ -80,7 +85,7 @@ pub(super) fn kill_all(host: &Linux, listener: &Rc<Listener>, dir: &Path, foregr
             dying.extend(pidfd.map(|pidfd| (pid.as_raw_nonzero(), pidfd)));
             let _ = rustix::process::kill_process(pid, Signal::KILL);
         }
-        for (_, pidfd) in host.processes.values() {
+        for pidfd in users {
             let _ = rustix::process::pidfd_send_signal(pidfd, Signal::KILL);
         }
         if foreground {

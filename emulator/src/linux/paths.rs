@@ -220,6 +220,5 @@ fn rename_dir(syscall: &Syscall, call: &PathCall, dir: &File) -> Result<()> {
     let slashes = len.checked_sub(start.len() + number.len()).filter(|count| *count > 0);
     let path = start + &"/".repeat(slashes.ok_or(Errno::NOENT)?) + &number;
     // Unlike `process_vm_writev`, this file reaches a string constant too.
-    let memory = File::options().write(true).open(format!("/proc/{}/mem", syscall.tid));
-    memory.and_then(|memory| memory.write_all_at(path.as_bytes(), call.addr)).map_err(errno)
+    syscall.caller().open().map_err(errno)?.write_all_at(path.as_bytes(), call.addr).map_err(errno)
 }

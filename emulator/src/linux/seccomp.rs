@@ -17,6 +17,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
+use super::lender::Lender;
 use super::memory::Process;
 use super::sys::errno;
 
@@ -166,7 +167,9 @@ impl Handover {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         recvmsg(&self.0, &mut [IoSliceMut::new(&mut errno)], &mut control, flags).ok()?;
         match (i32::from_ne_bytes(errno), control.drain().next()) {
-            (0, Some(RecvAncillaryMessage::ScmRights(mut fds))) => fds.next().map(Listener).map(Ok),
+            (0, Some(RecvAncillaryMessage::ScmRights(mut fds))) => {
+                fds.next().map(|fd| Ok(Listener { fd, lender: None }))
+            }
             (0, _) => Some(Err(Errno::MFILE)),
             (errno, _) => Some(Err(Errno::from_raw_os_error(errno))),
         }
@@ -174,14 +177,18 @@ impl Handover {
 }
 
 #[derive(Debug)]
-pub(super) struct Listener(pub OwnedFd);
+pub(super) struct Listener {
+    pub fd: OwnedFd,
+    /// The member that started its processes, on a named fabric.
+    pub lender: Option<Rc<Lender>>,
+}
 
 impl Listener {
     /// # Safety
     /// `T` must be the structure that `request` takes.
     unsafe fn ioctl<T>(&self, request: libc::Ioctl, argument: &mut T) -> Result<usize> {
         // SAFETY: the caller vouches for the type, and the reference is exclusive.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), request, std::ptr::from_mut(argument)) })
+        check(unsafe { libc::ioctl(self.fd.as_raw_fd(), request, std::ptr::from_mut(argument)) })
     }
 
     /// The call that made the listener readable, unless a signal has since cancelled it.
@@ -208,7 +215,12 @@ pub(super) struct Syscall {
 impl Syscall {
     /// The caller's memory.
     pub(super) fn caller(&self) -> Process {
-        Process(self.tid)
+        self.process(self.tid)
+    }
+
+    /// The memory of the caller's process, by the ID of any of its threads.
+    pub(super) fn process(&self, id: i32) -> Process {
+        Process::new(id, self.listener.lender.clone())
     }
 
     /// Whether the caller still waits for a response.

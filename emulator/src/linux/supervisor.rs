@@ -1,25 +1,27 @@
 //! The event loop: one thread that serves calls and requests, and runs the NIC between them.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use nix::unistd::{self, getpgid, getsid};
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::process::{Pid, Signal};
 
 use super::breaches::Breaches;
 use super::calls::{Calls, Outcome};
 use super::control::{self, Reply, Request};
 use super::error::{Context, Error};
 use super::host::Linux;
+use super::members::Members;
+use super::neighbours::Neighbours;
+use super::paths::Overlay;
+use super::pcap;
+use super::program::Program;
 use super::seccomp::Listener;
-use super::signals::Signals;
 use super::sysfs::Sysfs;
-use super::{orphans, pcap};
-use crate::config::trace;
+use crate::config::{Config, trace};
 use crate::kernel::{ChannelId, Kernel};
 use crate::nic::device::{AsyncEvent, Health};
 use crate::nic::fabric::port::PortId;
@@ -42,31 +44,91 @@ enum Source {
     Channel(ChannelId),
     Process(i32),
     Signals,
-    Listener,
+    /// With the number of its member, or 0.
+    Listener(u64),
     Client(usize),
     Socket,
+    Door,
+    Member(u64),
     Program,
 }
 
-pub(super) struct Supervisor<'a> {
-    pub kernel: Kernel<Linux>,
-    pub listener: Rc<Listener>,
-    /// The program's first process, and its pidfd.
-    pub program: (Pid, OwnedFd),
-    pub socket: UnixListener,
-    pub sysfs: Sysfs,
-    pub calls: Calls,
-    pub clients: Vec<Option<UnixStream>>,
-    pub signals: Option<&'a Signals>,
-    pub paused: bool,
-    pub pcap: Option<File>,
-    pub breaches: Breaches,
-    pub failure: Option<Error>,
+/// Whose calls a fabric serves. It lasts as long as they do.
+pub(super) enum Served<'a> {
+    Program(&'a Program<'a>),
+    Members(&'a mut Members),
 }
 
-impl Supervisor<'_> {
-    /// Serves until the program ends, a rule is broken or the time is up.
-    pub(super) fn run(&mut self, timeout: Option<Duration>) -> Result<(), Error> {
+impl Served<'_> {
+    fn sources(&self) -> Vec<(Source, BorrowedFd<'_>)> {
+        let mut sources = Vec::new();
+        match self {
+            Self::Program(program) => {
+                sources.push((Source::Listener(0), program.listener.fd.as_fd()));
+                sources.push((Source::Program, program.pidfd.as_fd()));
+                sources
+                    .extend(program.signals.map(|signals| (Source::Signals, signals.fd.as_fd())));
+            }
+            Self::Members(members) => {
+                sources.push((Source::Door, members.door.0.as_fd()));
+                for (&number, member) in &members.list {
+                    sources.push((Source::Member(number), member.socket.0.as_fd()));
+                    sources.extend(
+                        self.listener(number).map(|it| (Source::Listener(number), it.fd.as_fd())),
+                    );
+                }
+            }
+        }
+        sources
+    }
+
+    fn listener(&self, member: u64) -> Option<&Rc<Listener>> {
+        match self {
+            Self::Program(program) => Some(&program.listener),
+            Self::Members(members) => Some(&members.list.get(&member)?.program.as_ref()?.0),
+        }
+    }
+}
+
+pub(super) struct Supervisor {
+    pub kernel: Kernel<Linux>,
+    socket: UnixListener,
+    sysfs: Sysfs,
+    calls: Calls,
+    clients: Vec<Option<UnixStream>>,
+    paused: bool,
+    pcap: Option<File>,
+    breaches: Breaches,
+    failure: Option<Error>,
+}
+
+impl Supervisor {
+    /// Makes a fabric, whose files go in `dir`.
+    pub(super) fn new(config: Config, dir: &Path) -> Result<Self, Error> {
+        let pcap = config.pcap.as_deref().map(pcap::create).transpose();
+        let (paused, kernel) = (config.paused, Kernel::new(config, Linux::default()));
+        let sysfs = Sysfs::build(dir.join("root"), &kernel.nic).context("describe the devices")?;
+        let overlay = Overlay::new(&sysfs.root).context("describe the devices")?;
+        Ok(Self {
+            kernel,
+            socket: UnixListener::bind(dir.join(control::SOCKET))
+                .context("open the control socket")?,
+            sysfs,
+            calls: Calls { overlay, cm: Default::default(), neighbours: Neighbours::new(dir) },
+            clients: Vec::new(),
+            paused,
+            pcap: pcap.context("create the capture file")?,
+            breaches: Breaches::default(),
+            failure: None,
+        })
+    }
+
+    /// Serves until nobody is left, a rule is broken or the time is up.
+    pub(super) fn run(
+        &mut self,
+        served: &mut Served,
+        timeout: Option<Duration>,
+    ) -> Result<(), Error> {
         let started = Instant::now();
         let (mut ticked, mut polled, mut worked) = (started, started, started);
         loop {
@@ -85,6 +147,8 @@ impl Supervisor<'_> {
                 return Err(failure);
             } else if let Some(timeout) = timeout.filter(|timeout| now - started >= *timeout) {
                 return Err(Error::TimedOut(timeout));
+            } else if matches!(served, Served::Members(members) if members.list.is_empty()) {
+                return Ok(());
             }
 
             let left = timeout.map(|timeout| timeout - (now - started));
@@ -95,13 +159,13 @@ impl Supervisor<'_> {
                 continue;
             }
             let was_paused = self.paused;
-            let sources = self.poll(sleep);
+            let sources = self.poll(served, sleep);
             polled = Instant::now();
             for source in sources {
                 match source {
                     Source::Program => return self.failure.take().map_or(Ok(()), Err),
                     // A doorbell often follows a command closely.
-                    source if self.serve(source) => worked = polled - SPIN,
+                    source if self.serve(served, source) => worked = polled - SPIN,
                     _ => {}
                 }
             }
@@ -124,14 +188,9 @@ impl Supervisor<'_> {
         Some((idle / 8).min(timer).clamp(SHORTEST_SLEEP, LONGEST_SLEEP))
     }
 
-    fn poll(&self, timeout: Option<Duration>) -> Vec<Source> {
-        let host = &self.kernel.host;
-        let mut watched: Vec<(Source, BorrowedFd)> = vec![
-            (Source::Listener, self.listener.0.as_fd()),
-            (Source::Socket, self.socket.as_fd()),
-            (Source::Program, self.program.1.as_fd()),
-        ];
-        watched.extend(self.signals.map(|signals| (Source::Signals, signals.fd.as_fd())));
+    fn poll(&self, served: &Served, timeout: Option<Duration>) -> Vec<Source> {
+        let (host, mut watched) = (&self.kernel.host, served.sources());
+        watched.push((Source::Socket, self.socket.as_fd()));
         // The writing end of a pipe is never readable, but reports the loss of its readers.
         watched.extend(host.channels.iter().map(|(id, pipe)| (Source::Channel(*id), pipe.as_fd())));
         let processes = host.processes.iter();
@@ -146,7 +205,7 @@ impl Supervisor<'_> {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let _ = rustix::event::poll(&mut fds, timeout.as_ref());
         let is_ready = |(source, fd): &(Source, &PollFd)| match source {
-            Source::Listener => fd.revents().contains(PollFlags::IN),
+            Source::Listener(_) => fd.revents().contains(PollFlags::IN),
             _ => !fd.revents().is_empty(),
         };
         let sources = watched.iter().map(|(source, _)| *source).zip(&fds).rev();
@@ -154,7 +213,7 @@ impl Supervisor<'_> {
     }
 
     /// Serves a ready descriptor. Returns whether it brought a command or a control request.
-    fn serve(&mut self, source: Source) -> bool {
+    fn serve(&mut self, served: &mut Served, source: Source) -> bool {
         match source {
             _ if self.failure.is_some() => {}
             Source::Channel(channel) => {
@@ -167,8 +226,9 @@ impl Supervisor<'_> {
                     self.kernel.process_ended(space);
                 }
             }
-            Source::Signals => self.forward_signals(),
-            Source::Listener => return self.serve_call(),
+            Source::Listener(member) => {
+                return served.listener(member).is_some_and(|listener| self.serve_call(listener));
+            }
             Source::Client(index) => {
                 let client = self.clients[index].take();
                 self.clients[index] = client.filter(|client| self.serve_client(client));
@@ -177,13 +237,17 @@ impl Supervisor<'_> {
             Source::Socket => {
                 self.clients.push(self.socket.accept().ok().map(|(client, _)| client))
             }
-            Source::Program => {}
+            _ => match (served, source) {
+                (Served::Program(program), _) => program.forward_signals(),
+                (Served::Members(members), Source::Member(number)) => members.serve(number),
+                (Served::Members(members), _) => members.admit(),
+            },
         }
         false
     }
 
-    fn serve_call(&mut self) -> bool {
-        let Some(syscall) = self.listener.receive() else { return false };
+    fn serve_call(&mut self, listener: &Rc<Listener>) -> bool {
+        let Some(syscall) = listener.receive() else { return false };
         let (running, mut is_command) = (!self.paused, false);
         let outcome = self.calls.serve(&mut self.kernel, &syscall, |kernel| {
             (is_command, kernel.nic.hurried) = (true, true);
@@ -287,25 +351,6 @@ impl Supervisor<'_> {
             written.map_err(|error| format!("cannot describe the links: {error}"))?;
         }
         Ok(Reply::Done)
-    }
-
-    fn forward_signals(&self) {
-        while let Some((signal, from_process)) = self.signals.and_then(Signals::next) {
-            if signal == Signal::CHILD {
-                orphans::reap_orphans(self.program.0);
-            } else if from_process || !self.terminal_reaches_program(signal) {
-                let _ = rustix::process::pidfd_send_signal(&self.program.1, signal);
-            }
-        }
-    }
-
-    /// A terminal signals a whole process group, which the program may have left. When it hangs
-    /// up, it signals only the leader of its session.
-    fn terminal_reaches_program(&self, signal: Signal) -> bool {
-        // Unlike rustix's PID, nix's can be 0, as that of a group in an outer PID namespace is.
-        let program = unistd::Pid::from_raw(self.program.0.as_raw_nonzero().get());
-        let leads_session = getsid(None) == Ok(unistd::getpid());
-        getpgid(Some(program)) == getpgid(None) && !(signal == Signal::HUP && leads_session)
     }
 
     /// Passes on the events of the NIC and the CM, captured frames and rule violations.

@@ -9,6 +9,7 @@ use std::process::Command;
 
 use memmap2::{MmapOptions, MmapRaw};
 use nix::sys::signal::SigSet;
+use nix::unistd::ForkResult;
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, Rlimit, Signal};
 
@@ -83,4 +84,26 @@ pub(super) fn prepare_child(command: &mut Command, mask: Option<SigSet>, memlock
     };
     // SAFETY: the closure makes system calls and nothing else.
     unsafe { command.pre_exec(prepare) };
+}
+
+/// Runs `work` in a process that is no child of this one and has no terminal, and returns at once.
+/// That process keeps standard error.
+pub(super) fn detach(work: impl FnOnce()) -> io::Result<()> {
+    if std::fs::read_dir("/proc/self/task")?.count() != 1 {
+        return Err(io::Error::other("this process has more than one thread"));
+    }
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    // SAFETY: this is the only thread, so a child finds no lock held and nothing half done.
+    let fork = || unsafe { nix::unistd::fork() };
+    if let ForkResult::Parent { child } = fork()? {
+        // This fails only if children are reaped unasked.
+        let _ = nix::sys::wait::waitpid(child, None);
+        return Ok(());
+    }
+    if nix::unistd::setsid().is_ok() && fork().is_ok_and(ForkResult::is_child) {
+        let _ = (nix::unistd::dup2_stdin(&null), nix::unistd::dup2_stdout(&null));
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    }
+    // SAFETY: this only ends the process, without the exit handlers, which are the parent's.
+    unsafe { libc::_exit(0) }
 }
