@@ -1,4 +1,4 @@
-//! The TCP connection on which a client and a server exchange addresses. Every wait has a time-out.
+//! The connection on which a client and a server exchange addresses. Every wait has a time-out.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -13,7 +13,7 @@ use super::wait::{Deadline, with_timeout};
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A server waits longer for its client, which a person may have yet to start.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(300);
-const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+pub(crate) const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Where the server is, and how long the two ends wait for each other.
 #[derive(Debug, clap::Args)]
@@ -40,9 +40,63 @@ impl SocketFlags {
     pub(crate) fn timeout(&self) -> Duration {
         self.timeout.unwrap_or(TIMEOUT)
     }
+
+    /// Returns how long a server waits for its client.
+    pub(crate) fn client_timeout(&self) -> Duration {
+        self.timeout.unwrap_or(CLIENT_TIMEOUT)
+    }
+
+    /// Looks a client's server up.
+    pub(crate) fn server_addresses(&self) -> Result<Vec<SocketAddr>> {
+        let host = self.host.as_deref().unwrap_or_default();
+        let name = (host.to_owned(), self.port);
+        let addresses = with_timeout(self.timeout(), move || name.to_socket_addrs());
+        Ok(addresses.with_context(|| format!("cannot find the host {host:?}"))?.collect())
+    }
+
+    /// Returns where a server may listen, the best first.
+    pub(crate) fn listening_addresses(&self) -> Vec<SocketAddr> {
+        // An IPv6 wildcard takes IPv4 too. The second is for a host without IPv6.
+        let all = vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
+        self.bind.map_or(all, |ip| vec![ip]).into_iter().map(|ip| (ip, self.port).into()).collect()
+    }
 }
 
-/// Makes a client's or a server's connections.
+/// What carries a [`Socket`]'s bytes.
+pub(crate) trait Stream: Send {
+    /// Sends in one write, since the upstream programs expect a message in one read.
+    fn send(&mut self, message: &[u8]) -> io::Result<()>;
+    /// Waits up to `wait` for a byte, and leaves it unread. An error means that the peer is gone.
+    fn peek(&mut self, wait: Duration) -> io::Result<Option<u8>>;
+    /// Reads some of what has come, once `peek` has found a byte.
+    fn take(&mut self, into: &mut [u8]) -> io::Result<usize>;
+}
+
+impl Stream for TcpStream {
+    fn send(&mut self, message: &[u8]) -> io::Result<()> {
+        self.write_all(message)
+    }
+
+    fn peek(&mut self, wait: Duration) -> io::Result<Option<u8>> {
+        let mut byte = [0];
+        self.set_nonblocking(wait.is_zero())?;
+        self.set_read_timeout(Some(wait).filter(|wait| !wait.is_zero()))?;
+        let peeked = TcpStream::peek(self, &mut byte);
+        self.set_nonblocking(false)?;
+        match peeked {
+            Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
+            Ok(_) => Ok(Some(byte[0])),
+            Err(error) if is_no_data(&error) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn take(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.read(into)
+    }
+}
+
+/// Makes a client's or a server's TCP connections.
 pub(crate) struct Connector<'a> {
     flags: &'a SocketFlags,
     /// What the peer must be running.
@@ -63,31 +117,23 @@ impl<'a> Connector<'a> {
     ) -> Result<Socket> {
         let Self { flags, program, .. } = *self;
         let (stream, peer) = match &flags.host {
-            Some(host) => connect(host, flags.port, flags.timeout(), self.has_connected)?,
+            Some(host) => connect(host, flags, self.has_connected)?,
             None => {
-                let listener =
-                    self.listener.take().map_or_else(|| listen(flags.bind, flags.port), Ok)?;
+                let listener = self.listener.take().map_or_else(|| listen(flags), Ok)?;
                 announce(listener.local_addr()?)?;
-                accept(self.listener.insert(listener), flags.timeout.unwrap_or(CLIENT_TIMEOUT))?
+                accept(self.listener.insert(listener), flags.client_timeout())?
             }
         };
         self.has_connected = true;
         stream.set_write_timeout(Some(flags.timeout()))?;
         stream.set_nodelay(true)?;
-        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let (is_client, deadline) = (flags.is_client(), Deadline::new(flags.timeout()));
-        Ok(Socket { program, stream, peer, is_client, deadline })
+        Ok(Socket::new(Box::new(stream), peer, flags, program))
     }
 }
 
-fn listen(ip: Option<IpAddr>, port: u16) -> Result<TcpListener> {
-    let listener = match ip {
-        Some(ip) => TcpListener::bind((ip, port)),
-        // An IPv6 socket accepts IPv4 too. The fallback is for a host without IPv6.
-        None => TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
-            .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))),
-    };
-    listener.map_err(|error| match (ip, error.kind()) {
+fn listen(flags: &SocketFlags) -> Result<TcpListener> {
+    let (ip, port) = (flags.bind, flags.port);
+    TcpListener::bind(&flags.listening_addresses()[..]).map_err(|error| match (ip, error.kind()) {
         (Some(ip), ErrorKind::AddrNotAvailable) => {
             anyhow!("cannot listen on {ip}: give --bind an address of this host")
         }
@@ -106,19 +152,12 @@ fn accept(listener: &TcpListener, wait: Duration) -> Result<(TcpStream, SocketAd
 }
 
 /// With `retry`, waits for the server to listen again after an earlier connection.
-fn connect(
-    host: &str,
-    port: u16,
-    timeout: Duration,
-    retry: bool,
-) -> Result<(TcpStream, SocketAddr)> {
-    let name = (host.to_owned(), port);
-    let addresses = with_timeout(timeout, move || name.to_socket_addrs())
-        .with_context(|| format!("cannot find the host {host:?}"))?;
+fn connect(host: &str, flags: &SocketFlags, retry: bool) -> Result<(TcpStream, SocketAddr)> {
+    let (addresses, port, timeout) = (flags.server_addresses()?, flags.port, flags.timeout());
     let deadline = Deadline::new(timeout);
     loop {
         let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
-        for &address in addresses.as_slice() {
+        for &address in &addresses {
             match TcpStream::connect_timeout(&address, timeout) {
                 Ok(stream) => return Ok((stream, address)),
                 Err(error) => failure = error,
@@ -136,13 +175,24 @@ fn connect(
 
 pub(crate) struct Socket {
     program: &'static str,
-    stream: TcpStream,
+    stream: Box<dyn Stream>,
     pub(crate) peer: SocketAddr,
     is_client: bool,
     pub(crate) deadline: Deadline,
 }
 
 impl Socket {
+    pub(crate) fn new(
+        stream: Box<dyn Stream>,
+        peer: SocketAddr,
+        flags: &SocketFlags,
+        program: &'static str,
+    ) -> Self {
+        let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+        let (is_client, deadline) = (flags.is_client(), Deadline::new(flags.timeout()));
+        Self { program, stream, peer, is_client, deadline }
+    }
+
     /// Sends `ours` and calls `receive`, in the upstream programs' order: the client sends first.
     pub(crate) fn exchange<T>(
         &mut self,
@@ -175,9 +225,8 @@ impl Socket {
         Ok(hex_fields(&theirs[tag.len()..]).into_iter().map(|word| word as u64).collect())
     }
 
-    /// Sends in one write, since the upstream programs expect a message in one read.
     pub(crate) fn send(&mut self, message: impl AsRef<[u8]>) -> Result<()> {
-        let sent = self.stream.write_all(message.as_ref());
+        let sent = self.stream.send(message.as_ref());
         sent.with_context(|| format!("lost {} during the handshake", self.peer))
     }
 
@@ -195,11 +244,15 @@ impl Socket {
                     self.deadline.timeout
                 );
             };
-            self.stream.set_read_timeout(Some(left))?;
-            match self.stream.read(&mut message[len..]) {
-                Ok(0) => bail!("{peer} hung up during the handshake: see what it printed"),
+            let stream = &mut self.stream;
+            match stream
+                .peek(left)
+                .and_then(|byte| byte.map_or(Ok(0), |_| stream.take(&mut message[len..])))
+            {
                 Ok(read) => len += read,
-                Err(error) if is_no_data(&error) => {}
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                    bail!("{peer} hung up during the handshake: see what it printed")
+                }
                 Err(error) => bail!("lost {peer} during the handshake: {error}"),
             }
             let fits = |(byte, wanted): (&u8, u8)| match wanted {
@@ -226,22 +279,12 @@ impl Socket {
 
     /// Waits up to `wait` for a byte, and leaves it unread. An error means that the peer is gone.
     pub(crate) fn peek(&mut self, wait: Duration) -> io::Result<Option<u8>> {
-        let mut byte = [0];
-        self.stream.set_nonblocking(wait.is_zero())?;
-        self.stream.set_read_timeout(Some(wait).filter(|wait| !wait.is_zero()))?;
-        let peeked = self.stream.peek(&mut byte);
-        self.stream.set_nonblocking(false)?;
-        match peeked {
-            Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
-            Ok(_) => Ok(Some(byte[0])),
-            Err(error) if is_no_data(&error) => Ok(None),
-            Err(error) => Err(error),
-        }
+        self.stream.peek(wait)
     }
 
     /// Drops the byte that [`peek`](Self::peek) returned.
     pub(crate) fn skip(&mut self) -> io::Result<()> {
-        self.stream.read_exact(&mut [0])
+        self.stream.take(&mut [0]).map(drop)
     }
 }
 

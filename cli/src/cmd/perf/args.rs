@@ -73,7 +73,7 @@ pub(crate) struct Args {
     #[command(flatten, next_help_heading = "Output")]
     pub(super) output: OutputFlags,
     #[command(flatten)]
-    pub(super) upstream: UpstreamFlags,
+    upstream: UpstreamFlags,
 }
 
 #[derive(Debug, clap::Args)]
@@ -179,11 +179,26 @@ pub(super) struct PathFlags {
     /// RC waits 4.096 µs × 2^N for an acknowledgement
     #[arg(short = 'u', long, value_name = "N", value_parser = number::<u8>, default_value_t = 14)]
     pub(super) qp_timeout: u8,
+    /// Connect the QPs through the RDMA CM, whose address decides the device, the GID and the MTU
+    #[arg(short = 'R', long = "rdma_cm")]
+    pub(super) rdma_cm: bool,
+    /// Exchange addresses over a QP that the RDMA CM connects, instead of TCP
+    #[arg(short = 'z', long = "comm_rdma_cm", alias = "com_rdma_cm")]
+    comm_rdma_cm: bool,
+    /// The type of service of the QPs that -R connects
+    #[arg(short = 'T', long, value_name = "N", value_parser = number::<u8>)]
+    pub(super) tos: Option<u8>,
 }
 
 impl PathFlags {
     pub(super) fn route(&self) -> Route {
-        Route::new().service_level(self.sl).traffic_class(self.tclass).pkey_index(self.pkey_index)
+        let class = self.tos.unwrap_or(self.tclass);
+        Route::new().service_level(self.sl).traffic_class(class).pkey_index(self.pkey_index)
+    }
+
+    /// Whether the two ends talk over a QP, and not over TCP.
+    pub(super) fn exchanges_by_cm(&self) -> bool {
+        self.rdma_cm || self.comm_rdma_cm
     }
 }
 
@@ -221,21 +236,15 @@ impl OutputFlags {
     }
 }
 
-/// The flags that perftest's users have in their scripts, and that do nothing here or are refused.
+/// The flags that perftest's users have in their scripts, and that do nothing here.
 #[derive(Debug, clap::Args)]
-pub(super) struct UpstreamFlags {
+struct UpstreamFlags {
     /// Our clock does not depend on the CPU's frequency.
     #[arg(short = 'F', long = "CPU-freq", hide = true)]
     cpu_freq: bool,
     /// The verbs back end always calls `ibv_post_send`.
     #[arg(long = "use_old_post_send", hide = true)]
     use_old_post_send: bool,
-    #[arg(short = 'R', long = "rdma_cm", hide = true)]
-    pub(super) rdma_cm: bool,
-    #[arg(short = 'z', long = "comm_rdma_cm", alias = "com_rdma_cm", hide = true)]
-    pub(super) comm_rdma_cm: bool,
-    #[arg(short = 'T', long, hide = true)]
-    pub(super) tos: Option<String>,
 }
 
 fn size(text: &str) -> Result<u32, String> {

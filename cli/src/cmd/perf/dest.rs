@@ -1,4 +1,5 @@
-//! perftest's `pingpong_dest`: where a QP and its memory are. It is 59 bytes, or 108 with a GID.
+//! perftest's `pingpong_dest`: where a QP and its memory are. On TCP it is text of 59 bytes, or of
+//! 108 with a GID. On a QP it is the C struct, with big-endian fields.
 
 use std::fmt;
 
@@ -22,6 +23,28 @@ pub(super) struct Dest {
 }
 
 impl Dest {
+    /// What is exchanged when only the exchange matters.
+    pub(super) const NONE: Self = Self { address: Address::new(0, 0), reads: 0, rkey: 0, vaddr: 0 };
+
+    pub(super) fn encode_struct(&self) -> Vec<u8> {
+        let Self { address, reads, rkey, vaddr } = *self;
+        let words = [address.lid().into(), reads.into(), address.qpn(), address.psn(), rkey, 0];
+        let (words, gid) =
+            (words.map(u32::to_be_bytes), address.gid().map_or([0; 16], |gid| gid.octets()));
+        // The zeros are the SRQ number, and a GID index that nobody reads.
+        [words.as_flattened(), &vaddr.to_be_bytes(), &gid, &[0; 8]].concat()
+    }
+
+    pub(super) fn receive_struct(socket: &mut Socket) -> Result<Self> {
+        let bytes = socket.receive_bytes::<56>()?;
+        let field = |at: usize, len| {
+            bytes[at..][..len].iter().fold(0, |n, byte| n << 8 | u128::from(*byte))
+        };
+        let [lid, reads, qpn, psn, rkey] = [0, 4, 8, 12, 16].map(|at| field(at, 4) as u32);
+        let address = Address::new(qpn, psn).with_lid(lid as u16).with_gid(field(32, 16).into());
+        Ok(Self { address, reads: reads as u16, rkey, vaddr: field(24, 8) as u64 })
+    }
+
     pub(super) fn encode(&self) -> String {
         let Self { address, reads, rkey, vaddr } = self;
         let (lid, qpn, psn) = (address.lid(), address.qpn(), address.psn());

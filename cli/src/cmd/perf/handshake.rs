@@ -78,6 +78,10 @@ impl<'a> Peer<'a> {
             compares |= socket.exchange_words(TAG, &[compares.into()])? != [0];
         }
 
+        if is_ours && plan.args.path.exchanges_by_cm() {
+            socket.agree(TAG, &[("-R", plan.args.path.rdma_cm.into())])?;
+        }
+
         let mut larger = |ours: usize| {
             let theirs = socket.exchange((ours as u32).to_be_bytes(), Socket::receive_bytes)?;
             let larger = ours.max(u32::from_be_bytes(theirs) as usize);
@@ -98,9 +102,13 @@ impl<'a> Peer<'a> {
 
     /// This exchange is also the protocol's barrier.
     pub(super) fn exchange_dests(&mut self, ours: &Dest) -> Result<Dest> {
-        let theirs = self.exchange(ours.encode(), Dest::receive)?;
+        let path = &self.plan.args.path;
+        let theirs = match path.exchanges_by_cm() {
+            true => self.exchange(ours.encode_struct(), Dest::receive_struct)?,
+            false => self.exchange(ours.encode(), Dest::receive)?,
+        };
         ensure!(
-            theirs.address.gid().is_some() == ours.address.gid().is_some(),
+            path.rdma_cm || theirs.address.gid().is_some() == ours.address.gid().is_some(),
             "only one end uses a GID: give -x to both or to neither, on the same link layer"
         );
         Ok(theirs)

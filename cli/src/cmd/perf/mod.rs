@@ -10,7 +10,11 @@ mod plan;
 
 // The data path, and the control path.
 mod handshake;
+mod link;
 mod queues;
+
+// Connecting through the RDMA CM.
+mod cm;
 
 // What runs beside a measurement, and what is printed after it.
 mod monitor;
@@ -27,6 +31,8 @@ use mlx5_direct::{Rc, Uc, Ud};
 
 pub(crate) use self::args::Args;
 use self::args::Connection;
+use self::cm::Cm;
+use self::dest::Dest;
 use self::handshake::Peer;
 use self::plan::{CycleBuffer, Plan};
 use self::queues::{Post, Queues};
@@ -51,27 +57,38 @@ fn run_on<T: Post>(plan: &Plan) -> Result<Vec<Run>> {
     let Args { socket, run, path, .. } = plan.args;
     let mut backend = if run.compare { BackendChoice::Direct } else { path.backend };
     let (mut connector, mut runs) = (Connector::new(socket, "perftest"), Vec::new());
+    let mut cm = Cm::new(plan.args);
+    let announce = |address| Table(plan).note(format_args!(" Listening on    : {address}"));
     loop {
-        // Whatever can fail at this end fails before the peer is involved.
-        let device = match path.port.open(backend) {
+        // Whatever can fail at this end fails before the peer is involved, unless its address
+        // decides the device.
+        let (socket, chosen) =
+            path.exchanges_by_cm().then(|| cm.meet(backend, announce)).transpose()?.unzip();
+        let port = chosen.as_ref().unwrap_or(&path.port);
+        let device = match port.open(backend) {
             Err(error) if run.compare => Err(error).context("--compare cannot run")?,
             device => device?,
         };
-        let mut queues = Queues::<T>::new(plan, &device, CycleBuffer::DEFAULT)?;
-        let socket = connector
-            .connect(|address| Table(plan).note(format_args!(" Listening on    : {address}")))?;
+        let mut queues = Queues::<T>::new(plan, &device, port.ib_port, CycleBuffer::DEFAULT)?;
+        let socket = socket.map_or_else(|| connector.connect(announce), Ok)?;
         let compares = run.compare && runs.is_empty();
-        let (peer, agreed) = Peer::handshake(socket, plan, queues.settings.mtu, compares)?;
+        let (mut peer, agreed) = Peer::handshake(socket, plan, queues.settings.mtu, compares)?;
         if agreed.cycle != CycleBuffer::DEFAULT {
             drop(queues);
-            queues = Queues::new(plan, &device, agreed.cycle)?;
+            queues = Queues::new(plan, &device, port.ib_port, agreed.cycle)?;
         }
         queues.settings.mtu = agreed.mtu;
+        let mut connections = Vec::new();
+        if path.rdma_cm {
+            peer.exchange_dests(&Dest::NONE)?;
+            connections = queues.connect_by_cm(|qp| cm.connect(qp))?;
+            peer.exchange_dests(&Dest::NONE)?;
+        }
 
         let settings = queues.settings.clone();
         let mut done = Run { settings, peer: agreed.program, rows: Vec::new() };
         Table(plan).banner(&done)?;
-        done.rows = Session::connect(queues, peer)?.run()?;
+        done.rows = Session::connect(queues, peer, connections)?.run()?;
         runs.push(done);
         if !agreed.compares || runs.len() == 2 {
             return Ok(runs);

@@ -224,15 +224,13 @@ impl<'a> Plan<'a> {
 
 /// Refuses flags that the test cannot honour.
 fn check_flags(args: &Args, verb: Verb, is_latency: bool) -> Result<()> {
-    let Args { run, queues, output, upstream, .. } = args;
+    let Args { run, queues, output, path, .. } = args;
     let test = name(args.test);
-    for (given, flag) in [(upstream.rdma_cm, "-R"), (upstream.comm_rdma_cm, "-z")] {
-        ensure!(
-            !given,
-            "{flag} asks for RDMA CM, which perf does not use: leave it out at both ends"
-        );
-    }
-    ensure!(upstream.tos.is_none(), "-T is for RDMA CM, which perf does not use: set --tclass");
+    ensure!(path.rdma_cm || path.tos.is_none(), "-T is for the RDMA CM: add -R, or set --tclass");
+    ensure!(
+        !path.rdma_cm || run.connection == Connection::Rc,
+        "-R connects only RC QPs: use -c RC, or -z in place of -R"
+    );
     match run.connection {
         Connection::Uc if verb.fetches() => bail!("UC cannot run {test}: use -c RC"),
         Connection::Ud if verb != Verb::Send => bail!("UD cannot run {test}: use -c RC"),

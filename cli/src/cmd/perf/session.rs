@@ -1,6 +1,9 @@
 //! One connection, from the exchange of addresses to the last barrier, in perftest's order.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
+use mlx5_direct::rdmacm::Connection;
 
 use super::dest::Dest;
 use super::handshake::{Peer, SAME_FLAGS};
@@ -11,16 +14,25 @@ use super::queues::{Post, Queues};
 use super::report::Table;
 use super::stats::{Bandwidth, Latency, Row, Stats};
 
+/// Under `-R`, the longest wait for perftest's last write. Some versions never disconnect first.
+const LINGER: Duration = Duration::from_secs(2);
+
 pub(super) struct Session<'a, T: Post> {
     plan: &'a Plan<'a>,
     queues: Queues<'a, T>,
     peer: Peer<'a>,
     /// The peer's first QP, which each barrier must name again.
     first: Dest,
+    /// Those of the QPs, under `-R`.
+    connections: Vec<Connection>,
 }
 
 impl<'a, T: Post> Session<'a, T> {
-    pub(super) fn connect(mut queues: Queues<'a, T>, mut peer: Peer<'a>) -> Result<Self> {
+    pub(super) fn connect(
+        mut queues: Queues<'a, T>,
+        mut peer: Peer<'a>,
+        connections: Vec<Connection>,
+    ) -> Result<Self> {
         let (plan, ours) = (queues.plan, queues.dests.clone());
         let exchange_all = |peer: &mut Peer| -> Result<Vec<Dest>> {
             ours.iter().map(|dest| peer.exchange_dests(dest)).collect()
@@ -31,7 +43,7 @@ impl<'a, T: Post> Session<'a, T> {
         let theirs = exchange_all(&mut peer)?;
         ensure_same_qps(!theirs[1..].contains(&theirs[0]))?;
         queues.connect(&theirs)?;
-        let mut session = Self { plan, queues, peer, first: theirs[0] };
+        let mut session = Self { plan, queues, peer, first: theirs[0], connections };
         if plan.verb == Verb::Send {
             session.barrier()?;
         }
@@ -80,7 +92,10 @@ impl<'a, T: Post> Session<'a, T> {
             }
         }
         if plan.is_latency && plan.verb == Verb::Write && !self.peer.is_ours {
-            self.peer.linger();
+            match self.connections.first_mut() {
+                Some(connection) => _ = connection.wait_closed(LINGER),
+                None => self.peer.linger(),
+            }
         } else {
             self.barrier()?;
         }

@@ -28,7 +28,7 @@ fn bad_flags() {
         ("send_bw -l 200", 1, "use 128 or less"),
         ("send_bw -l 8 -Q 3", 1, "not a multiple"),
         ("send_bw -r 4 --recv_post_list 5", 1, "use 4 or less"),
-        ("send_bw -R", 1, "RDMA CM"),
+        ("send_bw -R -c UD", 1, "use -c RC"),
         ("send_bw -T 96", 1, "--tclass"),
         ("read_bw -c UC", 1, "UC cannot run read_bw"),
         ("write_lat -c UD", 1, "UD cannot run write_lat"),

@@ -5,8 +5,9 @@ mod bad_peer;
 mod ours;
 mod output;
 pub(crate) mod perftest;
+mod rdma_cm;
 
-use mlx5_testkit::process::{Outcome, Process, run};
+use mlx5_testkit::process::{Outcome, Process, cm_listens, run, wait_for};
 
 const OURS: &str = "mlx5-direct perf";
 /// For runs that must succeed, however loaded the machine is.
@@ -28,6 +29,14 @@ fn perftest(test_and_flags: &str) -> String {
 
 fn serve(line: &str) -> (Process, u16) {
     match line.starts_with("ib_") {
+        true if line.contains(" -R") || line.contains(" -z") => {
+            let mut server = Process::start(&format!("{line} --source_ip 127.0.0.1"));
+            wait_for("the server to listen", || {
+                server.assert_running();
+                cm_listens().then_some(())
+            });
+            (server, 18515)
+        }
         true => Process::serve(&format!("{line} --source_ip 127.0.0.1")),
         false => Process::serve(line),
     }

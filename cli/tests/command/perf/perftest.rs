@@ -7,7 +7,7 @@ use super::{PATIENT, TESTS, call, check_table, pair, perftest, rows, serve, swee
 
 /// Runs `line` with ours as the server and then as the client, and checks all four tables.
 #[track_caller]
-fn both_ways(line: &str, sizes: &[u32], iterations: Option<u32>) {
+pub(super) fn both_ways(line: &str, sizes: &[u32], iterations: Option<u32>) {
     let (ours, upstream) = (format!("{PATIENT} {line}"), perftest(line));
     let test = line.split(' ').next().unwrap();
     let [our_server, upstream_client] = pair(&ours, &upstream);
@@ -41,7 +41,7 @@ fn usual_size(test: &str) -> u32 {
     }
 }
 
-fn at_usual_sizes(tests: &[&str], flags: &str) {
+pub(super) fn at_usual_sizes(tests: &[&str], flags: &str) {
     for test in tests {
         both_ways(&format!("{test} -n 10 {flags}"), &[usual_size(test)], Some(10));
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use mlx5_direct::{
-    Chain, PostError, QpBuilder, Rc, Region, RemoteRegion, Request, Shared, Uc, Ud, kind,
+    Chain, PostError, QpBuilder, QueuePair, Rc, Region, RemoteRegion, Request, Shared, Uc, Ud, kind,
 };
 
 use crate::cmd::perf::args::Atomic;
@@ -57,6 +57,11 @@ pub(in super::super) trait Post: QpType {
         builder
     }
 
+    /// The QP, if the RDMA CM can connect it, and what its sends then need.
+    fn for_cm(_: &mut QueuePair<Self>) -> Option<(&mut QueuePair<Rc>, Self::Ah)> {
+        None
+    }
+
     fn post(
         chain: &mut Chain<'_, Self>,
         to: &Self::Ah,
@@ -67,6 +72,10 @@ pub(in super::super) trait Post: QpType {
 impl Post for Rc {
     fn tune(builder: QpBuilder<Self>, ack_timeout: u8, reads: u8) -> QpBuilder<Self> {
         builder.ack_timeout(ack_timeout).read_depth(reads)
+    }
+
+    fn for_cm(qp: &mut QueuePair<Self>) -> Option<(&mut QueuePair<Rc>, ())> {
+        Some((qp, ()))
     }
 
     #[inline(always)]

@@ -1,7 +1,8 @@
 //! Creates the queues and the memory of a run, and connects them.
 
 use anyhow::{Context, Result, ensure};
-use mlx5_direct::{Access, Device, Memory, RemoteRegion};
+use mlx5_direct::rdmacm::Connection;
+use mlx5_direct::{Access, Device, Memory, QueuePair, Rc, RemoteRegion};
 
 use super::{Batching, Counts, Post, Progress, Queues, Settings, TestQp};
 use crate::cmd::perf::args::Args;
@@ -10,10 +11,14 @@ use crate::cmd::perf::plan::{CycleBuffer, Plan, Verb};
 use crate::common::endpoint::{Iface, fit_inline};
 
 impl<'a, T: Post> Queues<'a, T> {
-    pub(crate) fn new(plan: &'a Plan<'a>, device: &Device, cycle: CycleBuffer) -> Result<Self> {
+    pub(crate) fn new(
+        plan: &'a Plan<'a>,
+        device: &Device,
+        port: Option<u8>,
+        cycle: CycleBuffer,
+    ) -> Result<Self> {
         let (Args { queues: flags, path, socket, .. }, info) = (plan.args, device.info());
-        let mut iface =
-            Iface::new(device, path.port.ib_port, path.gid_index, path.route(), socket.timeout())?;
+        let mut iface = Iface::new(device, port, path.gid_index, path.route(), socket.timeout())?;
         let mtu = iface.set_mtu(path.mtu, iface.port.active_mtu)?;
         let (largest, max) = (plan.largest(mtu)?, iface.port.max_message);
         ensure!(
@@ -109,9 +114,28 @@ impl<'a, T: Post> Queues<'a, T> {
         })
     }
 
+    /// Has the RDMA CM connect each QP, and notes the path that it has chosen.
+    pub(crate) fn connect_by_cm(
+        &mut self,
+        mut connect: impl FnMut(&mut QueuePair<Rc>) -> Result<Connection>,
+    ) -> Result<Vec<Connection>> {
+        let mut connections = Vec::new();
+        for (TestQp { qp, ah, .. }, dest) in self.qps.iter_mut().zip(&mut self.dests) {
+            let (qp, no_handle) = T::for_cm(qp).context("-R connects only RC QPs")?;
+            connections.push(connect(qp)?);
+            (*ah, dest.address) = (Some(no_handle), qp.address());
+            self.settings.mtu = dest.address.mtu();
+        }
+        self.settings.gid_index = None;
+        Ok(connections)
+    }
+
+    /// Connects each QP that is not yet connected, and notes where the peer's memory is.
     pub(crate) fn connect(&mut self, dests: &[Dest]) -> Result<()> {
         for (TestQp { qp, ah, remote, .. }, dest) in self.qps.iter_mut().zip(dests) {
-            *ah = Some(T::connect(qp, &dest.address.with_mtu(self.settings.mtu))?);
+            if ah.is_none() {
+                *ah = Some(T::connect(qp, &dest.address.with_mtu(self.settings.mtu))?);
+            }
             *remote =
                 RemoteRegion::new(dest.vaddr, self.size.max(self.cycle.bytes) as u64, dest.rkey);
             // The QP was created before the peer said how many READs it serves.

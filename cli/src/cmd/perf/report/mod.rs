@@ -60,8 +60,8 @@ fn to_json(plan: &Plan, runs: &[Run]) -> Result<Value> {
         "Dual_port": "OFF",
         "Transport_type": "IB",
         "Using_SRQ": if plan.args.queues.use_srq { "ON" } else { "OFF" },
-        "rdma_cm_QPs": "OFF",
-        "Data_ex_method": "Ethernet",
+        "rdma_cm_QPs": if plan.args.path.rdma_cm { "ON" } else { "OFF" },
+        "Data_ex_method": if plan.args.path.exchanges_by_cm() { "rdma_cm" } else { "Ethernet" },
     });
     for (label, value, _) in runs[0].labelled(plan) {
         test_info[label.replace(' ', "_")] = value;

@@ -32,6 +32,7 @@ impl Run {
             (plan.receives(), ("RX depth", rx_depth.into(), shared)),
             (plan.post_list > 1, ("Post List", plan.post_list.into(), "")),
             (!plan.is_latency, ("CQ Moderation", plan.cq_mod.into(), "")),
+            (plan.args.path.rdma_cm, ("rdma_cm QPs", "ON".into(), "")),
             (true, ("Mtu", mtu.bytes().into(), "[B]")),
             (true, ("Link type", link_type.into(), "")),
             (gid_index.is_some(), ("GID index", gid_index.into(), "")),
