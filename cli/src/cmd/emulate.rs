@@ -1,4 +1,4 @@
-//! `mlx5-direct emulate`: runs any program on the software ConnectX.
+//! `mlx5-direct emulate`: runs a program on the software ConnectX.
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
