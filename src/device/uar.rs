@@ -51,13 +51,18 @@ impl Device {
     pub(crate) fn shared_register(&self) -> io::Result<Arc<ThreadDomain>> {
         let shared = &mut lock(&self.0.registers.0).shared;
         let least = shared.iter().min_by_key(|register| Arc::strong_count(register));
-        let (is_unused, least) =
-            (least.is_some_and(|it| Arc::strong_count(it) == 1), least.cloned());
-        if let Some(least) = least.clone().filter(|_| is_unused || shared.len() == MAX_SHARED) {
-            return Ok(least);
+        match least {
+            Some(least) if Arc::strong_count(least) == 1 || shared.len() == MAX_SHARED => {
+                Ok(least.clone())
+            }
+            _ => match self.new_register() {
+                Ok(new) => {
+                    shared.push(new.clone());
+                    Ok(new)
+                }
+                Err(error) => least.cloned().ok_or(error),
+            },
         }
-        let new = self.new_register().inspect(|register| shared.push(register.clone()));
-        new.or_else(|error| least.ok_or(error))
     }
 
     /// The error of an `action` that failed with `error`, naming the UAR pages if there is none left

@@ -10,7 +10,7 @@ use mlx5_hwdefs::doorbell::{DBREC_RECV, DBREC_SEND};
 
 use super::builder::Settings;
 use super::control::Control;
-use super::create::{Origin, assemble};
+use super::create::assemble;
 use super::queues::Core;
 use super::register::OwnRegister;
 use super::size::QpSize;
@@ -33,8 +33,7 @@ impl<T> QpBuilder<T> {
     ///
     /// The limits are the QP's own, but for a smaller depth set here. Verbs rounds depths up, so a
     /// depth that is not set is lowered, by less than half, if the CQ is too small for it, and the
-    /// send depth first. If the QP
-    /// was created with `sq_sig_all`, every request yields a completion.
+    /// send depth first. If the QP was created with `sq_sig_all`, every request yields a completion.
     ///
     /// # Safety
     /// - The QP must be in the builder's PD, and have no signatures and no out-of-order receives. A
@@ -67,7 +66,7 @@ fn take_over(mut settings: Settings, raw: Qp) -> Result<Core> {
     settings.take_attributes(&attr);
     settings.blueflame = Some(settings.blueflame == Some(true) && allows_blueflame());
     let (size, egress) = (QpSize::adopted(&settings, attr.cap)?, settings.egress()?);
-    let mut core = assemble(settings, raw, size, egress, Origin::Adopted)?;
+    let mut core = assemble(settings, raw, size, egress, true)?;
     if init.sq_sig_all != 0 {
         core.sq.complete_all();
     }
@@ -85,7 +84,10 @@ fn take_over(mut settings: Settings, raw: Qp) -> Result<Core> {
         }
     }
     // libmlx5 writes the receive record of a raw Ethernet QP only at RTR.
-    check_unused(&core.control.settings, &core.control.raw).map(|()| core)
+    if core.control.settings.transport == Transport::Ethernet {
+        check_unused(&core.control.settings, &core.control.raw)?;
+    }
+    Ok(core)
 }
 
 /// Refuses a QP whose doorbell record shows a post. Only libmlx5 exports the records.

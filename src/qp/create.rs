@@ -24,20 +24,9 @@ use crate::queue::{
 };
 use crate::sys::{Ah, Mlx5, ParentDomain, Qp, QpSpec, ThreadDomain};
 
-/// Where a QP and its doorbell register come from.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Origin {
-    /// Built on a register that only the QP's owner rings.
-    OwnRegister,
-    /// Built on a register that other QPs ring too.
-    SharedRegister,
-    Adopted,
-}
-
 /// Creates a QP on the register `own`, or else on a shared one.
 pub(super) fn build(mut settings: Settings, own: Option<Arc<ThreadDomain>>) -> Result<Core> {
-    let origin = if own.is_some() { Origin::OwnRegister } else { Origin::SharedRegister };
-    let device = settings.pd.device().clone();
+    let (device, shares_register) = (settings.pd.device().clone(), own.is_none());
     // Without a thread domain the provider chooses a register, which others may ring unlocked.
     let parent = settings.pd.on_register(own);
     settings.blueflame = Some(parent.is_ok() && settings.blueflame != Some(false));
@@ -50,7 +39,7 @@ pub(super) fn build(mut settings: Settings, own: Option<Arc<ThreadDomain>>) -> R
         ErrorKind::OutOfMemory => device.blame_uar_pages("make a QP", error),
         _ => error,
     })?;
-    let mut core = assemble(settings, raw, size, egress, origin)?;
+    let mut core = assemble(settings, raw, size, egress, shares_register)?;
     core.control.initialise()?;
     Ok(core)
 }
@@ -153,7 +142,7 @@ struct Rings {
     send: Ring,
     backend: SendBackend,
     recv: Option<(RecvLayout, RecvBackend)>,
-    /// The lock of the register, should other QPs share it.
+    /// The lock of the register, if other QPs share it.
     lock: Option<Arc<RegisterLock>>,
 }
 
@@ -162,13 +151,13 @@ pub(super) fn assemble(
     raw: Qp,
     size: QpSize,
     egress: Egress,
-    origin: Origin,
+    shares_register: bool,
 ) -> Result<Core> {
     let (pd, raw, limits) = (&settings.pd, Arc::new(raw), size.limits);
     let send_limits = settings.send_limits(&size, &egress);
     let rings = match pd.device().direct() {
-        Some(mlx5) => export(mlx5, &settings, &raw, &size, &send_limits)?,
-        None => translate(&settings, &raw, &size, &send_limits, &egress)?,
+        Some(mlx5) => export(mlx5, &settings, &raw, &size, &send_limits, shares_register)?,
+        None => translate(&settings, &raw, &size, &send_limits, &egress, shares_register)?,
     };
 
     let [space, recv_space] = settings.spaces();
@@ -181,7 +170,7 @@ pub(super) fn assemble(
     let mut sends =
         WorkQueue::new(Role::Sq, raw.number(), rings.send.size() / WQEBB_BYTES, state.clone());
     // The device scatters replies only on a QP that was created to allow that, and ours is not.
-    if may_scatter && origin == Origin::Adopted {
+    if may_scatter && raw.is_adopted() {
         sends.expect_scatter(limits.send_depth, limits.send_sges, Some(pd.clone()));
     }
     let role = settings.recv_role(limits.recv_depth);
@@ -199,7 +188,7 @@ pub(super) fn assemble(
 
     let mut sq =
         SendQueue::new(rings.send, rings.backend, sends, send_limits, settings.transport, pd.id());
-    if let Some(lock) = rings.lock.filter(|_| origin != Origin::OwnRegister) {
+    if let Some(lock) = rings.lock {
         sq.share_register(lock);
     }
     let rq = rings
@@ -215,6 +204,7 @@ fn export(
     raw: &Qp,
     size: &QpSize,
     send_limits: &SendLimits,
+    shares_register: bool,
 ) -> Result<Rings> {
     let (qp, limits) =
         (raw.export(mlx5).map_err(|error| Error::os("export a QP", error))?, size.limits);
@@ -222,7 +212,7 @@ fn export(
         // Stores to a page that is not write-combining need no lock. An adopted QP gets one of its
         // own, because a doorbell under a lock also checks that the QP has not been reset.
         0 => raw.is_adopted().then(Arc::default),
-        _ => Some(RegisterLock::of(qp.bf_reg.addr())),
+        _ => shares_register.then(|| RegisterLock::of(qp.bf_reg.addr())),
     };
     // SAFETY: libmlx5 keeps all this alive with the QP, which outlives its queues, and nothing else
     // posts to it. The register has one `Half`: in its lock, or else with the QP's owner.
@@ -266,6 +256,7 @@ fn translate(
     size: &QpSize,
     send_limits: &SendLimits,
     egress: &Egress,
+    shares_register: bool,
 ) -> Result<Rings> {
     let (pd, limits) = (&settings.pd, size.limits);
     let nop_ah = match settings.transport {
@@ -285,7 +276,7 @@ fn translate(
     let recv = (limits.recv_depth != 0)
         .then(|| RecvTranslator::for_qp(raw, limits.recv_depth, limits.recv_sges));
     // The provider takes no lock in a thread domain.
-    let parent = raw.spec.thread_domain.as_ref();
+    let parent = raw.spec.thread_domain.as_ref().filter(|_| shares_register);
     let lock = parent.map(|parent| RegisterLock::of(Arc::as_ptr(&parent.thread_domain).addr()));
     let (backend, recv) = (SendBackend::Verbs(Box::new(translator)), recv.transpose()?);
     Ok(Rings { send, backend, recv, lock })

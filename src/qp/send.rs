@@ -325,6 +325,7 @@ impl Core {
     #[inline(never)]
     fn ring_out_of_line(&mut self, half: &mut Half) {
         if self.control.starts_late {
+            self.control.starts_late = false;
             self.control.start_late();
         }
         if let Err(rejected) = self.sq.ring_all(half) {

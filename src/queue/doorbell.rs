@@ -59,7 +59,7 @@ impl DoorbellState {
             lock,
             tracer,
         };
-        doorbell_state.set_tracer(None);
+        doorbell_state.choose_path(None);
         doorbell_state
     }
 
@@ -67,7 +67,8 @@ impl DoorbellState {
         if let SendBackend::Direct(doorbell) = self.backend { Some(doorbell) } else { None }
     }
 
-    fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
+    /// Derives the fields that select the doorbell's path from the lock and a new `tracer`.
+    fn choose_path(&mut self, tracer: Option<Tracer<WqeTrace>>) {
         let doorbell = self.doorbell().filter(|_| tracer.is_none());
         self.inline = doorbell.filter(|_| self.lock.is_none());
         let plain = doorbell.filter(|doorbell| doorbell.register.copy_limit() == 0);
@@ -83,7 +84,7 @@ impl SendQueue {
     /// Has every doorbell take `lock`. Call this before the first.
     pub(crate) fn share_register(&mut self, lock: Arc<RegisterLock>) {
         self.doorbell_state.lock = Some(lock);
-        self.doorbell_state.set_tracer(None);
+        self.doorbell_state.choose_path(None);
     }
 
     /// Rings for every request posted since the last call. Returns `false` if that needs
@@ -238,7 +239,7 @@ impl SendQueue {
     }
 
     pub(crate) fn set_tracer(&mut self, tracer: Option<Tracer<WqeTrace>>) {
-        self.doorbell_state.set_tracer(tracer);
+        self.doorbell_state.choose_path(tracer);
     }
 
     pub(crate) fn has_blueflame(&self) -> bool {

@@ -132,7 +132,7 @@ impl Reservation {
         std::mem::forget((self.queue.clone(), lock(&self.slots).clone()));
     }
 
-    pub(crate) fn is_abandoned(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         self.is_closed.load(Relaxed)
     }
 

@@ -294,7 +294,7 @@ impl TagMatcher {
         self.peers = Peers::new(0);
         let srq = &self.srq.srq.core;
         !srq.raw.is_inherited()
-            && !srq.reservation.is_abandoned()
+            && !srq.reservation.is_closed()
             && self.srq.command_qp.abort().is_ok()
     }
 
