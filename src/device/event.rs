@@ -116,6 +116,7 @@ struct State {
     /// has then stopped, or its provider never raises the event.
     is_silent: bool,
     has_failed: bool,
+    port_events: u64,
 }
 
 impl Events {
@@ -153,6 +154,9 @@ impl Events {
                 state.is_silent = false;
             }
             state.has_failed |= event == Event::DeviceFailed;
+            if let Event::PortActive(_) | Event::PortDown(_) | Event::PortChanged(_) = event {
+                state.port_events += 1;
+            }
             if state.unread.len() == BACKLOG {
                 state.unread.pop_front();
             }
@@ -181,6 +185,13 @@ impl Events {
     pub(crate) fn has_failed(&self) -> bool {
         let _ = self.take(|_| ());
         lock(&self.state).has_failed
+    }
+
+    pub(crate) fn port_events(&self) -> u64 {
+        if !self.context.is_adopted() {
+            let _ = self.take(|_| ());
+        }
+        lock(&self.state).port_events
     }
 
     /// Waits until a failed QP consumes no more SRQ entries. No peer can delay this wait.

@@ -245,9 +245,16 @@ impl Device {
         &self.0.probed
     }
 
-    /// Fails once the device has reported its failure or removal. It then writes no more CQEs, not
-    /// even to flush. Only the owner of an adopted context may read that event.
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Counts the [events](Event) so far that reported a port's state or addresses, and leaves them
+    /// for [`Device::next_event`]. An adopted context counts only those that `next_event` has read.
+    pub fn port_events(&self) -> u64 {
+        self.0.events.port_events()
+    }
+
+    /// Fails once the device has reported its failure or removal. The device then writes no more
+    /// CQEs, not even to flush. The check makes a system call, and leaves the event for
+    /// [`Device::next_event`]. An adopted context always passes, since its owner reads its events.
+    pub fn check(&self) -> Result<()> {
         if self.context().is_adopted() || !self.0.events.has_failed() {
             return Ok(());
         }

@@ -56,6 +56,8 @@ struct Descriptor {
 
 /// No pool has this address, so one comparison shows that a buffer is both unlinked and a pool's.
 const LINKED: usize = 0;
+/// Nor has any pool this address. It marks a buffer that its pool has given up.
+const DISCARDED: usize = 1;
 
 // SAFETY: a buffer alone owns its headroom and its capacity, like a `Box<[u8]>`.
 unsafe impl Send for Buffer {}
@@ -67,7 +69,7 @@ pub(super) type DroppedBuffers = Mutex<Vec<Buffer>>;
 
 /// One MR that is split into buffers.
 struct Chunk {
-    _registration: Registration,
+    registration: Registration,
     pool: Weak<DroppedBuffers>,
 }
 
@@ -102,7 +104,7 @@ impl BufferLayout {
             "buffers must not overlap"
         );
         let pool_id = pool.as_ptr().addr();
-        let chunk = Arc::new(Chunk { _registration: registration, pool });
+        let chunk = Arc::new(Chunk { registration, pool });
         let (capacity, headroom) = (self.capacity as u32, self.headroom as u32);
         let buffer = |offset: usize| {
             let offset = offset + self.headroom;
@@ -404,6 +406,21 @@ impl Buffer {
         self.0.pool == pool
     }
 
+    /// Identifies the buffer's chunk.
+    pub(super) fn chunk_id(&self) -> usize {
+        Arc::as_ptr(&self.0.chunk).addr()
+    }
+
+    /// Returns the buffers and the bytes in the buffer's chunk.
+    pub(super) fn chunk_size(&self) -> (usize, usize) {
+        (Arc::strong_count(&self.0.chunk), self.0.chunk.registration.len)
+    }
+
+    /// Drops the buffer without returning it to its pool.
+    pub(super) fn discard(mut self) {
+        self.0.pool = DISCARDED;
+    }
+
     /// Returns the headroom and the capacity together.
     pub(super) fn whole(&mut self) -> &mut [u8] {
         let Descriptor { ptr, headroom, capacity, .. } = **self.0;
@@ -437,7 +454,7 @@ impl Drop for Descriptor {
     fn drop(&mut self) {
         // The list is dropped in a loop, because recursion would overflow the stack on a long list.
         self.next.take().into_iter().flat_map(Buffer::into_list).for_each(mem::drop);
-        if let Some(dropped) = self.chunk.pool.upgrade() {
+        if let Some(dropped) = self.chunk.pool.upgrade().filter(|_| self.pool != DISCARDED) {
             let recycled = Descriptor {
                 pool: Arc::as_ptr(&dropped).addr(),
                 next: None,

@@ -132,7 +132,7 @@ impl fmt::Debug for PoolBuilder {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolStats {
-    /// The number of buffers that the pool has allocated.
+    /// The number of buffers that the pool has, in use or free.
     pub buffers: usize,
     /// The number of buffers that are in the pool now.
     pub free: usize,
@@ -212,6 +212,27 @@ impl Pool {
     /// Returns the pool's counters.
     pub fn stats(&self) -> PoolStats {
         PoolStats { free: self.free.len() + lock(&self.dropped).len(), ..self.stats }
+    }
+
+    /// Deregisters and frees the chunks whose buffers are all in the pool, as long as `keep` free
+    /// buffers remain.
+    pub fn shrink(&mut self, keep: usize) {
+        self.collect_dropped();
+        self.free.sort_unstable_by_key(Buffer::chunk_id);
+        let (mut surplus, mut unused) = (self.free.len().saturating_sub(keep), Vec::new());
+        for free in self.free.chunk_by(|a, b| a.chunk_id() == b.chunk_id()) {
+            let (buffers, bytes) = free[0].chunk_size();
+            if free.len() == buffers && buffers <= surplus {
+                unused.push(free[0].chunk_id());
+                surplus -= buffers;
+                self.stats.buffers -= buffers;
+                self.stats.chunks -= 1;
+                self.stats.bytes -= bytes;
+            }
+        }
+        let is_unused = |buffer: &mut Buffer| unused.binary_search(&buffer.chunk_id()).is_ok();
+        self.free.extract_if(.., is_unused).for_each(Buffer::discard);
+        self.free.shrink_to(self.stats.buffers);
     }
 
     #[cold]

@@ -7,6 +7,7 @@ use mlx5_testkit::driver::*;
 
 cases!([direct, verbs, softroce]:
     a_pool_grows_by_chunks_up_to_its_quota,
+    shrinking_frees_the_chunks_that_have_no_buffer_in_use,
     buffers_are_aligned_at_the_offset_and_never_overlap,
     the_initializer_runs_once_and_headers_go_in_the_headroom,
     a_dropped_buffer_finds_its_way_back_from_any_thread,
@@ -31,6 +32,22 @@ fn a_pool_grows_by_chunks_up_to_its_quota(rig: &Rig) {
     held.into_iter().for_each(|buffer| list.link(buffer));
     pool.put(list);
     assert_eq!((pool.stats().free, pool.get().unwrap().list().count()), (10, 1));
+}
+
+fn shrinking_frees_the_chunks_that_have_no_buffer_in_use(rig: &Rig) {
+    let mut pool = rig.pd.pool(128).chunk(4).quota(16).build().unwrap();
+    let mut held: Vec<Buffer> = (0..16).map(|_| pool.get().unwrap()).collect();
+    held.truncate(1);
+    let mut shrink = |keep| {
+        pool.shrink(keep);
+        let stats = pool.stats();
+        (stats.buffers, stats.free, stats.chunks, stats.bytes)
+    };
+    assert_eq!(shrink(12), (16, 15, 4, 2048));
+    assert_eq!(shrink(4), (8, 7, 2, 1024));
+    assert_eq!(shrink(0), (4, 3, 1, 512));
+    held.extend((1..16).map(|_| pool.get().unwrap()));
+    assert_error(pool.get(), ErrorKind::Limit, &["all 16 buffers"]);
 }
 
 fn buffers_are_aligned_at_the_offset_and_never_overlap(rig: &Rig) {
