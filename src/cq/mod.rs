@@ -98,7 +98,7 @@ impl CompletionQueue {
         let Ok(count) = self.poller.poll::<_, Infallible>(
             max,
             #[inline(always)]
-            |completion| completions.extend([completion]),
+            |completion| completions.extend(Some(completion)),
             Ok,
         );
         count

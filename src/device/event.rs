@@ -188,9 +188,6 @@ impl Events {
     }
 
     pub(crate) fn port_events(&self) -> u64 {
-        if !self.context.is_adopted() {
-            let _ = self.take(|_| ());
-        }
         lock(&self.state).port_events
     }
 

@@ -245,8 +245,8 @@ impl Device {
         &self.0.probed
     }
 
-    /// Counts the [events](Event) so far that reported a port's state or addresses, and leaves them
-    /// for [`Device::next_event`]. An adopted context counts only those that `next_event` has read.
+    /// Counts the [events](Event) of a port's state or addresses that [`Device::check`] and
+    /// [`Device::next_event`] have found so far. A library can watch this without taking the events.
     pub fn port_events(&self) -> u64 {
         self.0.events.port_events()
     }

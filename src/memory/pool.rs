@@ -218,6 +218,9 @@ impl Pool {
     /// buffers remain.
     pub fn shrink(&mut self, keep: usize) {
         self.collect_dropped();
+        if self.free.len() <= keep || self.stats.chunks == 1 && keep > 0 {
+            return;
+        }
         self.free.sort_unstable_by_key(Buffer::chunk_id);
         let (mut surplus, mut unused) = (self.free.len().saturating_sub(keep), Vec::new());
         for free in self.free.chunk_by(|a, b| a.chunk_id() == b.chunk_id()) {

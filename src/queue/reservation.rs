@@ -93,12 +93,14 @@ impl Reservation {
 
     /// The number of requests from `seq` on that would be accepted now, if `credits` are held for
     /// them.
+    #[inline]
     pub(crate) fn free(&self, seq: u64, credits: u64) -> usize {
         let credits =
             if self.takes_credits { credits + self.cq.space.available() } else { u64::MAX };
         (self.depth - self.outstanding(seq)).min(credits) as usize
     }
 
+    #[inline]
     pub(crate) fn outstanding(&self, seq: u64) -> u64 {
         seq.saturating_sub(self.queue.tail())
     }

@@ -367,6 +367,7 @@ impl SendQueue {
         self.reservation.outstanding(self.seq()) as usize
     }
 
+    #[inline]
     pub(crate) fn free(&self) -> usize {
         self.reservation.free(self.seq(), self.credit_end.get().saturating_sub(self.seq()))
     }

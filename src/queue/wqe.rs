@@ -229,10 +229,14 @@ fn contents<'b>(
     list: impl Iterator<Item = &'b Buffer>,
     mut skip: u32,
 ) -> impl Iterator<Item = Sge> {
-    list.map(Buffer::local_sge).map(move |sge| {
-        let skipped = std::mem::take(&mut skip).min(sge.len);
-        Sge::new(sge.addr + u64::from(skipped), sge.len - skipped, sge.lkey)
-    })
+    list.map(move |buffer| contents_from(buffer, std::mem::take(&mut skip)))
+}
+
+#[inline(always)]
+fn contents_from(buffer: &Buffer, skip: u32) -> Sge {
+    let sge = buffer.local_sge();
+    let skipped = skip.min(sge.len);
+    Sge::new(sge.addr + u64::from(skipped), sge.len - skipped, sge.lkey)
 }
 
 /// The number of entries in a list, and their total length.
@@ -637,7 +641,11 @@ impl Wqe<'_> {
                 buffer.set_filled(len as u32, 0);
                 self.push_list(buffer.list().map(Buffer::local_sge))
             }
-            Part::ContentsFrom(skip) => self.push_list(contents(buffer.list().take(count), skip)),
+            // A caller with several posts may not inline the list's iterator.
+            Part::ContentsFrom(skip) if count == 1 => {
+                self.push_list(iter::once(contents_from(&buffer, skip)))
+            }
+            Part::ContentsFrom(skip) => self.push_list(contents(buffer.list(), skip)),
         };
         self.commit(u64::from(data.header) + bytes, data, SlotMemory::Buffer(buffer))
     }

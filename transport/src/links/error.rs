@@ -8,8 +8,8 @@ use crate::error::{Error, ErrorKind};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum LinkError {
-    /// There are no resources now, or the endpoint is still connecting. Only this error is worth a
-    /// retry.
+    /// There are no resources now, the endpoint is still connecting, or the copies of waiting sends
+    /// are at [their limit](super::WorkerBuilder::max_copied). Only this error is worth a retry.
     #[error("there are no resources for it now: call progress and try again")]
     Busy,
     /// The payload is longer than this kind of send takes.
@@ -59,7 +59,10 @@ pub enum LinkError {
     /// A put, get or atomic had a wrong rkey, or its MR's range or access flags did not allow it.
     #[error("the rkey is stale, or its memory region lacks the range or the access flag")]
     RemoteAccess,
-    /// The device failed a request.
+    /// The worker's RoCE GID moved to another index, which RC and DC cannot follow.
+    #[error("the port's GID has moved, as when its network interface restarts: connect again")]
+    GidMoved,
+    /// The device failed a request, or has failed as a whole.
     #[error("the device failed a request: {}", .0.hint())]
     Device(Status),
 }
@@ -68,6 +71,8 @@ impl From<Status> for LinkError {
     fn from(status: Status) -> Self {
         match status {
             Status::RemoteAccess => Self::RemoteAccess,
+            // The device retries for the whole time-out.
+            Status::RetryExceeded => Self::TimedOut,
             status => Self::Device(status),
         }
     }
@@ -86,6 +91,7 @@ impl LinkError {
             Busy => ErrorKind::Limit,
             TooLong { .. } | OutOfBounds | Misaligned | BadMemory => ErrorKind::InvalidInput,
             TimedOut => ErrorKind::TimedOut,
+            GidMoved => ErrorKind::Device,
             Closed | Reset | Refused | Aborted | Protocol | RemoteAccess | Device(_) => {
                 ErrorKind::PeerFailed
             }
@@ -94,6 +100,6 @@ impl LinkError {
 
     /// Whether the error means that the endpoint has ended, and not that the call was wrong.
     pub(crate) fn ends_endpoint(self) -> bool {
-        matches!(self.kind(), ErrorKind::TimedOut | ErrorKind::PeerFailed)
+        !matches!(self.kind(), ErrorKind::Limit | ErrorKind::InvalidInput)
     }
 }

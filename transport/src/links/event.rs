@@ -2,6 +2,7 @@
 
 use mlx5_direct::Buffer;
 
+use super::budget::Held;
 use super::error::LinkError;
 use super::wire::id::Endpoint;
 
@@ -83,9 +84,9 @@ impl Message<'_> {
     }
 }
 
-/// An [`Event`] that waits for the handler, and owns its buffer meanwhile.
+/// An [`Event`] that waits for the handler.
 pub(super) enum Queued {
-    Message(Envelope, Buffer),
+    Message(Envelope, Held),
     Done { endpoint: Option<Endpoint>, token: u64, result: Result<u64, LinkError> },
     Writable(Endpoint),
     Connected(Endpoint),

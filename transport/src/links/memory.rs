@@ -97,6 +97,8 @@ impl Piece {
 struct Entry {
     region: Registered,
     serial: u32,
+    /// The rkey at the attach. The application can swap the region through `shared_mut`.
+    rkey: u32,
     /// The region belongs to another PD, so its keys would name other memory here.
     is_foreign: bool,
     /// How many spans of unfinished requests lie in the region.
@@ -129,8 +131,9 @@ impl MemoryTable {
         self.serial = self.serial.wrapping_add(1);
         let id = MemoryId { index: self.entries.vacant_key() as u32, serial: self.serial };
         let is_foreign = !any_region!(&region, region => pd.owns(region));
-        self.by_rkey.entry(region.remote().rkey()).or_default().push(id);
-        self.entries.insert(Entry { region, serial: id.serial, is_foreign, pins: 0 });
+        let rkey = region.remote().rkey();
+        self.by_rkey.entry(rkey).or_default().push(id);
+        self.entries.insert(Entry { region, serial: id.serial, rkey, is_foreign, pins: 0 });
         id
     }
 
@@ -138,8 +141,7 @@ impl MemoryTable {
         if self.entry_mut(id).ok_or(LinkError::BadMemory)?.pins > 0 {
             return Err(LinkError::Busy);
         }
-        let region = self.entries.remove(id.index as usize).region;
-        let rkey = region.remote().rkey();
+        let Entry { region, rkey, .. } = self.entries.remove(id.index as usize);
         let ids = self.by_rkey.entry(rkey).or_default();
         ids.retain(|&other| other != id);
         if ids.is_empty() {
@@ -197,8 +199,9 @@ impl MemoryTable {
         let span = ids.find_map(|&id| Some((id, self.region(id)?))).and_then(|(id, region)| {
             let (whole, access) = any_region!(region, it => (it.remote(), it.access()));
             let offset = remote.addr().checked_sub(whole.addr())?;
-            let is_allowed =
-                access.contains(need) && offset.checked_add(remote.len())? <= whole.len();
+            let is_allowed = whole.rkey() == remote.rkey()
+                && access.contains(need)
+                && offset.checked_add(remote.len())? <= whole.len();
             is_allowed.then(|| Span::new(id, offset as usize, remote.len() as usize))
         });
         span.ok_or(LinkError::RemoteAccess)

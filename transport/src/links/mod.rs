@@ -25,6 +25,9 @@
 mod error;
 mod memory;
 
+// The memory that peers can make a worker hold.
+pub(crate) mod budget;
+
 // The formats of addresses and packets.
 mod wire;
 

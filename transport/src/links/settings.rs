@@ -1,9 +1,11 @@
 //! The settings of a worker.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use mlx5_direct::Route;
 
+use super::budget::{Budget, PACKET_OVERHEAD};
 use super::protocol::timer::Timers;
 use super::wire::MIN_PACKET;
 use super::wire::address::{Link, Links};
@@ -29,6 +31,8 @@ pub struct WorkerBuilder {
     pub(super) send_depth: usize,
     pub(super) recv_depth: usize,
     pub(super) dc_initiators: usize,
+    memory_budget: usize,
+    max_copied: usize,
 }
 
 impl Default for WorkerBuilder {
@@ -48,6 +52,8 @@ impl Default for WorkerBuilder {
             send_depth: 128,
             recv_depth: 256,
             dc_initiators: 8,
+            memory_budget: 256 << 20,
+            max_copied: usize::MAX,
         }
     }
 }
@@ -63,13 +69,14 @@ impl WorkerBuilder {
         Self { route, ..self }
     }
 
-    /// How long a peer may be silent before its endpoint ends. Default 30 s.
+    /// How long a peer may leave probes unanswered before its endpoint ends, on every link. RC and DC
+    /// spread the device's seven retries over this time. Default 30 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// The first wait for an acknowledgement. The wait doubles up to six times, but stays below a
-    /// sixteenth of the time-out. Default 10 ms.
+    /// The shortest wait for an acknowledgement. A longer round trip lengthens the wait, and each
+    /// retransmission doubles it, up to a sixteenth of the time-out. Default 10 ms.
     pub fn retransmit_after(self, retransmit_after: Duration) -> Self {
         Self { retransmit_after, ..self }
     }
@@ -81,7 +88,8 @@ impl WorkerBuilder {
     }
 
     /// The credits of each endpoint: the packets that it may send before its peer has handled the
-    /// first. The smaller of the two sides' windows applies. Up to 1024; default 64.
+    /// first. The smaller of the two sides' windows applies, and RC and DC endpoints get less once
+    /// the [budget](Self::memory_budget) runs short. Up to 1024; default 64.
     pub fn window(self, window: usize) -> Self {
         Self { window, ..self }
     }
@@ -123,9 +131,24 @@ impl WorkerBuilder {
         Self { recv_depth, ..self }
     }
 
-    /// How many DC endpoints can have requests in flight at once. Up to 255; default 8.
+    /// How many DC endpoints can have requests in flight at once. While stalled peers hold all of
+    /// these initiators, the worker adds small ones, to 255 in all. Default 8.
     pub fn dc_initiators(self, dc_initiators: usize) -> Self {
         Self { dc_initiators, ..self }
+    }
+
+    /// The most bytes that peers can make the worker hold, in messages that wait for a handler or
+    /// for a receive. At the budget, senders wait and nothing is lost. At least 1 MiB; default
+    /// 256 MiB.
+    pub fn memory_budget(self, bytes: usize) -> Self {
+        Self { memory_budget: bytes, ..self }
+    }
+
+    /// The most bytes to hold in copies of sends that wait, for all endpoints together. A send that
+    /// would pass the limit returns [`Busy`](super::LinkError::Busy), unless it is the only copy. By
+    /// default there is no limit.
+    pub fn max_copied(self, bytes: usize) -> Self {
+        Self { max_copied: bytes, ..self }
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -140,7 +163,25 @@ impl WorkerBuilder {
         within("max_pending", self.max_pending, 1..=1 << 30)?;
         within("send_depth", self.send_depth, 2..=1 << 15)?;
         within("recv_depth", self.recv_depth, 1..=1 << 15)?;
+        within("memory_budget", self.memory_budget, 1 << 20..=usize::MAX)?;
         within("dc_initiators", self.dc_initiators, 1..=255)
+    }
+
+    /// The most that one held packet takes of the budget.
+    pub(super) fn packet_cost(&self) -> usize {
+        self.packet_size + PACKET_OVERHEAD
+    }
+
+    pub(super) fn budget(&self) -> Arc<Budget> {
+        // The receives that are posted can still be filled once the worker has stopped taking more.
+        let posted = (self.recv_depth * self.packet_cost()).min(self.memory_budget / 2);
+        Budget::new((self.memory_budget - posted).min(isize::MAX as usize), self.max_copied)
+    }
+
+    /// The exponent for `ack_timeout` with which seven retries span the time-out.
+    pub(super) fn ack_timeout(&self) -> u8 {
+        let periods = (self.timeout.as_nanos() as u64).div_ceil(7 * 4096);
+        periods.next_power_of_two().ilog2().clamp(14, 31) as u8
     }
 
     pub(super) fn timers(&self) -> Timers {

@@ -7,18 +7,19 @@ use crate::links::{MAX_SHORT, Worker};
 
 /// The credit that a sender starts with, and so the least that a receiver may allow.
 const FIRST_CREDIT: u32 = 64 << 10;
+const DEFAULT_UNEXPECTED_LIMIT: usize = 256 << 10;
 
 /// Settings for a [`Messenger`]. Peers need not agree on them.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct MessengerBuilder {
     eager_limit: usize,
-    unexpected_limit: usize,
+    unexpected_limit: Option<usize>,
 }
 
 impl Default for MessengerBuilder {
     fn default() -> Self {
-        Self { eager_limit: 8 << 10, unexpected_limit: 256 << 10 }
+        Self { eager_limit: 8 << 10, unexpected_limit: None }
     }
 }
 
@@ -41,22 +42,25 @@ impl MessengerBuilder {
         Self { eager_limit: bytes, ..self }
     }
 
-    /// The most bytes of unexpected messages to hold for each peer: from 64 KiB to 1 GiB, and 256
-    /// KiB by default. A message counts as 256 bytes, plus its length if it is eager.
+    /// The most bytes of unexpected messages to hold for each peer: from 64 KiB to 1 GiB. A message
+    /// counts as 256 bytes, plus its length if it is eager. By default the limit is 256 KiB, and grows
+    /// within the worker's [budget](crate::links::WorkerBuilder::memory_budget) while receives keep
+    /// asking for messages from behind it.
     pub fn unexpected_limit(self, bytes: usize) -> Self {
-        Self { unexpected_limit: bytes, ..self }
+        Self { unexpected_limit: Some(bytes), ..self }
     }
 
     /// Puts a messenger on top of `links`, which is dropped if a setting is out of range.
     pub fn build(&self, links: Worker) -> Result<Messenger> {
         let first = FIRST_CREDIT as usize;
         within("eager_limit", self.eager_limit, MAX_SHORT..=first / 2)?;
-        within("unexpected_limit", self.unexpected_limit, first..=1 << 30)?;
+        within("unexpected_limit", self.unexpected_limit.unwrap_or(first), first..=1 << 30)?;
         Ok(Messenger::with_limits(links, self.limits()))
     }
 
     fn limits(&self) -> Limits {
-        let unexpected = self.unexpected_limit as u32;
-        Limits { eager: self.eager_limit, unexpected, first_credit: FIRST_CREDIT }
+        let unexpected = self.unexpected_limit.unwrap_or(DEFAULT_UNEXPECTED_LIMIT) as u32;
+        let may_grow = self.unexpected_limit.is_none();
+        Limits { eager: self.eager_limit, unexpected, may_grow, first_credit: FIRST_CREDIT }
     }
 }

@@ -111,6 +111,14 @@ impl From<Data> for Payload {
     }
 }
 
+fn check_range(range: &Range<usize>, len: usize) -> Result<()> {
+    if range.start > range.end || range.end > len {
+        let message = format!("the range {range:?} is not inside its region of {len} bytes");
+        return Err(MessageError::Invalid(message));
+    }
+    Ok(())
+}
+
 const CHECKED: &str = "the range was checked when the request began";
 
 impl Payload {
@@ -124,18 +132,20 @@ impl Payload {
         }
     }
 
-    #[inline]
+    /// Copies the first `len` bytes.
+    pub(super) fn into_copy(mut self, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        self.read(0, &mut bytes);
+        bytes
+    }
+
+    #[inline(always)]
     pub(super) fn check(&self) -> Result<()> {
-        let (range, len) = match self {
-            Self::Bytes(_) | Self::Pieces(_) => return Ok(()),
-            Self::Shared(shared) => (&shared.1, shared.0.len()),
-            Self::Frozen(frozen) => (&frozen.1, frozen.0.len()),
-        };
-        if range.start > range.end || range.end > len {
-            let message = format!("the range {range:?} is not inside its region of {len} bytes");
-            return Err(MessageError::Invalid(message));
+        match self {
+            Self::Bytes(_) | Self::Pieces(_) => Ok(()),
+            Self::Shared(shared) => check_range(&shared.1, shared.0.len()),
+            Self::Frozen(frozen) => check_range(&frozen.1, frozen.0.len()),
         }
-        Ok(())
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::pattern::Envelope;
-use crate::links::LinkError;
+use crate::links::{LinkError, Worker};
 
 pub(super) type Result<T, E = MessageError> = std::result::Result<T, E>;
 
@@ -32,7 +32,7 @@ pub enum MessageError {
     /// The endpoint has ended: its peer died, or either side closed it.
     #[error(transparent)]
     Link(#[from] LinkError),
-    /// The device failed while the messenger slept.
+    /// The local device has failed.
     #[error(transparent)]
     Device(#[from] crate::error::Error),
     /// A wait timed out. The request that it waited for carries on.
@@ -45,4 +45,14 @@ pub enum MessageError {
     /// An argument or a setting is out of range.
     #[error("{0}")]
     Invalid(String),
+}
+
+impl MessageError {
+    /// The error for an endpoint of `worker` that has ended.
+    pub(super) fn of(worker: &Worker, cause: LinkError) -> Self {
+        match (cause, worker.failure()) {
+            (LinkError::Device(_), Some(failure)) => Self::Device(failure.clone()),
+            _ => Self::Link(cause),
+        }
+    }
 }

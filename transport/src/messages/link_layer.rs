@@ -1,12 +1,13 @@
 //! What the protocols need of the links. The model implements it with plain queues.
 
 use std::mem;
-use std::ops::Range;
 
 use mlx5_direct::RemoteRegion;
 
 use super::data::Payload;
-use crate::links::{Endpoint, LinkError, MAX_SHORT, MemoryId, Piece, Registered, Span, Worker};
+use crate::links::{
+    Endpoint, Link, LinkError, MAX_SHORT, MemoryId, Piece, Registered, Span, Worker,
+};
 
 /// Reliable, ordered packets to each endpoint.
 pub(super) trait LinkLayer {
@@ -16,7 +17,7 @@ pub(super) trait LinkLayer {
     /// The longest payload, which is at least 64 bytes.
     fn max_payload(&self, to: Endpoint) -> usize;
 
-    /// Sends `len` bytes, which `fill` writes.
+    /// Sends `len` bytes, which `fill` writes. `fill` may run although the send is refused.
     fn pack(
         &mut self,
         to: Endpoint,
@@ -26,14 +27,14 @@ pub(super) trait LinkLayer {
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), LinkError>;
 
-    /// Sends at most [`MAX_SHORT`] bytes.
+    /// Sends a copy of at most [`max_payload`](Self::max_payload) bytes.
     fn send(&mut self, to: Endpoint, id: u8, header: u64, bytes: &[u8]) -> Result<(), LinkError>;
 
     /// Asks to be told when there is room again, after [`LinkError::Busy`].
     fn notify_writable(&mut self, to: Endpoint);
 
-    /// Where a peer's NIC can read `payload`, if it can.
-    fn expose(&self, payload: &Payload) -> Option<RemoteRegion>;
+    /// Where the NIC of the peer `to` can read `payload`, if it can.
+    fn expose(&self, to: Endpoint, payload: &Payload) -> Option<RemoteRegion>;
 
     /// Starts a READ of all of `remote` for the receive `key`, if it can. The READ takes `into`.
     fn try_read(
@@ -42,23 +43,45 @@ pub(super) trait LinkLayer {
         remote: RemoteRegion,
         into: &mut Payload,
         key: u32,
-    ) -> Option<Box<Read>>;
+    ) -> Option<Read>;
 
     /// Aborts the endpoint of a peer that broke the protocol.
     fn abort(&mut self, peer: Endpoint);
 }
 
 /// The range of an attached region that a READ is filling.
-#[derive(Debug)]
-pub(super) struct Read(MemoryId, Range<usize>);
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Read {
+    memory: MemoryId,
+    range: (usize, usize),
+    /// A DC target serves a READ even after its sender has given up and reused the memory. So the
+    /// bytes count only if the sender's endpoint is still open afterwards.
+    needs_confirmation: bool,
+}
 
 impl Read {
+    /// Takes the result of the READ or of its confirmation. Returns the outcome, unless another
+    /// result will come for `key`.
+    pub(super) fn on_done(
+        &mut self,
+        worker: &mut Worker,
+        (from, key): (Endpoint, u32),
+        result: Result<(), LinkError>,
+    ) -> Option<Result<(), LinkError>> {
+        match result {
+            Ok(()) if mem::take(&mut self.needs_confirmation) => {
+                worker.confirm(from, key.into()).err().map(Err)
+            }
+            result => Some(result),
+        }
+    }
+
     /// Detaches the region, once the READ has ended.
     pub(super) fn finish(&self, worker: &mut Worker) -> Payload {
-        let Ok(Registered::Shared(region)) = worker.detach(self.0) else {
+        let Ok(Registered::Shared(region)) = worker.detach(self.memory) else {
             unreachable!("only this READ used the region");
         };
-        Payload::Shared(Box::new((region, self.1.clone())))
+        Payload::Shared(Box::new((region, self.range.0..self.range.1)))
     }
 }
 
@@ -79,6 +102,11 @@ impl LinkLayer for Worker {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), LinkError> {
+        if len <= MAX_SHORT {
+            let short = &mut [0; MAX_SHORT][..len];
+            fill(short);
+            return self.send_now(to, id, header, short);
+        }
         self.send_packed(to, id, header, |room| {
             fill(&mut room[..len]);
             len
@@ -87,8 +115,7 @@ impl LinkLayer for Worker {
 
     #[inline(always)]
     fn send(&mut self, to: Endpoint, id: u8, header: u64, bytes: &[u8]) -> Result<(), LinkError> {
-        debug_assert!(bytes.len() <= MAX_SHORT);
-        self.send_short(to, id, header, bytes)
+        self.send_now(to, id, header, bytes)
     }
 
     fn notify_writable(&mut self, to: Endpoint) {
@@ -96,8 +123,8 @@ impl LinkLayer for Worker {
         _ = Worker::notify_writable(self, to);
     }
 
-    fn expose(&self, payload: &Payload) -> Option<RemoteRegion> {
-        payload.remote(self.pd())
+    fn expose(&self, to: Endpoint, payload: &Payload) -> Option<RemoteRegion> {
+        payload.remote(self.pd()).filter(|_| self.has_safe_reads(to))
     }
 
     fn try_read(
@@ -106,21 +133,22 @@ impl LinkLayer for Worker {
         remote: RemoteRegion,
         into: &mut Payload,
         key: u32,
-    ) -> Option<Box<Read>> {
+    ) -> Option<Read> {
         let (region, range) = match mem::take(into) {
-            Payload::Shared(shared) if self.has_rdma(from) => *shared,
+            Payload::Shared(shared) if self.has_safe_reads(from) => *shared,
             other => {
                 *into = other;
                 return None;
             }
         };
-        let read = Read(self.attach(region), range);
-        let piece = Piece::new(Span::new(read.0, read.1.start, remote.len() as usize), remote);
+        let (memory, needs_confirmation) = (self.attach(region), self.link(from) == Some(Link::Dc));
+        let piece = Piece::new(Span::new(memory, range.start, remote.len() as usize), remote);
+        let read = Read { memory, range: (range.start, range.end), needs_confirmation };
         if self.get(from, &[piece], key.into()).is_err() {
             *into = read.finish(self);
             return None;
         }
-        Some(Box::new(read))
+        Some(read)
     }
 
     fn abort(&mut self, peer: Endpoint) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use mlx5_direct::{Frozen, Region};
 
 use super::data::{Data, Payload};
-use super::engine::{Engine, Limits, PREFETCH_BATCH};
+use super::engine::{Engine, Limits};
 use super::error::{MessageError, Result};
 use super::packet::id;
 use super::pattern::{Envelope, Pattern};
@@ -28,16 +28,52 @@ const CLOSE_TOKEN: u64 = 1 << 32;
 pub struct Messenger {
     worker: Worker,
     engine: Engine,
-    /// The tokens of the last flush that was started, and of the last that has ended.
-    flush_started: u64,
-    flush_ended: u64,
+    flushes: Flushes,
+}
+
+/// The tokens of the last flush that was started, and of the last that has ended.
+struct Flushes {
+    started: u64,
+    ended: u64,
+}
+
+/// Handles an event that is not one of this layer's packets. Returns whether other layers get it too.
+#[inline(never)]
+fn on_event(
+    engine: &mut Engine,
+    flushes: &mut Flushes,
+    worker: &mut Worker,
+    event: &Event<'_>,
+) -> bool {
+    match *event {
+        Event::Done { token, result, .. } if token >> 63 == 0 => {
+            if let Ok(key) = u32::try_from(token) {
+                engine.on_read(worker, key, result.map(drop));
+            } else if token > CLOSE_TOKEN && token <= flushes.started {
+                flushes.ended = token.max(flushes.ended);
+                // Keep the error, as the flush may have timed out and will be called again.
+                let error = result.err().map(|cause| MessageError::of(worker, cause));
+                engine.send_error = engine.send_error.take().or(error);
+            }
+            return false;
+        }
+        // The peer has its first credit from now on, and the budget must count that.
+        Event::Connected(endpoint) => _ = engine.add_peer(endpoint),
+        Event::Writable(to) => engine.on_writable(worker, to),
+        Event::Closed { endpoint, cause } => {
+            engine.on_closed(endpoint, MessageError::of(worker, cause))
+        }
+        _ => {}
+    }
+    true
 }
 
 impl Messenger {
     pub(super) fn with_limits(worker: Worker, limits: Limits) -> Self {
         // A random start keeps one messenger from accepting the requests of another.
-        let engine = Engine::new(limits, RandomState::new().hash_one(()) as u32);
-        Self { worker, engine, flush_started: CLOSE_TOKEN, flush_ended: CLOSE_TOKEN }
+        let engine =
+            Engine::new(limits, worker.budget().clone(), RandomState::new().hash_one(()) as u32);
+        Self { worker, engine, flushes: Flushes { started: CLOSE_TOKEN, ended: CLOSE_TOKEN } }
     }
 
     /// The layer beneath.
@@ -72,6 +108,9 @@ impl Messenger {
 
     /// Sends `bytes`. Returns `None` if the send has finished, and otherwise copies the bytes and
     /// returns a request. A finished send may not have arrived yet: see [`Self::flush`].
+    ///
+    /// At the worker's [limit on copies](crate::links::WorkerBuilder::max_copied), it returns
+    /// [`Busy`](crate::links::LinkError::Busy) and sends nothing.
     #[inline(always)]
     pub fn send(&mut self, to: Endpoint, tag: u64, bytes: &[u8]) -> Result<Option<Request>> {
         if self.engine.try_send(&mut self.worker, to, tag, bytes) {
@@ -155,44 +194,39 @@ impl Messenger {
     }
 
     /// Moves messages, and never waits. It returns 0 if nothing happened.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> usize {
         self.progress_with(|_, _| {})
     }
 
     /// As [`Self::progress`], and passes to `other` the events of other layers: messages with ids
     /// from 16, tokens with the top bit set, and every event about an endpoint itself.
-    #[inline]
+    #[inline(always)]
     pub fn progress_with(&mut self, mut other: impl FnMut(&mut Worker, Event<'_>)) -> usize {
-        let Self { worker, engine, flush_started, flush_ended } = self;
-        let mut seen = 0;
-        let events = worker.progress(|worker, event| {
-            if engine.should_prefetch() && seen % PREFETCH_BATCH == 0 {
-                engine.prefetch_matches(worker.next_messages(PREFETCH_BATCH));
-            }
-            seen += 1;
-            match event {
+        let Self { worker, engine, flushes } = self;
+        let events = worker.progress(
+            #[inline(always)]
+            |worker, event| match event {
                 Event::Message(it) if it.id() < id::END => {
-                    return engine.on_packet(it.endpoint(), it.id(), it.header(), it.payload());
+                    engine.on_packet(it.endpoint(), it.id(), it.header(), it.payload());
                 }
-                Event::Done { token, result, .. } if token >> 63 == 0 => {
-                    if let Ok(key) = u32::try_from(token) {
-                        engine.on_read(worker, key, result.map(drop));
-                    } else if token > CLOSE_TOKEN && token <= *flush_started {
-                        *flush_ended = token.max(*flush_ended);
-                        // Keep the error, as the flush may have timed out and will be called again.
-                        engine.send_error =
-                            engine.send_error.take().or(result.err().map(Into::into));
+                event => {
+                    if on_event(engine, flushes, worker, &event) {
+                        other(worker, event);
                     }
-                    return;
                 }
-                Event::Writable(to) => engine.on_writable(worker, to),
-                Event::Closed { endpoint, cause } => engine.on_closed(endpoint, cause),
-                _ => {}
-            }
-            other(worker, event);
-        });
-        events + engine.progress(worker)
+            },
+        );
+        match engine.has_work() | worker.failure().is_some() {
+            true => events + self.finish_progress(),
+            false => events,
+        }
+    }
+
+    #[inline(never)]
+    fn finish_progress(&mut self) -> usize {
+        let failed = self.worker.failure().map_or(0, |failure| self.engine.fail_posted(failure));
+        failed + self.engine.progress(&mut self.worker)
     }
 
     /// Makes progress until a request ends, and takes its outcome. It sleeps while nothing happens.
@@ -213,11 +247,11 @@ impl Messenger {
         let mut asked = false;
         self.until(timeout, |this| {
             if asked {
-                return Ok((this.flush_ended == this.flush_started).then_some(()));
+                return Ok((this.flushes.ended == this.flushes.started).then_some(()));
             }
             if this.engine.sending == 0 {
-                (asked, this.flush_started) = (true, this.flush_started + 1);
-                this.worker.flush_all(this.flush_started);
+                (asked, this.flushes.started) = (true, this.flushes.started + 1);
+                this.worker.flush_all(this.flushes.started);
             }
             Ok(None)
         })?;
@@ -246,7 +280,7 @@ impl Progress for Messenger {
 impl fmt::Debug for Messenger {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Messenger")
-            .field("requests", &self.engine.requests.slots.len())
+            .field("requests", &self.engine.requests.iter().count())
             .field("unexpected_bytes", &self.engine.held)
             .finish_non_exhaustive()
     }

@@ -71,10 +71,12 @@ impl Pattern {
         Self { source: Some(source), ..self }
     }
 
+    #[inline]
     pub(super) fn is_exact(&self) -> bool {
         self.mask == u64::MAX
     }
 
+    #[inline]
     pub(super) fn accepts(&self, envelope: &Envelope) -> bool {
         envelope.tag & self.mask == self.tag && self.source.is_none_or(|ep| ep == envelope.peer)
     }

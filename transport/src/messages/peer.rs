@@ -20,6 +20,8 @@ pub(super) enum Assembly {
 #[derive(Debug)]
 pub(super) struct Peer {
     pub(super) endpoint: Endpoint,
+    /// `endpoint` until that has ended, and then `NONE`, so that one compare finds a live peer.
+    pub(super) live: Endpoint,
     /// Why the peer's endpoint has ended, if it has.
     pub(super) ended: Option<Box<MessageError>>,
     /// The peer is in the queue for a turn.
@@ -39,14 +41,23 @@ pub(super) struct Peer {
     pub(super) pushes: List,
 
     // As a receiver.
+    /// What the peer may send before it is matched, and what that should become.
+    pub(super) allowance: u32,
+    pub(super) target: u32,
     /// The cost of the peer's unexpected messages.
     pub(super) held: u32,
-    /// Credit that is free again, and has not been returned.
+    /// Credit that is free again and has not been returned, and how much of it is worth a packet.
     pub(super) owed: u32,
+    pub(super) return_at: u32,
     pub(super) assembly: Option<Assembly>,
     pub(super) pulls: List,
     /// Only receives and probes of a lower order have seen all of the peer's current pass.
     pub(super) pass: u64,
+    /// Whether that pass has matched a receive, and the cost of the messages that did not.
+    pub(super) has_matched_offer: bool,
+    pub(super) offered_in_vain: u32,
+    /// The passes that have matched a receive from behind the messages that are held.
+    pub(super) passes_behind: u8,
     pub(super) owes_answer: bool,
     pub(super) owes_rewind: bool,
 }
@@ -55,6 +66,7 @@ impl Peer {
     pub(super) fn new(endpoint: Endpoint, credit: u32, limit: u32) -> Self {
         Self {
             endpoint,
+            live: endpoint,
             ended: None,
             is_queued: false,
             credit,
@@ -64,11 +76,18 @@ impl Peer {
             rewind_in: None,
             offering: false,
             pushes: List::default(),
+            allowance: credit,
+            target: limit,
             held: 0,
-            owed: limit - credit,
+            owed: 0,
+            // The peer's first message raises its allowance.
+            return_at: 0,
             assembly: None,
             pulls: List::default(),
             pass: 0,
+            has_matched_offer: false,
+            offered_in_vain: 0,
+            passes_behind: 0,
             owes_answer: false,
             owes_rewind: false,
         }
@@ -98,20 +117,21 @@ impl Peer {
 /// that queue, so idle peers cost it nothing.
 #[derive(Debug, Default)]
 pub(super) struct Peers {
-    table: Vec<Option<Peer>>,
+    /// An index that no endpoint has had yet holds a record for `Endpoint::NONE`.
+    table: Vec<Peer>,
     turns: VecDeque<u32>,
 }
 
 impl Peers {
     /// The peer that has, or last had, this endpoint's index.
-    #[inline]
+    #[inline(always)]
     pub(super) fn by_index(&mut self, endpoint: Endpoint) -> Option<&mut Peer> {
-        self.table.get_mut(endpoint.index())?.as_mut()
+        self.table.get_mut(endpoint.index())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn live(&mut self, endpoint: Endpoint) -> Option<&mut Peer> {
-        self.by_index(endpoint).filter(|peer| peer.endpoint == endpoint && peer.ended.is_none())
+        self.by_index(endpoint).filter(|peer| peer.live == endpoint)
     }
 
     /// The record of a peer that the caller knows to have one.
@@ -127,10 +147,10 @@ impl Peers {
             self.table.reserve_exact(index + index / 16 + 1 - self.table.len());
         }
         if index >= self.table.len() {
-            self.table.resize_with(index + 1, || None);
+            self.table.resize_with(index + 1, || Peer::new(Endpoint::NONE, 0, 0));
         }
-        peer.is_queued = self.table[index].as_ref().is_some_and(|last| last.is_queued);
-        self.table[index] = Some(peer);
+        peer.is_queued = self.table[index].is_queued;
+        self.table[index] = peer;
     }
 
     /// Queues a peer for a turn, unless it is queued already.
@@ -147,7 +167,7 @@ impl Peers {
 
     /// Takes the next peer off the queue, and returns its endpoint unless that has ended.
     pub(super) fn next_turn(&mut self) -> Option<Endpoint> {
-        let peer = self.table[self.turns.pop_front()? as usize].as_mut()?;
+        let peer = &mut self.table[self.turns.pop_front()? as usize];
         peer.is_queued = false;
         peer.ended.is_none().then_some(peer.endpoint)
     }

@@ -1,12 +1,12 @@
 //! Requests, and the pool that they come from.
 
-use std::hint;
+use std::mem;
 use std::ops::{Index, IndexMut};
 
 use super::data::{Data, Payload};
 use super::error::{MessageError, Result};
 use super::link_layer::Read;
-use super::list::{List, Node, Nodes};
+use super::list::{List, Nodes};
 use super::pattern::{Envelope, Pattern};
 use crate::links::Endpoint;
 
@@ -58,15 +58,12 @@ impl Completed {
     }
 
     /// Exactly the message's bytes, if the request succeeded. Only [`Data::Bytes`] is not copied.
+    #[inline]
     pub fn into_vec(self) -> Result<Vec<u8>> {
-        let len = self.result()?.len;
+        let len = self.result.map_err(|error| *error)?.len;
         let mut bytes = match self.payload {
             Payload::Bytes(bytes) => bytes,
-            Payload::Frozen(_) | Payload::Pieces(_) | Payload::Shared(_) => {
-                let (mut payload, mut bytes) = (self.payload, vec![0; len]);
-                payload.read(0, &mut bytes);
-                bytes
-            }
+            other => other.into_copy(len),
         };
         bytes.truncate(len);
         Ok(bytes)
@@ -84,8 +81,11 @@ pub enum Sent {
 }
 
 /// The state of a request, which determines the list that it is on.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) enum State {
+    /// The slot holds no request, no memory and no error.
+    Free,
+
     /// A send in its peer's backlog. Once offered, it may be pulled at any time.
     Queued { offered: bool },
     /// A partly sent eager send, at the head of the backlog.
@@ -96,7 +96,7 @@ pub(super) enum State {
     Pushing { receive: u64 },
 
     /// A receive in the matcher.
-    Posted { order: u64 },
+    Posted { order: u64, mask: u64 },
     /// A receive that takes its peer's next eager fragments.
     Assembling,
     /// A receive among its peer's pulls, which must still ask for the bytes that it lacks.
@@ -106,70 +106,80 @@ pub(super) enum State {
     /// A receive that waits for pulled fragments.
     Pulling,
     /// A receive whose region is attached to the worker for a READ.
-    Reading { send: u64, read: Box<Read> },
+    Reading { send: u64, read: Read },
 
     /// On the list of finished requests.
-    Finished(Option<Box<MessageError>>),
-}
-
-#[derive(Debug)]
-pub(super) enum Subject {
-    /// What a receive waits for.
-    Wanted(Pattern),
-    /// The message of a send, or of a receive that has been matched.
-    Known(Envelope),
+    Finished,
 }
 
 #[derive(Debug)]
 pub(super) struct Slot {
     pub(super) state: State,
     pub(super) payload: Payload,
-    pub(super) subject: Subject,
+    /// The message's envelope. A posted receive has its pattern's source or `NONE`, and its tag.
+    pub(super) peer: Endpoint,
+    pub(super) tag: u64,
+    len: usize,
     /// The bytes of the message that have been sent or received.
     pub(super) done: usize,
     /// The bytes that the receive has room for.
     pub(super) wanted: usize,
+    error: Option<Box<MessageError>>,
     serial: u32,
     detached: bool,
+    /// The payload is a copy that the worker's limit on copies counts.
+    pub(super) is_copy: bool,
+}
+
+impl Default for Slot {
+    fn default() -> Self {
+        let (payload, tag, len, done, wanted, error, serial, detached, is_copy) =
+            Default::default();
+        let (state, peer) = (State::Free, Endpoint::NONE);
+        Self { state, payload, peer, tag, len, done, wanted, error, serial, detached, is_copy }
+    }
 }
 
 impl Slot {
     #[inline]
-    pub(super) fn pattern(&self) -> &Pattern {
-        let Subject::Wanted(pattern) = &self.subject else { unreachable!("the receive is posted") };
-        pattern
+    pub(super) fn pattern(&self) -> Pattern {
+        let State::Posted { mask, .. } = self.state else { unreachable!("the receive is posted") };
+        Pattern { tag: self.tag, mask, source: Some(self.peer).filter(|&it| it != Endpoint::NONE) }
+    }
+
+    /// Whether a posted receive accepts a message.
+    #[inline(always)]
+    pub(super) fn accepts(&self, peer: Endpoint, tag: u64) -> bool {
+        matches!(self.state, State::Posted { mask, .. } if tag & mask == self.tag)
+            && (self.peer == Endpoint::NONE || self.peer == peer)
     }
 
     /// A posted receive's position among all receives and probes.
     #[inline]
     pub(super) fn order(&self) -> u64 {
-        let State::Posted { order } = self.state else { unreachable!("the receive is posted") };
+        let State::Posted { order, .. } = self.state else { unreachable!("the receive is posted") };
         order
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn envelope(&self) -> Envelope {
-        let Subject::Known(envelope) = self.subject else { unreachable!("the request is matched") };
-        envelope
+        Envelope { peer: self.peer, tag: self.tag, len: self.len }
     }
 
-    /// The one peer that the request depends on, if there is one.
-    pub(super) fn peer(&self) -> Option<Endpoint> {
-        match self.subject {
-            Subject::Wanted(pattern) => pattern.source,
-            Subject::Known(envelope) => Some(envelope.peer),
-        }
+    #[inline(always)]
+    fn set_envelope(&mut self, envelope: Envelope) {
+        Envelope { peer: self.peer, tag: self.tag, len: self.len } = envelope;
     }
 
     /// Matches a receive with a message.
     #[inline]
     pub(super) fn accept(&mut self, envelope: Envelope) {
-        self.subject = Subject::Known(envelope);
-        self.wanted = self.payload.len().min(envelope.len);
+        self.set_envelope(envelope);
+        (self.done, self.wanted) = (0, self.payload.len().min(envelope.len));
     }
 
     /// Takes the message's next bytes, and keeps those that there is room for.
-    #[inline]
+    #[inline(always)]
     pub(super) fn append(&mut self, bytes: &[u8]) {
         if let Some(room) = self.wanted.checked_sub(self.done) {
             self.payload.write(self.done, &bytes[..bytes.len().min(room)]);
@@ -188,49 +198,73 @@ pub(super) struct Requests {
 
 impl Requests {
     pub(super) fn new(serial: u32) -> Self {
-        Self { slots: Nodes::new(), finished: List::default(), serial }
+        Self { slots: Nodes::default(), finished: List::default(), serial }
     }
 
-    #[inline]
-    pub(super) fn insert(&mut self, state: State, payload: Payload, subject: Subject) -> Request {
+    #[inline(always)]
+    fn insert(&mut self, state: State, payload: Payload) -> (Request, &mut Slot) {
         self.serial = self.serial.wrapping_add(1);
-        let serial = self.serial;
-        let slot = Slot { state, payload, subject, done: 0, wanted: 0, serial, detached: false };
-        Request { key: self.slots.insert(Node::new(slot)) as u32, serial }
+        let (key, slot) = self.slots.allocate();
+        (slot.state, slot.serial, slot.detached) = (state, self.serial, false);
+        // A free slot's payload is empty, so dropping it would only cost the test for that.
+        mem::forget(mem::replace(&mut slot.payload, payload));
+        (Request { key, serial: self.serial }, slot)
     }
 
+    #[inline(always)]
+    pub(super) fn add_receive(
+        &mut self,
+        pattern: &Pattern,
+        order: u64,
+        payload: Payload,
+    ) -> Request {
+        let (request, slot) = self.insert(State::Posted { order, mask: pattern.mask }, payload);
+        (slot.peer, slot.tag) = (pattern.source.unwrap_or(Endpoint::NONE), pattern.tag);
+        request
+    }
+
+    /// Adds a send of which `done` bytes have gone.
+    pub(super) fn add_send(
+        &mut self,
+        envelope: Envelope,
+        done: usize,
+        payload: Payload,
+        is_copy: bool,
+    ) -> Request {
+        let state = if done == 0 { State::Queued { offered: false } } else { State::Fragmenting };
+        let (request, slot) = self.insert(state, payload);
+        slot.set_envelope(envelope);
+        (slot.done, slot.is_copy) = (done, is_copy);
+        request
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &Slot)> {
+        self.slots.iter().filter(|(_, slot)| !matches!(slot.state, State::Free))
+    }
+
+    #[inline(always)]
     pub(super) fn request(&self, key: u32) -> Request {
         Request { key, serial: self[key].serial }
     }
 
     /// Looks up a request that a caller or a peer named.
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(&self, request: Request) -> Option<&Slot> {
-        let slot = &self.slots.get(request.key as usize)?.value;
-        (slot.serial == request.serial).then_some(slot)
-    }
-
-    /// Loads a receive, and the start of its buffer, into the cache.
-    #[inline]
-    pub(super) fn prefetch(&self, key: u32) {
-        let Slot { payload, serial, .. } = &self[key];
-        let first = if let Payload::Bytes(room) = payload { room.first().copied() } else { None };
-        hint::black_box((first, *serial, self[key].peer(), List::<0>::after(&self.slots, key)));
+        let slot = self.slots.get(request.key)?;
+        (slot.serial == request.serial && !matches!(slot.state, State::Free)).then_some(slot)
     }
 
     /// Ends a request that is on no list.
-    #[inline]
     pub(super) fn finish(&mut self, key: u32, error: Option<MessageError>) {
         if self[key].detached {
-            self.slots.remove(key as usize);
+            *self.slots.free(key) = Slot::default();
         } else {
-            self[key].state = State::Finished(error.map(Box::new));
+            (self[key].state, self[key].error) = (State::Finished, error.map(Box::new));
             self.finished.push(&mut self.slots, key);
         }
     }
 
     /// Ends a receive that has all the bytes that fit.
-    #[inline]
     pub(super) fn finish_receive(&mut self, key: u32) {
         let (envelope, room) = (self[key].envelope(), self[key].wanted);
         self.finish(
@@ -239,17 +273,45 @@ impl Requests {
         );
     }
 
-    #[inline]
+    /// Ends a matched receive with a whole message.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, key: u32, peer: Endpoint, tag: u64, bytes: &[u8]) {
+        let slot = &mut self[key];
+        slot.set_envelope(Envelope { peer, tag, len: bytes.len() });
+        match &mut slot.payload {
+            Payload::Bytes(room) if room.len() >= bytes.len() && !slot.detached => {
+                slot.state = State::Finished;
+                room[..bytes.len()].copy_from_slice(bytes);
+                self.finished.push(&mut self.slots, key);
+            }
+            _ => self.fill_any(key, bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn fill_any(&mut self, key: u32, bytes: &[u8]) {
+        let slot = &mut self[key];
+        slot.accept(slot.envelope());
+        slot.append(bytes);
+        self.finish_receive(key);
+    }
+
+    #[inline(always)]
     pub(super) fn test(&mut self, request: Request) -> Result<Option<Completed>> {
         let Some(slot) = self.get(request).filter(|slot| !slot.detached) else {
             return Err(MessageError::UnknownRequest);
         };
-        Ok(matches!(slot.state, State::Finished(_)).then(|| self.take(request.key)))
+        if !matches!(slot.state, State::Finished) {
+            return Ok(None);
+        }
+        self.finished.unlink(&mut self.slots, request.key);
+        Ok(Some(self.take(request.key)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_completed(&mut self) -> Option<Completed> {
-        self.finished.first().map(|key| self.take(key))
+        let key = self.finished.pop_if(&mut self.slots, |_| true)?;
+        Some(self.take(key))
     }
 
     pub(super) fn detach(&mut self, request: Request) {
@@ -258,31 +320,30 @@ impl Requests {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, key: u32) -> Completed {
-        let request = Some(self.request(key));
-        self.finished.unlink(&mut self.slots, key);
-        let slot = self.slots.remove(key as usize).value;
-        let result = match slot.state {
-            State::Finished(Some(error)) => Err(error),
-            _ => Ok(slot.envelope()),
-        };
-        Completed { request, result, payload: slot.payload }
+        let slot = self.slots.free(key);
+        slot.state = State::Free;
+        Completed {
+            request: Some(Request { key, serial: slot.serial }),
+            result: slot.error.take().map_or(Ok(slot.envelope()), Err),
+            payload: mem::take(&mut slot.payload),
+        }
     }
 }
 
 impl Index<u32> for Requests {
     type Output = Slot;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, key: u32) -> &Slot {
-        &self.slots[key as usize].value
+        &self.slots[key]
     }
 }
 
 impl IndexMut<u32> for Requests {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, key: u32) -> &mut Slot {
-        &mut self.slots[key as usize].value
+        &mut self.slots[key]
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use mlx5_direct::{Access, RemoteRegion, Status};
+use mlx5_direct::{Access, RemoteRegion};
 use mlx5_emulator::Emulator;
 use mlx5_transport::links::{Atomic, Endpoint, Event, Link, LinkError, MemoryId, Piece, Span};
 
@@ -146,8 +146,7 @@ fn a_dropped_worker_says_so(rig: &Rig) {
 }
 
 fn a_dead_peer_ends_its_requests_and_the_others_carry_on(rig: &Rig) {
-    // RC and DC need no time-out of ours to notice.
-    let timeout = if rig.link == Link::Ud { Duration::from_secs(1) } else { PATIENCE };
+    let timeout = Duration::from_secs(1);
     let builder = rig.builder().dc_initiators(1);
     let mut pair =
         Pair::connect(rig.node(builder.clone().timeout(timeout)), Some(rig.node(builder.clone())));
@@ -160,11 +159,7 @@ fn a_dead_peer_ends_its_requests_and_the_others_carry_on(rig: &Rig) {
     let memory = load(&mut pair.a, endpoint, remote);
     (0..200).for_each(|header| pair.a.send(pair.ab, 0, header, &[]).unwrap());
     pair.a.flush_all(6);
-    let cause = if rig.link == Link::Ud {
-        LinkError::TimedOut
-    } else {
-        LinkError::Device(Status::RetryExceeded)
-    };
+    let cause = LinkError::TimedOut;
     assert_eq!(pair.done(6), Err(cause));
     assert_eq!(pair.a.seen.done, [1, 2, 3, 4, 5].map(|token| (token, Err(cause))));
     pair.a.detach(memory).unwrap();

@@ -5,22 +5,32 @@ use zerocopy::IntoBytes;
 
 use super::Core;
 use super::peer::{Flags, Peer};
-use crate::links::error::LinkError;
 use crate::links::lane::Lane;
 use crate::links::protocol::timer::Tick;
 use crate::links::protocol::{OwedControl, State};
-use crate::links::wire::address::PackedAddress;
+use crate::links::wire::address::{Link, PackedAddress};
 use crate::links::wire::id::Endpoint;
-use crate::links::wire::packet::{Header, Hello};
+use crate::links::wire::packet::{Header, Hello, StatusAddress};
 
 impl Core {
     pub(crate) fn tick(&mut self, peer: &mut Peer) -> Tick {
-        let expecting = peer.backlog.as_ref().is_some_and(|backlog| backlog.is_waiting());
+        // If the NOP is refused, the next tick tries again.
+        let has_tail = peer.tail > 0;
+        if has_tail && peer.signal_tail(&mut self.queues).is_ok() {
+            peer.ring(&mut self.queues);
+        }
+        let expecting =
+            has_tail || peer.backlog.as_ref().is_some_and(|backlog| backlog.is_waiting());
         let (now, timers) = (self.clock.now, &self.clock.timers);
         let tick = match peer.lane {
             Lane::Loopback => Tick::Idle,
             _ => peer.connection.tick(now, timers, expecting, &mut self.queues.copies),
         };
+        if peer.connection.owes_resend() {
+            let (queues, budget) = (&mut self.queues, &self.budget);
+            peer.connection
+                .for_each_copy(&mut queues.copies, |it| it.spill(&mut queues.sends, budget));
+        }
         peer.flags.set(Flags::TICKING, tick == Tick::Waiting);
         self.ready.schedule_control(peer);
         tick
@@ -29,7 +39,7 @@ impl Core {
     /// Sends the retransmissions and the control packet that are due, or waits for room in the UD
     /// QP.
     pub(crate) fn send_control(&mut self, peer: &mut Peer) {
-        let Self { queues, memory, counters, .. } = self;
+        let Self { queues, counters, .. } = self;
         if !peer.connection.owes() {
             return;
         }
@@ -38,18 +48,22 @@ impl Core {
             if has_room {
                 // The packet was posted before, so only a failed QP refuses it. That is one more loss.
                 let ud = (&mut queues.ud, &mut queues.buffer_posts);
-                let _ = sent.post(slot, ud, &peer.destination, memory);
+                let _ = sent.resend(slot, ud, &peer.destination, &mut queues.sends);
                 counters.retransmissions += 1;
             }
             has_room
         });
         match (queues.ud.send_free() > 0).then(|| peer.connection.take_control()).flatten() {
             Some(OwedControl::Hello(header)) => {
-                let hello = self.hello(peer);
-                self.queues.post_control(&peer.destination, &header, hello.as_bytes());
+                // The first revision refuses a longer hello.
+                let has_status = peer.has(Flags::REVISED) && peer.offer.has(Link::Dc);
+                let status = queues.status.remote(peer.endpoint()).filter(|_| has_status);
+                let (hello, status) = (self.hello(peer), status.map(StatusAddress::new));
+                let body = [hello.as_bytes(), status.as_slice().as_bytes()];
+                self.queues.post_control(&peer.destination, &header, body);
             }
             Some(OwedControl::Ack(header, sack)) => {
-                queues.post_control(&peer.destination, &header, sack.as_bytes());
+                queues.post_control(&peer.destination, &header, [sack.as_bytes(), &[]]);
             }
             None => queues.ring_ud(),
         }
@@ -64,7 +78,7 @@ impl Core {
             address: PackedAddress { links: peer.offer, ..self.address },
             target: peer.worker.into(),
             epoch: peer.epoch.into(),
-            window: (self.settings.window as u16).into(),
+            window: peer.connection.window().into(),
             is_ready: (peer.connection.state() > State::Connecting).into(),
             rc_qpn: rc.qpn().into(),
             rc_psn: rc.psn().into(),
@@ -73,25 +87,18 @@ impl Core {
         }
     }
 
-    /// Sends one reset. If it is lost, the peer's next probe gets another.
-    pub(crate) fn reset(&mut self, peer: &Peer, cause: LinkError) {
-        let to = peer.connection.remote();
-        if to != Endpoint::NONE && to != peer.endpoint() {
-            let header = Header::reset(to, peer.endpoint(), cause);
-            self.queues.post_control(&peer.destination, &header, &[]);
+    /// Sends one reset, as soon as there is room. If it is lost, the peer's next probe gets another.
+    pub(crate) fn send_reset(&mut self, peer: &Peer, reset: Header) {
+        if ![Endpoint::NONE, peer.endpoint()].contains(&reset.to()) && self.failure.is_none() {
+            self.queues.resets.push_back((peer.destination.clone(), reset));
+            self.queues.send_resets();
         }
     }
 
-    /// Sends a reset to a worker to which there is no endpoint.
-    pub(crate) fn reject(
-        &mut self,
-        address: Option<Address>,
-        to: Endpoint,
-        from: Endpoint,
-        cause: LinkError,
-    ) {
+    /// Sends a reset to a worker to which there is no endpoint, and which will ask again.
+    pub(crate) fn reject(&mut self, address: Option<Address>, reset: Header) {
         if let Some(Ok(destination)) = address.map(|address| self.queues.ud.destination(&address)) {
-            self.queues.post_control(&destination, &Header::reset(to, from, cause), &[]);
+            self.queues.post_control(&destination, &reset, [&[], &[]]);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Turning a request into packets or WQEs, one at a time.
 
-use mlx5_direct::{Buffer, RemoteRegion};
+use mlx5_direct::RemoteRegion;
 use zerocopy::IntoBytes;
 
 use super::Core;
@@ -8,12 +8,13 @@ use super::peer::{Flags, Peer};
 use super::request::{DoneWhen, Transfer, Work};
 use crate::links::error::LinkError;
 use crate::links::event::Queued;
-use crate::links::lane::datagram::Tail;
+use crate::links::lane::dc::DcLane;
 use crate::links::lane::queues::MAX_GATHER;
-use crate::links::lane::{Lane, Stall};
+use crate::links::lane::{Lane, Stall, wr_id};
 use crate::links::memory::{Piece, Span};
-use crate::links::wire::MAX_SHORT;
-use crate::links::wire::packet::{Atomic, BaseHeader, Operands, PUT_HEADER, kind};
+use crate::links::wire::packet::{
+    Atomic, BaseHeader, HEADER, MAX_INLINE, Operands, PUT_HEADER, kind, status,
+};
 
 impl Core {
     /// Sends the next part of `work`. After the last part, returns the condition for its end.
@@ -24,13 +25,12 @@ impl Core {
     ) -> Result<Option<DoneWhen>, Stall> {
         let done_when = match work {
             Work::Message(base, payload) => {
-                self.send_copy(peer, *base, &[], payload)?;
+                self.send_copy(peer, *base, [&[], payload], 0)?;
                 DoneWhen::Now
             }
             Work::ZeroCopy { base, prefix, prefix_len, span } => {
                 peer.check_credit(&mut self.queues, 0)?;
-                let body = [&prefix[..*prefix_len], &[]];
-                self.transmit(peer, base.urgent_if(true), body, Tail::Span(*span))?;
+                self.post_span(peer, base.urgent_if(true), &prefix[..*prefix_len], *span)?;
                 peer.arrival()
             }
             Work::PutBytes { remote, bytes, sent } => {
@@ -47,6 +47,10 @@ impl Core {
             }
             Work::Fence => DoneWhen::Now,
             Work::Flush => self.flush(peer)?,
+            Work::Confirm => {
+                self.read_status(peer)?;
+                peer.arrival()
+            }
             Work::Writable => {
                 peer.check_credit(&mut self.queues, 0)?;
                 self.events.push_back(Queued::Writable(peer.endpoint()));
@@ -56,26 +60,41 @@ impl Core {
         Ok(Some(done_when))
     }
 
-    fn copy_of(&mut self, bytes: &[u8]) -> Result<Buffer, Stall> {
-        let mut buffer = self.queues.buffer()?;
-        buffer.extend_from_slice(bytes)?;
-        Ok(buffer)
-    }
-
-    /// Sends a packet with a copy of `bytes`, which goes inline or, if it is long, in a buffer.
+    /// Sends a packet with a copy of the parts of `body`. It may overdraw its credits by `extra`.
     pub(crate) fn send_copy(
         &mut self,
         peer: &mut Peer,
         base: BaseHeader,
-        key: &[u8],
-        bytes: &[u8],
+        body: [&[u8]; 2],
+        extra: i32,
     ) -> Result<(), Stall> {
-        peer.check_credit(&mut self.queues, 0)?;
-        if bytes.len() <= MAX_SHORT {
-            return self.transmit(peer, base, [key, bytes], Tail::None);
+        peer.check_credit(&mut self.queues, extra)?;
+        self.post_copy(peer, base, body)
+    }
+
+    /// Posts a packet whose body is `prefix` and then `span`, for which there is credit and room.
+    ///
+    /// Only RC and DC read the span in place. Endpoints share the UD QP, so a WQE on it could not be
+    /// stopped when its endpoint ends and its memory goes back.
+    pub(crate) fn post_span(
+        &mut self,
+        peer: &mut Peer,
+        base: BaseHeader,
+        prefix: &[u8],
+        span: Span,
+    ) -> Result<(), Stall> {
+        if !peer.lane.has_rdma() {
+            let mut packet = peer.packet(&mut self.queues, prefix.len() + span.len)?;
+            let (start, rest) = packet[HEADER..].split_at_mut(prefix.len());
+            start.copy_from_slice(prefix);
+            self.memory.read(span, rest).map_err(|_| LinkError::BadMemory)?;
+            return self.post_packet(peer, base, packet);
         }
-        let buffer = self.copy_of(bytes)?;
-        self.transmit(peer, base, [key, &[]], Tail::Buffer(buffer))
+        let slice = self.memory.slice(span).ok_or(LinkError::BadMemory)?;
+        let mut inline = [0; MAX_INLINE];
+        let len = peer.connection.send(base).write_before([prefix, &[]], &mut inline);
+        let request = peer.send_queue(&mut self.queues, true)?.send();
+        Ok(request.header(&inline[..len]).gather(&[slice])?)
     }
 
     /// Puts as much of `bytes` as one packet holds, and returns that number.
@@ -90,14 +109,15 @@ impl Core {
         let bytes = &bytes[..bytes.len().min(max)];
         if !has_rdma {
             let base = BaseHeader::new(kind::PUT, remote.addr());
-            self.send_copy(peer, base, &remote.rkey().to_le_bytes(), bytes)?;
+            self.send_copy(peer, base, [&remote.rkey().to_le_bytes(), bytes], 0)?;
             return Ok(bytes.len());
         }
         peer.check_room(&mut self.queues)?;
-        if bytes.len() <= MAX_SHORT {
+        if bytes.len() <= peer.max_inline.into() {
             peer.send_queue(&mut self.queues, false)?.write(remote).inline(bytes)?;
         } else {
-            let buffer = self.copy_of(bytes)?;
+            let mut buffer = peer.buffer(&mut self.queues)?;
+            buffer.extend_from_slice(bytes)?;
             peer.send_queue(&mut self.queues, true)?.write(remote).buffer(buffer)?;
         }
         Ok(bytes.len())
@@ -120,16 +140,20 @@ impl Core {
             return Ok(peer.arrival());
         }
         peer.check_credit(queues, 0)?;
-        if transfer.is_get {
-            let (base, operands) = Operands::get(GatherList::take(transfer, 1, usize::MAX)?.remote);
-            self.transmit(peer, base, [operands.as_bytes(), &[]], Tail::None)?;
-            return Ok(DoneWhen::Replied);
-        }
+        let max_len =
+            if transfer.is_get { usize::MAX } else { peer.packet_size as usize - PUT_HEADER };
+        let start = transfer.sent;
         let GatherList { spans: [span, ..], remote, is_last, .. } =
-            GatherList::take(transfer, 1, peer.packet_size as usize - PUT_HEADER)?;
-        let base = BaseHeader::new(kind::PUT, remote.addr()).urgent_if(is_last);
-        self.transmit(peer, base, [&remote.rkey().to_le_bytes(), &[]], Tail::Span(span))?;
-        Ok(peer.arrival())
+            GatherList::take(transfer, 1, max_len)?;
+        let posted = if transfer.is_get {
+            let (base, operands) = Operands::get(remote);
+            self.send_copy(peer, base, [operands.as_bytes(), &[]], 0).map(|()| DoneWhen::Replied)
+        } else {
+            let base = BaseHeader::new(kind::PUT, remote.addr()).urgent_if(is_last);
+            self.post_span(peer, base, &remote.rkey().to_le_bytes(), span).map(|()| peer.arrival())
+        };
+        // With no buffer, the same part is tried again.
+        posted.inspect_err(|_| transfer.sent = start)
     }
 
     fn atomic(
@@ -140,27 +164,47 @@ impl Core {
     ) -> Result<(), Stall> {
         if peer.has(Flags::ATOMICS) {
             peer.check_room(&mut self.queues)?;
-            let buffer = self.queues.buffer()?;
+            let buffer = peer.buffer(&mut self.queues)?;
             let request = peer.send_queue(&mut self.queues, true)?.atomic(remote, atomic);
             return Ok(request.into_buffer(buffer)?);
         }
         let (base, operands) = Operands::atomic(remote, atomic);
-        self.send_copy(peer, base, &[], operands.as_bytes())
+        self.send_copy(peer, base, [&[], operands.as_bytes()], 0)
     }
 
     fn flush(&mut self, peer: &mut Peer) -> Result<DoneWhen, Stall> {
+        // Only messages leave a tail on DC, and the status shows that those have arrived.
+        let (count, next_seq) = (peer.posted, peer.connection.next_seq());
         match &peer.lane {
             _ if !peer.has(Flags::CONNECTED) => return Err(Stall::Peer),
-            Lane::Rc(qp) if qp.send_outstanding() > 0 => {
-                peer.check_room(&mut self.queues)?;
-                peer.send_queue(&mut self.queues, true)?.nop().post()?;
+            Lane::Rc(qp) if qp.send_outstanding() > 0 => peer.signal_tail(&mut self.queues)?,
+            _ if peer.connection.has_arrived(next_seq) => {}
+            Lane::Dc(lane) if lane.status.is_some() => {
+                self.read_status(peer)?;
+                return Ok(DoneWhen::Confirmed { count, next_seq });
             }
-            Lane::Ud if !peer.connection.has_arrived(peer.connection.next_seq()) => {
-                peer.connection.probe();
-            }
+            Lane::Dc(_) if peer.tail > 0 => peer.signal_tail(&mut self.queues)?,
+            Lane::Ud => peer.connection.probe(),
             _ => {}
         }
         Ok(peer.arrival())
+    }
+
+    /// Writes how far the endpoint has sent into a DC peer's status, and reads whether the peer's
+    /// endpoint is open. If it is, it will deliver all that has been sent.
+    fn read_status(&mut self, peer: &mut Peer) -> Result<(), Stall> {
+        let Lane::Dc(lane @ DcLane { status: Some(address), .. }) = &peer.lane else {
+            return Ok(());
+        };
+        self.queues.dc.check_room(lane, 2)?;
+        let (remote, buffer) = (address.remote(), peer.buffer(&mut self.queues)?);
+        let next_seq = peer.connection.next_seq();
+        let sent = status::sent(next_seq, peer.connection.remote());
+        let request = peer.send_queue(&mut self.queues, true)?;
+        request.write(remote.at(status::SENT_OFFSET as u64)).inline(&sent)?;
+        let mut request = peer.send_queue(&mut self.queues, true)?;
+        request.id |= wr_id::with_sequence(next_seq);
+        Ok(request.read(remote).into_buffer(buffer, status::SENT_OFFSET)?)
     }
 }
 

@@ -1,6 +1,7 @@
 //! An endpoint's state, and all that a worker does for one endpoint.
 
 // State.
+mod clock;
 mod loopback_qp;
 pub(super) mod request;
 
@@ -11,6 +12,7 @@ pub(super) mod table;
 
 // Sending, from single packets up to the pending queue.
 mod post;
+mod send;
 
 mod control;
 mod issue;
@@ -26,22 +28,23 @@ mod receive;
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::process;
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use mlx5_direct::ProtectionDomain;
 
+use self::clock::Clock;
 use self::loopback_qp::LoopbackQp;
 use self::ready::ReadyLists;
 use self::request::FreeLists;
+use super::budget::Budget;
 use super::error::LinkError;
 use super::event::{Counters, Queued};
 use super::lane::queues::Queues;
 use super::memory::MemoryTable;
-use super::protocol::Time;
-use super::protocol::timer::Timers;
 use super::settings::WorkerBuilder;
 use super::wire::address::PackedAddress;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// The state that a worker's endpoints share. It can be borrowed together with one `Peer`.
 pub(super) struct Core {
@@ -56,6 +59,11 @@ pub(super) struct Core {
     pub(super) counters: Counters,
     pub(super) address: PackedAddress,
     pub(super) settings: WorkerBuilder,
+    pub(super) budget: Arc<Budget>,
+    /// The packets that RC and DC peers have credit for, which the worker cannot refuse.
+    reserved_packets: usize,
+    /// Why the device has failed, once that is known.
+    pub(super) failure: Option<Error>,
     /// The number of polls so far, which shows a progress thread whether the application is
     /// polling.
     pub(super) calls: u64,
@@ -88,10 +96,21 @@ impl Core {
             free_lists: FreeLists::default(),
             counters: Counters::default(),
             address,
+            budget: settings.budget(),
+            reserved_packets: 0,
+            failure: None,
             settings,
             calls: 0,
             serial: 0,
         })
+    }
+
+    /// Asks the device whether it has failed.
+    pub(super) fn has_failed(&mut self) -> bool {
+        if self.failure.is_none() {
+            self.failure = self.queues.pd.device().check().err().map(Error::from);
+        }
+        self.failure.is_some()
     }
 
     /// Returns a number above 0, and above all that it has returned before.
@@ -106,34 +125,4 @@ pub(super) struct FlushAll {
     pub(super) token: u64,
     pub(super) left: usize,
     pub(super) result: Result<u64, LinkError>,
-}
-
-/// The worker's time, and when its ticks are due.
-pub(super) struct Clock {
-    pub(super) now: Time,
-    pub(super) timers: Timers,
-    read_at: Instant,
-    pub(super) next_fast: Time,
-    pub(super) next_slow: Time,
-    /// The index that the next slow tick starts at.
-    pub(super) cursor: usize,
-}
-
-impl Clock {
-    pub(super) fn new(timers: Timers) -> Self {
-        Self { now: 0, timers, read_at: Instant::now(), next_fast: 0, next_slow: 0, cursor: 0 }
-    }
-
-    /// Updates `now`. A long gap between calls counts as at most a quarter of the time-out, because
-    /// no peer was probed during it.
-    #[inline]
-    pub(super) fn read(&mut self) {
-        let now = Instant::now();
-        let elapsed = (now - std::mem::replace(&mut self.read_at, now)).as_nanos();
-        self.now += elapsed.min((self.timers.timeout / 4).into()) as Time;
-    }
-
-    pub(super) fn until(&self, time: Time) -> Duration {
-        Duration::from_nanos(time.saturating_sub(self.now)).saturating_sub(self.read_at.elapsed())
-    }
 }

@@ -1,9 +1,11 @@
 //! The state of one endpoint.
 
-use mlx5_direct::{Buffer, Destination};
+use mlx5_direct::Destination;
 
 use super::request::{Backlog, DoneWhen, Request};
+use crate::links::budget::Held;
 use crate::links::lane::Lane;
+use crate::links::lane::dc::Initiators;
 use crate::links::memory::Usage;
 use crate::links::protocol::{Connection, State, distance};
 use crate::links::wire::address::Links;
@@ -11,7 +13,7 @@ use crate::links::wire::id::Endpoint;
 use crate::links::wire::packet::HEADER;
 
 bitflags::bitflags! {
-    #[derive(Clone, Copy)]
+    #[derive(Clone, Copy, PartialEq, Eq)]
     pub(crate) struct Flags: u16 {
         /// The application has the handle, and so must get `Event::Closed`.
         const KNOWN = 1;
@@ -29,6 +31,8 @@ bitflags::bitflags! {
         const TICKING = 1 << 7;
         const OWES_CONTROL = 1 << 8;
         const SCHEDULED = 1 << 9;
+        /// The peer speaks revision 2 or a later one.
+        const REVISED = 1 << 10;
     }
 }
 
@@ -37,7 +41,10 @@ pub(crate) struct Peer {
     /// The endpoint's handle while a send may go at once, and otherwise `NONE`. One compare with a
     /// caller's handle then checks everything.
     pub(crate) fast_path: Endpoint,
-    pub(crate) connection: Connection<Buffer>,
+    /// The endpoint's bits and its lane's `Arrival` while a message may go straight to the handler,
+    /// and otherwise what no packet has. One compare with a packet's header then checks everything.
+    pub(crate) receives_at_once: u64,
+    pub(crate) connection: Connection<Held>,
     pub(crate) lane: Lane,
     /// The address handle of the peer's UD QP, which takes the control packets of every link.
     pub(crate) destination: Destination,
@@ -45,9 +52,16 @@ pub(crate) struct Peer {
     pub(crate) worker: u64,
     pub(crate) epoch: u64,
     pub(crate) packet_size: u32,
+    /// The longest packet that goes in the WQE.
+    pub(crate) max_inline: u16,
+    /// The endpoint's part of the worker's reserved packets.
+    pub(crate) reserved: u16,
     /// How many counted WQEs have been posted, and how many of them have completed.
     pub(crate) posted: u32,
     pub(crate) completed: u32,
+    /// The unsignalled messages since the last counted WQE that keep a buffer or a DC initiator. If
+    /// no counted WQE follows them, the next tick posts one.
+    pub(crate) tail: u8,
     pub(crate) offer: Links,
     pub(crate) flags: Flags,
 }
@@ -78,11 +92,23 @@ impl Peer {
     }
 
     /// Counts one of the peer's packets as consumed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn consume(&mut self) {
         self.connection.consume();
         if let Lane::Loopback = self.lane {
             self.connection.acknowledge_self();
+        }
+    }
+
+    /// Counts the completion of a counted request, and releases a DC initiator that is now idle.
+    #[inline(always)]
+    pub(crate) fn count_completion(&mut self, initiators: &mut Initiators) {
+        self.completed = self.completed.wrapping_add(1);
+        if let Lane::Dc(lane) = &mut self.lane
+            && self.completed == self.posted
+            && self.tail == 0
+        {
+            initiators.release(lane);
         }
     }
 
@@ -96,12 +122,23 @@ impl Peer {
             if is_open && !self.has_pending() { self.endpoint() } else { Endpoint::NONE };
     }
 
+    /// Sets or clears a flag on which it depends whether messages go straight to the handler.
+    pub(crate) fn set_delivery(&mut self, flag: Flags, value: bool) {
+        self.flags.set(flag, value);
+        let at_once = self.has(Flags::CONNECTED) && !self.has(Flags::PAUSED);
+        let key = self.endpoint().bits() | self.lane.arrival() as u64;
+        self.receives_at_once = if at_once { key } else { u64::MAX };
+    }
+
     /// Whether a request that has been sent is done.
     pub(crate) fn is_done(&self, request: &Request) -> bool {
         match request.done_when {
             DoneWhen::Now => true,
             DoneWhen::Arrived(next_seq) => self.connection.has_arrived(next_seq),
             DoneWhen::Completed(count) => distance(self.completed, count) >= 0,
+            DoneWhen::Confirmed { count, next_seq } => {
+                distance(self.completed, count) >= 0 && self.connection.has_arrived(next_seq)
+            }
             DoneWhen::Replied => !request.work.awaits_reply(),
         }
     }
@@ -111,6 +148,16 @@ impl Peer {
         match self.lane.has_rdma() {
             true => DoneWhen::Completed(self.posted),
             false => DoneWhen::Arrived(self.connection.next_seq()),
+        }
+    }
+
+    /// Whether the peer's device stops serving READs once the peer's endpoint has ended, or its
+    /// status can show that end.
+    pub(crate) fn has_safe_reads(&self) -> bool {
+        match &self.lane {
+            Lane::Rc(_) => self.has(Flags::CONNECTED),
+            Lane::Dc(lane) => self.has(Flags::CONNECTED) && lane.status.is_some(),
+            Lane::Ud | Lane::Loopback => false,
         }
     }
 

@@ -21,6 +21,7 @@ impl Core {
         notify: Notify,
     ) -> Result<(), LinkError> {
         work.spans().for_each(|span| self.memory.pin(span.memory));
+        self.budget.copied.add(work.copied());
         let backlog = self.free_lists.backlog(&mut peer.backlog);
         let must_wait = backlog.has_pending();
         backlog.requests.push_back(Request { work, done_when: DoneWhen::Now, notify });
@@ -102,7 +103,7 @@ impl Core {
         let is_flushed = backlog.sent > 0 && peer.is_done(&backlog.requests[0]);
         peer.backlog = Some(backlog);
         if is_flushed && peer.connection.state() == State::Open {
-            peer.connection.close(self.clock.now);
+            peer.connection.close();
             self.ready.start_timer(peer);
         }
         if is_flushed && peer.has(Flags::PEER_CLOSED) { Err(LinkError::Closed) } else { Ok(()) }
@@ -129,6 +130,7 @@ impl Core {
         result: Result<(), LinkError>,
     ) {
         request.work.spans().for_each(|span| self.memory.unpin(span.memory));
+        self.budget.copied.sub(request.work.copied());
         let mut result = result.map(|()| 0);
         match request.work {
             Work::Transfer(transfer) => self.free_lists.put_pieces(transfer.pieces),

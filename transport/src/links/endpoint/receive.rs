@@ -1,43 +1,89 @@
 //! An endpoint's sequenced packets, and the completions of its requests.
 
-use mlx5_direct::{Access, Buffer, Completion};
+use mlx5_direct::{Access, Completion, Operation};
 
 use super::Core;
 use super::peer::{Flags, Peer};
 use super::request::{Reply, Transfer, Work};
+use crate::hint::cold;
+use crate::links::budget::Held;
 use crate::links::error::LinkError;
 use crate::links::event::{Envelope, Queued};
 use crate::links::lane::datagram::Datagram;
-use crate::links::lane::{Lane, wr_id};
-use crate::links::protocol::stream::Arrival;
-use crate::links::wire::packet::{Data, HEADER, Packet, Sequence};
+use crate::links::lane::{Arrival, Lane, wr_id};
+use crate::links::protocol::stream::Order;
+use crate::links::wire::packet::{Data, HEADER, Packet, Sequence, status};
 
 impl Core {
+    /// Consumes the next message of an endpoint that receives at once, and returns whether it can go
+    /// to the handler now.
+    #[inline(always)]
+    pub(crate) fn take_message(
+        &mut self,
+        peer: &mut Peer,
+        arrival: Arrival,
+        sequence: Sequence,
+    ) -> bool {
+        if arrival != Arrival::Srq {
+            if self.budget.is_spent() && arrival == Arrival::Datagram {
+                return false;
+            }
+            self.ready.start_timer(peer);
+        }
+        let release = Datagram::release(&mut self.queues.sends);
+        let Some(may_owe) = peer.connection.take_next(sequence, &mut self.queues.copies, release)
+        else {
+            return false;
+        };
+        // Consume before the handler runs, so that its answer carries the credit.
+        peer.connection.consume();
+        if may_owe || arrival == Arrival::Loopback {
+            cold();
+            self.after_message(peer);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn after_message(&mut self, peer: &mut Peer) {
+        match peer.lane {
+            Lane::Loopback => peer.connection.acknowledge_self(),
+            _ => self.ready.schedule_control(peer),
+        }
+    }
+
+    /// Handles any sequenced packet. `has_handler` says that events are being delivered.
     pub(crate) fn on_data(
         &mut self,
         peer: &mut Peer,
-        sequence: Sequence,
-        buffer: Buffer,
+        (sequence, data): (Sequence, Data<'_>),
+        packet: &[u8],
+        has_handler: bool,
     ) -> Result<(), LinkError> {
-        let (queues, now) = (&mut self.queues, self.clock.now);
-        let release = Datagram::release(&mut queues.sends);
-        let arrival = peer.connection.on_data(sequence, buffer, now, &mut queues.copies, release);
+        let Self { queues, budget, .. } = self;
+        let waits =
+            matches!(data, Data::Message { .. }) && (peer.has(Flags::PAUSED) || !has_handler);
+        // The sender of a datagram keeps it, and sends it again.
+        if matches!(peer.lane, Lane::Ud)
+            && (budget.is_spent() || waits && !budget.has_room(packet.len()))
+        {
+            return Ok(());
+        }
+        let (keep, release) =
+            (|| Held::if_room(packet, budget), Datagram::release(&mut queues.sends));
+        let order = peer.connection.on_data(sequence, keep, &mut queues.copies, release);
         self.report_connected(peer);
-        match arrival {
-            Arrival::Next(buffer) => {
-                self.handle_packet(peer, buffer)?;
-                while let Some(buffer) = peer.connection.next_early() {
-                    self.handle_packet(peer, buffer)?;
+        match order {
+            Order::Next => {
+                self.handle_packet(peer, packet)?;
+                while let Some(packet) = peer.connection.next_early() {
+                    self.handle_packet(peer, &packet)?;
                 }
             }
-            Arrival::Early => {}
-            Arrival::Duplicate(buffer) => {
-                self.counters.duplicates += 1;
-                self.queues.receives.put(buffer);
-            }
-            Arrival::Invalid(buffer) => {
+            Order::Early => {}
+            Order::Duplicate => self.counters.duplicates += 1,
+            Order::Invalid => {
                 self.counters.stale += 1;
-                self.queues.receives.put(buffer);
                 // Only UD has stale packets. No other link could retransmit this one either.
                 return if let Lane::Ud = peer.lane { Ok(()) } else { Err(LinkError::Protocol) };
             }
@@ -50,17 +96,20 @@ impl Core {
         self.advance_requests(peer)
     }
 
+    /// Queues the message in `packet` for the handler.
+    pub(crate) fn queue_message(&mut self, envelope: Envelope, packet: &[u8]) {
+        self.events
+            .push_back(Queued::Message(envelope, Held::new(&packet[HEADER..], &self.budget)));
+    }
+
     /// Acts on the next packet of an endpoint's stream.
-    fn handle_packet(&mut self, peer: &mut Peer, mut buffer: Buffer) -> Result<(), LinkError> {
-        let Some(Packet::Data { data, .. }) = Packet::parse(&buffer) else {
+    fn handle_packet(&mut self, peer: &mut Peer, packet: &[u8]) -> Result<(), LinkError> {
+        let Some(Packet::Data { data, .. }) = Packet::parse(packet) else {
             return Err(LinkError::Protocol);
         };
         match data {
             Data::Message { id, header } => {
-                buffer.advance(HEADER);
-                let envelope = Envelope { endpoint: peer.endpoint(), id, header };
-                self.events.push_back(Queued::Message(envelope, buffer));
-                return Ok(());
+                self.queue_message(Envelope { endpoint: peer.endpoint(), id, header }, packet);
             }
             Data::Put(remote, bytes) => {
                 self.memory.write(self.memory.resolve(remote, Access::REMOTE_WRITE)?, bytes)?;
@@ -73,7 +122,6 @@ impl Core {
             Data::Get(remote) => self.queue_reply(peer, Reply::Data(remote)),
             Data::Atomic(remote, atomic) => self.queue_reply(peer, Reply::Atomic(remote, atomic)),
         }
-        self.queues.receives.put(buffer);
         Ok(())
     }
 
@@ -109,8 +157,16 @@ impl Core {
         completion: &Completion,
     ) -> Result<(), LinkError> {
         completion.result().map_err(|failure| failure.status())?;
+        // Only the READ of a peer's status has a buffer.
+        if let Some(word) =
+            completion.buffer().filter(|_| completion.operation() == Operation::Read)
+        {
+            status::check_open(word, peer.connection.remote())?;
+            let sent = wr_id::sequence(completion.id(), peer.connection.next_seq());
+            peer.connection.on_arrived(sent, &mut self.queues.copies, |_| {});
+        }
         match completion.id() & wr_id::MASK {
-            wr_id::COUNTED => peer.completed = peer.completed.wrapping_add(1),
+            wr_id::COUNTED => peer.count_completion(&mut self.queues.dc),
             wr_id::LOOPBACK_ATOMIC => {
                 let reply = peer.backlog.as_mut().and_then(|backlog| backlog.replies.front_mut());
                 if let Some((reply, found)) = reply.zip(completion.fetched()) {
@@ -119,11 +175,6 @@ impl Core {
                 return self.advance_requests(peer);
             }
             _ => {}
-        }
-        if let Lane::Dc(lane) = &mut peer.lane
-            && peer.completed == peer.posted
-        {
-            self.queues.dc.release(lane);
         }
         if let Some((value, backlog)) = completion.fetched().zip(peer.backlog.as_mut()) {
             let waiting = backlog.requests.iter_mut().find_map(|request| match &mut request.work {

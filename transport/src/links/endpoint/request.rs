@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
-use mlx5_direct::{Buffer, RemoteRegion};
+use mlx5_direct::RemoteRegion;
 
+use crate::links::budget::Held;
 use crate::links::event::Envelope;
 use crate::links::memory::{Piece, Span};
 use crate::links::wire::MAX_SHORT;
@@ -49,13 +50,33 @@ pub(crate) struct Transfer {
 
 pub(crate) enum Work {
     Message(BaseHeader, Vec<u8>),
-    ZeroCopy { base: BaseHeader, prefix: [u8; MAX_SHORT], prefix_len: usize, span: Span },
-    PutBytes { remote: RemoteRegion, bytes: Vec<u8>, sent: usize },
+    ZeroCopy {
+        base: BaseHeader,
+        prefix: [u8; MAX_SHORT],
+        prefix_len: usize,
+        span: Span,
+    },
+    PutBytes {
+        remote: RemoteRegion,
+        bytes: Vec<u8>,
+        sent: usize,
+    },
     Transfer(Transfer),
-    Atomic { remote: RemoteRegion, atomic: Atomic, found: Option<u64> },
+    Atomic {
+        remote: RemoteRegion,
+        atomic: Atomic,
+        found: Option<u64>,
+    },
     Fence,
     Flush,
+    /// Checks that a DC peer's endpoint is still open.
+    Confirm,
     Writable,
+}
+
+/// What a waiting copy of `len` bytes takes, with its request.
+pub(crate) fn copy_cost(len: usize) -> usize {
+    len + size_of::<Request>()
 }
 
 impl Work {
@@ -67,6 +88,14 @@ impl Work {
             _ => (None, &[][..]),
         };
         span.into_iter().chain(pieces.iter().map(|piece| piece.local))
+    }
+
+    /// The bytes that were copied for the request to wait.
+    pub(crate) fn copied(&self) -> usize {
+        match self {
+            Self::Message(_, bytes) | Self::PutBytes { bytes, .. } => copy_cost(bytes.len()),
+            _ => 0,
+        }
     }
 
     pub(crate) fn awaits_reply(&self) -> bool {
@@ -87,6 +116,11 @@ pub(crate) enum DoneWhen {
     Arrived(u32),
     /// When the endpoint's count of completions reaches this value.
     Completed(u32),
+    /// When both of those hold.
+    Confirmed {
+        count: u32,
+        next_seq: u32,
+    },
     Replied,
 }
 
@@ -127,7 +161,7 @@ pub(crate) struct Backlog {
     /// Unsent replies to the peer's emulated gets and atomics. Each holds a credit.
     pub(crate) replies: VecDeque<Reply>,
     /// The messages that arrived while the endpoint was paused. Each holds a credit.
-    pub(crate) held: VecDeque<(Envelope, Buffer)>,
+    pub(crate) held: VecDeque<(Envelope, Held)>,
 }
 
 impl Backlog {
@@ -163,7 +197,9 @@ impl FreeLists {
     }
 
     pub(crate) fn put_backlog(&mut self, backlog: Box<Backlog>) {
-        if self.backlogs.len() < Self::MAX_LEN && backlog.requests.capacity() <= Self::MAX_SIZE {
+        let size =
+            backlog.requests.capacity() + backlog.replies.capacity() + backlog.held.capacity();
+        if self.backlogs.len() < Self::MAX_LEN && size <= Self::MAX_SIZE {
             self.backlogs.push(backlog);
         }
     }

@@ -7,7 +7,6 @@ use super::loopback_qp::LoopbackQp;
 use super::peer::Peer;
 use super::request::{Backlog, Reply};
 use crate::links::error::LinkError;
-use crate::links::lane::datagram::Tail;
 use crate::links::lane::send_queue::{Qp, SendQueue, ring};
 use crate::links::lane::{Stall, wr_id};
 use crate::links::protocol::REPLY_CREDITS;
@@ -37,9 +36,8 @@ impl Core {
                 Reply::Atomic(remote, atomic) => Some(self.serve_atomic(peer, remote, atomic)?),
                 Reply::Running => return Err(Stall::Peer),
                 Reply::Found(found) => {
-                    peer.check_credit(&mut self.queues, REPLY_CREDITS)?;
                     let base = BaseHeader::new(kind::REPLY, 0);
-                    self.transmit(peer, base, [&found.to_le_bytes(), &[]], Tail::None)?;
+                    self.send_copy(peer, base, [&found.to_le_bytes(), &[]], REPLY_CREDITS)?;
                     None
                 }
             };
@@ -64,12 +62,14 @@ impl Core {
         if len <= MAX_SHORT {
             let bytes = &mut [0; MAX_SHORT][..len];
             self.memory.read(span, bytes)?;
-            self.transmit(peer, base, [bytes, &[]], Tail::None)?;
+            self.send_copy(peer, base, [bytes, &[]], REPLY_CREDITS)?;
+        } else if self.budget.has_room(len)
+            || peer.connection.has_arrived(peer.connection.next_seq())
+        {
+            self.post_span(peer, base, &[], span.part(0, len))?;
         } else {
-            let mut buffer = self.queues.buffer()?;
-            buffer.set_len(len)?;
-            self.memory.read(span, &mut buffer)?;
-            self.transmit(peer, base, [&[], &[]], Tail::Buffer(buffer))?;
+            // The copies are held for the peer's sake, so at the budget it gets one at a time.
+            return Err(Stall::Peer);
         }
         Ok((len < span.len).then(|| Reply::Data(remote.at(len as u64))))
     }
@@ -100,8 +100,10 @@ impl Core {
         if qp.send_free() == 0 {
             return Err(Stall::Retry);
         }
+        let buffer = self.queues.sends.get().or_else(|| self.queues.reserve.try_get());
+        let buffer = buffer.ok_or(Stall::Retry)?;
         let queue = SendQueue { qp: Qp::Rc(qp), id: wr_id::LOOPBACK_ATOMIC, signaled: true };
-        queue.atomic(remote, atomic).into_buffer(self.queues.buffer()?)?;
+        queue.atomic(remote, atomic).into_buffer(buffer)?;
         ring(qp, &mut self.queues.register);
         running.push_back((peer.endpoint(), span.memory));
         self.memory.pin(span.memory);

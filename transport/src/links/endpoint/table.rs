@@ -2,25 +2,52 @@
 
 use std::collections::HashMap;
 
-use mlx5_direct::{Buffer, QueuePair, Rc, SharedRegister};
-
 use super::peer::{Flags, Peer};
 use crate::links::error::LinkError;
-use crate::links::lane::Lane;
-use crate::links::protocol::Connection;
+use crate::links::protocol::distance;
 use crate::links::wire::id::Endpoint;
+use crate::links::wire::packet::Header;
+
+/// What is kept of an endpoint that has ended, until its index is used again.
+pub(crate) struct Ended {
+    endpoint: Endpoint,
+    worker: u64,
+    cause: LinkError,
+    /// The answer to the peer's probes, in case the first reset was lost.
+    pub(crate) reset: Header,
+    /// The sequence numbers that may still be delivered.
+    expected: (u32, u32),
+    /// `Event::Closed` has been delivered, and the index is free.
+    is_forgotten: bool,
+}
+
+impl Ended {
+    /// Returns whether the packet `seq` is the next that may be delivered, and moves past it.
+    pub(crate) fn take(&mut self, seq: u32) -> bool {
+        let (next, end) = &mut self.expected;
+        let is_next = seq == *next && seq != *end;
+        *next = next.wrapping_add(is_next.into());
+        is_next
+    }
+
+    /// Whether packets before `seq` are still to come.
+    pub(crate) fn awaits(&self, seq: u32) -> bool {
+        let (next, end) = self.expected;
+        (1..=distance(end, next)).contains(&distance(seq, next))
+    }
+
+    /// Stops delivering packets, and returns why the endpoint ended.
+    pub(crate) fn close(&mut self) -> LinkError {
+        self.expected.1 = self.expected.0;
+        self.cause
+    }
+}
 
 // Boxing the peer would add a load to every send, only to shrink slots that are soon reused.
 #[allow(clippy::large_enum_variant)]
 enum Slot {
     Live(Peer),
-    /// The endpoint has ended, and its `Event::Closed` is still to be delivered.
-    Ended {
-        endpoint: Endpoint,
-        worker: u64,
-        cause: LinkError,
-    },
-    Free,
+    Ended(Ended),
 }
 
 /// A worker's endpoints, by index and by peer.
@@ -49,31 +76,49 @@ impl Peers {
 
     pub(crate) fn insert(&mut self, peer: Peer) {
         let index = self.next_index();
-        if self.free.pop().is_none() {
-            // Doubling the table could double the memory for each endpoint.
-            if index == self.slots.capacity() {
-                self.slots.reserve_exact(index / 16 + 4);
-            }
-            self.slots.push(Slot::Free);
-        }
         self.by_worker.insert(peer.worker, index as u32);
-        self.slots[index] = Slot::Live(peer);
+        if self.free.pop().is_some() {
+            self.slots[index] = Slot::Live(peer);
+            return;
+        }
+        // Doubling the table could double the memory for each endpoint.
+        if index == self.slots.capacity() {
+            self.slots.reserve_exact(index / 16 + 4);
+        }
+        self.slots.push(Slot::Live(peer));
     }
 
     /// Removes an endpoint's state. Its index stays taken until [`forget`](Self::forget).
-    pub(crate) fn end(&mut self, endpoint: Endpoint, cause: LinkError) -> Option<Peer> {
-        let worker = self.get(endpoint)?.worker;
+    pub(crate) fn end(
+        &mut self,
+        endpoint: Endpoint,
+        cause: LinkError,
+        reset: Header,
+    ) -> Option<Peer> {
+        let &Peer { worker, ref connection, .. } = self.get(endpoint)?;
+        let expected = connection.expected();
+        let ended =
+            Slot::Ended(Ended { endpoint, worker, cause, reset, expected, is_forgotten: false });
         self.by_worker.remove(&worker);
-        let ended = Slot::Ended { endpoint, worker, cause };
         match std::mem::replace(&mut self.slots[endpoint.index()], ended) {
             Slot::Live(peer) => Some(peer),
             _ => None,
         }
     }
 
+    pub(crate) fn ended(&mut self, endpoint: Endpoint) -> Option<&mut Ended> {
+        match self.slots.get_mut(endpoint.index())? {
+            Slot::Ended(ended) if ended.endpoint == endpoint => Some(ended),
+            _ => None,
+        }
+    }
+
     pub(crate) fn forget(&mut self, endpoint: Endpoint) {
-        self.slots[endpoint.index()] = Slot::Free;
-        self.free.push(endpoint.index() as u32);
+        if let Some(ended) = self.ended(endpoint) {
+            ended.close();
+            ended.is_forgotten = true;
+            self.free.push(endpoint.index() as u32);
+        }
     }
 
     #[inline(always)]
@@ -82,29 +127,6 @@ impl Peers {
             Slot::Live(peer) => Some(peer),
             _ => None,
         }
-    }
-
-    /// The connection and QP of an RC endpoint on which a send may go straight out.
-    #[inline(always)]
-    pub(crate) fn open_on_rc(
-        &mut self,
-        endpoint: Endpoint,
-    ) -> Option<(&mut Connection<Buffer>, &mut QueuePair<Rc, SharedRegister>)> {
-        match self.slots.get_mut(endpoint.index())? {
-            Slot::Live(Peer { lane: Lane::Rc(qp), fast_path, connection, .. })
-                if *fast_path == endpoint =>
-            {
-                Some((connection, qp))
-            }
-            _ => None,
-        }
-    }
-
-    /// A UD endpoint on which a send may go straight out.
-    #[inline(always)]
-    pub(crate) fn open_on_ud(&mut self, endpoint: Endpoint) -> Option<&mut Peer> {
-        self.at(endpoint.index())
-            .filter(|it| matches!(it.lane, Lane::Ud) && it.fast_path == endpoint)
     }
 
     #[inline]
@@ -121,8 +143,8 @@ impl Peers {
     }
 
     pub(crate) fn worker(&self, endpoint: Endpoint) -> Option<u64> {
-        match *self.slots.get(endpoint.index())? {
-            Slot::Ended { endpoint: ended, worker, .. } if ended == endpoint => Some(worker),
+        match self.slots.get(endpoint.index())? {
+            Slot::Ended(it) if it.endpoint == endpoint && !it.is_forgotten => Some(it.worker),
             _ => self.get(endpoint).map(|peer| peer.worker),
         }
     }
@@ -138,7 +160,7 @@ impl Peers {
             Some(Slot::Live(peer)) if peer.endpoint() == endpoint && !peer.has(Flags::CLOSING) => {
                 Ok(peer)
             }
-            Some(Slot::Ended { endpoint: ended, cause, .. }) if *ended == endpoint => Err(*cause),
+            Some(Slot::Ended(it)) if it.endpoint == endpoint && !it.is_forgotten => Err(it.cause),
             _ => Err(LinkError::Closed),
         }
     }

@@ -1,9 +1,12 @@
 //! Lanes: the device's side of each link.
 
+pub(super) mod buffers;
 mod stall;
+mod status;
 
 pub(super) mod datagram;
 pub(super) mod dc;
+pub(super) mod polled;
 pub(super) mod send_queue;
 
 pub(super) mod queues;
@@ -25,7 +28,25 @@ pub(super) enum Lane {
     Loopback,
 }
 
+/// Where a packet arrives. RC and DC share an SRQ.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Arrival {
+    Srq = 0,
+    Datagram,
+    Loopback,
+}
+
 impl Lane {
+    #[inline(always)]
+    pub(super) fn arrival(&self) -> Arrival {
+        match self {
+            Self::Rc(_) | Self::Dc(_) => Arrival::Srq,
+            Self::Ud => Arrival::Datagram,
+            Self::Loopback => Arrival::Loopback,
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn link(&self) -> Link {
         match self {
             Self::Rc(_) => Link::Rc,
@@ -53,4 +74,17 @@ pub(super) mod wr_id {
     pub(crate) const DATAGRAM: u64 = 2;
     /// An emulated atomic on the loopback QP.
     pub(crate) const LOOPBACK_ATOMIC: u64 = 3;
+
+    /// A counted request has 14 spare bits, which span more than any window.
+    const SEQUENCE_MASK: u32 = (1 << 14) - 1;
+
+    /// The bits that store a sequence number in a counted request.
+    pub(crate) fn with_sequence(seq: u32) -> u64 {
+        u64::from(seq & SEQUENCE_MASK) << 2
+    }
+
+    /// The sequence number in `id`, which is shortly before `next`.
+    pub(crate) fn sequence(id: u64, next: u32) -> u32 {
+        next.wrapping_sub(next.wrapping_sub(id as u32 >> 2) & SEQUENCE_MASK)
+    }
 }

@@ -36,6 +36,7 @@ macro_rules! start {
 }
 
 impl<'a> SendQueue<'a> {
+    #[inline(always)]
     pub(crate) fn send(self) -> Request<'a, kind::Message> {
         start!(self.send())
     }

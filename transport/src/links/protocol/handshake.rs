@@ -10,10 +10,11 @@
 //! Open            <------------ acknowledgement --
 //! ```
 
-use super::{Connection, FIRST, Owed, State, Time, Timer};
+use super::congestion::CongestionWindow;
+use super::{Connection, FIRST, Owed, State, Timer};
 use crate::links::error::LinkError;
 use crate::links::wire::id::Endpoint;
-use crate::links::wire::packet::Hello;
+use crate::links::wire::packet::{Header, Hello};
 
 /// What the caller must do about a hello from the connection's peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,13 +30,7 @@ pub(crate) enum HelloAction {
 }
 
 impl<P> Connection<P> {
-    pub(crate) fn on_hello(
-        &mut self,
-        to: Endpoint,
-        from: Endpoint,
-        hello: &Hello,
-        now: Time,
-    ) -> HelloAction {
+    pub(crate) fn on_hello(&mut self, to: Endpoint, from: Endpoint, hello: &Hello) -> HelloAction {
         let epoch = hello.epoch.get();
         if epoch < self.remote_epoch {
             return HelloAction::Stale;
@@ -51,7 +46,7 @@ impl<P> Connection<P> {
         if to != self.local {
             return HelloAction::Answer;
         }
-        self.timer.last_heard = now;
+        self.timer.has_heard = true;
         match self.state {
             State::Connecting => return HelloAction::Accept,
             State::ReadyToReceive if hello.is_ready != 0 => self.state = State::Open,
@@ -61,15 +56,16 @@ impl<P> Connection<P> {
     }
 
     /// Accepts the peer that sent `hello`, with the smaller of the two windows.
-    pub(crate) fn accept_peer(&mut self, hello: &Hello, window: u16, lossy: bool) {
-        (self.window, self.lossy) = (window.min(hello.window.get()), lossy);
+    pub(crate) fn accept_peer(&mut self, hello: &Hello, lossy: bool) {
+        (self.window, self.lossy) = (self.window.min(hello.window.get()), lossy);
+        self.congestion = CongestionWindow::new(self.window, FIRST);
         self.limit = FIRST.wrapping_add(self.window.into());
         self.state = if hello.is_ready == 0 { State::ReadyToReceive } else { State::Open };
     }
 
     /// Opens a connection that is its own peer, with no handshake.
-    pub(crate) fn loop_back(&mut self, window: u16) {
-        (self.remote, self.state, self.window) = (self.local, State::Open, window);
+    pub(crate) fn loop_back(&mut self) {
+        (self.remote, self.state) = (self.local, State::Open);
         self.acknowledge_self();
     }
 
@@ -77,7 +73,16 @@ impl<P> Connection<P> {
     pub(crate) fn acknowledge_self(&mut self) {
         (self.acked, self.limit) =
             (self.received, self.counts.consumed.wrapping_add(self.window.into()));
-        (self.reported.consumed, self.owed) = (self.counts.consumed, Owed::default());
+        (self.peer_consumed, self.reported.consumed) = (self.counts.consumed, self.counts.consumed);
+        self.owed = Owed::default();
+    }
+
+    /// The packet that tells the peer of the connection's end, as `told`. The packet acknowledges
+    /// what has arrived, unless the `cause` may be that the last of that was refused.
+    pub(crate) fn reset(&self, told: LinkError, cause: LinkError) -> Header {
+        let is_clean =
+            matches!(cause, LinkError::Closed | LinkError::Aborted | LinkError::TimedOut);
+        Header::reset(self.remote, self.local, told, is_clean.then_some(self.received))
     }
 
     /// Returns whether a reset ends the connection. If this side began it, and the peer rejects
@@ -96,8 +101,8 @@ impl<P> Connection<P> {
     }
 
     /// Starts to send close packets, which repeat until the peer answers.
-    pub(crate) fn close(&mut self, now: Time) {
+    pub(crate) fn close(&mut self) {
         (self.state, self.owed.probe) = (State::Closing, true);
-        self.timer = Timer::new(now);
+        self.timer = Timer::new();
     }
 }

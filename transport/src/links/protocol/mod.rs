@@ -5,6 +5,7 @@
 //!
 //! The caller feeds in packets and the time, and then sends what the connection [owes](Owed).
 
+mod congestion;
 pub(super) mod retransmit;
 
 pub(super) mod stream;
@@ -14,8 +15,8 @@ pub(super) mod handshake;
 
 use std::collections::VecDeque;
 
+use self::congestion::{CongestionWindow, RoundTrip};
 use self::retransmit::List;
-use super::wire::VERSION;
 use super::wire::id::Endpoint;
 use super::wire::packet::{BaseHeader, Counts, Header, Sack, kind};
 
@@ -35,8 +36,14 @@ pub(super) fn distance(a: u32, b: u32) -> i32 {
     a.wrapping_sub(b) as i32
 }
 
+#[derive(Default)]
 struct Timer {
-    last_heard: Time,
+    /// A packet has come since the last tick.
+    has_heard: bool,
+    /// A probe has been sent since the peer was last heard.
+    has_probed: bool,
+    /// When the first such probe was sent, or else the tick after the peer was last heard.
+    since: Time,
     /// When to retransmit or probe; 0 while nothing is awaited.
     due: Time,
     /// Changes whenever the peer has made progress.
@@ -45,8 +52,8 @@ struct Timer {
 }
 
 impl Timer {
-    fn new(now: Time) -> Self {
-        Self { last_heard: now, due: 0, progress: 0, backoff: 0 }
+    fn new() -> Self {
+        Self { has_heard: true, ..Self::default() }
     }
 }
 
@@ -95,9 +102,15 @@ pub(super) struct Connection<P> {
 
     /// The first sequence number that has not been acknowledged.
     acked: u32,
-    /// The first sequence number that has no credit.
+    /// How many packets the peer has consumed, counted from the first sequence number.
+    peer_consumed: u32,
+    /// The first sequence number that has no credit, or lies beyond the congestion window.
     limit: u32,
     unacked: List,
+    /// Some lost packets lie beyond the congestion window, and have not been sent again.
+    has_deferred: bool,
+    congestion: CongestionWindow,
+    round_trip: RoundTrip,
 
     /// The number of the next packet to arrive.
     received: u32,
@@ -111,8 +124,8 @@ pub(super) struct Connection<P> {
 }
 
 impl<P> Connection<P> {
-    /// A connection that owes its first hello.
-    pub(super) fn new(local: Endpoint, now: Time) -> Self {
+    /// A connection that owes its first hello, in which it offers `window`.
+    pub(super) fn new(local: Endpoint, window: u16) -> Self {
         let counts = Counts { next: FIRST, consumed: FIRST };
         Self {
             local,
@@ -120,23 +133,31 @@ impl<P> Connection<P> {
             remote_epoch: 0,
             state: State::Connecting,
             lossy: false,
-            window: 0,
+            window,
             owed: Owed { control: true, ..Owed::default() },
             counts,
             reported: counts,
             acked: FIRST,
             limit: FIRST,
+            peer_consumed: FIRST,
             unacked: List::EMPTY,
+            has_deferred: false,
+            congestion: CongestionWindow::new(window, FIRST),
+            round_trip: RoundTrip::default(),
             received: FIRST,
             reported_received: FIRST,
             early: None,
-            timer: Timer::new(now),
+            timer: Timer::new(),
         }
     }
 
     #[inline(always)]
     pub(super) fn local(&self) -> Endpoint {
         self.local
+    }
+
+    pub(super) fn window(&self) -> u16 {
+        self.window
     }
 
     pub(super) fn remote(&self) -> Endpoint {
@@ -159,21 +180,19 @@ impl<P> Connection<P> {
         if !(self.owed.control || self.owed.probe || self.owes_credit()) {
             return None;
         }
-        let (kind, id) = match self.state {
-            State::Connecting | State::ReadyToReceive => (kind::HELLO, VERSION),
+        let probe = std::mem::take(&mut self.owed.probe);
+        (self.owed.control, self.reported_received, self.reported) =
+            (false, self.received, self.counts);
+        let kind = match self.state {
+            State::Connecting | State::ReadyToReceive => {
+                return Some(OwedControl::Hello(Header::hello(self.remote, self.local)));
+            }
             // The answer to a close must not be a close, or the two sides would never stop.
-            State::Closing if self.owed.probe => (kind::CLOSE, 0),
-            _ if self.owed.probe => (kind::PROBE, 0),
-            _ => (kind::ACK, 0),
+            State::Closing if probe => kind::CLOSE,
+            _ if probe => kind::PROBE,
+            _ => kind::ACK,
         };
-        (self.owed.control, self.owed.probe) = (false, false);
-        (self.reported_received, self.reported) = (self.received, self.counts);
-        let base = BaseHeader { kind, id, word: self.local.bits() };
-        let header = self.header(base);
-        Some(match kind {
-            kind::HELLO => OwedControl::Hello(header),
-            _ => OwedControl::Ack(header, self.sack()),
-        })
+        Some(OwedControl::Ack(self.header(BaseHeader::new(kind, self.local.bits())), self.sack()))
     }
 
     /// Arranges to ask the peer for an acknowledgement.

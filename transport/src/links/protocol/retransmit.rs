@@ -1,6 +1,7 @@
 //! The retransmission queues, which hold a copy of each unacknowledged datagram.
 
 const NIL: u32 = u32::MAX;
+const KEPT_SLOTS: usize = 1024;
 
 pub(super) struct Slot<C> {
     next: u32,
@@ -8,6 +9,12 @@ pub(super) struct Slot<C> {
     pub(super) overtaken_by: u32,
     pub(super) lost: bool,
     pub(super) copy: C,
+}
+
+impl<C> Slot<C> {
+    pub(super) fn is_newest(&self) -> bool {
+        self.next == NIL
+    }
 }
 
 /// One connection's copies, oldest first.
@@ -21,7 +28,7 @@ impl List {
     pub(super) const EMPTY: Self = Self { head: NIL, tail: NIL };
 }
 
-/// The slots of all connections' queues, so that an idle connection holds none. It never shrinks.
+/// The slots of all connections' queues, so that an idle connection holds none.
 pub(crate) struct RetransmitQueues<C> {
     slots: Vec<Slot<C>>,
     free: u32,
@@ -57,6 +64,15 @@ impl<C: Default> RetransmitQueues<C> {
         for _ in 0..self.slots.len().max(64) {
             let next = std::mem::replace(&mut self.free, self.slots.len() as u32);
             self.slots.push(Slot { next, overtaken_by: 0, lost: false, copy: C::default() });
+        }
+    }
+
+    /// Frees the slots, if they are many and none is in use.
+    pub(crate) fn shrink(&mut self) {
+        let next = |&index: &u32| self.slots.get(index as usize).map(|slot| slot.next);
+        let count = self.slots.len();
+        if count > KEPT_SLOTS && std::iter::successors(Some(self.free), next).count() > count {
+            *self = Self::new();
         }
     }
 

@@ -1,19 +1,21 @@
 //! Sequence numbers, credits, acknowledgements and retransmission.
 
 use super::retransmit::RetransmitQueues;
-use super::{Connection, REPLY_CREDITS, State, Time, distance};
+use super::{Connection, REPLY_CREDITS, State, distance};
+use crate::hint::cold;
 use crate::links::wire::id::Endpoint;
 use crate::links::wire::packet::{Ack, BaseHeader, Header, Sack, Sequence, kind};
 
-/// What the connection did with a sequenced packet.
-pub(crate) enum Arrival<P> {
+/// Where a sequenced packet stands in its stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
     /// The packet is the next in order. More may follow from [`Connection::next_early`].
-    Next(P),
-    /// The packet is kept until those before it have arrived.
+    Next,
+    /// Packets before it are missing. It is kept until they arrive, if there is room.
     Early,
-    Duplicate(P),
+    Duplicate,
     /// The packet lies beyond the window, or acknowledges what was never sent. Nothing has changed.
-    Invalid(P),
+    Invalid,
 }
 
 impl<P> Connection<P> {
@@ -38,10 +40,16 @@ impl<P> Connection<P> {
     /// Returns the next header and counts its packet as sent, on a reliable link.
     #[inline(always)]
     pub(crate) fn send(&mut self, base: BaseHeader) -> Header {
-        let counts = self.counts;
-        self.reported = counts;
-        self.counts.next = counts.next.wrapping_add(1);
-        Header::new(self.remote, base, counts)
+        let header = self.header(base);
+        self.count_sent();
+        header
+    }
+
+    /// Counts the packet that has the next [`header`](Self::header) as sent.
+    #[inline(always)]
+    pub(crate) fn count_sent(&mut self) {
+        self.reported = self.counts;
+        self.counts.next = self.counts.next.wrapping_add(1);
     }
 
     /// As [`send`](Self::send) on a lossy link. Also returns the slot for the packet's copy.
@@ -51,7 +59,9 @@ impl<P> Connection<P> {
         base: BaseHeader,
         copies: &'o mut RetransmitQueues<C>,
     ) -> (Header, u32, &'o mut C) {
-        let (seq, header) = (self.counts.next, self.send(base));
+        // A peer delays its acknowledgement for half of the full window, which may never come.
+        let is_last = self.congestion.packets < self.window && self.credits() <= 1;
+        let (seq, header) = (self.counts.next, self.send(base.urgent_if(is_last)));
         let (slot, copy) = copies.push(&mut self.unacked, seq);
         (header, slot, copy)
     }
@@ -65,71 +75,114 @@ impl<P> Connection<P> {
         distance(self.acked, next_seq) >= 0
     }
 
-    /// Handles a sequenced packet. `release` is called on each copy that the packet acknowledges.
-    #[inline]
-    pub(crate) fn on_data<C: Default>(
+    /// The sequence numbers that the peer has credit to send next.
+    #[inline(always)]
+    pub(crate) fn expected(&self) -> (u32, u32) {
+        let credits = u32::from(self.window) + REPLY_CREDITS as u32;
+        (self.received, self.counts.consumed.wrapping_add(credits))
+    }
+
+    /// Takes a packet of an open connection if it is valid and the next in order, and no later one has
+    /// come before it. Its credit is not checked. `release` is called on each copy that it acknowledges.
+    ///
+    /// Returns whether the connection may now [owe](Self::owes) something, or `None` if nothing changed.
+    #[inline(always)]
+    pub(crate) fn take_next<C: Default>(
         &mut self,
-        Sequence { seq, consumed, urgent }: Sequence,
-        packet: P,
-        now: Time,
+        sequence: Sequence,
         copies: &mut RetransmitQueues<C>,
         release: impl FnMut(&mut C),
-    ) -> Arrival<P> {
-        let ahead = distance(seq, self.received);
-        let room =
-            i32::from(self.window) + REPLY_CREDITS - distance(self.received, self.counts.consumed);
-        if self.state == State::Connecting || ahead >= room || ahead != 0 && !self.lossy {
-            return Arrival::Invalid(packet);
+    ) -> Option<bool> {
+        if sequence.seq != self.received || self.early.is_some() {
+            return None;
+        }
+        if sequence.consumed != self.peer_consumed {
+            if distance(sequence.consumed, self.counts.next) > 0 {
+                return None;
+            }
+            self.advance(sequence.consumed, sequence.consumed, copies, release);
+            if self.owed.resend {
+                cold();
+                self.on_next(sequence);
+                return Some(true);
+            }
+        }
+        Some(self.on_next(sequence))
+    }
+
+    /// Counts the next packet, and returns whether an acknowledgement may be due.
+    #[inline(always)]
+    fn on_next(&mut self, Sequence { seq, urgent, .. }: Sequence) -> bool {
+        let received = seq.wrapping_add(1);
+        (self.received, self.timer.has_heard) = (received, true);
+        if urgent {
+            cold();
+            self.owed.control |= self.lossy;
+            return true;
+        }
+        received.wrapping_sub(self.reported.consumed) >= (self.window / 2).into()
+    }
+
+    /// Handles any sequenced packet. `keep` copies one that has come early, if there is room.
+    pub(crate) fn on_data<C: Default>(
+        &mut self,
+        sequence @ Sequence { seq, consumed, .. }: Sequence,
+        keep: impl FnOnce() -> Option<P>,
+        copies: &mut RetransmitQueues<C>,
+        release: impl FnMut(&mut C),
+    ) -> Order {
+        let (next, end) = self.expected();
+        let ahead = distance(seq, next);
+        if self.state == State::Connecting
+            || ahead >= distance(end, next)
+            || ahead != 0 && !self.lossy
+        {
+            return Order::Invalid;
         }
         if ahead < 0 {
             self.owed.control = true;
-            return Arrival::Duplicate(packet);
+            return Order::Duplicate;
         }
         if distance(consumed, self.counts.next) > 0 {
-            return Arrival::Invalid(packet);
+            return Order::Invalid;
         }
-        self.on_heard(now);
+        self.on_heard();
+        self.owed.control |= ahead > 0 || self.early.is_some();
         self.advance(consumed, consumed, copies, release);
-        if ahead == 0 && self.early.is_none() {
-            self.received = seq.wrapping_add(1);
-            self.owed.control |= urgent && self.lossy;
-            return Arrival::Next(packet);
+        if ahead == 0 {
+            self.pop_early();
+            self.on_next(sequence);
+            return Order::Next;
         }
-        self.reorder(ahead as usize, packet)
+        let ahead = ahead as usize;
+        if self.early.as_ref().and_then(|early| early.get(ahead)).is_some_and(Option::is_some) {
+            return Order::Duplicate;
+        }
+        if let Some(packet) = keep() {
+            let early = self.early.get_or_insert_default();
+            early.resize_with(early.len().max(ahead + 1), || None);
+            early[ahead] = Some(packet);
+        }
+        Order::Early
     }
 
     /// Records a packet that only an open peer sends.
-    #[inline]
-    fn on_heard(&mut self, now: Time) {
-        self.timer.last_heard = now;
-        self.state = self.state.max(State::Open);
+    fn on_heard(&mut self) {
+        (self.timer.has_heard, self.state) = (true, self.state.max(State::Open));
     }
 
-    #[cold]
-    fn reorder(&mut self, ahead: usize, packet: P) -> Arrival<P> {
-        self.owed.control = true;
-        let early = self.early.get_or_insert_default();
-        if early.len() <= ahead {
-            early.resize_with(ahead + 1, || None);
-        }
-        if early[ahead].is_some() {
-            return Arrival::Duplicate(packet);
-        }
-        early[ahead] = Some(packet);
-        self.next_early().map_or(Arrival::Early, Arrival::Next)
+    fn pop_early(&mut self) -> Option<P> {
+        let packet = self.early.as_mut()?.pop_front();
+        self.early.take_if(|early| early.is_empty());
+        packet?
     }
 
     /// Takes the next packet, if it came early.
     #[inline]
     pub(crate) fn next_early(&mut self) -> Option<P> {
-        let early = self.early.as_mut()?;
-        let packet = early.front_mut()?.take()?;
-        early.pop_front();
-        if early.is_empty() {
-            self.early = None;
-        }
+        self.early.as_ref()?.front()?.as_ref()?;
         self.received = self.received.wrapping_add(1);
-        Some(packet)
+        self.pop_early()
     }
 
     /// Counts one packet as consumed, so that the peer can have its credit back.
@@ -138,14 +191,14 @@ impl<P> Connection<P> {
         self.counts.consumed = self.counts.consumed.wrapping_add(1);
     }
 
-    /// Whether credits need a packet of their own: a quarter of the window is free, or the peer has
+    /// Whether credits need a packet of their own: half of the window is free, or the peer has
     /// none.
     #[inline]
     pub(super) fn owes_credit(&self) -> bool {
         let window = i32::from(self.window);
         let unreported = distance(self.counts.consumed, self.reported.consumed);
         unreported > 0
-            && (unreported >= window / 4
+            && (unreported >= window / 2
                 || distance(self.received, self.reported.consumed) >= window)
     }
 
@@ -161,7 +214,6 @@ impl<P> Connection<P> {
         &mut self,
         from: Endpoint,
         Ack { kind, consumed, sack }: Ack<'_>,
-        now: Time,
         copies: &mut RetransmitQueues<C>,
         release: impl FnMut(&mut C),
     ) -> bool {
@@ -176,7 +228,7 @@ impl<P> Connection<P> {
         {
             return false;
         }
-        self.on_heard(now);
+        self.on_heard();
         self.owed.control |= kind != kind::ACK;
         self.advance(received, consumed, copies, release);
         if early != 0 && received == self.acked {
@@ -185,25 +237,59 @@ impl<P> Connection<P> {
         true
     }
 
-    /// Applies the peer's counts, which are not beyond `next` but may be out of date.
-    #[inline]
+    /// Learns by other means than an acknowledgement that the packets before `received` have arrived.
+    pub(crate) fn on_arrived<C: Default>(
+        &mut self,
+        received: u32,
+        copies: &mut RetransmitQueues<C>,
+        release: impl FnMut(&mut C),
+    ) {
+        self.advance(received, self.peer_consumed, copies, release);
+    }
+
+    /// Applies the peer's counts, and ignores those that are out of date or beyond `next`.
+    #[inline(always)]
     fn advance<C: Default>(
         &mut self,
         received: u32,
         consumed: u32,
         copies: &mut RetransmitQueues<C>,
+        release: impl FnMut(&mut C),
+    ) {
+        // Compare ages: a count from half the number space ago would look newer.
+        let next = self.counts.next;
+        let age = |count: u32| next.wrapping_sub(count);
+        if age(consumed) < age(self.peer_consumed) {
+            self.peer_consumed = consumed;
+        }
+        if age(received) < age(self.acked) {
+            if self.lossy {
+                self.release_copies(received, copies, release);
+            }
+            self.acked = received;
+        }
+        self.update_limit();
+    }
+
+    #[inline(never)]
+    fn release_copies<C: Default>(
+        &mut self,
+        received: u32,
+        copies: &mut RetransmitQueues<C>,
         mut release: impl FnMut(&mut C),
     ) {
-        // Compare ages: a count from half the number space ago would look newer than `limit`.
-        let (next, window) = (self.counts.next, u32::from(self.window));
-        let age = |count: u32| next.wrapping_sub(count);
-        if age(consumed) < age(self.limit.wrapping_sub(window)) {
-            self.limit = consumed.wrapping_add(window);
-        }
-        while self.lossy && age(received) < age(self.acked) {
-            self.acked = self.acked.wrapping_add(1);
-            copies.pop(&mut self.unacked).map(&mut release);
-        }
+        let count = received.wrapping_sub(self.acked);
+        (0..count).for_each(|_| _ = copies.pop(&mut self.unacked).map(&mut release));
+        self.congestion.on_acknowledged(received, self.window);
+        self.owed.resend |= self.has_deferred;
+    }
+
+    #[inline(always)]
+    pub(super) fn update_limit(&mut self) {
+        let credit = self.peer_consumed.wrapping_add(self.window.into());
+        let congestion = self.acked.wrapping_add(self.congestion.packets.into());
+        self.limit =
+            if self.lossy && distance(congestion, credit) < 0 { congestion } else { credit };
     }
 
     /// Marks as lost each missing packet that was sent before `newest`.
@@ -213,30 +299,55 @@ impl<P> Connection<P> {
         newest: u32,
         copies: &mut RetransmitQueues<C>,
     ) {
+        let mut seq = self.acked;
         copies.all(self.unacked, |_, slot| {
-            if early & 1 == 0 && distance(newest, slot.overtaken_by) >= 0 {
+            if early & 1 != 0 {
+                slot.lost = false;
+            } else if distance(newest, slot.overtaken_by) >= 0 {
                 (slot.lost, self.owed.resend) = (true, true);
+                self.congestion.on_loss(seq, self.counts.next);
             }
-            early >>= 1;
+            (early, seq) = (early >> 1, seq.wrapping_add(1));
             early != 0
         });
+        self.update_limit();
     }
 
-    /// Calls `send` with the slot and copy of each lost packet, until it returns `false` for no
-    /// room.
+    /// Calls `send` with the slot and copy of each lost packet that the congestion window allows,
+    /// until it returns `false` for no room. The newest always goes, since its answer shows each gap.
     pub(crate) fn resend<C: Default>(
         &mut self,
         copies: &mut RetransmitQueues<C>,
         mut send: impl FnMut(u32, &mut C) -> bool,
     ) {
-        if self.owed.resend {
-            self.owed.resend = !copies.all(self.unacked, |index, slot| {
-                if slot.lost && send(index, &mut slot.copy) {
-                    (slot.lost, slot.overtaken_by) = (false, self.counts.next);
-                }
-                !slot.lost
-            });
+        if !self.owed.resend {
+            return;
         }
+        let mut position = 0;
+        self.has_deferred = false;
+        self.owed.resend = !copies.all(self.unacked, |index, slot| {
+            position += 1;
+            if slot.lost && position > self.congestion.packets && !slot.is_newest() {
+                self.has_deferred = true;
+                return true;
+            }
+            if slot.lost && send(index, &mut slot.copy) {
+                (slot.lost, slot.overtaken_by) = (false, self.counts.next);
+            }
+            !slot.lost
+        });
+    }
+
+    /// Visits the copy of each unacknowledged packet.
+    pub(crate) fn for_each_copy<C: Default>(
+        &self,
+        copies: &mut RetransmitQueues<C>,
+        mut visit: impl FnMut(&mut C),
+    ) {
+        copies.all(self.unacked, |_, slot| {
+            visit(&mut slot.copy);
+            true
+        });
     }
 
     /// Releases every copy and early packet, when the connection ends.

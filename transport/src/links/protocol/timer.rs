@@ -10,9 +10,9 @@ const LINGER: Time = 2_000_000_000;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timers {
-    /// The first wait for an acknowledgement.
+    /// The shortest wait for an acknowledgement.
     pub(crate) retransmit: Time,
-    /// The silence after which a connection times out.
+    /// How long probes may go unanswered.
     pub(crate) timeout: Time,
     /// Whether to probe a peer from which nothing is expected.
     pub(crate) keep_alive: bool,
@@ -21,7 +21,7 @@ pub(crate) struct Timers {
 impl Timers {
     /// The interval of ticks for a connection that returned [`Tick::Waiting`] or has had traffic.
     pub(crate) fn fast(&self) -> Time {
-        self.wait(0) / 4
+        self.wait(0, 0) / 4
     }
 
     /// The interval of ticks for every connection.
@@ -30,8 +30,8 @@ impl Timers {
     }
 
     /// The wait is capped so that a peer is probed many times before it times out.
-    fn wait(&self, backoff: u8) -> Time {
-        self.retransmit.saturating_mul(1 << backoff).min(self.timeout / 16)
+    fn wait(&self, round_trip: Time, backoff: u8) -> Time {
+        self.retransmit.max(round_trip).saturating_mul(1 << backoff).min(self.timeout / 16)
     }
 }
 
@@ -44,7 +44,7 @@ pub(crate) enum Tick {
 }
 
 impl<P> Connection<P> {
-    /// Runs the timers. Sending reads no clock, so a wait starts at the first tick after it.
+    /// Runs the timers. Packets read no clock, so a wait starts at the first tick after them.
     /// `expecting` says that the caller has requests that only the peer can complete.
     pub(crate) fn tick<C: Default>(
         &mut self,
@@ -57,31 +57,55 @@ impl<P> Connection<P> {
         let in_flight = self.lossy && self.acked != self.counts.next;
         let waiting = self.state != State::Open || in_flight || expecting || !self.has_credit();
         let timer = &mut self.timer;
-        if !timers.keep_alive && (!waiting || timer.due == 0) {
-            timer.last_heard = now;
+        if std::mem::take(&mut timer.has_heard) || !waiting && !timers.keep_alive {
+            (timer.since, timer.has_probed) = (now, false);
         }
-        let silence = now.saturating_sub(timer.last_heard);
-        if !waiting && silence < timers.timeout / 4 {
+        if self.lossy && self.round_trip.measure(now, self.acked, self.counts.next) {
+            timer.backoff = 0;
+        }
+        let silence = now - timer.since;
+        if !waiting && !timer.has_probed && silence < timers.timeout / 5 {
             timer.due = 0;
             return Tick::Idle;
         }
-        if silence >= timers.timeout || self.state == State::Closing && silence >= LINGER {
+        if self.state == State::Closing && silence >= LINGER {
             return Tick::Silent;
         }
 
-        let progress = self.acked.wrapping_add(self.limit) << 1 | u32::from(in_flight);
+        let round_trip = self.round_trip.bound();
+        let progress = self.acked.wrapping_add(self.peer_consumed) << 1 | u32::from(in_flight);
         if timer.due == 0 || timer.progress != progress {
-            (timer.progress, timer.backoff) = (progress, 0);
+            // Packets keep their back-off until one is acknowledged in time. Otherwise a round trip
+            // that is longer than the wait could never be measured.
+            (timer.progress, timer.backoff) = (progress, if in_flight { timer.backoff } else { 0 });
         } else if now < timer.due {
             return Tick::Waiting;
+        } else if timer.has_probed
+            && silence >= timers.timeout + timers.wait(round_trip, timer.backoff)
+        {
+            // The last probe went a whole time-out after the first.
+            return Tick::Silent;
         } else {
+            if !std::mem::replace(&mut timer.has_probed, true) {
+                timer.since = now;
+            }
             timer.backoff = MAX_BACKOFF.min(timer.backoff + 1);
-            // Resend only both ends of the window, as the peer may just be slow. If the newest
-            // packet arrives, its acknowledgement shows every gap.
-            copies.lose_ends(self.unacked);
             (self.owed.probe, self.owed.resend) = (true, in_flight);
+            if in_flight {
+                // Resend only both ends of the window, as the peer may just be slow. If the newest
+                // packet arrives, its acknowledgement shows every gap.
+                copies.lose_ends(self.unacked);
+                self.round_trip.on_timeout();
+                self.congestion.halve(self.counts.next);
+                self.update_limit();
+            }
         }
-        timer.due = now + timers.wait(timer.backoff);
+        self.timer.due = now + timers.wait(round_trip, self.timer.backoff);
         Tick::Waiting
+    }
+
+    /// Whether packets are due to be sent again.
+    pub(crate) fn owes_resend(&self) -> bool {
+        self.owed.resend
     }
 }

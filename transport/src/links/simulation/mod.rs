@@ -12,7 +12,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::error::LinkError;
 use super::protocol::handshake::HelloAction;
 use super::protocol::retransmit::RetransmitQueues;
-use super::protocol::stream::Arrival;
+use super::protocol::stream::Order;
 use super::protocol::timer::{Tick, Timers};
 use super::protocol::{Connection, OwedControl, State, Time};
 use super::wire::id::Endpoint;
@@ -34,7 +34,6 @@ struct Side {
     index: usize,
     epoch: u64,
     window: u16,
-    now: Time,
     /// The datagrams for the network to take.
     output: Vec<Bytes>,
     /// How many messages this connection has sent, and how many of their copies it has released.
@@ -50,12 +49,11 @@ struct Side {
 impl Side {
     fn new(index: usize, window: u16) -> Self {
         Self {
-            connection: Connection::new(Endpoint::new(index, 1), 0),
+            connection: Connection::new(Endpoint::new(index, 1), window),
             copies: RetransmitQueues::new(),
             index,
             epoch: 1,
             window,
-            now: 0,
             output: Vec::new(),
             sent: 0,
             released: 0,
@@ -71,7 +69,7 @@ impl Side {
         self.connection.clear(&mut self.copies, |_| self.released += 1);
         assert_eq!(self.released, self.sent, "each copy is released once");
         self.epoch += 1;
-        self.connection = Connection::new(Endpoint::new(self.index, self.epoch), self.now);
+        self.connection = Connection::new(Endpoint::new(self.index, self.epoch), self.window);
         (self.sent, self.released) = (0, 0);
         self.arrived.clear();
     }
@@ -97,7 +95,6 @@ impl Side {
     }
 
     fn tick(&mut self, now: Time) -> Tick {
-        self.now = now;
         self.connection.tick(now, &TIMERS, false, &mut self.copies)
     }
 
@@ -125,12 +122,12 @@ impl Side {
     }
 
     fn receive(&mut self, datagram: &[u8]) {
-        let (local, now) = (self.connection.local(), self.now);
+        let local = self.connection.local();
         let release = |_: &mut Bytes| self.released += 1;
         match Packet::parse(datagram) {
-            Some(Packet::Control { to, from, control: Control::Hello(hello) }) => {
-                match self.connection.on_hello(to, from, hello, now) {
-                    HelloAction::Accept => self.connection.accept_peer(hello, self.window, true),
+            Some(Packet::Control { to, from, control: Control::Hello { hello, .. } }) => {
+                match self.connection.on_hello(to, from, hello) {
+                    HelloAction::Accept => self.connection.accept_peer(hello, true),
                     HelloAction::Replaced => self.restart(),
                     HelloAction::Stale => self.stale += 1,
                     HelloAction::Answer => {}
@@ -138,26 +135,28 @@ impl Side {
             }
             Some(Packet::Control { to, from, control: Control::Ack(ack) }) => {
                 let copies = &mut self.copies;
-                let is_taken =
-                    to == local && self.connection.on_ack(from, ack, now, copies, release);
+                let is_taken = to == local && self.connection.on_ack(from, ack, copies, release);
                 self.stale += u64::from(!is_taken);
                 if to != local && ack.kind != kind::ACK {
-                    self.output.push(Header::reset(from, to, LinkError::Reset).as_bytes().to_vec());
+                    self.output
+                        .push(Header::reset(from, to, LinkError::Reset, None).as_bytes().to_vec());
                 }
             }
-            Some(Packet::Control { to, from, control: Control::Reset(reason) }) if to == local => {
+            Some(Packet::Control { to, from, control: Control::Reset { cause: reason, .. } })
+                if to == local =>
+            {
                 match self.connection.on_reset(from, reason, true) {
                     true => self.restart(),
                     false => self.stale += 1,
                 }
             }
             Some(Packet::Data { to, sequence, .. }) if to == local => {
-                let (packet, copies) = (datagram.to_vec(), &mut self.copies);
-                match self.connection.on_data(sequence, packet, now, copies, release) {
-                    Arrival::Next(packet) => self.accept(packet),
-                    Arrival::Early => {}
-                    Arrival::Duplicate(_) => self.duplicates += 1,
-                    Arrival::Invalid(_) => self.stale += 1,
+                let (keep, copies) = (|| Some(datagram.to_vec()), &mut self.copies);
+                match self.connection.on_data(sequence, keep, copies, release) {
+                    Order::Next => self.accept(datagram.to_vec()),
+                    Order::Early => {}
+                    Order::Duplicate => self.duplicates += 1,
+                    Order::Invalid => self.stale += 1,
                 }
             }
             _ => self.stale += 1,

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, transmut
 
 use super::address::PackedAddress;
 use super::id::Endpoint;
-use super::{MAX_SHORT, VERSION};
+use super::{MAX_SHORT, REVISION, VERSION};
 use crate::links::error::LinkError;
 
 pub(crate) const HEADER: usize = size_of::<Header>();
@@ -113,18 +113,60 @@ impl Header {
         Self { route: route.into(), counts: U64::new(transmute!(counts)), word: base.word.into() }
     }
 
-    /// A whole reset packet. A cause that has no code is sent as [`LinkError::Reset`].
-    pub(crate) fn reset(to: Endpoint, from: Endpoint, cause: LinkError) -> Self {
-        let id = RESET_CAUSES.iter().position(|&known| known == cause).unwrap_or(0) as u8;
-        Self::new(to, BaseHeader { kind: kind::RESET, id, word: from.bits() }, Counts::default())
+    pub(crate) fn hello(to: Endpoint, from: Endpoint) -> Self {
+        let base = BaseHeader { kind: kind::HELLO, id: VERSION, word: from.bits() };
+        Self::new(to, base, Counts { next: REVISION, consumed: 0 })
     }
 
-    /// Writes the header and then `body` at the start of `room`, and returns their length.
+    /// A whole reset packet, which may also acknowledge the packets before `received`.
+    pub(crate) fn reset(
+        to: Endpoint,
+        from: Endpoint,
+        cause: LinkError,
+        received: Option<u32>,
+    ) -> Self {
+        let base = BaseHeader { kind: kind::RESET, id: code_of(cause), word: from.bits() };
+        let counts = received.map(|consumed| Counts { next: REVISION, consumed });
+        Self::new(to, base, counts.unwrap_or_default())
+    }
+
     #[inline(always)]
-    pub(crate) fn write_before(&self, body: &[u8], room: &mut [u8]) -> usize {
+    pub(crate) fn is_control(packet: &[u8]) -> bool {
+        packet.get(1).is_some_and(|kind| (kind::HELLO..=kind::RESET).contains(kind))
+    }
+
+    /// The endpoint that the packet is for.
+    #[inline(always)]
+    pub(crate) fn to(&self) -> Endpoint {
+        Endpoint::from_bits(self.route.get())
+    }
+
+    #[inline(always)]
+    pub(crate) fn sequence(&self) -> Sequence {
+        let Counts { next: seq, consumed } = transmute!(self.counts.get());
+        Sequence { seq, consumed, urgent: (self.route.get() >> 8) as u8 & kind::URGENT != 0 }
+    }
+
+    /// Equals the [`bits`](Endpoint::bits) of the receiver's endpoint only if the packet is a message.
+    #[inline(always)]
+    pub(crate) fn message_to(&self) -> u64 {
+        self.route.get() & !(u64::from(kind::URGENT) << 8 | 0xff)
+    }
+
+    /// A message's id and header.
+    #[inline(always)]
+    pub(crate) fn message(&self) -> (u8, u64) {
+        (self.route.get() as u8, self.word.get())
+    }
+
+    /// Writes the header and then the parts of `body` at the start of `room`, and returns their
+    /// length.
+    #[inline(always)]
+    pub(crate) fn write_before(&self, [first, second]: [&[u8]; 2], room: &mut [u8]) -> usize {
         room[..HEADER].copy_from_slice(self.as_bytes());
-        room[HEADER..][..body.len()].copy_from_slice(body);
-        HEADER + body.len()
+        room[HEADER..][..first.len()].copy_from_slice(first);
+        room[HEADER + first.len()..][..second.len()].copy_from_slice(second);
+        HEADER + first.len() + second.len()
     }
 }
 
@@ -176,6 +218,56 @@ pub(crate) struct Hello {
     pub(crate) dc_key: U64,
 }
 
+/// Follows the body of a hello that offers DC to a peer of revision 2: where the sender's endpoint
+/// has its [`status`].
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(crate) struct StatusAddress {
+    addr: U64,
+    rkey: U32,
+}
+
+impl StatusAddress {
+    pub(crate) fn new(remote: RemoteRegion) -> Self {
+        Self { addr: remote.addr().into(), rkey: remote.rkey().into() }
+    }
+
+    pub(crate) fn remote(self) -> RemoteRegion {
+        RemoteRegion::new(self.addr.get(), status::BYTES as u64, self.rkey.get())
+    }
+}
+
+/// The two words of a DC endpoint's status. The endpoint writes the first, and its peer the second.
+pub(crate) mod status {
+    use super::{Endpoint, LinkError, RESET_CAUSES, code_of};
+
+    pub(crate) const BYTES: usize = 16;
+    pub(crate) const SENT_OFFSET: usize = 8;
+
+    pub(crate) fn open(endpoint: Endpoint) -> [u8; 8] {
+        endpoint.bits().to_le_bytes()
+    }
+
+    pub(crate) fn ended(endpoint: Endpoint, cause: LinkError) -> [u8; 8] {
+        (endpoint.bits() | u64::from(code_of(cause) + 1)).to_le_bytes()
+    }
+
+    /// Returns why `endpoint` has ended, unless its first word says that it is open.
+    pub(crate) fn check_open(word: &[u8], endpoint: Endpoint) -> Result<(), LinkError> {
+        let cause = RESET_CAUSES.into_iter().find(|&cause| word == ended(endpoint, cause));
+        if word == open(endpoint) { Ok(()) } else { Err(cause.unwrap_or(LinkError::Reset)) }
+    }
+
+    /// The second word: the peer's next sequence number, below the low 32 bits of the endpoint's id.
+    pub(crate) fn sent(seq: u32, endpoint: Endpoint) -> [u8; 8] {
+        (endpoint.bits() << 16 | u64::from(seq)).to_le_bytes()
+    }
+
+    pub(crate) fn parse_sent(word: [u8; 8], endpoint: Endpoint) -> Option<u32> {
+        Some(u64::from_le_bytes(word) as u32).filter(|&seq| word == sent(seq, endpoint))
+    }
+}
+
 /// A selective acknowledgement: the body of an acknowledgement, a probe or a close.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -189,6 +281,11 @@ pub(crate) struct Sack {
 /// The causes that a reset packet can report, in the order of their codes.
 const RESET_CAUSES: [LinkError; 4] =
     [LinkError::Reset, LinkError::Refused, LinkError::Closed, LinkError::RemoteAccess];
+
+/// A cause that has no code is sent as [`LinkError::Reset`].
+fn code_of(cause: LinkError) -> u8 {
+    RESET_CAUSES.iter().position(|&known| known == cause).unwrap_or(0) as u8
+}
 
 /// The header fields of a sequenced packet that the protocol acts on.
 #[derive(Clone, Copy, Debug)]
@@ -221,9 +318,9 @@ pub(crate) struct Ack<'a> {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Control<'a> {
-    Hello(&'a Hello),
+    Hello { hello: &'a Hello, is_revised: bool, status: Option<StatusAddress> },
     Ack(Ack<'a>),
-    Reset(LinkError),
+    Reset { cause: LinkError, received: Option<u32> },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -238,15 +335,12 @@ impl<'a> Packet<'a> {
     #[inline]
     pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
         let (header, body) = Header::ref_from_prefix(bytes).ok()?;
-        let ([id, kind, ..], to) =
-            (header.route.to_bytes(), Endpoint::from_bits(header.route.get()));
-        let (word, Counts { next: seq, consumed }) =
-            (header.word.get(), transmute!(header.counts.get()));
-        if (kind::HELLO..=kind::RESET).contains(&kind) {
-            let control = Control::parse(kind, id, consumed, body)?;
+        let [id, kind, ..] = header.route.to_bytes();
+        let (to, sequence, word) = (header.to(), header.sequence(), header.word.get());
+        if Header::is_control(bytes) {
+            let control = Control::parse(kind, id, sequence, body)?;
             return Some(Self::Control { to, from: Endpoint::from_bits(word), control });
         }
-        let sequence = Sequence { seq, consumed, urgent: kind & kind::URGENT != 0 };
         Some(Self::Data { to, sequence, data: Data::parse(kind & !kind::URGENT, id, word, body)? })
     }
 }
@@ -282,15 +376,21 @@ impl<'a> Data<'a> {
 }
 
 impl<'a> Control<'a> {
-    fn parse(kind: u8, id: u8, consumed: u32, body: &'a [u8]) -> Option<Self> {
+    fn parse(kind: u8, id: u8, sequence: Sequence, body: &'a [u8]) -> Option<Self> {
+        let (is_revised, consumed) = ((REVISION..256).contains(&sequence.seq), sequence.consumed);
         match kind {
             kind::HELLO => {
-                let hello = Hello::ref_from_bytes(body).ok()?;
+                let (hello, rest) = Hello::ref_from_prefix(body).ok()?;
+                let status = StatusAddress::read_from_prefix(rest).ok().map(|(status, _)| status);
                 let window_fits = (1..=MAX_WINDOW).contains(&hello.window.get());
-                (id == VERSION && window_fits && hello.address.is_valid())
-                    .then_some(Self::Hello(hello))
+                let length_fits = rest.is_empty() || is_revised && status.is_some();
+                (id == VERSION && window_fits && length_fits && hello.address.is_valid())
+                    .then_some(Self::Hello { hello, is_revised, status })
             }
-            kind::RESET => RESET_CAUSES.get(usize::from(id)).copied().map(Self::Reset),
+            kind::RESET => {
+                let cause = *RESET_CAUSES.get(usize::from(id))?;
+                Some(Self::Reset { cause, received: is_revised.then_some(consumed) })
+            }
             _ => Some(Self::Ack(Ack { kind, consumed, sack: Sack::ref_from_bytes(body).ok()? })),
         }
     }

@@ -4,6 +4,7 @@ use mlx5_direct::Completion;
 
 use super::Worker;
 use crate::error::{Error, ErrorKind, Result};
+use crate::links::endpoint::Core;
 use crate::links::endpoint::peer::{Flags, Peer};
 use crate::links::error::LinkError;
 use crate::links::lane::Lane;
@@ -11,7 +12,7 @@ use crate::links::protocol::Connection;
 use crate::links::settings::WorkerBuilder;
 use crate::links::wire::address::{Link, Links, PackedAddress, WorkerAddress};
 use crate::links::wire::id::Endpoint;
-use crate::links::wire::packet::{Control, Hello, kind};
+use crate::links::wire::packet::{Control, Header, Hello, StatusAddress, kind};
 
 /// Endpoints.
 impl Worker {
@@ -31,7 +32,6 @@ impl Worker {
     }
 
     fn connect_among(&mut self, remote: &PackedAddress, wanted: Links) -> Result<Endpoint> {
-        self.core.clock.read();
         let endpoint = match self.peers.of_worker(remote.worker.get()) {
             Some(peer) if peer.has(Flags::CLOSING) => {
                 let message = "the endpoint to that peer is closing: connect after Event::Closed";
@@ -51,7 +51,9 @@ impl Worker {
 
     /// Creates an endpoint that owes its first hello.
     fn open(&mut self, remote: &PackedAddress, wanted: Links) -> Result<Endpoint> {
+        self.check_device();
         let (core, index) = (&mut self.core, self.peers.next_index());
+        core.failure.clone().map_or(Ok(()), Err)?;
         let WorkerBuilder { max_endpoints, max_rc, .. } = core.settings;
         if index >= max_endpoints {
             let message = format!(
@@ -68,8 +70,11 @@ impl Worker {
             offer = offer.without(Link::Dc);
         }
         let destination = core.queues.ud.destination(&remote.datagram_address())?.compact();
+        let epoch = core.serial();
+        let endpoint = Endpoint::new(index, epoch.wrapping_add(core.address.worker.get()));
         if offer.has(Link::Dc) {
             core.queues.renew_dc_target()?;
+            core.queues.status.open(endpoint, &core.queues.pd)?;
         }
         let lane = match offer.best() {
             None => {
@@ -98,26 +103,32 @@ impl Worker {
             Some(_) => Lane::Ud,
         };
 
-        let epoch = core.serial();
-        let endpoint = Endpoint::new(index, epoch.wrapping_add(core.address.worker.get()));
+        let is_reliable = offer.has_rdma() && !matches!(lane, Lane::Loopback);
+        let reserved = if is_reliable { core.reliable_window(self.peers.len()) } else { 0 };
+        let window = if is_reliable { reserved } else { core.settings.window as u16 };
         let mut peer = Peer {
             fast_path: Endpoint::NONE,
-            connection: Connection::new(endpoint, core.clock.now),
+            receives_at_once: u64::MAX,
+            connection: Connection::new(endpoint, window),
             lane,
             destination,
             backlog: None,
             worker: remote.worker.get(),
             epoch,
             packet_size: core.address.packet_size_to(remote, Link::Ud),
+            max_inline: 0,
+            reserved: 0,
             posted: 0,
             completed: 0,
+            tail: 0,
             offer,
             flags: Flags::empty(),
         };
         if let Lane::Loopback = peer.lane {
-            peer.connection.loop_back(core.settings.window as u16);
+            peer.connection.loop_back();
             peer.packet_size = core.address.packet_size.get();
         }
+        core.reserve_window(&mut peer, reserved);
         core.ready.start_timer(&mut peer);
         self.peers.insert(peer);
         Ok(endpoint)
@@ -145,31 +156,54 @@ impl Worker {
         datagram: &Completion,
     ) {
         match (control, self.peers.get_mut(to)) {
-            (Control::Hello(hello), _) => self.on_hello(to, from, hello),
+            (Control::Hello { hello, is_revised, status }, _) => {
+                self.on_hello(to, from, hello, is_revised, status);
+            }
             (Control::Ack(ack), Some(_)) => {
                 self.with_peer(to, |core, peer| core.on_ack(peer, from, ack));
             }
-            (Control::Reset(cause), Some(peer)) => {
-                match peer.connection.on_reset(from, cause, peer.has(Flags::KNOWN)) {
-                    true => self.end(to, cause),
-                    false => self.core.counters.stale += 1,
+            (Control::Reset { cause, received }, Some(peer)) => {
+                if !peer.connection.on_reset(from, cause, peer.has(Flags::KNOWN)) {
+                    self.core.counters.stale += 1;
+                    return;
                 }
+                let retired = received.map_or(Ok(()), |it| self.core.on_last_ack(peer, it));
+                self.end(to, retired.err().unwrap_or(cause));
             }
             (Control::Ack(ack), None) => {
                 self.core.counters.stale += 1;
                 if ack.kind != kind::ACK {
-                    self.core.reject(datagram.reply_address(), from, to, LinkError::Reset);
+                    let first = self.peers.ended(to).map(|ended| ended.reset);
+                    let unknown = Header::reset(from, to, LinkError::Reset, None);
+                    let reset = first.filter(|reset| reset.to() == from).unwrap_or(unknown);
+                    self.core.reject(datagram.reply_address(), reset);
                 }
             }
             // This is the peer's answer to our own reset.
-            (Control::Reset(_), None) => {}
+            (Control::Reset { .. }, None) => {}
         }
     }
 
-    fn on_hello(&mut self, to: Endpoint, from: Endpoint, hello: &Hello) {
-        let ud_address = Some(hello.address.datagram_address());
+    fn on_hello(
+        &mut self,
+        to: Endpoint,
+        from: Endpoint,
+        hello: &Hello,
+        is_revised: bool,
+        status: Option<StatusAddress>,
+    ) {
+        let reject = |core: &mut Core, cause| {
+            core.reject(
+                Some(hello.address.datagram_address()),
+                Header::reset(from, to, cause, None),
+            );
+        };
+        let answer = |core: &mut Core, peer: &mut Peer| {
+            peer.flags.set(Flags::REVISED, is_revised);
+            core.on_hello(peer, to, from, hello, status)
+        };
         if hello.target != self.core.address.worker {
-            return self.core.reject(ud_address, from, to, LinkError::Refused);
+            return reject(&mut self.core, LinkError::Refused);
         }
         if let Some(peer) = self.peers.of_worker(hello.address.worker.get()) {
             // The hello is left from an earlier connection to ourselves over another link.
@@ -178,7 +212,7 @@ impl Worker {
                 return;
             }
             let endpoint = peer.endpoint();
-            match self.core.on_hello(peer, to, from, hello) {
+            match answer(&mut self.core, peer) {
                 Ok(()) => return,
                 Err(LinkError::Reset) => self.end(endpoint, LinkError::Reset),
                 Err(cause) => return self.end(endpoint, cause),
@@ -186,13 +220,11 @@ impl Worker {
         }
         if to != Endpoint::NONE {
             self.core.counters.stale += 1;
-            return self.core.reject(ud_address, from, to, LinkError::Reset);
+            return reject(&mut self.core, LinkError::Reset);
         }
         match self.open(&hello.address, hello.address.links.without(Link::Loopback)) {
-            Ok(endpoint) => {
-                self.with_peer(endpoint, |core, peer| core.on_hello(peer, to, from, hello))
-            }
-            Err(_) => self.core.reject(ud_address, from, to, LinkError::Refused),
+            Ok(endpoint) => self.with_peer(endpoint, answer),
+            Err(_) => reject(&mut self.core, LinkError::Refused),
         }
     }
 }

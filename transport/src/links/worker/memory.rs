@@ -20,9 +20,7 @@ impl Worker {
     /// Returns a region, or [`LinkError::Busy`] while a request uses it. Peers on RC and DC keep
     /// their access until the region is dropped.
     pub fn detach(&mut self, id: MemoryId) -> Result<Registered, LinkError> {
-        let region = self.core.memory.remove(id)?;
-        self.core.queues.retire_datagrams();
-        Ok(region)
+        self.core.memory.remove(id)
     }
 
     /// An attached region.

@@ -1,5 +1,8 @@
 //! The worker, and the public calls on it.
 
+mod end;
+mod timers;
+
 mod connect;
 mod memory;
 mod send;
@@ -10,28 +13,23 @@ mod progress;
 
 pub(super) mod thread;
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 use std::{fmt, process};
 
-use mlx5_direct::{Buffer, Completion, ProtectionDomain};
+use mlx5_direct::{Buffer, ProtectionDomain};
 
+use super::budget::Budget;
 use super::endpoint::Core;
 use super::endpoint::peer::{Flags, Peer};
 use super::endpoint::table::Peers;
 use super::error::LinkError;
-use super::event::{Counters, Queued};
-use super::lane::datagram::Datagram;
-use super::lane::queues::Queues;
-use super::protocol::State;
+use super::event::Counters;
 use super::settings::WorkerBuilder;
 use super::wire::MIN_PACKET;
 use super::wire::address::{Link, WorkerAddress};
 use super::wire::id::Endpoint;
 use super::wire::packet::HEADER;
-use crate::error::Result;
-
-/// How long a drop may wait for the device to send its reset packets.
-const DROP_TIMEOUT: Duration = Duration::from_secs(1);
+use crate::error::{Error, Result};
 
 /// One thread's queues and endpoints, like a UCX worker. It takes no lock, and can move between
 /// threads.
@@ -40,8 +38,6 @@ const DROP_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Worker {
     peers: Peers,
     core: Core,
-    /// The completions of one poll. It is empty between polls.
-    batch: Vec<Completion>,
     process: u32,
 }
 
@@ -50,7 +46,7 @@ impl WorkerBuilder {
     pub fn build(self, pd: &ProtectionDomain) -> Result<Worker> {
         self.check()?;
         let core = Core::new(pd, self)?;
-        Ok(Worker { peers: Peers::default(), core, batch: Vec::new(), process: process::id() })
+        Ok(Worker { peers: Peers::default(), core, process: process::id() })
     }
 }
 
@@ -80,6 +76,22 @@ impl Worker {
         self.core.counters
     }
 
+    /// The bytes that peers make the worker hold now, as its
+    /// [budget](WorkerBuilder::memory_budget) counts them.
+    pub fn held_bytes(&self) -> usize {
+        self.core.budget.held.get()
+    }
+
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.core.budget
+    }
+
+    /// Why the device has failed, once the worker has found that it has.
+    #[inline]
+    pub(crate) fn failure(&self) -> Option<&Error> {
+        self.core.failure.as_ref()
+    }
+
     /// The most pieces of a put or a get that share one WQE.
     pub fn max_gather(&self) -> usize {
         self.core.queues.max_gather
@@ -98,6 +110,12 @@ impl Worker {
         matches!(self.link(endpoint), Some(Link::Rc | Link::Dc))
     }
 
+    /// Whether a get, followed on DC by [`confirm`](Self::confirm), fails if the peer's endpoint
+    /// ended before the get did.
+    pub(crate) fn has_safe_reads(&self, endpoint: Endpoint) -> bool {
+        self.peers.get(endpoint).is_some_and(Peer::has_safe_reads)
+    }
+
     /// The [`id`](WorkerAddress::id) of an endpoint's peer, until the endpoint's last event.
     pub fn peer(&self, endpoint: Endpoint) -> Option<u64> {
         self.peers.worker(endpoint)
@@ -111,7 +129,7 @@ impl Worker {
     }
 
     /// Takes back the buffer of a message that was [kept](crate::links::Message::keep).
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, buffer: Buffer) {
         self.core.queues.receives.put(buffer);
     }
@@ -127,54 +145,6 @@ impl Worker {
         if let Err(cause) = action(&mut self.core, peer) {
             self.end(endpoint, cause);
         }
-    }
-
-    /// Ends an endpoint and all its requests, and sends its peer a reset.
-    #[cold]
-    fn end(&mut self, endpoint: Endpoint, cause: LinkError) {
-        let Some(peer) = self.peers.get(endpoint) else { return };
-        // Once all has arrived, the close has succeeded, however the peer leaves.
-        let is_flushed = peer.connection.state() == State::Closing;
-        let cause = if is_flushed { LinkError::Closed } else { cause };
-        let Some(mut peer) = self.peers.end(endpoint, cause) else { return };
-        let core = &mut self.core;
-        core.reset(&peer, cause);
-        core.queues.free_lane(&mut peer.lane);
-        let release = Datagram::release(&mut core.queues.sends);
-        peer.connection.clear(&mut core.queues.copies, release);
-        core.resume(&mut peer);
-        for request in peer.backlog.take().into_iter().flat_map(|backlog| backlog.requests) {
-            core.finish(endpoint, request, if is_flushed { Ok(()) } else { Err(cause) });
-        }
-        match peer.has(Flags::KNOWN) {
-            true => core.events.push_back(Queued::Closed(endpoint, cause)),
-            false => self.peers.forget(endpoint),
-        }
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        // A forked child may drop the driver's handles, but not use them.
-        if self.process != process::id() {
-            return;
-        }
-        let (core, start) = (&mut self.core, Instant::now());
-        let drain = |Queues { ud, register, cq, .. }: &mut Queues| {
-            ud.drain_on(register, cq, DROP_TIMEOUT.saturating_sub(start.elapsed()), drop).is_ok()
-        };
-        for index in 0..self.peers.index_end() {
-            if core.queues.ud.send_free() < 2 && !drain(&mut core.queues) {
-                return;
-            }
-            if let Some(peer) = self.peers.at(index) {
-                // The peer's flush may be waiting for this acknowledgement.
-                peer.connection.acknowledge();
-                core.send_control(peer);
-                core.reset(peer, LinkError::Closed);
-            }
-        }
-        drain(&mut core.queues);
     }
 }
 

@@ -1,24 +1,164 @@
-//! Passing each completion and packet to its endpoint.
+//! Polling the CQ, and passing each completion and packet to its endpoint.
 
 use mlx5_direct::{Buffer, Completion, Operation};
+use zerocopy::FromBytes;
 
 use super::Worker;
-use crate::links::lane::{Lane, wr_id};
-use crate::links::wire::address::Link;
+use crate::hint::cold;
+use crate::links::endpoint::Core;
+use crate::links::event::Envelope;
+use crate::links::lane::datagram::Datagram;
+use crate::links::lane::queues::Queues;
+use crate::links::lane::{Arrival, wr_id};
 use crate::links::wire::id::Endpoint;
-use crate::links::wire::packet::{Packet, Sequence};
+use crate::links::wire::packet::{Data, HEADER, Header, Packet};
+
+/// The most completions that one poll takes.
+pub(super) const COMPLETIONS: usize = 64;
+
+/// `poll_into` has a copy of this closure for each kind of CQE, in which the other kinds fold away.
+struct ForEach<F>(F);
+
+impl<F: FnMut(Completion)> Extend<Completion> for ForEach<F> {
+    #[inline(always)]
+    fn extend<I: IntoIterator<Item = Completion>>(&mut self, completions: I) {
+        for completion in completions {
+            (self.0)(completion);
+        }
+    }
+}
 
 impl Worker {
-    pub(super) fn on_completion(&mut self, completion: Completion) {
+    /// Polls the CQ, and returns the number of completions. Those of sends that no request waits for
+    /// are handled at once. Handling the others may post to a QP or drop one, so they are queued.
+    #[inline(never)]
+    pub(super) fn poll(&mut self) -> usize {
+        let Self { peers, core, .. } = self;
+        let Queues { cq, polled, used_receives, ud, sends, copies, dc, .. } = &mut core.queues;
+        let ud_qpn = ud.qpn();
+        let mut sort = ForEach(
+            #[inline(always)]
+            |completion: Completion| {
+                let (id, is_ok) = (completion.id(), completion.result().is_ok());
+                if is_ok && completion.operation() == Operation::Receive {
+                    *used_receives += 1;
+                    let is_datagram = completion.qpn() == ud_qpn;
+                    // The answer to a control packet may need the address in its completion.
+                    if !is_datagram || !completion.buffer().is_some_and(|it| Header::is_control(it))
+                    {
+                        let arrival = if is_datagram { Arrival::Datagram } else { Arrival::Srq };
+                        return polled.push_packet(arrival, completion.into_buffer());
+                    }
+                } else if is_ok && completion.operation() == Operation::Send {
+                    let is_done = match id & wr_id::MASK {
+                        wr_id::UNCOUNTED => true,
+                        wr_id::DATAGRAM => {
+                            return Datagram::on_sent(id, completion.into_buffer(), copies, sends);
+                        }
+                        _ => match peers.get_mut(Endpoint::from_bits(id)) {
+                            Some(peer) if peer.backlog.is_none() && !polled.has_sends() => {
+                                peer.count_completion(dc);
+                                true
+                            }
+                            _ => false,
+                        },
+                    };
+                    if is_done {
+                        if let Some(buffer) = completion.into_buffer() {
+                            sends.put(buffer);
+                        }
+                        return;
+                    }
+                }
+                cold();
+                polled.push_other(completion);
+            },
+        );
+        cq.poll_into(&mut sort, COMPLETIONS)
+    }
+
+    /// Handles the next thing that was polled. Returns a message that the handler must get next, if
+    /// `has_handler` and no event waits. Any other message is copied and queued.
+    #[inline(always)]
+    pub(super) fn handle_next(&mut self, has_handler: bool) -> Option<(Envelope, Buffer)> {
+        let (arrival, Some(mut packet)) = self.core.queues.polled.pop()? else {
+            self.on_other();
+            return None;
+        };
+        if has_handler && let Some(envelope) = self.take_message(arrival, &packet) {
+            packet.advance(HEADER);
+            return Some((envelope, packet));
+        }
+        cold();
+        self.on_packet(arrival, packet, has_handler);
+        None
+    }
+
+    /// Polls, and queues the events of all that was polled. Returns the number of completions.
+    pub(super) fn poll_and_queue(&mut self) -> usize {
+        let completions = self.poll();
+        for _ in 0..self.core.queues.polled.len() {
+            self.handle_next(false);
+        }
+        self.core.queues.polled.compact();
+        completions
+    }
+
+    #[inline(always)]
+    fn take_message(&mut self, arrival: Arrival, packet: &[u8]) -> Option<Envelope> {
+        let (packet, _) = Header::ref_from_prefix(packet).ok()?;
+        let endpoint = packet.to();
+        let peer = self.peers.at(endpoint.index())?;
+        if peer.receives_at_once != packet.message_to() | arrival as u64
+            || !self.core.events.is_empty()
+            || !self.core.take_message(peer, arrival, packet.sequence())
+        {
+            return None;
+        }
+        if peer.backlog.is_some() {
+            cold();
+            self.advance_requests(endpoint);
+        }
+        let (id, header) = packet.message();
+        Some(Envelope { endpoint, id, header })
+    }
+
+    #[inline(never)]
+    pub(super) fn advance_requests(&mut self, endpoint: Endpoint) {
+        self.with_peer(endpoint, Core::advance_requests);
+    }
+
+    /// Handles a failure, a control packet, or the completion of a request.
+    #[inline(never)]
+    fn on_other(&mut self) {
+        let Some(completion) = self.core.queues.polled.pop_other() else { return };
+        let (queues, id) = (&mut self.core.queues, completion.id());
         if completion.result().is_err() {
-            self.core.queues.recover_ud();
+            queues.recover_ud();
         }
         if completion.operation().is_receive() {
-            return self.on_receive(completion);
+            match completion.buffer().map(|packet| Packet::parse(packet)) {
+                _ if completion.result().is_err()
+                    || completion.operation() != Operation::Receive =>
+                {
+                    queues.used_receives += 1;
+                }
+                Some(Some(Packet::Control { to, from, control })) => {
+                    self.on_control(to, from, control, &completion);
+                }
+                _ => self.core.counters.malformed += 1,
+            }
+            return completion.into_buffer().into_iter().for_each(|it| self.release(it));
         }
-        let id = completion.id();
         let endpoint = match id & wr_id::MASK {
-            wr_id::DATAGRAM => return self.core.queues.on_datagram_sent(completion),
+            wr_id::DATAGRAM => {
+                return Datagram::on_sent(
+                    id,
+                    completion.into_buffer(),
+                    &mut queues.copies,
+                    &mut queues.sends,
+                );
+            }
             wr_id::LOOPBACK_ATOMIC => self.core.retire_loopback_atomic().unwrap_or(Endpoint::NONE),
             _ => Endpoint::from_bits(id),
         };
@@ -28,51 +168,25 @@ impl Worker {
         }
     }
 
-    fn on_receive(&mut self, completion: Completion) {
-        self.core.queues.needs_refill = true;
-        let is_datagram = completion.qpn() == self.core.queues.ud.qpn();
-        let is_whole = completion.result().is_ok() && completion.operation() == Operation::Receive;
-        match completion.buffer().filter(|_| is_whole).and_then(|bytes| Packet::parse(bytes)) {
-            Some(Packet::Data { to, sequence, .. }) => {
-                let via = if is_datagram { Link::Ud } else { Link::Rc };
-                if let Some(buffer) = completion.into_buffer() {
-                    self.on_data(to, sequence, via, buffer);
-                }
-                return;
-            }
-            Some(Packet::Control { to, from, control }) if is_datagram => {
-                self.on_control(to, from, control, &completion);
-            }
-            _ => self.core.counters.malformed += u64::from(is_whole),
-        }
-        if let Some(buffer) = completion.into_buffer() {
-            self.release(buffer);
-        }
-    }
-
-    /// Receives the packets on the loopback queue, and returns their number.
-    pub(super) fn poll_loopback(&mut self) -> usize {
-        let count = self.core.queues.loopback.len();
-        for _ in 0..count {
-            if let Some(buffer) = self.core.queues.loopback.pop_front()
-                && let Some(Packet::Data { to, sequence, .. }) = Packet::parse(&buffer)
-            {
-                self.on_data(to, sequence, Link::Loopback, buffer);
-            }
-        }
-        count
-    }
-
-    /// RC and DC share an SRQ, so `via` is RC for both.
-    fn on_data(&mut self, to: Endpoint, sequence: Sequence, via: Link, buffer: Buffer) {
-        let is_its_link =
-            |lane: &Lane| if lane.has_rdma() { via == Link::Rc } else { via == lane.link() };
-        let Some(peer) = self.peers.get_mut(to).filter(|peer| is_its_link(&peer.lane)) else {
-            self.core.counters.stale += 1;
-            return self.release(buffer);
+    #[inline(never)]
+    fn on_packet(&mut self, arrival: Arrival, packet: Buffer, has_handler: bool) {
+        let Some(Packet::Data { to, sequence, data }) = Packet::parse(&packet) else {
+            self.core.counters.malformed += 1;
+            return self.release(packet);
         };
-        if let Err(cause) = self.core.on_data(peer, sequence, buffer) {
-            self.end(to, cause);
+        if let Some(peer) = self.peers.get_mut(to).filter(|peer| peer.lane.arrival() == arrival) {
+            if let Err(cause) = self.core.on_data(peer, (sequence, data), &packet, has_handler) {
+                self.end(to, cause);
+            }
+        } else if arrival == Arrival::Srq
+            && self.peers.ended(to).is_some_and(|ended| ended.take(sequence.seq))
+        {
+            if let Data::Message { id, header } = data {
+                self.core.queue_message(Envelope { endpoint: to, id, header }, &packet);
+            }
+        } else {
+            self.core.counters.stale += 1;
         }
+        self.release(packet);
     }
 }

@@ -1,25 +1,25 @@
-//! The progress loop: polling, pending requests, handlers, acknowledgements and timers.
+//! The progress loop: polling, pending requests, handlers and acknowledgements.
 
 use std::time::Duration;
 
-use mlx5_direct::{Wait, WakeOn};
+use mlx5_direct::{Buffer, Wait, WakeOn};
 
 use super::Worker;
+use super::poll::COMPLETIONS;
 use crate::error::Result;
+use crate::hint::cold;
 use crate::links::endpoint::Core;
 use crate::links::endpoint::peer::Flags;
-use crate::links::error::LinkError;
-use crate::links::event::{Event, Message, Queued};
+use crate::links::event::{Envelope, Event, Message, Queued};
 use crate::links::lane::Lane;
-use crate::links::protocol::timer::Tick;
 use crate::links::wire::id::Endpoint;
 
-/// How often one call alternates between sending and handlers, so that it returns.
+/// These bound one call, so that it returns: how often it alternates between sending and handlers,
+/// and the turns that it gives each time.
 const ROUNDS: usize = 16;
-/// The endpoints that one slow tick visits.
-const SLOW_TICK_BATCH: usize = 16;
-/// The most turns in one dispatch, so that progress returns.
 const TURNS: usize = 64;
+
+type Handler<'h> = dyn FnMut(&mut Worker, Event<'_>) + 'h;
 
 /// Progress.
 impl Worker {
@@ -27,53 +27,179 @@ impl Worker {
     /// nothing happened.
     ///
     /// No other call runs a handler, and a handler may make any call.
-    #[inline]
-    pub fn progress(&mut self, mut handler: impl FnMut(&mut Self, Event<'_>)) -> usize {
-        let mut work = self.poll();
-        for _ in 0..ROUNDS {
-            work += self.dispatch();
-            let due = self.core.events.len();
-            if due == 0 {
-                break;
+    #[inline(always)]
+    pub fn progress(&mut self, handler: impl FnMut(&mut Self, Event<'_>)) -> usize {
+        self.core.calls += 1;
+        let Core { queues, .. } = &self.core;
+        if queues.cq.is_idle() && !self.has_work(queues.polled.extent()) {
+            return 0;
+        }
+        self.poll_with(handler)
+    }
+
+    /// A message goes from the CQ straight to the handler. All else is queued first.
+    #[inline(never)]
+    fn poll_with(&mut self, mut handler: impl FnMut(&mut Self, Event<'_>)) -> usize {
+        let mut work = self.core.queues.polled.len() + self.poll();
+        for _ in 0..self.core.queues.polled.len() {
+            if !self.core.events.is_empty() {
+                cold();
+                work += self.deliver_queued(&mut handler);
             }
-            work += due;
-            for _ in 0..due {
-                let mut buffer = None;
-                if let Some(event) = self.next_event(&mut buffer) {
-                    handler(self, event);
-                }
-                if let Some(buffer) = buffer {
-                    self.release(buffer);
-                }
+            if let Some(message) = self.handle_next(true) {
+                self.deliver(message, &mut handler);
             }
         }
-        self.finish_progress();
+        self.core.queues.polled.compact();
+        if self.has_work(0) {
+            work += self.do_work(Some(&mut handler));
+        } else if self.core.queues.needs_refill() {
+            self.refill();
+        }
         work
     }
 
     /// As [`progress`](Self::progress) without a handler: it acknowledges, retransmits and serves
     /// emulated requests. Events wait, and so hold their senders' credits.
     pub fn serve(&mut self) -> usize {
-        let work = self.poll() + self.dispatch();
-        self.finish_progress();
+        self.core.calls += 1;
+        self.core.queues.polled.len() + self.poll_and_queue() + self.do_work(None)
+    }
+
+    /// Whether there may be anything to do but to poll, given that there are `packets` to handle.
+    #[inline(always)]
+    fn has_work(&self, packets: usize) -> bool {
+        let Core { events, ready, clock, .. } = &self.core;
+        packets | events.len() != 0 || ready.has_work || clock.may_be_due()
+    }
+
+    #[inline(never)]
+    fn do_work(&mut self, mut handler: Option<&mut Handler<'_>>) -> usize {
+        if self.core.clock.may_be_due() {
+            self.run_timers();
+        }
+        self.send_control();
+        self.core.ready.retry();
+        let mut work = 0;
+        for _ in 0..ROUNDS {
+            work += self.dispatch();
+            if !self.core.ready.draining.is_empty() {
+                let polled = self.poll_and_queue();
+                self.finish_draining(polled < COMPLETIONS);
+                work += polled;
+            }
+            match &mut handler {
+                Some(handler) if !self.core.events.is_empty() => {
+                    work += self.deliver_queued(handler)
+                }
+                _ => break,
+            }
+        }
+        if self.core.queues.needs_refill() {
+            self.refill();
+        }
+        self.send_control();
+        let Core { queues, ready, clock, .. } = &mut self.core;
+        ready.has_work = !(ready.is_empty() && queues.resets.is_empty()) || queues.needs_refill();
+        clock.arm(ready.has_work || !ready.ticking.is_empty() || queues.is_starved());
         work
     }
 
-    /// The endpoint, id and header of the messages among the next `events`.
-    pub(crate) fn next_messages(&self, events: usize) -> impl Iterator<Item = (Endpoint, u8, u64)> {
-        self.core.events.iter().take(events).filter_map(|event| match event {
-            Queued::Message(it, _) => Some((it.endpoint, it.id, it.header)),
-            _ => None,
-        })
+    #[inline(never)]
+    fn refill(&mut self) {
+        let Core { queues, budget, counters, ready, .. } = &mut self.core;
+        counters.starved += u64::from(!queues.refill(!budget.is_spent()));
+        ready.has_work |= queues.needs_refill();
     }
 
-    /// Sleeps until [`progress`](Self::progress) may have something to do, or for `timeout`.
-    pub fn wait(&mut self, timeout: Duration) -> Result<()> {
-        if self.core.events.is_empty() {
-            let wait = Wait::up_to(self.idle_time().min(timeout));
-            self.core.queues.channel.wait(&mut [&mut self.core.queues.cq], wait)?;
+    #[inline(always)]
+    fn deliver(
+        &mut self,
+        (envelope, payload): (Envelope, Buffer),
+        handler: &mut impl FnMut(&mut Self, Event<'_>),
+    ) {
+        let mut buffer = Some(payload);
+        handler(self, Event::Message(Message { envelope, buffer: &mut buffer }));
+        if let Some(buffer) = buffer {
+            self.release(buffer);
         }
-        Ok(())
+    }
+
+    /// Delivers the events that are queued now, and counts them.
+    #[inline(never)]
+    fn deliver_queued(&mut self, mut handler: &mut Handler<'_>) -> usize {
+        let due = self.core.events.len();
+        for delivered in 0..due {
+            let event = match self.core.events.pop_front() {
+                None => break,
+                Some(Queued::Message(envelope, payload)) => {
+                    let peer = self.peers.get_mut(envelope.endpoint);
+                    if let Some(peer) = peer.filter(|peer| peer.has(Flags::PAUSED)) {
+                        let backlog = self.core.free_lists.backlog(&mut peer.backlog);
+                        backlog.held.push_back((envelope, payload));
+                        continue;
+                    }
+                    // Only buffers that the application has kept can leave none.
+                    let Some(mut buffer) = self.core.queues.receives.get() else {
+                        self.core.events.push_front(Queued::Message(envelope, payload));
+                        return delivered;
+                    };
+                    buffer.extend_from_slice(&payload).expect("it came in a buffer of this pool");
+                    drop(payload);
+                    self.consume(envelope.endpoint);
+                    self.deliver((envelope, buffer), &mut handler);
+                    continue;
+                }
+                Some(Queued::Done { endpoint, token, result }) => {
+                    Event::Done { endpoint, token, result }
+                }
+                Some(Queued::Writable(endpoint)) => {
+                    let Some(peer) = self.peers.get_mut(endpoint) else { continue };
+                    peer.flags -= Flags::WANTS_WRITABLE;
+                    Event::Writable(endpoint)
+                }
+                Some(Queued::Connected(endpoint)) => Event::Connected(endpoint),
+                Some(Queued::Closed(endpoint, cause)) => {
+                    self.peers.forget(endpoint);
+                    Event::Closed { endpoint, cause }
+                }
+            };
+            handler(self, event);
+        }
+        due
+    }
+
+    /// Frees the credit of a queued message, before its handler runs and answers.
+    fn consume(&mut self, endpoint: Endpoint) {
+        let Some(peer) = self.peers.get_mut(endpoint) else { return };
+        peer.consume();
+        self.core.ready.schedule_control(peer);
+        if let Lane::Loopback = peer.lane {
+            self.advance_requests(endpoint);
+        }
+    }
+
+    /// Sleeps until [`progress`](Self::progress) may have something to do, or for `timeout`. Once
+    /// the device has failed and every event has been delivered, it returns the device's error.
+    pub fn wait(&mut self, timeout: Duration) -> Result<()> {
+        if !self.core.events.is_empty() {
+            return Ok(());
+        } else if let Some(failure) = self.failure().filter(|_| self.core.ready.draining.is_empty())
+        {
+            return Err(failure.clone());
+        }
+        let wait = Wait::up_to(self.idle_time().min(timeout));
+        let Err(error) = self.core.queues.channel.wait(&mut [&mut self.core.queues.cq], wait)
+        else {
+            return Ok(());
+        };
+        // The requests that a failed device has ended are reported first.
+        self.check_device();
+        if self.core.ready.has_work && self.failure().is_some() {
+            Ok(())
+        } else {
+            Err(error.into())
+        }
     }
 
     /// Arms the CQ for a sleep on the completion channel, and returns the longest safe sleep.
@@ -85,10 +211,14 @@ impl Worker {
     /// How long there is nothing to do, unless a completion comes.
     fn idle_time(&mut self) -> Duration {
         let Core { ready, queues, clock, .. } = &mut self.core;
-        let can_send_control = !ready.control.is_empty() && queues.ud.send_free() > 0;
-        if can_send_control || !queues.loopback.is_empty() || !ready.next_list(queues).is_empty() {
+        let owes_control = !ready.control.is_empty() || !queues.resets.is_empty();
+        if owes_control && queues.ud.send_free() > 0
+            || queues.polled.len() > 0
+            || !ready.next_list(queues).is_empty()
+            || ready.draining.iter().any(|draining| draining.confirmed.is_none())
+        {
             Duration::ZERO
-        } else if !ready.ticking.is_empty() || queues.needs_refill {
+        } else if !ready.ticking.is_empty() || !ready.draining.is_empty() || queues.needs_refill() {
             clock.until(clock.next_fast)
         } else {
             clock.until(clock.next_slow)
@@ -101,7 +231,7 @@ impl Worker {
     /// An endpoint that closes or fails delivers the messages that wait.
     pub fn pause(&mut self, endpoint: Endpoint) {
         if let Ok(peer) = self.peers.usable(endpoint) {
-            peer.flags |= Flags::PAUSED;
+            peer.set_delivery(Flags::PAUSED, true);
         }
     }
 
@@ -113,67 +243,11 @@ impl Worker {
         });
     }
 
-    fn poll(&mut self) -> usize {
-        self.core.calls += 1;
-        self.core.clock.read();
-        let had_control = !self.core.ready.control.is_empty();
-        // Handling a completion may drop a QP or post to one, so the poll must end first.
-        let mut batch = std::mem::take(&mut self.batch);
-        let polled = self.core.queues.cq.poll(|completion| batch.push(completion));
-        batch.drain(..).for_each(|completion| self.on_completion(completion));
-        self.batch = batch;
-        if had_control {
-            self.send_control();
-        }
-        self.core.ready.retry();
-        polled + self.poll_loopback()
-    }
-
-    /// Takes the oldest queued event. A message leaves its buffer in `buffer`.
-    fn next_event<'b>(&mut self, buffer: &'b mut Option<mlx5_direct::Buffer>) -> Option<Event<'b>> {
-        Some(match self.core.events.pop_front()? {
-            Queued::Message(envelope, payload) => {
-                if let Some(peer) = self.peers.get_mut(envelope.endpoint) {
-                    if peer.has(Flags::PAUSED) {
-                        let backlog = self.core.free_lists.backlog(&mut peer.backlog);
-                        backlog.held.push_back((envelope, payload));
-                        return None;
-                    }
-                    // Consume before the handler runs, so that its answer carries the credit.
-                    peer.consume();
-                    self.core.ready.schedule_control(peer);
-                    if let Lane::Loopback = peer.lane {
-                        self.with_peer(envelope.endpoint, Core::advance_requests);
-                    }
-                }
-                *buffer = Some(payload);
-                Event::Message(Message { envelope, buffer })
-            }
-            Queued::Done { endpoint, token, result } => Event::Done { endpoint, token, result },
-            Queued::Writable(endpoint) => {
-                self.peers.get_mut(endpoint)?.flags -= Flags::WANTS_WRITABLE;
-                Event::Writable(endpoint)
-            }
-            Queued::Connected(endpoint) => Event::Connected(endpoint),
-            Queued::Closed(endpoint, cause) => {
-                self.peers.forget(endpoint);
-                Event::Closed { endpoint, cause }
-            }
-        })
-    }
-
-    fn finish_progress(&mut self) {
-        if self.core.queues.needs_refill {
-            self.core.counters.starved += u64::from(self.core.queues.refill().is_err());
-        }
-        let clock = &self.core.clock;
-        if clock.now >= clock.next_fast.min(clock.next_slow) {
-            self.run_timers();
-        }
-        self.send_control();
-    }
-
+    #[inline]
     fn send_control(&mut self) {
+        if !self.core.queues.resets.is_empty() {
+            self.core.queues.send_resets();
+        }
         while !self.core.ready.control.is_empty()
             && self.core.queues.ud.send_free() > 0
             && let Some(endpoint) = self.core.ready.control.pop_front()
@@ -181,46 +255,6 @@ impl Worker {
             if let Some(peer) = self.peers.get_mut(endpoint) {
                 peer.flags -= Flags::OWES_CONTROL;
                 self.core.send_control(peer);
-            }
-        }
-    }
-
-    /// Ticks the endpoints that wait for something, and the next batch of the others.
-    fn run_timers(&mut self) {
-        let clock = &mut self.core.clock;
-        let (now, fast, slow) = (clock.now, clock.timers.fast(), clock.timers.slow());
-        let (end, ticking) = (self.peers.index_end(), &mut self.core.ready.ticking);
-        // After a long gap between calls, catch up by at most one round of slow ticks.
-        clock.next_slow = clock.next_slow.max(now.saturating_sub(slow));
-        while clock.next_slow <= now {
-            clock.next_slow += (slow / end.div_ceil(SLOW_TICK_BATCH).max(1) as u64).max(1);
-            let next = clock.cursor + SLOW_TICK_BATCH;
-            clock.cursor = if next < end { next } else { 0 };
-            if clock.cursor == 0 && self.core.queues.pd.reclaim() > 0 {
-                self.core.queues.retire_datagrams();
-            }
-            for index in clock.cursor..end.min(clock.cursor + SLOW_TICK_BATCH) {
-                if let Some(peer) = self.peers.at(index)
-                    && peer.set_if_clear(Flags::TICKING)
-                {
-                    ticking.push(peer.endpoint());
-                }
-            }
-        }
-        if now < clock.next_fast {
-            return;
-        }
-        clock.next_fast = now + fast;
-        let mut position = 0;
-        while let Some(&endpoint) = self.core.ready.ticking.get(position) {
-            match self.peers.get_mut(endpoint).map(|peer| self.core.tick(peer)) {
-                Some(Tick::Waiting) => position += 1,
-                tick => {
-                    self.core.ready.ticking.swap_remove(position);
-                    if tick == Some(Tick::Silent) {
-                        self.end(endpoint, LinkError::TimedOut);
-                    }
-                }
             }
         }
     }

@@ -3,18 +3,17 @@
 use mlx5_direct::RemoteRegion;
 
 use super::Worker;
-use crate::hint::cold;
 use crate::links::endpoint::peer::{Flags, Peer};
-use crate::links::endpoint::request::{Notify, Transfer, Work};
+use crate::links::endpoint::request::{Notify, Transfer, Work, copy_cost};
 use crate::links::endpoint::{Core, FlushAll};
 use crate::links::error::LinkError;
-use crate::links::lane::datagram::Tail;
 use crate::links::lane::send_queue::ring;
 use crate::links::lane::{Lane, Stall, wr_id};
 use crate::links::memory::{Piece, Span};
 use crate::links::wire::MAX_SHORT;
+use crate::links::wire::address::Link;
 use crate::links::wire::id::Endpoint;
-use crate::links::wire::packet::{Atomic, BaseHeader, HEADER};
+use crate::links::wire::packet::{Atomic, BaseHeader, HEADER, PUT_HEADER};
 
 #[inline(always)]
 fn check_len(len: usize, max: usize) -> Result<(), LinkError> {
@@ -39,72 +38,38 @@ impl Worker {
         payload: &[u8],
     ) -> Result<(), LinkError> {
         check_len(payload.len(), MAX_SHORT)?;
-        let base = BaseHeader::message(id, header);
-        if self.send_short_on_rc(endpoint, base, payload)
-            || self.send_short_on_ud(endpoint, base, payload)
-        {
-            return Ok(());
-        }
-        cold();
-        self.send_short_on_any_link(endpoint, id, header, payload)
+        self.send_now(endpoint, id, header, payload)
     }
 
-    /// The fast paths are inlined, closures and all, so that a payload's length can be a constant.
+    /// As [`send_short`](Self::send_short), for up to [`max_packed`](Self::max_packed) bytes.
     #[inline(always)]
-    fn send_short_on_rc(&mut self, endpoint: Endpoint, base: BaseHeader, payload: &[u8]) -> bool {
-        let Some((connection, qp)) = self.peers.open_on_rc(endpoint) else { return false };
-        if !connection.has_credit() {
-            return false;
-        }
-        let posted = qp.send().id(endpoint.bits() | wr_id::UNCOUNTED).inline_with(
-            HEADER + payload.len(),
-            #[inline(always)]
-            |room| connection.send(base).write_before(payload, room),
-        );
-        if posted.is_ok() {
-            ring(qp, &mut self.core.queues.register);
-        }
-        posted.is_ok()
-    }
-
-    #[inline(always)]
-    fn send_short_on_ud(&mut self, endpoint: Endpoint, base: BaseHeader, payload: &[u8]) -> bool {
-        let Some(peer) = self.peers.open_on_ud(endpoint) else { return false };
-        if !peer.connection.has_credit() {
-            return false;
-        }
-        let Core { queues, ready, .. } = &mut self.core;
-        let posted = queues.ud.send_to(&peer.destination).inline_with(
-            HEADER + payload.len(),
-            #[inline(always)]
-            |room| peer.connection.header(base).write_before(payload, room),
-        );
-        if posted.is_ok() {
-            queues.ring_ud();
-            // The copy is made after the doorbell, where it does not delay the packet.
-            let (header, _, copy) = peer.connection.send_lossy(base, &mut queues.copies);
-            copy.inline.set(&header, payload);
-            ready.start_timer(peer);
-        }
-        posted.is_ok()
-    }
-
-    #[inline(never)]
-    fn send_short_on_any_link(
+    pub(crate) fn send_now(
         &mut self,
         endpoint: Endpoint,
         id: u8,
         header: u64,
         payload: &[u8],
     ) -> Result<(), LinkError> {
-        let base = BaseHeader::message(id, header);
-        self.try_send(endpoint, |core, peer| {
-            if !matches!(peer.lane, Lane::Dc(_)) {
-                return core.send_copy(peer, base, &[], payload);
-            }
-            peer.check_credit(&mut core.queues, 0)?;
-            core.send_short_on_dc(peer, base, payload)
-        })
+        if let Some(peer) = self.peers.at(endpoint.index())
+            && peer.fast_path == endpoint
+            && peer.connection.has_credit()
+            && self.core.send_message(peer, id, header, payload)
+        {
+            return Ok(());
+        }
+        self.send_on_any_link(endpoint, BaseHeader::message(id, header), payload)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn send_on_any_link(
+        &mut self,
+        endpoint: Endpoint,
+        base: BaseHeader,
+        payload: &[u8],
+    ) -> Result<(), LinkError> {
+        check_len(payload.len(), self.peers.usable(endpoint)?.max_packed())?;
+        self.try_send(endpoint, |core, peer| core.send_copy(peer, base, [&[], payload], 0))
     }
 
     /// Sends an active message that `pack` writes into a pooled buffer. `pack` gets
@@ -119,15 +84,14 @@ impl Worker {
     ) -> Result<(), LinkError> {
         self.try_send(endpoint, |core, peer| {
             peer.check_credit(&mut core.queues, 0)?;
-            let (mut buffer, max) = (core.queues.buffer()?, peer.max_packed());
-            buffer.set_len(max)?;
-            let len = pack(&mut buffer);
+            let max = peer.max_packed();
+            let mut packet = peer.packet(&mut core.queues, max)?;
+            let len = pack(&mut packet[HEADER..]);
             if len > max {
                 return Ok(check_len(len, max));
             }
-            buffer.set_len(len)?;
-            let base = BaseHeader::message(id, header);
-            core.transmit(peer, base, [&[], &[]], Tail::Buffer(buffer)).map(Ok)
+            packet.set_len(HEADER + len)?;
+            core.post_packet(peer, BaseHeader::message(id, header), packet).map(Ok)
         })?
     }
 
@@ -145,7 +109,8 @@ impl Worker {
         if bytes.is_empty() {
             return self.peers.usable(endpoint).map(drop);
         }
-        if let Some((_, qp)) = self.peers.open_on_rc(endpoint)
+        if let Some(Peer { lane: Lane::Rc(qp), fast_path, .. }) = self.peers.at(endpoint.index())
+            && *fast_path == endpoint
             && qp.write(remote).id(endpoint.bits() | wr_id::UNCOUNTED).inline(bytes).is_ok()
         {
             ring(qp, &mut self.core.queues.register);
@@ -204,12 +169,14 @@ impl Worker {
 }
 
 /// Requests that go at once or join the endpoint's pending queue. They return [`LinkError::Busy`]
-/// only at [`max_pending`](crate::links::WorkerBuilder::max_pending) unfinished requests.
+/// only at [`max_pending`](crate::links::WorkerBuilder::max_pending) unfinished requests, or at
+/// [`max_copied`](crate::links::WorkerBuilder::max_copied).
 ///
 /// A request that is accepted with a token yields one [`Event::Done`](crate::links::Event::Done).
 /// Until then its memory stays attached, and should be left alone.
 impl Worker {
     /// Sends a copy of an active message of up to [`max_packed`](Self::max_packed) bytes.
+    #[inline]
     pub fn send(
         &mut self,
         endpoint: Endpoint,
@@ -217,17 +184,29 @@ impl Worker {
         header: u64,
         payload: &[u8],
     ) -> Result<(), LinkError> {
-        check_len(payload.len(), self.peers.usable(endpoint)?.max_packed())?;
-        let base = BaseHeader::message(id, header);
-        match self.try_send(endpoint, |core, peer| core.send_copy(peer, base, &[], payload)) {
-            Err(LinkError::Busy) => self
-                .enqueue(endpoint, Notify::Nobody, |_, _| Ok(Work::Message(base, payload.into()))),
+        match self.send_now(endpoint, id, header, payload) {
+            Err(LinkError::Busy) => {
+                self.queue_copy(endpoint, BaseHeader::message(id, header), payload)
+            }
             result => result,
         }
     }
 
+    fn queue_copy(
+        &mut self,
+        to: Endpoint,
+        base: BaseHeader,
+        payload: &[u8],
+    ) -> Result<(), LinkError> {
+        self.enqueue(to, Notify::Nobody, |core, _| {
+            let may_copy = core.budget.may_copy(copy_cost(payload.len()));
+            may_copy.then(|| Work::Message(base, payload.into())).ok_or(LinkError::Busy)
+        })
+    }
+
     /// Sends an active message whose payload is a copy of `prefix`, of up to [`MAX_SHORT`] bytes, and
-    /// then `span`, which the device reads in place. Both must fit in [`max_packed`](Self::max_packed).
+    /// then `span`, which RC and DC read in place. Both must fit in
+    /// [`max_packed`](Self::max_packed).
     pub fn send_zero_copy(
         &mut self,
         endpoint: Endpoint,
@@ -257,7 +236,15 @@ impl Worker {
         bytes: &[u8],
     ) -> Result<(), LinkError> {
         check_fits(remote, bytes.len())?;
-        self.check_pending_limit(endpoint)?;
+        let (core, peer) = self.check_pending_limit(endpoint)?;
+        if !core.budget.may_copy(copy_cost(bytes.len())) {
+            // Only a put of one packet goes whole or not at all.
+            let is_one_packet = bytes.len() <= peer.packet_size as usize - PUT_HEADER;
+            return match is_one_packet && !bytes.is_empty() {
+                true => self.put_short_on_any_link(endpoint, remote, bytes),
+                false => Err(LinkError::Busy),
+            };
+        }
         let mut sent = 0;
         let result = self.try_send(endpoint, |core, peer| {
             while sent < bytes.len() {
@@ -320,12 +307,31 @@ impl Worker {
     }
 
     /// Holds later requests back until the earlier ones are done. Without it, a put or a message
-    /// may overtake a get or an atomic.
+    /// may overtake a get or an atomic, and under adaptive routing two puts may cross.
     pub fn fence(&mut self, endpoint: Endpoint) -> Result<(), LinkError> {
-        self.enqueue(endpoint, Notify::Nobody, |_, _| Ok(Work::Fence))
+        self.check_pending_limit(endpoint)?;
+        let is_ordered = matches!(self.link(endpoint), Some(Link::Ud | Link::Loopback));
+        self.with_peer(endpoint, |core, peer| {
+            // Copied puts count as done once they are posted, so only a flush waits for them.
+            if !is_ordered {
+                core.submit(peer, Work::Flush, Notify::Nobody)?;
+            }
+            core.submit(peer, Work::Fence, Notify::Nobody)
+        });
+        Ok(())
     }
 
-    /// Reports `token` when all earlier sends have arrived. The peer may not have handled them yet.
+    /// Reports `token` with whether a DC peer's endpoint is still open.
+    pub(crate) fn confirm(&mut self, endpoint: Endpoint, token: u64) -> Result<(), LinkError> {
+        self.peers.usable(endpoint)?;
+        self.with_peer(endpoint, |core, peer| {
+            core.submit(peer, Work::Confirm, Notify::Token(token))
+        });
+        Ok(())
+    }
+
+    /// Reports `token` when all earlier sends have arrived. The peer may not have handled them yet,
+    /// but will get them before its `Event::Closed`, however the endpoint ends.
     pub fn flush(&mut self, endpoint: Endpoint, token: u64) -> Result<(), LinkError> {
         self.enqueue(endpoint, Notify::Token(token), |_, _| Ok(Work::Flush))
     }

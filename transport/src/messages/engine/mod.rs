@@ -4,9 +4,12 @@
 //! application's calls and [`Engine::progress`] send. So a full link never blocks arrivals, and nothing
 //! that a peer sends makes a queue grow.
 
+mod credit;
 mod offers;
 mod receive;
 mod send;
+
+use std::sync::Arc;
 
 use foldhash::HashSet;
 use zerocopy::FromBytes;
@@ -22,30 +25,28 @@ use super::packet::{
 use super::pattern::Envelope;
 use super::peer::{Peer, Peers};
 use super::request::{Request, Requests, Slot, State};
+use crate::error::Error;
+use crate::links::budget::Budget;
 use crate::links::{Endpoint, LinkError};
 
 /// The rounds of packets in one peer's turn.
 const TURN: usize = 16;
 
-/// The number of requests from which prefetching pays, and how many packets to prefetch for.
-const PREFETCH_FROM: usize = 1024;
-pub(super) const PREFETCH_BATCH: usize = 32;
-
-/// The unexpected messages of all ended peers together may fill this many peers' limits.
-const ORPHAN_LIMITS: u64 = 64;
-
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Limits {
     /// At least [`MAX_SHORT`](crate::links::MAX_SHORT).
     pub(super) eager: usize,
     pub(super) unexpected: u32,
+    /// Whether a peer's allowance may grow past `unexpected`.
+    pub(super) may_grow: bool,
     /// The credit that a sender starts with. All peers must agree on it.
     pub(super) first_credit: u32,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Engine {
     limits: Limits,
+    budget: Arc<Budget>,
     pub(super) requests: Requests,
     peers: Peers,
     posted: Posted,
@@ -55,9 +56,10 @@ pub(super) struct Engine {
     /// Peers that are in a pass of offers, and have not been asked for another.
     stalled: HashSet<Endpoint>,
     probes: Probes,
-    /// The cost of all unexpected messages, and of those whose peers have ended.
+    /// The cost of all unexpected messages.
     pub(super) held: u64,
-    orphaned: u64,
+    /// The allowances of the live peers, and the cost of the messages of those that have ended.
+    promised: u64,
     /// Sends that have not finished.
     pub(super) sending: usize,
     /// Why a send ended with its endpoint, until a flush has reported that.
@@ -68,19 +70,37 @@ pub(super) struct Engine {
 
 impl Engine {
     /// Requests are numbered on from `serial`.
-    pub(super) fn new(limits: Limits, serial: u32) -> Self {
-        Self { limits, requests: Requests::new(serial), ..Self::default() }
+    pub(super) fn new(limits: Limits, budget: Arc<Budget>, serial: u32) -> Self {
+        Self {
+            limits,
+            budget,
+            requests: Requests::new(serial),
+            peers: Peers::default(),
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            order: 0,
+            stalled: HashSet::default(),
+            probes: Probes::default(),
+            held: 0,
+            promised: 0,
+            sending: 0,
+            send_error: None,
+            to_abort: Vec::new(),
+        }
     }
 
     /// Adds a record for an endpoint that the link knows, or returns why the endpoint has ended.
     #[cold]
-    fn add_peer(&mut self, endpoint: Endpoint) -> Result<()> {
+    pub(super) fn add_peer(&mut self, endpoint: Endpoint) -> Result<()> {
         match self.peers.by_index(endpoint) {
             Some(peer) if peer.endpoint == endpoint => return peer.state(),
-            Some(&mut Peer { endpoint: last, .. }) => self.fail(last, LinkError::Closed.into()),
-            None => {}
+            Some(&mut Peer { live: last, .. }) if last != Endpoint::NONE => {
+                self.fail(last, LinkError::Closed.into());
+            }
+            _ => {}
         }
         self.peers.insert(Peer::new(endpoint, self.limits.first_credit, self.limits.unexpected));
+        self.promised += u64::from(self.limits.first_credit);
         Ok(())
     }
 
@@ -95,10 +115,21 @@ impl Engine {
     }
 
     /// Handles the last event of an endpoint.
-    pub(super) fn on_closed(&mut self, endpoint: Endpoint, cause: LinkError) {
+    pub(super) fn on_closed(&mut self, endpoint: Endpoint, error: MessageError) {
         if self.add_peer(endpoint).is_ok() {
-            self.fail(endpoint, cause.into());
+            self.fail(endpoint, error);
         }
+    }
+
+    /// Fails the receives that still wait, once the device has failed and every endpoint has ended.
+    #[cold]
+    pub(super) fn fail_posted(&mut self, failure: &Error) -> usize {
+        if self.posted.is_empty() {
+            return 0;
+        }
+        self.fail_requests(&failure.clone().into(), |slot| {
+            matches!(slot.state, State::Posted { .. })
+        })
     }
 
     /// Sends to an endpoint that has become writable.
@@ -108,26 +139,16 @@ impl Engine {
         }
     }
 
-    /// Whether there are more requests than the nearer caches hold.
-    #[inline]
-    pub(super) fn should_prefetch(&self) -> bool {
-        self.requests.slots.len() >= PREFETCH_FROM
-    }
-
-    /// Loads the receives that the next packets will match, and changes nothing. These cache misses
-    /// overlap, whereas each packet would otherwise wait for its own.
-    #[inline(never)]
-    pub(super) fn prefetch_matches(&self, packets: impl Iterator<Item = (Endpoint, u8, u64)>) {
-        let mut keys = [None; PREFETCH_BATCH];
-        for (key, (peer, _, tag)) in keys.iter_mut().zip(packets.filter(|it| it.1 == id::WHOLE)) {
-            *key = self.posted.find_exact(&self.requests, peer, tag);
-        }
-        keys.into_iter().flatten().for_each(|key| self.requests.prefetch(key));
-    }
-
     /// Handles one packet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_packet(&mut self, from: Endpoint, id: u8, header: u64, payload: &[u8]) {
+        if id != id::WHOLE || !self.on_expected(from, header, payload) {
+            self.on_any_packet(from, id, header, payload);
+        }
+    }
+
+    #[inline(never)]
+    fn on_any_packet(&mut self, from: Endpoint, id: u8, header: u64, payload: &[u8]) {
         if self.peers.live(from).is_none() && self.add_peer(from).is_err() {
             return;
         }
@@ -137,23 +158,7 @@ impl Engine {
         }
     }
 
-    #[inline]
     fn dispatch(
-        &mut self,
-        peer: Endpoint,
-        id: u8,
-        tag: u64,
-        payload: &[u8],
-    ) -> Result<(), Violation> {
-        let (len, bytes) = match id {
-            id::WHOLE => (payload.len(), payload),
-            id::FIRST => parse_first(payload)?,
-            _ => return self.dispatch_other(peer, id, tag, payload),
-        };
-        self.on_eager(Envelope { peer, tag, len }, bytes)
-    }
-
-    fn dispatch_other(
         &mut self,
         peer: Endpoint,
         id: u8,
@@ -161,6 +166,11 @@ impl Engine {
         payload: &[u8],
     ) -> Result<(), Violation> {
         match id {
+            id::WHOLE => self.on_eager(Envelope { peer, tag: header, len: payload.len() }, payload),
+            id::FIRST => {
+                let (len, bytes) = parse_first(payload)?;
+                self.on_eager(Envelope { peer, tag: header, len }, bytes)
+            }
             id::MORE if header == 0 => self.on_more(peer, payload),
             id::ANNOUNCE => {
                 let body = Announcement::read_from_bytes(payload).map_err(|_| MALFORMED)?;
@@ -178,7 +188,7 @@ impl Engine {
                 let offers = <[Offer]>::ref_from_bytes(payload).map_err(|_| MALFORMED)?;
                 self.on_offers(peer, header == 1, offers)
             }
-            ..=id::OFFERS => Err(MALFORMED),
+            _ if id <= id::OFFERS => Err(MALFORMED),
             _ => Err("a packet of a later version: run the same release at both ends"),
         }
     }
@@ -186,11 +196,16 @@ impl Engine {
     /// The key of a request that a peer named, if the request involves that peer.
     fn named_by(&self, from: Endpoint, id: u64) -> Option<u32> {
         let request = Request::from_wire(id);
-        (self.requests.get(request)?.peer() == Some(from)).then_some(request.key)
+        (self.requests.get(request)?.peer == from).then_some(request.key)
+    }
+
+    /// Whether [`progress`](Self::progress) has anything to do.
+    #[inline(always)]
+    pub(super) fn has_work(&self) -> bool {
+        self.to_abort.len() | self.peers.waiting() != 0
     }
 
     /// Gives a turn to each peer that has something to send, and counts the packets.
-    #[inline]
     pub(super) fn progress(&mut self, link: &mut impl LinkLayer) -> usize {
         while let Some(peer) = self.to_abort.pop() {
             link.abort(peer);
@@ -238,7 +253,7 @@ impl Engine {
             State::Queued { offered: false } => {
                 let to = slot.envelope().peer;
                 self.peers.at(to).dequeue(&mut self.requests, request.key);
-                self.sending -= 1;
+                self.end_send(request.key);
             }
             _ => return false,
         }
@@ -250,38 +265,37 @@ impl Engine {
     #[cold]
     fn fail(&mut self, endpoint: Endpoint, error: MessageError) {
         let Some(peer) = self.peers.live(endpoint) else { return };
-        peer.ended = Some(Box::new(error.clone()));
-        let held = u64::from(peer.held);
-        if self.orphaned + held <= ORPHAN_LIMITS * u64::from(self.limits.unexpected) {
-            self.orphaned += held;
-        } else {
-            self.unexpected.discard(endpoint);
-            self.held -= held;
-        }
+        (peer.live, peer.ended) = (Endpoint::NONE, Some(Box::new(error.clone())));
+        self.promised -= u64::from(peer.allowance - peer.held);
         self.stalled.remove(&endpoint);
         self.probes.forget(|seen| seen.peer == endpoint);
-
         // The peer's own lists end with its record, so nothing needs to be unlinked from them.
-        let is_affected = |slot: &Slot| {
-            slot.peer() == Some(endpoint)
-                && !matches!(slot.state, State::Reading { .. } | State::Finished(_))
-        };
-        let slots = self.requests.slots.iter();
-        let keys: Vec<_> =
-            slots.filter(|(_, it)| is_affected(&it.value)).map(|it| it.0 as u32).collect();
-        for key in keys {
+        self.fail_requests(&error, |slot| {
+            slot.peer == endpoint && !matches!(slot.state, State::Reading { .. } | State::Finished)
+        });
+    }
+
+    fn fail_requests(
+        &mut self,
+        error: &MessageError,
+        is_affected: impl Fn(&Slot) -> bool,
+    ) -> usize {
+        let affected = self.requests.iter().filter(|(_, slot)| is_affected(slot));
+        let keys: Vec<_> = affected.map(|(key, _)| key).collect();
+        for &key in &keys {
             match self.requests[key].state {
                 State::Posted { .. } => self.posted.remove(&mut self.requests, key),
                 State::Queued { .. }
                 | State::Fragmenting
                 | State::Announced
                 | State::Pushing { .. } => {
-                    self.sending -= 1;
+                    self.end_send(key);
                     self.send_error = Some(error.clone());
                 }
                 _ => {}
             }
             self.requests.finish(key, Some(error.clone()));
         }
+        keys.len()
     }
 }

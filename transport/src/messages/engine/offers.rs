@@ -35,8 +35,12 @@ struct Probe {
 pub(super) struct Probes(Vec<Probe>);
 
 impl Probes {
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Drops the probes whose message may have gone.
-    #[inline]
     pub(super) fn forget(&mut self, is_gone: impl Fn(&Envelope) -> bool) {
         self.0.retain(|probe| !probe.seen.as_ref().is_some_and(&is_gone));
     }
@@ -87,7 +91,11 @@ impl Engine {
     #[cold]
     fn rewind_stalled(&mut self, source: Option<Endpoint>) -> bool {
         let ask = |from| {
-            self.peers.at(from).owes_rewind = true;
+            let peer = self.peers.at(from);
+            peer.owes_rewind = true;
+            if self.limits.may_grow {
+                peer.raise_target();
+            }
             self.peers.wake(from);
         };
         match source {
@@ -123,10 +131,14 @@ impl Engine {
                 let send = requests.request(key).to_wire().into();
                 let offer = Offer { tag: tag.into(), len: (len as u64).into(), send };
                 out.copy_from_slice(offer.as_bytes());
-                requests[key].state = State::Queued { offered: true };
                 next = List::<0>::after(&requests.slots, key);
             }
         })?;
+        let mut offered = Some(start);
+        while let Some(key) = offered.filter(|_| offered != next) {
+            requests[key].state = State::Queued { offered: true };
+            offered = List::<0>::after(&requests.slots, key);
+        }
         (peer.cursor, peer.offering) = (next, true);
         peer.rewind_in =
             peer.rewind_in.filter(|_| !first).map(|left| left.saturating_sub(count as u32));
@@ -146,17 +158,23 @@ impl Engine {
         peer.owes_answer = true;
         if first {
             (peer.pass, peer.owes_rewind) = (self.order, false);
+            (peer.has_matched_offer, peer.offered_in_vain) = (false, 0);
             self.stalled.insert(from);
         }
         let pass = peer.pass;
         for offer in offers {
             let envelope = Envelope { peer: from, tag: offer.tag.get(), len: length(offer.len) };
-            match self.posted.find(&self.requests, &envelope) {
+            match self.posted.find(&mut self.requests, &envelope) {
                 Some(key) if self.requests[key].order() < pass => {
                     self.posted.remove(&mut self.requests, key);
                     self.fetch(key, envelope, offer.send.get(), None);
+                    self.peers.at(from).has_matched_offer = true;
                 }
-                receive => self.probes.show(envelope, pass, receive.is_some()),
+                receive => {
+                    self.probes.show(envelope, pass, receive.is_some());
+                    let (cost, peer) = (self.cost(envelope.len), self.peers.at(from));
+                    peer.offered_in_vain = peer.offered_in_vain.saturating_add(cost);
+                }
             }
         }
         self.peers.wake(from);

@@ -6,13 +6,12 @@ use zerocopy::IntoBytes;
 use super::Engine;
 use crate::links::{Endpoint, LinkError, Worker};
 use crate::messages::data::Payload;
-use crate::messages::error::Result;
+use crate::messages::error::{MessageError, Result};
 use crate::messages::link_layer::LinkLayer;
-use crate::messages::list::Node;
 use crate::messages::packet::{Pull, Status, Violation, id};
 use crate::messages::pattern::{Envelope, Pattern};
-use crate::messages::peer::{Assembly, ENVELOPE_COST, Peer};
-use crate::messages::request::{Request, State, Subject};
+use crate::messages::peer::{Assembly, ENVELOPE_COST};
+use crate::messages::request::{Request, State};
 
 /// A message of up to this many bytes is stored in the space that an announcement needs anyway.
 const TINY: usize = 32;
@@ -30,39 +29,52 @@ pub(super) enum Body {
     },
 }
 
-/// Credit is returned a quarter of the limit at a time. The rest is enough for any eager message.
-#[inline]
-fn credit_is_due(peer: &Peer, limit: u32) -> bool {
-    peer.owed >= limit / 4
+impl Default for Body {
+    fn default() -> Self {
+        Self::Eager(Vec::new())
+    }
 }
 
 impl Engine {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn recv(
         &mut self,
         link: &mut impl LinkLayer,
         pattern: Pattern,
         payload: Payload,
     ) -> Request {
-        let checked = payload.check();
-        let state = State::Posted { order: self.next_order() };
-        let request = self.requests.insert(state, payload, Subject::Wanted(pattern));
-        if let Err(error) = checked.and_then(|()| self.post(link, pattern, request.key)) {
-            self.requests.finish(request.key, Some(error));
+        let only_waits = matches!(payload, Payload::Bytes(_))
+            && self.unexpected.is_empty()
+            && self.probes.is_empty()
+            && self.stalled.is_empty()
+            && pattern.source.is_none_or(|source| self.peers.live(source).is_some());
+        let order = self.next_order();
+        let request = self.requests.add_receive(&pattern, order, payload);
+        if only_waits {
+            self.posted.push(&mut self.requests, request.key, &pattern);
+        } else {
+            self.start_receive(link, request.key);
         }
         request
     }
 
-    #[inline]
-    fn post(&mut self, link: &mut impl LinkLayer, pattern: Pattern, request: u32) -> Result<()> {
+    #[inline(never)]
+    fn start_receive(&mut self, link: &mut impl LinkLayer, key: u32) {
+        if let Err(error) = self.requests[key].payload.check().and_then(|()| self.post(link, key)) {
+            self.requests.finish(key, Some(error));
+        }
+    }
+
+    fn post(&mut self, link: &mut impl LinkLayer, key: u32) -> Result<()> {
+        let pattern = self.requests[key].pattern();
         self.probes.forget(|seen| pattern.accepts(seen));
         if let Some(message) = self.unexpected.find(&pattern) {
-            return self.take_unexpected(link, message, request);
+            return self.take_unexpected(link, message, key);
         }
         if let Some(source) = pattern.source {
             self.open(link, source)?;
         }
-        self.posted.push(&mut self.requests, request);
+        self.posted.push(&mut self.requests, key, &pattern);
         self.rewind(pattern.source);
         Ok(())
     }
@@ -75,16 +87,9 @@ impl Engine {
             Body::Eager(bytes) => (envelope.len, bytes.len() == envelope.len),
             Body::Announced { .. } => (0, false),
         };
-        let cost = ENVELOPE_COST + len as u32;
-        self.held -= u64::from(cost);
-        if let Some(peer) = self.peers.live(from) {
-            peer.held -= cost;
-            self.release(from, cost);
-        } else {
-            self.orphaned -= u64::from(cost);
-            if !whole {
-                return self.open(link, from).and(Err(LinkError::Closed.into()));
-            }
+        self.remove_held(from, ENVELOPE_COST + len as u32);
+        if !whole && self.peers.live(from).is_none() {
+            return self.open(link, from).and(Err(LinkError::Closed.into()));
         }
         match body {
             Body::Tiny(bytes) => self.assemble(key, envelope, &bytes[..envelope.len]),
@@ -97,43 +102,37 @@ impl Engine {
         Ok(())
     }
 
-    /// Checks that a new message is in order and within its peer's credit, and returns its cost.
-    #[inline]
-    fn charge(&mut self, from: Endpoint, bytes: usize) -> Result<u32, Violation> {
-        let peer = self.peers.at(from);
-        if peer.assembly.is_some() {
-            return Err("a message in the middle of another");
+    /// Takes the oldest receive that accepts a message, and frees the message's credit.
+    fn take_posted(&mut self, envelope: &Envelope, cost: u32) -> Option<u32> {
+        let key = self.posted.take(&mut self.requests, envelope)?;
+        if self.peers.at(envelope.peer).release(cost) {
+            self.peers.wake(envelope.peer);
         }
-        let cost = bytes.saturating_add(ENVELOPE_COST as usize);
-        if cost > (self.limits.unexpected - peer.held - peer.owed) as usize {
-            return Err("more than its credit");
-        }
-        Ok(cost as u32)
-    }
-
-    #[inline]
-    fn release(&mut self, from: Endpoint, cost: u32) {
-        let peer = self.peers.at(from);
-        peer.owed += cost;
-        if credit_is_due(peer, self.limits.unexpected) {
-            self.peers.wake(from);
-        }
+        Some(key)
     }
 
     fn hold(&mut self, envelope: Envelope, cost: u32, body: Body) -> u32 {
-        self.held += u64::from(cost);
-        self.peers.at(envelope.peer).held += cost;
-        // A peer's first message makes the rest of its limit due as credit.
-        self.release(envelope.peer, 0);
+        self.add_held(envelope.peer, cost);
         self.unexpected.push(envelope, body)
     }
 
-    #[inline]
+    /// Receives a whole message if it is valid and its receive is posted, and returns whether it did.
+    #[inline(always)]
+    pub(super) fn on_expected(&mut self, from: Endpoint, tag: u64, bytes: &[u8]) -> bool {
+        let envelope = Envelope { peer: from, tag, len: bytes.len() };
+        let Some(peer) = self.peers.live(from) else { return false };
+        let Ok(cost) = peer.charge(bytes.len()) else { return false };
+        let Some(key) = self.posted.take(&mut self.requests, &envelope) else { return false };
+        if peer.release(cost) {
+            self.peers.wake(envelope.peer);
+        }
+        self.requests.fill(key, from, tag, bytes);
+        true
+    }
+
     pub(super) fn on_eager(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<(), Violation> {
-        let cost = self.charge(envelope.peer, envelope.len)?;
-        if let Some(key) = self.posted.find(&self.requests, &envelope) {
-            self.release(envelope.peer, cost);
-            self.posted.remove(&mut self.requests, key);
+        let cost = self.peers.at(envelope.peer).charge(envelope.len)?;
+        if let Some(key) = self.take_posted(&envelope, cost) {
             self.assemble(key, envelope, bytes);
         } else if bytes.len() == envelope.len && bytes.len() <= TINY {
             let mut copy = [0; TINY];
@@ -200,10 +199,8 @@ impl Engine {
         send: u64,
         region: Option<RemoteRegion>,
     ) -> Result<(), Violation> {
-        let cost = self.charge(envelope.peer, 0)?;
-        if let Some(key) = self.posted.find(&self.requests, &envelope) {
-            self.release(envelope.peer, cost);
-            self.posted.remove(&mut self.requests, key);
+        let cost = self.peers.at(envelope.peer).charge(0)?;
+        if let Some(key) = self.take_posted(&envelope, cost) {
             self.fetch(key, envelope, send, region);
         } else {
             self.hold(envelope, cost, Body::Announced { send, region });
@@ -265,12 +262,14 @@ impl Engine {
 
     /// Handles the end of a READ, if `key` names one. An empty pull then releases the sender.
     pub(crate) fn on_read(&mut self, worker: &mut Worker, key: u32, result: Result<(), LinkError>) {
-        let Some(Node { value: slot, .. }) = self.requests.slots.get_mut(key as usize) else {
+        if self.requests.slots.get(key).is_none() {
             return;
-        };
-        let State::Reading { send, ref read } = slot.state else { return };
+        }
+        let slot = &mut self.requests[key];
+        let (from, State::Reading { send, read }) = (slot.peer, &mut slot.state) else { return };
+        let send = *send;
+        let Some(result) = read.on_done(worker, (from, key), result) else { return };
         slot.payload = read.finish(worker);
-        let from = slot.envelope().peer;
         match (result, self.peers.live(from)) {
             (Ok(()), Some(peer)) => {
                 (slot.state, slot.done) = (State::ToPull { send }, slot.wanted);
@@ -278,7 +277,7 @@ impl Engine {
                 self.peers.wake(from);
             }
             (Ok(()), None) => self.requests.finish_receive(key),
-            (Err(error), _) => self.requests.finish(key, Some(error.into())),
+            (Err(error), _) => self.requests.finish(key, Some(MessageError::of(worker, error))),
         }
     }
 
@@ -308,10 +307,11 @@ impl Engine {
         link: &mut impl LinkLayer,
         to: Endpoint,
     ) -> Result<bool, LinkError> {
+        let credit_is_due = self.update_allowance(to);
         let peer = self.peers.at(to);
         let status =
             Status { credit: peer.owed, answered: peer.owes_answer, rewind: peer.owes_rewind };
-        if !(status.answered || status.rewind || credit_is_due(peer, self.limits.unexpected)) {
+        if !(status.answered || status.rewind || credit_is_due) {
             return Ok(false);
         }
         link.send(to, id::STATUS, status.header(), &[])?;

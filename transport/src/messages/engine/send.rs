@@ -3,14 +3,19 @@
 use zerocopy::IntoBytes;
 
 use super::Engine;
-use crate::links::{Endpoint, LinkError, MAX_SHORT};
+use crate::links::{Endpoint, LinkError};
 use crate::messages::data::{Cursor, Payload};
 use crate::messages::error::{MessageError, Result};
 use crate::messages::link_layer::LinkLayer;
 use crate::messages::packet::{Announcement, Status, Violation, id};
 use crate::messages::pattern::Envelope;
 use crate::messages::peer::ENVELOPE_COST;
-use crate::messages::request::{Completed, Request, Sent, State, Subject};
+use crate::messages::request::{Completed, Request, Sent, Slot, State};
+
+/// What a waiting copy of `len` bytes takes, with its request.
+fn copy_cost(len: usize) -> usize {
+    len.saturating_add(size_of::<Slot>())
+}
 
 /// Sends the fragment of an eager message that starts at `done`, and returns where it ends.
 fn fragment(
@@ -38,11 +43,11 @@ fn fragment(
 impl Engine {
     /// The credit that a message takes.
     #[inline]
-    fn cost(&self, len: usize) -> u32 {
+    pub(super) fn cost(&self, len: usize) -> u32 {
         ENVELOPE_COST + if len <= self.limits.eager { len as u32 } else { 0 }
     }
 
-    /// The fast path: writes a message straight into a WQE, if there is credit and no backlog.
+    /// Sends an eager message of one packet, if there is credit and no backlog.
     #[inline(always)]
     pub(crate) fn try_send(
         &mut self,
@@ -52,7 +57,7 @@ impl Engine {
         bytes: &[u8],
     ) -> bool {
         let Some(peer) = self.peers.live(to) else { return false };
-        if bytes.len() > MAX_SHORT || !peer.backlog.is_empty() {
+        if bytes.len() > self.limits.eager || !peer.backlog.is_empty() {
             return false;
         }
         let Some(credit) = peer.credit.checked_sub(ENVELOPE_COST + bytes.len() as u32) else {
@@ -78,14 +83,24 @@ impl Engine {
         let envelope = Envelope { peer: to, tag, len };
         let mut cursor = Cursor::default();
         let read = |offset, out: &mut [u8]| cursor.gather(pieces, offset, out);
-        let Some(done) = self.start(link, envelope, read)? else { return Ok(None) };
+        // A message that has begun must be finished, so only a single packet can be tried first.
+        let may_copy = self.budget.may_copy(copy_cost(len));
+        let started = match may_copy || len <= link.max_payload(to) {
+            true => self.start(link, envelope, read)?,
+            false => self.open(link, to).map(|()| Some(0))?,
+        };
+        let Some(done) = started else { return Ok(None) };
+        if !may_copy {
+            return Err(LinkError::Busy.into());
+        }
         let mut copy = Vec::new();
         if done == 0 && copy.try_reserve_exact(len).is_err() {
             let advice = "move it in with `send_owned`";
             return Err(MessageError::Invalid(format!("cannot copy {len} bytes: {advice}")));
         }
         pieces.iter().for_each(|piece| copy.extend_from_slice(piece));
-        Ok(Some(self.queue(link, envelope, Payload::Bytes(copy), done)))
+        self.budget.copied.add(copy_cost(len));
+        Ok(Some(self.queue(link, envelope, (Payload::Bytes(copy), true), done)))
     }
 
     pub(crate) fn send_owned(
@@ -99,7 +114,9 @@ impl Engine {
         let started = (payload.check())
             .and_then(|()| self.start(link, envelope, |offset, out| payload.read(offset, out)));
         let result = match started {
-            Ok(Some(done)) => return Sent::Pending(self.queue(link, envelope, payload, done)),
+            Ok(Some(done)) => {
+                return Sent::Pending(self.queue(link, envelope, (payload, false), done));
+            }
             Ok(None) => Ok(envelope),
             Err(error) => Err(Box::new(error)),
         };
@@ -140,20 +157,26 @@ impl Engine {
         &mut self,
         link: &mut impl LinkLayer,
         envelope: Envelope,
-        payload: Payload,
+        (payload, is_copy): (Payload, bool),
         done: usize,
     ) -> Request {
-        let state = if done == 0 { State::Queued { offered: false } } else { State::Fragmenting };
-        let request = self.requests.insert(state, payload, Subject::Known(envelope));
-        self.requests[request.key].done = done;
+        let request = self.requests.add_send(envelope, done, payload, is_copy);
         self.sending += 1;
         self.peers.at(envelope.peer).enqueue(&mut self.requests, request.key);
         self.turn(link, envelope.peer);
         request
     }
 
-    fn finish_send(&mut self, key: u32) {
+    /// Stops counting a send that is about to finish.
+    pub(super) fn end_send(&mut self, key: u32) {
         self.sending -= 1;
+        if self.requests[key].is_copy {
+            self.budget.copied.sub(copy_cost(self.requests[key].envelope().len));
+        }
+    }
+
+    fn finish_send(&mut self, key: u32) {
+        self.end_send(key);
         self.requests.finish(key, None);
     }
 
@@ -173,7 +196,7 @@ impl Engine {
         }
         if envelope.len > self.limits.eager {
             let body =
-                Announcement::new(envelope.len, request.to_wire(), link.expose(&slot.payload));
+                Announcement::new(envelope.len, request.to_wire(), link.expose(to, &slot.payload));
             link.send(to, id::ANNOUNCE, envelope.tag, body.as_bytes())?;
             slot.state = State::Announced;
             peer.dequeue(&mut self.requests, key);

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use mlx5_direct::RemoteRegion;
 
+use crate::links::budget::Budget;
 use crate::links::{Endpoint, LinkError};
 use crate::messages::data::Payload;
 use crate::messages::engine::{Engine, Limits};
@@ -12,7 +13,10 @@ use crate::messages::link_layer::{LinkLayer, Read};
 pub(super) const NODES: usize = 3;
 
 /// Small, so that a few messages use up the credit, and a pass takes several packets.
-pub(super) const LIMITS: Limits = Limits { eager: 300, unexpected: 1024, first_credit: 768 };
+pub(super) const LIMITS: Limits =
+    Limits { eager: 300, unexpected: 1024, may_grow: false, first_credit: 768 };
+/// Room for the peers' limits, and for one of them to grow.
+const BUDGET: usize = 4608;
 const PAYLOAD: usize = 96;
 const DEPTH: usize = 3;
 
@@ -66,6 +70,9 @@ impl LinkLayer for Port {
     }
 
     fn send(&mut self, to: Endpoint, id: u8, header: u64, bytes: &[u8]) -> Result<(), LinkError> {
+        if bytes.len() > PAYLOAD {
+            return Err(LinkError::TooLong { len: bytes.len(), max: PAYLOAD });
+        }
         self.pack(to, id, header, bytes.len(), |out| out.copy_from_slice(bytes))
     }
 
@@ -73,17 +80,11 @@ impl LinkLayer for Port {
         self.wants_turn[to.index()] = true;
     }
 
-    fn expose(&self, _: &Payload) -> Option<RemoteRegion> {
+    fn expose(&self, _: Endpoint, _: &Payload) -> Option<RemoteRegion> {
         None
     }
 
-    fn try_read(
-        &mut self,
-        _: Endpoint,
-        _: RemoteRegion,
-        _: &mut Payload,
-        _: u32,
-    ) -> Option<Box<Read>> {
+    fn try_read(&mut self, _: Endpoint, _: RemoteRegion, _: &mut Payload, _: u32) -> Option<Read> {
         None
     }
 
@@ -95,18 +96,28 @@ impl LinkLayer for Port {
 pub(super) struct Fabric {
     pub(super) engines: [Engine; NODES],
     pub(super) ports: [Port; NODES],
+    may_grow: bool,
 }
 
 impl Fabric {
     pub(super) fn new() -> Self {
-        Self { engines: [(); NODES].map(|()| Engine::new(LIMITS, 0)), ports: Default::default() }
+        Self::with_limits(LIMITS)
+    }
+
+    pub(super) fn with_limits(limits: Limits) -> Self {
+        Self {
+            engines: [(); NODES].map(|()| Engine::new(limits, Budget::new(BUDGET, usize::MAX), 0)),
+            ports: Default::default(),
+            may_grow: limits.may_grow,
+        }
     }
 
     /// Delivers one packet, if there is one.
     pub(super) fn deliver(&mut self, from: usize, to: usize) -> bool {
         let Some(packet) = self.ports[from].queues[to].pop_front() else { return false };
         self.engines[to].on_packet(endpoint(from), packet.id, packet.header, &packet.payload);
-        assert!(self.engines[to].held <= NODES as u64 * u64::from(LIMITS.unexpected));
+        let limit = if self.may_grow { BUDGET } else { NODES * LIMITS.unexpected as usize };
+        assert!(self.engines[to].held <= limit as u64);
         true
     }
 
@@ -134,7 +145,7 @@ impl Fabric {
         for (node, peer) in [(a, b), (b, a)] {
             self.ports[node].aborted[peer] = true;
             self.ports[node].queues[peer].clear();
-            self.engines[node].on_closed(endpoint(peer), LinkError::Reset);
+            self.engines[node].on_closed(endpoint(peer), LinkError::Reset.into());
         }
     }
 

@@ -11,6 +11,7 @@ mod tests;
 use self::fabric::{Fabric, LIMITS, NODES, Packet, endpoint};
 use self::rules::{Message, Receive};
 use super::data::{Data, Payload};
+use super::engine::Limits;
 use super::error::MessageError;
 use super::pattern::Pattern;
 use super::request::{Request, Sent};
@@ -74,7 +75,8 @@ struct World {
 /// Runs a script, and panics if a rule is broken.
 pub fn run(script: &[u8], faulty: bool) {
     let (sends, receives, on_faulty) = Default::default();
-    let mut world = World { fabric: Fabric::new(), faulty, sends, receives, on_faulty, count: 0 };
+    let fabric = Fabric::with_limits(Limits { may_grow: !faulty, ..LIMITS });
+    let mut world = World { fabric, faulty, sends, receives, on_faulty, count: 0 };
     let mut script = Script(script.iter());
     while script.0.len() > 0 {
         world.act(&mut script);
@@ -101,7 +103,7 @@ pub fn take_packets(bytes: &[u8]) {
     fabric.cut(0, FAULTY);
     let requests = &mut fabric.engines[0].requests;
     while requests.next_completed().is_some() {}
-    assert!(requests.slots.is_empty(), "a request outlives its peer");
+    assert!(requests.iter().next().is_none(), "a request outlives its peer");
 }
 
 impl World {
@@ -200,7 +202,7 @@ impl World {
 
     /// Gives the faulty node sends to pull, and credit to return.
     fn send_to_faulty(&mut self, script: &mut Script<'_>) {
-        let Fabric { engines, ports } = &mut self.fabric;
+        let Fabric { engines, ports, .. } = &mut self.fabric;
         let bytes = vec![0; script.pick(&LENGTHS)];
         let sent = engines[0].send_borrowed(&mut ports[0], endpoint(FAULTY), 0, &[&bytes]);
         self.on_faulty.extend(sent.ok().flatten());

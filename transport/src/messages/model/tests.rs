@@ -4,12 +4,13 @@ use zerocopy::IntoBytes;
 
 use super::fabric::{Fabric, LIMITS, endpoint};
 use super::*;
+use crate::links::budget::Budget;
 use crate::links::{Endpoint, LinkError};
 use crate::messages::engine::Engine;
 use crate::messages::matcher::{Posted, Unexpected};
 use crate::messages::packet::{Pull, Status, id};
 use crate::messages::pattern::Envelope;
-use crate::messages::request::{Requests, State, Subject};
+use crate::messages::request::Requests;
 
 /// Runs the matcher and two plain lists on one script, and compares them.
 fn match_beside_lists(script: &[u8]) {
@@ -25,8 +26,9 @@ fn match_beside_lists(script: &[u8]) {
                 let message = Message { source, tag, bytes: Vec::new() };
                 let envelope = Envelope { peer: endpoint(source), tag, len: 0 };
                 let due = receives.iter().position(|it| it.0.accepts(&message));
-                let found =
-                    posted.find(&nodes, &envelope).inspect(|&key| posted.remove(&mut nodes, key));
+                let seen = (n % 8 == 0).then(|| posted.find(&mut nodes, &envelope));
+                let found = posted.take(&mut nodes, &envelope);
+                assert!(seen.is_none_or(|seen| seen == found));
                 assert_eq!(found, due.map(|at| receives.remove(at).1));
                 if found.is_none() {
                     unexpected.push(envelope, n);
@@ -40,20 +42,15 @@ fn match_beside_lists(script: &[u8]) {
                 let found = unexpected.find(&pattern).map(|key| unexpected.remove(key).1);
                 assert_eq!(found, due.map(|at| messages.remove(at).1));
                 if found.is_none() {
-                    let state = State::Posted { order: n.into() };
-                    let key = nodes.insert(state, Payload::default(), Subject::Wanted(pattern)).key;
-                    posted.push(&mut nodes, key);
+                    let key = nodes.add_receive(&pattern, n.into(), Payload::default()).key;
+                    posted.push(&mut nodes, key, &pattern);
                     receives.push((receive, key));
                 }
             }
             14 if !receives.is_empty() => {
                 posted.remove(&mut nodes, receives.remove(script.below(receives.len())).1);
             }
-            _ => {
-                let source = script.below(NODES * 4);
-                unexpected.discard(endpoint(source));
-                messages.retain(|it| it.0.source != source);
-            }
+            _ => {}
         }
     }
 }
@@ -173,13 +170,14 @@ fn each_violation_is_named_and_aborts_only_its_sender() {
 }
 
 #[test]
-fn the_messages_of_ended_peers_are_kept_up_to_64_limits() {
-    let mut engine = Engine::new(LIMITS, 0);
-    for generation in 1..1000 {
+fn the_messages_of_ended_peers_are_all_kept_and_count_against_the_budget() {
+    let budget = Budget::new(1 << 20, usize::MAX);
+    let mut engine = Engine::new(LIMITS, budget.clone(), 0);
+    for generation in 1..=1000 {
         let peer = Endpoint::new(0, generation);
         engine.on_packet(peer, id::WHOLE, generation, &[]);
-        engine.on_closed(peer, LinkError::Closed);
+        engine.on_closed(peer, LinkError::Closed.into());
     }
-    assert_eq!(engine.held, 64 * u64::from(LIMITS.unexpected));
-    assert!(engine.probe(Pattern::tag(256)).is_some() && engine.probe(Pattern::tag(257)).is_none());
+    assert_eq!((engine.held, budget.held.get()), (256_000, 256_000));
+    assert!((1..=1000).all(|tag| engine.probe(Pattern::tag(tag)).is_some()));
 }
