@@ -214,11 +214,11 @@ impl Pool {
         PoolStats { free: self.free.len() + lock(&self.dropped).len(), ..self.stats }
     }
 
-    /// Deregisters and frees the chunks whose buffers are all in the pool, as long as `keep` free
+    /// Deregisters and frees chunks whose buffers are all in the pool, as long as `keep` free
     /// buffers remain.
     pub fn shrink(&mut self, keep: usize) {
         self.collect_dropped();
-        if self.free.len() <= keep || self.stats.chunks == 1 && keep > 0 {
+        if self.free.len().saturating_sub(keep) < self.settings.chunk {
             return;
         }
         self.free.sort_unstable_by_key(Buffer::chunk_id);

@@ -36,7 +36,7 @@ const MAX_INLINE_DC: usize = 300;
 
 /// Builds a QP with `wanted` inline bytes if the device has room for those, or else with the least
 /// that packets need.
-fn build<T: Transport>(
+fn build<T: Transport + Clone>(
     builder: QpBuilder<T>,
     wanted: usize,
     register: &BlueFlameRegister,
