@@ -5,6 +5,7 @@ use mlx5_direct::Buffer;
 use super::budget::Held;
 use super::error::LinkError;
 use super::wire::id::Endpoint;
+use super::wire::packet::HEADER;
 
 /// Something that [`progress`](super::Worker::progress) has to report.
 #[derive(Debug)]
@@ -39,7 +40,7 @@ pub enum Event<'a> {
 #[derive(Debug)]
 pub struct Message<'a> {
     pub(super) envelope: Envelope,
-    /// `Some` until the message is kept.
+    /// The whole packet, until the message is kept.
     pub(super) buffer: &'a mut Option<Buffer>,
 }
 
@@ -72,7 +73,7 @@ impl Message<'_> {
     /// The payload, which is aligned to 8 bytes.
     #[inline]
     pub fn payload(&self) -> &[u8] {
-        self.buffer.as_deref().unwrap_or_default()
+        self.buffer.as_deref().and_then(|packet| packet.get(HEADER..)).unwrap_or_default()
     }
 
     /// Takes the buffer, whose contents are the payload, with at least the worker's
@@ -80,7 +81,9 @@ impl Message<'_> {
     /// [`release`](super::Worker::release), or more slowly by dropping it.
     #[inline]
     pub fn keep(self) -> Buffer {
-        self.buffer.take().expect("a message has its buffer until it is kept")
+        let mut buffer = self.buffer.take().expect("a message has its buffer until it is kept");
+        buffer.advance(HEADER);
+        buffer
     }
 }
 

@@ -48,7 +48,9 @@ impl Core {
     fn after_message(&mut self, peer: &mut Peer) {
         match peer.lane {
             Lane::Loopback => peer.connection.acknowledge_self(),
-            _ => self.ready.schedule_control(peer),
+            // Only datagrams gain from one acknowledgement for a whole poll.
+            Lane::Ud => self.ready.schedule_control(peer),
+            Lane::Rc(_) | Lane::Dc(_) => self.send_control(peer),
         }
     }
 
@@ -116,7 +118,7 @@ impl Core {
                 peer.consume();
             }
             Data::Reply(bytes) => {
-                self.on_reply(peer, bytes).ok_or(LinkError::Protocol)?;
+                self.on_reply(peer, bytes).unwrap_or(Err(LinkError::Protocol))?;
                 peer.consume();
             }
             Data::Get(remote) => self.queue_reply(peer, Reply::Data(remote)),
@@ -127,7 +129,7 @@ impl Core {
 
     /// Applies a reply to the oldest emulated request that awaits one. Returns `None` if it does
     /// not fit.
-    fn on_reply(&mut self, peer: &mut Peer, bytes: &[u8]) -> Option<()> {
+    fn on_reply(&mut self, peer: &mut Peer, bytes: &[u8]) -> Option<Result<(), LinkError>> {
         let (has_rdma, has_atomics) = (peer.lane.has_rdma(), peer.has(Flags::ATOMICS));
         let backlog = peer.backlog.as_mut()?;
         // A get may be answered while its later pieces are pending.
@@ -138,8 +140,11 @@ impl Core {
         })?;
         match &mut request.work {
             Work::Transfer(Transfer { pieces, filled, .. }) => {
-                let span = filled.peek(pieces, bytes.len())?.local;
-                (span.len == bytes.len()).then(|| self.memory.write(span, bytes).ok())??;
+                let span = Some(filled.peek(pieces, bytes.len())?.local)
+                    .filter(|it| it.len == bytes.len())?;
+                if self.memory.write(span, bytes).is_err() {
+                    return Some(Err(LinkError::BadMemory));
+                }
                 filled.advance(pieces, span.len);
             }
             Work::Atomic { found, .. } if place < backlog.sent => {
@@ -147,7 +152,7 @@ impl Core {
             }
             _ => return None,
         }
-        Some(())
+        Some(Ok(()))
     }
 
     /// Handles the completion of a request on RC or DC, or of an atomic on the loopback QP.

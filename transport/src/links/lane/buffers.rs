@@ -2,6 +2,8 @@
 
 use mlx5_direct::{Buffer, Error, Pool, PostRecv};
 
+use crate::hint::cold;
+
 pub(crate) struct Buffers {
     pool: Pool,
     /// How many more buffers are in use than at the last shrink, and the most since then.
@@ -23,7 +25,10 @@ impl Buffers {
             Some(_) => self.get_free()?,
         };
         self.taken += 1;
-        self.peak = self.peak.max(self.taken);
+        if self.taken > self.peak {
+            cold();
+            self.peak = self.taken;
+        }
         Some(buffer)
     }
 

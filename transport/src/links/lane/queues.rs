@@ -278,6 +278,7 @@ impl Queues {
     }
 
     /// Sends a control packet. A refused post is one more loss, which a retry makes good.
+    #[inline]
     pub(crate) fn post_control(
         &mut self,
         destination: &Destination,

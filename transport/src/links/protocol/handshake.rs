@@ -77,12 +77,12 @@ impl<P> Connection<P> {
         self.owed = Owed::default();
     }
 
-    /// The packet that tells the peer of the connection's end, as `told`. The packet acknowledges
+    /// The packet that tells the peer of the connection's end. The packet acknowledges
     /// what has arrived, unless the `cause` may be that the last of that was refused.
-    pub(crate) fn reset(&self, told: LinkError, cause: LinkError) -> Header {
+    pub(crate) fn reset(&self, cause: LinkError) -> Header {
         let is_clean =
             matches!(cause, LinkError::Closed | LinkError::Aborted | LinkError::TimedOut);
-        Header::reset(self.remote, self.local, told, is_clean.then_some(self.received))
+        Header::reset(self.remote, self.local, cause, is_clean.then_some(self.received))
     }
 
     /// Returns whether a reset ends the connection. If this side began it, and the peer rejects

@@ -105,8 +105,13 @@ impl<C: Default> RetransmitQueues<C> {
         true
     }
 
-    /// Marks the oldest and the newest packet as lost.
-    pub(super) fn lose_ends(&mut self, list: List) {
+    /// Marks the oldest and the newest packet as lost, and has the arrival of the `newest` show the loss
+    /// of any other, even of one that has been sent again since.
+    pub(super) fn lose_ends(&mut self, list: List, newest: u32) {
+        self.all(list, |_, slot| {
+            slot.overtaken_by = newest;
+            true
+        });
         for index in [list.head, list.tail] {
             if let Some(slot) = self.slots.get_mut(index as usize) {
                 slot.lost = true;

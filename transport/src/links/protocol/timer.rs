@@ -94,7 +94,7 @@ impl<P> Connection<P> {
             if in_flight {
                 // Resend only both ends of the window, as the peer may just be slow. If the newest
                 // packet arrives, its acknowledgement shows every gap.
-                copies.lose_ends(self.unacked);
+                copies.lose_ends(self.unacked, self.counts.next.wrapping_sub(1));
                 self.round_trip.on_timeout();
                 self.congestion.halve(self.counts.next);
                 self.update_limit();

@@ -27,8 +27,8 @@ impl Worker {
         let (Some(peer), core) = (self.peers.get(endpoint), &mut self.core) else { return };
         // Once all has arrived, the close has succeeded, however the peer leaves.
         let is_flushed = peer.connection.state() == State::Closing;
-        let reset =
-            peer.connection.reset(if is_flushed { LinkError::Closed } else { cause }, cause);
+        // The peer is told the true cause, since its own messages may not have arrived.
+        let (reset, told) = (peer.connection.reset(cause), cause);
         let cause = match cause {
             _ if is_flushed => LinkError::Closed,
             LinkError::TimedOut | LinkError::Device(_) if core.has_failed() => {
@@ -39,7 +39,7 @@ impl Worker {
         let Some(mut peer) = self.peers.end(endpoint, cause, reset) else { return };
         let (has_rdma, is_dc) = (peer.lane.has_rdma(), matches!(peer.lane, Lane::Dc(_)));
         // The queues stop before the peer is told, and before any memory goes back.
-        let confirmed = core.queues.status.end(endpoint, cause).filter(|_| is_dc);
+        let confirmed = core.queues.status.end(endpoint, told).filter(|_| is_dc);
         core.queues.free_lane(&mut peer.lane);
         core.reserve_window(&mut peer, 0);
         core.send_reset(&peer, reset);
@@ -107,7 +107,7 @@ impl Drop for Worker {
                 // The flush of a peer of the first revision may be waiting for this acknowledgement.
                 peer.connection.acknowledge();
                 core.send_control(peer);
-                core.send_reset(peer, peer.connection.reset(LinkError::Closed, LinkError::Closed));
+                core.send_reset(peer, peer.connection.reset(LinkError::Closed));
             }
         }
         while drain(&mut core.queues) && !core.queues.resets.is_empty() {

@@ -11,7 +11,7 @@ use crate::links::lane::datagram::Datagram;
 use crate::links::lane::queues::Queues;
 use crate::links::lane::{Arrival, wr_id};
 use crate::links::wire::id::Endpoint;
-use crate::links::wire::packet::{Data, HEADER, Header, Packet};
+use crate::links::wire::packet::{Data, Header, Packet};
 
 /// The most completions that one poll takes.
 pub(super) const COMPLETIONS: usize = 64;
@@ -31,7 +31,8 @@ impl<F: FnMut(Completion)> Extend<Completion> for ForEach<F> {
 impl Worker {
     /// Polls the CQ, and returns the number of completions. Those of sends that no request waits for
     /// are handled at once. Handling the others may post to a QP or drop one, so they are queued.
-    #[inline(never)]
+    // Unoptimised, its frame is too large to keep while handlers run and call `progress` again.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn poll(&mut self) -> usize {
         let Self { peers, core, .. } = self;
         let Queues { cq, polled, used_receives, ud, sends, copies, dc, .. } = &mut core.queues;
@@ -78,15 +79,18 @@ impl Worker {
     }
 
     /// Handles the next thing that was polled. Returns a message that the handler must get next, if
-    /// `has_handler` and no event waits. Any other message is copied and queued.
+    /// it `is_first` among the events. Any other message is copied and queued.
     #[inline(always)]
-    pub(super) fn handle_next(&mut self, has_handler: bool) -> Option<(Envelope, Buffer)> {
-        let (arrival, Some(mut packet)) = self.core.queues.polled.pop()? else {
+    pub(super) fn handle_next(
+        &mut self,
+        has_handler: bool,
+        is_first: bool,
+    ) -> Option<(Envelope, Buffer)> {
+        let (arrival, Some(packet)) = self.core.queues.polled.pop()? else {
             self.on_other();
             return None;
         };
-        if has_handler && let Some(envelope) = self.take_message(arrival, &packet) {
-            packet.advance(HEADER);
+        if is_first && let Some(envelope) = self.take_message(arrival, &packet) {
             return Some((envelope, packet));
         }
         cold();
@@ -95,10 +99,11 @@ impl Worker {
     }
 
     /// Polls, and queues the events of all that was polled. Returns the number of completions.
+    #[inline(never)]
     pub(super) fn poll_and_queue(&mut self) -> usize {
         let completions = self.poll();
         for _ in 0..self.core.queues.polled.len() {
-            self.handle_next(false);
+            self.handle_next(false, false);
         }
         self.core.queues.polled.compact();
         completions
@@ -110,7 +115,6 @@ impl Worker {
         let endpoint = packet.to();
         let peer = self.peers.at(endpoint.index())?;
         if peer.receives_at_once != packet.message_to() | arrival as u64
-            || !self.core.events.is_empty()
             || !self.core.take_message(peer, arrival, packet.sequence())
         {
             return None;

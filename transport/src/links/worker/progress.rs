@@ -13,6 +13,7 @@ use crate::links::endpoint::peer::Flags;
 use crate::links::event::{Envelope, Event, Message, Queued};
 use crate::links::lane::Lane;
 use crate::links::wire::id::Endpoint;
+use crate::links::wire::packet::HEADER;
 
 /// These bound one call, so that it returns: how often it alternates between sending and handlers,
 /// and the turns that it gives each time.
@@ -45,8 +46,12 @@ impl Worker {
             if !self.core.events.is_empty() {
                 cold();
                 work += self.deliver_queued(&mut handler);
+                if !self.core.events.is_empty() {
+                    self.handle_next(true, false);
+                    continue;
+                }
             }
-            if let Some(message) = self.handle_next(true) {
+            if let Some(message) = self.handle_next(true, true) {
                 self.deliver(message, &mut handler);
             }
         }
@@ -70,7 +75,7 @@ impl Worker {
     #[inline(always)]
     fn has_work(&self, packets: usize) -> bool {
         let Core { events, ready, clock, .. } = &self.core;
-        packets | events.len() != 0 || ready.has_work || clock.may_be_due()
+        packets | events.len() | usize::from(ready.has_work) != 0 || clock.may_be_due()
     }
 
     #[inline(never)]
@@ -115,10 +120,10 @@ impl Worker {
     #[inline(always)]
     fn deliver(
         &mut self,
-        (envelope, payload): (Envelope, Buffer),
+        (envelope, packet): (Envelope, Buffer),
         handler: &mut impl FnMut(&mut Self, Event<'_>),
     ) {
-        let mut buffer = Some(payload);
+        let mut buffer = Some(packet);
         handler(self, Event::Message(Message { envelope, buffer: &mut buffer }));
         if let Some(buffer) = buffer {
             self.release(buffer);
@@ -144,7 +149,10 @@ impl Worker {
                         self.core.events.push_front(Queued::Message(envelope, payload));
                         return delivered;
                     };
-                    buffer.extend_from_slice(&payload).expect("it came in a buffer of this pool");
+                    buffer
+                        .set_len(HEADER)
+                        .and_then(|()| buffer.extend_from_slice(&payload))
+                        .expect("it came in a buffer of this pool");
                     drop(payload);
                     self.consume(envelope.endpoint);
                     self.deliver((envelope, buffer), &mut handler);

@@ -90,8 +90,8 @@ impl Engine {
         self.promised = self.promised.wrapping_add_signed(change);
         peer.allowance = peer.allowance.wrapping_add_signed(change as i32);
         peer.owed = peer.owed.wrapping_add_signed(change as i32);
-        // Credit returns a quarter at a time. The rest is enough for any eager message.
-        peer.return_at = peer.allowance.min(limits.unexpected) / 4;
+        // Credit returns about half at a time. The rest is enough for any eager message.
+        peer.return_at = peer.allowance.min(limits.unexpected) / 2 - ENVELOPE_COST;
         peer.owed >= peer.return_at
     }
 }
