@@ -61,8 +61,8 @@ fn short_messages_make_no_request_and_allocate_nothing(rig: &Rig) {
         heap::allocations() - before
     };
     // The first rounds grow the pools, and pass the first returns of credit.
-    exchange(600);
-    assert_eq!(exchange(600), 0);
+    exchange(1200);
+    assert_eq!(exchange(1200), 0);
     assert!(heap::bytes() > 0);
 }
 
