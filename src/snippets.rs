@@ -15,6 +15,9 @@ struct Safety;
 #[doc = include_str!("../docs/your-tests.md")]
 struct YourTests;
 
+#[doc = include_str!("../docs/harsh.md")]
+struct Harsh;
+
 #[doc = include_str!("../docs/cross-channel.md")]
 struct CrossChannel;
 

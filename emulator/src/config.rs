@@ -154,6 +154,10 @@ pub(crate) struct Config {
     /// The time of day at the start, since 1970.
     pub epoch: Duration,
     pub seed: u64,
+    /// `None` leaves it to the environment.
+    pub harsh: Option<bool>,
+    /// The seed of harsh mode, if that is not `seed`.
+    pub harsh_seed: Option<u64>,
     pub loss: f64,
     pub duplication: f64,
     pub reordering: f64,
@@ -198,6 +202,8 @@ impl Default for Config {
             pcap: None,
             epoch: Duration::ZERO,
             seed: 0,
+            harsh: None,
+            harsh_seed: None,
             loss: 0.0,
             duplication: 0.0,
             reordering: 0.0,
@@ -238,6 +244,10 @@ impl Config {
                 Feature::MultiPacketSend => self.has(Feature::RawEthernet) && !self.inline_headers,
                 _ => true,
             }
+    }
+
+    pub(crate) fn is_harsh(&self) -> bool {
+        self.harsh == Some(true)
     }
 
     pub(crate) fn has_port(&self, number: u8) -> bool {

@@ -209,7 +209,10 @@ struct Faults {
     /// Delay every message
     #[arg(long, value_name = "MICROSECONDS", default_value_t = 0)]
     delay: u64,
-    /// Seed the faults
+    /// Take every liberty that the specification allows in order and timing
+    #[arg(long)]
+    harsh: bool,
+    /// Seed the faults and harsh mode
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// Serve verbs, but never run a WQE
@@ -255,6 +258,9 @@ fn emulator(args: &Args) -> Emulator {
         .paused(faults.paused);
     emulator = traits.without.iter().copied().fold(emulator, Emulator::without);
     emulator = args.fabric.iter().fold(emulator, Emulator::fabric);
+    if faults.harsh {
+        emulator = emulator.harsh(true);
+    }
     if let Some(path) = pcap {
         emulator = emulator.pcap(path);
     }

@@ -15,6 +15,8 @@ use crate::linux::named::Named;
 
 /// Turns the trace on without a change to the code.
 const TRACE_VAR: &str = "MLX5_EMULATOR_TRACE";
+/// Likewise turns harsh mode on, and holds its seed.
+const HARSH_VAR: &str = "MLX5_EMULATOR_HARSH";
 const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A fabric of software ConnectX devices, `mlx5_0` and on.
@@ -104,7 +106,13 @@ impl Emulator {
         /// card refuses them: a TCP or UDP flow rule that names no IP version, and a NOP on UD with
         /// no room for an address vector.
         cautious(enabled: bool);
-        /// Seeds the random faults.
+        /// Whether the NIC takes every liberty that the specification allows. Messages move packet by
+        /// packet and are placed out of order, requests overtake READs and atomics unless they are
+        /// fenced, sources are read late, and CQEs come late. A correct program only runs slower.
+        ///
+        /// Without this call, setting `MLX5_EMULATOR_HARSH` to a seed turns it on.
+        harsh(enabled: bool);
+        /// Seeds the random faults, and [harsh mode](Self::harsh).
         seed(seed: u64);
         /// The fraction of messages that are lost. On RC, half of those losses are of the reply.
         loss(fraction: f64);
@@ -247,7 +255,9 @@ impl Emulator {
         if !is_emulated() {
             let trace = self.config.trace || std::env::var_os(TRACE_VAR).is_some();
             let epoch = UNIX_EPOCH.elapsed().unwrap_or_default();
-            let config = Config { trace, epoch, ..self.config.clone() };
+            let harsh_seed = if self.config.harsh.is_none() { harsh_seed()? } else { None };
+            let harsh = self.config.harsh.or(Some(harsh_seed.is_some()));
+            let config = Config { trace, epoch, harsh, harsh_seed, ..self.config.clone() };
             let launch = Launch { config, timeout: self.timeout, foreground };
             let Some(name) = &self.fabric else { return launch.run(command) };
             let settings = (self.config != Config::default()).then(|| format!("{:?}", self.config));
@@ -261,4 +271,14 @@ impl Emulator {
         let result = if foreground { Err(command.exec()) } else { command.status() };
         result.map_err(|source| Error::Spawn { program: command.get_program().into(), source })
     }
+}
+
+/// The seed with which the environment asks for harsh mode, if it does.
+fn harsh_seed() -> Result<Option<u64>, Error> {
+    let Some(text) = std::env::var_os(HARSH_VAR).filter(|text| !text.is_empty()) else {
+        return Ok(None);
+    };
+    let seed = text.to_str().and_then(|text| text.parse().ok());
+    let message = || format!("{HARSH_VAR} is {text:?}, but must be a seed such as 1, or be unset");
+    seed.map(Some).ok_or_else(|| Error::Config(message()))
 }

@@ -40,6 +40,7 @@ impl<H: Host> Kernel<H> {
             zerocopy::try_transmute!(number).ok().filter(|_| is_legacy == (number < INVOKE_WRITE));
         // On this error libibverbs falls back to the legacy command, if there is one.
         ensure(command.is_some() || is_legacy, Errno::PROTONOSUPPORT)?;
+        self.nic.release_all();
         let result = self.run(&mut call, command);
         let name = || command.map_or(format!("command {number:#x}"), |known| format!("{known:?}"));
         match result {

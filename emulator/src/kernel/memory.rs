@@ -57,14 +57,14 @@ impl<H: Host> Kernel<H> {
         // The device translates whole pages, so both addresses share their offset in one.
         ensure((iova ^ memory.addr).is_multiple_of(self.host.page_size()), Errno::INVAL)?;
         iova.checked_add(memory.len).ok_or(Errno::INVAL)?;
-        Ok(Mr { pd, access, iova, memory })
+        Ok(Mr { pd, access, iova, memory, is_cold: access.contains(Access::ON_DEMAND) })
     }
 
     /// Returns the handle and the key.
     fn add_mr(&mut self, call: &Call, mr: Mr, pinned: u64) -> Result<(u32, u32)> {
         self.check_limits(call, Kind::Mr, pinned)?;
         let key = self.nic.keys.insert(mr);
-        let Mr { pd, access, iova, memory: Extent { len, .. } } = mr;
+        let Mr { pd, access, iova, memory: Extent { len, .. }, .. } = mr;
         trace!(self.nic.config, "key {key:#x}: {len} bytes at {iova:#x}, PD {pd:#x}, {access:?}");
         let object = Object { uses: vec![pd], pinned, ..Object::new(Kind::Mr, call, key) };
         Ok((self.add(object), key))

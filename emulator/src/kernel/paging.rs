@@ -22,7 +22,7 @@ pub(super) const XRC_CAPS: u32 = SEND | WRITE_READ_AND_ATOMIC | SRQ_RECV;
 pub(super) const RC_CAPS: u32 = XRC_CAPS | RECV;
 
 impl<H: Host> Kernel<H> {
-    /// The device keeps no page tables here, so all that is left of a prefetch is its checks.
+    /// The device keeps no page tables here, so a prefetch is little more than its checks.
     pub(super) fn advise_mr(&mut self, call: &mut Call) -> Result<()> {
         const PREFETCH_WRITE: u64 = 1;
         const PREFETCH_NO_FAULT: u64 = 2;
@@ -45,6 +45,9 @@ impl<H: Host> Kernel<H> {
                 mr.pd == pd && (!writes || mr.access.contains(Access::LOCAL_WRITE)),
                 Errno::PERM,
             )?;
+            if advice != PREFETCH_NO_FAULT {
+                self.nic.keys.warm(sge.lkey);
+            }
             // Nobody hears of the faults of a prefetch that does not wait.
             if flags == FLUSH {
                 let offset = offset_in((mr.iova, mr.memory.len), (sge.addr, len));

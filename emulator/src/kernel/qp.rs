@@ -92,7 +92,7 @@ impl<H: Host> Kernel<H> {
             (Some(driver.bfreg_index), self.user_dbrec(call, driver.db_addr)?, rings)
         };
         let scatter = driver.flags & SCATTER_CQE != 0
-            && !matches!(transport, Transport::Ud | Transport::Ethernet);
+            && !matches!(transport, Transport::Ud | Transport::Ethernet | Transport::Xrc);
         let srq = srq_handle.map(|handle| self.lookup(call, Kind::Srq, handle)).transpose()?;
         ensure(srq.is_none_or(|srqn| self.nic.srqs[srqn].xrc.is_none()), Errno::INVAL)?;
         // The receives of a tag-matching SRQ complete in its own CQ, whatever the QP names.
@@ -225,11 +225,16 @@ impl<H: Host> Kernel<H> {
         }
         trace!(self.nic.config, "QP {qpn:#x}: {from:?} to {to:?}, {attrs:x?}");
         self.nic.qps[qpn].attrs = attrs;
-        self.nic.set_state(qpn, to);
+        if to == State::Sqd {
+            self.nic.drain_sq(qpn);
+        }
+        // Draining may have failed the QP.
+        if to != State::Sqd || self.nic.qps[qpn].state == from {
+            self.nic.set_state(qpn, to);
+        }
         if dc_key.is_some() && to == State::Rtr {
             call.reply(UHW_OUT, [2 * size_of::<u32>() as u32, qpn]);
         }
-        // A WQE runs whole or not at all, so the queue has always drained.
         if mask.contains(Mask::EN_SQD_ASYNC_NOTIFY) && settings.en_sqd_async_notify != 0 {
             self.nic.events.push(Event::Qp(qpn, AsyncEvent::SqDrained));
         }

@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
+use mlx5_hwdefs::Syndrome;
+
 use super::device::{AsyncEvent, Event, Nic};
 use super::transport::requester::Requester;
 use super::transport::{datagram, rendezvous};
 
 /// A QP yields to the others after this many WQEs.
 const WQES_PER_TURN: usize = 256;
+/// In harsh mode, after this many packets or CQEs.
+const STEPS_PER_TURN: usize = 4;
 /// How often failed QPs are searched for new receives to flush. Receives have no doorbell.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(5);
 /// Bounds the work of one control request, should a program keep the NIC busy for ever.
@@ -27,19 +31,40 @@ impl Nic {
         let sending = self.busy.iter().map(|qpn| &self.qps[*qpn]);
         let stalls = sending.filter_map(|qp| qp.attempts.stall).map(|(until, _)| until);
         let arrival = self.delayed.keys().next().map(|(time, _)| *time);
-        stalls.chain(arrival).min().filter(|deadline| *deadline < Duration::MAX)
+        let pause = self.end_of_pause().map(|time| time.saturating_sub(self.late.skipped));
+        stalls.chain(arrival).chain(pause).min().filter(|deadline| *deadline < Duration::MAX)
+    }
+
+    /// When the first of harsh mode's pauses ends, by its own clock.
+    fn end_of_pause(&self) -> Option<Duration> {
+        let wakes = self.busy.iter().filter_map(|qpn| self.qps[*qpn].in_flight.wake);
+        self.config.is_harsh().then(|| wakes.chain(self.late.next_due()).min())?
+    }
+
+    /// Ends that pause at once, and those up to `more` after it. Returns whether there was one.
+    fn skip_pause(&mut self, more: Duration) -> bool {
+        let Some(end) = self.end_of_pause() else { return false };
+        self.late.skipped += end.saturating_sub(self.harsh_now()) + more;
+        true
+    }
+
+    /// Finishes the messages that a QP has started, unless one waits for a retry.
+    pub(crate) fn drain_sq(&mut self, qpn: u32) {
+        Requester { nic: self, qpn }.finish_started();
+        self.close_runs();
     }
 
     /// Gives every QP one turn. Returns whether anything happened.
     pub(crate) fn run_round(&mut self) -> bool {
         self.round += 1;
         let mut progress = self.take_doorbells();
-        while datagram::deliver_due(self) {
+        while datagram::deliver_due(self) || self.release_due(self.harsh_now()) {
             progress = true;
         }
+        let most = if self.config.is_harsh() { STEPS_PER_TURN } else { WQES_PER_TURN };
         let mut after = 0;
         while let Some(&qpn) = self.busy.range(after..).next() {
-            progress |= self.take_turn(qpn, WQES_PER_TURN);
+            progress |= self.take_turn(qpn, most);
             after = qpn + 1;
         }
         progress |= self.flush_failed();
@@ -48,8 +73,13 @@ impl Nic {
         progress
     }
 
-    /// Tries one WQE, or delivers one delayed datagram. Returns whether there was any to do.
+    /// Tries one WQE, or delivers one delayed datagram. In harsh mode it moves one part of a
+    /// message, or writes CQEs. Returns whether there was any to do.
     pub(crate) fn step(&mut self) -> bool {
+        self.step_if_due() || self.skip_pause(Duration::ZERO) && self.step_if_due()
+    }
+
+    fn step_if_due(&mut self) -> bool {
         self.round += 1;
         self.next_flush = self.now;
         self.take_doorbells();
@@ -57,6 +87,7 @@ impl Nic {
             (self.busy.range(..=self.stepped), self.busy.range(self.stepped + 1..));
         let turns: Vec<u32> = later.chain(earlier).copied().collect();
         let progress = datagram::deliver_due(self)
+            || self.release_due(self.harsh_now())
             || turns.into_iter().any(|qpn| {
                 self.stepped = qpn;
                 self.take_turn(qpn, 1)
@@ -71,7 +102,9 @@ impl Nic {
     pub(crate) fn run_until_idle(&mut self) {
         for _ in 0..MAX_ROUNDS {
             self.next_flush = self.now;
-            if !self.run_round() {
+            // A round visits every busy QP, so it should have work for many of them.
+            let more = Duration::from_micros(self.busy.len() as u64);
+            if !self.run_round() && !self.skip_pause(more) {
                 break;
             }
         }
@@ -95,19 +128,23 @@ impl Nic {
         let tried = rendezvous::run(self, qpn, most) + Requester { nic: self, qpn }.run(most);
         let qp = &self.qps[qpn];
         let has_wqes = qp.sq.as_ref().is_some_and(|sq| sq.has_work() || sq.doorbell_pending);
-        if !qp.state.sends() || !has_wqes && qp.transfers.is_empty() {
+        if !qp.state.sends() || !has_wqes && qp.transfers.is_empty() && qp.in_flight.is_empty() {
             self.busy.remove(&qpn);
         }
         tried > 0
     }
 
     fn flush_failed(&mut self) -> bool {
-        let mut progress = !self.failing.is_empty();
         // The last WQE is reached only once the send queue is flushed too.
         let drained: Vec<u32> = self.failing.difference(&self.busy).copied().collect();
+        let mut progress = !drained.is_empty();
         for qpn in drained {
             self.failing.remove(&qpn);
             if self.qps[qpn].spec.srq.is_some() {
+                if self.give_back_receive(qpn) {
+                    self.complete_receive(qpn, Err(Syndrome::FLUSHED));
+                }
+                self.release_all();
                 self.events.push(Event::Qp(qpn, AsyncEvent::LastWqeReached));
             } else {
                 self.flush_receives(qpn);

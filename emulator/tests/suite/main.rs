@@ -6,6 +6,7 @@ mod errors;
 mod events;
 mod faults;
 mod harness;
+mod harsh;
 mod memory;
 mod multicast;
 mod offloads;

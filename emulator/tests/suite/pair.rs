@@ -46,6 +46,7 @@ pub(crate) struct Setup {
     pub retries: u64,
     pub rnr_retries: u64,
     pub read_depth: u64,
+    pub responder_depth: u64,
     pub qkey: u64,
 }
 
@@ -66,6 +67,7 @@ pub(crate) const DEFAULT: Setup = Setup {
     retries: 7,
     rnr_retries: 7,
     read_depth: 1,
+    responder_depth: 1,
     qkey: QKEY,
 };
 
@@ -202,7 +204,10 @@ impl End {
         let args =
             [self.qp, mask, state, peer, mtu, access, qkey, psn, timeout, retries, rnr_retries];
         self.verbs
-            .try_call("modify", &[&args[..], &self.peer.path, &[read_depth]].concat())
+            .try_call(
+                "modify",
+                &[&args[..], &self.peer.path, &[read_depth, self.setup.responder_depth]].concat(),
+            )
             .map(drop)
     }
 

@@ -84,6 +84,18 @@ fn pingpong_between_two_devices_despite_loss() {
     });
 }
 
+#[test]
+#[ignore = "outside: ibverbs-utils"]
+fn pingpongs_on_xrc_and_on_demand() {
+    for (link_layer, flags) in [(LinkLayer::InfiniBand, ""), (LinkLayer::Roce, "-g 3")] {
+        Emulator::new().link_layer(link_layer).test(|nic| {
+            for program in ["xsrq_pingpong", "rc_pingpong -c -o", "rc_pingpong -c -O -P"] {
+                exchange(nic, &format!("ibv_{program} -n 50 {flags}"), 100);
+            }
+        });
+    }
+}
+
 fn perftest(emulator: Emulator, flags: &str, bandwidth_rounds: u64) {
     emulator.test(|nic| {
         for program in PERFTEST {
@@ -178,10 +190,12 @@ fn ucx_on_ud_mlx5_despite_loss() {
 
 const OFFLOAD_MODULES: &str = "mlx5_cq mlx5_dc mlx5_mkey mlx5_raw_wqe mlx5_timestamp";
 
-/// Runs the core and offload modules of rdma-core's own suite, which Debian ships with pyverbs.
-fn rdma_core_suite(emulator: Emulator, offloads: &str, at_least: u32) {
-    const CORE: &str =
-        "addr atomic cq cq_events cqex device fork mr parent_domain pd qp qpex relaxed_ordering";
+const CORE_MODULES: &str =
+    "addr atomic cq cq_events cqex device fork mr parent_domain pd qp qpex relaxed_ordering";
+
+/// Runs rdma-core's own suite, which Debian ships with pyverbs: the modules `core` and `offloads`,
+/// or without `core` all of it. Each of `offloads` must have a pass.
+fn rdma_core_suite(emulator: Emulator, core: Option<&str>, offloads: &str, at_least: u32) {
     const UNPACK: &str =
         "cp -rL /usr/share/doc/rdma-core/tests . && find tests -name '*.gz' -exec gunzip {} +";
     emulator.timeout(Duration::from_secs(300)).test(|_| {
@@ -190,7 +204,7 @@ fn rdma_core_suite(emulator: Emulator, offloads: &str, at_least: u32) {
         let mut suite = Command::new("/usr/bin/python3");
         // pyverbs is built for the system's libraries.
         suite.args(["tests/run_tests.py", "--dev", "mlx5_0", "-v"]).env_remove("LD_LIBRARY_PATH");
-        let modules = CORE.split(' ').chain(offloads.split(' '));
+        let modules = core.iter().flat_map(|core| core.split(' ').chain(offloads.split(' ')));
         suite.args(modules.map(|name| format!("test_{name}"))).current_dir(&dir);
         let report = suite.output().expect("python3-pyverbs is installed");
         let output = String::from_utf8_lossy(&report.stderr);
@@ -213,13 +227,31 @@ fn rdma_core_suite(emulator: Emulator, offloads: &str, at_least: u32) {
 #[test]
 #[ignore = "outside: pyverbs"]
 fn rdma_core_suite_on_infiniband() {
-    rdma_core_suite(Emulator::new(), &format!("{OFFLOAD_MODULES} tag_matching"), 119);
+    rdma_core_suite(
+        Emulator::new(),
+        Some(CORE_MODULES),
+        &format!("{OFFLOAD_MODULES} tag_matching"),
+        124,
+    );
 }
 
 #[test]
 #[ignore = "outside: pyverbs"]
 fn rdma_core_suite_on_roce() {
-    rdma_core_suite(Emulator::new().link_layer(LinkLayer::Roce), OFFLOAD_MODULES, 124);
+    rdma_core_suite(
+        Emulator::new().link_layer(LinkLayer::Roce),
+        Some(CORE_MODULES),
+        OFFLOAD_MODULES,
+        129,
+    );
+}
+
+#[test]
+#[ignore = "long: run by make test-full"]
+fn full_rdma_core_suite() {
+    let (roce, offloads) =
+        (Emulator::new().link_layer(LinkLayer::Roce), format!("{OFFLOAD_MODULES} odp"));
+    rdma_core_suite(roce, None, &offloads, 155);
 }
 
 #[test]
@@ -267,4 +299,16 @@ fn full_ucx() {
     ucx(Emulator::new().link_layer(LinkLayer::Roce), "dc_mlx5", &["am_bw"], 2000);
     ucx(Emulator::new(), "ud_mlx5", &tests, 70_000);
     ucx(Emulator::new().loss(0.02).duplication(0.02).reordering(0.02), "ud_mlx5", &["am_bw"], 2000);
+}
+
+#[test]
+#[ignore = "long: run by make test-full"]
+fn full_programs_in_harsh_mode() {
+    let harsh = || Emulator::new().harsh(true);
+    pingpongs(harsh(), "", 100);
+    perftest(harsh(), "", 2000);
+    harsh().test(|nic| exchange(nic, "ibv_xsrq_pingpong -n 100", 200));
+    for transport in ["rc_mlx5", "dc_mlx5"] {
+        ucx(harsh(), transport, &["am_lat", "am_bw -D bcopy -s 5000", "get -D bcopy"], 500);
+    }
 }

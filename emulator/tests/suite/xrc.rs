@@ -9,7 +9,7 @@ use mlx5_testkit::verbs::status::{REM_ACCESS_ERR, REM_INV_REQ_ERR, SUCCESS};
 use mlx5_testkit::verbs::{attr, event, op, required_masks, state};
 use tempfile::NamedTempFile;
 
-use crate::pair::{DEFAULT, End, Request, on, pattern, paused};
+use crate::pair::{DEFAULT, End, Request, Setup, on, pattern, paused};
 
 const CREATE: u64 = libc::O_CREAT as u64;
 
@@ -46,7 +46,9 @@ impl End {
 /// An initiator, and two processes that share its target, each with the number of its SRQ.
 fn shared_target() -> (End, [(End, u64); 2]) {
     let file = NamedTempFile::new().unwrap();
-    let (mut a, mut b, mut c) = (End::new(on(XRC_SEND)), End::new(DEFAULT), End::new(DEFAULT));
+    // On RC, this setting would put the replies in CQEs.
+    let initiator = Setup { signal_all: true, ..on(XRC_SEND) };
+    let (mut a, mut b, mut c) = (End::new(initiator), End::new(DEFAULT), End::new(DEFAULT));
     let domains = [b.xrcd(file.path(), CREATE).unwrap(), c.xrcd(file.path(), 0).unwrap()];
     b.xrc_target(&[domains[0]]);
     c.xrc_target(&[domains[1], b.qpn.into()]);

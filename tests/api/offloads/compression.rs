@@ -10,18 +10,23 @@ use mlx5_testkit::frames::Frame;
 
 cases!([direct]:
     runs_of_every_length_start_at_every_slot,
-    a_run_can_be_polled_in_parts_and_refilled_meanwhile,
+    a_run_can_be_polled_in_parts_and_refilled_meanwhile on long_runs(),
     runs_lie_between_sends_and_unlike_receives,
     a_stopped_qp_gives_its_runs_and_then_its_flushes,
     a_dropped_qps_runs_never_reach_its_successor on mlx5_emulator::Emulator::new().reuse_qp_numbers(true),
     a_half_polled_run_ends_before_the_receives_that_follow_a_reset,
-    sends_have_counters_of_their_own on mlx5_emulator::Emulator::new().compress_sends(true),
+    sends_have_counters_of_their_own on long_runs().compress_sends(true),
     receives_from_an_srq_come_right,
-    qps_that_share_an_srq_get_the_buffers_that_were_filled,
+    qps_that_share_an_srq_get_the_buffers_that_were_filled on long_runs(),
     frames_keep_their_checksum_verdicts on ethernet(),
     a_run_wakes_a_sleeper,
     it_rules_out_timestamps_and_long_entries,
 );
+
+/// For a case that counts compressed CQEs. In harsh mode few are written together.
+fn long_runs() -> mlx5_emulator::Emulator {
+    mlx5_emulator::Emulator::new().harsh(false)
+}
 
 /// A sender, and a receiver whose CQ is compressed and no larger than it needs.
 fn pair(rig: &Rig, depth: usize, tune: impl Fn(CqBuilder) -> CqBuilder) -> (End<Rc>, End<Rc>) {

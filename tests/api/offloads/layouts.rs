@@ -171,17 +171,18 @@ impl Bench<'_> {
                 None
             }
         };
+        let actual =
+            Vec::from_iter(regions.iter().flat_map(|region| bytes_at(region, 0, REGION_BYTES)));
         match copied_out {
             Some(bytes) => assert!(bytes.into_iter().eq(places[part].iter().map(|&at| model[at]))),
-            // Where pieces overlap, the later byte stays.
-            None => places[part].iter().zip(fresh).for_each(|(&at, byte)| model[at] = byte),
+            // Where pieces overlap, any of their bytes may stay, since they are placed in any order.
+            None => {
+                let written = || places[part.clone()].iter().copied().zip(fresh.iter().copied());
+                let stayed = written().filter(|&(at, byte)| actual[at] == byte);
+                written().chain(stayed).for_each(|(at, byte)| model[at] = byte);
+            }
         }
-        assert!(
-            regions
-                .iter()
-                .flat_map(|region| bytes_at(region, 0, REGION_BYTES))
-                .eq(model.iter().copied())
-        );
+        assert!(actual == *model);
     }
 }
 

@@ -25,6 +25,7 @@ impl Nic {
     }
 
     pub(crate) fn destroy_cq(&mut self, cqn: u32) {
+        self.release_all();
         self.uars[self.cqs[cqn].spec.page].forget_cq(cqn);
         self.cqs.remove(cqn);
     }
@@ -50,6 +51,18 @@ impl Nic {
     }
 
     pub(crate) fn complete(&mut self, cqn: u32, completion: &Completion) {
+        // The requester holds back its own CQEs.
+        if self.config.is_harsh()
+            && !matches!(completion.opcode, CqeOpcode::REQ | CqeOpcode::REQ_ERR)
+        {
+            self.hold_cqe(cqn, completion);
+        } else {
+            self.complete_now(cqn, completion);
+        }
+    }
+
+    pub(super) fn complete_now(&mut self, cqn: u32, completion: &Completion) {
+        self.release_write();
         if !self.has_room(cqn) {
             return;
         }

@@ -3,12 +3,14 @@
 pub(crate) mod clock;
 mod completion;
 mod doorbell;
+mod late;
 mod receive;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use self::clock::Clock;
+use self::late::Late;
 use super::fabric::faults::Faults;
 use super::fabric::message::Datagram;
 use super::fabric::multicast::Groups;
@@ -119,6 +121,7 @@ pub(crate) struct Nic {
     pub(super) delayed: BTreeMap<(Duration, u64), Datagram>,
     /// Datagrams that each wait for the next one of their QP to pass them.
     pub(super) overtaken: Vec<Datagram>,
+    pub(super) late: Late,
     /// The compressed runs that may yet grow, by CQ. There are none between calls.
     runs: BTreeMap<u32, Run>,
     /// Buffers that the requester reuses.
@@ -181,6 +184,8 @@ impl Nic {
 
     /// Cancels all pending work of a QP.
     fn quiesce(&mut self, qpn: u32) {
+        self.release_all();
+        self.give_back_receive(qpn);
         if let Some(page) = self.qps[qpn].spec.page {
             self.uars[page].forget_qp(qpn);
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use mlx5_hwdefs::{Be16, Be32, CQE_BYTES, Cqe, CqeOpcode, Syndrome, Transport};
 
 use super::{AsyncEvent, Event, Nic};
-use crate::nic::fabric::message::{Reply, Request, SOURCE_UNMAPPED};
+use crate::nic::fabric::message::{Part, Reply, Request, SOURCE_UNMAPPED};
 use crate::nic::memory::dma::{Dma, Piece};
 use crate::nic::memory::keys::Keys;
 use crate::nic::queue::cq::Completion;
@@ -26,7 +26,7 @@ impl Nic {
         if let Err((rule, detail)) = queue.refresh(&mut self.dma, self.round, self.config.strict) {
             self.violations.push(Breach::new(rule, kind, number, detail));
         }
-        Some((queue.posted.front()?, pd, &self.keys, &self.dma))
+        Some((queue.front(qpn)?, pd, &self.keys, &self.dma))
     }
 
     /// The completion with which the responder reports `request`.
@@ -46,6 +46,18 @@ impl Nic {
         qpn: u32,
         data: &[Piece],
         range: Range<u64>,
+        completion: Completion,
+    ) -> Result<Reply, Syndrome> {
+        self.receive_part(qpn, data, range, &Part::WHOLE, completion)
+    }
+
+    /// As [`receive`](Self::receive), for one part of `data`. Only the last part is reported.
+    pub(crate) fn receive_part(
+        &mut self,
+        qpn: u32,
+        data: &[Piece],
+        range: Range<u64>,
+        part: &Part,
         mut completion: Completion,
     ) -> Result<Reply, Syndrome> {
         let Some((receive, pd, keys, dma)) = self.next_receive(qpn) else {
@@ -58,15 +70,34 @@ impl Nic {
         let Some(targets) = keys.scatter(dma, pd, &receive.list, range) else {
             return Ok(self.fail_receive(qpn, Syndrome::LOCAL_PROTECTION));
         };
+        let key = receive.list.first().map(|segment| segment.lkey.get());
         let spec = &self.qps[qpn].spec;
+        // A page fault cannot hold up an SRQ, so it uses up the entry, and the message comes again.
+        if self.config.is_harsh()
+            && spec.srq.is_some_and(|srqn| self.srqs[srqn].tags.is_none())
+            && spec.transport.is_reliable()
+            && key.is_some_and(|key| self.keys.warm(key))
+        {
+            self.complete_receive(qpn, Err(Syndrome::REMOTE_ABORTED));
+            return Ok(self.no_receive(qpn));
+        }
         let copied = if spec.scatter_receives && self.fits_in_cqe(spec.recv_cq, len) {
             self.dma.gather(data, &mut completion.data.insert(([0; CQE_BYTES], len as usize)).0)
         } else {
-            self.dma.copy(data, &targets)
+            self.dma.copy_part(data, &targets, &part.bytes)
         };
         copied.map_err(|_| SOURCE_UNMAPPED)?;
-        self.complete_receive(qpn, Ok(completion));
+        if part.is_last() {
+            self.complete_receive(qpn, Ok(completion));
+        } else if let Some(srqn) = self.qps[qpn].spec.srq {
+            self.srqs[srqn].queue.take(qpn);
+        }
         Ok(Reply::Ack)
+    }
+
+    /// Makes the receive that a QP has partly filled the oldest of its SRQ again, if there is one.
+    pub(crate) fn give_back_receive(&mut self, qpn: u32) -> bool {
+        self.qps[qpn].spec.srq.is_some_and(|srqn| self.srqs[srqn].queue.give_back(qpn))
     }
 
     /// The reply of a QP that has no receive posted.
@@ -97,7 +128,7 @@ impl Nic {
         let qp = &mut self.qps[qpn];
         let queue = qp.spec.srq.map(|srqn| &mut self.srqs[srqn].queue).or(qp.rq.as_mut());
         let Some(queue) = queue else { return };
-        let Some(counter) = queue.pop() else { return };
+        let Some(counter) = queue.pop(qpn) else { return };
         if let Some(srqn) = qp.spec.srq.filter(|_| queue.posted.len() < queue.limit as usize) {
             queue.limit = 0;
             self.events.push(Event::Srq(srqn, AsyncEvent::SrqLimitReached));

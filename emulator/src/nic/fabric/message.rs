@@ -1,7 +1,10 @@
 //! Requests, their replies, and datagrams.
 
+use std::ops::Range;
+
 use mlx5_hwdefs::{CtrlSeg, Syndrome, Wqe};
 
+use super::course::Course;
 use super::faults::Fault;
 use super::port::{Path, PortId};
 use crate::nic::memory::dma::{Extent, Piece};
@@ -9,7 +12,24 @@ use crate::nic::memory::keys::Extents;
 
 pub(crate) const PSN_MASK: u32 = 0x00ff_ffff;
 
-/// A message on its way. Its packets are not modelled one by one.
+/// The bytes of a message that move in one step.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Part {
+    pub bytes: Range<u64>,
+    /// How many parts are still to come.
+    pub left: u64,
+}
+
+impl Part {
+    /// The only part of any message outside harsh mode.
+    pub(crate) const WHOLE: Self = Self { bytes: 0..u64::MAX, left: 0 };
+
+    pub(crate) fn is_last(&self) -> bool {
+        self.left == 0
+    }
+}
+
+/// A message on its way.
 #[derive(Debug)]
 pub(crate) struct Request<'a> {
     /// The requester's QP number.
@@ -21,6 +41,9 @@ pub(crate) struct Request<'a> {
     /// Where the reply to a read or an atomic goes.
     pub targets: &'a [Extent],
     pub fault: Option<Fault>,
+    pub part: Part,
+    /// In harsh mode. A READ or an atomic that has one is only checked, and is answered later.
+    pub course: Option<&'a Course>,
 }
 
 impl Request<'_> {
@@ -33,7 +56,7 @@ impl Request<'_> {
 #[derive(Debug)]
 pub(crate) enum Reply {
     Ack,
-    /// The memory that a read asked for.
+    /// The memory that a read asked for, or that an atomic will act on later.
     Data(Extents),
     /// The value that an atomic found.
     Atomic(u64),

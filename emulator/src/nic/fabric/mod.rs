@@ -1,5 +1,6 @@
 //! Ports, and what travels between them.
 
+pub(crate) mod course;
 pub(crate) mod faults;
 pub(crate) mod frame;
 pub(crate) mod message;

@@ -87,6 +87,13 @@ pub(crate) fn slice_of<'a>(pieces: &[Piece<'a>], wanted: Range<u64>) -> Vec<Piec
     pieces.iter().filter_map(cut).collect()
 }
 
+/// The memory for bytes `wanted` of a message.
+pub(crate) fn extents_of(targets: &[Extent], wanted: &Range<u64>) -> Vec<Extent> {
+    let pieces = Vec::from_iter(targets.iter().copied().map(Piece::Memory));
+    let memory = |piece| if let Piece::Memory(extent) = piece { Some(extent) } else { None };
+    slice_of(&pieces, wanted.clone()).into_iter().filter_map(memory).collect()
+}
+
 /// The most ranges that one system call takes (`IOV_MAX`).
 const MAX_RANGES: usize = 1024;
 /// The most bytes copied or queued at a time.
@@ -109,6 +116,11 @@ pub(crate) struct Dma {
 }
 
 impl Dma {
+    /// Makes the next read see memory as it is then.
+    pub(crate) fn discard_prefetch(&mut self) {
+        self.prefetched_at = None;
+    }
+
     /// Reads one word of a doorbell record. The data that the word publishes may be newer than the
     /// prefetched bytes, so those are discarded.
     pub(crate) fn read_record(&mut self, record: Extent, word: usize) -> Result<u32, Unmapped> {
@@ -237,6 +249,19 @@ impl Dma {
             }
         }
         Ok(())
+    }
+
+    /// As [`copy`](Self::copy), for bytes `wanted` alone.
+    pub(crate) fn copy_part(
+        &mut self,
+        pieces: &[Piece],
+        targets: &[Extent],
+        wanted: &Range<u64>,
+    ) -> Result<(), Unmapped> {
+        if *wanted == (0..u64::MAX) {
+            return self.copy(pieces, targets);
+        }
+        self.copy(&slice_of(pieces, wanted.clone()), &extents_of(targets, wanted))
     }
 
     fn copy_chunk(&mut self, from: Extent, to: Extent) -> Result<(), Unmapped> {

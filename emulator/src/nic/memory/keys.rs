@@ -23,6 +23,8 @@ pub(crate) struct Mr {
     /// The address by which WQEs name the first byte.
     pub iova: u64,
     pub memory: Extent,
+    /// Whether it is on demand, and has met neither a page fault nor a prefetch.
+    pub is_cold: bool,
 }
 
 /// The memory behind a range of addresses, in order.
@@ -80,6 +82,17 @@ impl Keys {
     /// How many MRs have `access`.
     pub(crate) fn count_mrs(&self, access: Access) -> usize {
         self.0.select(|key| matches!(key, Key::Mr(mr) if mr.access.contains(access))).len()
+    }
+
+    /// Whether `key` is that of an MR with relaxed ordering.
+    pub(crate) fn is_relaxed(&self, key: u32) -> bool {
+        matches!(self.0.get(key >> 8), Some(Key::Mr(mr)) if mr.access.contains(Access::RELAXED_ORDERING))
+    }
+
+    /// Whether `key` is that of a cold MR, which is then no longer cold.
+    pub(crate) fn warm(&mut self, key: u32) -> bool {
+        let Some(Key::Mr(mr)) = self.0.get_mut(key >> 8) else { return false };
+        std::mem::take(&mut mr.is_cold)
     }
 
     /// Appends the memory behind `span` to `out`.

@@ -1,5 +1,7 @@
 //! Completion queues, and the CQEs that wait to be written to them.
 
+use std::time::Duration;
+
 use mlx5_hwdefs::doorbell::CQ_INDEX_MASK;
 use mlx5_hwdefs::{
     Be16, Be32, CQE_BYTES, Cqe, CqeOpcode, CtrlFlags, CtrlSeg, ErrCqe, Opcode, Syndrome,
@@ -45,6 +47,8 @@ pub(crate) struct Cq {
     pub armed: Option<bool>,
     pub events: u8,
     pub overrun: bool,
+    /// How many CQEs harsh mode has held back, and when the last of them is due.
+    pub late: (u64, Duration),
 }
 
 /// A CQE whose owner bit, format and timestamp are not yet set.
@@ -90,6 +94,8 @@ impl Completion {
             Syndrome::RETRY_EXCEEDED => 0x81,
             Syndrome::RNR_RETRY_EXCEEDED => 0x87,
             Syndrome::REMOTE_ACCESS => 0x88,
+            // libmlx5 knows a page fault on an SRQ by this one.
+            Syndrome::REMOTE_ABORTED => 0x93,
             _ => 0,
         };
         let error = ErrCqe { srqn_uidx, sop_drop_qpn, wqe_counter, ..ErrCqe::default() };

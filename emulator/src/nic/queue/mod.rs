@@ -2,6 +2,7 @@
 
 pub(crate) mod compression;
 pub(crate) mod cq;
+pub(crate) mod in_flight;
 pub(crate) mod qp;
 pub(crate) mod rq;
 pub(crate) mod sq;

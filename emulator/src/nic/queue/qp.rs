@@ -6,10 +6,11 @@ use std::time::Duration;
 use mlx5_hwdefs::{Be32, Cqe, Syndrome, Transport};
 
 use super::Ring;
+use super::in_flight::InFlight;
 use super::rq::RecvQueue;
 use super::sq::SendQueue;
 use super::tag_list::Transfer;
-use crate::nic::fabric::faults::Faults;
+use crate::nic::fabric::faults::{Fault, Faults};
 use crate::nic::fabric::port::{Path, PortId};
 use crate::nic::memory::access::Access;
 use crate::nic::memory::dma::Extent;
@@ -120,6 +121,8 @@ pub(crate) enum Resume {
     Resend,
     /// The request was delayed on the wire, so no further fault is drawn for it.
     Arrive,
+    /// A part of the message has arrived, and the rest follows with the same fault.
+    Continue(Option<Fault>),
     Fail(Syndrome),
 }
 
@@ -131,6 +134,9 @@ pub(crate) struct Attempts {
     pub stall: Option<(Duration, Resume)>,
     /// Set once a DC target has executed the WQE. For an atomic, it holds the old value.
     pub served: Option<Option<u64>>,
+    /// How many parts of the message have arrived. A retry sends only the others.
+    pub parts: u64,
+    pub parts_left: u64,
 }
 
 #[derive(Debug)]
@@ -144,6 +150,7 @@ pub(crate) struct Qp {
     /// The BlueFlame registers in which the QP's doorbells were seen, one bit each.
     pub registers: u8,
     pub attempts: Attempts,
+    pub in_flight: InFlight,
     /// The PSN and the result of the last atomic served, for a requester that asks again.
     pub last_atomic: Option<(u32, u64)>,
     /// Whether a packet has arrived since the QP entered RTR.
@@ -164,6 +171,7 @@ impl Qp {
             rq: rq.map(|ring| RecvQueue::new(ring, dbrec)),
             registers: 0,
             attempts: Attempts::default(),
+            in_flight: InFlight::default(),
             last_atomic: None,
             established: false,
             transfers: VecDeque::new(),

@@ -1,6 +1,6 @@
 //! Receive queues, private and shared.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use mlx5_hwdefs::doorbell::DBREC_RECV;
 use mlx5_hwdefs::{DS_BYTES, DataSeg, SrqNextSeg};
@@ -50,6 +50,8 @@ pub(crate) struct RecvQueue {
     skips_links: bool,
     fetched: u16,
     pub posted: VecDeque<Receive>,
+    /// The receives of an SRQ that hold a part of a message, by QP.
+    taken: BTreeMap<u32, Receive>,
     /// The NIC's round when the doorbell record was last read.
     round: u64,
     /// A rule was broken on a strict NIC, so no more entries are fetched.
@@ -88,8 +90,26 @@ impl RecvQueue {
         checked
     }
 
-    /// Consumes the oldest receive, and returns the counter for its CQE.
-    pub(crate) fn pop(&mut self) -> Option<u16> {
+    /// The receive for the message that is arriving at QP `qpn`.
+    pub(crate) fn front(&self, qpn: u32) -> Option<&Receive> {
+        self.taken.get(&qpn).or(self.posted.front())
+    }
+
+    /// Keeps that receive from other QPs.
+    pub(crate) fn take(&mut self, qpn: u32) {
+        if !self.taken.contains_key(&qpn) {
+            self.taken.extend(self.posted.pop_front().map(|receive| (qpn, receive)));
+        }
+    }
+
+    /// Undoes [`take`](Self::take). Returns whether the QP had a receive, which is now the oldest.
+    pub(crate) fn give_back(&mut self, qpn: u32) -> bool {
+        self.taken.remove(&qpn).map(|receive| self.posted.push_front(receive)).is_some()
+    }
+
+    /// Consumes the [`front`](Self::front) receive, and returns the counter for its CQE.
+    pub(crate) fn pop(&mut self, qpn: u32) -> Option<u16> {
+        self.give_back(qpn);
         let counter = self.posted.pop_front()?.counter;
         if let Some(links) = &mut self.links {
             links.posted[usize::from(counter) % self.ring.count as usize] = false;

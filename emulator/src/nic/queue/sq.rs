@@ -252,6 +252,8 @@ impl SendQueue {
         end: u64,
         scratch: &mut Vec<u8>,
     ) -> Result<(), Breach> {
+        // An overrun that was let pass has freed blocks whose CQEs were still to come.
+        let end = end.max(self.retired);
         let mut index = std::mem::replace(&mut self.retired, end);
         scratch.resize(scratch.len().max(self.shadow.len()), 0);
         if self.violation_at.is_some() || self.read_into(dma, index, end, scratch).is_err() {

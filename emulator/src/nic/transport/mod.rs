@@ -2,6 +2,7 @@
 
 mod atomic;
 pub(super) mod datagram;
+mod harsh;
 pub(super) mod rendezvous;
 pub(super) mod requester;
 mod responder;

@@ -43,7 +43,7 @@ pub(crate) fn run(nic: &mut Nic, qpn: u32, most: usize) -> usize {
         let Some(&step) = qp.transfers.front().filter(|_| qp.can_send(nic.now)) else {
             return tried;
         };
-        let result = Requester { nic, qpn }.attempt(Some(&wqe_of(step, qpn)));
+        let result = Requester { nic, qpn }.attempt(Some(&wqe_of(step, qpn)), None);
         let Some(result) = result else { continue };
         nic.qps[qpn].transfers.pop_front();
         if result.is_err() {

@@ -11,8 +11,9 @@ use super::responder::Responder;
 use super::{atomic, datagram};
 use crate::config::{Atomics, trace};
 use crate::nic::device::Nic;
+use crate::nic::fabric::course::Course;
 use crate::nic::fabric::faults::Fault;
-use crate::nic::fabric::message::{Reply, Request};
+use crate::nic::fabric::message::{Part, Reply, Request};
 use crate::nic::memory::access::Accessor;
 use crate::nic::memory::dma::{Piece, slice_of};
 use crate::nic::memory::keys::{Extents, MAX_PIECES};
@@ -34,7 +35,9 @@ pub(super) struct Done {
     /// A reply that travels in the CQE.
     data: Option<([u8; CQE_BYTES], usize)>,
     /// The CQE of a list operation, which asks for one in its own segment.
-    list_cqe: Option<Cqe>,
+    pub list_cqe: Option<Cqe>,
+    /// Whether it is a READ or an atomic whose reply is still to come.
+    pub is_unanswered: bool,
 }
 
 /// Why a WQE is not done.
@@ -63,6 +66,9 @@ impl Requester<'_> {
         if self.nic.qps[qpn].sq.as_ref().is_some_and(|sq| sq.doorbell_pending) {
             self.nic.ring(qpn);
         }
+        if self.nic.config.is_harsh() {
+            return self.run_harshly(most);
+        }
         let (mut tried, mut bytes, mut buffer) = (0, 0, EMPTY_WQE);
         let (mut completions, mut retired) = (std::mem::take(&mut self.nic.completions), 0);
         while tried < most && bytes < BYTES_PER_TURN && !cross_channel::is_waiting(self.nic, qpn) {
@@ -74,7 +80,7 @@ impl Requester<'_> {
             tried += 1;
             let (ctrl, index, end) = (sq.ctrl(sq.executed), sq.executed, sq.end_of(sq.executed));
             let wqe = (sq.violation_at != Some(index)).then(|| sq.wqe(index, &mut buffer));
-            let Some(result) = self.attempt(wqe) else { continue };
+            let Some(result) = self.attempt(wqe, None) else { continue };
             bytes += result.map_or(0, |done| done.len);
             if let Some(completion) = self.finish(ctrl, end, result) {
                 completions.push(completion);
@@ -83,6 +89,13 @@ impl Requester<'_> {
         }
         // Whoever has seen a send complete can see its receive too.
         self.nic.close_runs();
+        self.retire(retired, completions);
+        tried
+    }
+
+    /// Frees the blocks before `retired`, and writes the CQEs that say so.
+    pub(super) fn retire(&mut self, retired: u64, mut completions: Vec<Completion>) {
+        let qpn = self.qpn;
         let qp = &mut self.nic.qps[qpn];
         let (send_cq, list_cq) = (qp.spec.send_cq, qp.spec.recv_cq);
         if let Some(sq) = qp.sq.as_mut().filter(|_| !completions.is_empty())
@@ -95,12 +108,15 @@ impl Requester<'_> {
             self.nic.complete(cqn, &completion);
         }
         self.nic.completions = completions;
-        tried
     }
 
     /// Tries the QP's next WQE, which is `None` if it broke a rule. Returns `None` if the WQE must
-    /// wait for a timer.
-    pub(super) fn attempt(&mut self, wqe: Option<&[u8]>) -> Option<Result<Done, Syndrome>> {
+    /// wait for a timer, or its `course` has more parts.
+    pub(super) fn attempt(
+        &mut self,
+        wqe: Option<&[u8]>,
+        course: Option<&Course>,
+    ) -> Option<Result<Done, Syndrome>> {
         let (qpn, qp) = (self.qpn, &mut self.nic.qps[self.qpn]);
         let resume = qp.attempts.stall.take().map_or(Resume::Resend, |(_, resume)| resume);
         let outcome = match (qp.state, resume, wqe) {
@@ -108,8 +124,10 @@ impl Requester<'_> {
             (_, Resume::Fail(syndrome), _) => Err(syndrome.into()),
             (.., None) => Err(Syndrome::LOCAL_QP_OPERATION.into()),
             (.., Some(wqe)) => {
-                trace!(self.nic.config, "QP {qpn:#x}: {}", WqeDump(wqe, qp.spec.transport));
-                self.execute(wqe, resume)
+                if !matches!(resume, Resume::Continue(_)) {
+                    trace!(self.nic.config, "QP {qpn:#x}: {}", WqeDump(wqe, qp.spec.transport));
+                }
+                self.execute(wqe, resume, course)
             }
         };
         let qp = &mut self.nic.qps[qpn];
@@ -128,7 +146,7 @@ impl Requester<'_> {
     }
 
     /// Moves past the WQE that ends at `end`, and returns its completion if it has one.
-    fn finish(
+    pub(super) fn finish(
         &mut self,
         ctrl: CtrlSeg,
         end: u64,
@@ -137,13 +155,24 @@ impl Requester<'_> {
         let qp = &mut self.nic.qps[self.qpn];
         let index = std::mem::replace(&mut qp.sq.as_mut()?.executed, end);
         self.nic.stats.wqes += u64::from(result.err() != Some(Syndrome::FLUSHED));
+        self.completion(ctrl, index, result)
+    }
+
+    /// The completion of the WQE at `index`, if it has one. An error also stops the QP.
+    pub(super) fn completion(
+        &mut self,
+        ctrl: CtrlSeg,
+        index: u64,
+        result: Result<Done, Syndrome>,
+    ) -> Option<Completion> {
+        let qp = &mut self.nic.qps[self.qpn];
         let number = u32::from(ctrl.opcode().0) << 24 | self.qpn;
         let cqe = || qp.cqe(number, Cqe { wqe_counter: Be16::new(index as u16), ..Cqe::default() });
         match result {
             Ok(Done { list_cqe: Some(cqe), .. }) => {
                 Some(Completion::new(CqeOpcode::NO_PACKET, cqe))
             }
-            Ok(_) if !ctrl.flags.contains(CtrlFlags::SIGNALED) => None,
+            Ok(done) if !ctrl.flags.contains(CtrlFlags::SIGNALED) || done.is_unanswered => None,
             Ok(Done { len, data, .. }) => {
                 // Only a reply's length is defined, so any other is reported as 0.
                 let len = if has_reply(ctrl.opcode()) { len as u32 } else { 0 };
@@ -162,7 +191,12 @@ impl Requester<'_> {
         }
     }
 
-    fn execute(&mut self, bytes: &[u8], resume: Resume) -> Result<Done, NotDone> {
+    fn execute(
+        &mut self,
+        bytes: &[u8],
+        resume: Resume,
+        course: Option<&Course>,
+    ) -> Result<Done, NotDone> {
         let (nic, qpn) = (&mut *self.nic, self.qpn);
         let spec = nic.qps[qpn].spec;
         let wqe = Wqe::parse(bytes, spec.transport).map_err(|_| Syndrome::LOCAL_QP_OPERATION)?;
@@ -210,15 +244,20 @@ impl Requester<'_> {
             Some(result) => (result.len() as u64, vec![Piece::Bytes(result)]),
             None => (len, payload),
         };
-        self.corrupt(&mut payload, &mut flipped);
+        let part = course.map_or(Part::WHOLE, |course| self.part_to_send(course, &wqe, len));
+        if part.bytes.end >= len {
+            self.corrupt(&mut payload, &mut flipped);
+        }
 
         let qp = &mut self.nic.qps[qpn];
         let fault = match resume {
             Resume::Arrive => None,
+            Resume::Continue(fault) => fault,
             _ => qp.faults.next(&self.nic.config, spec.transport),
         };
         let (psn, payload, targets) = (qp.attrs.sq_psn, &payload, &targets);
-        let request = Request { from: qpn, wqe: &wqe, psn, len, payload, targets, fault };
+        let request =
+            Request { from: qpn, wqe: &wqe, psn, len, payload, targets, fault, part, course };
         match (&wqe.av, &wqe.eth, fault) {
             (Some(av), ..) if is_datagram => datagram::send(self.nic, &request, av)?,
             (.., Some(Fault::Delay(delay))) => return Err(NotDone::Stalled(delay, Resume::Arrive)),
@@ -233,11 +272,19 @@ impl Requester<'_> {
         let (nic, &Request { wqe, fault, .. }) = (&mut *self.nic, request);
         let qp = &nic.qps[self.qpn];
         let (reliable, mtu) = (qp.spec.transport.is_reliable(), qp.attrs.mtu);
+        let is_last = request.part.is_last();
+        let loses_first = |course: &Course| course.loses_first || request.len <= mtu.into();
+        let is_struck = is_last || request.course.is_some_and(loses_first);
         let reply = match &wqe.av {
-            _ if fault == Some(Fault::Lose) => Reply::Dropped,
+            _ if fault == Some(Fault::Lose) && is_struck => Reply::Dropped,
             Some(av) => Responder { nic, qpn: av.qpn(), request }.respond_dc(av)?,
             None => Responder { qpn: qp.attrs.dest_qpn, nic, request }.respond()?,
         };
+        if !is_last && matches!(reply, Reply::Ack) {
+            let attempts = &mut self.nic.qps[self.qpn].attempts;
+            (attempts.parts, attempts.parts_left) = (attempts.parts + 1, request.part.left);
+            return Err(NotDone::Stalled(Duration::ZERO, Resume::Continue(fault)));
+        }
         let reply = if reliable && fault == Some(Fault::LoseAck) { Reply::Dropped } else { reply };
         self.nic.stats.dropped += u64::from(matches!(reply, Reply::Dropped));
 
@@ -245,16 +292,9 @@ impl Requester<'_> {
         match reply {
             _ if !reliable => {}
             Reply::Ack => {}
-            Reply::Data(extents) => {
-                let mut flipped = [0];
-                let mut pieces = extents.into_iter().map(Piece::Memory).collect();
-                self.corrupt(&mut pieces, &mut flipped);
-                done = self.place_reply(request, &pieces)?;
-            }
-            Reply::Atomic(old) => {
-                let bytes = atomic::reply_bytes(&self.nic.config, old, request.len);
-                let reply = Piece::Bytes(&bytes[..request.len as usize]);
-                done = self.place_reply(request, &[reply])?;
+            Reply::Data(_) if request.course.is_some() => done.is_unanswered = true,
+            Reply::Data(_) | Reply::Atomic(_) => {
+                done = self.take_reply(request, reply).ok_or_else(|| self.time_out())?;
             }
             Reply::Nak(syndrome) => return Err(syndrome.into()),
             Reply::RnrNak(timer) => return Err(self.rnr_nak(timer)),
@@ -276,8 +316,27 @@ impl Requester<'_> {
         }
     }
 
-    /// Puts the result of a read or an atomic in the request's targets, or in the CQE.
-    fn place_reply(&mut self, request: &Request, reply: &[Piece]) -> Result<Done, NotDone> {
+    /// Puts the result of a read or an atomic in the request's targets, or in the CQE. `None` if
+    /// there is none, or the responder's memory has gone, most likely with its process.
+    pub(super) fn take_reply(&mut self, request: &Request, reply: Reply) -> Option<Done> {
+        match reply {
+            Reply::Data(extents) => {
+                let mut flipped = [0];
+                let mut pieces = extents.into_iter().map(Piece::Memory).collect();
+                if request.part.bytes.end >= request.len {
+                    self.corrupt(&mut pieces, &mut flipped);
+                }
+                self.place_reply(request, &pieces)
+            }
+            Reply::Atomic(old) => {
+                let bytes = atomic::reply_bytes(&self.nic.config, old, request.len);
+                self.place_reply(request, &[Piece::Bytes(&bytes[..request.len as usize])])
+            }
+            _ => None,
+        }
+    }
+
+    fn place_reply(&mut self, request: &Request, reply: &[Piece]) -> Option<Done> {
         let (spec, len) = (&self.nic.qps[self.qpn].spec, request.len);
         let signaled = request.wqe.ctrl.flags.contains(CtrlFlags::SIGNALED);
         // Inside a CQE, libmlx5 takes such a reply to be in host order, and UCX to be big-endian.
@@ -291,10 +350,9 @@ impl Requester<'_> {
         {
             self.nic.dma.gather(reply, &mut done.data.insert(([0; CQE_BYTES], len as usize)).0)
         } else {
-            self.nic.dma.copy(reply, request.targets)
+            self.nic.dma.copy_part(reply, request.targets, &request.part.bytes)
         };
-        // On an error the responder's memory has gone, most likely with its process.
-        placed.map(|()| done).map_err(|_| self.time_out())
+        placed.ok().map(|()| done)
     }
 
     fn time_out(&mut self) -> NotDone {
@@ -326,7 +384,11 @@ impl Requester<'_> {
 }
 
 /// The data that a WQE sends, and the memory that takes its reply. One of them is empty.
-fn translate<'a>(nic: &Nic, pd: u32, wqe: &'a Wqe) -> Result<(Vec<Piece<'a>>, Extents), Syndrome> {
+pub(super) fn translate<'a>(
+    nic: &Nic,
+    pd: u32,
+    wqe: &'a Wqe,
+) -> Result<(Vec<Piece<'a>>, Extents), Syndrome> {
     let replied = has_reply(wqe.ctrl.opcode());
     let (mut payload, mut targets) = (Vec::new(), Extents::new());
     for segment in wqe.segments() {
@@ -354,7 +416,7 @@ fn translate<'a>(nic: &Nic, pd: u32, wqe: &'a Wqe) -> Result<(Vec<Piece<'a>>, Ex
 }
 
 /// Whether the data segments of a WQE are where its reply goes.
-fn has_reply(opcode: Opcode) -> bool {
+pub(super) fn has_reply(opcode: Opcode) -> bool {
     opcode == Opcode::RDMA_READ || opcode.is_atomic() || opcode.is_masked_atomic()
 }
 

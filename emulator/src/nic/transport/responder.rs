@@ -8,9 +8,10 @@ use mlx5_hwdefs::{AddressVector, Opcode, Syndrome, Transport};
 use super::atomic;
 use crate::config::trace;
 use crate::nic::device::{AsyncEvent, Event, Nic};
-use crate::nic::fabric::message::{PSN_MASK, Reply, Request, SOURCE_UNMAPPED};
+use crate::nic::fabric::message::{PSN_MASK, Part, Reply, Request, SOURCE_UNMAPPED};
 use crate::nic::fabric::port::Path;
 use crate::nic::memory::access::{Access, Accessor};
+use crate::nic::memory::dma::{extents_of, slice_of};
 use crate::nic::memory::keys::Extents;
 use crate::nic::offload::tag_matching::Matcher;
 use crate::nic::queue::qp::{QpSpec, State};
@@ -70,7 +71,9 @@ impl Responder<'_> {
             self.nak(Syndrome::REMOTE_INVALID_REQUEST)
         } else {
             let reply = self.serve()?;
-            if matches!(reply, Reply::Ack | Reply::Data(_) | Reply::Atomic(_)) {
+            if matches!(reply, Reply::Ack | Reply::Data(_) | Reply::Atomic(_))
+                && request.part.is_last()
+            {
                 self.nic.qps[qpn].attrs.rq_psn = request.next_psn(mtu);
             }
             reply
@@ -99,12 +102,23 @@ impl Responder<'_> {
         }
         let reply = self.serve()?;
         self.nic.qps[self.request.from].attempts.served = match reply {
-            Reply::Ack => Some(None),
+            Reply::Ack if self.request.part.is_last() => Some(None),
             Reply::Atomic(old) => Some(Some(old)),
             // A duplicate read is executed again.
             _ => None,
         };
         Ok(reply)
+    }
+
+    /// Serves a READ or an atomic that arrived earlier, unless the QP has stopped since. One that
+    /// has just rejected a later request still answers.
+    pub(super) fn answer(&mut self, has_rejected: bool) -> Result<Reply, Syndrome> {
+        let serves = self.nic.qps.get(self.qpn).is_some_and(|qp| {
+            (qp.state.receives() || has_rejected && qp.state == State::Error)
+                && self.nic.devices[qp.spec.device].health.runs()
+                && (qp.spec.dc_key.is_some() || qp.attrs.dest_qpn == self.request.from)
+        });
+        if serves { self.serve() } else { Ok(Reply::Dropped) }
     }
 
     fn serve(&mut self) -> Result<Reply, Syndrome> {
@@ -124,6 +138,9 @@ impl Responder<'_> {
     }
 
     fn execute(&mut self) -> Result<Reply, Syndrome> {
+        if self.nic.late.holds_write() && !self.is_relaxed_write() {
+            self.nic.release_write();
+        }
         let fetched = match self.request.wqe.ctrl.opcode() {
             Opcode::SEND | Opcode::SEND_IMM => return self.send(),
             Opcode::SEND_INVAL => return self.send_with_invalidate(),
@@ -134,11 +151,18 @@ impl Responder<'_> {
         Ok(fetched.unwrap_or_else(|syndrome| self.nak(syndrome)))
     }
 
+    fn is_relaxed_write(&self) -> bool {
+        let wqe = self.request.wqe;
+        wqe.ctrl.opcode() == Opcode::RDMA_WRITE
+            && wqe.raddr.is_some_and(|raddr| self.nic.keys.is_relaxed(raddr.rkey.get()))
+    }
+
     /// Answers a request whose first reply was lost. Only a read is executed a second time.
     fn serve_duplicate(&mut self) -> Result<Reply, Syndrome> {
         match (self.request.wqe.ctrl.opcode(), self.nic.qps[self.qpn].last_atomic) {
             (Opcode::RDMA_READ, _) => self.serve(),
             (opcode, _) if !opcode.is_atomic() && !opcode.is_masked_atomic() => Ok(Reply::Ack),
+            _ if self.request.course.is_some() => self.serve(),
             (_, Some((psn, value))) if psn == self.request.psn => Ok(Reply::Atomic(value)),
             _ => Ok(Reply::Dropped),
         }
@@ -160,8 +184,14 @@ impl Responder<'_> {
     /// names none, and needs no key.
     fn target(&self, access: Access) -> Result<Extents, Syndrome> {
         let (qp, len) = (&self.nic.qps[self.qpn], self.request.len);
+        let earlier = self
+            .request
+            .course
+            .map_or(0, |_| self.nic.qps[self.request.from].in_flight.unanswered.len());
+        // The device keeps the depth as a power of two.
+        let depth = qp.attrs.max_dest_rd_atomic;
         let has_resources = access == Access::REMOTE_WRITE
-            || qp.attrs.max_dest_rd_atomic > 0
+            || depth > 0 && earlier < depth.next_power_of_two().into()
             || qp.spec.dc_key.is_some();
         if !qp.attrs.access.contains(access) || !has_resources {
             return Err(Syndrome::REMOTE_INVALID_REQUEST);
@@ -181,10 +211,17 @@ impl Responder<'_> {
     fn send(&mut self) -> Result<Reply, Syndrome> {
         let (qpn, request) = (self.qpn, self.request);
         let mut matcher = Matcher { nic: self.nic, qpn };
-        if matcher.list().is_some() {
+        let is_tagged = matcher.list().is_some();
+        // These choose among the receives of several QPs or SRQs, and do so once all has arrived.
+        let is_joined = is_tagged || request.wqe.av.is_some() || request.wqe.xrc_srqn.is_some();
+        if is_joined && !request.part.is_last() {
+            return Ok(Reply::Ack);
+        } else if is_tagged {
             return matcher.serve_tagged(request);
         }
-        self.nic.receive(qpn, request.payload, 0..request.len, self.nic.completion_of(request))
+        let part = if is_joined { &Part::WHOLE } else { &request.part };
+        let completion = self.nic.completion_of(request);
+        self.nic.receive_part(qpn, request.payload, 0..request.len, part, completion)
     }
 
     /// The message is placed first, since it may land in the very key that it frees.
@@ -194,7 +231,9 @@ impl Responder<'_> {
             return Ok(self.nak(Syndrome::REMOTE_INVALID_REQUEST));
         }
         let reply = self.send()?;
-        if let (Reply::Ack, Some(mkey)) = (&reply, self.nic.keys.indirect(pd, key)) {
+        if let (Reply::Ack, Some(mkey)) = (&reply, self.nic.keys.indirect(pd, key))
+            && self.request.part.is_last()
+        {
             mkey.invalidate();
         }
         Ok(reply)
@@ -214,8 +253,16 @@ impl Responder<'_> {
             }
             Err(syndrome) => return Ok(self.nak(syndrome)),
         };
-        self.nic.dma.copy(request.payload, &target).map_err(|_| SOURCE_UNMAPPED)?;
-        if with_imm {
+        let Request { payload, part, course, .. } = request;
+        let is_passed = course.is_some_and(|course| course.is_passed && part.is_last());
+        if is_passed && !self.nic.late.holds_write() && self.is_relaxed_write() {
+            let bytes = self.nic.dma.collect(&slice_of(payload, part.bytes.clone()));
+            self.nic
+                .hold_write(bytes.map_err(|_| SOURCE_UNMAPPED)?, extents_of(&target, &part.bytes));
+            return Ok(Reply::Ack);
+        }
+        self.nic.dma.copy_part(payload, &target, &part.bytes).map_err(|_| SOURCE_UNMAPPED)?;
+        if with_imm && part.is_last() {
             self.nic.complete_receive(qpn, Ok(self.nic.completion_of(request)));
         }
         Ok(Reply::Ack)
@@ -229,6 +276,9 @@ impl Responder<'_> {
         let (&[word], Some((len, operation))) = (&target[..], operation) else {
             return Err(Syndrome::REMOTE_INVALID_REQUEST);
         };
+        if self.request.course.is_some() {
+            return Ok(Reply::Data(target));
+        }
         let (mut bytes, len) = ([0; 8], len as usize);
         let low = if cfg!(target_endian = "little") { 0..len } else { 8 - len..8 };
         if self.nic.dma.read_fresh(word, &mut bytes[low.clone()]).is_err() {

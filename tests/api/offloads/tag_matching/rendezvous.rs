@@ -23,6 +23,8 @@ fn the_device_reads_and_answers_while_the_receiver_does_nothing(rig: &Rig) {
         b.expect(rig, (3, EXACT), len.max(1), 1);
         a.matcher.rendezvous(a.peer, 3, data.remote().take(len as u64), 9).unwrap();
         let sent = a.sent();
+        // The answer may come before the CQE of the request.
+        a.assert_idle(rig);
         assert_eq!((sent.id(), sent.result(), a.sends_outstanding()), (9, Ok(()), 0));
         let received = b.received();
         assert_eq!(received.envelope().unwrap().tag, 3);
