@@ -35,7 +35,7 @@
 #include <stdint.h>
 
 // The revision of this interface. It rises with each addition; nothing is changed or removed.
-#define MLX5D_API_VERSION 3
+#define MLX5D_API_VERSION 4
 
 // An argument is null or out of range, or does not fit with another.
 #define MLX5D_ERR_INVALID -1
@@ -112,6 +112,12 @@
 // The capability of registering a dma-buf.
 #define MLX5D_CAP_DMABUF 4
 
+// MLX5D_ACCESS_ON_DEMAND, for RC's sends, receives, WRITEs and READs. Since version 4.
+#define MLX5D_CAP_ON_DEMAND_PAGING 5
+
+// Multicast groups. Since version 4.
+#define MLX5D_CAP_MULTICAST 6
+
 // An event with no kind of its own. Treat a kind that you do not know as this.
 #define MLX5D_EVENT_OTHER 0
 
@@ -144,6 +150,10 @@
 
 // Peers may run atomics on the MR.
 #define MLX5D_ACCESS_REMOTE_ATOMIC 8
+
+// On-demand paging: nothing is pinned, and the MR follows whatever is mapped at its addresses.
+// Since version 4.
+#define MLX5D_ACCESS_ON_DEMAND 64
 
 // The device may reorder its writes to the MR. The flag is dropped if the device refuses it.
 #define MLX5D_ACCESS_RELAXED_ORDERING (1 << 20)
@@ -246,6 +256,9 @@
 
 // A DC initiator: all that RC has, to any number of DC targets. It takes no receives.
 #define MLX5D_DC 255
+
+// The `qpn` in the address of a multicast group. Since version 4.
+#define MLX5D_MULTICAST_QPN 16777215
 
 // Writes the data to `remote_addr`. The opcodes are IBV_WR_*'s.
 #define MLX5D_WR_RDMA_WRITE 0
@@ -739,6 +752,9 @@ struct ibv_pd *mlx5d_pd_raw(const struct mlx5d_pd *pd);
 // Requests and peers know its first byte as `iova`: usually `addr` itself. A read-only mapping
 // takes no flag but MLX5D_ACCESS_REMOTE_READ and MLX5D_ACCESS_RELAXED_ORDERING.
 //
+// With MLX5D_ACCESS_ON_DEMAND, only what outstanding requests name must be mapped. A null `addr`,
+// a `length` of SIZE_MAX and an `iova` of 0 then make an implicit MR, of the whole address space.
+//
 // An application's own MR needs no adoption, since requests take bare keys.
 int mlx5d_mr_register(const struct mlx5d_pd *pd,
                       void *addr,
@@ -755,6 +771,10 @@ int mlx5d_mr_register_dmabuf(const struct mlx5d_pd *pd,
                              uint64_t iova,
                              uint32_t access,
                              struct mlx5d_mr **out);
+
+// Has the device fault in `length` bytes from `offset` in an on-demand MR, and waits for that, as
+// ibv_advise_mr does. The pages must be writable. Since version 4.
+int mlx5d_mr_prefetch(const struct mlx5d_mr *mr, size_t offset, size_t length);
 
 // Deregisters an MR, whose keys become invalid at once, so the device fails any later use of them.
 //
@@ -1005,6 +1025,16 @@ void mlx5d_destination_destroy(struct mlx5d_destination *destination);
 
 // Returns the `ibv_ah`.
 struct ibv_ah *mlx5d_destination_raw(const struct mlx5d_destination *destination);
+
+// Has a UD QP receive what is sent to a group, until it is detached or destroyed, as
+// ibv_attach_mcast does. This does not join the group in the network. Since version 4.
+//
+// A group's address has its `gid`, on InfiniBand its `lid`, the `qkey` of its QPs, an `mtu` and
+// MLX5D_MULTICAST_QPN. A destination for that address sends to the group.
+int mlx5d_qp_attach_multicast(struct mlx5d_qp *qp, const struct mlx5d_address *group);
+
+// Undoes mlx5d_qp_attach_multicast. Since version 4.
+int mlx5d_qp_detach_multicast(struct mlx5d_qp *qp, const struct mlx5d_address *group);
 
 // Returns the MLX5D_IN_ORDER_* bits that hold for data which lands at this QP, or a negative code.
 // `opcode` is MLX5D_WR_SEND or MLX5D_WR_RDMA_WRITE for a peer's request, or MLX5D_WR_RDMA_READ for

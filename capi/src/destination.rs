@@ -1,18 +1,21 @@
-//! Address handles, for UD and DC.
+//! Address handles, for UD and DC, and multicast groups.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use mlx5_direct::{Address, Dc, Destination};
+use mlx5_direct::{Address, Dc, Destination, QueuePair, Ud};
 
 use crate::address::mlx5d_address;
 use crate::arguments::{create, destroy, raw, required};
-use crate::error::{Code, ensure};
-use crate::qp::{Qp, mlx5d_qp, send_half_ref};
+use crate::error::{Code, ensure, status};
+use crate::qp::{Qp, mlx5d_qp, send_half, send_half_ref};
 use crate::verbs::ibv_ah;
 
 const CONNECTED: &str = "an RC or UC QP has no destinations: connect it";
+
+/// The `qpn` in the address of a multicast group. Since version 4.
+pub const MLX5D_MULTICAST_QPN: u32 = 0xff_ffff;
 
 /// An address handle (`ibv_ah`) with its remote QP: where a datagram or a DC request goes. Any QP
 /// of the same transport, PD and port can use it.
@@ -86,4 +89,44 @@ pub extern "C" fn mlx5d_destination_raw(destination: Option<&mlx5d_destination>)
         mlx5d_destination::Ud(destination) => destination.as_raw(),
         mlx5d_destination::Dc(destination) => destination.as_raw(),
     })
+}
+
+/// The body of attaching and detaching.
+///
+/// # Safety
+/// As for [`send_half`].
+unsafe fn change_groups(
+    qp: *mut mlx5d_qp,
+    group: Option<&mlx5d_address>,
+    change: fn(&mut QueuePair<Ud>, &Address) -> mlx5_direct::Result<()>,
+) -> c_int {
+    // SAFETY: passed on to the caller.
+    status(|| match unsafe { send_half(qp) }? {
+        Qp::Ud(qp) => Ok(change(qp, &required(group, "group")?.parse()?)?),
+        _ => Err(Code::invalid("only a UD QP can be in a multicast group")),
+    })
+}
+
+/// Has a UD QP receive what is sent to a group, until it is detached or destroyed, as
+/// ibv_attach_mcast does. This does not join the group in the network. Since version 4.
+///
+/// A group's address has its `gid`, on InfiniBand its `lid`, the `qkey` of its QPs, an `mtu` and
+/// MLX5D_MULTICAST_QPN. A destination for that address sends to the group.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mlx5d_qp_attach_multicast(
+    qp: *mut mlx5d_qp,
+    group: Option<&mlx5d_address>,
+) -> c_int {
+    // SAFETY: this thread has the send half.
+    unsafe { change_groups(qp, group, QueuePair::attach_multicast) }
+}
+
+/// Undoes mlx5d_qp_attach_multicast. Since version 4.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn mlx5d_qp_detach_multicast(
+    qp: *mut mlx5d_qp,
+    group: Option<&mlx5d_address>,
+) -> c_int {
+    // SAFETY: this thread has the send half.
+    unsafe { change_groups(qp, group, QueuePair::detach_multicast) }
 }

@@ -27,6 +27,10 @@ pub const MLX5D_CAP_UC: u32 = 2;
 pub const MLX5D_CAP_DC: u32 = 3;
 /// The capability of registering a dma-buf.
 pub const MLX5D_CAP_DMABUF: u32 = 4;
+/// MLX5D_ACCESS_ON_DEMAND, for RC's sends, receives, WRITEs and READs. Since version 4.
+pub const MLX5D_CAP_ON_DEMAND_PAGING: u32 = 5;
+/// Multicast groups. Since version 4.
+pub const MLX5D_CAP_MULTICAST: u32 = 6;
 
 /// An open RDMA device: an `ibv_context`.
 pub struct mlx5d_device(pub(crate) Device);
@@ -228,6 +232,8 @@ pub extern "C" fn mlx5d_device_has(device: Option<&mlx5d_device>, capability: u3
             MLX5D_CAP_UC => device.has_transport::<Uc>()?,
             MLX5D_CAP_DC => device.has(Feature::Dc),
             MLX5D_CAP_DMABUF => device.has_dmabuf()?,
+            MLX5D_CAP_ON_DEMAND_PAGING => device.has(Feature::OnDemandPaging),
+            MLX5D_CAP_MULTICAST => device.has(Feature::Multicast),
             _ => false,
         }))
     })

@@ -62,7 +62,7 @@ assert_impl_all!(recv::mlx5d_srq: Send);
 assert_impl_all!(cq::mlx5d_channel: Send);
 
 /// The revision of this interface. It rises with each addition; nothing is changed or removed.
-pub const MLX5D_API_VERSION: u32 = 3;
+pub const MLX5D_API_VERSION: u32 = 4;
 
 /// The MLX5D_API_VERSION of the library that is running.
 #[unsafe(no_mangle)]

@@ -3,13 +3,13 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
 use mlx5_direct::{Access, Opaque, ProtectionDomain, Region, Sge};
 
 use crate::arguments::{create, destroy, raw, required};
 use crate::device::mlx5d_device;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, status};
 use crate::verbs::{ibv_mr, ibv_pd};
 
 /// The device may write the MR. Writable memory gets this unasked. The bits are IBV_ACCESS_*'s.
@@ -20,6 +20,9 @@ pub const MLX5D_ACCESS_REMOTE_WRITE: u32 = 2;
 pub const MLX5D_ACCESS_REMOTE_READ: u32 = 4;
 /// Peers may run atomics on the MR.
 pub const MLX5D_ACCESS_REMOTE_ATOMIC: u32 = 8;
+/// On-demand paging: nothing is pinned, and the MR follows whatever is mapped at its addresses.
+/// Since version 4.
+pub const MLX5D_ACCESS_ON_DEMAND: u32 = 64;
 /// The device may reorder its writes to the MR. The flag is dropped if the device refuses it.
 pub const MLX5D_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
 
@@ -109,6 +112,9 @@ fn access_flags(access: u32) -> Result<Access> {
 /// Requests and peers know its first byte as `iova`: usually `addr` itself. A read-only mapping
 /// takes no flag but MLX5D_ACCESS_REMOTE_READ and MLX5D_ACCESS_RELAXED_ORDERING.
 ///
+/// With MLX5D_ACCESS_ON_DEMAND, only what outstanding requests name must be mapped. A null `addr`,
+/// a `length` of SIZE_MAX and an `iova` of 0 then make an implicit MR, of the whole address space.
+///
 /// An application's own MR needs no adoption, since requests take bare keys.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mlx5d_mr_register(
@@ -120,7 +126,11 @@ pub unsafe extern "C" fn mlx5d_mr_register(
     out: Option<&mut MaybeUninit<*mut mlx5d_mr>>,
 ) -> c_int {
     create(out, || {
-        let (pd, addr) = (&required(pd, "pd")?.0, required(addr, "addr")?.as_ptr());
+        let pd = &required(pd, "pd")?.0;
+        let addr = match addr {
+            None if access & MLX5D_ACCESS_ON_DEMAND != 0 && length == usize::MAX => ptr::null_mut(),
+            addr => required(addr, "addr")?.as_ptr(),
+        };
         // SAFETY: the caller keeps the range mapped, and Rust has no reference into it.
         Ok(mlx5d_mr(unsafe { pd.register_raw(addr, length, iova, access_flags(access)?) }?))
     })
@@ -144,6 +154,16 @@ pub unsafe extern "C" fn mlx5d_mr_register_dmabuf(
         Ok(mlx5d_mr(unsafe {
             pd.0.register_dmabuf(BorrowedFd::borrow_raw(fd), offset, length, iova, access)
         }?))
+    })
+}
+
+/// Has the device fault in `length` bytes from `offset` in an on-demand MR, and waits for that, as
+/// ibv_advise_mr does. The pages must be writable. Since version 4.
+#[unsafe(no_mangle)]
+pub extern "C" fn mlx5d_mr_prefetch(mr: Option<&mlx5d_mr>, offset: usize, length: usize) -> c_int {
+    status(|| {
+        ensure!(offset.checked_add(length).is_some(), "`offset` plus `length` overflows");
+        Ok(required(mr, "mr")?.0.prefetch(offset..offset + length)?)
     })
 }
 

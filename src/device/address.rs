@@ -63,6 +63,12 @@ impl Address {
         }
     }
 
+    /// Builds the address of the multicast group `mgid`, to attach a UD QP to or to send to. On
+    /// InfiniBand, add the group's LID. A datagram arrives only at QPs that have the address's Q_Key.
+    pub const fn multicast(mgid: Ipv6Addr) -> Self {
+        Self::new(QUEUE_NUMBER_MASK, 0).with_gid(mgid)
+    }
+
     /// Sets the port's LID.
     #[must_use]
     pub const fn with_lid(self, lid: u16) -> Self {

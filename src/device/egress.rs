@@ -162,8 +162,9 @@ impl Egress {
         if self.port.link_layer == LinkLayer::InfiniBand && peer.lid() == 0 {
             return Err(self.refusal(peer, "InfiniBand needs the peer's LID; is the peer on RoCE?"));
         }
+        let is_global = self.port.needs_grh || route.gid != SourceGid::Default;
         match (self.gid(), peer.gid()) {
-            (Some(own), Some(gid)) if self.port.needs_grh || route.gid != SourceGid::Default => {
+            (Some(own), Some(gid)) if is_global || gid.is_multicast() => {
                 attr.is_global = 1;
                 attr.grh = ibv_global_route {
                     dgid: Gid(gid.octets()),

@@ -62,6 +62,11 @@ features! {
     CrossChannel = "cross_channel" "cross-channel rights",
     /// [Hardware tag matching](crate::tag_matching). Direct only.
     TagMatching = "tag_matching" "tag matching",
+    /// Regions that [pin no memory](crate::Access::ON_DEMAND), for RC's sends, receives, WRITEs
+    /// and READs.
+    OnDemandPaging = "on_demand_paging" "on-demand paging",
+    /// [Multicast groups](crate::QueuePair::attach_multicast) of UD QPs.
+    Multicast = "multicast" "multicast",
 }
 
 impl Feature {
@@ -134,6 +139,15 @@ impl Device {
             Ethernet => return Err(feature.refusal(self, "it has no Ethernet port")),
             Windows => flags & (IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0,
             ChecksumOffload => flags & IBV_DEVICE_RAW_IP_CSUM != 0,
+            OnDemandPaging => {
+                let needed = IBV_ODP_SUPPORT_SEND
+                    | IBV_ODP_SUPPORT_RECV
+                    | IBV_ODP_SUPPORT_WRITE
+                    | IBV_ODP_SUPPORT_READ;
+                caps.odp_caps & u64::from(IBV_ODP_SUPPORT) != 0
+                    && caps.rc_odp_caps & needed == needed
+            }
+            Multicast => caps.orig_attr.max_mcast_grp > 0,
             Timestamps => caps.completion_timestamp_mask != 0,
             Tso => {
                 direct()?;

@@ -125,10 +125,11 @@ impl GidEntry {
     }
 
     /// Returns whether this RoCE GID and `peer` suit each other as the ends of a path. RoCE v1 is not
-    /// routed, so only RoCE v2 minds the scope. A multicast group takes either scope.
+    /// routed, so only RoCE v2 minds the scope. A multicast group takes either scope, and on RoCE v1
+    /// either IP version.
     pub(super) fn reaches(&self, peer: Ipv6Addr) -> bool {
         let is_any_scope = self.kind != GidKind::RoceV2 || peer.to_canonical().is_multicast();
-        is_ipv4(self.gid) == is_ipv4(peer)
+        (is_ipv4(self.gid) == is_ipv4(peer) || self.kind != GidKind::RoceV2 && peer.is_multicast())
             && (is_any_scope || is_link_local(self.gid) == is_link_local(peer))
     }
 }

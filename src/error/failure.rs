@@ -94,7 +94,10 @@ impl Status {
             Self::RnrRetryExceeded => {
                 "the peer had no receive posted; post them earlier, or raise rnr_retries"
             }
-            Self::RemoteAborted => "the peer's QP failed in the middle of the message",
+            Self::RemoteAborted => {
+                "the peer's QP failed in the middle of the message, or an SRQ's receive met a page \
+                 fault and can be posted again"
+            }
             Self::General => "the device or its provider failed; see the kernel's log",
         }
     }

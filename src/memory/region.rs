@@ -110,6 +110,10 @@ impl ProtectionDomain {
             return Err(Error::invalid(
                 "Linux binds no memory windows to a dma-buf: leave out Access::WINDOWS",
             ));
+        } else if access.contains(Access::ON_DEMAND) {
+            return Err(Error::invalid(
+                "its exporter pages a dma-buf: leave out Access::ON_DEMAND",
+            ));
         }
         // SAFETY: passed on to the caller.
         let register = |flags| unsafe { Mr::dmabuf(self.raw(), dmabuf, offset, len, iova, flags) };
@@ -127,9 +131,14 @@ impl ProtectionDomain {
     /// The device may write the range if the process may. A read-only mapping takes no flag but
     /// [`Access::REMOTE_READ`] and [`Access::RELAXED_ORDERING`], and a request to fill it fails.
     ///
+    /// With [`Access::ON_DEMAND`] the region follows its addresses, whatever is mapped there, and a
+    /// request for an unmapped page fails. A null `addr`, a `len` of `usize::MAX` and an `iova` of 0
+    /// then make an implicit region, whose offsets are the addresses of the whole process.
+    ///
     /// # Safety
     /// The range must stay mapped until the result and every mkey that maps it are dropped, and
-    /// [`Self::reclaim`] has returned 0. While requests or peers can reach a part of the range, no
+    /// [`Self::reclaim`] has returned 0. On demand it need not: what holds for the range then
+    /// holds for whatever is mapped there. While requests or peers can reach a part of the range, no
     /// Rust reference may point into that part.
     ///
     /// On verbs, a provider may copy a small message to the address in its SGE, as libmlx5 does for
@@ -220,6 +229,23 @@ impl<K> Region<K> {
     /// Returns the `struct ibv_mr *`.
     pub fn as_raw(&self) -> *mut c_void {
         self.registration.as_raw().cast()
+    }
+
+    /// Has the device fault in a range of an [on-demand](Access::ON_DEMAND) region, as
+    /// `ibv_advise_mr` does, and waits for that. The pages must be writable, unless the region is
+    /// frozen. They are not pinned, so a request may still meet a page fault later.
+    #[doc(alias = "ibv_advise_mr")]
+    pub fn prefetch(&self, range: impl RangeBounds<usize>) -> Result<()> {
+        let (offset, len) = bounds(self.len, range)?;
+        self.registration.prefetch(offset, len).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOENT) => Error::invalid(
+                "the region is pinned: only one with Access::ON_DEMAND can be prefetched",
+            ),
+            Some(libc::EFAULT) => Error::os("prefetch memory", error).note(
+                "the whole range must be mapped, and be writable unless the region is frozen",
+            ),
+            _ => Error::os("prefetch memory", error),
+        })
     }
 
     /// Returns a range to send or write from.

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::OnceLock;
 
 use super::{Memory, ProtectionDomain};
+use crate::device::Feature;
 use crate::error::{Error, Result, at_most};
 use crate::sys::os::page_size;
 use crate::sys::verbs::*;
@@ -25,12 +26,17 @@ flags! {
         /// The device may reorder its writes, which is faster on some hosts. No
         /// [order](crate::DataOrder) then holds: only a completion shows that data has arrived. If the device refuses this flag, it is left out.
         RELAXED_ORDERING = IBV_ACCESS_RELAXED_ORDERING;
+        /// On-demand paging: nothing is pinned or counted as locked memory, and the device takes a
+        /// page fault when it first touches a page. It needs [`Feature::OnDemandPaging`], and suits
+        /// RC. See also [`Region::prefetch`](crate::Region::prefetch).
+        ON_DEMAND = IBV_ACCESS_ON_DEMAND;
     }
 }
 
 impl Access {
     /// The flags that let nothing write a region.
-    pub(super) const READS: Self = Self::REMOTE_READ.union(Self::RELAXED_ORDERING);
+    pub(super) const READS: Self =
+        Self::REMOTE_READ.union(Self::RELAXED_ORDERING).union(Self::ON_DEMAND);
 
     /// Returns the bits, which are those of `enum ibv_access_flags`.
     pub const fn bits(self) -> u32 {
@@ -133,8 +139,8 @@ impl Registration {
         let register = |iova, access| unsafe { Self::raw(pd, addr, len, iova, access, writable) };
         // The second MR is made first, since a failure must leave none that a peer can reach.
         let needs_local = writable && iova != own && pd.device().direct().is_none();
-        let ordering = Access(access.0 & IBV_ACCESS_RELAXED_ORDERING);
-        let local = needs_local.then(|| register(own, ordering).map(Box::new)).transpose()?;
+        let kept = Access(access.0 & (IBV_ACCESS_RELAXED_ORDERING | IBV_ACCESS_ON_DEMAND));
+        let local = needs_local.then(|| register(own, kept).map(Box::new)).transpose()?;
         let mut registration = register(iova, access)?;
         registration.local = local;
         PROTECTS_FROM_FORK.get_or_init(ask);
@@ -192,7 +198,13 @@ impl Registration {
             access.set(Access::RELAXED_ORDERING, false);
             mr = register(access.bits() | local);
         }
-        let mr = mr.map_err(|error| Error::pinning("register memory", len, error))?;
+        let mr = mr.map_err(|error| match pd.device().offers(Feature::OnDemandPaging) {
+            _ if !access.contains(Access::ON_DEMAND) => {
+                Error::pinning("register memory", len, error)
+            }
+            Ok(()) => Error::os("register memory on demand", error),
+            Err(lacking) => lacking,
+        })?;
         Ok(Self::wrap(mr, iova, access, writable))
     }
 
@@ -205,6 +217,18 @@ impl Registration {
     /// verbs, writable memory with an iova has a second MR at its own address.
     pub(super) fn local(&self) -> &Self {
         self.local.as_deref().unwrap_or(self)
+    }
+
+    /// Has the device fault in `len` bytes from `offset`, which lie within the MR.
+    pub(super) fn prefetch(&self, offset: usize, len: usize) -> io::Result<()> {
+        // An SGE's length has 32 bits.
+        const STEP: usize = 1 << 30;
+        self.local.iter().try_for_each(|local| local.prefetch(offset, len))?;
+        let Some(mr) = &self.mr else { return Ok(()) };
+        (0..len).step_by(STEP).try_for_each(|done| {
+            let addr = self.iova.wrapping_add((offset + done) as u64);
+            mr.prefetch(addr, STEP.min(len - done) as u32, self.is_writable)
+        })
     }
 
     /// The access flags of an adopted MR are unknown, so only the device can refuse a bind to it.
@@ -268,7 +292,7 @@ mod tests {
         assert_eq!(both - Access::REMOTE_WRITE, Access::REMOTE_READ);
         assert!(Access::REMOTE_READ.intersects(both) && !Access::REMOTE_READ.contains(both));
         assert_eq!((Access::from_bits(both.bits()), Access::from_bits(1)), (Some(both), None));
-        let unknown = both | Access::from_bits_retain(0x40);
-        assert_eq!(format!("{unknown:?}"), "{REMOTE_WRITE, REMOTE_READ, 0x40}");
+        let unknown = both | Access::from_bits_retain(0x80);
+        assert_eq!(format!("{unknown:?}"), "{REMOTE_WRITE, REMOTE_READ, 0x80}");
     }
 }

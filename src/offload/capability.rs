@@ -6,7 +6,8 @@ use super::cross_channel;
 use super::ethernet::Flow;
 use crate::device::{AtomicReplies, Device, Feature};
 use crate::error::{ErrorKind, Result};
-use crate::qp::{Dc, Ethernet, QpBuilder, Rc, Transport, transport_kind};
+use crate::memory::{Access, Memory};
+use crate::qp::{Dc, Ethernet, QpBuilder, Rc, Transport, Ud, transport_kind};
 use crate::sys::Mr;
 
 /// An EtherType that IEEE 802 keeps for experiments, so that a probe's rule takes no one's frames.
@@ -45,6 +46,11 @@ impl Device {
             Feature::MultiPacketSend => self.smallest_qp()?.multi_packet().build().map(drop),
             Feature::CqeCompression => self.cq_builder().compressed().build(1).map(drop),
             Feature::Timestamps => self.cq_builder().timestamps().build(1).map(drop),
+            Feature::OnDemandPaging => {
+                pd()?.shared(Memory::zeroed(1)?, Access::ON_DEMAND)?;
+                self.smallest_qp::<Rc>()?.build().map(drop)
+            }
+            Feature::Multicast => self.smallest_qp::<Ud>()?.build().map(drop),
             Feature::CrossChannel => cross_channel::probe(self),
             Feature::TagMatching => pd()?.tag_matcher().tags(1).send_depth(1).build().map(drop),
         }

@@ -1,7 +1,9 @@
 //! A QP's state machine: the calls to `ibv_modify_qp` that initialise, connect and stop it.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::net::Ipv6Addr;
 use std::sync::{Arc, OnceLock};
 
 use mlx5_hwdefs::Transport;
@@ -12,8 +14,8 @@ use crate::device::{Address, Egress};
 use crate::error::{Error, ErrorKind, QpState, Result, at_most};
 use crate::queue::verbs::Rejected;
 use crate::queue::{Reservation, SharedState};
-use crate::sys::Qp;
 use crate::sys::verbs::*;
+use crate::sys::{Attachment, Qp};
 
 const DEFAULT_READ_DEPTH: u8 = 16;
 /// The attributes that a reliable requester needs for RTS.
@@ -25,6 +27,8 @@ pub(super) struct Control {
     /// reused.
     pub(super) receives: Arc<Reservation>,
     pub(super) raw: Arc<Qp>,
+    /// The multicast groups, by GID and LID.
+    pub(super) groups: BTreeMap<(Ipv6Addr, u16), Attachment>,
     pub(super) egress: Egress,
     pub(super) address: Address,
     pub(super) peer: Option<Address>,
@@ -49,6 +53,7 @@ impl Control {
         Self {
             receives,
             raw,
+            groups: BTreeMap::new(),
             egress,
             address,
             peer,

@@ -8,6 +8,7 @@ mod create;
 mod destination;
 mod managed;
 mod masked;
+mod multicast;
 #[cfg(feature = "rdmacm")]
 mod negotiated;
 mod offloads;

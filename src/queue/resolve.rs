@@ -16,6 +16,8 @@ use crate::error::GENERAL;
 pub(super) type Cause = (Syndrome, u8);
 
 const TOO_LONG: Cause = (Syndrome::LOCAL_LENGTH, 0);
+/// A page fault has used up an SRQ's entry. The QP goes on, and the message comes again.
+const PAGE_FAULT: Cause = (Syndrome::REMOTE_ABORTED, 0x93);
 
 impl Poller {
     #[inline(never)]
@@ -226,7 +228,9 @@ impl Poller {
         }
         // SAFETY: the device is done with the request, and none before it yields a completion.
         let completion = unsafe { request.failed(queue.qpn, cause) };
-        if let Err(failure) = completion.result() {
+        if let Err(failure) = completion.result()
+            && (cause != PAGE_FAULT || !rq.is_srq() || direction == Direction::Send)
+        {
             queue.state.observe(direction, self.consumed(), failure);
         }
         // The provider has flushed the last receive that it took.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use mlx5_hwdefs::AddressVector;
 
 use super::context::export;
-use super::handle::{Handle, unsupported};
+use super::handle::{Handle, check, unsupported};
 use super::mlx5dv::*;
 use super::verbs::*;
 use super::{Context, Mlx5};
@@ -118,6 +118,20 @@ impl Mr {
 
     pub(crate) fn is_adopted(&self) -> bool {
         self.handle.is_adopted()
+    }
+
+    /// Has the device fault in a range of an on-demand MR, and waits for that.
+    pub(crate) fn prefetch(&self, addr: u64, length: u32, for_write: bool) -> io::Result<()> {
+        let advise = self.pd.context.extension().and_then(|extension| extension.advise_mr);
+        let (advise, mut sge) =
+            (advise.ok_or_else(unsupported)?, ibv_sge { addr, length, lkey: self.lkey });
+        let advice = if for_write {
+            IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE
+        } else {
+            IBV_ADVISE_MR_ADVICE_PREFETCH
+        };
+        // SAFETY: the PD is live, and the list has one SGE. A prefetch changes no byte.
+        check(unsafe { advise(self.pd.as_ptr(), advice, IBV_ADVISE_MR_FLAG_FLUSH, &mut sge, 1) })
     }
 
     /// Deregisters the MR, and returns whether the device has lost its access.

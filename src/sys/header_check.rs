@@ -29,11 +29,13 @@ spell! {
     std::ffi::c_void = "void",
     bool = "bool",
     u8 = "uint8_t",
+    u16 = "uint16_t",
     i32 = "int",
     u32 = "uint32_t",
     u64 = "uint64_t",
     usize = "size_t",
     isize = "ssize_t",
+    *const verbs::Gid = "const union ibv_gid *",
     CompatPortAttr = "struct _compat_ibv_port_attr",
 }
 
@@ -80,7 +82,7 @@ fn irregular_claims() -> Vec<String> {
         )+};
     }
     extension!(alloc_parent_domain dealloc_td alloc_td create_cq_ex query_device_ex);
-    extension!(ibv_destroy_flow ibv_create_flow create_srq_ex sz);
+    extension!(advise_mr ibv_destroy_flow ibv_create_flow create_srq_ex sz);
     claims
 }
 

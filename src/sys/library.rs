@@ -41,6 +41,8 @@ c_library! {
         "IBVERBS_1.1" fn ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
         "IBVERBS_1.1" fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
         "IBVERBS_1.1" fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
+        "IBVERBS_1.1" fn ibv_attach_mcast(*mut ibv_qp, *const Gid, u16) -> c_int;
+        "IBVERBS_1.1" fn ibv_detach_mcast(*mut ibv_qp, *const Gid, u16) -> c_int;
     } optional {
         "IBVERBS_1.12" fn ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
         "IBVERBS_1.13" fn ibv_is_fork_initialized() -> c_uint;

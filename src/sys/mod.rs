@@ -21,6 +21,7 @@ mod header_check;
 mod key;
 mod library;
 pub(crate) mod mlx5dv;
+mod multicast;
 pub(crate) mod os;
 mod queue;
 #[cfg(feature = "rdmacm")]
@@ -36,5 +37,6 @@ pub(crate) use domain::{Ah, Mr, Pd};
 pub(crate) use flow::{Flow, FlowSpecs};
 pub(crate) use key::Mkey;
 pub use library::{Mlx5, Verbs};
+pub(crate) use multicast::Attachment;
 pub(crate) use queue::{Qp, QpSpec, Srq};
 pub(crate) use thread_domain::{ParentDomain, ThreadDomain};

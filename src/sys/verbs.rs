@@ -62,7 +62,9 @@ c_structs! {
         max_qp_init_rd_atom: c_int,
         max_ee_init_rd_atom: c_int,
         atomic_cap: c_uint,
-        skipped1 = "": [c_int; 11],
+        skipped1 = "": [c_int; 5],
+        max_mcast_grp: c_int,
+        skipped2 = "": [c_int; 5],
         max_srq: c_int,
         max_srq_wr: c_int,
         max_srq_sge: c_int,
@@ -292,7 +294,10 @@ c_structs! {
     // The extended verbs, which only the offloads use.
     struct ibv_device_attr_ex {
         orig_attr: ibv_device_attr,
-        skipped0 = "": [u64; 4],
+        comp_mask: u32,
+        odp_caps = "odp_caps.general_caps": u64,
+        rc_odp_caps = "odp_caps.per_transport_caps.rc_odp_caps": u32,
+        skipped0 = "": [u32; 3],
         completion_timestamp_mask: u64,
         hca_core_clock: u64,
         device_cap_flags_ex: u64,
@@ -466,6 +471,9 @@ pub struct BindMw {
 /// downwards. The struct holds the functions that have no symbol.
 #[repr(C)]
 pub struct ContextExtension {
+    pub advise_mr:
+        Option<unsafe extern "C" fn(*mut ibv_pd, c_uint, u32, *mut ibv_sge, u32) -> c_int>,
+    skipped5: [usize; 12],
     pub alloc_parent_domain: Option<
         unsafe extern "C" fn(*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd,
     >,
@@ -512,6 +520,15 @@ c_constants! {
         IBV_ACCESS_REMOTE_WRITE = 1 << 1,
         IBV_ACCESS_REMOTE_READ = 1 << 2,
         IBV_ACCESS_REMOTE_ATOMIC = 1 << 3,
+        IBV_ACCESS_ON_DEMAND = 1 << 6,
+        IBV_ODP_SUPPORT = 1,
+        IBV_ODP_SUPPORT_SEND = 1,
+        IBV_ODP_SUPPORT_RECV = 1 << 1,
+        IBV_ODP_SUPPORT_WRITE = 1 << 2,
+        IBV_ODP_SUPPORT_READ = 1 << 3,
+        IBV_ADVISE_MR_ADVICE_PREFETCH = 0,
+        IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE = 1,
+        IBV_ADVISE_MR_FLAG_FLUSH = 1,
         IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_QPT_RC = 2,
         IBV_QPT_UC = 3,

@@ -188,6 +188,52 @@ CASE(ud_carries_datagrams_to_a_destination)
     mlx5d_qp_destroy(qp);
 }
 
+CASE(a_multicast_reaches_a_qp_while_it_is_attached)
+{
+    struct mlx5d_address group = {
+        .gid = { 0xff, 0x0e, [15] = 1 }, .lid = 0xc001, .qpn = MLX5D_MULTICAST_QPN, .qkey = 7, .mtu = 256,
+    };
+    struct mlx5d_destination *destination;
+    OPTIONS(qp, options);
+    options.qkey = group.qkey;
+    struct mlx5d_qp *qp = make_qp(r, MLX5D_UD, &options);
+    EQUAL(mlx5d_device_has(r->device, MLX5D_CAP_MULTICAST), 1);
+    REFUSED(mlx5d_qp_attach_multicast(r->qp, &group), INVALID, "only a UD QP");
+    REFUSED(mlx5d_qp_attach_multicast(qp, NULL), INVALID, "`group`");
+    OK(mlx5d_qp_attach_multicast(qp, &group));
+    OK(mlx5d_destination_create(qp, &group, &destination));
+
+    struct mlx5d_send send = request(r, MLX5D_WR_SEND, range(r, SOURCE, 8), 0);
+    send.destination = destination, send.flags = 0;
+    EQUAL(mlx5d_qp_refill(qp, &(struct mlx5d_recv){ 0, range(r, TARGET, 48) }, 1), 1);
+    OK(mlx5d_qp_post(qp, &send, 1));
+    OK(mlx5d_qp_ring(qp));
+    EQUAL(success(r->cq, MLX5D_WC_RECV).wc_flags, MLX5D_WC_GRH);
+    OK(mlx5d_qp_detach_multicast(qp, &group));
+    REFUSED(mlx5d_qp_detach_multicast(qp, &group), INVALID, "not attached");
+    mlx5d_destination_destroy(destination);
+    mlx5d_qp_destroy(qp);
+}
+
+CASE(an_implicit_mr_reaches_memory_that_was_never_registered)
+{
+    struct mlx5d_mr *all;
+    char text[] = "on the stack";
+    EQUAL(mlx5d_device_has(r->device, MLX5D_CAP_ON_DEMAND_PAGING), 1);
+    OK(mlx5d_mr_register(r->pd, NULL, SIZE_MAX, 0, MLX5D_ACCESS_ON_DEMAND, &all));
+    OK(mlx5d_mr_prefetch(all, (uintptr_t)text, sizeof(text)));
+    REFUSED(mlx5d_mr_prefetch(all, SIZE_MAX, 2), INVALID, "overflows");
+    REFUSED(mlx5d_mr_prefetch(r->mr, 0, 8), INVALID, "pinned");
+
+    struct mlx5d_sge data = { (uintptr_t)text, sizeof(text), mlx5d_mr_lkey(all) };
+    struct mlx5d_send send = request(r, MLX5D_WR_RDMA_WRITE, data, TARGET);
+    OK(mlx5d_qp_post(r->qp, &send, 1));
+    OK(mlx5d_qp_ring(r->qp));
+    success(r->cq, MLX5D_WC_RDMA_WRITE);
+    OK(memcmp(r->memory + TARGET, text, sizeof(text)));
+    mlx5d_mr_deregister(all);
+}
+
 /* Runs a READ and both atomics as one batch. */
 static void fetch(struct rig *r, struct mlx5d_qp *qp, const struct mlx5d_destination *destination)
 {

@@ -108,11 +108,14 @@ fn it_lists_the_features_and_why_one_is_missing() {
         assert_eq!(
             features("", true),
             "dc masked_atomics indirect_keys windows ethernet checksum_offload \
-             multi_packet_send cqe_compression timestamps"
+             multi_packet_send cqe_compression timestamps on_demand_paging multicast"
         );
         assert_eq!(features("", false), "tso cross_channel tag_matching");
         let on_verbs = features("MLX5_DIRECT_BACKEND=verbs", true);
-        assert_eq!(on_verbs, "windows ethernet checksum_offload timestamps");
+        assert_eq!(
+            on_verbs,
+            "windows ethernet checksum_offload timestamps on_demand_paging multicast"
+        );
         run("MLX5_DIRECT_BACKEND=verbs mlx5-direct info")
             .says(&["DC                     no: it needs the direct path"]);
     });

@@ -5,6 +5,7 @@ mod datagrams;
 mod doorbells;
 mod generic;
 mod inline;
+mod multicast;
 mod operations;
 mod refusals;
 mod registers;

@@ -141,6 +141,7 @@ const SETUPS: &[Check] = &[
     check("iova", Both(memory::iova)),
     check("iova/large-pages", Both(memory::iova_on_large_pages)),
     check("dma-buf", Needs("a dma-buf from another driver, such as a GPU's")),
+    with(Feature::OnDemandPaging, "mr-on-demand", Both(memory::on_demand)),
     check("dropped-region", Both(memory::dropped_region)),
     check("fork", Both(memory::fork)),
     check("hot-unplug", Needs("the card to be removed")),

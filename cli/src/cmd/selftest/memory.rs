@@ -57,6 +57,22 @@ pub(super) fn iova_on_large_pages(rig: &Rig) -> Result<String> {
     iova(rig)
 }
 
+pub(super) fn on_demand(rig: &Rig) -> Result<String> {
+    let ([mut a, b], page) = (rig.rc()?, page_size() as usize);
+    let (bytes, access) = (data(1, page + 8), Access::ON_DEMAND | Access::REMOTE_WRITE);
+    let untouched = b.iface.pd.shared(Memory::zeroed(bytes.len())?, access)?;
+    a.qp.write(untouched.remote()).signaled(0).buffer(a.iface.buffer(&bytes)?)?;
+    a.done(0)?;
+    rig.ensure_memory(&untouched, &bytes)?;
+
+    let (start, iova) = (std::ptr::without_provenance_mut(page), page as u64);
+    // SAFETY: Linux maps nothing this low, so no write can land.
+    let unmapped = unsafe { b.iface.pd.register_raw(start, page, iova, access) }?;
+    a.qp.write(unmapped.remote()).signaled(1).inline(&[0; 8])?;
+    let status = a.failed(1)?.status();
+    Ok(format!("untouched pages take a write, and an unmapped one fails it with {status:?}"))
+}
+
 pub(super) fn dropped_region(rig: &Rig) -> Result<String> {
     let [mut a, mut b] = rig.rc()?;
     let (target, bytes) = (a.iface.region(&[0; 8])?, data(1, 8));
