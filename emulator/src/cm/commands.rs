@@ -13,25 +13,25 @@ use crate::kernel::{ChannelId, limits};
 use crate::nic::device::Nic;
 use crate::nic::memory::dma::AddressSpace;
 
-const CREATE_ID: u32 = 0;
-const DESTROY_ID: u32 = 1;
-const RESOLVE_ROUTE: u32 = 4;
-const CONNECT: u32 = 6;
-const LISTEN: u32 = 7;
-const ACCEPT: u32 = 8;
-const REJECT: u32 = 9;
-const DISCONNECT: u32 = 10;
-const INIT_QP_ATTR: u32 = 11;
-const GET_EVENT: u32 = 12;
-const SET_OPTION: u32 = 14;
-const NOTIFY: u32 = 15;
-const LEAVE_MCAST: u32 = 17;
-const MIGRATE_ID: u32 = 18;
-const QUERY: u32 = 19;
-const BIND: u32 = 20;
-const RESOLVE_ADDR: u32 = 21;
-const JOIN_MCAST: u32 = 22;
-const WRITE_CM_EVENT: u32 = 24;
+pub(super) const CREATE_ID: u32 = 0;
+pub(super) const DESTROY_ID: u32 = 1;
+pub(super) const RESOLVE_ROUTE: u32 = 4;
+pub(super) const CONNECT: u32 = 6;
+pub(super) const LISTEN: u32 = 7;
+pub(super) const ACCEPT: u32 = 8;
+pub(super) const REJECT: u32 = 9;
+pub(super) const DISCONNECT: u32 = 10;
+pub(super) const INIT_QP_ATTR: u32 = 11;
+pub(super) const GET_EVENT: u32 = 12;
+pub(super) const SET_OPTION: u32 = 14;
+pub(super) const NOTIFY: u32 = 15;
+pub(super) const LEAVE_MCAST: u32 = 17;
+pub(super) const MIGRATE_ID: u32 = 18;
+pub(super) const QUERY: u32 = 19;
+pub(super) const BIND: u32 = 20;
+pub(super) const RESOLVE_ADDR: u32 = 21;
+pub(super) const JOIN_MCAST: u32 = 22;
+pub(super) const WRITE_CM_EVENT: u32 = 24;
 
 /// The process that writes a command, and the channel that it writes to.
 pub(crate) struct Caller<'a> {

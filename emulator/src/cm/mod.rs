@@ -24,6 +24,9 @@ mod query;
 
 mod commands;
 
+#[cfg(test)]
+mod tests;
+
 pub(crate) use commands::Caller;
 pub(crate) use route::Host;
 pub(crate) use state::{Cm, Notice};

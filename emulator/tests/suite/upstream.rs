@@ -250,7 +250,7 @@ fn rdma_core_suite_on_roce() {
 #[ignore = "long: run by make test-full"]
 fn full_rdma_core_suite() {
     let (roce, offloads) =
-        (Emulator::new().link_layer(LinkLayer::Roce), format!("{OFFLOAD_MODULES} odp"));
+        (Emulator::new().link_layer(LinkLayer::Roce), format!("{OFFLOAD_MODULES} odp rdmacm"));
     rdma_core_suite(roce, None, &offloads, 155);
 }
 
