@@ -9,8 +9,8 @@ use super::neighbours::Neighbours;
 use super::paths::{self, Action, Overlay, PathCall};
 use super::rdma_cm::CmFiles;
 use super::seccomp::Syscall;
-use super::stat;
 use super::sysfs::Node;
+use super::{memlock, stat, tracer};
 use crate::kernel::Kernel;
 
 pub(super) enum Outcome {
@@ -57,6 +57,11 @@ impl Calls {
                 self.neighbours.check_connect(syscall);
                 None
             }
+            libc::SYS_rt_sigaction => {
+                tracer::before_sigaction(syscall.tid, syscall.args[1]);
+                None
+            }
+            libc::SYS_prlimit64 => memlock::serve(kernel, syscall),
             _ => self.serve_path(kernel, syscall),
         })
     }
@@ -85,6 +90,7 @@ impl Calls {
 }
 
 fn open(kernel: &mut Kernel<Linux>, syscall: &Syscall, device: usize) -> Result<u32> {
+    tracer::before_opening(syscall.tid);
     let space = kernel.host.space_of(syscall.tid, &mut kernel.nic.dma)?;
     let context = kernel.open_context(device, space);
     kernel.host.open_device(context, device).inspect_err(|_| kernel.close_context(context))

@@ -24,12 +24,18 @@ mod stat;
 // Showing those files to a program.
 mod paths;
 
+// Keeping signals from failing calls.
+mod interrupted;
+
+mod tracer;
+
 // The kernel layer's view of real processes.
 mod host;
 
 // Serving a program, and cleaning up after it.
 mod breaches;
 mod members;
+mod memlock;
 mod orphans;
 
 mod neighbours;

@@ -34,7 +34,12 @@ fn is_child(status: &[u8]) -> bool {
 }
 
 pub(super) fn reap_orphans(program: Pid) {
-    for orphan in processes("status", is_child).into_iter().filter(|pid| *pid != program) {
+    // A wait for one that lives could take a stop that its tracer waits for.
+    let has_ended = |status: &[u8]| status.windows(9).any(|text| text == b"\nState:\tZ");
+    for orphan in processes("status", |status| is_child(status) && has_ended(status))
+        .into_iter()
+        .filter(|pid| *pid != program)
+    {
         let _ = rustix::process::waitpid(Some(orphan), WaitOptions::NOHANG);
     }
 }

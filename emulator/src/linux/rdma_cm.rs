@@ -57,12 +57,7 @@ fn free_number(syscall: &Syscall) -> Result<u32> {
 }
 
 fn is_blocking(syscall: &Syscall) -> bool {
-    let info =
-        fs::read_to_string(format!("/proc/{}/fdinfo/{}", syscall.tid, syscall.args[0] as i32));
-    let flags = info.ok().and_then(|info| {
-        i32::from_str_radix(info.lines().find_map(|line| line.strip_prefix("flags:"))?.trim(), 8)
-            .ok()
-    });
+    let flags = super::sys::descriptor_flags(syscall.tid, syscall.args[0] as i32);
     flags.is_some_and(|flags| flags & libc::O_NONBLOCK == 0)
 }
 

@@ -26,13 +26,13 @@ const AUDIT_ARCH: u32 = 0xc000_003e;
 #[cfg(target_arch = "aarch64")]
 const AUDIT_ARCH: u32 = 0xc000_00b7;
 
-const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
+pub(super) const RDMA_VERBS_IOCTL: u32 = 0xc018_1b01;
 
 /// The lowest descriptor whose small writes may be commands to the RDMA CM: a power of two.
 pub(super) const FIRST_CM_FD: u32 = 512;
 
 /// The calls, other than `open`, with which programs look at `/sys` and at a device file.
-const FILE_CALLS: &[libc::c_long] = &[
+pub(super) const FILE_CALLS: &[libc::c_long] = &[
     libc::SYS_fstat,
     libc::SYS_newfstatat,
     libc::SYS_statx,
@@ -53,6 +53,15 @@ const FILE_CALLS: &[libc::c_long] = &[
     #[cfg(target_arch = "x86_64")]
     libc::SYS_readlink,
 ];
+
+/// The signals that come in the course of a run, as the real-time ones do too. Most programs catch
+/// those that end one, such as `SIGINT`, so those would have nearly every process traced.
+const ROUTINE_SIGNALS: [libc::c_int; 8] = {
+    use libc::{SIGALRM, SIGCHLD, SIGIO, SIGPROF, SIGURG, SIGUSR1, SIGUSR2, SIGVTALRM};
+    [SIGALRM, SIGVTALRM, SIGPROF, SIGCHLD, SIGIO, SIGURG, SIGUSR1, SIGUSR2]
+};
+/// The bits of which the number of a real-time signal has one.
+const REAL_TIME_SIGNALS: u32 = 32 | 64;
 
 /// An argument's number, the bits of it that matter, and their value.
 type Condition = (usize, u32, u32);
@@ -107,6 +116,15 @@ fn filter() -> Vec<sock_filter> {
         notify(libc::SYS_write, &[(2, !0x1fc, 0)]),
         connect(size_of::<libc::sockaddr_in>()),
         connect(size_of::<libc::sockaddr_in6>()),
+        allow(libc::SYS_rt_sigaction, &[(1, !0, 0)]),
+        ROUTINE_SIGNALS
+            .map(|signal| notify(libc::SYS_rt_sigaction, &[(0, !0, signal as u32)]))
+            .concat(),
+        allow(libc::SYS_rt_sigaction, &[(0, REAL_TIME_SIGNALS, 0)]),
+        // The first two are the C library's own.
+        allow(libc::SYS_rt_sigaction, &[(0, !1, 32)]),
+        notify(libc::SYS_rt_sigaction, &[]),
+        notify(libc::SYS_prlimit64, &[(0, !0, 0), (1, !0, libc::RLIMIT_MEMLOCK as _)]),
         // Without RDMA netlink, libibverbs lists the devices in sysfs.
         rule(libc::SYS_socket, &rdma_netlink, unsupported),
         vec![instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0)],

@@ -20,7 +20,10 @@ impl Signals {
 
     /// The next signal, and whether a process sent it rather than the terminal.
     pub(super) fn next(&self) -> Option<(Signal, bool)> {
-        let info = self.fd.read_signal().ok()??;
+        let mut signals = std::iter::from_fn(|| self.fd.read_signal().ok()?);
+        // Each stop of a traced process raises one, and concerns its tracer alone.
+        let stop = (SIGCHLD as u32, libc::CLD_TRAPPED);
+        let info = signals.find(|info| (info.ssi_signo, info.ssi_code) != stop)?;
         Some((Signal::from_named_raw(info.ssi_signo as i32)?, info.ssi_code <= 0))
     }
 }

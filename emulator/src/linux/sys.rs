@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::net::IpAddr;
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -12,6 +13,7 @@ use nix::sys::signal::SigSet;
 use nix::unistd::ForkResult;
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, Rlimit, Signal};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::nic::queue::uar::{UAR_BYTES, UarWords};
 
@@ -33,6 +35,18 @@ pub(super) fn has_address(ip: IpAddr) -> bool {
         IpAddr::V4(ip) => address.as_sockaddr_in().is_some_and(|address| address.ip() == ip),
         IpAddr::V6(ip) => address.as_sockaddr_in6().is_some_and(|address| address.ip() == ip),
     })
+}
+
+/// A value in a thread's memory.
+pub(super) fn read_memory<T: FromBytes + IntoBytes>(tid: i32, addr: u64) -> Option<T> {
+    let (memory, mut value) = (File::open(format!("/proc/{tid}/mem")).ok()?, T::new_zeroed());
+    memory.read_exact_at(value.as_mut_bytes(), addr).ok().map(|()| value)
+}
+
+/// The flags with which one of a thread's descriptors is open.
+pub(super) fn descriptor_flags(tid: i32, fd: i32) -> Option<i32> {
+    let info = std::fs::read_to_string(format!("/proc/{tid}/fdinfo/{fd}")).ok()?;
+    i32::from_str_radix(info.lines().find_map(|line| line.strip_prefix("flags:"))?.trim(), 8).ok()
 }
 
 /// A page of a device file, shared with a program.

@@ -17,6 +17,7 @@ mod raw;
 mod rdma_cm;
 mod rules;
 mod setups;
+mod signals;
 mod sysfs;
 mod traits;
 mod ucx;

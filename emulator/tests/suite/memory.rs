@@ -126,3 +126,16 @@ fn the_locked_memory_limit_holds_for_each_process() {
         assert_eq!(limit.stdout, b"16\n");
     });
 }
+
+#[test]
+fn a_program_sees_a_memlock_limit_above_its_hard_one() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    const LIMIT: u64 = 1 << 40;
+    paused().memlock_limit(LIMIT).test(|_| {
+        let limit = getrlimit(Resource::Memlock);
+        assert_eq!(limit.current, Some(LIMIT));
+        let lowered = Rlimit { current: Some(4096), ..limit };
+        setrlimit(Resource::Memlock, lowered).unwrap();
+        assert_eq!(getrlimit(Resource::Memlock), lowered);
+    });
+}

@@ -312,3 +312,18 @@ fn full_programs_in_harsh_mode() {
         ucx(harsh(), transport, &["am_lat", "am_bw -D bcopy -s 5000", "get -D bcopy"], 500);
     }
 }
+
+/// WQEs of three blocks never divide a ring, so they come to lie across its end at every offset.
+#[test]
+#[ignore = "long: run by make test-full"]
+fn full_long_wqes_wrap_every_ring_and_the_producer_count() {
+    const ROUNDS: u64 = 25_000;
+    for transport in ["rc_mlx5", "dc_mlx5", "ud_mlx5"] {
+        ucx(Emulator::new(), transport, &["am_bw -s 110"], ROUNDS);
+    }
+    Emulator::new().pedantic(true).test(|nic| {
+        for flags in ["write_bw", "write_bw -c UC", "write_bw -c DC", "send_bw --use-srq"] {
+            exchange(nic, &format!("ib_{flags} -F -s 110 -I 110 -n {ROUNDS}"), ROUNDS);
+        }
+    });
+}
