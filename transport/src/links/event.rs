@@ -73,7 +73,7 @@ impl Message<'_> {
     /// The payload, which is aligned to 8 bytes.
     #[inline]
     pub fn payload(&self) -> &[u8] {
-        self.buffer.as_deref().and_then(|packet| packet.get(HEADER..)).unwrap_or_default()
+        self.buffer.as_deref().map_or(&[], |packet| &packet[HEADER..])
     }
 
     /// Takes the buffer, whose contents are the payload, with at least the worker's

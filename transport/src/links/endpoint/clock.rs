@@ -62,9 +62,9 @@ impl Clock {
 
     /// Has [`may_be_due`](Self::may_be_due) follow the timers, the fast ticks only if `is_ticking`.
     pub(crate) fn arm(&mut self, is_ticking: bool) {
-        let next_fast = if is_ticking { self.next_fast } else { Time::MAX };
-        let left =
-            next_fast.min(self.next_slow).min(self.next_device_check).saturating_sub(self.now);
+        let next_fast =
+            if is_ticking { self.next_fast.min(self.next_device_check) } else { Time::MAX };
+        let left = next_fast.min(self.next_slow).min(self.next_shrink).saturating_sub(self.now);
         // The lower rate is taken, in case the counter has jumped ahead.
         self.quiet_for = (left as f32 * self.rates[0].min(self.rates[1])) as u64;
     }

@@ -14,13 +14,7 @@ use crate::links::wire::packet::{Header, Hello, StatusAddress};
 
 impl Core {
     pub(crate) fn tick(&mut self, peer: &mut Peer) -> Tick {
-        // If the NOP is refused, the next tick tries again.
-        let has_tail = peer.tail > 0;
-        if has_tail && peer.signal_tail(&mut self.queues).is_ok() {
-            peer.ring(&mut self.queues);
-        }
-        let expecting =
-            has_tail || peer.backlog.as_ref().is_some_and(|backlog| backlog.is_waiting());
+        let expecting = peer.backlog.as_ref().is_some_and(|backlog| backlog.is_waiting());
         let (now, timers) = (self.clock.now, &self.clock.timers);
         let tick = match peer.lane {
             Lane::Loopback => Tick::Idle,

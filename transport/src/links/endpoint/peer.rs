@@ -27,12 +27,13 @@ bitflags::bitflags! {
         const WANTS_WRITABLE = 1 << 5;
         /// Both devices have atomics, so they need no emulation.
         const ATOMICS = 1 << 6;
-        /// These three say which of the ready lists the endpoint is on.
+        /// These four say which of the ready lists the endpoint is on.
         const TICKING = 1 << 7;
         const OWES_CONTROL = 1 << 8;
         const SCHEDULED = 1 << 9;
+        const HAS_HAD_TAIL = 1 << 10;
         /// The peer speaks revision 2 or a later one.
-        const REVISED = 1 << 10;
+        const REVISED = 1 << 11;
     }
 }
 
@@ -60,7 +61,7 @@ pub(crate) struct Peer {
     pub(crate) posted: u32,
     pub(crate) completed: u32,
     /// The unsignalled messages since the last counted WQE that keep a buffer or a DC initiator. If
-    /// no counted WQE follows them, the next tick posts one.
+    /// no counted WQE follows them, the worker posts one when those run short, or after a second.
     pub(crate) tail: u8,
     pub(crate) offer: Links,
     pub(crate) flags: Flags,

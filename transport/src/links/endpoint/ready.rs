@@ -39,6 +39,8 @@ pub(crate) struct ReadyLists {
     datagrams: VecDeque<Endpoint>,
     initiator: VecDeque<Endpoint>,
     pub(crate) draining: Vec<Draining>,
+    /// Endpoints that may have an unsignalled tail.
+    pub(crate) tails: Vec<Endpoint>,
 }
 
 impl ReadyLists {
@@ -66,6 +68,20 @@ impl ReadyLists {
         peer.flags |= Flags::TICKING;
         self.ticking.push(peer.endpoint());
         self.has_work = true;
+    }
+
+    #[inline(always)]
+    pub(crate) fn note_tail(&mut self, peer: &mut Peer) {
+        if !peer.has(Flags::HAS_HAD_TAIL) {
+            self.push_tail(peer);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn push_tail(&mut self, peer: &mut Peer) {
+        peer.flags |= Flags::HAS_HAD_TAIL;
+        self.tails.push(peer.endpoint());
     }
 
     #[inline(always)]

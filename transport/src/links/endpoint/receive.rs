@@ -25,7 +25,9 @@ impl Core {
         sequence: Sequence,
     ) -> bool {
         if arrival != Arrival::Srq {
-            if self.budget.is_spent() && arrival == Arrival::Datagram {
+            if arrival == Arrival::Loopback {
+                return self.take_own_message(peer, sequence);
+            } else if self.budget.is_spent() {
                 return false;
             }
             self.ready.start_timer(peer);
@@ -37,7 +39,7 @@ impl Core {
         };
         // Consume before the handler runs, so that its answer carries the credit.
         peer.connection.consume();
-        if may_owe || arrival == Arrival::Loopback {
+        if may_owe {
             cold();
             self.after_message(peer);
         }
@@ -45,12 +47,21 @@ impl Core {
     }
 
     #[inline(never)]
+    fn take_own_message(&mut self, peer: &mut Peer, sequence: Sequence) -> bool {
+        let is_next =
+            peer.connection.take_next(sequence, &mut self.queues.copies, |_| {}).is_some();
+        if is_next {
+            peer.consume();
+        }
+        is_next
+    }
+
+    #[inline(never)]
     fn after_message(&mut self, peer: &mut Peer) {
-        match peer.lane {
-            Lane::Loopback => peer.connection.acknowledge_self(),
-            // Only datagrams gain from one acknowledgement for a whole poll.
-            Lane::Ud => self.ready.schedule_control(peer),
-            Lane::Rc(_) | Lane::Dc(_) => self.send_control(peer),
+        // One acknowledgement after the last packet of a poll covers them all.
+        match self.queues.polled.len() {
+            0 if peer.lane.has_rdma() => self.send_control(peer),
+            _ => self.ready.schedule_control(peer),
         }
     }
 

@@ -54,18 +54,19 @@ impl Core {
         payload: &[u8],
     ) -> bool {
         let len = HEADER + payload.len();
-        match peer.lane {
-            Lane::Rc(_) if len <= peer.max_inline.into() => {
-                self.send_inline_on_rc(peer, id, word, payload)
+        let (is_inline, fits) = (len <= peer.max_inline.into(), len <= peer.packet_size as usize);
+        if let Lane::Rc(_) = peer.lane {
+            match is_inline {
+                true => self.send_inline_on_rc(peer, id, word, payload),
+                false => fits && self.send_buffer_on_rc(peer, id, word, payload),
             }
-            Lane::Dc(_) if len <= peer.max_inline.into() => {
-                self.send_inline_on_dc(peer, id, word, payload)
+        } else if let Lane::Dc(_) = peer.lane {
+            match is_inline {
+                true => self.send_inline_on_dc(peer, id, word, payload),
+                false => fits && self.send_buffer_on_dc(peer, id, word, payload),
             }
-            _ if len > peer.packet_size as usize => false,
-            Lane::Rc(_) => self.send_buffer_on_rc(peer, id, word, payload),
-            Lane::Dc(_) => self.send_buffer_on_dc(peer, id, word, payload),
-            Lane::Ud => self.send_on_ud(peer, id, word, payload),
-            Lane::Loopback => false,
+        } else {
+            fits && matches!(peer.lane, Lane::Ud) && self.send_on_ud(peer, id, word, payload)
         }
     }
 
@@ -143,7 +144,7 @@ impl Core {
             (peer.posted, peer.tail) = (peer.posted.wrapping_add(1), 0);
         } else {
             peer.tail = tail;
-            self.ready.start_timer(peer);
+            self.ready.note_tail(peer);
         }
         true
     }

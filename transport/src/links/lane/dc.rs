@@ -81,7 +81,7 @@ impl Initiators {
     }
 
     /// Whether each request must be signalled, so that its initiator is released at once. Otherwise
-    /// an endpoint may keep its initiator until the next tick, and save the completions.
+    /// an endpoint may keep its initiator until another needs it, and save the completions.
     #[inline(always)]
     pub(crate) fn is_scarce(&self) -> bool {
         self.free.len() <= self.deep.div_ceil(2)

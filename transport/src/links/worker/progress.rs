@@ -103,6 +103,9 @@ impl Worker {
         if self.core.queues.needs_refill() {
             self.refill();
         }
+        if self.core.queues.sends.starved.is_some() || self.core.queues.dc.contended {
+            self.signal_tails();
+        }
         self.send_control();
         let Core { queues, ready, clock, .. } = &mut self.core;
         ready.has_work = !(ready.is_empty() && queues.resets.is_empty()) || queues.needs_refill();

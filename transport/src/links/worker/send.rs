@@ -162,6 +162,7 @@ impl Worker {
             Err(_) => {
                 // The packet that returns the endpoint's credits may have been lost.
                 self.core.ready.start_timer(peer);
+                self.core.ready.has_work = true;
                 Err(LinkError::Busy)
             }
         }

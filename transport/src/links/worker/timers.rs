@@ -3,6 +3,7 @@
 use mlx5_direct::Status;
 
 use super::Worker;
+use crate::links::endpoint::Core;
 use crate::links::endpoint::peer::Flags;
 use crate::links::error::LinkError;
 use crate::links::protocol::Time;
@@ -10,7 +11,8 @@ use crate::links::protocol::timer::Tick;
 
 /// The endpoints that one slow tick visits.
 const SLOW_TICK_BATCH: usize = 16;
-const DEVICE_CHECK_INTERVAL: Time = 200_000_000;
+/// The device is checked this often while an endpoint waits for something, and else at each shrink.
+const DEVICE_CHECK_INTERVAL: Time = 100_000_000;
 const SHRINK_INTERVAL: Time = 1_000_000_000;
 /// The events that the queue keeps room for.
 const KEPT_EVENTS: usize = 256;
@@ -28,7 +30,7 @@ impl Worker {
         };
         let fast = is_due(&mut clock.next_fast, clock.timers.fast());
         let shrink = is_due(&mut clock.next_shrink, SHRINK_INTERVAL);
-        if is_due(&mut clock.next_device_check, DEVICE_CHECK_INTERVAL) {
+        if is_due(&mut clock.next_device_check, DEVICE_CHECK_INTERVAL) || shrink {
             self.check_device();
         }
         self.start_slow_ticks();
@@ -36,9 +38,22 @@ impl Worker {
             self.tick();
         }
         if shrink {
+            self.signal_tails();
             self.core.queues.shrink();
             self.core.events.shrink_to(KEPT_EVENTS.max(2 * self.core.events.len()));
         }
+    }
+
+    /// Asks for the completions that return the buffers and initiators of unsignalled messages.
+    pub(super) fn signal_tails(&mut self) {
+        let Core { ready, queues, .. } = &mut self.core;
+        ready.tails.retain(|&endpoint| {
+            let Some(peer) = self.peers.get_mut(endpoint) else { return false };
+            let is_refused = peer.tail > 0 && peer.signal_tail(queues).is_err();
+            peer.ring(queues);
+            peer.flags.set(Flags::HAS_HAD_TAIL, is_refused);
+            is_refused
+        });
     }
 
     /// Has the next tick visit the next batches of the endpoints that wait for nothing.

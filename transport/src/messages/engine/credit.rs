@@ -17,20 +17,18 @@ const PASSES_BEFORE_GROWTH: u8 = 8;
 impl Peer {
     /// Checks that a new message of `bytes` is in order and within the peer's credit, and returns its
     /// cost.
-    #[inline(always)]
     pub(super) fn charge(&self, bytes: usize) -> Result<u32, Violation> {
         if self.assembly.is_some() {
             return Err("a message in the middle of another");
         }
         let cost = bytes.saturating_add(ENVELOPE_COST as usize);
-        if cost > (self.allowance - self.held - self.owed) as usize {
+        if cost > (self.allowance - self.held).saturating_sub(self.owed) as usize {
             return Err("more than its credit");
         }
         Ok(cost as u32)
     }
 
     /// Frees credit, and returns whether the peer should get it back now.
-    #[inline(always)]
     pub(super) fn release(&mut self, cost: u32) -> bool {
         self.owed += cost;
         self.owed >= self.return_at
@@ -84,7 +82,7 @@ impl Engine {
         }
         let of_links = self.budget.held.get() as i64 - self.held as i64;
         let available = self.budget.shareable() as i64 - of_links - self.promised as i64;
-        let most_to_cut = peer.owed.min(peer.allowance - limits.first_credit);
+        let most_to_cut = peer.owed.min(peer.allowance - limits.first_credit.max(peer.held));
         let wanted = i64::from(peer.target) - i64::from(peer.allowance);
         let change = wanted.min(available).max(-i64::from(most_to_cut));
         self.promised = self.promised.wrapping_add_signed(change);

@@ -4,6 +4,7 @@ use mlx5_direct::RemoteRegion;
 use zerocopy::IntoBytes;
 
 use super::Engine;
+use crate::hint::cold;
 use crate::links::{Endpoint, LinkError, Worker};
 use crate::messages::data::Payload;
 use crate::messages::error::{MessageError, Result};
@@ -48,21 +49,29 @@ impl Engine {
             && self.probes.is_empty()
             && self.stalled.is_empty()
             && pattern.source.is_none_or(|source| self.peers.live(source).is_some());
+        if !only_waits {
+            cold();
+            return self.start_receive(link, Pattern { ..pattern }, payload);
+        }
         let order = self.next_order();
         let request = self.requests.add_receive(&pattern, order, payload);
-        if only_waits {
-            self.posted.push(&mut self.requests, request.key, &pattern);
-        } else {
-            self.start_receive(link, request.key);
-        }
+        self.posted.push(&mut self.requests, request.key, &pattern);
         request
     }
 
     #[inline(never)]
-    fn start_receive(&mut self, link: &mut impl LinkLayer, key: u32) {
-        if let Err(error) = self.requests[key].payload.check().and_then(|()| self.post(link, key)) {
-            self.requests.finish(key, Some(error));
+    fn start_receive(
+        &mut self,
+        link: &mut impl LinkLayer,
+        pattern: Pattern,
+        payload: Payload,
+    ) -> Request {
+        let (checked, order) = (payload.check(), self.next_order());
+        let request = self.requests.add_receive(&pattern, order, payload);
+        if let Err(error) = checked.and_then(|()| self.post(link, request.key)) {
+            self.requests.finish(request.key, Some(error));
         }
+        request
     }
 
     fn post(&mut self, link: &mut impl LinkLayer, key: u32) -> Result<()> {
@@ -116,16 +125,18 @@ impl Engine {
         self.unexpected.push(envelope, body)
     }
 
-    /// Receives a whole message if it is valid and its receive is posted, and returns whether it did.
+    /// Receives a whole message if its receive is posted and no credit falls due. Returns whether it did.
     #[inline(always)]
     pub(super) fn on_expected(&mut self, from: Endpoint, tag: u64, bytes: &[u8]) -> bool {
         let envelope = Envelope { peer: from, tag, len: bytes.len() };
         let Some(peer) = self.peers.live(from) else { return false };
-        let Ok(cost) = peer.charge(bytes.len()) else { return false };
-        let Some(key) = self.posted.take(&mut self.requests, &envelope) else { return false };
-        if peer.release(cost) {
-            self.peers.wake(envelope.peer);
+        // A message that is matched holds no memory, so its credit can be checked when it is returned.
+        let owed = peer.owed as usize + ENVELOPE_COST as usize + bytes.len();
+        if owed >= peer.return_at as usize || peer.assembly.is_some() {
+            return false;
         }
+        let Some(key) = self.posted.take(&mut self.requests, &envelope) else { return false };
+        peer.owed = owed as u32;
         self.requests.fill(key, from, tag, bytes);
         true
     }

@@ -56,8 +56,8 @@ impl Engine {
         tag: u64,
         bytes: &[u8],
     ) -> bool {
-        let Some(peer) = self.peers.live(to) else { return false };
-        if bytes.len() > self.limits.eager || !peer.backlog.is_empty() {
+        let Some(peer) = self.peers.by_index(to) else { return false };
+        if peer.live != to || bytes.len() > self.limits.eager || !peer.backlog.is_empty() {
             return false;
         }
         let Some(credit) = peer.credit.checked_sub(ENVELOPE_COST + bytes.len() as u32) else {
@@ -162,8 +162,14 @@ impl Engine {
     ) -> Request {
         let request = self.requests.add_send(envelope, done, payload, is_copy);
         self.sending += 1;
-        self.peers.at(envelope.peer).enqueue(&mut self.requests, request.key);
-        self.turn(link, envelope.peer);
+        let peer = self.peers.at(envelope.peer);
+        let is_first = peer.backlog.is_empty();
+        peer.enqueue(&mut self.requests, request.key);
+        if is_first {
+            self.turn(link, envelope.peer);
+        } else {
+            self.peers.wake(envelope.peer);
+        }
         request
     }
 
