@@ -12,7 +12,7 @@ use crate::links::event::{Envelope, Queued};
 use crate::links::lane::datagram::Datagram;
 use crate::links::lane::{Arrival, Lane, wr_id};
 use crate::links::protocol::stream::Order;
-use crate::links::wire::packet::{Data, HEADER, Packet, Sequence, status};
+use crate::links::wire::packet::{Data, HEADER, Header, Packet, Sequence, status};
 
 impl Core {
     /// Consumes the next message of an endpoint that receives at once, and returns whether it can go
@@ -22,18 +22,19 @@ impl Core {
         &mut self,
         peer: &mut Peer,
         arrival: Arrival,
-        sequence: Sequence,
+        header: &Header,
     ) -> bool {
         if arrival != Arrival::Srq {
             if arrival == Arrival::Loopback {
-                return self.take_own_message(peer, sequence);
+                return self.take_own_message(peer, header);
             } else if self.budget.is_spent() {
                 return false;
             }
             self.ready.start_timer(peer);
         }
         let release = Datagram::release(&mut self.queues.sends);
-        let Some(may_owe) = peer.connection.take_next(sequence, &mut self.queues.copies, release)
+        let Some(may_owe) =
+            peer.connection.take_next(header.sequence(), &mut self.queues.copies, release)
         else {
             return false;
         };
@@ -47,9 +48,9 @@ impl Core {
     }
 
     #[inline(never)]
-    fn take_own_message(&mut self, peer: &mut Peer, sequence: Sequence) -> bool {
+    fn take_own_message(&mut self, peer: &mut Peer, header: &Header) -> bool {
         let is_next =
-            peer.connection.take_next(sequence, &mut self.queues.copies, |_| {}).is_some();
+            peer.connection.take_next(header.sequence(), &mut self.queues.copies, |_| {}).is_some();
         if is_next {
             peer.consume();
         }

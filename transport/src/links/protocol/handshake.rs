@@ -58,6 +58,7 @@ impl<P> Connection<P> {
     /// Accepts the peer that sent `hello`, with the smaller of the two windows.
     pub(crate) fn accept_peer(&mut self, hello: &Hello, lossy: bool) {
         (self.window, self.lossy) = (self.window.min(hello.window.get()), lossy);
+        self.return_at = self.window / 2;
         self.congestion = CongestionWindow::new(self.window, FIRST);
         self.limit = FIRST.wrapping_add(self.window.into());
         self.state = if hello.is_ready == 0 { State::ReadyToReceive } else { State::Open };

@@ -99,6 +99,8 @@ pub(super) struct Connection<P> {
     counts: Counts,
     /// `counts` as it was last sent to the peer.
     reported: Counts,
+    /// How many free credits are worth a packet of their own.
+    return_at: u16,
 
     /// The first sequence number that has not been acknowledged.
     acked: u32,
@@ -137,6 +139,7 @@ impl<P> Connection<P> {
             owed: Owed { control: true, ..Owed::default() },
             counts,
             reported: counts,
+            return_at: 0,
             acked: FIRST,
             limit: FIRST,
             peer_consumed: FIRST,
@@ -180,6 +183,10 @@ impl<P> Connection<P> {
         if !(self.owed.control || self.owed.probe || self.owes_credit()) {
             return None;
         }
+        // A peer that has run out of credits likely has more to send. If that went unreported, its next
+        // burst would run out again.
+        let has_run_out = distance(self.received, self.reported.consumed) >= self.window.into();
+        self.return_at = if has_run_out { 1 } else { self.window / 2 };
         let probe = std::mem::take(&mut self.owed.probe);
         (self.owed.control, self.reported_received, self.reported) =
             (false, self.received, self.counts);

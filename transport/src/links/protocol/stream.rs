@@ -120,7 +120,7 @@ impl<P> Connection<P> {
             self.owed.control |= self.lossy;
             return true;
         }
-        received.wrapping_sub(self.reported.consumed) >= (self.window / 2).into()
+        received.wrapping_sub(self.reported.consumed) >= self.return_at.into()
     }
 
     /// Handles any sequenced packet. `keep` copies one that has come early, if there is room.
@@ -191,14 +191,14 @@ impl<P> Connection<P> {
         self.counts.consumed = self.counts.consumed.wrapping_add(1);
     }
 
-    /// Whether credits need a packet of their own: half of the window is free, or the peer has
+    /// Whether credits need a packet of their own: enough are free, or the peer has
     /// none.
     #[inline]
     pub(super) fn owes_credit(&self) -> bool {
         let window = i32::from(self.window);
         let unreported = distance(self.counts.consumed, self.reported.consumed);
         unreported > 0
-            && (unreported >= window / 2
+            && (unreported >= self.return_at.into()
                 || distance(self.received, self.reported.consumed) >= window)
     }
 

@@ -115,7 +115,7 @@ impl Worker {
         let endpoint = packet.to();
         let peer = self.peers.at(endpoint.index())?;
         if peer.receives_at_once != packet.message_to() | arrival as u64
-            || !self.core.take_message(peer, arrival, packet.sequence())
+            || !self.core.take_message(peer, arrival, packet)
         {
             return None;
         }

@@ -17,6 +17,7 @@ const PASSES_BEFORE_GROWTH: u8 = 8;
 impl Peer {
     /// Checks that a new message of `bytes` is in order and within the peer's credit, and returns its
     /// cost.
+    #[inline(never)]
     pub(super) fn charge(&self, bytes: usize) -> Result<u32, Violation> {
         if self.assembly.is_some() {
             return Err("a message in the middle of another");

@@ -59,6 +59,7 @@ impl Engine {
         request
     }
 
+    #[cold]
     #[inline(never)]
     fn start_receive(
         &mut self,
@@ -125,18 +126,23 @@ impl Engine {
         self.unexpected.push(envelope, body)
     }
 
-    /// Receives a whole message if its receive is posted and no credit falls due. Returns whether it did.
+    /// Receives a whole message if it is valid and its receive is posted. Returns whether it did.
     #[inline(always)]
     pub(super) fn on_expected(&mut self, from: Endpoint, tag: u64, bytes: &[u8]) -> bool {
         let envelope = Envelope { peer: from, tag, len: bytes.len() };
         let Some(peer) = self.peers.live(from) else { return false };
-        // A message that is matched holds no memory, so its credit can be checked when it is returned.
+        // A message that is matched holds no memory, so its credit is checked only once some is due.
         let owed = peer.owed as usize + ENVELOPE_COST as usize + bytes.len();
-        if owed >= peer.return_at as usize || peer.assembly.is_some() {
+        let is_due = owed >= peer.return_at as usize;
+        if is_due && peer.charge(bytes.len()).is_err() || peer.assembly.is_some() {
             return false;
         }
         let Some(key) = self.posted.take(&mut self.requests, &envelope) else { return false };
         peer.owed = owed as u32;
+        if peer.owed >= peer.return_at {
+            cold();
+            self.peers.wake(from);
+        }
         self.requests.fill(key, from, tag, bytes);
         true
     }
