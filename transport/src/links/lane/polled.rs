@@ -55,6 +55,10 @@ impl Polled {
         Some((*arrival, packet.take()))
     }
 
+    pub(crate) fn is_other_next(&self) -> bool {
+        matches!(self.packets.get(self.next), Some((_, None)))
+    }
+
     pub(crate) fn pop_other(&mut self) -> Option<Completion> {
         let completion = self.others.pop_front()?;
         self.sends -= usize::from(!completion.operation().is_receive());

@@ -5,11 +5,11 @@ mod timers;
 
 mod connect;
 mod memory;
-mod send;
 
 mod poll;
 
 mod progress;
+mod send;
 
 pub(super) mod thread;
 

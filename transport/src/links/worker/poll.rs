@@ -99,14 +99,30 @@ impl Worker {
     }
 
     /// Polls, and queues the events of all that was polled. Returns the number of completions.
-    #[inline(never)]
     pub(super) fn poll_and_queue(&mut self) -> usize {
-        let completions = self.poll();
+        let completions = self.poll_out_of_line();
         for _ in 0..self.core.queues.polled.len() {
             self.handle_next(false, false);
         }
         self.core.queues.polled.compact();
         completions
+    }
+
+    /// Handles the completions and control packets that have come before any other packet.
+    pub(super) fn poll_for_credit(&mut self) {
+        if self.core.queues.polled.len() == 0 && !self.core.queues.cq.is_idle() {
+            self.poll_out_of_line();
+            while self.core.queues.polled.is_other_next() {
+                self.handle_next(false, false);
+            }
+            self.core.queues.polled.compact();
+            self.core.ready.has_work = true;
+        }
+    }
+
+    #[inline(never)]
+    fn poll_out_of_line(&mut self) -> usize {
+        self.poll()
     }
 
     #[inline(always)]

@@ -68,7 +68,12 @@ impl Worker {
         base: BaseHeader,
         payload: &[u8],
     ) -> Result<(), LinkError> {
-        check_len(payload.len(), self.peers.usable(endpoint)?.max_packed())?;
+        let peer = self.peers.usable(endpoint)?;
+        check_len(payload.len(), peer.max_packed())?;
+        // The credit may be in the CQ already, and a send that waits costs far more than a poll.
+        if peer.fast_path == endpoint && !peer.connection.has_credit() {
+            self.poll_for_credit();
+        }
         self.try_send(endpoint, |core, peer| core.send_copy(peer, base, [&[], payload], 0))
     }
 
