@@ -7,9 +7,9 @@ FUZZING := RUSTFLAGS='--cfg fuzzing'
 TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
 
 AARCH64 := aarch64-unknown-linux-gnu
-# It needs that target's standard library.
-AARCH64_RUSTC ?= rustc
-CROSS := RUSTC="$(AARCH64_RUSTC)" CARGO_BUILD_TARGET=$(AARCH64) \
+# A Rust that has that target's standard library: the usual one, or else conda-forge's.
+AARCH64_RUSTC ?= $(if $(wildcard $(shell rustc --target $(AARCH64) --print target-libdir)),rustc,$(TOOLS)/rust-aarch64/bin/rustc)
+CROSS = RUSTC="$(AARCH64_RUSTC)" CARGO_BUILD_TARGET=$(AARCH64) \
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
 	CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER='qemu-aarch64 -L /usr/aarch64-linux-gnu'
 
@@ -39,8 +39,8 @@ TEST_THREADS ?= $(shell echo $$((2 * $$(nproc))))
 BUILD_TESTS := --no-run --message-format=json-render-diagnostics >"$(TARGET_DIR)/tests.json"
 IN_VM := --quiet --test softroce-vm <"$(TARGET_DIR)/tests.json" --
 
-.PHONY: api api-tools test-api test-release deny test-install
-.PHONY: demo build-tests test test-softroce test-full test-asan test-tsan test-rdma-core lint fuzz fuzz-targets
+.PHONY: api api-tools test-api test-api-snapshot test-release deny test-install
+.PHONY: demo build-tests test test-softroce test-full test-long test-harsh test-asan test-tsan test-rdma-core lint fuzz fuzz-targets
 .PHONY: test-assembly test-assembly-aarch64 test-aarch64 aarch64-tools
 .PHONY: bench figures budgets test-budgets
 .PHONY: c-library install header
@@ -69,8 +69,15 @@ test: build-tests
 test-softroce: build-tests
 	$(TEST) $(IN_VM) --skip $(LONG) $(ONLY)
 
-# Adds the sweeps and the soaks.
-test-full: test test-asan test-tsan test-install test-release fuzz-targets
+# Adds the sweeps, the soaks, and the checks whose tools take minutes to build.
+test-full: test test-harsh test-long test-asan test-tsan test-install test-release test-api test-assembly-aarch64 fuzz-targets
+
+# The driver's and the transport's tests, on a NIC that takes every liberty.
+test-harsh: build-tests
+	MLX5_EMULATOR_HARSH=1 $(TEST) --no-fail-fast $(addprefix --test ,api soak interop c links messages job guarantees) -- \
+		--test-threads $(TEST_THREADS)
+
+test-long: build-tests
 	@scripts/install-packages full
 	$(TEST) --release --tests $(BUILD_TESTS)
 	$(TEST) --release --tests -- --ignored --test-threads 1 $(LONG) $(NOT_ON_HOST)
@@ -115,17 +122,19 @@ test-assembly:
 	@scripts/install-packages assembly
 	$(CARGO) test --locked --release -p mlx5-assembly
 
+# In a folder of its own, another compiler causes no rebuild of the rest.
 test-assembly-aarch64: aarch64-tools
-	$(CROSS) $(CARGO) build --locked --release -p mlx5-assembly
-	PROBE="$(TARGET_DIR)/$(AARCH64)/release/probe" $(CARGO) test --locked --release -p mlx5-assembly
+	$(CROSS) $(CARGO) build --locked --release -p mlx5-assembly --target-dir "$(TARGET_DIR)/cross"
+	PROBE="$(TARGET_DIR)/cross/$(AARCH64)/release/probe" $(CARGO) test --locked --release -p mlx5-assembly
 
 # The tests that need no device, under qemu-user. CC is for the check of the bindings' layouts.
 test-aarch64: test-assembly-aarch64
 	$(CROSS) CC=aarch64-linux-gnu-gcc $(CARGO) test --locked -p mlx5-hwdefs -p mlx5-direct \
-		--lib --test formats --config profile.dev.package.mlx5-emulator.opt-level=0
+		--target-dir "$(TARGET_DIR)/cross" --lib --test formats --config profile.dev.package.mlx5-emulator.opt-level=0
 
 aarch64-tools:
-	@test -d "$$("$(AARCH64_RUSTC)" --target $(AARCH64) --print target-libdir)" || \
+	@command -v "$(AARCH64_RUSTC)" >/dev/null || micromamba create -y -q -p $(TOOLS)/rust-aarch64 -c conda-forge --no-deps \
+		rust=1.94.0 rust-std-$(AARCH64)=1.94.0 rust-std-x86_64-unknown-linux-gnu=1.94.0 || \
 		{ echo "Rust lacks the target: run rustup target add $(AARCH64)" >&2; exit 1; }
 	@scripts/install-packages aarch64
 
@@ -146,6 +155,9 @@ lint:
 # The public Rust API, against the last release and against its snapshot.
 test-api: api-tools
 	PATH="$$PATH:$(TOOLS)/bin" scripts/public-api check
+
+test-api-snapshot:
+	scripts/public-api snapshot
 
 # Rewrites the snapshot.
 api:
