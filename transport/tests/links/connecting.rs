@@ -159,8 +159,14 @@ fn an_address_survives_a_round_trip_and_nothing_else(rig: &Rig) {
         assert_error(WorkerAddress::from_bytes(&corrupted), ErrorKind::InvalidInput, part);
         assert_error(WorkerAddress::from_bytes(&bytes[..place]), ErrorKind::InvalidInput, "not 44");
     }
-    for corrupted in ["", "é", &text[1..], &text[..text.len() - 1], &format!("{text}é")] {
-        assert_error(corrupted.parse::<WorkerAddress>(), ErrorKind::InvalidInput, "hex digits");
+    for (corrupted, part) in [
+        ("", "has 0 bytes"),
+        ("é", "does not start with"),
+        (&text[1..], "does not start with"),
+        (&text[..text.len() - 1], "odd number of digits"),
+        (&format!("{text}é"), "not a hex digit"),
+    ] {
+        assert_error(corrupted.parse::<WorkerAddress>(), ErrorKind::InvalidInput, part);
     }
 }
 
