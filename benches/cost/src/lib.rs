@@ -34,7 +34,7 @@ use device::Device;
 use suite::Suite;
 
 /// What the benchmark sets before it loads libmlx5 and UCX.
-pub const ENVIRONMENT: [(&str, &str); 10] = [
+pub const ENVIRONMENT: [(&str, &str); 12] = [
     // libmlx5's fastest settings, and CQEs that are all alike.
     ("MLX5_SINGLE_THREADED", "1"),
     ("MLX5_CQE_SIZE", "64"),
@@ -48,6 +48,9 @@ pub const ENVIRONMENT: [(&str, &str); 10] = [
     ("UCX_ZCOPY_THRESH", "inf"),
     ("UCX_RNDV_THRESH", "inf"),
     ("UCX_KEEPALIVE_INTERVAL", "inf"),
+    // The host may have no route to an emulated port's address. Older releases lack the setting.
+    ("UCX_IB_ROCE_REACHABILITY_MODE", "all"),
+    ("UCX_WARN_UNUSED_ENV_VARS", "n"),
 ];
 
 /// Measures the CPU cost of posting and polling.
