@@ -4,10 +4,13 @@
 mod support;
 
 mod connecting;
+mod crowding;
+mod delivery;
 mod devices;
 mod ending;
 mod flow;
 mod hostile;
 mod memory;
 mod messages;
+mod outages;
 mod sleeping;

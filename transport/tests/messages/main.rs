@@ -6,6 +6,7 @@
 #[macro_use]
 mod support;
 
+mod delivery;
 mod failures;
 mod matching;
 mod pressure;

@@ -3,11 +3,13 @@
 mod node;
 pub(crate) mod raw_peer;
 mod rig;
+mod star;
 
 pub(crate) use mlx5_testkit::{MOMENT, PATIENCE, pattern};
 
 pub(crate) use node::{Node, elapsed, run, run_all};
 pub(crate) use rig::{Pair, Rig};
+pub(crate) use star::{Spoke, Star};
 
 /// As [`mlx5_testkit::cases!`], with names for the usual sets of variants.
 macro_rules! cases {
