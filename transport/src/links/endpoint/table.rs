@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::peer::{Flags, Peer};
 use crate::links::error::LinkError;
-use crate::links::protocol::distance;
+use crate::links::protocol::{Connection, distance};
 use crate::links::wire::id::Endpoint;
 use crate::links::wire::packet::Header;
 
@@ -22,6 +22,16 @@ pub(crate) struct Ended {
 }
 
 impl Ended {
+    pub(crate) fn new<P>(
+        connection: &Connection<P>,
+        worker: u64,
+        cause: LinkError,
+        reset: Header,
+    ) -> Self {
+        let (endpoint, expected) = (connection.local(), connection.expected());
+        Self { endpoint, worker, cause, reset, expected, is_forgotten: false }
+    }
+
     /// Returns whether the packet `seq` is the next that may be delivered, and moves past it.
     pub(crate) fn take(&mut self, seq: u32) -> bool {
         let (next, end) = &mut self.expected;
@@ -96,9 +106,7 @@ impl Peers {
         reset: Header,
     ) -> Option<Peer> {
         let &Peer { worker, ref connection, .. } = self.get(endpoint)?;
-        let expected = connection.expected();
-        let ended =
-            Slot::Ended(Ended { endpoint, worker, cause, reset, expected, is_forgotten: false });
+        let ended = Slot::Ended(Ended::new(connection, worker, cause, reset));
         self.by_worker.remove(&worker);
         match std::mem::replace(&mut self.slots[endpoint.index()], ended) {
             Slot::Live(peer) => Some(peer),

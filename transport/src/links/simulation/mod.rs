@@ -1,8 +1,14 @@
-//! Reliable UD with no device: both sides of the protocol, their packets as bytes, and a simulated
-//! clock.
+//! The protocol with no device: its two sides, their packets as bytes, and a simulated clock. A side
+//! alone is reliable UD, and a `host` adds RC, DC and the ending of endpoints.
 //!
 //! Tests drive it with a seeded network, and the fuzzer with a [script](run).
 
+#[cfg(test)]
+mod guarantees;
+#[cfg(test)]
+mod host;
+#[cfg(test)]
+mod incast;
 mod script;
 #[cfg(test)]
 mod tests;
