@@ -1,8 +1,11 @@
-//! What an idle endpoint takes, and how progress and matching scale from 100 to 10,000.
+//! What an idle endpoint takes, and how progress and matching scale from 100 to 10,000. What a
+//! flood makes a stalled worker hold.
 //!
-//! `cargo bench -p mlx5-transport --bench scale [-- tags|ud|dc]`. The method is in docs/messages.md.
+//! `cargo bench -p mlx5-transport --bench scale [-- tags|ud|dc|flood-ud|flood-dc]`. The method is in
+//! docs/messages.md.
 
 mod crowd;
+mod flood;
 
 use std::hint::black_box;
 use std::process::ExitCode;
@@ -15,6 +18,7 @@ use mlx5_transport::links::{Endpoint, Link, Worker};
 use mlx5_transport::messages::{Data, Messenger, Pattern, Request};
 
 use self::crowd::Crowd;
+use self::flood::Flood;
 
 #[global_allocator]
 static ALLOCATOR: heap::Counting = heap::Counting;
@@ -22,6 +26,9 @@ static ALLOCATOR: heap::Counting = heap::Counting;
 const SIZES: [usize; 2] = [100, 10_000];
 const MAX_BYTES: f64 = 512.0;
 const MAX_RATIO: f64 = 1.5;
+/// The senders, the budget and the bytes of a message.
+const FLOODS: [(usize, usize, usize); 4] =
+    [(100, 16 << 20, 8), (100, 16 << 20, 4072), (1000, 128 << 20, 8), (1000, 128 << 20, 4072)];
 
 /// The operations that are timed together. Turns are much shorter than a time slice and alternate,
 /// so that a noisy spell on the machine hits both sizes alike.
@@ -213,20 +220,52 @@ fn both<T>(mut make: impl FnMut(usize) -> Result<T>) -> Result<[T; 2]> {
     Ok([make(SIZES[0])?, make(SIZES[1])?])
 }
 
+/// A sender has more messages than a window, and with full packets the senders exceed the budget.
+fn floods(nic: &Nic, link: Link, report: &mut Report) -> Result<()> {
+    let columns = ["senders", "bytes", "budget", "held", "gain", "heap", "locked", "rested"];
+    println!("\n{:<20}{}", "A flood, in KiB", columns.map(|it| format!("{it:>8}")).concat());
+    for is_tagged in [false, true] {
+        for (senders, budget, bytes) in FLOODS {
+            let flood = Flood { link, is_tagged, senders, messages: 80, bytes, budget };
+            let outcome = flood.run(nic)?;
+            let flood::Outcome { before, peak, after, held } = outcome;
+            let (gain, rested) = (peak.above(before), after.above(before));
+            let memory = [budget as isize, held as isize, gain, peak.heap, peak.locked, rested];
+            let memory = memory.map(|bytes| format!("{:>8}", bytes >> 10)).concat();
+            let case = format!("{link}, {}", if is_tagged { "no receives" } else { "paused" });
+            let is_kept = flood.is_kept_by(&outcome);
+            println!(
+                "{case:<20}{senders:>8}{bytes:>8}{memory}{}",
+                if is_kept { "" } else { "  missed" }
+            );
+            report.0 &= is_kept;
+        }
+    }
+    Ok(())
+}
+
 fn run() -> Result<bool> {
     // A paused NIC runs only when it is told to, and takes no CPU from what is timed.
     let nic = Emulator::new().devices(2).paused(true).enter()?;
     let pd = |name| Device::open(name)?.protection_domain();
     let pds = [pd("mlx5_0")?, pd("mlx5_1")?];
     let parts: Vec<_> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
-    if let Some(part) = parts.iter().find(|it| !["tags", "ud", "dc"].contains(&it.as_str())) {
-        return Err(
-            format!("there is no part {part:?}: name tags, ud or dc, or none for all").into()
-        );
+    if let Some(part) =
+        parts.iter().find(|it| !["tags", "ud", "dc", "flood-ud", "flood-dc"].contains(&it.as_str()))
+    {
+        return Err(format!(
+            "there is no part {part:?}: name tags, ud, dc, flood-ud or flood-dc, or none for the first three"
+        )
+        .into());
     }
     let wants = |part: &str| parts.is_empty() || parts.iter().any(|it| it == part);
     let mut report = Report(true);
-    println!("{:<52}{:>8}{:>9}{:>8}", "CPU costs, on the emulator", SIZES[0], SIZES[1], "ratio");
+    if ["tags", "ud", "dc"].into_iter().any(wants) {
+        println!(
+            "{:<52}{:>8}{:>9}{:>8}",
+            "CPU costs, on the emulator", SIZES[0], SIZES[1], "ratio"
+        );
+    }
 
     for (among, posted) in [("posted", true), ("unexpected", false)] {
         if !wants("tags") {
@@ -260,6 +299,12 @@ fn run() -> Result<bool> {
         report.times(&format!("{link}: ns of a loopback message and its progress"), busy);
         hubs.iter().try_for_each(|hub| hub.check(link))?;
     }
+    for link in [Link::Ud, Link::Dc] {
+        if parts.contains(&format!("flood-{link}")) {
+            nic.resume();
+            floods(&nic, link, &mut report)?;
+        }
+    }
     Ok(report.0)
 }
 
@@ -267,7 +312,10 @@ fn main() -> ExitCode {
     match run() {
         Ok(true) => return ExitCode::SUCCESS,
         Ok(false) => {
-            eprintln!("scale: the targets are {MAX_BYTES} bytes and a ratio of {MAX_RATIO}")
+            eprintln!(
+                "scale: the targets are {MAX_BYTES} bytes, a ratio of {MAX_RATIO}, the budget, and {} MiB locked",
+                flood::MAX_LOCKED >> 20
+            )
         }
         Err(error) => eprintln!("scale: {error}"),
     }
