@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 const VIOLATIONS: &str = "doorbell-page,blueflame-copy,blueflame-half,wqe-size,wqe-reserved";
 /// The checks that need more than a plain emulator has, or a flag.
 const SPECIAL: &str = "dc-target/bond uar-pages gid-index ethernet-without-roce data-order \
-    iova/large-pages dma-buf hot-unplug dead-card compressed-sends gid-family/scope dc-source";
+    iova/large-pages dma-buf hot-unplug dead-card compressed-sends gid-family/scope dc-source \
+    atomic-order";
 /// The checks that no device runs.
 const NEVER: [&str; 12] = [
     "blueflame-copy/pieces",
