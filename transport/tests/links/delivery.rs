@@ -1,8 +1,8 @@
 //! What a success promises when the other side, or this one, gives up.
 
-use mlx5_direct::{Access, Memory};
+use mlx5_direct::{Access, Memory, RemoteRegion};
 use mlx5_emulator::Fault;
-use mlx5_transport::links::{Link, LinkError, Piece, Span};
+use mlx5_transport::links::{Event, Link, LinkError, Piece, Span};
 
 use crate::support::*;
 
@@ -15,6 +15,8 @@ cases!(remote:
 );
 cases!([rc, dc, rc_verbs]: a_flush_needs_no_cpu_at_the_peer, a_fence_waits_for_the_puts_before_it);
 cases!([dc, ud]: every_peer_hears_of_a_run_of_aborts);
+cases!([rc, dc, rc_verbs]: a_flush_fails_behind_a_failure_that_is_polled_but_not_handled);
+cases!([ud]: a_lost_reset_keeps_its_cause_after_its_index_is_used_again);
 
 fn what_a_flush_covered_outlives_the_peers_abort(rig: &Rig) {
     let mut pair = rig.pair();
@@ -54,6 +56,35 @@ fn a_flush_after_the_peers_abort_fails_though_the_reset_was_lost(rig: &Rig) {
     pair.a.send(ab, 0, 0, &[]).unwrap();
     pair.a.flush(ab, 1).unwrap();
     assert_eq!(pair.done(1), Err(LinkError::Reset));
+}
+
+fn a_flush_fails_behind_a_failure_that_is_polled_but_not_handled(rig: &Rig) {
+    let mut pair = rig.pair();
+    let (ab, ba) = (pair.ab, pair.ba);
+    pair.settle(rig);
+    pair.b().send(ba, 0, 0, &[]).unwrap();
+    rig.nic().run_until_idle();
+    pair.a.put_short(ab, RemoteRegion::new(4096, 8, 0xbad), &[0; 8]).unwrap();
+    rig.nic().run_until_idle();
+    let Node { worker, seen } = &mut pair.a;
+    worker.progress(|worker, event| match event {
+        Event::Message(_) => worker.flush(ab, 1).unwrap(),
+        event => seen.note(event),
+    });
+    assert_eq!(pair.done(1), Err(LinkError::RemoteAccess));
+}
+
+fn a_lost_reset_keeps_its_cause_after_its_index_is_used_again(rig: &Rig) {
+    let (mut pair, other) = (rig.pair(), rig.node(rig.builder()));
+    let (ab, ba) = (pair.ab, pair.ba);
+    pair.settle(rig);
+    pair.a.put_short(ab, RemoteRegion::new(4096, 8, 0xbad), &[0; 8]).unwrap();
+    rig.nic().run_until_idle();
+    rig.nic().inject(pair.b().ud_qpn(), 0, Fault::Lose);
+    pair.b().until(|b| !b.seen.closed.is_empty());
+    assert_eq!(pair.b().connect(&other.address()).unwrap().index(), ba.index());
+    pair.a.flush(ab, 1).unwrap();
+    assert_eq!(pair.done(1), Err(LinkError::RemoteAccess));
 }
 
 /// Aborts request 1 while the NIC is stopped, and runs the NIC only if the request waits for it.

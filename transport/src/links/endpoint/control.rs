@@ -42,7 +42,8 @@ impl Core {
             if has_room {
                 // The packet was posted before, so only a failed QP refuses it. That is one more loss.
                 let ud = (&mut queues.ud, &mut queues.buffer_posts);
-                let _ = sent.resend(slot, ud, &peer.destination, &mut queues.sends);
+                let buffer = || queues.sends.get().or_else(|| queues.reserve.try_get());
+                let _ = sent.resend(slot, ud, &peer.destination, buffer);
                 counters.retransmissions += 1;
             }
             has_room

@@ -1,6 +1,6 @@
 //! Turning a request into packets or WQEs, one at a time.
 
-use mlx5_direct::RemoteRegion;
+use mlx5_direct::{QpState, RemoteRegion};
 use zerocopy::IntoBytes;
 
 use super::Core;
@@ -177,6 +177,8 @@ impl Core {
         let (count, next_seq) = (peer.posted, peer.connection.next_seq());
         match &peer.lane {
             _ if !peer.has(Flags::CONNECTED) => return Err(Stall::Peer),
+            // The failure has been polled, and will end the endpoint once it is handled.
+            Lane::Rc(qp) if qp.state() == QpState::Failed => return Err(Stall::Peer),
             Lane::Rc(qp) if qp.send_outstanding() > 0 => peer.signal_tail(&mut self.queues)?,
             _ if peer.connection.has_arrived(next_seq) => {}
             Lane::Dc(lane) if lane.status.is_some() => {

@@ -1,12 +1,14 @@
 //! A worker's table of endpoints.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use super::peer::{Flags, Peer};
 use crate::links::error::LinkError;
 use crate::links::protocol::{Connection, distance};
 use crate::links::wire::id::Endpoint;
 use crate::links::wire::packet::Header;
+
+const KEPT_RESETS: usize = 1024;
 
 /// What is kept of an endpoint that has ended, until its index is used again.
 pub(crate) struct Ended {
@@ -66,6 +68,8 @@ pub(crate) struct Peers {
     slots: Vec<Slot>,
     free: Vec<u32>,
     by_worker: HashMap<u64, u32>,
+    /// The resets of the last endpoints whose indexes have been used again, oldest first.
+    resets: VecDeque<(Endpoint, Header)>,
 }
 
 impl Peers {
@@ -88,7 +92,12 @@ impl Peers {
         let index = self.next_index();
         self.by_worker.insert(peer.worker, index as u32);
         if self.free.pop().is_some() {
-            self.slots[index] = Slot::Live(peer);
+            if let Slot::Ended(last) = std::mem::replace(&mut self.slots[index], Slot::Live(peer)) {
+                if self.resets.len() == KEPT_RESETS {
+                    self.resets.pop_front();
+                }
+                self.resets.push_back((last.endpoint, last.reset));
+            }
             return;
         }
         // Doubling the table could double the memory for each endpoint.
@@ -119,6 +128,12 @@ impl Peers {
             Slot::Ended(ended) if ended.endpoint == endpoint => Some(ended),
             _ => None,
         }
+    }
+
+    /// The reset that an ended endpoint sent, with which to answer its peer's probes.
+    pub(crate) fn reset_of(&mut self, endpoint: Endpoint) -> Option<Header> {
+        let reset = self.ended(endpoint).map(|ended| ended.reset);
+        reset.or_else(|| self.resets.iter().rfind(|kept| kept.0 == endpoint).map(|kept| kept.1))
     }
 
     pub(crate) fn forget(&mut self, endpoint: Endpoint) {

@@ -89,13 +89,13 @@ impl Datagram {
         }
     }
 
-    /// Retransmits the datagram in `slot`. The QP must have room.
+    /// Retransmits the datagram in `slot`, from a new `buffer` if it was spilled. The QP must have room.
     pub(crate) fn resend(
         &mut self,
         slot: u32,
         (ud, buffer_posts): (&mut QueuePair<Ud, SharedRegister>, &mut u32),
         destination: &Destination,
-        buffers: &mut Buffers,
+        buffer: impl FnOnce() -> Option<Buffer>,
     ) -> Result<(), PostError> {
         match mem::take(&mut self.storage) {
             Storage::Inline => ud.send_to(destination).inline(&self.inline[..self.len as usize]),
@@ -109,7 +109,7 @@ impl Datagram {
             }
             Storage::Spilled(bytes) => {
                 // With no buffer to spare, the packet counts as lost again.
-                let posted = buffers.get().map_or(Ok(()), |mut buffer| {
+                let posted = buffer().map_or(Ok(()), |mut buffer| {
                     buffer.extend_from_slice(&bytes)?;
                     let request = ud.send_to(destination).signaled(wr_id::UNCOUNTED);
                     request.buffer(buffer).map_err(|refused| refused.error())

@@ -55,8 +55,9 @@ impl Polled {
         Some((*arrival, packet.take()))
     }
 
-    pub(crate) fn is_other_next(&self) -> bool {
-        matches!(self.packets.get(self.next), Some((_, None)))
+    /// The next entry, unless that is a packet.
+    pub(crate) fn peek_other(&self) -> Option<&Completion> {
+        self.others.front().filter(|_| matches!(self.packets.get(self.next), Some((_, None))))
     }
 
     pub(crate) fn pop_other(&mut self) -> Option<Completion> {

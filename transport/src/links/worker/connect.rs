@@ -173,7 +173,7 @@ impl Worker {
             (Control::Ack(ack), None) => {
                 self.core.counters.stale += 1;
                 if ack.kind != kind::ACK {
-                    let first = self.peers.ended(to).map(|ended| ended.reset);
+                    let first = self.peers.reset_of(to);
                     let unknown = Header::reset(from, to, LinkError::Reset, None);
                     let reset = first.filter(|reset| reset.to() == from).unwrap_or(unknown);
                     self.core.reject(datagram.reply_address(), reset);

@@ -11,7 +11,7 @@ use crate::links::lane::datagram::Datagram;
 use crate::links::lane::queues::Queues;
 use crate::links::lane::{Arrival, wr_id};
 use crate::links::wire::id::Endpoint;
-use crate::links::wire::packet::{Data, Header, Packet};
+use crate::links::wire::packet::{Data, Header, Packet, kind};
 
 /// The most completions that one poll takes.
 pub(super) const COMPLETIONS: usize = 64;
@@ -108,11 +108,16 @@ impl Worker {
         completions
     }
 
-    /// Handles the completions and control packets that have come before any other packet.
+    /// Handles the acknowledgements and successful sends that come first. Other control packets and
+    /// failures can create or stop a QP, which a send must not wait for.
     pub(super) fn poll_for_credit(&mut self) {
         if self.core.queues.polled.len() == 0 && !self.core.queues.cq.is_idle() {
             self.poll_out_of_line();
-            while self.core.queues.polled.is_other_next() {
+            let is_quick = |it: &Completion| {
+                let is_ack = it.buffer().is_some_and(|packet| packet.get(1) == Some(&kind::ACK));
+                it.result().is_ok() && (is_ack || !it.operation().is_receive())
+            };
+            while self.core.queues.polled.peek_other().is_some_and(is_quick) {
                 self.handle_next(false, false);
             }
             self.core.queues.polled.compact();

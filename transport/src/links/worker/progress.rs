@@ -193,6 +193,9 @@ impl Worker {
     /// Sleeps until [`progress`](Self::progress) may have something to do, or for `timeout`. Once
     /// the device has failed and every event has been delivered, it returns the device's error.
     pub fn wait(&mut self, timeout: Duration) -> Result<()> {
+        if self.failure().is_some() {
+            self.check_device();
+        }
         if !self.core.events.is_empty() {
             return Ok(());
         } else if let Some(failure) = self.failure().filter(|_| self.core.ready.draining.is_empty())
@@ -232,7 +235,7 @@ impl Worker {
         } else if !ready.ticking.is_empty() || !ready.draining.is_empty() || queues.needs_refill() {
             clock.until(clock.next_fast)
         } else {
-            clock.until(clock.next_slow)
+            clock.until(clock.next_slow.min(clock.next_shrink))
         }
     }
 

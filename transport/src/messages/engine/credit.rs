@@ -2,7 +2,8 @@
 //!
 //! A peer's *allowance* is its credit, what it has spent on messages that are held or on their way,
 //! and what is owed back to it. Every sender starts with the first credit. An allowance grows past
-//! that only while all allowances together fit in the budget, and shrinks back when they do not.
+//! that only while all allowances together fit in half of the budget, and shrinks back when they do
+//! not. The other half is for the first credit of peers that are still to come.
 
 use super::Engine;
 use crate::links::Endpoint;
@@ -82,7 +83,7 @@ impl Engine {
             (peer.target, peer.passes_behind) = (limits.unexpected, 0);
         }
         let of_links = self.budget.held.get() as i64 - self.held as i64;
-        let available = self.budget.shareable() as i64 - of_links - self.promised as i64;
+        let available = self.budget.shareable() as i64 / 2 - of_links - self.promised as i64;
         let most_to_cut = peer.owed.min(peer.allowance - limits.first_credit.max(peer.held));
         let wanted = i64::from(peer.target) - i64::from(peer.allowance);
         let change = wanted.min(available).max(-i64::from(most_to_cut));

@@ -15,7 +15,7 @@ pub(super) const NODES: usize = 3;
 /// Small, so that a few messages use up the credit, and a pass takes several packets.
 pub(super) const LIMITS: Limits =
     Limits { eager: 300, unexpected: 1024, may_grow: false, first_credit: 768 };
-/// Room for the peers' limits, and for one of them to grow.
+/// Room for the peers' limits, and for one of them to grow. Allowances get half of a budget.
 const BUDGET: usize = 4608;
 const PAYLOAD: usize = 96;
 const DEPTH: usize = 3;
@@ -106,7 +106,8 @@ impl Fabric {
 
     pub(super) fn with_limits(limits: Limits) -> Self {
         Self {
-            engines: [(); NODES].map(|()| Engine::new(limits, Budget::new(BUDGET, usize::MAX), 0)),
+            engines: [(); NODES]
+                .map(|()| Engine::new(limits, Budget::new(2 * BUDGET, usize::MAX), 0)),
             ports: Default::default(),
             may_grow: limits.may_grow,
         }
