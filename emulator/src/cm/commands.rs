@@ -102,7 +102,8 @@ impl Cm {
 
     /// Checks that a program's number is that of an ID on this channel.
     fn owned(&self, channel: ChannelId, id: u32) -> Result<u32> {
-        ensure(self.ids.get(id).ok_or(Errno::NOENT)?.channel == channel, Errno::INVAL).map(|()| id)
+        let known = self.ids.get(id).filter(|id| !id.is_unannounced);
+        ensure(known.ok_or(Errno::NOENT)?.channel == channel, Errno::INVAL).map(|()| id)
     }
 
     /// The same for an ID that still has its device.
@@ -276,6 +277,9 @@ impl Cm {
         let owner = &mut self.ids[event.owner];
         owner.events_reported = owner.events_reported.wrapping_add(1);
         owner.backlog += u32::from(event.request().is_some());
+        if let Some(request) = event.request() {
+            self.ids[request].is_unannounced = false;
+        }
         if let Some(group) = event.group() {
             self.groups[group].events_reported += 1;
         }

@@ -280,6 +280,7 @@ impl Cm {
             route: Some(route.reversed()),
             peer: Some(id),
             is_passive: true,
+            is_unannounced: true,
             theirs: ours,
             ..Id::default()
         };

@@ -77,6 +77,8 @@ pub(super) struct Id {
 
     pub peer: Option<u32>,
     pub is_passive: bool,
+    /// Its request has not been read, so no program may name it yet.
+    pub is_unannounced: bool,
     pub ours: Offer,
     pub theirs: Offer,
     /// When it stops waiting for the peer.

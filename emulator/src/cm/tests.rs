@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use fastrand::Rng;
+use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::abi::{self, Order, Question, space};
@@ -119,4 +120,38 @@ fn random_commands_leave_nothing_behind() {
     for state in [State::ReqReceived, State::Established, State::Timewait, State::Removed] {
         assert!(seen.contains(&state), "{state:?} is not in {seen:?}");
     }
+}
+
+#[test]
+fn the_id_of_a_request_is_unknown_until_the_request_is_read() {
+    let (mut cm, nic) = (Cm::default(), Nic::new(Config { devices: 2, ..Config::default() }));
+    let write = |cm: &mut Cm, cmd, body: &[u8]| {
+        let header = abi::Header { cmd, in_len: body.len() as u16, out_len: 512 };
+        let guest = Guest([header.as_bytes(), body, &[0; 512]].concat());
+        cm.write(&nic, &Caller { memory: &guest, host: &guest, channel: ChannelId(0) }, 0, 512)
+    };
+    let in_state = |cm: &Cm, state| cm.ids.select(|id| id.state == state)[0];
+    let mut address = Address::any(Family::Inet, space::TCP);
+    (address.ip, address.service.1) = ("::ffff:192.0.2.2".parse().unwrap(), 7471);
+    let (addr, addr_size) = address.encode();
+    let create = abi::CreateId { uid: 1, ps: space::TCP, ..Default::default() };
+
+    write(&mut cm, CREATE_ID, create.as_bytes()).unwrap();
+    let id = in_state(&cm, State::Idle);
+    write(&mut cm, BIND, abi::Bind { id, addr_size, addr, reserved: 0 }.as_bytes()).unwrap();
+    write(&mut cm, LISTEN, Order { id, argument: 1 }.as_bytes()).unwrap();
+
+    write(&mut cm, CREATE_ID, create.as_bytes()).unwrap();
+    let id = in_state(&cm, State::Idle);
+    let to = abi::ResolveAddr { id, dst_addr: addr, dst_size: addr_size, ..Default::default() };
+    write(&mut cm, RESOLVE_ADDR, to.as_bytes()).unwrap();
+    write(&mut cm, RESOLVE_ROUTE, Order { id, argument: 1 }.as_bytes()).unwrap();
+    let conn_param = abi::ConnParam { valid: 1, ..Default::default() };
+    let connect = |id| abi::Connect { id, conn_param, ..Default::default() };
+    write(&mut cm, CONNECT, connect(id).as_bytes()).unwrap();
+
+    let accept = abi::Accept { uid: 1, connect: connect(in_state(&cm, State::ReqReceived)) };
+    assert_eq!(write(&mut cm, ACCEPT, accept.as_bytes()), Err(Errno::NOENT));
+    while write(&mut cm, GET_EVENT, &[0; 8]).is_ok() {}
+    assert_eq!(write(&mut cm, ACCEPT, accept.as_bytes()), Ok(()));
 }
