@@ -1,8 +1,9 @@
 //! `mlx5-direct emulate --fabric`, and the hint for those who need it.
 
 use std::path::Path;
+use std::process::Command;
 
-use mlx5_testkit::process::{Process, run, wait_for};
+use mlx5_testkit::process::{Process, output, run, wait_for};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 /// The start of a command line on a fabric that no other test uses.
@@ -110,4 +111,25 @@ fn a_client_is_told_that_its_server_is_on_another_fabric() {
     let (_listener, port) = mlx5_testkit::net::listener();
     let told = run(&format!("{alone} --timeout 0.01 -p {port} 127.0.0.1")).stderr;
     assert!(told.contains("handshake") && !told.contains(HINT), "{told}");
+}
+
+#[test]
+fn only_its_user_can_enter_a_fabrics_directory() {
+    for flags in [String::new(), format!("--fabric mode-{}", std::process::id())] {
+        let script =
+            format!(r#"umask 0; "$0" emulate {flags} -- sh -c 'stat -c%a $MLX5_EMULATOR'"#);
+        let program = env!("CARGO_BIN_EXE_mlx5-direct");
+        assert_eq!(output(Command::new("sh").args(["-c", &script, program])), "700\n");
+    }
+}
+
+#[test]
+fn a_fabric_keeps_no_file_of_its_first_member() {
+    let (start, file) = (on("lock", ""), tempfile::NamedTempFile::new().unwrap());
+    let (first, _) = stay(&format!("flock --no-fork {} {start}", file.path().display()));
+    let _second = stay(&start);
+    let is_free = || run(&format!("flock -n {} true", file.path().display())).code == Some(0);
+    assert!(!is_free());
+    drop(first);
+    wait_for("the lock", || is_free().then_some(()));
 }

@@ -1,6 +1,8 @@
 //! Running a program on a private fabric, and leaving nothing behind.
 
+use std::fs::Permissions;
 use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::time::Duration;
@@ -68,11 +70,15 @@ pub(super) fn take_foreground() -> Result<Signals, Error> {
     Ok(signals)
 }
 
-/// Makes a fabric's directory.
+/// Makes a fabric's directory. Whoever can enter it controls the fabric.
 pub(super) fn make_dir() -> Result<TempDir, Error> {
     let suits = |dir: &PathBuf| dir.is_absolute() && dir.as_os_str().len() <= LONGEST_TEMP_DIR;
     let parent = Some(std::env::temp_dir()).filter(suits).unwrap_or("/tmp".into());
-    TempDir::with_prefix_in("mlx5-emulator-", parent).context("make a temporary directory")
+    tempfile::Builder::new()
+        .prefix("mlx5-emulator-")
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir_in(parent)
+        .context("make a temporary directory")
 }
 
 /// Makes this thread quick to wake, and lets a process that has no other purpose open many files.

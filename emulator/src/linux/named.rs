@@ -1,7 +1,7 @@
 //! Running a program on a named fabric, which a process of its own serves while it has members.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, SocketAddrUnix};
+use tempfile::TempDir;
 
 use super::error::{Context, Error};
 use super::launch::{self, Launch};
@@ -102,15 +103,16 @@ impl Named<'_> {
     /// Starts the process that serves the fabric.
     fn start(&self, door: Socket) -> Result<(), Error> {
         rustix::net::listen(&door.0, BACKLOG).context("name the fabric")?;
-        let serve = move || {
+        let kept = door.0.as_raw_fd();
+        let prepare = || {
+            let dir = launch::make_dir()?;
+            Ok((Supervisor::new(self.launch.config.clone(), dir.path())?, dir))
+        };
+        let serve = move |outcome: Result<(Supervisor, TempDir), Error>| {
             let mut members = Members::new(door, self.settings.clone());
-            let outcome = launch::make_dir().and_then(|dir| {
-                members.set_dir(dir.path());
-                let supervisor = Supervisor::new(self.launch.config.clone(), dir.path())?;
-                Ok((supervisor, dir))
-            });
             match outcome {
-                Ok((mut supervisor, _dir)) => {
+                Ok((mut supervisor, dir)) => {
+                    members.set_dir(dir.path());
                     launch::prepare_to_serve(true);
                     if let Err(error) = supervisor.run(&mut Served::Members(&mut members), None) {
                         members.dismiss(&error.to_string());
@@ -119,7 +121,7 @@ impl Named<'_> {
                 Err(error) => members.dismiss(&error.to_string()),
             }
         };
-        sys::detach(serve).context("start the fabric's process")
+        sys::detach(kept, prepare, serve).context("start the fabric's process")
     }
 
     /// Waits for the program to end, and meanwhile passes signals on and lends its memory.

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::net::IpAddr;
+use std::os::fd::RawFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -101,12 +102,24 @@ pub(super) fn prepare_child(command: &mut Command, mask: Option<SigSet>, memlock
 }
 
 /// Runs `work` in a process that is no child of this one and has no terminal, and returns at once.
-/// That process keeps standard error.
-pub(super) fn detach(work: impl FnOnce()) -> io::Result<()> {
+/// That process keeps standard error and `kept`, and the closures may use no other descriptor of
+/// this one. Those close after `prepare`, which can thus still open a path such as `/dev/fd/63`.
+pub(super) fn detach<T>(
+    kept: RawFd,
+    prepare: impl FnOnce() -> T,
+    work: impl FnOnce(T),
+) -> io::Result<()> {
     if std::fs::read_dir("/proc/self/task")?.count() != 1 {
         return Err(io::Error::other("this process has more than one thread"));
     }
     let null = File::options().read(true).write(true).open("/dev/null")?;
+    let names = std::fs::read_dir("/proc/self/fd")?.flatten();
+    let mut others: Vec<RawFd> =
+        names.filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
+    // The listing's own descriptor has gone by now.
+    others.retain(|fd| {
+        *fd > 2 && *fd != kept && std::fs::read_link(format!("/proc/self/fd/{fd}")).is_ok()
+    });
     // SAFETY: this is the only thread, so a child finds no lock held and nothing half done.
     let fork = || unsafe { nix::unistd::fork() };
     if let ForkResult::Parent { child } = fork()? {
@@ -116,7 +129,14 @@ pub(super) fn detach(work: impl FnOnce()) -> io::Result<()> {
     }
     if nix::unistd::setsid().is_ok() && fork().is_ok_and(ForkResult::is_child) {
         let _ = (nix::unistd::dup2_stdin(&null), nix::unistd::dup2_stdout(&null));
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            let prepared = prepare();
+            for fd in others {
+                // SAFETY: its owner is in a frame to which this process never returns.
+                unsafe { libc::close(fd) };
+            }
+            work(prepared);
+        }));
     }
     // SAFETY: this only ends the process, without the exit handlers, which are the parent's.
     unsafe { libc::_exit(0) }
