@@ -77,20 +77,15 @@ impl Calls {
         }
         let served =
             self.overlay.find(syscall, &call)?.and_then(|found| match (call.action, found.node) {
-                (Action::Open(_), Some(Node::Uverbs(device))) => {
-                    open(kernel, syscall, device).map(Some)
-                }
-                (Action::Open(_), Some(Node::RdmaCm)) => {
-                    self.cm.open(&mut kernel.host, syscall).map(Some)
-                }
+                (Action::Open(_), Some(Node::Uverbs(device))) => open(kernel, syscall, device),
+                (Action::Open(_), Some(Node::RdmaCm)) => self.cm.open(&mut kernel.host, syscall),
                 _ => self.overlay.serve(syscall, &call, found),
             });
-        served.transpose()
+        Some(served)
     }
 }
 
 fn open(kernel: &mut Kernel<Linux>, syscall: &Syscall, device: usize) -> Result<u32> {
-    tracer::before_opening(syscall.tid);
     let space = kernel.host.space_of(syscall.tid, &mut kernel.nic.dma)?;
     let context = kernel.open_context(device, space);
     kernel.host.open_device(context, device).inspect_err(|_| kernel.close_context(context))

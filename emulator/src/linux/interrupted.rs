@@ -1,4 +1,4 @@
-//! Restarting a call that a signal has interrupted only because it waited for the emulator.
+//! Restarting a call that a signal has interrupted only because of the emulator.
 #![cfg(target_arch = "x86_64")]
 
 use std::ffi::OsStr;
@@ -13,18 +13,25 @@ use nix::unistd::Pid;
 use super::seccomp::{FILE_CALLS, RDMA_VERBS_IOCTL};
 use super::sys::{descriptor_flags, read_memory};
 
+pub(super) const ERESTARTSYS: u64 = -512i64 as u64;
+pub(super) const ERESTARTNOINTR: u64 = -513i64 as u64;
+const ERESTARTNOHAND: u64 = -514i64 as u64;
+const EINTR: u64 = -libc::EINTR as u64;
+
 /// If the signal that a thread is about to take has interrupted a call that Linux would have
-/// finished, makes that call start again after the handler.
+/// finished, makes that call start again.
 pub(super) fn restart_call(tid: i32) {
-    const ERESTARTSYS: u64 = -512i64 as u64;
-    const ERESTARTNOINTR: u64 = -513i64 as u64;
     let thread = Pid::from_raw(tid);
     let Ok(mut registers) = ptrace::getregs(thread) else { return };
-    let arguments = [registers.rdi, registers.rsi];
-    if registers.rax == ERESTARTSYS && never_waits(tid, registers.orig_rax as _, arguments) {
-        registers.rax = ERESTARTNOINTR;
-        let _ = ptrace::setregs(thread, registers);
-    }
+    let (call, arguments) = (registers.orig_rax as libc::c_long, [registers.rdi, registers.rsi]);
+    registers.rax = match registers.rax {
+        ERESTARTSYS if never_waits(tid, call, arguments) => ERESTARTNOINTR,
+        // An ignored signal wakes a thread only if it is traced. With this code Linux restarts
+        // the call unless a handler runs. A `close` has taken effect whatever it returns.
+        EINTR if call >= 0 && call != libc::SYS_close => ERESTARTNOHAND,
+        _ => return,
+    };
+    let _ = ptrace::setregs(thread, registers);
 }
 
 /// Whether Linux would finish a call whatever signal came.
@@ -34,6 +41,7 @@ fn never_waits(tid: i32, call: libc::c_long, [first, second]: [u64; 2]) -> bool 
         libc::SYS_ioctl => second as u32 == RDMA_VERBS_IOCTL,
         libc::SYS_open => !names_fifo(tid, libc::AT_FDCWD, first),
         libc::SYS_openat => !names_fifo(tid, first as i32, second),
+        libc::SYS_write if is_regular_file(tid, first as i32) => true,
         // Only the descriptor of a CM channel is written to without being open for it.
         libc::SYS_write => descriptor_flags(tid, first as i32).is_some_and(|flags| {
             let is_command = flags & libc::O_ACCMODE == libc::O_RDONLY;
@@ -43,6 +51,10 @@ fn never_waits(tid: i32, call: libc::c_long, [first, second]: [u64; 2]) -> bool 
         libc::SYS_rt_sigaction | libc::SYS_prlimit64 => true,
         _ => FILE_CALLS.contains(&call),
     }
+}
+
+fn is_regular_file(tid: i32, fd: i32) -> bool {
+    fs::metadata(format!("/proc/{tid}/fd/{fd}")).is_ok_and(|file| file.is_file())
 }
 
 /// Whether the path at `addr` leads to a FIFO, whose opening waits for its other end.

@@ -14,7 +14,7 @@ use super::messages::Socket;
 /// A member answers at once, unless it has been stopped.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-pub(super) fn open_memory(pid: i32) -> io::Result<File> {
+fn open_memory(pid: i32) -> io::Result<File> {
     File::options().read(true).write(true).open(format!("/proc/{pid}/mem"))
 }
 

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
-use super::lender::{self, Lender};
+use super::lender::Lender;
 use crate::nic::memory::dma::{AddressSpace, Unmapped};
 
 /// Why the emulator cannot access a process's memory, and what to do about it.
@@ -31,12 +31,6 @@ pub(super) struct Process {
 impl Process {
     pub(super) fn new(pid: i32, lender: Option<Rc<Lender>>) -> Self {
         Self { pid, lender, lent: RefCell::new(None) }
-    }
-
-    /// Opens its `/proc/PID/mem`.
-    pub(super) fn open(&self) -> nix::Result<File> {
-        let direct = lender::open_memory(self.pid).map_err(|_| nix::Error::EPERM);
-        direct.or_else(|errno| self.lender.as_ref().ok_or(errno)?.borrow_memory(self.pid))
     }
 
     /// Moves bytes `directly`, or else `through` the file. Returns how many.

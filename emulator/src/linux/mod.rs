@@ -21,13 +21,14 @@ mod sysfs;
 // How those files look.
 mod stat;
 
-// Showing those files to a program.
-mod paths;
-
 // Keeping signals from failing calls.
 mod interrupted;
 
+mod chdir;
 mod tracer;
+
+// Showing the files to a program.
+mod paths;
 
 // The kernel layer's view of real processes.
 mod host;

@@ -9,7 +9,7 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
@@ -44,7 +44,6 @@ pub(super) struct PathCall {
     pub dir: i32,
     pub path: PathBuf,
     pub action: Action,
-    addr: u64,
     /// Whether a link at the end of the path is followed.
     follows: bool,
 }
@@ -83,7 +82,7 @@ impl PathCall {
             _ => return None,
         };
         let path = if addr == 0 { PathBuf::new() } else { read_path(syscall, addr)? };
-        Some(Self { dir: dir as i32, path, action, addr, follows })
+        Some(Self { dir: dir as i32, path, action, follows })
     }
 
     /// The path from the root, if the call may concern the tree.
@@ -171,15 +170,15 @@ impl Overlay {
         })
     }
 
-    /// Serves a call on a file of the tree, but for opening a node. `None` lets Linux go on.
+    /// Serves a call on a file of the tree, but for opening a node.
     pub(super) fn serve(
         &mut self,
         syscall: &Syscall,
         call: &PathCall,
         found: Found,
-    ) -> Result<Option<u32>> {
+    ) -> Result<u32> {
         let Found { path, file, metadata, node } = found;
-        Ok(Some(match call.action {
+        Ok(match call.action {
             Action::Open(flags) if flags.intersects(OFlags::ACCMODE) => return Err(Errno::ACCESS),
             Action::Open(flags) => {
                 let kept = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::NONBLOCK;
@@ -203,22 +202,28 @@ impl Overlay {
             Action::ReadLink(..) => return Err(Errno::INVAL),
             Action::ChangeDir if metadata.is_dir() => {
                 let dir = self.entered.entry(metadata.ino()).or_insert(file);
-                return rename_dir(syscall, call, dir).map(|()| None);
+                return Err(enter(syscall, dir));
             }
             Action::ChangeDir => return Err(Errno::NOTDIR),
             Action::Xattr => return Err(Errno::OPNOTSUPP),
-        }))
+        })
     }
 }
 
-/// No process can change another's directory, and a listener cannot change a call's arguments. So
-/// this overwrites the caller's path with one of the same length that leads to `dir` for the rest
-/// of the run. It is not put back, since by then the caller may have freed it.
-fn rename_dir(syscall: &Syscall, call: &PathCall, dir: &File) -> Result<()> {
-    let start = format!("/proc/{}/fd", std::process::id());
-    let (number, len) = (dir.as_raw_fd().to_string(), call.path.as_os_str().len());
-    let slashes = len.checked_sub(start.len() + number.len()).filter(|count| *count > 0);
-    let path = start + &"/".repeat(slashes.ok_or(Errno::NOENT)?) + &number;
-    // Unlike `process_vm_writev`, this file reaches a string constant too.
-    syscall.caller().open().map_err(errno)?.write_all_at(path.as_bytes(), call.addr).map_err(errno)
+/// The response to a `chdir` whose path leads to `dir`.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+fn enter(syscall: &Syscall, dir: &File) -> Errno {
+    let (tid, path) = (syscall.tid, format!("/proc/{}/fd/{}", std::process::id(), dir.as_raw_fd()));
+    #[cfg(target_arch = "x86_64")]
+    if let Some(restart) = super::chdir::redirect(tid, &path, super::tracer::stop) {
+        return restart;
+    }
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        report(format!(
+            "process {tid} cannot be traced, so it cannot change to a directory of the devices; \
+             name the files by their whole paths"
+        ));
+    });
+    Errno::ACCESS
 }

@@ -18,7 +18,7 @@ fn a_timer_without_sa_restart_fails_no_verb() {
     Emulator::new().test(|nic| {
         let (program, dir) =
             (c::program(&["emulator/tests/c/signals.c"]), tempfile::tempdir().unwrap());
-        for caller in ["main", "thread", "child"] {
+        for caller in ["main", "thread", "child", "parent"] {
             output(Command::new(&program).arg(caller).arg(dir.path().join(caller)));
             assert_eq!(nic.stats().objects, Objects::default());
         }
@@ -43,4 +43,20 @@ fn a_traced_program_stops_continues_and_ends_as_any_other() {
                    kill -STOP $$; wait; exit 7";
     assert_eq!(Emulator::new().run(dash(stopped)).unwrap().code(), Some(7));
     assert_eq!(Emulator::new().run(dash("kill -TERM $$")).unwrap().signal(), Some(libc::SIGTERM));
+}
+
+#[test]
+fn a_subshell_loses_no_call_to_the_handler_that_it_inherits() {
+    let script = "(for i in $(seq 50); do sleep 0.001 &
+                   for j in $(seq 60); do [ -f /etc/passwd ] || exit 1; done; done; wait) && exit 7";
+    assert_eq!(Emulator::new().run(dash(script)).unwrap().code(), Some(7));
+}
+
+#[test]
+fn a_process_can_opt_out_of_tracing() {
+    Emulator::new().env("MLX5_EMULATOR_NO_PTRACE", "1").test(|_| {
+        let script =
+            "grep TracerPid /proc/$$/status; cd /sys/class/infiniband 2>&- || echo refused";
+        assert_eq!(output(&mut dash(script)), "TracerPid:\t0\nrefused\n");
+    });
 }
