@@ -92,15 +92,17 @@ fn main() -> Result<(), Box<dyn Error>> {
 #[test]
 fn it_runs_on_both_back_ends() {
     for backend in ["direct", "verbs"] {
-        mlx5_emulator::Emulator::new().env("MLX5_DIRECT_BACKEND", backend).test(|nic| {
-            let folder = tempfile::tempdir().unwrap();
-            let library = format!("{}/adopt.so", folder.path().display());
-            let mut cc = std::process::Command::new("cc");
-            cc.args(["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-o", &library]);
-            cc.args([concat!(env!("CARGO_MANIFEST_DIR"), "/examples/adopt.c"), "-libverbs"]);
-            assert!(cc.status().unwrap().success());
-            assert_eq!(run(&library).unwrap(), "made in C, posted in Rust");
-            assert_eq!(nic.stats().objects, mlx5_emulator::Objects::default());
-        });
+        mlx5_emulator::Emulator::new().pedantic(true).env("MLX5_DIRECT_BACKEND", backend).test(
+            |nic| {
+                let folder = tempfile::tempdir().unwrap();
+                let library = format!("{}/adopt.so", folder.path().display());
+                let mut cc = std::process::Command::new("cc");
+                cc.args(["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-o", &library]);
+                cc.args([concat!(env!("CARGO_MANIFEST_DIR"), "/examples/adopt.c"), "-libverbs"]);
+                assert!(cc.status().unwrap().success());
+                assert_eq!(run(&library).unwrap(), "made in C, posted in Rust");
+                assert_eq!(nic.stats().objects, mlx5_emulator::Objects::default());
+            },
+        );
     }
 }

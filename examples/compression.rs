@@ -32,7 +32,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
 #[test]
 fn it_runs() {
-    mlx5_emulator::Emulator::new().test(|nic| {
+    mlx5_emulator::Emulator::new().pedantic(true).test(|nic| {
         main().unwrap();
         assert!(nic.stats().compressed_cqes > 0);
     });

@@ -47,5 +47,5 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 #[test]
 fn it_runs() {
     use mlx5_emulator::{Emulator, LinkLayer};
-    Emulator::new().link_layer(LinkLayer::Roce).devices(2).test(|_| main().unwrap());
+    Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).devices(2).test(|_| main().unwrap());
 }

@@ -153,5 +153,5 @@ fn main() -> Result {
 
 #[test]
 fn it_runs() {
-    mlx5_emulator::Emulator::new().test(|_| both().unwrap());
+    mlx5_emulator::Emulator::new().pedantic(true).test(|_| both().unwrap());
 }

@@ -39,7 +39,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 #[test]
 fn it_runs() {
     use mlx5_emulator::{Emulator, LinkLayer};
-    Emulator::new().link_layer(LinkLayer::Roce).test(|nic| {
+    Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).test(|nic| {
         main().unwrap();
         assert_eq!(nic.stats().frames, 11);
     });

@@ -71,7 +71,8 @@ fn main() -> Result<()> {
 #[test]
 fn it_runs_on_both_back_ends() {
     for backend in ["direct", "verbs"] {
-        let emulator = mlx5_emulator::Emulator::new().env("MLX5_DIRECT_BACKEND", backend);
+        let emulator =
+            mlx5_emulator::Emulator::new().pedantic(true).env("MLX5_DIRECT_BACKEND", backend);
         emulator.test(|_| main().unwrap());
     }
 }

@@ -40,5 +40,5 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
 #[test]
 fn it_runs() {
-    mlx5_emulator::Emulator::new().test(|_| main().unwrap());
+    mlx5_emulator::Emulator::new().pedantic(true).test(|_| main().unwrap());
 }

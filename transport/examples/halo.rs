@@ -98,7 +98,7 @@ fn serial(columns: usize) -> Vec<f64> {
 
 #[test]
 fn it_runs_alone() {
-    mlx5_emulator::Emulator::new().test(|_| main().unwrap());
+    mlx5_emulator::Emulator::new().pedantic(true).test(|_| main().unwrap());
 }
 
 /// This test is also what mpirun starts.

@@ -183,5 +183,5 @@ fn main() -> Result<()> {
 
 #[test]
 fn it_runs() {
-    mlx5_emulator::Emulator::new().test(|_| run(&[]).unwrap());
+    mlx5_emulator::Emulator::new().pedantic(true).test(|_| run(&[]).unwrap());
 }

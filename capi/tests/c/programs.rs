@@ -56,7 +56,7 @@ fn run(emulator: Emulator, backend: &str, mut command: Command) -> String {
     let file = File::create(&log).unwrap();
     command.stdout(file.try_clone().unwrap()).stderr(file);
     command.env("MLX5_DIRECT_BACKEND", backend);
-    let status = emulator.timeout(Duration::from_secs(120)).run(command);
+    let status = emulator.pedantic(true).timeout(Duration::from_secs(120)).run(command);
     let log = fs::read_to_string(&log).unwrap();
     assert!(status.as_ref().is_ok_and(|it| it.success()), "on {backend}: {status:?}\n{log}");
     log

@@ -98,7 +98,7 @@ fn pass(names: [&str; 2], flags: &[&str], phrase: &str) {
 
 #[test]
 fn torchruns_and_sruns_variables_work_with_the_port_taken() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         pass(TORCHRUN, &[SMALL; 4], "4 rank(s) joined (launcher: torchrun)");
         pass(["SLURM_PROCID", "SLURM_NTASKS"], &[SMALL; 3], "3 rank(s) joined (launcher: srun)");
     });
@@ -144,7 +144,7 @@ fn a_rank_that_never_joins_is_named_through_pmix() {
 
 #[test]
 fn a_rank_that_never_joins_is_named_at_the_masters_address() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for outcome in finish(TORCHRUN, 3, &["--timeout 4"; 2]) {
             outcome.refuses(1, "rank 2 of 3 never joined");
         }
@@ -153,7 +153,7 @@ fn a_rank_that_never_joins_is_named_at_the_masters_address() {
 
 #[test]
 fn a_rank_that_dies_is_named_by_all_the_others() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let flags = ["rc", "dc", "ud"]
             .map(|link| format!("--link {link} --bytes 100 --rounds 4000000000 --timeout 10"));
         let jobs = flags.map(|flags| {
@@ -173,7 +173,7 @@ fn a_rank_that_dies_is_named_by_all_the_others() {
 
 #[test]
 fn ranks_with_other_flags_are_told_so() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for outcome in finish(TORCHRUN, 2, &["--rounds 1", "--rounds 2"]) {
             outcome.refuses(1, "start all alike");
         }

@@ -36,32 +36,34 @@ fn upstream_flags_that_cannot_be_honoured() {
 
 #[test]
 fn what_the_device_lacks() {
-    Emulator::new().mtu(512).max_message(1 << 20).memlock_limit(1 << 20).test(|nic| {
-        for (flags, phrase) in [
-            ("info -d mlx5_9", "choose mlx5_0"),
-            ("demo -d mlx5_9", "choose mlx5_0"),
-            ("demo -i 2", "has no port 2"),
-            ("pingpong -d mlx5_9", "choose mlx5_0"),
-            ("pingpong -i 0", "has no port 0"),
-            ("pingpong -g 5", "no GID at index 5"),
-            ("pingpong -l 16", "service level"),
-            ("pingpong -m 1024", "use 512 or less"),
-            ("pingpong -s 0x100001", "use 1048576 or less"),
-            ("pingpong --transport ud", "use -s 512 or less"),
-            ("pingpong --transport ud -m 256", "leave -m out"),
-            ("pingpong", "RLIMIT_MEMLOCK"),
-        ] {
-            run(&format!("mlx5-direct {flags}")).refuses(1, phrase);
-        }
-        run("MLX5_DIRECT_BACKEND=fast mlx5-direct info").refuses(1, "use direct or verbs");
-        nic.link_down(0);
-        run("mlx5-direct pingpong").refuses(1, "is down: check its cable");
-    });
+    Emulator::new().pedantic(true).mtu(512).max_message(1 << 20).memlock_limit(1 << 20).test(
+        |nic| {
+            for (flags, phrase) in [
+                ("info -d mlx5_9", "choose mlx5_0"),
+                ("demo -d mlx5_9", "choose mlx5_0"),
+                ("demo -i 2", "has no port 2"),
+                ("pingpong -d mlx5_9", "choose mlx5_0"),
+                ("pingpong -i 0", "has no port 0"),
+                ("pingpong -g 5", "no GID at index 5"),
+                ("pingpong -l 16", "service level"),
+                ("pingpong -m 1024", "use 512 or less"),
+                ("pingpong -s 0x100001", "use 1048576 or less"),
+                ("pingpong --transport ud", "use -s 512 or less"),
+                ("pingpong --transport ud -m 256", "leave -m out"),
+                ("pingpong", "RLIMIT_MEMLOCK"),
+            ] {
+                run(&format!("mlx5-direct {flags}")).refuses(1, phrase);
+            }
+            run("MLX5_DIRECT_BACKEND=fast mlx5-direct info").refuses(1, "use direct or verbs");
+            nic.link_down(0);
+            run("mlx5-direct pingpong").refuses(1, "is down: check its cable");
+        },
+    );
 }
 
 #[test]
 fn missing_libraries() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let folder = tempfile::tempdir().unwrap();
         let hidden = format!("LD_LIBRARY_PATH={} mlx5-direct", folder.path().display());
         // The loader stops at a file of the right name, even one that it cannot load.
@@ -74,7 +76,7 @@ fn missing_libraries() {
 
 #[test]
 fn tcp_ports_that_are_taken_or_closed() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let (_taken, port) = listener();
         run(&format!("mlx5-direct pingpong --bind 127.0.0.1 -p {port}"))
             .refuses(1, "cannot listen");
@@ -87,7 +89,7 @@ fn tcp_ports_that_are_taken_or_closed() {
 #[test]
 #[ignore = "outside: ibverbs-utils"]
 fn an_upstream_peer_on_roce_without_a_gid() {
-    Emulator::new().link_layer(LinkLayer::Roce).test(|_| {
+    Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).test(|_| {
         let (server, port) = Process::serve("mlx5-direct pingpong");
         assert_eq!(run(&format!("ibv_rc_pingpong -p {port} 127.0.0.1")).code, Some(1));
         server.finish().refuses(1, "start the peer with -g");
@@ -96,7 +98,7 @@ fn an_upstream_peer_on_roce_without_a_gid() {
 
 #[test]
 fn closed_outputs_are_no_panic() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let closed = || io::pipe().unwrap().1;
         for line in ["info", "info --json", "demo", "pingpong"] {
             let mut command = command(&format!("mlx5-direct {line}"));

@@ -25,7 +25,7 @@ fn server(flags: &str) -> (Process, TcpStream) {
 
 #[test]
 fn a_silent_peer() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         run(&format!("{OURS} --bind 127.0.0.1 -p 0 --timeout 0.2")).refuses(1, "no client called");
         for (ours, mut peer) in [server("--timeout 3"), client("--timeout 3")] {
             peer.write_all(b"0001:").unwrap();
@@ -36,7 +36,7 @@ fn a_silent_peer() {
 
 #[test]
 fn a_foreign_peer() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for start in [server, client] {
             for (bytes, phrase) in [
                 (&b"GET / HTTP/1.1\r\n\r\n"[..], "is not a pingpong program: it sent \"GET /"),
@@ -58,7 +58,7 @@ fn a_foreign_peer() {
 /// These wait out their time-outs side by side.
 #[test]
 fn a_peer_whose_qp_is_not_there() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let cases = [
             ("", "round 1 of 1000: send 0 on QP"),
             ("--transport uc --timeout 2", "nothing came from the peer"),
@@ -77,7 +77,7 @@ fn a_peer_whose_qp_is_not_there() {
 
 #[test]
 fn a_peer_that_dies() {
-    Emulator::new().test(|nic| {
+    Emulator::new().pedantic(true).test(|nic| {
         let survivors = [("-e --backend verbs", false), ("", true)].map(|(flags, server_dies)| {
             let line = format!("{OURS} -n 4000000000 --timeout 3 {flags}");
             let (server, port) = Process::serve(&line);
@@ -95,7 +95,7 @@ fn a_peer_that_dies() {
 
 #[test]
 fn a_peer_with_another_size() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for (size, phrase) in
             [(99, "sent 99 bytes, not 100: give both the same -s"), (200, "length")]
         {
@@ -140,7 +140,7 @@ fn serve_with(rounds: u64, mut answer: impl FnMut(u64, &mut Buffer)) -> Outcome 
 
 #[test]
 fn a_server_that_does_not_echo() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         serve_with(5, |_, _| {}).says(&["5 messages checked"]);
         serve_with(3, |round, message| message[4095] ^= u8::from(round == 2))
             .refuses(1, "round 3 of 5: the echo is not what was sent: byte 4095 of 4096");

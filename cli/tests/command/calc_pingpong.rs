@@ -58,42 +58,44 @@ fn every_pair(engine: &str, modes: usize) {
 
 #[test]
 fn every_pair_on_the_host() {
-    Emulator::new().test(|_| every_pair("host", 1));
+    Emulator::new().pedantic(true).test(|_| every_pair("host", 1));
 }
 
 #[test]
 fn every_pair_on_the_nic() {
-    Emulator::new().cross_channel(true).test(|_| every_pair("NIC", 1));
+    Emulator::new().pedantic(true).cross_channel(true).test(|_| every_pair("NIC", 1));
 }
 
 #[test]
 #[ignore = "long: run by make test-full"]
 fn full_every_pair_in_every_mode() {
-    Emulator::new().test(|_| every_pair("host", 4));
-    Emulator::new().cross_channel(true).test(|_| every_pair("NIC", 4));
+    Emulator::new().pedantic(true).test(|_| every_pair("host", 4));
+    Emulator::new().pedantic(true).cross_channel(true).test(|_| every_pair("NIC", 4));
 }
 
 #[test]
 fn sizes_depths_and_paths() {
     for granted in [false, true] {
-        Emulator::new().link_layer(LinkLayer::Roce).cross_channel(granted).test(|_| {
-            for flags in [
-                "-s 16 -r 1",
-                "-s 16 -r 1 -w -e",
-                "-s 17 -r 2 -w",
-                "-s 70000 -r 7 -w -m 256 -l 3 -d mlx5_0 -i 1",
-            ] {
-                passes(&format!("{SUM} -n 50 {flags}"), &[], ["199", "201"]);
-            }
-            let most = vec!["1"; 30].join(",");
-            passes(&format!("-c ADD -t INT64 -o {most} -n 1 -w"), &[], ["30", "59"]);
-        });
+        Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).cross_channel(granted).test(
+            |_| {
+                for flags in [
+                    "-s 16 -r 1",
+                    "-s 16 -r 1 -w -e",
+                    "-s 17 -r 2 -w",
+                    "-s 70000 -r 7 -w -m 256 -l 3 -d mlx5_0 -i 1",
+                ] {
+                    passes(&format!("{SUM} -n 50 {flags}"), &[], ["199", "201"]);
+                }
+                let most = vec!["1"; 30].join(",");
+                passes(&format!("-c ADD -t INT64 -o {most} -n 1 -w"), &[], ["30", "59"]);
+            },
+        );
     }
 }
 
 #[test]
 fn the_engines_talk_to_each_other() {
-    Emulator::new().cross_channel(true).test(|_| {
+    Emulator::new().pedantic(true).cross_channel(true).test(|_| {
         let line = format!("{OURS} {SUM} -n 3 -w -v -V");
         let [server, client] = play(&line, &format!("MLX5_DIRECT_BACKEND=verbs {line} -e"));
         server.says(&["NIC\n", "round 1 of 3: 3\nround 2 of 3: 7\nround 3 of 3: 11\n"]);
@@ -133,7 +135,7 @@ fn bad_input() {
     ] {
         run(&format!("{OURS} {flags}")).refuses(code, phrase);
     }
-    Emulator::new().mtu(512).test(|_| {
+    Emulator::new().pedantic(true).mtu(512).test(|_| {
         let many = vec!["1"; 31].join(",");
         run(&format!("{OURS} -c or -t int64 -o {many}")).refuses(1, "takes up to 30");
         run(&format!("{OURS} {SUM} -m 1024")).refuses(1, "use 512 or less");
@@ -144,7 +146,7 @@ fn bad_input() {
 
 #[test]
 fn a_mismatched_peer() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let line = format!("{OURS} {SUM}");
         for other in ["-c or", "-t uint64", "-s 64", "-m 512", "-n 9", "-o 1,2,3", "-o 1,3"] {
             for end in play(&line, &format!("{line} {other}")) {
@@ -160,7 +162,7 @@ fn a_mismatched_peer() {
 /// These wait out their time-outs side by side.
 #[test]
 fn a_silent_peer() {
-    Emulator::new().cross_channel(true).test(|_| {
+    Emulator::new().pedantic(true).cross_channel(true).test(|_| {
         let line = format!("{OURS} {SUM} --timeout 3");
         let lonely = Process::start(&format!("{line} --bind 127.0.0.1 -p 0"));
         let (mute, port) = Process::serve(&line);
@@ -190,7 +192,7 @@ fn a_silent_peer() {
 
 #[test]
 fn a_wrong_result_is_caught() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         // Between the ends, each one's second operand is passed off as the other's.
         let (server, port) = Process::serve(&format!("{OURS} -c add -t int64 -o 1,2 -V"));
         let (listener, front) = listener();

@@ -17,7 +17,7 @@ fn it_starts_the_emulator_only_if_there_is_no_device() {
 
 #[test]
 fn it_shows_a_wqe_with_its_cqe_and_four_costs() {
-    Emulator::new().test(|nic| {
+    Emulator::new().pedantic(true).test(|nic| {
         let phrases = ["atomics  ok", "rung by BlueFlame", "inline len=5 68656c6c 6f"];
         let stdout = run("mlx5-direct demo").says(&phrases).stdout;
         assert!(!stdout.contains("no RDMA device"), "{stdout}");
@@ -32,11 +32,11 @@ fn it_shows_a_wqe_with_its_cqe_and_four_costs() {
 
 #[test]
 fn it_runs_on_other_devices_and_on_verbs() {
-    let roce = Emulator::new().link_layer(LinkLayer::Roce).write_combining(false);
+    let roce = Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).write_combining(false);
     for (emulator, flags, phrase) in [
         (roce.atomics(Atomics::BigEndian), "", "atomics  ok"),
-        (Emulator::new().atomics(Atomics::Absent), "", "atomics  skipped"),
-        (Emulator::new(), "--backend verbs", "turned into a work request"),
+        (Emulator::new().pedantic(true).atomics(Atomics::Absent), "", "atomics  skipped"),
+        (Emulator::new().pedantic(true), "--backend verbs", "turned into a work request"),
     ] {
         emulator
             .test(|_| drop(run(&format!("mlx5-direct demo {flags}")).says(&STEPS).says(&[phrase])));
@@ -46,6 +46,7 @@ fn it_runs_on_other_devices_and_on_verbs() {
 #[test]
 fn a_fabric_that_loses_everything_fails_it() {
     Emulator::new()
+        .pedantic(true)
         .loss(1.0)
         .test(|_| drop(run("mlx5-direct demo").refuses(1, "the send step failed")));
 }

@@ -12,7 +12,7 @@ fn report(settings: &str) -> Value {
 #[test]
 #[ignore = "outside: ibverbs-utils"]
 fn it_agrees_with_ibv_devinfo() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let devinfo = run("ibv_devinfo -v").says(&[]).stdout;
         let text = |key: &str| {
             let value =
@@ -75,7 +75,8 @@ fn it_agrees_with_ibv_devinfo() {
 
 #[test]
 fn it_shows_every_device_and_why_it_takes_its_path() {
-    let fabric = Emulator::new().link_layer(LinkLayer::Roce).devices(2).device_mtu(1, 512);
+    let fabric =
+        Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).devices(2).device_mtu(1, 512);
     fabric.atomics(Atomics::Absent).test(|nic| {
         nic.link_down(0);
         run("mlx5-direct info").says(&[
@@ -104,7 +105,7 @@ fn features(settings: &str, available: bool) -> String {
 
 #[test]
 fn it_lists_the_features_and_why_one_is_missing() {
-    Emulator::new().link_layer(LinkLayer::Roce).without(Feature::Tso).test(|_| {
+    Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).without(Feature::Tso).test(|_| {
         assert_eq!(
             features("", true),
             "dc masked_atomics indirect_keys windows ethernet checksum_offload \
@@ -119,7 +120,7 @@ fn it_lists_the_features_and_why_one_is_missing() {
         run("MLX5_DIRECT_BACKEND=verbs mlx5-direct info")
             .says(&["DC                     no: it needs the direct path"]);
     });
-    Emulator::new().cross_channel(true).test(|_| {
+    Emulator::new().pedantic(true).cross_channel(true).test(|_| {
         assert_eq!(features("", false), "ethernet checksum_offload tso multi_packet_send");
         run("mlx5-direct info").says(&[
             "tag matching           yes",
@@ -138,7 +139,7 @@ fn a_failure_still_prints_json() {
 
 #[test]
 fn it_says_what_a_port_without_roce_or_a_bond_cannot_do() {
-    let roce = || Emulator::new().link_layer(LinkLayer::Roce);
+    let roce = || Emulator::new().pedantic(true).link_layer(LinkLayer::Roce);
     roce().without_roce(0).test(|_| {
         assert_eq!(
             features("", true),

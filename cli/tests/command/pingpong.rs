@@ -74,14 +74,14 @@ impl Match<'_> {
 }
 
 fn on_emulator(body: impl FnOnce(&Nic)) {
-    Emulator::new().test(body);
+    Emulator::new().pedantic(true).test(body);
 }
 
 /// Runs one long test at a time.
 fn sweep(body: impl FnOnce()) {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    Emulator::new().timeout(2 * LIMIT).test(|_| body());
+    Emulator::new().pedantic(true).timeout(2 * LIMIT).test(|_| body());
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn blueflame_shut_up() {
 #[test]
 #[ignore = "outside: ibverbs-utils"]
 fn a_device_with_little_inline_room_and_no_blueflame() {
-    Emulator::new().max_wqe_size(256).write_combining(false).test(|nic| {
+    Emulator::new().pedantic(true).max_wqe_size(256).write_combining(false).test(|nic| {
         Match { path: "direct (8-byte doorbell", ..PLAIN }.play(250, 20);
         assert_eq!(nic.stats().blueflame_doorbells, 0);
     });
@@ -158,7 +158,7 @@ fn a_device_with_little_inline_room_and_no_blueflame() {
 #[test]
 #[ignore = "outside: ibverbs-utils"]
 fn roce_and_a_grh_on_infiniband() {
-    Emulator::new().link_layer(LinkLayer::Roce).routable_gids([3]).test(|_| {
+    Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).routable_gids([3]).test(|_| {
         Match { upstream: "-e -g 3", ..PLAIN }.play(1000, 20);
         Match { both: "-c -g 3", ..PLAIN }.play(8, 20);
     });
@@ -169,7 +169,7 @@ fn roce_and_a_grh_on_infiniband() {
 #[ignore = "outside: ibverbs-utils"]
 fn two_devices() {
     let apart = Match { ours: "-d mlx5_1 -i 1", upstream: "-e -d mlx5_0", path: "mlx5_1", ..PLAIN };
-    Emulator::new().devices(2).test(|_| apart.play(64, 20));
+    Emulator::new().pedantic(true).devices(2).test(|_| apart.play(64, 20));
 }
 
 #[test]
@@ -221,16 +221,21 @@ fn another_rdma_core() {
         assert!(Path::new(&file).exists(), "there is no {file}");
     }
     let path = format!("{bin}:{}", env::var("PATH").unwrap());
-    Emulator::new().env("LD_LIBRARY_PATH", &lib).env("PATH", path).timeout(LIMIT).test(|_| {
-        let loads = run("LD_DEBUG=libs mlx5-direct info").says(&["direct"]).stderr;
-        assert!(loads.contains(&format!("calling init: {lib}/libibverbs.so.1")), "{loads}");
-        PLAIN.edges();
-        WIDE_CQES.play(64, 600);
-        NO_BLUEFLAME.play(8, 600);
-        Match { ours: "-e", path: "sleeping on events", ..PLAIN }.play(1024, 100);
-        Match { ours: "--backend verbs", path: ", verbs (", ..PLAIN }.play(1024, 100);
-        run("mlx5-direct demo").says(&["direct path", "poll, 16 at a time"]);
-    });
+    Emulator::new()
+        .pedantic(true)
+        .env("LD_LIBRARY_PATH", &lib)
+        .env("PATH", path)
+        .timeout(LIMIT)
+        .test(|_| {
+            let loads = run("LD_DEBUG=libs mlx5-direct info").says(&["direct"]).stderr;
+            assert!(loads.contains(&format!("calling init: {lib}/libibverbs.so.1")), "{loads}");
+            PLAIN.edges();
+            WIDE_CQES.play(64, 600);
+            NO_BLUEFLAME.play(8, 600);
+            Match { ours: "-e", path: "sleeping on events", ..PLAIN }.play(1024, 100);
+            Match { ours: "--backend verbs", path: ", verbs (", ..PLAIN }.play(1024, 100);
+            run("mlx5-direct demo").says(&["direct path", "poll, 16 at a time"]);
+        });
 }
 
 #[test]

@@ -14,7 +14,7 @@ cases!([direct, verbs, softroce]:
     a_message_that_was_acknowledged_survives_its_receiver_s_drop,
 );
 cases!([direct, verbs]:
-    stale_cqes_never_reach_a_reused_qp_number on Emulator::new().reuse_qp_numbers(true),
+    stale_cqes_never_reach_a_reused_qp_number on Emulator::new().pedantic(true).reuse_qp_numbers(true),
     dropping_does_not_wait_for_a_silent_peer,
 );
 
@@ -204,7 +204,7 @@ fn an_unplugged_device_gives_all_memory_back() {
         all.push(Box::new((qp, srq, window, cq)));
         all
     };
-    mlx5_emulator::Emulator::new().devices(2).test(|nic| {
+    mlx5_emulator::Emulator::new().pedantic(true).devices(2).test(|nic| {
         for (index, backend, name) in
             [(0, Backend::Direct, "mlx5_0"), (1, Backend::Verbs, "mlx5_1")]
         {

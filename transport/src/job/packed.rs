@@ -193,7 +193,7 @@ mod tests {
 
     /// Runs `body` with a region of `len` zeros.
     fn with_region(len: usize, body: impl Fn(Region<Shared>)) {
-        Emulator::new().test(|_| {
+        Emulator::new().pedantic(true).test(|_| {
             let pd = Device::open_default().unwrap().protection_domain().unwrap();
             body(pd.shared(Memory::zeroed(len).unwrap(), Access::empty()).unwrap());
         });

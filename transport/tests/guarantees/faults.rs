@@ -114,7 +114,7 @@ impl Contents {
 
 pub(crate) fn soak<M: Model>(link: Link, faults: Faults, operations: u64) {
     let seed = std::env::var("SOAK_SEED").map_or(1, |seed| seed.parse().expect("SOAK_SEED"));
-    let emulator = Emulator::new().devices(NODES).seed(seed).timeout(10 * PATIENCE);
+    let emulator = Emulator::new().pedantic(true).devices(NODES).seed(seed).timeout(10 * PATIENCE);
     emulator.loss(0.02).duplication(0.02).reordering(0.02).test(|nic| {
         let pd = |node| Device::open(&format!("mlx5_{node}"))?.protection_domain();
         let mut soak = Soak {

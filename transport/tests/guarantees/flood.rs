@@ -11,7 +11,7 @@ mod rig;
 /// The senders' credits together are more than the budget.
 fn stays_within_the_budget(link: Link, is_tagged: bool) {
     let flood = Flood { link, is_tagged, senders: 10, messages: 80, bytes: 4072, budget: 2 << 20 };
-    Emulator::new().test(|nic| {
+    Emulator::new().pedantic(true).test(|nic| {
         let outcome = flood.run(nic).unwrap();
         assert!(flood.is_kept_by(&outcome) && outcome.held > flood.budget / 4, "{outcome:?}");
         assert!(outcome.after.above(outcome.before) < outcome.peak.above(outcome.before));

@@ -174,7 +174,7 @@ impl Stage {
 }
 
 fn with_stage(case: fn(&mut Stage, &ProtectionDomain)) {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let pd = Device::open_default().unwrap().protection_domain().unwrap();
         case(&mut Stage::new(&pd), &pd);
     });

@@ -49,12 +49,16 @@ fn atomics_are_atomic() {
 
 #[test]
 fn an_atomic_runs_once_however_often_it_is_resent() {
-    Emulator::new().loss(0.03).duplication(0.1).test(|_| nothing_is_lost_or_seen_twice(UD));
+    Emulator::new()
+        .pedantic(true)
+        .loss(0.03)
+        .duplication(0.1)
+        .test(|_| nothing_is_lost_or_seen_twice(UD));
 }
 
 #[test]
 fn atomics_work_whatever_the_device_offers() {
     for atomics in [Atomics::BigEndian, Atomics::Absent] {
-        Emulator::new().atomics(atomics).test(|_| nothing_is_lost_or_seen_twice(RC));
+        Emulator::new().pedantic(true).atomics(atomics).test(|_| nothing_is_lost_or_seen_twice(RC));
     }
 }

@@ -31,7 +31,7 @@ fn every_pair_is_on_the_chosen_link_and_exchanges_messages() {
 
 #[test]
 fn no_rank_passes_a_barrier_before_all_have_reached_it() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for size in [1, 2, 5] {
             let arrivals = AtomicUsize::new(0);
             UD.run(size, |job| {
@@ -67,7 +67,7 @@ fn parts_differ_in_length_and_a_freed_segment_is_refused() {
 
 #[test]
 fn an_allocation_that_fails_on_one_rank_fails_on_all_and_the_next_works() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         RC.run(3, |job| {
             let (len, phrase) = match job.rank() {
                 1 => (usize::MAX / 2, "cannot allocate"),
@@ -82,7 +82,7 @@ fn an_allocation_that_fails_on_one_rank_fails_on_all_and_the_next_works() {
 
 #[test]
 fn ranks_that_make_different_calls_are_told_so() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         RC.run_with(
             2,
             |_, builder| builder,
@@ -102,7 +102,7 @@ fn ranks_that_make_different_calls_are_told_so() {
 
 #[test]
 fn a_lone_process_is_a_job_and_one_job_refuses_anothers_names() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let join = || RC.builder(Bootstrap::from_variables(|_| None).unwrap()).join().unwrap();
         let (mut a, mut b) = (join(), join());
         assert_eq!((a.rank(), a.size()), (0, 1));

@@ -22,7 +22,7 @@ const ACCESS: [(Access, Access); 3] = [
 ];
 
 fn on_both_back_ends(emulator: Emulator, body: impl Fn(&Nic, &ProtectionDomain, &mut Copier)) {
-    emulator.test(|nic| {
+    emulator.pedantic(true).test(|nic| {
         for pd in [Backend::Direct, Backend::Verbs].map(domain) {
             body(nic, &pd, &mut Copier::new(&pd).unwrap());
         }

@@ -56,7 +56,7 @@ fn a_dead_rank_is_named_by_its_requests_and_collectives_and_the_rest_carry_on() 
             },
         );
     };
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         thread::scope(|scope| {
             VARIANTS.into_iter().for_each(|variant| _ = scope.spawn(move || run(variant)))
         })
@@ -65,7 +65,7 @@ fn a_dead_rank_is_named_by_its_requests_and_collectives_and_the_rest_carry_on() 
 
 #[test]
 fn ranks_that_wait_only_on_each_other_still_name_the_dead_one() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let gate = Barrier::new(4);
         // Only rank 0 notices in time. The others must have it from rank 0.
         let silence =
@@ -91,7 +91,7 @@ fn ranks_that_wait_only_on_each_other_still_name_the_dead_one() {
 
 #[test]
 fn a_rank_that_leaves_early_is_named() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         RC.run_with(
             2,
             |_, builder| builder,
@@ -106,7 +106,7 @@ fn a_rank_that_leaves_early_is_named() {
 
 #[test]
 fn a_barrier_that_times_out_names_the_straggler_and_not_those_waiting_for_it() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let gate = Barrier::new(4);
         RC.run_with(
             4,
@@ -124,7 +124,7 @@ fn a_barrier_that_times_out_names_the_straggler_and_not_those_waiting_for_it() {
 
 #[test]
 fn a_rank_with_a_progress_thread_may_compute_for_longer_than_the_silence() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let worker = Worker::builder().timeout(SILENCE);
         UD.run_with(
             2,
@@ -187,7 +187,7 @@ fn a_rank_that_talks_nonsense_is_cut_off_and_changes_nothing() {
     let with_bytes = |offset, step, len, count| {
         [record(offset, step, len, count), vec![1; (len * count).into()]].concat()
     };
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for (id, header, payload) in [
             (PACKED, put, [with_bytes(0, 0, 8, 1), with_bytes(57, 0, 8, 1)].concat()),
             (PACKED, put, with_bytes(8, u64::MAX, 1, 2)),
@@ -210,7 +210,7 @@ fn a_rank_that_talks_nonsense_is_cut_off_and_changes_nothing() {
 #[test]
 #[allow(unsafe_code)]
 fn a_forked_child_may_drop_the_job_and_the_rank_stays() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         mlx5_direct::Device::prepare_for_fork().unwrap();
         for has_thread in [false, true] {
             let gate = Barrier::new(2);

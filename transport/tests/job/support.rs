@@ -28,7 +28,7 @@ pub(crate) const UD: Variant = VARIANTS[1];
 
 /// Runs `body` for every link and back end, under one emulator.
 pub(crate) fn every_variant(body: impl Fn(Variant)) {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for variant in VARIANTS {
             println!("{variant:?}");
             body(variant);

@@ -122,7 +122,7 @@ fn full_strided_and_vector_transfers_match_a_plain_copy() {
 
 #[test]
 fn transfers_survive_a_bad_fabric() {
-    let emulator = Emulator::new().loss(0.05).duplication(0.05).reordering(0.05);
+    let emulator = Emulator::new().pedantic(true).loss(0.05).duplication(0.05).reordering(0.05);
     emulator.test(|_| transfers_match_a_plain_copy(UD, 6));
 }
 
@@ -162,7 +162,7 @@ fn more_operations_and_blocks_than_the_windows_hold_all_arrive() {
 
 #[test]
 fn blocks_that_adjoin_on_the_target_share_wqes_and_all_share_doorbells() {
-    Emulator::new().test(|nic| {
+    Emulator::new().pedantic(true).test(|nic| {
         RC.run(2, |job| {
             let segment = job.allocate(4096).unwrap();
             if job.rank() == 0 {
@@ -238,7 +238,7 @@ fn accumulates_from_all_ranks_add_up_in_every_type() {
 
 #[test]
 fn a_long_accumulate_is_cut_between_elements() {
-    Emulator::new().mtu(256).test(|_| {
+    Emulator::new().pedantic(true).mtu(256).test(|_| {
         UD.run(2, |job| {
             let terms: Vec<[f64; 2]> = (1..500).map(|n| [n.into(), 1.0]).collect();
             let len = terms.as_bytes().len();
@@ -315,7 +315,7 @@ fn an_accumulate_is_served_while_polling_asleep_or_by_the_thread() {
 
 #[test]
 fn rdma_needs_nothing_of_the_target_and_an_accumulate_waits_for_it() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let gate = Barrier::new(2);
         RC.run(2, |job| {
             let segment = job.allocate(8192).unwrap();
@@ -338,7 +338,7 @@ fn rdma_needs_nothing_of_the_target_and_an_accumulate_waits_for_it() {
 
 #[test]
 fn a_call_outside_a_segment_is_refused_and_the_job_goes_on() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         RC.run(2, |job| {
             let segment = job.allocate(100 * (1 + job.rank())).unwrap();
             let (kind, at) = (ErrorKind::InvalidInput, |offset| segment.at(offset));

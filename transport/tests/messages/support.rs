@@ -32,7 +32,10 @@ impl Rig<'_> {
         if suffix == "lossy" {
             emulator = emulator.loss(0.05).duplication(0.05).reordering(0.05);
         }
-        emulator.devices(3).test(|nic| case(&Rig { nic, link: link.parse().unwrap(), backend }));
+        emulator
+            .pedantic(true)
+            .devices(3)
+            .test(|nic| case(&Rig { nic, link: link.parse().unwrap(), backend }));
     }
 
     pub(crate) fn pd(&self, device: usize) -> ProtectionDomain {

@@ -65,7 +65,7 @@ fn files_that_cannot_be_written() {
 
 #[test]
 fn what_the_device_lacks() {
-    Emulator::new().mtu(1024).max_message(1 << 20).test(|_| {
+    Emulator::new().pedantic(true).mtu(1024).max_message(1 << 20).test(|_| {
         for (flags, phrase) in [
             ("send_bw -d mlx5_9", "choose mlx5_0"),
             ("send_bw -i 2", "has no port 2"),

@@ -45,7 +45,7 @@ fn prelude(keys: usize) -> Vec<u8> {
 /// These wait out their time-outs side by side.
 #[test]
 fn a_silent_peer() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let lonely = Process::start(&format!("{OURS} send_bw --bind 127.0.0.1 -p 0 --timeout 0.2"));
         let ends = [
             (client("send_bw --timeout 3", b""), "did not finish the handshake within 3s"),
@@ -67,7 +67,7 @@ fn a_silent_peer() {
 fn a_foreign_peer() {
     let foreign = "is not a perftest program";
     let with_gid = [&KEY[..50], &b"fe:".repeat(16), b"00000000:\0"].concat();
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for start in [server, client] {
             for (script, phrase) in [
                 (b"GET / HTTP/1.1\r\n\r\n".to_vec(), "is not a perftest program: it sent \"GET /"),
@@ -95,7 +95,7 @@ fn endless_heartbeats_hold_up_neither_the_handshake_nor_a_failed_run() {
     };
     let terms = tagged(&[1, 0, 0, 65536, 1, 0, 1000, 0, 0]) + &tagged(&[0]);
     let handshake = [&b"6.20\0mlx5-direct"[..], terms.as_bytes(), SIZES, b"5\0"].concat();
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for (keys, phrase) in [(0, "it sent \"..."), (4, "nothing came from the peer for 3s")] {
             let script = [handshake.clone(), KEY.repeat(keys), vec![b'.'; 64]].concat();
             let (ours, mut peer) = server("send_bw --timeout 3", &script);
@@ -107,7 +107,7 @@ fn endless_heartbeats_hold_up_neither_the_handshake_nor_a_failed_run() {
 
 #[test]
 fn a_report_is_checked_and_may_come_in_any_unit() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let script = |rate: f64| {
             let words = [1 << 20, 7, 3.0_f64.to_bits(), 2.0_f64.to_bits(), rate.to_bits()];
             [&prelude(4), words.map(u64::to_be_bytes).as_flattened(), KEY].concat()
@@ -121,7 +121,7 @@ fn a_report_is_checked_and_may_come_in_any_unit() {
 
 #[test]
 fn a_peer_with_larger_pages_gets_room_for_them() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let script = [&version("6.06")[..], b"\0\x01\0\0\0\0\0\x80", b"5\0", KEY, KEY].concat();
         let (_ours, mut peer) = server("write_bw -s 8 -q 2", &script);
         let mut answers = [0; 26 + 2 * 59];
@@ -135,7 +135,7 @@ fn a_peer_with_larger_pages_gets_room_for_them() {
 
 #[test]
 fn a_mismatched_peer() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let line = format!("{OURS} send_bw");
         let others = ["-c UC", "-a", "-s 64", "-q 2", "-D 1", "-n 9", "-b"];
         let others = others.map(|flags| (format!("{line} {flags}"), &flags[..2]));
@@ -151,7 +151,7 @@ fn a_mismatched_peer() {
 #[test]
 #[ignore = "outside: perftest"]
 fn a_mismatched_perftest_peer() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for (flags, phrase) in [
             ("send_bw -q 2", "not those of this test and -q"),
             ("send_bw -s 64", "sent 64 bytes, not 65536"),
@@ -167,7 +167,7 @@ fn a_mismatched_perftest_peer() {
 /// With a time-out that the test would not sit through, only the socket can tell.
 #[test]
 fn a_peer_that_dies_leaves_no_file() {
-    Emulator::new().test(|nic| {
+    Emulator::new().pedantic(true).test(|nic| {
         let folder = tempfile::tempdir().unwrap();
         let old = folder.path().join("old.json");
         fs::write(&old, "old").unwrap();
@@ -197,7 +197,7 @@ fn a_peer_that_dies_leaves_no_file() {
 #[test]
 #[ignore = "long: run by make test-full"]
 fn full_heartbeats_tell_a_long_run_from_a_stopped_one() {
-    Emulator::new().test(|nic| {
+    Emulator::new().pedantic(true).test(|nic| {
         let line = format!("{OURS} read_bw -s 8 -n 4000000000 --timeout 3");
         let (mut server, port) = serve(&line);
         let client = Process::start(&call(&line, port));
@@ -212,7 +212,7 @@ fn full_heartbeats_tell_a_long_run_from_a_stopped_one() {
 #[test]
 #[ignore = "long: run by make test-full"]
 fn full_an_upstream_server_that_is_not_started_again() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let (_server, port) = serve(&perftest("write_bw -n 10"));
         let client = run(&call(&format!("{OURS} write_bw -n 10 --compare --timeout 3"), port));
         check_table(&client.refuses(1, "start it twice"), &[65536], Some(10));

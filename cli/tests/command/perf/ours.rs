@@ -13,7 +13,7 @@ fn both_ours(line: &str) -> [Outcome; 2] {
 
 #[test]
 fn each_test_posts_what_it_reports() {
-    Emulator::new().test(|nic| {
+    Emulator::new().pedantic(true).test(|nic| {
         for test in TESTS {
             let before = nic.stats().wqes;
             let line = format!("{PATIENT} {test} -s 8 -n 300");
@@ -28,7 +28,7 @@ fn each_test_posts_what_it_reports() {
 
 #[test]
 fn signalling_and_doorbells_follow_the_flags() {
-    Emulator::new().test(|nic| {
+    Emulator::new().pedantic(true).test(|nic| {
         for (flags, cqes) in [
             ("-s 8", 11),
             ("-s 8 -Q 7", 143),
@@ -49,7 +49,7 @@ fn signalling_and_doorbells_follow_the_flags() {
 
 #[test]
 fn transports_queues_and_sizes() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for (line, sizes, iterations) in [
             ("send_lat -c ud -a -n 5 -e", sweep(4096), 5),
             ("send_bw -c UD -a -n 50 -b -m 1024", sweep(1024), 50),
@@ -67,7 +67,7 @@ fn transports_queues_and_sizes() {
 
 #[test]
 fn ends_that_differ_in_what_need_not_agree() {
-    Emulator::new().max_wqe_size(256).test(|_| {
+    Emulator::new().pedantic(true).max_wqe_size(256).test(|_| {
         let line = format!("{PATIENT} read_bw -s 512 -n 100");
         for end in pair(&format!("{line} -o 2 -m 512 --report_gbits"), &format!("{line} -l 8")) {
             check_table(&end.says(&["512[B]"]), &[512], Some(100));
@@ -85,7 +85,7 @@ fn ends_that_differ_in_what_need_not_agree() {
 
 #[test]
 fn runs_of_a_set_time() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for test in ["send_lat", "send_bw -b", "write_lat", "write_bw"] {
             let ends = both_ours(&format!("{test} -s 8 -D 0.4"));
             ends.iter().for_each(|end| check_table(end, &[8], None));
@@ -95,7 +95,7 @@ fn runs_of_a_set_time() {
 
 #[test]
 fn lost_datagrams_are_counted() {
-    Emulator::new().loss(0.2).test(|_| {
+    Emulator::new().pedantic(true).loss(0.2).test(|_| {
         let [server, _] = both_ours("send_bw -c UD -s 8 -n 200");
         let arrived = rows(&server)[0][1] as u32;
         server.says(&[&format!("Lost {} of 200 messages", 200 - arrived)]);
@@ -104,7 +104,7 @@ fn lost_datagrams_are_counted() {
 
 #[test]
 fn either_end_can_ask_to_compare() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         for (test, server, client) in [("send_lat", "", "--compare"), ("write_bw", "--compare", "")]
         {
             let line = format!("{PATIENT} {test} -s 4096 -n 50");
@@ -128,17 +128,17 @@ fn runs_on_the_default_port() {
 
 #[test]
 fn the_first_port_may_be_down() {
-    Emulator::new().ports(2).down_port(1).test(|_| runs_on_the_default_port());
+    Emulator::new().pedantic(true).ports(2).down_port(1).test(|_| runs_on_the_default_port());
 }
 
 #[test]
 fn the_port_may_need_a_grh() {
-    Emulator::new().grh_required(true).test(|_| runs_on_the_default_port());
+    Emulator::new().pedantic(true).grh_required(true).test(|_| runs_on_the_default_port());
 }
 
 #[test]
 fn both_ends_refuse_gids_of_different_ip_versions() {
-    Emulator::new().link_layer(LinkLayer::Roce).test(|_| {
+    Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).test(|_| {
         for (line, ipv6) in [
             ("perf write_bw", "-x 1"),
             ("perf send_lat -c UD", "-x 1"),

@@ -16,7 +16,7 @@ fn keys(object: &Value) -> Vec<&String> {
 #[test]
 #[ignore = "outside: perftest"]
 fn the_json_has_the_keys_of_perftest() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let folder = tempfile::tempdir().unwrap();
         let [ours, theirs] = ["ours", "theirs"].map(|name| folder.path().join(name));
         for test in ["write_bw", "send_lat"] {
@@ -49,7 +49,7 @@ fn the_json_has_the_keys_of_perftest() {
 
 #[test]
 fn json_sent_to_a_log_keeps_what_is_there() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let folder = tempfile::tempdir().unwrap();
         let [log, link] = ["log", "link"].map(|name| folder.path().join(name));
         fs::write(&log, "yesterday\n").unwrap();
@@ -72,7 +72,7 @@ fn json_sent_to_a_log_keeps_what_is_there() {
 
 #[test]
 fn plots() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let folder = tempfile::tempdir().unwrap();
         let (file, link) = (folder.path().join("plot.svg"), folder.path().join("link.svg"));
         fs::write(&file, "old").unwrap();
@@ -105,7 +105,7 @@ fn plots() {
 
 #[test]
 fn lists_of_samples() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let line = format!("{PATIENT} atomic_lat -n 30 -U -H");
         let [_, client] = pair(&line, &line);
         let sample = |line: &str| line.split_once(", ")?.1.parse().ok();
@@ -121,7 +121,7 @@ fn lists_of_samples() {
 #[test]
 #[ignore = "outside: script, from util-linux"]
 fn progress_shows_only_on_a_terminal() {
-    Emulator::new().test(|_| {
+    Emulator::new().pedantic(true).test(|_| {
         let line = format!("{PATIENT} send_bw -s 8 -D 1.5");
         let (server, port) = serve(&line);
         let client = call(&line, port).replace("mlx5-direct", &format!("'{PROGRAM}'"));

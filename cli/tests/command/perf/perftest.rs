@@ -50,19 +50,19 @@ pub(super) fn at_usual_sizes(tests: &[&str], flags: &str) {
 #[test]
 #[ignore = "outside: perftest"]
 fn sends_and_writes() {
-    Emulator::new().test(|_| at_usual_sizes(&TESTS[..4], ""));
+    Emulator::new().pedantic(true).test(|_| at_usual_sizes(&TESTS[..4], ""));
 }
 
 #[test]
 #[ignore = "outside: perftest"]
 fn reads_and_atomics() {
-    Emulator::new().test(|_| at_usual_sizes(&TESTS[4..], ""));
+    Emulator::new().pedantic(true).test(|_| at_usual_sizes(&TESTS[4..], ""));
 }
 
 #[test]
 #[ignore = "outside: perftest"]
 fn roce_with_many_qps_both_ways() {
-    Emulator::new().link_layer(LinkLayer::Roce).routable_gids([3]).test(|_| {
+    Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).routable_gids([3]).test(|_| {
         both_ways("write_bw -s 8 -n 200 -q 3 -b -l 4 -I 8 -x 3 --report_gbits", &[8], Some(600));
     });
 }
@@ -78,7 +78,7 @@ pub(crate) fn on_soft_roce() {
 }
 
 fn long(body: impl FnOnce()) {
-    Emulator::new().timeout(LIMIT).test(|_| body());
+    Emulator::new().pedantic(true).timeout(LIMIT).test(|_| body());
 }
 
 #[test]

@@ -15,7 +15,7 @@ fn both_ours(flags: &str, size: u32, iterations: u32) {
 
 #[test]
 fn two_of_ours_connect_their_qps_or_only_their_exchange() {
-    Emulator::new().link_layer(LinkLayer::Roce).test(|_| {
+    Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).test(|_| {
         both_ours("read_bw -R -T 96 -q 3 -s 100 -n 20", 100, 60);
         both_ours("send_lat -z -c UD -n 10", 2, 10);
     });
@@ -23,7 +23,7 @@ fn two_of_ours_connect_their_qps_or_only_their_exchange() {
 
 #[test]
 fn a_wrong_device_flag_or_port_is_named() {
-    Emulator::new().devices(2).test(|_| {
+    Emulator::new().pedantic(true).devices(2).test(|_| {
         let client = |flags: &str, port| run(&call(&format!("{PATIENT} write_bw {flags}"), port));
         client("-R", 1).refuses(1, "nothing listens there");
         let (server, port) = serve(&format!("{PATIENT} write_bw -z"));
@@ -35,7 +35,7 @@ fn a_wrong_device_flag_or_port_is_named() {
 
 #[test]
 fn a_peer_that_dies_ends_the_run() {
-    Emulator::new().test(|nic| {
+    Emulator::new().pedantic(true).test(|nic| {
         let line = format!("{PATIENT} write_bw -R -s 8 -D 1000");
         let (server, port) = serve(&line);
         let client = mlx5_testkit::process::Process::start(&call(&line, port));
@@ -50,8 +50,8 @@ fn a_peer_that_dies_ends_the_run() {
 #[test]
 #[ignore = "long: run by make test-full"]
 fn full_with_perftest_at_either_end() {
-    Emulator::new().timeout(LIMIT).test(|_| at_usual_sizes(&TESTS, "-R"));
-    Emulator::new().link_layer(LinkLayer::Roce).test(|_| {
+    Emulator::new().pedantic(true).timeout(LIMIT).test(|_| at_usual_sizes(&TESTS, "-R"));
+    Emulator::new().pedantic(true).link_layer(LinkLayer::Roce).test(|_| {
         both_ways("write_bw -R -s 8 -n 200 -q 3 -b", &[8], Some(600));
         both_ways("send_bw -z -x 3 -s 8 -n 200", &[8], Some(200));
         let line = format!("{PATIENT} send_bw -R -n 20");

@@ -22,7 +22,7 @@ impl Rig<'_> {
         if device == "softroce" {
             return mlx5_testkit::softroce::test(|| case(&Rig { link, backend, nic: None }));
         }
-        emulator.test(|nic| {
+        emulator.pedantic(true).test(|nic| {
             case(&Rig { link, backend, nic: Some(nic) });
             run(|| (nic.stats().objects == Objects::default(), 0));
         });
