@@ -19,11 +19,10 @@ pub(super) enum Assembly {
 
 #[derive(Debug)]
 pub(super) struct Peer {
-    pub(super) endpoint: Endpoint,
-    /// `endpoint` until that has ended, and then `NONE`, so that one compare finds a live peer.
+    /// The peer's endpoint until that has ended, and then `NONE`, so that one compare finds a live peer.
     pub(super) live: Endpoint,
-    /// Why the peer's endpoint has ended, if it has.
-    pub(super) ended: Option<Box<MessageError>>,
+    /// The endpoint and why it has ended, if it has.
+    pub(super) ended: Option<Box<(Endpoint, MessageError)>>,
     /// The peer is in the queue for a turn.
     is_queued: bool,
 
@@ -65,7 +64,6 @@ pub(super) struct Peer {
 impl Peer {
     pub(super) fn new(endpoint: Endpoint, credit: u32, limit: u32) -> Self {
         Self {
-            endpoint,
             live: endpoint,
             ended: None,
             is_queued: false,
@@ -93,9 +91,13 @@ impl Peer {
         }
     }
 
+    /// Whether `endpoint` is live or why it has ended, if this is its record.
     #[inline]
-    pub(super) fn state(&self) -> Result<(), MessageError> {
-        self.ended.as_deref().map_or(Ok(()), |cause| Err(cause.clone()))
+    pub(super) fn state_of(&self, endpoint: Endpoint) -> Option<Result<()>> {
+        match self.ended.as_deref() {
+            None => (self.live == endpoint).then_some(Ok(())),
+            Some((ended, cause)) => (*ended == endpoint).then(|| Err(cause.clone())),
+        }
     }
 
     pub(super) fn enqueue(&mut self, requests: &mut Requests, key: u32) {
@@ -141,10 +143,10 @@ impl Peers {
     }
 
     pub(super) fn insert(&mut self, mut peer: Peer) {
-        let index = peer.endpoint.index();
+        let index = peer.live.index();
         if index >= self.table.capacity() {
             // Doubling would double what an idle endpoint costs.
-            self.table.reserve_exact(index + index / 16 + 1 - self.table.len());
+            self.table.reserve_exact(index + index / 128 + 1 - self.table.len());
         }
         if index >= self.table.len() {
             self.table.resize_with(index + 1, || Peer::new(Endpoint::NONE, 0, 0));
@@ -169,6 +171,6 @@ impl Peers {
     pub(super) fn next_turn(&mut self) -> Option<Endpoint> {
         let peer = &mut self.table[self.turns.pop_front()? as usize];
         peer.is_queued = false;
-        peer.ended.is_none().then_some(peer.endpoint)
+        peer.ended.is_none().then_some(peer.live)
     }
 }

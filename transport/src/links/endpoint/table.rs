@@ -102,7 +102,7 @@ impl Peers {
         }
         // Doubling the table could double the memory for each endpoint.
         if index == self.slots.capacity() {
-            self.slots.reserve_exact(index / 16 + 4);
+            self.slots.reserve_exact(index / 128 + 4);
         }
         self.slots.push(Slot::Live(peer));
     }

@@ -70,7 +70,7 @@ impl Core {
                 self.queues.free_lane(lane);
                 *lane = Lane::Dc(DcLane {
                     dct: hello.dct.get(),
-                    key: hello.dc_key.get(),
+                    key: hello.dc_key,
                     held: None,
                     status,
                 });

@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 use mlx5_direct::{
     Address, BlueFlameRegister, Dc, DcTarget, Destination, QueuePair, SharedRegister, Status,
 };
+use zerocopy::little_endian::U64;
 
 use super::send_queue::ring;
 use super::stall::Stall;
@@ -25,7 +26,8 @@ const PATIENCE: u8 = 3;
 /// Where an endpoint's peer is, and which initiator it holds.
 pub(crate) struct DcLane {
     pub(crate) dct: u32,
-    pub(crate) key: u64,
+    /// Unaligned, which makes every endpoint a word smaller.
+    pub(crate) key: U64,
     pub(crate) held: Option<u8>,
     /// A peer of the first revision has none.
     pub(crate) status: Option<StatusAddress>,
@@ -35,7 +37,7 @@ impl DcLane {
     #[inline(never)]
     fn destination(&self, port: &Destination) -> Option<Destination<Dc>> {
         let peer = port.address();
-        let address = Address::new(self.dct, 0).with_lid(peer.lid()).with_dc_key(self.key);
+        let address = Address::new(self.dct, 0).with_lid(peer.lid()).with_dc_key(self.key.get());
         port.with_dc_target(&peer.gid().map_or(address, |gid| address.with_gid(gid))).ok()
     }
 }

@@ -1,5 +1,7 @@
 //! The estimate of the round trip, and the window that backs off under loss.
 
+use std::num::NonZeroU32;
+
 use super::{Time, distance};
 
 /// With fewer packets in flight, few losses would show as gaps, and each would cost a time-out.
@@ -14,7 +16,7 @@ pub(super) struct RoundTrip {
     mean: u32,
     variation: u32,
     /// The sequence number that ends the sample, and the sample's start.
-    sample: Option<(u32, u32)>,
+    sample: Option<(u32, NonZeroU32)>,
 }
 
 impl RoundTrip {
@@ -25,9 +27,10 @@ impl RoundTrip {
 
     /// Ends the sample or starts one. Returns whether one ended.
     pub(super) fn measure(&mut self, now: Time, acked: u32, next: u32) -> bool {
-        let now = (now / 1000) as u32;
+        let stamp = NonZeroU32::MIN | (now / 1000) as u32;
+        let now = stamp.get();
         let ended = self.sample.take_if(|(end, _)| distance(acked, *end) >= 0);
-        match ended.map(|(_, start)| now.wrapping_sub(start)) {
+        match ended.map(|(_, start)| now.wrapping_sub(start.get())) {
             Some(time) if self.mean == 0 => (self.mean, self.variation) = (time, time / 2),
             Some(time) => {
                 self.variation = self.variation - self.variation / 4 + self.mean.abs_diff(time) / 4;
@@ -36,7 +39,7 @@ impl RoundTrip {
             None => {}
         }
         if acked != next {
-            self.sample.get_or_insert((next, now));
+            self.sample.get_or_insert((next, stamp));
         }
         ended.is_some()
     }

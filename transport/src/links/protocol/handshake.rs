@@ -74,7 +74,7 @@ impl<P> Connection<P> {
     pub(crate) fn acknowledge_self(&mut self) {
         (self.acked, self.limit) =
             (self.received, self.counts.consumed.wrapping_add(self.window.into()));
-        (self.peer_consumed, self.reported.consumed) = (self.counts.consumed, self.counts.consumed);
+        (self.peer_consumed, self.reported) = (self.counts.consumed, self.counts.consumed);
         self.owed = Owed::default();
     }
 

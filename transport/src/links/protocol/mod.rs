@@ -97,8 +97,8 @@ pub(super) struct Connection<P> {
     owed: Owed,
 
     counts: Counts,
-    /// `counts` as it was last sent to the peer.
-    reported: Counts,
+    /// `counts.consumed` as it was last sent to the peer.
+    reported: u32,
     /// How many free credits are worth a packet of their own.
     return_at: u16,
 
@@ -138,7 +138,7 @@ impl<P> Connection<P> {
             window,
             owed: Owed { control: true, ..Owed::default() },
             counts,
-            reported: counts,
+            reported: FIRST,
             return_at: 0,
             acked: FIRST,
             limit: FIRST,
@@ -185,11 +185,11 @@ impl<P> Connection<P> {
         }
         // A peer that has run out of credits likely has more to send. If that went unreported, its next
         // burst would run out again.
-        let has_run_out = distance(self.received, self.reported.consumed) >= self.window.into();
+        let has_run_out = distance(self.received, self.reported) >= self.window.into();
         self.return_at = if has_run_out { 1 } else { self.window / 2 };
         let probe = std::mem::take(&mut self.owed.probe);
         (self.owed.control, self.reported_received, self.reported) =
-            (false, self.received, self.counts);
+            (false, self.received, self.counts.consumed);
         let kind = match self.state {
             State::Connecting | State::ReadyToReceive => {
                 return Some(OwedControl::Hello(Header::hello(self.remote, self.local)));
@@ -209,8 +209,7 @@ impl<P> Connection<P> {
 
     /// Arranges to acknowledge the packets that have arrived, unless that has been done.
     pub(super) fn acknowledge(&mut self) {
-        let reported =
-            self.received == self.reported_received || self.received == self.reported.consumed;
+        let reported = self.received == self.reported_received || self.received == self.reported;
         self.owed.control |= self.lossy && !reported;
     }
 }

@@ -48,7 +48,7 @@ impl<P> Connection<P> {
     /// Counts the packet that has the next [`header`](Self::header) as sent.
     #[inline(always)]
     pub(crate) fn count_sent(&mut self) {
-        self.reported = self.counts;
+        self.reported = self.counts.consumed;
         self.counts.next = self.counts.next.wrapping_add(1);
     }
 
@@ -120,7 +120,7 @@ impl<P> Connection<P> {
             self.owed.control |= self.lossy;
             return true;
         }
-        received.wrapping_sub(self.reported.consumed) >= self.return_at.into()
+        received.wrapping_sub(self.reported) >= self.return_at.into()
     }
 
     /// Handles any sequenced packet. `keep` copies one that has come early, if there is room.
@@ -196,10 +196,10 @@ impl<P> Connection<P> {
     #[inline]
     pub(super) fn owes_credit(&self) -> bool {
         let window = i32::from(self.window);
-        let unreported = distance(self.counts.consumed, self.reported.consumed);
+        let unreported = distance(self.counts.consumed, self.reported);
         unreported > 0
             && (unreported >= self.return_at.into()
-                || distance(self.received, self.reported.consumed) >= window)
+                || distance(self.received, self.reported) >= window)
     }
 
     pub(super) fn sack(&self) -> Sack {

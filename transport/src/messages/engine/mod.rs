@@ -92,12 +92,13 @@ impl Engine {
     /// Adds a record for an endpoint that the link knows, or returns why the endpoint has ended.
     #[cold]
     pub(super) fn add_peer(&mut self, endpoint: Endpoint) -> Result<()> {
-        match self.peers.by_index(endpoint) {
-            Some(peer) if peer.endpoint == endpoint => return peer.state(),
-            Some(&mut Peer { live: last, .. }) if last != Endpoint::NONE => {
+        if let Some(last) = self.peers.by_index(endpoint) {
+            if let Some(state) = last.state_of(endpoint) {
+                return state;
+            } else if last.live != Endpoint::NONE {
+                let last = last.live;
                 self.fail(last, LinkError::Closed.into());
             }
-            _ => {}
         }
         self.peers.insert(Peer::new(endpoint, self.limits.first_credit, self.limits.unexpected));
         self.promised += u64::from(self.limits.first_credit);
@@ -107,8 +108,8 @@ impl Engine {
     /// As [`Self::add_peer`], for an endpoint that the caller named, which may be long gone.
     #[inline]
     fn open(&mut self, link: &impl LinkLayer, endpoint: Endpoint) -> Result<()> {
-        match self.peers.by_index(endpoint) {
-            Some(peer) if peer.endpoint == endpoint => peer.state(),
+        match self.peers.by_index(endpoint).and_then(|peer| peer.state_of(endpoint)) {
+            Some(state) => state,
             _ if link.knows(endpoint) => self.add_peer(endpoint),
             _ => Err(LinkError::Closed.into()),
         }
@@ -265,7 +266,7 @@ impl Engine {
     #[cold]
     fn fail(&mut self, endpoint: Endpoint, error: MessageError) {
         let Some(peer) = self.peers.live(endpoint) else { return };
-        (peer.live, peer.ended) = (Endpoint::NONE, Some(Box::new(error.clone())));
+        (peer.live, peer.ended) = (Endpoint::NONE, Some(Box::new((endpoint, error.clone()))));
         self.promised -= u64::from(peer.allowance - peer.held);
         self.stalled.remove(&endpoint);
         self.probes.forget(|seen| seen.peer == endpoint);
