@@ -70,7 +70,7 @@ test-softroce: build-tests
 	$(TEST) $(IN_VM) --skip $(LONG) $(ONLY)
 
 # Adds the sweeps, the soaks, and the checks whose tools take minutes to build.
-test-full: test test-harsh test-long test-asan test-tsan test-install test-release test-api test-assembly-aarch64 fuzz-targets
+test-full: test test-harsh test-long test-asan test-tsan test-install test-release test-api test-budgets test-assembly-aarch64 fuzz-targets
 
 # The driver's and the transport's tests, on a NIC that takes every liberty.
 test-harsh: build-tests
