@@ -83,6 +83,7 @@ fn a_rank_that_computes_past_the_time_out_lives_on(rig: &Rig) {
 
     a.put_bytes(ab, remote, &[3; 50_000]).unwrap();
     a.get(ab, &[Piece::new(Span::new(local, 0, 50_000), remote)], 1).unwrap();
+    a.fence(ab).unwrap();
     a.atomic(ab, remote, Atomic::FetchAdd(1), 2).unwrap();
     (0..50).for_each(|header| a.send(ab, 0, header, &[]).unwrap());
     let is_over = elapsed(TIMEOUT * 3 / 2);
