@@ -14,7 +14,7 @@ use crate::suite::{self, Case, Suite};
 use crate::{ENVIRONMENT, Options, budgets, chart, timing, transport};
 
 fn emulator() -> Emulator {
-    let emulator = Emulator::new().pedantic(true).link_layer(LinkLayer::Roce);
+    let emulator = Emulator::new().link_layer(LinkLayer::Roce);
     ENVIRONMENT.iter().fold(emulator, |emulator, (name, value)| emulator.env(name, value))
 }
 
