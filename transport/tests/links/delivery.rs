@@ -48,7 +48,10 @@ fn a_flush_after_the_peers_abort_fails_though_the_reset_was_lost(rig: &Rig) {
     let mut pair = rig.pair();
     let (ab, ba) = (pair.ab, pair.ba);
     pair.settle(rig);
-    rig.nic().inject(pair.b().ud_qpn(), 0, Fault::Lose);
+    // On RC the reset is sent twice.
+    for reset in 0..=u64::from(rig.link == Link::Rc) {
+        rig.nic().inject(pair.b().ud_qpn(), reset, Fault::Lose);
+    }
     pair.b().abort(ba);
     pair.b().until(|b| !b.seen.closed.is_empty());
     rig.nic().run_until_idle();

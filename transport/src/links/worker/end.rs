@@ -43,6 +43,11 @@ impl Worker {
         core.queues.free_lane(&mut peer.lane);
         core.reserve_window(&mut peer, 0);
         core.send_reset(&peer, reset);
+        // An RC QP that is gone answers nothing. If the reset were lost and this worker stopped
+        // answering probes, the peer's requests would wait out the whole time-out.
+        if has_rdma && !is_dc {
+            core.send_reset(&peer, reset);
+        }
         core.ready.has_work = true;
         let release = Datagram::release(&mut core.queues.sends);
         peer.connection.clear(&mut core.queues.copies, release);
