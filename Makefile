@@ -201,12 +201,12 @@ bench:
 	@scripts/install-packages bench
 	$(COST)
 
-# Measures, and rewrites the tables and the chart of docs/performance.md. It wants a quiet machine.
+# Measures, and rewrites the tables and the chart of docs/reference/performance.md. It wants a quiet machine.
 figures:
 	@scripts/install-packages bench
 	@mkdir -p "$(TARGET_DIR)"
-	$(COST) --emulated --instructions --seconds 2 --chart "$(CURDIR)/docs/cost.svg" >"$(TARGET_DIR)/figures.md"
-	sed -i -e '/<!-- figures -->/r $(TARGET_DIR)/figures.md' -e '/<!-- figures -->/,/<!-- end -->/{//!d}' docs/performance.md
+	$(COST) --emulated --instructions --seconds 2 --chart "$(CURDIR)/docs/reference/cost.svg" >"$(TARGET_DIR)/figures.md"
+	sed -i -e '/<!-- figures -->/r $(TARGET_DIR)/figures.md' -e '/<!-- figures -->/,/<!-- end -->/{//!d}' docs/reference/performance.md
 
 test-budgets:
 	@scripts/install-packages bench

@@ -3,30 +3,27 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-#[doc = include_str!("../docs/first-write.md")]
+#[doc = include_str!("../docs/guide/getting-started.md")]
 struct FirstWrite;
 
-#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/guide/send-receive-poll.md")]
 struct Guide;
 
-#[doc = include_str!("../docs/safety.md")]
+#[doc = include_str!("../docs/guide/memory.md")]
 struct Safety;
 
-#[doc = include_str!("../docs/your-tests.md")]
+#[doc = include_str!("../docs/guide/testing-without-a-card.md")]
 struct YourTests;
 
-#[doc = include_str!("../docs/harsh.md")]
-struct Harsh;
-
-#[doc = include_str!("../docs/cross-channel.md")]
+#[doc = include_str!("../docs/offloads/cross-channel.md")]
 struct CrossChannel;
 
-#[doc = include_str!("../docs/offloads.md")]
+#[doc = include_str!("../docs/offloads/overview.md")]
 struct Offloads;
 
-#[doc = include_str!("../docs/tag-matching.md")]
+#[doc = include_str!("../docs/offloads/tag-matching.md")]
 struct TagMatching;
 
 #[cfg(all(feature = "rdmacm", feature = "serde", feature = "tokio"))]
-#[doc = include_str!("../docs/features.md")]
+#[doc = include_str!("../docs/guide/connecting.md")]
 struct Features;

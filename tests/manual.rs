@@ -24,7 +24,7 @@ fn pages() -> Vec<PathBuf> {
 }
 
 fn name(page: &Path) -> &str {
-    page.file_name().unwrap().to_str().unwrap()
+    page.strip_prefix(root()).unwrap().to_str().unwrap()
 }
 
 /// A page's text outside its fenced blocks.
@@ -36,8 +36,8 @@ fn prose(page: &Path) -> String {
 fn the_readme_lists_every_page() {
     let readme = read("README.md");
     for page in files("docs", "md") {
-        let link = format!("](docs/{}) |", name(&page));
-        assert!(readme.contains(&link), "the README's table lacks {}", name(&page));
+        let link = format!("]({})", name(&page));
+        assert!(readme.contains(&link), "the README lacks a link to {}", name(&page));
     }
 }
 
@@ -76,7 +76,7 @@ fn every_link_leads_somewhere() {
 
 #[test]
 fn every_error_has_a_row() {
-    let page = read("docs/errors.md");
+    let page = read("docs/guide/errors.md");
     let source: String = files("src", "rs").iter().map(read).collect();
     for name in ["ErrorKind", "PostError", "Status", "Event"] {
         let table = page.split_once(&format!("\n| `{name}` |")).unwrap().1.split("\n\n").next();
@@ -110,7 +110,7 @@ fn only_ignored_tests_have_the_name_of_a_long_form() {
 
 #[test]
 fn the_safety_page_names_every_file_that_allows_unsafe() {
-    let page = read("docs/safety.md");
+    let page = read("docs/guide/memory.md");
     let is_path = |word: &&str| word.contains("src/") && !word.contains(' ');
     let named =
         |text: &str| Vec::from_iter(text.split('`').filter(is_path).map(|it| root().join(it)));

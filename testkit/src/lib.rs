@@ -1,4 +1,4 @@
-//! What the workspace's tests share. `docs/testing.md` describes the tests themselves.
+//! What the workspace's tests share. `docs/internals/testing.md` describes the tests themselves.
 
 // The crate is not published, so an item whose name says everything has no comment.
 #![allow(missing_docs)]

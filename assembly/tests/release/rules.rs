@@ -1,4 +1,4 @@
-//! What the events of a run must show. The orders are those of docs/hardware.md.
+//! What the events of a run must show. The orders are those of docs/internals/hardware-rules.md.
 
 use std::collections::HashMap;
 

@@ -1,6 +1,7 @@
 //! The CPU cost of posting and polling: the driver beside libmlx5, UCX and unchecked C.
 //!
-//! docs/performance.md has the method. A *case* is a workload, and a *path* is one way to do it.
+//! docs/reference/performance.md has the method. A *case* is a workload, and a *path* is one way
+//! to do it.
 //! The driver's side of the cases is in `benches/loops`, `engine/rust.rs` and `transport.rs`.
 
 // The instruments.

@@ -12,7 +12,7 @@ use crate::device::Device;
 pub(crate) const PATHS: [&str; 8] =
     ["direct", "raw", "c", "post_send", "wr", "floor", "fallback", "ucx"];
 
-/// The cost of one message: one line of `--json`, whose keys docs/performance.md describes.
+/// The cost of one message: one line of `--json`. docs/reference/performance.md has its keys.
 #[derive(Serialize)]
 pub(crate) struct Measurement {
     /// It rises when a key goes or changes its meaning, and not when one is added.

@@ -1,5 +1,5 @@
 //! The loop cases, which the benchmark measures and the assembly tests trace, and the stand-in for
-//! the NIC that completes their work. docs/performance.md has the method.
+//! the NIC that completes their work. docs/reference/performance.md has the method.
 
 #![allow(missing_docs, reason = "the crate is not published")]
 

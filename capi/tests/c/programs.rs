@@ -91,7 +91,7 @@ fn the_cpp_example_runs() {
 #[test]
 #[ignore = "outside: make, pkg-config and binutils"]
 fn the_snippets_of_the_manual_compile_and_link() {
-    let page = fs::read_to_string(Path::new(CRATE).join("../docs/c.md")).unwrap();
+    let page = fs::read_to_string(Path::new(CRATE).join("../docs/guide/c.md")).unwrap();
     let snippets = page.split("```c\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
     let (text, source) = (snippets.collect::<String>(), PREFIX.with_file_name("snippets.c"));
     assert!(text.contains("mlx5d_qp_post_ring("));

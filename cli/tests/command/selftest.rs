@@ -117,12 +117,12 @@ fn it_passes_on_infiniband() {
     assert!(top["system"].as_object().unwrap().values().all(Value::is_string));
 
     let names: Vec<_> = report.checks().map(|check| check["name"].as_str().unwrap()).collect();
-    let rules = include_str!("../../../docs/hardware.md").lines();
+    let rules = include_str!("../../../docs/internals/hardware-rules.md").lines();
     for rule in rules.filter(|line| line.starts_with("| `") && line.contains("**Unconfirmed")) {
         let rule = rule.split('`').nth(1);
         assert!(names.iter().any(|name| name.split('/').next() == rule), "no check of {rule:?}");
     }
-    let manual = include_str!("../../../docs/selftest.md");
+    let manual = include_str!("../../../docs/reference/command.md");
     assert_eq!(names.iter().find(|name| !manual.contains(&format!("`{name}`"))), None);
 }
 

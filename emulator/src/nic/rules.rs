@@ -1,4 +1,5 @@
-//! The rules that the emulator checks. `docs/hardware.md` states each under the same name.
+//! The rules that the emulator checks. `docs/internals/hardware-rules.md` states each under the
+//! same name.
 
 use std::fmt;
 
@@ -17,7 +18,7 @@ macro_rules! rules {
             /// Every rule.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
-            /// The name that reports and `docs/hardware.md` use.
+            /// The name that reports and `docs/internals/hardware-rules.md` use.
             pub const fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name),+ }
             }

@@ -154,7 +154,7 @@ fn each_error_has_the_status_of_the_specification() {
     });
 }
 
-/// The differences are explained in `docs/emulator.md`.
+/// The differences are explained in `docs/reference/emulator.md`.
 #[test]
 #[ignore = "outside: the Soft-RoCE VM"]
 fn softroce_differs_only_where_documented() {
@@ -162,7 +162,7 @@ fn softroce_differs_only_where_documented() {
 }
 
 fn compare_with_soft_roce() {
-    let docs = include_str!("../../../docs/emulator.md");
+    let docs = include_str!("../../../docs/reference/emulator.md");
     let mut surprises = Vec::new();
     for case in cases() {
         let outcome = std::panic::catch_unwind(|| case.run(Some(1))).ok();

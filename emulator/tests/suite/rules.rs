@@ -310,9 +310,9 @@ fn a_lenient_emulator_runs_what_breaks_a_rule() {
 
 #[test]
 fn every_rule_is_documented() {
-    let docs = include_str!("../../../docs/hardware.md");
+    let docs = include_str!("../../../docs/internals/hardware-rules.md");
     for rule in Rule::ALL {
-        assert!(docs.contains(&format!("| `{rule}` ")), "{rule} is not in docs/hardware.md");
+        assert!(docs.contains(&format!("| `{rule}` ")), "the manual lacks {rule}");
     }
 }
 

@@ -3,7 +3,7 @@
 //! The emulator is paused, so it never looks at them, and each driver keeps its own counters.
 //! libmlx5 posts, what it wrote is noted and undone, and then we post: the whole ring, the doorbell
 //! record and the whole register must be the same. The test writes each CQE, and both poll it.
-//! `docs/testing.md` lists the bytes that may differ, which are marked "Difference" here.
+//! `docs/internals/testing.md` lists the bytes that may differ, which are marked "Difference" here.
 
 #![allow(unsafe_code)]
 

@@ -58,7 +58,7 @@ use crate::wait;
 
 /// Compiles the snippets of the manual's page.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/jobs.md")]
+#[doc = include_str!("../../../docs/transport/jobs.md")]
 struct Snippets;
 
 /// One rank of a job, connected to all the others and to itself.

@@ -62,5 +62,5 @@ pub use worker::thread::{Progress, ProgressThread};
 
 /// Compiles the snippets of the transport's page.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/transport.md")]
+#[doc = include_str!("../../../docs/transport/links.md")]
 struct Snippets;

@@ -56,5 +56,5 @@ pub use request::{Completed, Request, Sent};
 
 /// Compiles the snippets of the manual's page.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/messages.md")]
+#[doc = include_str!("../../../docs/transport/messages.md")]
 struct Snippets;

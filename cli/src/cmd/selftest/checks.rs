@@ -148,7 +148,8 @@ const SETUPS: &[Check] = &[
     check("dead-card", Needs("the card to fail")),
 ];
 
-/// The rules that no source confirms. Up to any slash, a name is one from `docs/hardware.md`.
+/// The rules that no source confirms. Up to any slash, a name is one from
+/// `docs/internals/hardware-rules.md`.
 const RULES: &[Check] = &[
     check("doorbell-needed", Direct(probes::doorbell_needed)),
     check("doorbell-page", Violation(probes::doorbell_page)),
