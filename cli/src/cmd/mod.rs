@@ -7,6 +7,7 @@ mod decode;
 mod demo;
 mod emulate;
 mod info;
+mod man_pages;
 mod perf;
 mod pingpong;
 mod selftest;
@@ -46,6 +47,9 @@ enum Command {
     Emulate(emulate::Args),
     /// Print a script with which a shell completes this command
     Completions(completions::Args),
+    /// Write this command's man pages
+    #[command(hide = true)]
+    ManPages(man_pages::Args),
 }
 
 /// Runs the subcommand that the process's arguments name.
@@ -61,6 +65,7 @@ pub fn main() -> ExitCode {
         Ok(Command::Decode(args)) => decode::run(&args),
         Ok(Command::Emulate(args)) => return emulate::run(args),
         Ok(Command::Completions(args)) => completions::run(&args, Command::command()),
+        Ok(Command::ManPages(args)) => man_pages::run(&args, Command::command()),
         Err(error) => return bad_usage(&error),
     };
     outcome.map_or_else(|error| fail(FAILED, format_args!("{error:#}")), |()| ExitCode::SUCCESS)

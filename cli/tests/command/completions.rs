@@ -1,4 +1,4 @@
-//! Shell completions, and the help that they are made from.
+//! Shell completions, man pages, and the help that they are made from.
 
 use std::process::Command;
 
@@ -48,4 +48,16 @@ fn every_server_takes_an_address_and_a_time_out() {
         run(&format!("mlx5-direct {server} --help"))
             .says(&["--bind <ADDRESS>", "--timeout <SECONDS>"]);
     }
+}
+
+#[test]
+fn each_subcommand_has_a_man_page() {
+    let root = tempfile::tempdir().unwrap();
+    let dir = root.path().join("man/man1");
+    run(&format!("mlx5-direct man-pages {}", dir.display())).says(&[]);
+    let page = |name: &str| std::fs::read_to_string(dir.join(format!("mlx5-direct{name}.1")));
+    assert!(page("").unwrap().contains(r"mlx5\-direct\-calc\-pingpong(1)"));
+    assert!(page("-perf").unwrap().contains(r"\-\-report_gbits"));
+    assert!(page("-man-pages").is_err() && page("-help").is_err());
+    run("mlx5-direct man-pages /dev/null/man1").refuses(1, "cannot write to /dev/null/man1");
 }
