@@ -11,19 +11,23 @@ use crate::error::{Failure, Operation};
 use crate::memory::Buffer;
 use crate::util::flags;
 
-/// Where a datagram came from.
+/// The source of a received datagram, from its `struct ibv_wc`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Sender {
-    /// The sending QP's number.
+    /// The sending QP's number (`src_qp`).
+    #[doc(alias = "src_qp")]
     pub qpn: u32,
-    /// The sending port's LID. The LID means nothing on RoCE.
+    /// The sending port's LID (`slid`). The LID means nothing on RoCE.
+    #[doc(alias = "slid")]
     pub lid: u16,
-    /// The service level. The level means nothing on RoCE.
+    /// The datagram's service level (`sl`). The level means nothing on RoCE.
     pub service_level: u8,
-    /// The path bits of the LID that the datagram was sent to.
+    /// The path bits of the LID that the datagram was sent to (`dlid_path_bits`).
+    #[doc(alias = "dlid_path_bits")]
     pub path_bits: u8,
-    /// Whether the 40 bytes before the payload hold a GRH.
+    /// Whether the 40 bytes before the payload hold a GRH (`IBV_WC_GRH`).
+    #[doc(alias = "IBV_WC_GRH")]
     pub has_grh: bool,
 }
 
@@ -55,11 +59,36 @@ pub(crate) enum Carrier {
     Frame,
 }
 
-/// A request that has ended, in place of an `ibv_wc`.
+/// A work completion (`struct ibv_wc`): the end of one request, with the buffer that the request
+/// held.
 ///
 /// There is a completion for each receive, and for each send request that was signalled, had a
 /// buffer moved in, or failed. The completions of one send queue, or of one QP's receives, come in
 /// order.
+///
+/// ```
+/// use mlx5_direct::Operation;
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// # let mut qp = pd.rc(&cq).build()?;
+/// # qp.connect(&qp.address())?;
+/// qp.receive(1, pd.buffer(64)?)?;
+/// qp.send().immediate(0xabc).inline(b"hello")?;
+/// qp.ring();
+///
+/// let completion = loop {
+///     if let Some(completion) = cq.poll_one() {
+///         break completion;
+///     }
+/// };
+/// assert_eq!((completion.id(), completion.operation()), (1, Operation::Receive));
+/// assert_eq!((completion.result()?, completion.immediate()), (5, Some(0xabc)));
+/// assert_eq!(&completion.into_buffer().unwrap()[..], b"hello");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias("ibv_wc"))]
 pub struct Completion {
     id: u64,
@@ -150,28 +179,34 @@ impl Completion {
         zerocopy::transmute!([0, 0, self.source[0], self.source[1], 0, 0, 0, 0])
     }
 
-    /// The `wr_id` that the request was posted with; 0 if the request had none.
+    /// Returns the `wr_id` that the request was posted with; 0 if the request had none.
     #[doc(alias("wr_id"))]
     #[inline]
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// The number of the request's QP; 0 for a receive flushed from a dropped SRQ.
+    /// Returns the number of the request's QP (`qp_num`), or 0 for a receive flushed from a dropped
+    /// SRQ.
+    #[doc(alias = "qp_num")]
     #[inline]
     pub fn qpn(&self) -> u32 {
         self.qpn
     }
 
-    /// The kind of request.
+    /// Returns the kind of request that completed (`opcode`).
+    #[doc(alias = "opcode")]
     #[inline]
     pub fn operation(&self) -> Operation {
         self.operation
     }
 
-    /// The number of bytes that were sent, read or received, without a datagram's GRH; or why the
-    /// request failed.
-    #[doc(alias("byte_len"))]
+    /// Returns the number of bytes that were sent, read or received (`byte_len`), without a
+    /// datagram's GRH.
+    ///
+    /// # Errors
+    /// A [`Failure`] if the request's status is not `IBV_WC_SUCCESS`.
+    #[doc(alias("byte_len", "status"))]
     #[inline]
     pub fn result(&self) -> Result<usize, Failure> {
         let Self { id, qpn, operation, .. } = *self;
@@ -184,7 +219,8 @@ impl Completion {
         }
     }
 
-    /// The immediate that came with a received message.
+    /// Returns the immediate data (`imm_data`) that came with a received message, in host byte
+    /// order.
     #[doc(alias("imm_data"))]
     #[inline]
     pub fn immediate(&self) -> Option<u32> {
@@ -194,27 +230,33 @@ impl Completion {
         (op_own.opcode().0 & 1 != 0).then(|| immediate.get())
     }
 
-    /// The rkey of the [window](crate::Window) that a received message has invalidated.
+    /// Returns the rkey of the [memory window](crate::Window) that a received message has
+    /// invalidated (`invalidated_rkey`).
+    #[doc(alias = "invalidated_rkey")]
     #[inline]
     pub fn invalidated(&self) -> Option<u32> {
         (self.op_own.opcode() == CqeOpcode::RESP_SEND_INVAL).then(|| self.immediate.get())
     }
 
-    /// The checksums of a received Ethernet frame that the device has found right.
+    /// Returns the checksums of a received Ethernet frame that the device has found right
+    /// (`IBV_WC_IP_CSUM_OK`).
+    #[doc(alias = "IBV_WC_IP_CSUM_OK")]
     #[inline]
     pub fn checksums(&self) -> Checksums {
         Checksums::new(if self.carrier == Carrier::Frame { self.source().hds_ip_ext } else { 0 })
     }
 
-    /// When the device completed the request, in nanoseconds, on a CQ with
+    /// Returns when the device completed the request, in nanoseconds, as
+    /// `ibv_wc_read_completion_wallclock_ns` does on a CQ with
     /// [timestamps](crate::CqBuilder::timestamps). A failed request has none, and nor has a request
     /// that was retired by a later request's CQE.
+    #[doc(alias = "ibv_wc_read_completion_wallclock_ns")]
     #[inline]
     pub fn timestamp(&self) -> Option<u64> {
         self.timestamp.map(NonZeroU64::get)
     }
 
-    /// Where a received datagram came from.
+    /// Returns the source of a received datagram (`src_qp`, `slid` and `sl`).
     #[inline]
     pub fn sender(&self) -> Option<Sender> {
         let cqe = self.source();
@@ -230,8 +272,10 @@ impl Completion {
         })
     }
 
-    /// The address at which to answer a datagram that was received into a buffer. The address has
-    /// the default Q_Key, since a packet does not tell its sender's.
+    /// Returns the address at which to answer a datagram that was received into a buffer, as
+    /// `ibv_init_ah_from_wc` does. The address has the default Q_Key, since a packet does not tell
+    /// its sender's.
+    #[doc(alias("ibv_init_ah_from_wc", "ibv_create_ah_from_wc"))]
     pub fn reply_address(&self) -> Option<Address> {
         let sender = self.sender()?;
         let address = Address::new(sender.qpn, 0).with_lid(sender.lid);
@@ -241,7 +285,8 @@ impl Completion {
         Some(address.with_gid(source_gid(self.buffer.as_ref()?.headroom().last_chunk()?)))
     }
 
-    /// The value that an atomic found at its target, if the atomic was posted with a buffer.
+    /// Returns the value that an atomic found at its target, if the atomic was posted with a
+    /// buffer.
     #[inline]
     pub fn fetched(&self) -> Option<u64> {
         let reply = self.buffer.as_ref().filter(|_| self.operation.is_atomic())?;
@@ -249,9 +294,9 @@ impl Completion {
         wide.or_else(|| Some(u32::from_ne_bytes(*reply.first_chunk()?).into()))
     }
 
-    /// The buffer that moved in with the request. After a receive, READ or atomic the buffer's
-    /// contents are what arrived, which is nothing after a failure. A send leaves the contents as
-    /// they were.
+    /// Returns the buffer that moved in with the request. After a receive, READ or atomic the
+    /// buffer's contents are what arrived, which is nothing after a failure. A send leaves the
+    /// contents as they were.
     #[inline]
     pub fn buffer(&self) -> Option<&Buffer> {
         self.buffer.as_ref()

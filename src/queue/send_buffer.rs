@@ -16,6 +16,28 @@ use crate::memory::{Buffer, ProtectionDomain, Sge};
 /// A request is in flight until it, or a later one of its QP, has been polled. So signal the last
 /// packet, or call [`signal_tail`](crate::QueuePair::signal_tail). If the buffer is dropped before
 /// then, it is freed later: see [`ProtectionDomain::reclaim`].
+///
+/// ```
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// # let mut qp = pd.rc(&cq).build()?;
+/// # qp.connect(&qp.address())?;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # qp.refill(pd.buffers(2, 64)?.into_iter().map(|buffer| (0, buffer)))?;
+/// let mut message = pd.buffer(64)?;
+/// message.extend_from_slice(b"two packets")?;
+/// let mut message = pd.send_buffer(message);
+///
+/// qp.send().range(&mut message, ..4)?;
+/// qp.send().range(&mut message, 4..)?;
+/// assert!(message.get_mut().is_none());
+///
+/// qp.drain(&mut cq, timeout, drop)?;
+/// message.get_mut().unwrap().clear();
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct SendBuffer {
     /// `None` only while the buffer is being taken out or dropped.
     buffer: Option<Buffer>,
@@ -43,13 +65,13 @@ fn in_flight_until((queue, end): &(Arc<WorkQueue>, u64)) -> Option<u64> {
 }
 
 impl SendBuffer {
-    /// Whether the device may still read the buffer.
+    /// Returns whether the device may still read the buffer.
     #[inline]
     pub fn is_in_flight(&self) -> bool {
         self.queues.iter().any(|queue| in_flight_until(queue).is_some())
     }
 
-    /// The buffer, to be written, unless it is in flight.
+    /// Returns the buffer for writing, unless it is in flight.
     #[inline]
     pub fn get_mut(&mut self) -> Option<&mut Buffer> {
         if self.is_in_flight() {
@@ -59,7 +81,10 @@ impl SendBuffer {
         self.buffer.as_mut()
     }
 
-    /// Takes the buffer out, unless it is in flight.
+    /// Takes the buffer out.
+    ///
+    /// # Errors
+    /// If the buffer is in flight, the send buffer is returned as the error.
     pub fn into_buffer(mut self) -> Result<Buffer, Self> {
         let is_free = !self.is_in_flight();
         self.buffer.take_if(|_| is_free).ok_or(self)

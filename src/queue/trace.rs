@@ -15,12 +15,12 @@ pub struct WqeTrace {
 }
 
 impl WqeTrace {
-    /// The `wr_id` that the request was posted with.
+    /// Returns the `wr_id` that the request was posted with.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// The WQE's segments, as they lie in the ring.
+    /// Returns the WQE's segments, as they lie in the ring.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
@@ -43,7 +43,7 @@ impl fmt::Debug for WqeTrace {
 pub struct CqeTrace(pub(crate) Cqe);
 
 impl CqeTrace {
-    /// The CQE's 64 bytes.
+    /// Returns the CQE's 64 bytes.
     pub fn bytes(&self) -> &[u8] {
         zerocopy::IntoBytes::as_bytes(&self.0)
     }

@@ -77,6 +77,9 @@ macro_rules! c_library {
 
         impl $library {
             /// Loads the library on the first call.
+            ///
+            /// # Errors
+            /// `MissingLibrary` if the library is not installed, or is too old.
             pub fn get() -> $crate::error::Result<&'static Self> {
                 static LOADED: OnceLock<Result<$library, String>> = OnceLock::new();
                 let loaded = match LOADED.get() {
