@@ -5,10 +5,11 @@
 //! API runs on verbs. No physical card has run it yet: it is tested on a software ConnectX and on
 //! Soft-RoCE.
 //!
-//! ```no_run
+//! ```
 //! use std::time::Duration;
 //! use mlx5_direct::{Access, Device, Memory};
 //!
+//! # mlx5_emulator::Emulator::new().timeout(Duration::from_secs(60)).enter()?;
 //! let device = Device::open_default()?;
 //! let pd = device.protection_domain()?;
 //! let mut cq = device.completion_queue(256)?;
@@ -23,12 +24,26 @@
 //! qp.read(remote.at(0)).signaled(7).into_buffer(pd.buffer(64)?, 5)?;
 //! qp.ring(); // one doorbell for both
 //!
-//! qp.drain(&mut cq, Duration::from_secs(1), |completion| {
+//! qp.drain(&mut cq, Duration::from_secs(30), |completion| {
 //!     assert_eq!((completion.id(), completion.result()), (7, Ok(5)));
 //!     assert_eq!(&completion.into_buffer().unwrap()[..], b"hello");
 //! })?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! At run time the crate loads libibverbs and libmlx5 (`libibverbs1` and `ibverbs-providers` on
+//! Debian and Ubuntu). Building needs no header and no C compiler. Without a card, run a program
+//! under `mlx5-direct emulate --` from the crate `mlx5-direct-cli`, or use `mlx5-emulator` in tests.
+//!
+//! # Coming from verbs
+//!
+//! Search these pages for a name of verbs, such as `ibv_post_send` or `max_inline_data`, to find its
+//! twin. Four things differ:
+//!
+//! - Posting only writes the WQE. [`QueuePair::ring`] rings one doorbell for all that were posted.
+//! - A [`Buffer`] moves into the queue with its request, and comes back in the [`Completion`].
+//! - Each queue reserves its depth in its CQ when it is built, so a CQ cannot overrun.
+//! - Handles keep their parents alive, so they fit in one struct and drop in any order.
 //!
 //! # Where to look
 //!
@@ -42,10 +57,8 @@
 //! | remap memory | [`IndirectKey`], [`Layout`], [`Window`] |
 //! | have the device match tags | [`tag_matching`] |
 //! | ask what a device has | [`Feature`] |
-//! | let completions release requests | [`cross_channel`] |
+//! | let completions release requests (experimental) | [`cross_channel`] |
 //! | handle failure | [`Failure`], [`PostError`], [`Error`], [`Event`] |
-//!
-//! Handles keep their parents alive, so they fit in one struct and drop in any order.
 //!
 //! # Cargo features
 //!
@@ -75,7 +88,7 @@
 //!
 //! The layouts of WQEs and CQEs are in the crate `mlx5-hwdefs`.
 
-#![warn(missing_debug_implementations)]
+#![warn(missing_debug_implementations, clippy::missing_errors_doc)]
 
 // From the lowest layer to the highest, which `tests/layers.rs` enforces.
 mod util;

@@ -21,7 +21,8 @@ use crate::sys::{Channel, Cq, CqKind, Mlx5, Timestamps};
 /// The most entries that a 24-bit consumer index can tell apart.
 const MAX_ENTRIES: u32 = (1 << 24) - 1;
 
-/// Settings for a [`CompletionQueue`].
+/// The settings of a [`CompletionQueue`], in place of `struct ibv_cq_init_attr_ex`.
+#[doc(alias = "ibv_cq_init_attr_ex")]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CqBuilder {
@@ -35,12 +36,15 @@ pub struct CqBuilder {
 
 impl Device {
     /// Creates a CQ, as `ibv_create_cq` does, for queues whose depths add up to at most `entries`.
+    ///
+    /// # Errors
+    /// As for [`CqBuilder::build`].
     #[doc(alias("ibv_create_cq"))]
     pub fn completion_queue(&self, entries: usize) -> Result<CompletionQueue> {
         self.cq_builder().build(entries)
     }
 
-    /// Starts a CQ with more settings, as for `ibv_create_cq_ex`.
+    /// Starts building a CQ with more settings, as `ibv_create_cq_ex` takes them.
     #[doc(alias("ibv_create_cq_ex", "mlx5dv_create_cq"))]
     pub fn cq_builder(&self) -> CqBuilder {
         CqBuilder {
@@ -85,8 +89,9 @@ impl CqBuilder {
         Self { accounting: Accounting::Unchecked, ..self }
     }
 
-    /// The bytes in one entry: 64, or 128 so that up to 64 bytes of data can arrive inside the CQE.
-    /// By default `MLX5_CQE_SIZE` decides. The size has no effect on verbs.
+    /// Sets the bytes in one CQE (`cqe_size` of `mlx5dv_cq_init_attr`): 64, or 128 so that up to 64
+    /// bytes of data can arrive inside the CQE. By default `MLX5_CQE_SIZE` decides. The size has no
+    /// effect on verbs.
     pub fn cqe_size(self, bytes: usize) -> Self {
         Self { cqe_size: Some(bytes), ..self }
     }
@@ -95,25 +100,36 @@ impl CqBuilder {
     /// PCIe writes. Polling returns the same completions. Compression needs
     /// [`Feature::CqeCompression`] and 64-byte CQEs, and rules out timestamps, since a run has only
     /// one.
+    #[doc(alias = "cqe_comp_res_format")]
     pub fn compressed(self) -> Self {
         Self { compressed: true, ..self }
     }
 
-    /// Gives each completion a [timestamp](crate::Completion::timestamp), which makes polling
-    /// slower. Timestamps need [`Feature::Timestamps`].
+    /// Gives each completion a [timestamp](crate::Completion::timestamp), as
+    /// `IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK` does. That makes polling slower. Timestamps
+    /// need [`Feature::Timestamps`].
     ///
     /// On mlx5 the time is that of the card's PTP clock, which starts out as the wall clock. On a
     /// device whose provider reports only cycles, the time counts from the device's start.
+    #[doc(alias = "IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK")]
     pub fn timestamps(self) -> Self {
         Self { timestamps: true, ..self }
     }
 
-    /// The channel on which to sleep until the CQ has completions.
+    /// Sets the completion channel on which a thread can sleep until the CQ has completions.
     pub fn channel(self, channel: &CompletionChannel) -> Self {
         Self { channel: Some(channel.listener().clone()), ..self }
     }
 
-    /// Creates the CQ, with room for `entries` outstanding requests.
+    /// Creates the CQ, as `ibv_create_cq_ex` does, with room for `entries` outstanding requests.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `entries` is 0, the settings conflict,
+    ///   or the channel is another device's.
+    /// - [`Limit`](crate::ErrorKind::Limit) if the device allows fewer entries.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the device lacks compression or
+    ///   timestamps, and they were asked for.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the CQ's ring cannot be pinned.
     pub fn build(self, entries: usize) -> Result<CompletionQueue> {
         let info = self.device.info();
         if entries == 0 {
@@ -153,9 +169,17 @@ impl CqBuilder {
         self.assemble(raw, CqSpace::new(entries, self.accounting), CqSpace::BATCH)
     }
 
-    /// Takes an application's `struct ibv_cq *`, and never destroys it. On the direct path the
+    /// Adopts an application's `struct ibv_cq *`, and never destroys it. On the direct path the
     /// driver keeps back one entry in 64, and at most 64, for a poll's batch. To sleep on the CQ,
     /// adopt its channel too.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the CQ belongs to another context or
+    ///   channel, or has fewer than two entries.
+    /// - [`WrongState`](crate::ErrorKind::WrongState) if the CQ holds completions that have not
+    ///   been polled.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the device or the back end lacks a
+    ///   feature that the builder asks for.
     ///
     /// # Safety
     /// No request that was posted through verbs may still complete in the CQ, and each event that was

@@ -19,18 +19,20 @@ use crate::sys::os::Notifier;
 use crate::sys::{Channel, Cq, os};
 use crate::util::{Deadline, lock};
 
-/// Which completions raise an event.
+/// The completions that raise an event on an armed CQ: `solicited_only` of `ibv_req_notify_cq`.
+#[doc(alias = "solicited_only")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum WakeOn {
-    /// Any completion.
+    /// Any completion raises the event.
     #[default]
     Any,
-    /// A failure, or the receive of a message that was sent [solicited](crate::Request::solicited).
+    /// Only a failure, or the receive of a message that was sent
+    /// [solicited](crate::Request::solicited), raises the event.
     Solicited,
 }
 
-/// How [`CompletionChannel::wait`] waits.
+/// The time-out, spinning time and wake-up condition of a [`CompletionChannel::wait`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Wait {
@@ -40,27 +42,47 @@ pub struct Wait {
 }
 
 impl Wait {
-    /// Sleeps at once, and gives up after `timeout`.
+    /// Returns a wait that sleeps at once, and gives up after `timeout`.
     pub const fn up_to(timeout: Duration) -> Self {
         Self { timeout, spin: Duration::ZERO, wake_on: WakeOn::Any }
     }
 
-    /// Spins for this part of the time-out before sleeping.
+    /// Sets how much of the time-out is spent spinning before the thread sleeps. Default none.
     pub const fn spin(self, spin: Duration) -> Self {
         Self { spin, ..self }
     }
 
-    /// Which completions end the sleep.
+    /// Sets which completions end the sleep. Default [`WakeOn::Any`].
     pub const fn wake_on(self, wake_on: WakeOn) -> Self {
         Self { wake_on, ..self }
     }
 }
 
-/// An `ibv_comp_channel`: what one thread sleeps on, for any number of CQs.
+/// A completion channel (`struct ibv_comp_channel`), on which one thread sleeps until any of its
+/// CQs has a completion.
 ///
 /// [`wait`](Self::wait) arms, sleeps and acknowledges. For an event loop of your own, watch the
 /// descriptor for reading. When the descriptor is readable, [`acknowledge`](Self::acknowledge);
 /// then poll and [`arm`](CompletionQueue::arm) each CQ until arming returns `true`.
+///
+/// ```
+/// use std::time::Duration;
+/// use mlx5_direct::Wait;
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// let mut channel = device.completion_channel()?;
+/// let mut cq = device.cq_builder().channel(&channel).build(256)?;
+/// let mut qp = pd.rc(&cq).build()?;
+/// qp.connect(&qp.address())?;
+///
+/// qp.nop().signaled(7).post()?;
+/// qp.ring();
+/// assert!(channel.wait(&mut [&mut cq], Wait::up_to(Duration::from_secs(30)))?);
+/// cq.poll(|completion| assert_eq!(completion.id(), 7));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias("ibv_comp_channel"))]
 #[derive(Debug)]
 pub struct CompletionChannel(Arc<Listener>);
@@ -81,13 +103,20 @@ impl fmt::Debug for Listener {
 
 impl Device {
     /// Creates a completion channel, as `ibv_create_comp_channel` does.
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if the kernel refuses, as when the process is out of file
+    /// descriptors.
     #[doc(alias("ibv_create_comp_channel"))]
     pub fn completion_channel(&self) -> Result<CompletionChannel> {
         CompletionChannel::new(Channel::new(self.context().clone()))
     }
 
-    /// Takes an application's `struct ibv_comp_channel *`, makes its descriptor non-blocking, and
+    /// Adopts an application's `struct ibv_comp_channel *`, makes its descriptor non-blocking, and
     /// never destroys it.
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if the descriptor cannot be made non-blocking or be watched.
     ///
     /// # Safety
     /// The channel must belong to this device, and stay alive until the result and its CQs have
@@ -119,6 +148,9 @@ impl CompletionChannel {
 
     /// Takes every event that has arrived, as `ibv_get_cq_event` and `ibv_ack_cq_events` do,
     /// without waiting. A CQ that fired must be armed again.
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if the channel's descriptor cannot be read.
     #[doc(alias("ibv_get_cq_event", "ibv_ack_cq_events"))]
     pub fn acknowledge(&mut self) -> Result<()> {
         self.0.notifier.clear();
@@ -137,6 +169,11 @@ impl CompletionChannel {
     ///
     /// The CQE may be one that only frees slots, so a poll can still yield no completion. If the
     /// device fails, the wait ends with an error: abort or drop the QPs to get their buffers back.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a CQ was not built on this channel.
+    /// - [`Failed`](crate::ErrorKind::Failed) if the device has failed or been removed.
+    /// - [`Os`](crate::ErrorKind::Os) if arming or sleeping fails.
     pub fn wait(&mut self, cqs: &mut [&mut CompletionQueue], wait: Wait) -> Result<bool> {
         let is_ours = |cq: &&mut CompletionQueue| {
             cq.arming.as_ref().is_some_and(|a| Arc::ptr_eq(&a.listener, &self.0))
@@ -169,7 +206,7 @@ impl CompletionChannel {
         }
     }
 
-    /// The `struct ibv_comp_channel *`.
+    /// Returns the `struct ibv_comp_channel *`.
     pub fn as_raw(&self) -> *mut c_void {
         self.0.raw.as_ptr().cast()
     }
@@ -226,6 +263,10 @@ impl CompletionQueue {
     /// Asks for one event on the CQ's channel, as `ibv_req_notify_cq` does, and returns whether it
     /// is safe to sleep. `false` means that there is something to poll already, for which no event
     /// may come.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the CQ has no channel, and
+    /// [`Os`](crate::ErrorKind::Os) if the provider refuses to arm it.
     #[doc(alias("ibv_req_notify_cq"))]
     pub fn arm(&mut self, wake_on: WakeOn) -> Result<bool> {
         let arming = self

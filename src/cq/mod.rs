@@ -20,14 +20,36 @@ use crate::device::{Device, QueueId};
 use crate::queue::{Completion, CqShared, CqeTrace, Poller};
 use crate::sys::Cq;
 
-/// An `ibv_cq`, where the requests of any number of queues complete. The thread that owns the CQ
-/// polls it.
+/// A completion queue (CQ, `struct ibv_cq`), in which the requests of any number of queues
+/// complete. The thread that owns the CQ polls it.
 ///
 /// The CQ cannot overrun: each queue reserves an entry for every request that it can hold, or takes
 /// [credits](CqBuilder::credits), unless the caller [keeps count](CqBuilder::unchecked). If the CQ
 /// is dropped before its queues, they can complete nothing more, and their buffers are freed with
 /// them.
-#[doc(alias("ibv_cq"))]
+///
+/// ```
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// // One entry for each send and each receive that can be outstanding.
+/// let mut cq = device.completion_queue(16 + 16)?;
+/// let mut qp = pd.rc(&cq).send_depth(16).recv_depth(16).build()?;
+/// qp.connect(&qp.address())?;
+///
+/// qp.receive(1, pd.buffer(64)?)?;
+/// qp.send().signaled(2).inline(b"hello")?;
+/// qp.ring();
+///
+/// let mut ids = Vec::new();
+/// while ids.len() < 2 {
+///     // `poll` takes a handler that cannot fail. `try_poll` stops at the handler's first error.
+///     cq.try_poll(64, |completion| completion.result().map(|_| ids.push(completion.id())))?;
+/// }
+/// assert!(ids.contains(&1) && ids.contains(&2));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[doc(alias("ibv_cq", "CQ"))]
 pub struct CompletionQueue {
     pub(crate) poller: Poller,
     arming: Option<Arming>,
@@ -38,13 +60,14 @@ pub struct CompletionQueue {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CqCounters {
-    /// The CQEs that were consumed.
+    /// The number of CQEs that polling has consumed.
     pub cqes: u64,
-    /// The CQEs that matched no outstanding request, and were dropped. A sound device writes none.
+    /// The number of CQEs that matched no outstanding request, and were dropped. A sound device
+    /// writes none.
     pub strays: u64,
-    /// The completion events that the CQ's channel has taken for it.
+    /// The number of completion events that the CQ's channel has taken for it.
     pub events: u64,
-    /// On verbs, the calls to `ibv_poll_cq` that failed.
+    /// On verbs, the number of calls to `ibv_poll_cq` that failed.
     pub poll_errors: u64,
 }
 
@@ -59,7 +82,8 @@ impl CompletionQueue {
         self.poll_at_most(usize::MAX, handle)
     }
 
-    /// As [`poll`](Self::poll), for at most `max` completions.
+    /// Polls as [`poll`](Self::poll) does, for at most `max` completions: `num_entries` of
+    /// `ibv_poll_cq`.
     #[inline(always)]
     pub fn poll_at_most(&mut self, max: usize, mut handle: impl FnMut(Completion)) -> usize {
         let Ok(count) = self.poller.poll::<_, Infallible>(
@@ -74,8 +98,11 @@ impl CompletionQueue {
         count
     }
 
-    /// As [`poll_at_most`](Self::poll_at_most), for a handler that can fail. The handler's first
-    /// error ends the poll, and the later completions stay in the CQ.
+    /// Polls as [`poll_at_most`](Self::poll_at_most) does, with a handler that can fail.
+    ///
+    /// # Errors
+    /// The handler's first error ends the poll and is returned. The later completions stay in the
+    /// CQ.
     #[inline(always)]
     pub fn try_poll<E>(
         &mut self,
@@ -85,7 +112,9 @@ impl CompletionQueue {
         self.poller.poll(max, identity, handle)
     }
 
-    /// Takes one completion, if one is ready. The CQ is not borrowed while the caller handles it.
+    /// Takes one completion if one is ready, as `ibv_start_poll` and `ibv_next_poll` do. The CQ is
+    /// not borrowed while the caller handles it.
+    #[doc(alias("ibv_start_poll", "ibv_next_poll"))]
     #[inline(always)]
     pub fn poll_one(&mut self) -> Option<Completion> {
         self.poller.poll_one()
@@ -104,7 +133,7 @@ impl CompletionQueue {
         count
     }
 
-    /// Whether a poll would certainly find nothing. The check makes no call, so it takes no
+    /// Returns whether a poll would certainly find nothing. The check makes no call, so it takes no
     /// registers from its caller. It returns `false` where only a poll can tell: on verbs, and at
     /// times after a poll that yielded completions.
     #[inline(always)]
@@ -112,28 +141,28 @@ impl CompletionQueue {
         self.poller.is_idle()
     }
 
-    /// A handle with which another thread can create queues on this CQ while the CQ is being
-    /// polled.
+    /// Returns a handle with which another thread can create queues on this CQ while the CQ is
+    /// being polled.
     pub fn handle(&self) -> CqHandle {
         self.handle.clone()
     }
 
-    /// The entries that queues can reserve or take as credits.
+    /// Returns the number of CQ entries that queues can reserve or take as credits.
     pub fn capacity(&self) -> usize {
         self.poller.shared.space.capacity as usize
     }
 
-    /// The entries that are not reserved or taken now.
+    /// Returns the number of CQ entries that are not reserved or taken now.
     pub fn available(&self) -> usize {
         self.poller.shared.space.available() as usize
     }
 
-    /// The bytes in one entry: 64 or 128. Always 64 on verbs.
+    /// Returns the bytes in one entry: 64 or 128. Always 64 on verbs.
     pub fn cqe_size(&self) -> usize {
         self.poller.entry_bytes()
     }
 
-    /// The CQ's counters.
+    /// Returns the CQ's counters.
     pub fn counters(&self) -> CqCounters {
         CqCounters {
             cqes: self.poller.consumed(),
@@ -148,17 +177,17 @@ impl CompletionQueue {
         self.poller.set_tracer(Some(Box::new(tracer)));
     }
 
-    /// Turns tracing off.
+    /// Removes the tracer that [`trace`](Self::trace) has set.
     pub fn untrace(&mut self) {
         self.poller.set_tracer(None);
     }
 
-    /// The CQ's name in an [`Event`](crate::Event).
+    /// Returns the value that identifies the CQ in an [`Event`](crate::Event).
     pub fn id(&self) -> QueueId {
         QueueId(self.as_raw().addr())
     }
 
-    /// The `struct ibv_cq *`. Never poll, arm or resize it through verbs.
+    /// Returns the `struct ibv_cq *`. Never poll, arm or resize it through verbs.
     pub fn as_raw(&self) -> *mut c_void {
         self.handle.raw.as_ptr().cast()
     }

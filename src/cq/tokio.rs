@@ -35,6 +35,10 @@ pub struct AsyncChannel(AsyncFd<CompletionChannel>);
 impl AsyncChannel {
     /// Registers `channel` with the current runtime.
     ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if no Tokio runtime is current, and
+    /// [`Os`](crate::ErrorKind::Os) if the runtime cannot watch the channel.
+    ///
     /// # Panics
     /// Tokio panics if the runtime was built without `enable_io`.
     #[allow(unsafe_code)]
@@ -54,6 +58,10 @@ impl AsyncChannel {
     ///
     /// The CQE may be one that only frees slots, so a poll can still yield no completion. This is
     /// therefore also the way to wait for free slots in a full queue.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a CQ was not built on this channel, and
+    /// [`Os`](crate::ErrorKind::Os) if arming or waiting fails.
     pub async fn ready(&mut self, cqs: &mut [&mut CompletionQueue], wake_on: WakeOn) -> Result<()> {
         consume_budget().await;
         while self.arm(cqs, wake_on)? {
@@ -66,6 +74,10 @@ impl AsyncChannel {
 
     /// Waits for the next completion of `cq`. [`ready`](Self::ready) and then
     /// [`poll`](CompletionQueue::poll) cost less for a batch.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a CQ was not built on this channel, and
+    /// [`Os`](crate::ErrorKind::Os) if arming or waiting fails.
     pub async fn next(&mut self, cq: &mut CompletionQueue) -> Result<Completion> {
         loop {
             self.ready(&mut [cq], WakeOn::Any).await?;
@@ -77,7 +89,7 @@ impl AsyncChannel {
         }
     }
 
-    /// The channel, to [build](crate::CqBuilder::channel) CQs on.
+    /// Returns the completion channel, to [build](crate::CqBuilder::channel) CQs on.
     pub fn get_ref(&self) -> &CompletionChannel {
         self.0.get_ref()
     }

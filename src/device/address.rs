@@ -24,7 +24,8 @@ struct Body {
     gid: [u8; 16],
 }
 
-/// The address of a QP. Send it to the peer over any channel, as text or [bytes](Self::to_bytes).
+/// The address of a QP: the LID, GID, QP number, PSN and MTU that verbs programs exchange before
+/// they connect. Send it to the peer over any channel, as text or [bytes](Self::to_bytes).
 ///
 /// ```
 /// use mlx5_direct::{Address, Mtu};
@@ -148,7 +149,11 @@ impl Address {
         FORMAT.encode(body.as_bytes())
     }
 
-    /// Reads what [`Address::to_bytes`] wrote.
+    /// Parses the bytes that [`Address::to_bytes`] wrote.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the bytes are not an address, are
+    /// damaged, or have an unknown version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let body: Body = zerocopy::transmute!(FORMAT.decode::<{ size_of::<Body>() }>(bytes)?);
         let (qpn, psn) = (body.qpn.get(), body.psn.get());

@@ -12,7 +12,8 @@ const VARIABLE: &str = "MLX5_DIRECT_BACKEND";
 /// These make libmlx5 sign WQEs and shift the receive layout, which `mlx5dv_init_obj` hides.
 const SIGNATURE_VARIABLES: [&str; 2] = ["MLX5_QP_SIGNATURE", "MLX5_SRQ_SIGNATURE"];
 
-/// How requests reach a device. The API and the completions are the same on both.
+/// The way in which requests reach a device: directly, or through verbs. The API and the
+/// completions are the same on both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {

@@ -24,8 +24,12 @@ pub(crate) struct Egress {
 }
 
 impl Route {
-    /// Makes the route's choice of a port and a GID now. Every QP on the result has that port and
+    /// Resolves the route's port and source GID now. Every QP on the result has that port and
     /// that GID, even if another port comes up or the kernel moves the GID to another index.
+    ///
+    /// # Errors
+    /// [`NotFound`](ErrorKind::NotFound) or [`PortDown`](ErrorKind::PortDown) if the route names no
+    /// usable port or GID, and [`Limit`](ErrorKind::Limit) if a setting is above the port's limit.
     pub fn pin(self, device: &Device) -> Result<Self> {
         Ok(self.resolve(device)?.route())
     }

@@ -64,7 +64,10 @@ impl Format {
 }
 
 /// Reads `prefix` and hex digits as people paste them: in any case, in quotes, with spaces or a line
-/// break. The error is a predicate, such as "is too long".
+/// break.
+///
+/// # Errors
+/// The fault as a predicate, such as "is too long".
 pub fn parse_hex(prefix: &str, text: &str) -> Result<Vec<u8>, String> {
     const LONGEST: usize = 1024;
     let invisible = |c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}' | '\0');

@@ -20,10 +20,10 @@ macro_rules! features {
         }
 
         impl Feature {
-            /// Every feature.
+            /// All the features that this release knows.
             pub const ALL: &[Self] = &[$(Self::$name),+];
 
-            /// Returns a stable name in snake case, for reports and scripts.
+            /// Returns the feature's stable name in snake case, for reports and scripts.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$name => $key,)+
@@ -59,6 +59,8 @@ features! {
     Timestamps = "timestamps" "completion timestamps",
     /// The [`cd_master` and `cd_slave_*` bits](crate::QpBuilder::cross_channel_rights) on every QP.
     /// Direct only. Without these bits the host runs [chains](crate::cross_channel).
+    ///
+    /// Cross-channel is **experimental**.
     CrossChannel = "cross_channel" "cross-channel rights",
     /// [Hardware tag matching](crate::tag_matching). Direct only.
     TagMatching = "tag_matching" "tag matching",

@@ -77,6 +77,21 @@ pub struct DeviceInfo {
 }
 
 /// An open RDMA device (`struct ibv_context`). Clones share it, and it outlives all its objects.
+///
+/// ```
+/// use mlx5_direct::{Device, Feature};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// let device = Device::open_default()?; // or Device::open("mlx5_0")
+/// println!("{} uses the {} back end", device.info().name, device.backend());
+/// for port in device.ports()? {
+///     println!("port {} is {}, on {}", port.number, port.state, port.link_layer);
+/// }
+/// if device.has(Feature::Dc) {
+///     println!("it has DC");
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias = "ibv_context")]
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
@@ -98,6 +113,11 @@ impl Device {
     pub(crate) const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
     /// Returns the names of the RDMA devices of every vendor, as `ibv_get_device_list` does.
+    ///
+    /// # Errors
+    /// [`MissingLibrary`](crate::ErrorKind::MissingLibrary) if libibverbs cannot be loaded, and
+    /// [`Os`](crate::ErrorKind::Os) if it cannot list the devices. A host with no device returns an
+    /// empty list.
     #[doc(alias = "ibv_get_device_list")]
     pub fn list() -> Result<Vec<String>> {
         Ok(device_list()?.map(|list| list.names()).unwrap_or_default())
@@ -105,11 +125,17 @@ impl Device {
 
     /// Opens the first device with an active port that [has RDMA](Port::has_rdma). Failing that, it
     /// opens the first with any active port, or else the first that can be opened.
+    ///
+    /// # Errors
+    /// As for [`DeviceOptions::open`].
     pub fn open_default() -> Result<Self> {
         Self::options().open()
     }
 
     /// Opens the device of this name, as `ibv_open_device` does.
+    ///
+    /// # Errors
+    /// As for [`DeviceOptions::open`].
     #[doc(alias("ibv_open_device"))]
     pub fn open(name: &str) -> Result<Self> {
         Self::options().name(name).open()
@@ -124,6 +150,10 @@ impl Device {
     ///
     /// On Linux 5.12 and later this does nothing. A child must not use the handles that it
     /// inherits. It may drop them, which leaves the parent's objects alone.
+    ///
+    /// # Errors
+    /// [`MissingLibrary`](crate::ErrorKind::MissingLibrary) if libibverbs cannot be loaded, and
+    /// [`Os`](crate::ErrorKind::Os) if memory has been registered already.
     #[doc(alias = "ibv_fork_init")]
     pub fn prepare_for_fork() -> Result<()> {
         Verbs::get()?.prepare_for_fork().map_err(|error| {
@@ -181,6 +211,10 @@ impl Device {
     }
 
     /// Queries a port, as `ibv_query_port` does. Ports are numbered from 1.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::ErrorKind::NotFound) if the device has no such port, and
+    /// [`Os`](crate::ErrorKind::Os) if the query fails.
     #[doc(alias = "ibv_query_port")]
     pub fn port(&self, number: u8) -> Result<Port> {
         let DeviceInfo { name, ports, .. } = self.info();
@@ -191,7 +225,10 @@ impl Device {
         Port::query(self, number)
     }
 
-    /// Queries every port.
+    /// Queries every port, as `ibv_query_port` does.
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if a query fails.
     pub fn ports(&self) -> Result<Vec<Port>> {
         (1..=self.info().ports).map(|number| self.port(number)).collect()
     }
@@ -200,12 +237,21 @@ impl Device {
     ///
     /// Events are acknowledged as they are read, so none can block a drop. On an adopted context,
     /// this makes `async_fd` non-blocking and competes with the context's owner for events.
-    #[doc(alias = "ibv_get_async_event")]
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if the device's events cannot be read, as after its removal. A
+    /// time-out returns `Ok(None)`.
+    #[doc(alias("ibv_get_async_event", "ibv_ack_async_event"))]
     pub fn next_event(&self, timeout: Duration) -> Result<Option<Event>> {
         self.0.events.next(timeout)
     }
 
-    /// Returns a descriptor that is readable when [`Device::next_event`] has an event.
+    /// Returns a descriptor, in place of `async_fd`, that is readable when [`Device::next_event`]
+    /// has an event.
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if the descriptor cannot be created.
+    #[doc(alias = "async_fd")]
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
         self.0.events.fd()
     }
@@ -251,9 +297,13 @@ impl Device {
         self.0.events.port_events()
     }
 
-    /// Fails once the device has reported its failure or removal. The device then writes no more
-    /// CQEs, not even to flush. The check makes a system call, and leaves the event for
-    /// [`Device::next_event`]. An adopted context always passes, since its owner reads its events.
+    /// Checks that the device has not reported its failure or removal. A failed device writes no
+    /// more CQEs, not even to flush. The device then writes no more CQEs, not even to flush. The
+    /// check makes a system call, and leaves the event for [`Device::next_event`]. An adopted
+    /// context always passes, since its owner reads its events.
+    ///
+    /// # Errors
+    /// [`Failed`](crate::ErrorKind::Failed) if the device has failed or been removed.
     pub fn check(&self) -> Result<()> {
         if self.context().is_adopted() || !self.0.events.has_failed() {
             return Ok(());
@@ -350,7 +400,7 @@ pub struct DeviceOptions {
 }
 
 impl DeviceOptions {
-    /// Opens the device of this name, not the default one.
+    /// Sets the name of the device to open. The default is the choice of [`Device::open_default`].
     pub fn name(mut self, name: &str) -> Self {
         self.name = Some(name.to_owned());
         self
@@ -362,7 +412,16 @@ impl DeviceOptions {
         self
     }
 
-    /// Opens the device with a context of its own.
+    /// Opens the device with a context of its own, as `ibv_open_device` does.
+    ///
+    /// # Errors
+    /// - [`MissingLibrary`](crate::ErrorKind::MissingLibrary) if libibverbs cannot be loaded.
+    /// - [`NotFound`](crate::ErrorKind::NotFound) if there is no such device.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the direct path was forced, and only
+    ///   verbs can drive the device.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `MLX5_DIRECT_BACKEND` names no back
+    ///   end.
+    /// - [`Os`](crate::ErrorKind::Os) if the device cannot be opened or queried.
     pub fn open(&self) -> Result<Device> {
         let not_found = |message: String| Err(Error::new(ErrorKind::NotFound, message));
         let Some(list) = device_list()?.filter(|list| !list.names().is_empty()) else {
@@ -389,6 +448,9 @@ impl DeviceOptions {
     }
 
     /// Adopts an application's `struct ibv_context *`, and never closes it.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open), except that no device is looked up.
     ///
     /// # Safety
     /// `context` must stay open until the result and everything made from it have been dropped.

@@ -83,11 +83,11 @@ pub enum PortState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum GidKind {
-    /// InfiniBand.
+    /// A native InfiniBand GID.
     InfiniBand,
-    /// RoCE v1, which stays inside one Ethernet segment.
+    /// A RoCE v1 GID, whose packets stay inside one Ethernet segment.
     RoceV1,
-    /// RoCE v2, over UDP.
+    /// A RoCE v2 GID, whose packets travel over UDP.
     RoceV2,
 }
 
@@ -167,7 +167,7 @@ pub struct Port {
     pub number: u8,
     /// The port's logical state.
     pub state: PortState,
-    /// InfiniBand or Ethernet.
+    /// The port's link layer: InfiniBand or Ethernet.
     pub link_layer: LinkLayer,
     /// The base LID, which is 0 on Ethernet.
     pub lid: u16,

@@ -28,6 +28,19 @@ impl SourceGid {
 /// The local half of a path, as in `struct ibv_ah_attr`. The default route uses the first active
 /// port that can carry the QP's traffic, with its [default GID](crate::Port::default_gid) and its
 /// active MTU.
+///
+/// ```
+/// use mlx5_direct::{Mtu, Route};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let cq = device.completion_queue(256)?;
+/// let route = Route::new().port(1).service_level(3).mtu(Mtu::B1024);
+/// let qp = pd.rc(&cq).route(route).build()?;
+/// assert_eq!(qp.address().mtu(), Mtu::B1024);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias = "ibv_ah_attr")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
@@ -65,25 +78,30 @@ impl Route {
         }
     }
 
-    /// Sets the port. Ports are numbered from 1.
+    /// Sets the port (`port_num`). Ports are numbered from 1.
+    #[doc(alias = "port_num")]
     pub const fn port(self, port: u8) -> Self {
         Self { port: Some(port), ..self }
     }
 
-    /// Sets the source GID. On InfiniBand this also puts a GRH on packets to peers that have a GID.
+    /// Sets the source GID by its index (`sgid_index`). On InfiniBand this also puts a GRH on
+    /// packets to peers that have a GID.
     ///
     /// The index is looked up when a QP is built. The QP then keeps that GID, even if the kernel
     /// moves it to another index.
+    #[doc(alias = "sgid_index")]
     pub const fn gid_index(self, index: u8) -> Self {
         Self { gid: SourceGid::Index(index), ..self }
     }
 
-    /// Caps the MTU below the port's.
+    /// Caps the path MTU (`path_mtu`) below the port's.
+    #[doc(alias = "path_mtu")]
     pub const fn mtu(self, mtu: Mtu) -> Self {
         Self { mtu: Some(mtu), ..self }
     }
 
-    /// Sets the service level: up to 15 on InfiniBand, and up to 7 on Ethernet. Default 0.
+    /// Sets the service level (`sl`): up to 15 on InfiniBand, and up to 7 on Ethernet. Default 0.
+    #[doc(alias = "sl")]
     pub const fn service_level(self, service_level: u8) -> Self {
         Self { service_level, ..self }
     }
@@ -103,7 +121,8 @@ impl Route {
         Self { flow_label, ..self }
     }
 
-    /// Sets the low bits of the source LID, as many as the port's LMC. Default 0.
+    /// Sets the low bits of the source LID (`src_path_bits`), as many as the port's LMC. Default 0.
+    #[doc(alias = "src_path_bits")]
     pub const fn path_bits(self, path_bits: u8) -> Self {
         Self { path_bits, ..self }
     }

@@ -10,32 +10,46 @@ use super::operation::Operation;
 #[non_exhaustive]
 pub enum Status {
     /// The message is longer than the receive buffer, or than the port allows.
+    #[doc(alias = "IBV_WC_LOC_LEN_ERR")]
     LocalLength,
     /// The device found the WQE malformed.
+    #[doc(alias = "IBV_WC_LOC_QP_OP_ERR")]
     LocalQpOperation,
     /// An lkey is wrong, or the range or the access lies outside its MR.
+    #[doc(alias = "IBV_WC_LOC_PROT_ERR")]
     LocalProtection,
     /// The request did not run to its end, because its QP had failed or was stopped.
+    #[doc(alias = "IBV_WC_WR_FLUSH_ERR")]
     Flushed,
     /// A memory window could not be bound.
+    #[doc(alias = "IBV_WC_MW_BIND_ERR")]
     MemoryWindowBind,
     /// The responder's reply was invalid.
+    #[doc(alias = "IBV_WC_BAD_RESP_ERR")]
     BadResponse,
     /// An incoming write with immediate violated the range or the access flags of a local MR.
+    #[doc(alias = "IBV_WC_LOC_ACCESS_ERR")]
     LocalAccess,
     /// The responder found the request invalid.
+    #[doc(alias = "IBV_WC_REM_INV_REQ_ERR")]
     RemoteInvalidRequest,
     /// The responder refused the rkey, the range or the kind of access.
+    #[doc(alias = "IBV_WC_REM_ACCESS_ERR")]
     RemoteAccess,
     /// The responder had a local error.
+    #[doc(alias = "IBV_WC_REM_OP_ERR")]
     RemoteOperation,
     /// The responder never answered.
+    #[doc(alias = "IBV_WC_RETRY_EXC_ERR")]
     RetryExceeded,
     /// The responder never posted a receive.
+    #[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
     RnrRetryExceeded,
     /// The requester aborted the operation.
+    #[doc(alias = "IBV_WC_REM_ABORT_ERR")]
     RemoteAborted,
     /// Any other failure, or on verbs a request that the provider refused to post.
+    #[doc(alias = "IBV_WC_GENERAL_ERR")]
     General,
 }
 
@@ -59,7 +73,7 @@ impl Status {
         }
     }
 
-    /// Returns the usual cause, in words.
+    /// Returns the usual cause of this status, in words.
     pub fn hint(self) -> &'static str {
         match self {
             Self::LocalLength => {
@@ -106,7 +120,8 @@ impl Status {
 /// The syndrome of a failure that mlx5 has no syndrome for.
 pub(crate) const GENERAL: Syndrome = Syndrome(0xff);
 
-/// A request that failed.
+/// A request that completed with an error: the `status`, `vendor_err`, `wr_id` and `qp_num` of its
+/// `struct ibv_wc`. The message names the usual cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "{operation} {id} on QP {qpn:#x} failed: {} (syndrome {:#04x}, vendor {vendor_syndrome:#04x}): {}",
@@ -121,7 +136,7 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// Returns why the request failed.
+    /// Returns why the request failed: `status` of `struct ibv_wc`.
     pub fn status(&self) -> Status {
         Status::new(self.syndrome)
     }

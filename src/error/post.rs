@@ -2,7 +2,8 @@
 
 use super::{Error, ErrorKind};
 
-/// Why a request was not posted. The queue is unchanged, and stays usable.
+/// The reason why a request was not posted, in place of the errno of `ibv_post_send` or
+/// `ibv_post_recv`. The queue is unchanged, and stays usable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum PostError {
@@ -22,7 +23,7 @@ pub enum PostError {
     InlineTooLong {
         /// The length of the data, in bytes.
         len: usize,
-        /// The queue's limit.
+        /// The QP's inline limit, in bytes.
         max: usize,
     },
     /// The list has more entries than the queue was built for.
@@ -30,7 +31,7 @@ pub enum PostError {
     TooManySges {
         /// The number of SGEs in the list.
         count: usize,
-        /// The queue's limit.
+        /// The most SGEs that the queue takes.
         max: usize,
     },
     /// The layout has more pieces than the indirect key or the QP was built for.

@@ -36,12 +36,18 @@ unsafe impl Sync for Memory {}
 
 impl Memory {
     /// Allocates zeroed, page-aligned memory.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the pages cannot be mapped.
     pub fn zeroed(len: usize) -> Result<Self> {
         Self::map(len, len.max(1), 0)
             .map_err(|error| Error::os(format_args!("allocate {len} bytes"), error))
     }
 
     /// Allocates zeroed memory on 2 MiB pages, which the system must have reserved.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if too few huge pages are free.
     pub fn huge(len: usize) -> Result<Self> {
         let mapped = Self::huge_len(len);
         Self::map(len, mapped, libc::MAP_HUGETLB | libc::MAP_HUGE_2MB).map_err(|error| {

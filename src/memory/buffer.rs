@@ -15,7 +15,8 @@ use crate::util::lock;
 /// The longest length that a data segment can state.
 pub(super) const MAX_CAPACITY: usize = i32::MAX as usize;
 
-/// Registered memory with one owner.
+/// A piece of a memory region (MR) that has one owner, in place of an `ibv_sge` and the memory
+/// behind it.
 ///
 /// Posting moves a buffer into the queue, and the request's completion moves it back, so nothing
 /// can touch the buffer while the device does. A buffer derefs to its *contents*: the bytes to
@@ -27,6 +28,27 @@ pub(super) const MAX_CAPACITY: usize = i32::MAX as usize;
 /// ```
 ///
 /// Buffers can be [linked](Self::link) into a gather or scatter list, which is posted as one.
+///
+/// ```
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// # let mut qp = pd.rc(&cq).build()?;
+/// # qp.connect(&qp.address())?;
+/// let mut message = pd.buffer(64)?;
+/// message.extend_from_slice(b"hello")?;
+/// qp.receive(1, pd.buffer(64)?)?;
+/// qp.send().signaled(2).buffer(message)?; // `message` has moved into the queue
+/// qp.ring();
+///
+/// let mut buffers = Vec::new();
+/// while buffers.len() < 2 {
+///     cq.poll(|completion| buffers.extend(completion.into_buffer()));
+/// }
+/// assert!(buffers.iter().all(|buffer| &buffer[..] == b"hello"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Buffer(ManuallyDrop<Box<Descriptor>>);
 
 #[repr(C)]
@@ -147,12 +169,23 @@ pub(super) fn check_capacity(capacity: usize, headroom: usize) -> Result<()> {
 
 impl ProtectionDomain {
     /// Allocates one buffer and registers it with `ibv_reg_mr`. For many, use [`Self::buffers`].
+    ///
+    /// # Errors
+    /// As for [`buffers`](Self::buffers).
     #[doc(alias = "ibv_reg_mr")]
     pub fn buffer(&self, capacity: usize) -> Result<Buffer> {
         Ok(self.buffers(1, capacity)?.remove(0))
     }
 
-    /// Allocates `count` buffers in one MR, each on its own cache lines. Registering is slow.
+    /// Allocates `count` buffers and registers them with one `ibv_reg_mr`, each on its own cache
+    /// lines. Registering is slow.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `capacity` is 0.
+    /// - [`Limit`](crate::ErrorKind::Limit) if `capacity` is 2 GiB or more, or the MR would be too
+    ///   large for the device.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the memory cannot be allocated or
+    ///   pinned.
     pub fn buffers(&self, count: usize, capacity: usize) -> Result<Vec<Buffer>> {
         check_capacity(capacity, 0)?;
         if count == 0 {
@@ -166,6 +199,10 @@ impl ProtectionDomain {
 
     /// Registers `memory` and splits it into as many buffers as fit, end to end. The buffers start
     /// empty, and [`Buffer::set_len`] uncovers what the memory held.
+    ///
+    /// # Errors
+    /// As for [`buffers`](Self::buffers), and [`Limit`](crate::ErrorKind::Limit) if `memory` is
+    /// shorter than `capacity`. The error returns the memory.
     pub fn buffers_in(
         &self,
         memory: impl Into<Memory>,
@@ -216,13 +253,21 @@ impl Buffer {
     }
 
     /// Sets the length of the contents. Uncovered bytes keep their previous values.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the contents would end beyond the
+    /// capacity.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<(), PostError> {
         self.0.len = fit(len, self.span())?;
         Ok(())
     }
 
-    /// Appends to the contents.
+    /// Appends `bytes` to the buffer's contents.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the bytes do not fit. Nothing is appended
+    /// then.
     #[inline]
     pub fn extend_from_slice(&mut self, bytes: &[u8]) -> Result<(), PostError> {
         let end = self.0.len;
@@ -235,6 +280,10 @@ impl Buffer {
     }
 
     /// Puts a header before the contents, in the headroom.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the header is longer than the
+    /// [headroom](Self::headroom).
     #[inline]
     pub fn prepend(&mut self, header: &[u8]) -> Result<(), PostError> {
         let len = fit(header.len(), self.before())?;
@@ -259,7 +308,7 @@ impl Buffer {
         }
     }
 
-    /// Returns the contents as an SGE.
+    /// Returns the address, length and lkey of the contents, as a `struct ibv_sge`.
     #[inline]
     pub fn sge(&self) -> Sge {
         let Descriptor { public_iova, public_lkey, start, len, .. } = **self.0;

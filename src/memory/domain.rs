@@ -24,6 +24,23 @@ impl DomainId {
 
 /// A protection domain (PD), as `struct ibv_pd`. A QP can use only the MRs and AHs of its own PD.
 /// Clones share the PD, which is freed after all its objects.
+///
+/// The PD registers memory and starts the builders of queues:
+///
+/// ```
+/// use mlx5_direct::{Access, Device, Memory};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// let device = Device::open_default()?;
+/// let pd = device.protection_domain()?;
+/// let cq = device.completion_queue(256)?;
+///
+/// let qp = pd.rc(&cq).build()?;
+/// let buffers = pd.buffers(16, 4096)?;
+/// let region = pd.shared(Memory::zeroed(1 << 16)?, Access::REMOTE_WRITE)?;
+/// assert!(pd.owns(&region));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias("ibv_pd", "PD"))]
 #[derive(Clone)]
 pub struct ProtectionDomain(Arc<Inner>);
@@ -37,6 +54,10 @@ struct Inner {
 
 impl Device {
     /// Allocates a PD, as `ibv_alloc_pd` does.
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) or [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the kernel
+    /// refuses.
     #[doc(alias("ibv_alloc_pd"))]
     pub fn protection_domain(&self) -> Result<ProtectionDomain> {
         let raw = Pd::new(self.context().clone())
@@ -45,6 +66,9 @@ impl Device {
     }
 
     /// Adopts an application's `struct ibv_pd *`, and never frees it.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the PD belongs to another context.
     ///
     /// # Safety
     /// `pd` must stay alive until the result and everything made from it have been dropped.

@@ -30,7 +30,7 @@ pub struct PoolBuilder {
 }
 
 impl ProtectionDomain {
-    /// Starts a pool of buffers that each hold `capacity` bytes.
+    /// Starts building a [`Pool`] of buffers that each hold `capacity` bytes.
     pub fn pool(&self, capacity: usize) -> PoolBuilder {
         PoolBuilder {
             pd: self.clone(),
@@ -85,6 +85,13 @@ impl PoolBuilder {
     }
 
     /// Creates the pool, and registers its first chunk.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the capacity, chunk or quota is 0, or
+    ///   the alignment is invalid.
+    /// - [`Limit`](crate::ErrorKind::Limit) if a buffer would have 2 GiB or more.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the first chunk cannot be allocated or
+    ///   pinned.
     pub fn build(self) -> Result<Pool> {
         check_capacity(self.capacity, self.headroom)?;
         if !self.align.is_power_of_two() || self.align > MAX_ALIGN {
@@ -144,10 +151,35 @@ pub struct PoolStats {
     pub refusals: u64,
 }
 
-/// Registered buffers of one size, for one thread.
+/// A pool of registered [`Buffer`]s of one size, for one thread. It grows by chunks, each of which
+/// is one memory region (MR).
 ///
 /// [`get`](Self::get) and [`put`](Self::put) take constant time and no lock. A buffer that is
 /// dropped instead, on any thread, returns to the pool under a lock. Buffers may outlive the pool.
+///
+/// ```
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// # let mut qp = pd.rc(&cq).build()?;
+/// # qp.connect(&qp.address())?;
+/// let mut pool = pd.pool(2048).headroom(16).quota(256).build()?;
+/// assert_eq!(qp.refill_from(&mut pool, 32)?, 32); // posts 32 receives
+///
+/// let mut message = pool.get()?;
+/// message.extend_from_slice(b"payload")?;
+/// message.prepend(b"header ")?;
+/// qp.send().signaled(0).buffer(message)?;
+/// qp.ring();
+///
+/// let mut polled = 0;
+/// while polled < 2 {
+///     polled += cq.poll(|completion| completion.into_buffer().into_iter().for_each(|b| pool.put(b)));
+/// }
+/// assert_eq!(pool.stats().free, 256 - 31);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Pool {
     // This field is dropped first, so that the free buffers are not recycled into it.
@@ -163,6 +195,11 @@ pub struct Pool {
 
 impl Pool {
     /// Takes an empty buffer. If there is none, the pool registers another chunk, which is slow.
+    ///
+    /// # Errors
+    /// [`Limit`](crate::ErrorKind::Limit) if every buffer of the [quota](PoolBuilder::quota) is in
+    /// use, and [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if another chunk cannot be allocated
+    /// or pinned.
     #[inline(always)]
     pub fn get(&mut self) -> Result<Buffer> {
         let buffer = match self.free.pop() {
@@ -172,7 +209,7 @@ impl Pool {
         Ok(cleared(buffer))
     }
 
-    /// Takes an empty buffer if one is free, and never grows.
+    /// Takes an empty buffer if one is free. This call never grows the pool.
     #[inline]
     pub fn try_get(&mut self) -> Option<Buffer> {
         self.take(1).next().map(cleared)

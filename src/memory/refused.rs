@@ -4,6 +4,21 @@ use super::Buffer;
 use crate::error::{Error, PostError};
 
 /// A [`PostError`], with the buffers that the refused call had taken.
+///
+/// ```
+/// use mlx5_direct::PostError;
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let cq = device.completion_queue(256)?;
+/// let mut qp = pd.rc(&cq).recv_depth(1).build()?;
+/// qp.receive(1, pd.buffer(64)?)?;
+/// let refused = qp.receive(2, pd.buffer(64)?).unwrap_err();
+/// assert_eq!(refused.error(), PostError::Full);
+/// let buffer = refused.into_buffer().unwrap(); // post it again after a poll
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 pub struct Refused {

@@ -35,6 +35,31 @@ pub enum Opaque {}
 ///
 /// Dropping a region deregisters the MR. That is deferred while an outstanding request names the
 /// region (see [`ProtectionDomain::reclaim`]), or an indirect key or a memory window may map it.
+///
+/// A [`Frozen`] region is never written, and a [`Shared`] region may be written at any time:
+///
+/// ```
+/// use mlx5_direct::{Access, Memory};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// # let mut qp = pd.rc(&cq).build()?;
+/// # qp.connect(&qp.address())?;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// let source = pd.frozen(b"hello, world".to_vec(), Access::empty())?;
+/// let target = pd.shared(Memory::zeroed(4096)?, Access::REMOTE_WRITE)?;
+///
+/// // `target.remote()` is what a peer needs: the address, the length and the rkey.
+/// qp.write(target.remote().at(100)).gather(&[source.slice(7..)?])?;
+/// qp.drain(&mut cq, timeout, drop)?;
+///
+/// let mut word = [0; 5];
+/// target.read(100, &mut word)?;
+/// assert_eq!(&word, b"world");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias("ibv_mr", "MR"))]
 #[derive(Clone)]
 pub struct Region<K> {
@@ -60,6 +85,10 @@ impl ProtectionDomain {
     /// Registers read-only memory with `ibv_reg_mr`, so that it can be sent again and to many
     /// peers. `access` may have any flag but [`Access::REMOTE_WRITE`] and
     /// [`Access::REMOTE_ATOMIC`].
+    ///
+    /// # Errors
+    /// As for [`shared`](Self::shared), and [`InvalidInput`](crate::ErrorKind::InvalidInput) if
+    /// `access` lets peers write.
     #[doc(alias = "ibv_reg_mr")]
     pub fn frozen(
         &self,
@@ -76,6 +105,17 @@ impl ProtectionDomain {
     }
 
     /// Registers memory with `ibv_reg_mr`, for peers or for this side's READs to write.
+    ///
+    /// # Errors
+    /// The error returns the memory. Its kind is:
+    ///
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the memory is empty, or its iova has
+    ///   another offset within a page.
+    /// - [`Limit`](crate::ErrorKind::Limit) if the memory is larger than the device's largest MR.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the memory cannot be pinned, usually
+    ///   because of `RLIMIT_MEMLOCK`.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) for [`Access::ON_DEMAND`] on a device
+    ///   without on-demand paging.
     #[doc(alias("register", "ibv_reg_mr"))]
     pub fn shared(
         &self,
@@ -92,6 +132,12 @@ impl ProtectionDomain {
 
     /// Registers `len` bytes of a dma-buf from `offset` at `iova`, as `ibv_reg_dmabuf_mr` does.
     /// `iova` and `offset` must have the same offset within a page.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `len` is 0, the page offsets differ,
+    ///   or `access` has [`Access::WINDOWS`] or [`Access::ON_DEMAND`].
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) or [`Os`](crate::ErrorKind::Os) if the
+    ///   kernel, rdma-core or the device cannot import the dma-buf.
     ///
     /// # Safety
     /// While requests or peers can reach the range, no Rust reference may point into it. On verbs,
@@ -135,6 +181,10 @@ impl ProtectionDomain {
     /// request for an unmapped page fails. A null `addr`, a `len` of `usize::MAX` and an `iova` of 0
     /// then make an implicit region, whose offsets are the addresses of the whole process.
     ///
+    /// # Errors
+    /// The kinds of [`shared`](Self::shared), and [`Os`](crate::ErrorKind::Os) with `EFAULT` if the
+    /// range is not mapped with the protection that `access` needs.
+    ///
     /// # Safety
     /// The range must stay mapped until the result and every mkey that maps it are dropped, and
     /// [`Self::reclaim`] has returned 0. On demand it need not: what holds for the range then
@@ -164,6 +214,9 @@ impl ProtectionDomain {
 
     /// Adopts an application's `struct ibv_mr *`, and never deregisters it. `iova` is the address
     /// of the first byte for the device: `mr->addr`, unless the MR was registered with another.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the MR belongs to another PD.
     ///
     /// # Safety
     /// `mr` must stay registered until the result and every mkey that maps it are dropped, and
@@ -196,7 +249,7 @@ impl<K> Region<K> {
         }
     }
 
-    /// Returns the length in bytes, which is never 0.
+    /// Returns the region's length in bytes, which is never 0.
     #[inline]
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> usize {
@@ -209,7 +262,7 @@ impl<K> Region<K> {
         self.addr
     }
 
-    /// Returns the lkey.
+    /// Returns the MR's local key (`lkey`).
     #[inline]
     pub fn lkey(&self) -> u32 {
         self.lkey
@@ -234,6 +287,10 @@ impl<K> Region<K> {
     /// Has the device fault in a range of an [on-demand](Access::ON_DEMAND) region, as
     /// `ibv_advise_mr` does, and waits for that. The pages must be writable, unless the region is
     /// frozen. They are not pinned, so a request may still meet a page fault later.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the range is outside the region or the
+    /// region is pinned, and [`Os`](crate::ErrorKind::Os) if the range is not mapped as it must be.
     #[doc(alias = "ibv_advise_mr")]
     pub fn prefetch(&self, range: impl RangeBounds<usize>) -> Result<()> {
         let (offset, len) = bounds(self.len, range)?;
@@ -248,15 +305,24 @@ impl<K> Region<K> {
         })
     }
 
-    /// Returns a range to send or write from.
+    /// Returns a range of the region as an SGE, for a SEND or a WRITE to
+    /// [gather](crate::Request::gather) from.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the range is outside the region, and
+    /// [`MessageTooLong`](crate::PostError::MessageTooLong) if it has 4 GiB or more.
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
         let sge = Sge::within(self.local.0, self.len, self.local.1, range)?;
         Ok(Slice { sge, id: self.id, borrows: &self.registration.borrows })
     }
 
-    /// Returns a range to map with an [indirect key](crate::IndirectKey) or
-    /// [window](crate::Window).
+    /// Returns a range of the region to map with an [indirect key](crate::IndirectKey) or a [memory
+    /// window](crate::Window).
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the range is outside the region, and
+    /// [`MessageTooLong`](crate::PostError::MessageTooLong) if it has 4 GiB or more.
     pub fn piece(&self, range: impl RangeBounds<usize>) -> Result<Piece<'_>, PostError> {
         let sge = Sge::within(self.addr, self.len, self.lkey, range)?;
         Ok(Piece {
@@ -306,7 +372,11 @@ impl Deref for Region<Frozen> {
 }
 
 impl Region<Opaque> {
-    /// Returns a range for a READ or a receive to fill.
+    /// Returns a range of the region as an SGE, for a READ or a receive to fill.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the range is outside the region, and
+    /// [`MessageTooLong`](crate::PostError::MessageTooLong) if it has 4 GiB or more.
     #[inline]
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
         self.writable(range)
@@ -314,7 +384,11 @@ impl Region<Opaque> {
 }
 
 impl Region<Shared> {
-    /// Returns a range for a READ or a receive to fill.
+    /// Returns a range of the region as an SGE, for a READ or a receive to fill.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the range is outside the region, and
+    /// [`MessageTooLong`](crate::PostError::MessageTooLong) if it has 4 GiB or more.
     #[inline]
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
         self.writable(range)
@@ -326,6 +400,9 @@ impl Region<Shared> {
     }
 
     /// Copies bytes out of the region. Bytes that a peer is writing at the time may be old or new.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the bytes would run past the region's end.
     #[inline]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), PostError> {
         let from = self.at(offset, out.len())?;
@@ -335,6 +412,9 @@ impl Region<Shared> {
     }
 
     /// Copies bytes into the region.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the bytes would run past the region's end.
     #[inline]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<(), PostError> {
         let to = self.at(offset, bytes.len())?;
@@ -349,6 +429,10 @@ impl Region<Shared> {
     /// shows that the bytes before it in its own message have arrived only where
     /// [`data_in_order`](crate::QueuePair::data_in_order) says so, and shows nothing of another
     /// message. A WRITE with immediate yields a completion, which shows it on every device.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the word is outside the region, and
+    /// [`Misaligned`](crate::PostError::Misaligned) if its address is not a multiple of 8.
     #[inline]
     pub fn load_acquire(&self, offset: usize) -> Result<u64, PostError> {
         let word = self.at(offset, size_of::<u64>())?.cast::<u64>();
@@ -368,7 +452,8 @@ impl<K> fmt::Debug for Region<K> {
     }
 }
 
-/// A range of a [`Region`] for the device to read. The borrow ends with the post.
+/// A range of a [`Region`] for the device to read: a checked `struct ibv_sge`. The borrow ends with
+/// the post.
 #[derive(Clone, Copy)]
 pub struct Slice<'a> {
     pub(crate) sge: Sge,
@@ -405,7 +490,8 @@ impl Sge {
     }
 }
 
-/// A range of a [`Region`] for the device to write. The borrow ends with the post.
+/// A range of a [`Region`] for the device to write: a checked `struct ibv_sge`. The borrow ends
+/// with the post.
 #[derive(Clone, Copy, Debug)]
 pub struct Sink<'a> {
     pub(crate) slice: Slice<'a>,

@@ -15,20 +15,29 @@ flags! {
     /// The access flags of a region, as `enum ibv_access_flags`. The default is no remote access.
     #[doc(alias = "ibv_access_flags")]
     Access: u32 {
-        /// Peers may write the region.
+        /// Peers may write the region (`IBV_ACCESS_REMOTE_WRITE`).
+        #[doc(alias = "IBV_ACCESS_REMOTE_WRITE")]
         REMOTE_WRITE = IBV_ACCESS_REMOTE_WRITE;
-        /// Peers may read the region.
+        /// Peers may read the region (`IBV_ACCESS_REMOTE_READ`).
+        #[doc(alias = "IBV_ACCESS_REMOTE_READ")]
         REMOTE_READ = IBV_ACCESS_REMOTE_READ;
-        /// Peers may run atomics on the region.
+        /// Peers may run atomics on the region (`IBV_ACCESS_REMOTE_ATOMIC`).
+        #[doc(alias = "IBV_ACCESS_REMOTE_ATOMIC")]
         REMOTE_ATOMIC = IBV_ACCESS_REMOTE_ATOMIC;
-        /// [Memory windows](crate::Window) may be bound to the region, unless it is a dma-buf.
+        /// [Memory windows](crate::Window) may be bound to the region (`IBV_ACCESS_MW_BIND`),
+        /// unless it is a dma-buf.
+        #[doc(alias = "IBV_ACCESS_MW_BIND")]
         WINDOWS = IBV_ACCESS_MW_BIND;
-        /// The device may reorder its writes, which is faster on some hosts. No
-        /// [order](crate::DataOrder) then holds: only a completion shows that data has arrived. If the device refuses this flag, it is left out.
+        /// The device may reorder its writes (`IBV_ACCESS_RELAXED_ORDERING`), which is faster on
+        /// some hosts. No [order](crate::DataOrder) then holds: only a completion shows that data
+        /// has arrived. If the device refuses this flag, it is left out.
+        #[doc(alias = "IBV_ACCESS_RELAXED_ORDERING")]
         RELAXED_ORDERING = IBV_ACCESS_RELAXED_ORDERING;
-        /// On-demand paging: nothing is pinned or counted as locked memory, and the device takes a
-        /// page fault when it first touches a page. It needs [`Feature::OnDemandPaging`], and suits
-        /// RC. See also [`Region::prefetch`](crate::Region::prefetch).
+        /// The region uses on-demand paging (`IBV_ACCESS_ON_DEMAND`): nothing is pinned or counted
+        /// as locked memory, and the device takes a page fault when it first touches a page. It
+        /// needs [`Feature::OnDemandPaging`], and suits RC. See also
+        /// [`Region::prefetch`](crate::Region::prefetch).
+        #[doc(alias = "IBV_ACCESS_ON_DEMAND")]
         ON_DEMAND = IBV_ACCESS_ON_DEMAND;
     }
 }

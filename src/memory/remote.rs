@@ -26,6 +26,15 @@ struct Body {
 ///
 /// A request is checked against these bounds when it is posted. Making up a value is safe: the
 /// owner's device checks the rkey too, and Rust code never borrows memory that peers can write.
+///
+/// ```
+/// use mlx5_direct::RemoteRegion;
+///
+/// let text = RemoteRegion::new(0x7f00_0000_1000, 4096, 0x1234).to_string();
+/// let slot = text.parse::<RemoteRegion>()?.at(128).take(64);
+/// assert_eq!((slot.addr(), slot.len(), slot.rkey()), (0x7f00_0000_1080, 64, 0x1234));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias("rkey", "remote_addr"))]
 #[derive(Clone, Copy)]
 pub struct RemoteRegion {
@@ -84,7 +93,7 @@ impl RemoteRegion {
         self.room <= 0
     }
 
-    /// Returns the rkey.
+    /// Returns the remote key (`rkey`) of the peer's MR.
     #[inline]
     pub const fn rkey(&self) -> u32 {
         Be32::from_raw(self.rkey_word as u32).get()
@@ -97,7 +106,11 @@ impl RemoteRegion {
         FORMAT.encode(body.as_bytes())
     }
 
-    /// Reads what [`RemoteRegion::to_bytes`] wrote.
+    /// Parses the bytes that [`RemoteRegion::to_bytes`] wrote.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the bytes are not a remote region, are
+    /// damaged, or have an unknown version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let body: Body = zerocopy::transmute!(FORMAT.decode::<{ size_of::<Body>() }>(bytes)?);
         let remote = Self::new(body.addr.get(), body.len.get(), body.rkey.get());

@@ -20,7 +20,12 @@ impl Device {
         self.require(feature).is_ok()
     }
 
-    /// As [`has`](Self::has), but returns the reason if the feature cannot be used.
+    /// Checks as [`has`](Self::has) does that `feature` can be used, and returns the reason if not.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device, the back end or this user's
+    /// privileges rule the feature out. Any other kind means that the probe could not run, such as
+    /// [`PortDown`](crate::ErrorKind::PortDown).
     pub fn require(&self, feature: Feature) -> Result<()> {
         self.probe(feature)?;
         let pd = || self.protection_domain();
@@ -68,6 +73,10 @@ impl Device {
 
     /// Returns whether the device has QPs of this transport, and for DC targets too. The probe
     /// needs an active port.
+    ///
+    /// # Errors
+    /// The error of a probe that could not run, such as [`PortDown`](crate::ErrorKind::PortDown). A
+    /// missing transport is `Ok(false)`.
     pub fn has_transport<T: Transport>(&self) -> Result<bool> {
         let probed = match transport_kind::<T>() {
             Kind::Ethernet => self.require(Feature::Ethernet),
@@ -83,6 +92,9 @@ impl Device {
 
     /// Returns whether the device can
     /// [register a dma-buf](crate::ProtectionDomain::register_dmabuf).
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if the PD for the probe cannot be allocated.
     pub fn has_dmabuf(&self) -> Result<bool> {
         Ok(Mr::takes_dmabuf(self.protection_domain()?.raw()))
     }

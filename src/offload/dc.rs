@@ -25,7 +25,7 @@ pub struct DcTargetBuilder {
 }
 
 impl ProtectionDomain {
-    /// Starts a DC target on `srq`, as `mlx5dv_create_qp` with `MLX5DV_DCTYPE_DCT` creates it.
+    /// Starts building a DC target on `srq`, for `mlx5dv_create_qp` with `MLX5DV_DCTYPE_DCT`.
     #[doc(alias = "MLX5DV_DCTYPE_DCT")]
     pub fn dc_target(&self, srq: &SharedReceiveQueue) -> DcTargetBuilder {
         let (pd, srq) = (self.clone(), srq.core.clone());
@@ -46,12 +46,21 @@ impl DcTargetBuilder {
         Self { route, ..self }
     }
 
-    /// As [`QpBuilder::rnr_timer`](crate::QpBuilder::rnr_timer).
+    /// Sets how long an initiator is told to wait when the SRQ is empty (`min_rnr_timer`), in the
+    /// code of [`QpBuilder::rnr_timer`](crate::QpBuilder::rnr_timer).
     pub fn rnr_timer(self, code: u8) -> Self {
         Self { rnr_timer: code, ..self }
     }
 
     /// Creates the target, which serves requests at once.
+    ///
+    /// # Errors
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) on the verbs back end, or if the device has
+    ///   no DC targets.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the SRQ belongs to another PD.
+    /// - [`NotFound`](crate::ErrorKind::NotFound) or [`PortDown`](crate::ErrorKind::PortDown) if
+    ///   the route names no usable port or GID.
+    /// - [`Limit`](crate::ErrorKind::Limit) if `rnr_timer` is above 31.
     pub fn build(self) -> Result<DcTarget> {
         let Self { pd, srq, key, route, rnr_timer } = self;
         let device = pd.device();
@@ -109,6 +118,25 @@ impl DcTargetBuilder {
 /// the target's SRQ, and writes, reads and atomics go to the MRs of its PD.
 ///
 /// A target survives the failure of an initiator. Its completions do not name the sender.
+///
+/// ```
+/// use mlx5_direct::{Access, Memory};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// let srq = pd.srq(&cq).build()?;
+/// let target = pd.dc_target(&srq).build()?;
+/// let region = pd.shared(Memory::zeroed(4096)?, Access::REMOTE_WRITE)?;
+///
+/// let mut initiator = pd.dc(&cq).build()?;
+/// let destination = initiator.destination(&target.address())?;
+/// initiator.to(&destination).write(region.remote()).inline(&7u64.to_ne_bytes())?;
+/// initiator.drain(&mut cq, std::time::Duration::from_secs(30), drop)?;
+/// assert_eq!(region.load_acquire(0)?, 7);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias = "DCT")]
 pub struct DcTarget {
     address: Address,
@@ -135,7 +163,8 @@ impl DcTarget {
         self.address.qpn()
     }
 
-    /// As [`QueuePair::data_in_order`](crate::QueuePair::data_in_order), for initiators' requests.
+    /// Asks in which order the data of initiators' requests lands, as
+    /// [`QueuePair::data_in_order`](crate::QueuePair::data_in_order) does.
     pub fn data_in_order(&self, operation: Operation) -> DataOrder {
         self.live.as_ref().map_or(DataOrder::Unordered, |(raw, _)| DataOrder::query(raw, operation))
     }

@@ -22,7 +22,7 @@ use crate::sys::verbs::*;
 use crate::sys::{Ah, Qp};
 
 impl<T> QpBuilder<T> {
-    /// Takes an application's `struct ibv_qp *`, and never destroys it. The QP's CQs and SRQ must
+    /// Adopts an application's `struct ibv_qp *`, and never destroys it. The QP's CQs and SRQ must
     /// be the builder's. Dropping the result resets the QP, so that buffers in flight are safe.
     ///
     /// The QP may be in RESET, INIT, RTR or RTS, and the application may go on calling
@@ -34,6 +34,15 @@ impl<T> QpBuilder<T> {
     /// The limits are the QP's own, but for a smaller depth set here. Verbs rounds depths up, so a
     /// depth that is not set is lowered, by less than half, if the CQ is too small for it, and the
     /// send depth first. If the QP was created with `sq_sig_all`, every request yields a completion.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the QP's type, context, CQs or SRQ are
+    ///   not the builder's, or it has no send queue.
+    /// - [`WrongState`](crate::ErrorKind::WrongState) if the QP is in another state than those
+    ///   above, or has been posted to.
+    /// - [`Limit`](crate::ErrorKind::Limit) if a CQ has too few free entries for the QP's depths.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the QP's rings are too small for the
+    ///   builder's offloads.
     ///
     /// # Safety
     /// - The QP must be in the builder's PD, and have no signatures and no out-of-order receives. A
@@ -127,8 +136,11 @@ impl Settings {
 }
 
 impl<R> QueuePair<Ud, R> {
-    /// Takes an application's `struct ibv_ah *` as the way to `peer`, and never destroys it. The AH
-    /// holds the path, so `peer` needs only the QP number and the Q_Key.
+    /// Adopts an application's `struct ibv_ah *` as the path to `peer`, and never destroys it. The
+    /// AH holds the path, so `peer` needs only the QP number and the Q_Key.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the AH belongs to another context.
     ///
     /// # Safety
     /// The AH must be in this QP's PD. It must stay alive until the result and its clones have been
@@ -144,8 +156,12 @@ impl<R> QueuePair<Ud, R> {
 }
 
 impl<R> QueuePair<Dc, R> {
-    /// Takes an application's `struct ibv_ah *` as the way to `target`, and never destroys it. The AH
-    /// holds the path, so `target` needs only the DCT number and the DC key.
+    /// Adopts an application's `struct ibv_ah *` as the path to `target`, and never destroys it.
+    /// The AH holds the path, so `target` needs only the DCT number and the DC key.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the AH belongs to another context, or
+    /// the target's MTU is below the route's.
     ///
     /// # Safety
     /// The AH must be in this QP's PD, and stay alive until the result and its clones have been

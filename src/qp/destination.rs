@@ -19,10 +19,25 @@ use crate::sys::verbs::ibv_ah_attr;
 /// The bit that marks a controlled Q_Key. In a request it stands for the sending QP's own Q_Key.
 pub(super) const CONTROLLED_QKEY: u32 = 1 << 31;
 
-/// An `ibv_ah`, with the remote QP number and its Q_Key or DC key. Any QP of the same transport, PD
-/// and port can send to the destination. Clones share the AH, and a destination may be dropped with
-/// sends in flight.
-#[doc(alias("ibv_ah"))]
+/// An address handle (AH, `struct ibv_ah`), with the remote QP number and its Q_Key or DC key. Any
+/// QP of the same transport, PD and port can send to the destination. Clones share the AH, and a
+/// destination may be dropped with sends in flight.
+///
+/// ```
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// let mut qp = pd.ud(&cq).build()?;
+/// let destination = qp.destination(&qp.address())?; // here the QP is its own peer
+///
+/// qp.receive(0, pd.buffer(40 + 64)?)?; // 40 bytes for the GRH
+/// qp.send_to(&destination).inline(b"hello")?;
+/// qp.ring();
+/// while cq.poll(|completion| assert_eq!(&completion.buffer().unwrap()[..], b"hello")) == 0 {}
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[doc(alias("ibv_ah", "AH"))]
 #[derive(Clone)]
 pub struct Destination<T = Ud> {
     pub(crate) path: Path,
@@ -74,9 +89,13 @@ impl Destination {
 }
 
 impl<T> Destination<T> {
-    /// A destination for a DC target on the same port as this destination. The two share the AH, so
-    /// this call makes no allocation and no system call. The target's MTU must not be below the
-    /// route's.
+    /// Returns a destination for a DC target on the same remote port as this destination. The two
+    /// share the AH, so this call makes no allocation and no system call. The target's MTU must not
+    /// be below the route's.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the target is on another port, or its
+    /// MTU is below the route's.
     pub fn with_dc_target(&self, target: &Address) -> Result<Destination<Dc>> {
         if (target.lid(), target.gid()) != (self.peer.lid(), self.peer.gid()) {
             return Err(Error::invalid(format!(
@@ -105,7 +124,7 @@ impl<T> Destination<T> {
         Ok(Destination { path, peer: *target, own_mtu, is_direct, transport: PhantomData })
     }
 
-    /// The address that the destination was made from.
+    /// Returns the address that the destination was made from.
     pub fn address(&self) -> Address {
         self.peer
     }
@@ -118,7 +137,7 @@ impl<T> Destination<T> {
         self
     }
 
-    /// The `struct ibv_ah *`; null if [`compact`](Self::compact) has destroyed it.
+    /// Returns the `struct ibv_ah *`; null if [`compact`](Self::compact) has destroyed it.
     pub fn as_raw(&self) -> *mut c_void {
         self.path.ah.as_ref().map_or(std::ptr::null_mut(), |ah| ah.as_ptr().cast())
     }
@@ -134,6 +153,11 @@ impl ProtectionDomain {
     /// Creates a destination, as `ibv_create_ah` does, on a route of its own, such as another
     /// service level. [`QueuePair::destination`](crate::QueuePair::destination) takes the QP's
     /// route.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::ErrorKind::NotFound) or [`PortDown`](crate::ErrorKind::PortDown) if the
+    /// route names no usable port or GID, [`InvalidInput`](crate::ErrorKind::InvalidInput) if the
+    /// route cannot reach `peer`, and [`Os`](crate::ErrorKind::Os) if the AH cannot be created.
     #[doc(alias("ibv_create_ah"))]
     pub fn destination(&self, route: Route, peer: &Address) -> Result<Destination> {
         let egress = route.resolve(self.device())?;
@@ -147,6 +171,10 @@ impl<R> QueuePair<Ud, R> {
     ///
     /// A datagram whose Q_Key has bit 31 set carries this QP's own Q_Key instead. So such a Q_Key
     /// is refused, unless it is this QP's own, or the bare `0x8000_0000` that asks for that.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for such a Q_Key, or if the route cannot
+    /// reach `peer`, and [`Os`](crate::ErrorKind::Os) if the AH cannot be created.
     #[doc(alias("ibv_create_ah"))]
     pub fn destination(&self, peer: &Address) -> Result<Destination> {
         let Control { settings, egress, .. } = &self.core.control;
@@ -164,7 +192,12 @@ impl<R> QueuePair<Ud, R> {
 }
 
 impl<R> QueuePair<Dc, R> {
-    /// Creates a destination for the DC target at `target`, on this QP's route.
+    /// Creates a destination for the DC target at `target` on this QP's route, as `ibv_create_ah`
+    /// does.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the route cannot reach the target or has
+    /// a larger MTU, and [`Os`](crate::ErrorKind::Os) if the AH cannot be created.
     pub fn destination(&self, target: &Address) -> Result<Destination<Dc>> {
         let Control { settings, egress, .. } = &self.core.control;
         Destination::new(&settings.pd, egress, target, egress.ah_attr(target)?)?

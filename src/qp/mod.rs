@@ -62,12 +62,40 @@ const NO_RECEIVE_QUEUE: PostError = PostError::Unsupported(
     "the QP has no receive queue: post to its SRQ or to the queue that was taken out, or set recv_depth",
 );
 
-/// An `ibv_qp` of transport `T`: a send queue and a receive queue. The thread that owns the QP
-/// posts to it, while another thread may poll its CQ.
+/// A queue pair (QP, `struct ibv_qp`) of transport `T`: a send queue and a receive queue. The
+/// thread that owns the QP posts to it, while another thread may poll its CQ. `R` says which
+/// BlueFlame register the QP rings, and can usually be left out.
 ///
 /// Dropping the QP stops it at once, without waiting for the peer. The outstanding requests still
 /// come out of the CQ, completed or flushed, with their buffers.
-#[doc(alias("ibv_qp"))]
+///
+/// Posting writes a WQE, and [`ring`](Self::ring) hands the WQEs to the device:
+///
+/// ```
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// let mut cq = device.completion_queue(512)?;
+/// let mut client = pd.rc(&cq).build()?;
+/// let mut server = pd.rc(&cq).build()?;
+/// server.receive(1, pd.buffer(64)?)?;
+///
+/// // Two processes would exchange these addresses as text or bytes.
+/// server.connect(&client.address())?;
+/// client.connect(&server.address())?;
+///
+/// client.send().inline(b"hello")?;
+/// client.ring();
+///
+/// let completion = loop {
+///     if let Some(completion) = cq.poll_one() {
+///         break completion;
+///     }
+/// };
+/// assert_eq!((completion.qpn(), completion.result()?), (server.qpn(), 5));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[doc(alias("ibv_qp", "QP"))]
 pub struct QueuePair<T, R = OwnRegister> {
     core: Core,
     register: R,
@@ -85,6 +113,14 @@ impl<T> QueuePair<T> {
 impl<T: Connected, R> QueuePair<T, R> {
     /// Connects to the QP at `peer`, with the calls to `ibv_modify_qp` for RTR and RTS. The peer
     /// must connect back before it can receive.
+    ///
+    /// # Errors
+    /// - [`WrongState`](crate::ErrorKind::WrongState) if the QP is connected already, or has
+    ///   failed.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the route cannot reach `peer`, as when
+    ///   the link layers differ.
+    /// - [`Os`](crate::ErrorKind::Os) if the kernel refuses, as when it cannot resolve a RoCE
+    ///   peer's MAC address.
     #[doc(alias("ibv_modify_qp"))]
     pub fn connect(&mut self, peer: &Address) -> Result<()> {
         self.core.connect(peer)
@@ -118,47 +154,61 @@ impl<T, R> QueuePair<T, R> {
         }
     }
 
-    /// The address that a peer needs to reach the QP. A reset changes the PSN, so exchange the
-    /// address again after one.
+    /// Returns the address that a peer needs to reach the QP. A reset changes the PSN, so exchange
+    /// the address again after one.
     pub fn address(&self) -> Address {
         self.core.control.public_address()
     }
 
-    /// The QP number, as completions report it.
+    /// Returns the QP number (`qp_num`), as completions report it.
     #[doc(alias("qp_num"))]
     pub fn qpn(&self) -> u32 {
         self.core.control.address.qpn()
     }
 
-    /// The QP's state, as far as polling has shown.
+    /// Returns the QP's state, as far as polling has shown.
     pub fn state(&self) -> QpState {
         self.core.control.state().get()
     }
 
-    /// Returns an error if the QP has failed. The error names the first failure, not the flushes
-    /// that followed, and both ends of the path.
+    /// Checks that the QP has not failed, as far as polling has shown.
+    ///
+    /// # Errors
+    /// [`Failed`](crate::ErrorKind::Failed) if the QP has failed or was aborted. The error names
+    /// the first failure, not the flushes that followed, and both ends of the path.
     pub fn check(&self) -> Result<()> {
         self.core.control.check()
     }
 
-    /// Stops the QP at once, and leaves it failed. Every outstanding request completes at the next
-    /// polls.
+    /// Stops the QP at once and leaves it failed, in place of a move to `IBV_QPS_ERR`. Every
+    /// outstanding request completes at the next polls.
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if the kernel refuses to stop the QP. Its requests then stay
+    /// outstanding.
+    #[doc(alias = "IBV_QPS_ERR")]
     pub fn abort(&mut self) -> Result<()> {
         self.core.abort()
     }
 
-    /// Stops the QP as [`abort`](Self::abort) does, and initialises it again. The old requests keep
-    /// their slots until they have been polled.
+    /// Stops the QP as [`abort`](Self::abort) does, and initialises it again, in place of a move to
+    /// `IBV_QPS_RESET`. The old requests keep their slots until they have been polled.
+    ///
+    /// # Errors
+    /// [`WrongState`](crate::ErrorKind::WrongState) while the receive queue is [taken
+    /// out](Self::take_receive_queue), and [`Os`](crate::ErrorKind::Os) if the kernel refuses,
+    /// which leaves the QP failed.
+    #[doc(alias = "IBV_QPS_RESET")]
     pub fn reset(&mut self) -> Result<()> {
         self.core.reset()
     }
 
-    /// The QP's limits.
+    /// Returns the QP's depths, SGE counts and inline limit, as in `struct ibv_qp_cap`.
     pub fn limits(&self) -> QpLimits {
         self.core.limits
     }
 
-    /// The kind of doorbell that the QP uses.
+    /// Returns the kind of doorbell that the QP uses.
     pub fn doorbell(&self) -> DoorbellKind {
         DoorbellKind::new(
             self.core.control.settings.pd.device().backend(),
@@ -166,37 +216,37 @@ impl<T, R> QueuePair<T, R> {
         )
     }
 
-    /// The number of send requests that can be posted now.
+    /// Returns the number of send requests that can be posted now.
     pub fn send_free(&self) -> usize {
         self.core.sq.free()
     }
 
-    /// The number of send requests that have been posted and not yet retired by a poll.
+    /// Returns the number of send requests that have been posted and not yet retired by a poll.
     pub fn send_outstanding(&self) -> usize {
         self.core.sq.outstanding()
     }
 
-    /// The number of receives that can be posted now.
+    /// Returns the number of receives that can be posted now.
     pub fn recv_free(&self) -> usize {
         self.core.rq.as_ref().map_or(0, RecvQueue::free)
     }
 
-    /// The number of receives that have been posted and not yet polled.
+    /// Returns the number of receives that have been posted and not yet polled.
     pub fn recv_outstanding(&self) -> usize {
         self.core.rq.as_ref().map_or(0, RecvQueue::outstanding)
     }
 
-    /// The send queue's counters.
+    /// Returns the send queue's counters.
     pub fn send_counters(&self) -> QueueCounters {
         self.core.sq.counters()
     }
 
-    /// The receive queue's counters.
+    /// Returns the receive queue's counters.
     pub fn recv_counters(&self) -> QueueCounters {
         self.core.rq.as_ref().map(RecvQueue::counters).unwrap_or_default()
     }
 
-    /// Copies of the outstanding send WQEs, oldest first.
+    /// Returns copies of the outstanding send WQEs, oldest first.
     pub fn outstanding_wqes(&self) -> Vec<WqeTrace> {
         self.core.sq.outstanding_wqes()
     }
@@ -206,13 +256,13 @@ impl<T, R> QueuePair<T, R> {
         self.core.sq.set_tracer(Some(Box::new(tracer)));
     }
 
-    /// Turns tracing off.
+    /// Removes the tracer that [`trace`](Self::trace) has set.
     pub fn untrace(&mut self) {
         self.core.sq.set_tracer(None);
     }
 
-    /// The `struct ibv_qp *`, for settings such as ECE or the LAG port. Never post to it through
-    /// verbs. Change its state through verbs only if it was [adopted](QpBuilder::adopt).
+    /// Returns the `struct ibv_qp *`, for settings such as ECE or the LAG port. Never post to it
+    /// through verbs. Change its state through verbs only if it was [adopted](QpBuilder::adopt).
     pub fn as_raw(&self) -> *mut c_void {
         self.core.control.raw.as_ptr().cast()
     }

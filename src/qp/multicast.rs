@@ -19,6 +19,12 @@ impl<R> QueuePair<Ud, R> {
     ///
     /// This does not join the group in the network. On InfiniBand the port must have joined at the
     /// subnet administrator, and on RoCE a switch that snoops needs the host to have joined.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device has no multicast,
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `group` has no multicast GID or LID, and
+    /// [`Os`](crate::ErrorKind::Os) or [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the kernel
+    /// refuses.
     #[doc(alias = "ibv_attach_mcast")]
     pub fn attach_multicast(&mut self, group: &Address) -> Result<()> {
         self.device().offers(Feature::Multicast)?;
@@ -38,7 +44,11 @@ impl<R> QueuePair<Ud, R> {
         Ok(())
     }
 
-    /// Undoes [`attach_multicast`](Self::attach_multicast), as `ibv_detach_mcast` does.
+    /// Detaches the QP from a multicast group, as `ibv_detach_mcast` does.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the QP is not
+    /// [attached](Self::attach_multicast) to the group.
     #[doc(alias = "ibv_detach_mcast")]
     pub fn detach_multicast(&mut self, group: &Address) -> Result<()> {
         let (gid, lid) = self.group_key(group)?;

@@ -14,8 +14,8 @@ mod sealed {
     }
 }
 
-/// A [`QueuePair`] or a [`Chain`] of transport `T`, for code that posts to either. Each method is
-/// the QP's own of that name.
+/// A [`QueuePair`] or a [`Chain`] of transport `T`, for code that posts to either, as
+/// `ibv_post_send` does. Each method is the QP's own of that name.
 ///
 /// ```
 /// use mlx5_direct::{PostError, PostSend, Rc, RemoteRegion};

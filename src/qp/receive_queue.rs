@@ -48,8 +48,10 @@ impl<T, R> QueuePair<T, R> {
         Some(ReceiveQueue { queue: Some(queue), stopped, raw, _pd })
     }
 
-    /// Puts back the receive queue that was taken out. The queue of another QP is returned as the
-    /// error.
+    /// Puts back the receive queue that was taken out.
+    ///
+    /// # Errors
+    /// If the queue belongs to another QP, it is returned as the error.
     pub fn restore_receive_queue(&mut self, mut half: ReceiveQueue) -> Result<(), ReceiveQueue> {
         let is_ours = Arc::ptr_eq(&half.raw, &self.core.control.raw);
         let Some(mut queue) = half.queue.take_if(|_| is_ours) else { return Err(half) };
@@ -94,12 +96,12 @@ impl ReceiveQueue {
         reservation.cq.flush_rejected(&reservation.queue);
     }
 
-    /// The number of receives that can be posted now.
+    /// Returns the number of receives that can be posted now.
     pub fn free(&self) -> usize {
         self.queue.as_deref().map_or(0, RecvQueue::free)
     }
 
-    /// The queue's counters.
+    /// Returns the queue's counters.
     pub fn counters(&self) -> QueueCounters {
         self.queue.as_deref().map(RecvQueue::counters).unwrap_or_default()
     }

@@ -23,7 +23,19 @@ macro_rules! receives {
             /// Posts a receive into a buffer and those linked to it, as `ibv_post_recv` does. The
             /// receive takes effect at once, with no doorbell. A datagram needs 40 bytes for its
             /// GRH before the payload.
-            #[doc(alias("recv", "post_recv", "ibv_post_recv"))]
+            ///
+            /// # Errors
+            /// The error returns the buffer. Its cause is:
+            ///
+            /// - [`Full`](crate::PostError::Full) or [`CqFull`](crate::PostError::CqFull) until a
+            ///   poll has freed a slot or a credit.
+            /// - [`WrongState`](crate::PostError::WrongState) if the QP has failed.
+            /// - [`WrongDomain`](crate::PostError::WrongDomain) if a buffer belongs to another PD.
+            /// - [`TooManySges`](crate::PostError::TooManySges) if the list is longer than the
+            ///   queue was built for.
+            /// - [`Unsupported`](crate::PostError::Unsupported) if the QP has no receive queue of
+            ///   its own.
+            #[doc(alias("recv", "post_recv", "ibv_post_recv", "ibv_post_srq_recv"))]
             #[inline]
             pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused> {
                 match self.receives() {
@@ -34,11 +46,15 @@ macro_rules! receives {
                 Ok(())
             }
 
-            /// Posts a receive into a range of a region. If the region is dropped, it is kept until
-            /// the receive has been polled.
+            /// Posts a receive into a range of a memory region, as `ibv_post_recv` does. If the
+            /// region is dropped, it is kept until the receive has been polled.
             ///
             /// On the direct path, an SRQ and a QP with scatter-to-CQE refuse an
             /// [opaque](crate::Opaque) region, since the CPU may have to copy the message there.
+            ///
+            /// # Errors
+            /// As for [`receive`](Self::receive), and
+            /// [`Unsupported`](crate::PostError::Unsupported) for such an opaque region.
             #[inline]
             pub fn receive_into(&mut self, id: u64, sink: Sink<'_>) -> Result<(), PostError> {
                 self.receives()?.push_sink(id, sink)?;
@@ -47,13 +63,19 @@ macro_rules! receives {
             }
 
             /// Posts a receive with no buffer, for a WRITE with immediate or an empty SEND.
+            ///
+            /// # Errors
+            /// As for [`receive`](Self::receive).
             #[inline]
             pub fn receive_empty(&mut self, id: u64) -> Result<(), PostError> {
                 // SAFETY: there is no memory.
                 unsafe { self.receive_raw(id, &[]) }
             }
 
-            /// Posts a receive into raw addresses.
+            /// Posts a receive into a list of raw SGEs, exactly as `ibv_post_recv` takes them.
+            ///
+            /// # Errors
+            /// As for [`receive`](Self::receive).
             ///
             /// # Safety
             /// The entries must stay registered and mapped, and no reference may point into them,
@@ -68,10 +90,13 @@ macro_rules! receives {
                 Ok(())
             }
 
-            /// Posts receives from pairs of id and buffer as one batch, and returns their number.
-            /// The call stops taking pairs when the queue is full. If a buffer is refused, the
-            /// receives before it stay posted. They also stay if the iterator panics, and then take
-            /// effect with the next receive.
+            /// Posts receives from pairs of `wr_id` and buffer as one batch, as a list for
+            /// `ibv_post_recv` does, and returns their number. The call stops taking pairs when the
+            /// queue is full. If a buffer is refused, the receives before it stay posted. They also
+            /// stay if the iterator panics, and then take effect with the next receive.
+            ///
+            /// # Errors
+            /// As for [`receive`](Self::receive), except that a full queue is no error.
             #[inline]
             pub fn refill(&mut self, buffers: impl IntoIterator<Item = (u64, Buffer)>) -> Result<usize, Refused> {
                 let result = self.receives()?.push_buffers(buffers.into_iter());
@@ -79,7 +104,11 @@ macro_rules! receives {
                 result
             }
 
-            /// As [`refill`](Self::refill), with up to `count` of a pool's free buffers and id 0.
+            /// Posts up to `count` of a pool's free buffers as receives with `wr_id` 0, and returns
+            /// their number. The pool does not grow.
+            ///
+            /// # Errors
+            /// As for [`refill`](Self::refill).
             #[inline]
             pub fn refill_from(&mut self, pool: &mut Pool, count: usize) -> Result<usize, Refused> {
                 let result = self.receives()?.push_pooled(pool, count);
@@ -87,7 +116,11 @@ macro_rules! receives {
                 result
             }
 
-            /// As [`refill`](Self::refill), with one raw entry for each receive.
+            /// Posts receives from pairs of `wr_id` and raw SGE as one batch, and returns their
+            /// number.
+            ///
+            /// # Errors
+            /// As for [`refill`](Self::refill).
             ///
             /// # Safety
             /// As for [`receive_raw`](Self::receive_raw).
@@ -147,35 +180,60 @@ mod sealed {
 }
 
 /// A [`QueuePair`], a [`ReceiveQueue`] or a [`SharedReceiveQueue`], for code that posts receives to
-/// any.
+/// any of them, as `ibv_post_recv` and `ibv_post_srq_recv` do.
 #[doc(alias("ibv_post_recv", "ibv_post_srq_recv"))]
 pub trait PostRecv: sealed::Sealed {
-    /// As [`QueuePair::receive`].
+    /// Posts a receive into a buffer and those linked to it.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::receive`].
     fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused>;
 
-    /// As [`QueuePair::receive_into`].
+    /// Posts a receive into a range of a memory region.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::receive_into`].
     fn receive_into(&mut self, id: u64, sink: Sink<'_>) -> Result<(), PostError>;
 
-    /// As [`QueuePair::receive_empty`].
+    /// Posts a receive with no buffer, for a WRITE with immediate or an empty SEND.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::receive`].
     #[inline]
     fn receive_empty(&mut self, id: u64) -> Result<(), PostError> {
         // SAFETY: there is no memory.
         unsafe { self.receive_raw(id, &[]) }
     }
 
+    /// Posts a receive into a list of raw SGEs.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::receive`].
+    ///
     /// # Safety
     /// As for [`QueuePair::receive_raw`].
     unsafe fn receive_raw(&mut self, id: u64, list: &[Sge]) -> Result<(), PostError>;
 
-    /// As [`QueuePair::refill`].
+    /// Posts receives from pairs of `wr_id` and buffer as one batch, and returns their number.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::refill`].
     fn refill(
         &mut self,
         buffers: impl IntoIterator<Item = (u64, Buffer)>,
     ) -> Result<usize, Refused>;
 
-    /// As [`QueuePair::refill_from`].
+    /// Posts up to `count` of a pool's free buffers as receives, and returns their number.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::refill`].
     fn refill_from(&mut self, pool: &mut Pool, count: usize) -> Result<usize, Refused>;
 
+    /// Posts receives from pairs of `wr_id` and raw SGE as one batch, and returns their number.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::refill`].
+    ///
     /// # Safety
     /// As for [`QueuePair::refill_raw`].
     unsafe fn refill_raw(

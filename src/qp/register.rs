@@ -13,16 +13,16 @@ use crate::hw::{Half, Threads};
 use crate::memory::ProtectionDomain;
 use crate::sys::{ParentDomain, ThreadDomain};
 
-/// How a QP's requests reach the device.
+/// The kind of doorbell through which a QP's requests reach the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DoorbellKind {
     /// A lone WQE of up to 256 bytes is copied to the device, which saves a DMA read. Larger WQEs
     /// and batches take the 8-byte doorbell.
     BlueFlame,
-    /// Always the 8-byte doorbell: BlueFlame is off, or the device has none.
+    /// Every request takes the 8-byte doorbell, because BlueFlame is off or the device has none.
     Plain,
-    /// `ibv_post_send`.
+    /// The QP is on the verbs back end, and ringing calls `ibv_post_send`.
     Verbs,
 }
 
@@ -95,10 +95,12 @@ impl fmt::Debug for RegisterId {
     }
 }
 
-/// One register for the many QPs of one thread, which takes no lock and half a UAR page.
+/// A BlueFlame register for the many QPs of one thread, as a thread domain (`struct ibv_td`) has.
+/// It takes no lock, and half a UAR page.
 ///
 /// The register is not `Clone`, and ringing any of its QPs borrows it mutably, so only one thread
 /// at a time can ring them.
+#[doc(alias = "ibv_td")]
 #[derive(Debug)]
 pub struct BlueFlameRegister {
     pub(super) id: Arc<RegisterId>,
@@ -106,8 +108,10 @@ pub struct BlueFlameRegister {
 }
 
 impl ProtectionDomain {
-    /// Takes a register to [share](crate::QpBuilder::build_sharing). If the device has no register
-    /// left, the QPs that share the result ring as other QPs do, under a lock.
+    /// Allocates a BlueFlame register for QPs to [share](crate::QpBuilder::build_sharing), as
+    /// `ibv_alloc_td` does. If the device has no register left, the QPs that share the result ring
+    /// as other QPs do, under a lock.
+    #[doc(alias = "ibv_alloc_td")]
     pub fn blueflame_register(&self) -> BlueFlameRegister {
         let id = RegisterId { pd: self.clone(), thread_domain: self.device().own_register(true) };
         BlueFlameRegister { id: Arc::new(id), half: Half::default() }

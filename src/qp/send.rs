@@ -133,14 +133,14 @@ macro_rules! messages {
     ($this:ty, $q:lifetime) => {
         nop!($this, $q, nop);
 
-        /// Starts a SEND, as for `ibv_post_send`, which fills the peer's next receive.
-        #[doc(alias("post_send", "ibv_post_send"))]
+        /// Starts a SEND (`IBV_WR_SEND` of `ibv_post_send`), which fills the peer's next receive.
+        #[doc(alias("post_send", "ibv_post_send", "IBV_WR_SEND", "ibv_wr_send"))]
         #[inline(always)]
         pub fn send(self: $this) -> Request<$q, kind::Message> {
             self.writer().send()
         }
 
-        /// Starts an RDMA WRITE to the start of `remote`.
+        /// Starts an RDMA WRITE (`IBV_WR_RDMA_WRITE`) to the start of `remote`.
         #[doc(alias("IBV_WR_RDMA_WRITE", "ibv_wr_rdma_write"))]
         #[inline(always)]
         pub fn write(self: $this, remote: RemoteRegion) -> Request<$q, kind::Message> {
@@ -151,15 +151,16 @@ macro_rules! messages {
 
 macro_rules! fetches {
     ($this:ty, $q:lifetime) => {
-        /// Starts an RDMA READ from the start of `remote`.
+        /// Starts an RDMA READ (`IBV_WR_RDMA_READ`) from the start of `remote`.
         #[doc(alias("IBV_WR_RDMA_READ", "ibv_wr_rdma_read"))]
         #[inline(always)]
         pub fn read(self: $this, remote: RemoteRegion) -> Request<$q, kind::Read> {
             self.writer().read(remote)
         }
 
-        /// Starts an atomic that adds `value` to the aligned word at the start of `remote`.
-        #[doc(alias("IBV_WR_ATOMIC_FETCH_AND_ADD"))]
+        /// Starts a fetch-and-add (`IBV_WR_ATOMIC_FETCH_AND_ADD`) of `value` to the aligned word at
+        /// the start of `remote`.
+        #[doc(alias("IBV_WR_ATOMIC_FETCH_AND_ADD", "ibv_wr_atomic_fetch_add"))]
         #[inline(always)]
         pub fn fetch_add(
             self: $this,
@@ -169,9 +170,9 @@ macro_rules! fetches {
             self.writer().fetch_add(remote, value)
         }
 
-        /// Starts an atomic that stores `new` in the aligned word at the start of `remote`, if the
-        /// word holds `expected`.
-        #[doc(alias("IBV_WR_ATOMIC_CMP_AND_SWP"))]
+        /// Starts a compare-and-swap (`IBV_WR_ATOMIC_CMP_AND_SWP`), which stores `new` in the
+        /// aligned word at the start of `remote` if the word holds `expected`.
+        #[doc(alias("IBV_WR_ATOMIC_CMP_AND_SWP", "ibv_wr_atomic_cmp_swp"))]
         #[inline(always)]
         pub fn compare_swap(
             self: $this,
@@ -188,7 +189,7 @@ macro_rules! datagrams {
     () => {
         nop!(&mut Self, '_, datagram_nop);
 
-        /// Starts a datagram of at most one MTU.
+        /// Starts a datagram of at most one MTU, as `ibv_wr_send` with `ibv_wr_set_ud_addr` does.
         #[doc(alias("ibv_wr_set_ud_addr"))]
         #[inline(always)]
         pub fn send_to<'q>(&'q mut self, destination: &'q Destination) -> Request<'q, kind::Message> {
@@ -237,7 +238,8 @@ impl fmt::Debug for Towards<'_> {
 }
 
 impl<R> QueuePair<Dc, R> {
-    /// Starts a request to `target`. Requests to all targets complete in the order of posting.
+    /// Starts a request to a DC target, as `mlx5dv_wr_set_dc_addr` does. Requests to all targets
+    /// complete in the order of posting.
     #[doc(alias("mlx5dv_wr_set_dc_addr"))]
     #[inline(always)]
     pub fn to<'q>(&'q mut self, target: &'q Destination<Dc>) -> Towards<'q> {
@@ -246,7 +248,7 @@ impl<R> QueuePair<Dc, R> {
 }
 
 impl Chain<'_, Dc> {
-    /// Starts a request to `target`.
+    /// Starts a request to a DC target, as `mlx5dv_wr_set_dc_addr` does.
     #[inline(always)]
     pub fn to<'q>(&'q mut self, target: &'q Destination<Dc>) -> Towards<'q> {
         Towards(self.writer().via(Via::Dc(&target.path)))
@@ -254,7 +256,7 @@ impl Chain<'_, Dc> {
 }
 
 impl<T, R: Exclusive> QueuePair<T, R> {
-    /// Rings one doorbell for every request posted since the last call.
+    /// Rings one doorbell for every request posted since the last call, as `ibv_wr_complete` does.
     #[doc(alias("ibv_wr_complete"))]
     #[inline(always)]
     pub fn ring(&mut self) {
@@ -263,13 +265,23 @@ impl<T, R: Exclusive> QueuePair<T, R> {
 
     /// Rings, and adds a hidden NOP if the newest request is unsignalled, so that polling will
     /// retire every request. Use this in place of [`drain`](Self::drain) when another thread polls.
+    ///
+    /// # Errors
+    /// [`Full`](crate::PostError::Full) or [`CqFull`](crate::PostError::CqFull) if there is no room
+    /// for the NOP: poll, and call again. The doorbell has been rung all the same.
     pub fn signal_tail(&mut self) -> Result<(), PostError> {
         self.core.signal_tail(self.register.half())
     }
 
     /// Rings, and polls `cq` until no send request is outstanding, signalled or not. Every
-    /// completion on the way goes to `handle`, other QPs' too. Returns the first cause if the QP
-    /// has failed. If the device fails, the QP is aborted and its requests are flushed.
+    /// completion on the way goes to `handle`, other QPs' too.
+    ///
+    /// # Errors
+    /// - [`Failed`](crate::ErrorKind::Failed) with the first cause if the QP has failed. If the
+    ///   device fails, the QP is aborted and its requests are flushed.
+    /// - [`TimedOut`](crate::ErrorKind::TimedOut) if requests are still outstanding after
+    ///   `timeout`. They stay posted.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `cq` is not the QP's send CQ.
     pub fn drain(
         &mut self,
         cq: &mut CompletionQueue,
@@ -290,18 +302,31 @@ impl<T> QueuePair<T, SharedRegister> {
         }
     }
 
-    /// As [`ring`](QueuePair::ring), through the register that the QP was built to share.
+    /// Rings as [`ring`](QueuePair::ring) does, through the register that the QP was built to
+    /// share.
+    ///
+    /// # Errors
+    /// [`WrongRegister`](crate::PostError::WrongRegister) if `register` is another one.
     #[inline(always)]
     pub fn ring_on(&mut self, register: &mut BlueFlameRegister) -> Result<(), PostError> {
         self.half(register).map(|half| self.core.ring(half, Threads::Any))
     }
 
-    /// As [`signal_tail`](QueuePair::signal_tail), through the shared register.
+    /// Rings and signals as [`signal_tail`](QueuePair::signal_tail) does, through the shared
+    /// register.
+    ///
+    /// # Errors
+    /// As for `signal_tail`, and [`WrongRegister`](crate::PostError::WrongRegister) if `register`
+    /// is another one.
     pub fn signal_tail_on(&mut self, register: &mut BlueFlameRegister) -> Result<(), PostError> {
         self.core.signal_tail(self.half(register)?)
     }
 
-    /// As [`drain`](QueuePair::drain), through the shared register.
+    /// Rings and polls as [`drain`](QueuePair::drain) does, through the shared register.
+    ///
+    /// # Errors
+    /// As for `drain`, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if `register` is
+    /// another one.
     pub fn drain_on(
         &mut self,
         register: &mut BlueFlameRegister,

@@ -18,7 +18,7 @@ const DEFAULT_TSO_INLINE: usize = 128;
 /// A 16-bit counter must tell apart all the WQEBBs that are outstanding.
 const MAX_WQEBBS: usize = 1 << 15;
 
-/// The limits of a QP.
+/// The depths, SGE counts and inline limit of a QP, as in `struct ibv_qp_cap`.
 #[doc(alias("ibv_qp_cap"))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -21,7 +21,8 @@ use crate::sys::{Mlx5, Srq};
 /// An entry's index has 16 bits, and one entry is always held back.
 const MAX_DEPTH: u32 = u16::MAX as u32;
 
-/// Settings for a [`SharedReceiveQueue`].
+/// The settings of a [`SharedReceiveQueue`], in place of `struct ibv_srq_init_attr`.
+#[doc(alias = "ibv_srq_init_attr")]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct SrqBuilder {
@@ -32,7 +33,7 @@ pub struct SrqBuilder {
 }
 
 impl ProtectionDomain {
-    /// Starts an SRQ, as for `ibv_create_srq`. The receives of all its QPs complete in `cq`.
+    /// Starts building an SRQ, for `ibv_create_srq`. The receives of all its QPs complete in `cq`.
     #[doc(alias("ibv_create_srq"))]
     pub fn srq(&self, cq: impl AsRef<CqHandle>) -> SrqBuilder {
         SrqBuilder { pd: self.clone(), cq: cq.as_ref().clone(), depth: 128, sges: 1 }
@@ -40,17 +41,27 @@ impl ProtectionDomain {
 }
 
 impl SrqBuilder {
-    /// The number of receives that the SRQ can hold. Default 128.
+    /// Sets the number of receives that the SRQ can hold (`max_wr`). Default 128.
+    #[doc(alias = "max_wr")]
     pub fn depth(self, depth: usize) -> Self {
         Self { depth, ..self }
     }
 
-    /// The longest scatter list. Default 1.
+    /// Sets the longest scatter list of a receive (`max_sge`). Default 1.
+    #[doc(alias = "max_sge")]
     pub fn sges(self, sges: usize) -> Self {
         Self { sges: sges.max(1), ..self }
     }
 
-    /// Creates the SRQ.
+    /// Creates the SRQ, as `ibv_create_srq` does.
+    ///
+    /// # Errors
+    /// - [`Limit`](crate::ErrorKind::Limit) if the depth or the SGE count is above the device's
+    ///   limit, or the CQ has too few free entries for the depth.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the depth is 0, or the CQ belongs to
+    ///   another device.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the device has no SRQs.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the SRQ's ring cannot be pinned.
     pub fn build(self) -> Result<SharedReceiveQueue> {
         let info = self.pd.device().info();
         if info.max_srq_depth == 0 {
@@ -95,8 +106,13 @@ impl SrqBuilder {
         Error::pinning(format_args!("make an SRQ of depth {}", self.depth), bytes, error)
     }
 
-    /// Takes an application's `struct ibv_srq *`, and never destroys it. The depth and the SGE
+    /// Adopts an application's `struct ibv_srq *`, and never destroys it. The depth and the SGE
     /// count are the builder's, or the SRQ's own where those are smaller.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the SRQ belongs to another context or
+    /// has been posted to, and [`Limit`](crate::ErrorKind::Limit) if the CQ has too few free
+    /// entries for its depth.
     ///
     /// # Safety
     /// The SRQ must be fresh, and in the builder's PD. From now on only this crate may post to it,
@@ -178,12 +194,34 @@ impl fmt::Debug for SrqCore {
     }
 }
 
-/// An `ibv_srq`: receives that any of several QPs may consume. The receives complete in any order,
-/// all in one CQ.
+/// A shared receive queue (SRQ, `struct ibv_srq`), whose receives any of several QPs may consume.
+/// The receives complete in any order, all in one CQ.
 ///
 /// A QP that fails or is dropped leaves the receives posted. They are flushed when the SRQ and all
 /// its QPs have been dropped.
-#[doc(alias("ibv_srq"))]
+///
+/// ```
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// let mut cq = device.completion_queue(64 + 2 * 16)?;
+/// let mut srq = pd.srq(&cq).depth(64).build()?;
+/// let mut pool = pd.pool(1024).build()?;
+/// srq.refill_from(&mut pool, 64)?;
+///
+/// let builder = pd.rc(&cq).srq(&srq).send_depth(16);
+/// let (mut a, mut b) = (builder.clone().build()?, builder.build()?);
+/// a.connect(&b.address())?;
+/// b.connect(&a.address())?;
+///
+/// a.send().inline(b"hello")?;
+/// a.ring();
+/// // The completion names the QP that consumed the receive.
+/// while cq.poll(|completion| assert_eq!(completion.qpn(), b.qpn())) == 0 {}
+/// assert_eq!(srq.refill_from(&mut pool, srq.free())?, 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[doc(alias("ibv_srq", "SRQ"))]
 pub struct SharedReceiveQueue {
     queue: RecvQueue,
     pub(crate) core: SrqCore,
@@ -208,24 +246,29 @@ impl SharedReceiveQueue {
         self.core.reservation.reject(rejected.seq..self.queue.seq());
     }
 
-    /// The number of receives that the SRQ can hold.
+    /// Returns the number of receives that the SRQ can hold.
     pub fn depth(&self) -> usize {
         self.core.reservation.depth as usize
     }
 
-    /// The number of receives that can be posted now.
+    /// Returns the number of receives that can be posted now.
     pub fn free(&self) -> usize {
         self.queue.free()
     }
 
-    /// The SRQ's counters.
+    /// Returns the SRQ's counters.
     pub fn counters(&self) -> QueueCounters {
         self.queue.counters()
     }
 
     /// Asks for one [`Event::SrqLimitReached`](crate::Event::SrqLimitReached) when fewer than
     /// `limit` receives are left, as `ibv_modify_srq` does.
-    #[doc(alias("ibv_modify_srq"))]
+    ///
+    /// # Errors
+    /// [`Limit`](crate::ErrorKind::Limit) if `limit` is above the SRQ's depth, and
+    /// [`Os`](crate::ErrorKind::Os) or [`Unsupported`](crate::ErrorKind::Unsupported) if the
+    /// provider refuses.
+    #[doc(alias("ibv_modify_srq", "srq_limit"))]
     pub fn set_limit(&self, limit: usize) -> Result<()> {
         let limit = at_most("the SRQ's limit", limit, self.depth(), "its depth")?;
         self.core
@@ -234,12 +277,12 @@ impl SharedReceiveQueue {
             .map_err(|error| Error::os("set the SRQ's limit", error))
     }
 
-    /// The SRQ's name in an [`Event`](crate::Event).
+    /// Returns the value that identifies the SRQ in an [`Event`](crate::Event).
     pub fn id(&self) -> QueueId {
         QueueId(self.as_raw().addr())
     }
 
-    /// The `struct ibv_srq *`. Never post to it through verbs.
+    /// Returns the `struct ibv_srq *`. Never post to it through verbs.
     pub fn as_raw(&self) -> *mut c_void {
         self.core.raw.as_ptr().cast()
     }

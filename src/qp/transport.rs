@@ -10,7 +10,8 @@ mod sealed {
     }
 }
 
-/// [`Rc`], [`Uc`], [`Ud`], [`Dc`] or [`Ethernet`].
+/// The transport of a QP, as `enum ibv_qp_type`: [`Rc`], [`Uc`], [`Ud`], [`Dc`] or [`Ethernet`].
+#[doc(alias = "ibv_qp_type")]
 pub trait Transport: sealed::Sealed + Send + 'static {}
 
 /// A transport with one peer: [`Rc`] or [`Uc`].
@@ -35,22 +36,31 @@ macro_rules! transports {
 }
 
 transports! {
-    /// Reliable connected: sends, writes, reads and atomics, acknowledged and in order.
+    /// The reliable connected transport (`IBV_QPT_RC`): SENDs, WRITEs, READs and atomics,
+    /// acknowledged and in order.
+    #[doc(alias = "IBV_QPT_RC")]
     Rc: Connected, Reliable;
-    /// Unreliable connected: sends and writes, which may be lost.
+    /// The unreliable connected transport (`IBV_QPT_UC`): SENDs and WRITEs, which may be lost.
+    #[doc(alias = "IBV_QPT_UC")]
     Uc: Connected;
-    /// Unreliable datagram: sends of one packet to any peer, which may be lost.
+    /// The unreliable datagram transport (`IBV_QPT_UD`): SENDs of one packet to any peer, which may
+    /// be lost.
+    #[doc(alias = "IBV_QPT_UD")]
     Ud;
-    /// Dynamically connected: an initiator with all that RC has, [to](crate::QueuePair::to) any
-    /// number of [targets](crate::DcTarget). An initiator takes no receives.
+    /// The dynamically connected transport's initiator (`MLX5DV_DCTYPE_DCI`): every request of RC,
+    /// [to](crate::QueuePair::to) any number of [targets](crate::DcTarget). An initiator takes no
+    /// receives.
     ///
     /// A wrong DC key or a dead target fails the initiator, and flushes its requests to other
     /// targets too. A [reset](crate::QueuePair::reset) makes the initiator ready again.
+    #[doc(alias("MLX5DV_DCTYPE_DCI", "DCI"))]
     Dc: Reliable;
-    /// Raw Ethernet: whole frames, which may be lost. The QP receives the frames that a
-    /// [rule](crate::QueuePair::steer) steers to it. Creating the QP takes `CAP_NET_RAW`.
+    /// The raw Ethernet transport (`IBV_QPT_RAW_PACKET`): whole frames, which may be lost. The QP
+    /// receives the frames that a [rule](crate::QueuePair::steer) steers to it. Creating the QP
+    /// takes `CAP_NET_RAW`.
     ///
     /// A frame's CQE does not name its QP, so a CQ can take the receives of only one Ethernet QP.
+    #[doc(alias = "IBV_QPT_RAW_PACKET")]
     Ethernet;
 }
 

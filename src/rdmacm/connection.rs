@@ -50,6 +50,9 @@ impl Connection {
     /// ends when the peer disconnects or exits, or the device is removed. A dead host is silent.
     ///
     /// The QP is unchanged. [`disconnect`](Self::disconnect) or drop it to get its buffers back.
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if the connection's events cannot be read.
     pub fn wait_closed(&mut self, timeout: Duration) -> Result<bool> {
         let deadline = Deadline::after(timeout);
         let failed = |error| Error::os("watch a connection", error);
@@ -64,6 +67,11 @@ impl Connection {
     /// the peer notices or drops its end. Drain the QP first if its requests must arrive.
     ///
     /// This end is closed even if the time runs out.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `qp` is not the connection's QP,
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) if the peer does not answer in time, and
+    /// [`Os`](crate::ErrorKind::Os) if the kernel refuses.
     #[doc(alias = "rdma_disconnect")]
     pub fn disconnect<R>(mut self, qp: &mut QueuePair<Rc, R>, timeout: Duration) -> Result<()> {
         let (device, peer, qpn, given) = (&self.end.device, self.end.peer, self.qpn, qp.qpn());

@@ -18,12 +18,23 @@ pub struct Connector(Endpoint);
 
 impl Connector {
     /// Finds the device that reaches `peer` in the routing table, as `rdma_resolve_addr` does.
+    ///
+    /// # Errors
+    /// [`MissingLibrary`](crate::ErrorKind::MissingLibrary) if librdmacm cannot be loaded,
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, and another kind if no RDMA device
+    /// reaches the address.
     #[doc(alias = "rdma_resolve_addr")]
     pub fn resolve(peer: SocketAddr, timeout: Duration) -> Result<Self> {
         Self::new(None, peer, timeout)
     }
 
-    /// As [`resolve`](Self::resolve), from the address `local` of this host, whose port may be 0.
+    /// Finds the device as [`resolve`](Self::resolve) does, from the address `local` of this host,
+    /// whose port may be 0.
+    ///
+    /// # Errors
+    /// [`MissingLibrary`](crate::ErrorKind::MissingLibrary) if librdmacm cannot be loaded,
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, and another kind if no RDMA device
+    /// reaches the address.
     pub fn resolve_from(local: SocketAddr, peer: SocketAddr, timeout: Duration) -> Result<Self> {
         Self::new(Some(local), peer, timeout)
     }
@@ -50,11 +61,14 @@ impl Connector {
 
     /// Connects `qp` as `rdma_connect` does, with up to [`MAX_CONNECT_DATA`] bytes of private data.
     ///
-    /// | Error | Cause |
-    /// |---|---|
-    /// | [`NotFound`](crate::ErrorKind::NotFound) | Nothing listens there. |
-    /// | [`Rejected`](crate::ErrorKind::Rejected) | The peer rejected the request, with [`Error::private_data`]. |
-    /// | [`TimedOut`](crate::ErrorKind::TimedOut) | The peer did not reply within `timeout`, or within the kernel's limit. |
+    /// # Errors
+    /// - [`NotFound`](crate::ErrorKind::NotFound) if nothing listens there.
+    /// - [`Rejected`](crate::ErrorKind::Rejected) if the peer rejects the request, with
+    ///   [`Error::private_data`].
+    /// - [`TimedOut`](crate::ErrorKind::TimedOut) if the peer does not reply within `timeout`, or
+    ///   within the kernel's limit.
+    /// - Another kind if the private data is too long, or the QP is connected already or on another
+    ///   device or port.
     ///
     /// Unless the peer had accepted, an error leaves the QP and its receives unchanged.
     #[doc(alias = "rdma_connect")]

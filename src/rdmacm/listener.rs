@@ -14,7 +14,8 @@ use crate::sys::CmId;
 use crate::sys::rdma_cma::*;
 use crate::util::Deadline;
 
-/// A listener for connect requests. The descriptor is readable when a request may be waiting.
+/// A listening `rdma_cm_id`, which takes connect requests. The descriptor is readable when a
+/// request may be waiting.
 ///
 /// Requests and connections may outlive their listener.
 #[derive(Debug)]
@@ -26,6 +27,10 @@ pub struct Listener {
 impl Listener {
     /// Listens at `local`, as `rdma_bind_addr` and `rdma_listen` do. The unspecified address means
     /// every device, and port 0 means any free port. The port space is separate from TCP's.
+    ///
+    /// # Errors
+    /// [`MissingLibrary`](crate::ErrorKind::MissingLibrary) if librdmacm cannot be loaded, and
+    /// [`Os`](crate::ErrorKind::Os) if the port is taken or no RDMA device has the address.
     #[doc(alias("rdma_bind_addr", "rdma_listen"))]
     pub fn bind(local: SocketAddr) -> Result<Self> {
         let mut id = endpoint::open()?;
@@ -46,6 +51,10 @@ impl Listener {
     }
 
     /// Waits up to `timeout` for the next connect request, as `rdma_get_request` does.
+    ///
+    /// # Errors
+    /// An error if the listener's device has been removed, or its events cannot be read. A time-out
+    /// returns `Ok(None)`.
     #[doc(alias = "rdma_get_request")]
     pub fn next_request(&mut self, timeout: Duration) -> Result<Option<Incoming>> {
         const ACTION: &str = "take a connect request";
@@ -74,7 +83,9 @@ impl AsRawFd for Listener {
     }
 }
 
-/// A peer's connect request. Dropping the request rejects it, and so does an error in the reply.
+/// A peer's connect request (`RDMA_CM_EVENT_CONNECT_REQUEST`). Dropping the request rejects it, and
+/// so does an error in the reply.
+#[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]
 #[derive(Debug)]
 pub struct Incoming(Endpoint);
 
@@ -103,6 +114,11 @@ impl Incoming {
     /// and waits for the peer to confirm. The peer may send at once, so post receives first.
     ///
     /// If the peer does not confirm, the QP is [aborted](QueuePair::abort).
+    ///
+    /// # Errors
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) if the peer does not confirm in time. Another kind
+    /// if the peer has given up, the private data is too long, or the QP is connected already or on
+    /// another device or port.
     #[doc(alias = "rdma_accept")]
     pub fn accept<R>(
         self,
@@ -128,6 +144,9 @@ impl Incoming {
     }
 
     /// Rejects the request as `rdma_reject` does, with up to [`MAX_REJECT_DATA`] bytes of data.
+    ///
+    /// # Errors
+    /// An error if the private data is too long, or the peer has given up.
     #[doc(alias = "rdma_reject")]
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         endpoint::check_private_data(private_data, MAX_REJECT_DATA, "a rejection")?;

@@ -85,7 +85,7 @@ impl Operand {
         CalcOperand::new(self.bits, self.location).to_bytes()
     }
 
-    /// Reads what a CALC sent, or what [`to_bytes`](Self::to_bytes) wrote.
+    /// Parses the bytes that a CALC sent, or that [`to_bytes`](Self::to_bytes) wrote.
     pub const fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
         let CalcOperand { value, location } = CalcOperand::from_bytes(bytes);
         Self { bits: value.get(), location: location.get() }
@@ -135,11 +135,21 @@ impl<'q> CalcRequest<'q> {
     }
 
     /// Posts the CALC as a SEND, which fills the peer's next receive.
+    ///
+    /// # Errors
+    /// As for [every request](crate::Request#errors), and
+    /// [`Unsupported`](crate::PostError::Unsupported) if there is no operand or one is not on a
+    /// 16-byte boundary.
     pub fn send(self) -> Result<(), PostError> {
         self.post(None)
     }
 
     /// Posts the CALC as an RDMA WRITE to the start of `remote`.
+    ///
+    /// # Errors
+    /// As for [every request](crate::Request#errors), and
+    /// [`Unsupported`](crate::PostError::Unsupported) if there is no operand or one is not on a
+    /// 16-byte boundary.
     pub fn write(self, remote: RemoteRegion) -> Result<(), PostError> {
         self.post(Some(remote))
     }

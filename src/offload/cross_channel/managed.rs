@@ -47,32 +47,35 @@ fn seqs(qp: &QueuePair<Rc>) -> [u64; 2] {
 pub struct Managed<'m>(pub(super) &'m mut Member);
 
 impl Managed<'_> {
-    /// As [`QueuePair::connect`].
+    /// Connects the managed QP to the QP at `peer`.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::connect`].
     pub fn connect(&mut self, peer: &Address) -> Result<()> {
         self.0.qp.connect(peer)
     }
 
-    /// As [`QueuePair::send`], but held.
+    /// Starts a held SEND, as [`QueuePair::send`] does.
     pub fn send(&mut self) -> Request<'_, kind::Message> {
         self.0.qp.send()
     }
 
-    /// As [`QueuePair::write`], but held.
+    /// Starts a held RDMA WRITE, as [`QueuePair::write`] does.
     pub fn write(&mut self, remote: RemoteRegion) -> Request<'_, kind::Message> {
         self.0.qp.write(remote)
     }
 
-    /// As [`QueuePair::read`], but held.
+    /// Starts a held RDMA READ, as [`QueuePair::read`] does.
     pub fn read(&mut self, remote: RemoteRegion) -> Request<'_, kind::Read> {
         self.0.qp.read(remote)
     }
 
-    /// As [`QueuePair::fetch_add`], but held.
+    /// Starts a held fetch-and-add, as [`QueuePair::fetch_add`] does.
     pub fn fetch_add(&mut self, remote: RemoteRegion, value: u64) -> Request<'_, kind::Atomic> {
         self.0.qp.fetch_add(remote, value)
     }
 
-    /// As [`QueuePair::compare_swap`], but held.
+    /// Starts a held compare-and-swap, as [`QueuePair::compare_swap`] does.
     pub fn compare_swap(
         &mut self,
         remote: RemoteRegion,
@@ -97,7 +100,10 @@ impl Managed<'_> {
         CalcRequest { qp, host: calcs.as_mut(), calc, region, offsets, id: 0, signaled: false }
     }
 
-    /// As [`QueuePair::receive`], but held.
+    /// Posts a held receive into a buffer.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::receive`].
     pub fn receive(&mut self, id: u64, buffer: Buffer) -> Result<(), Refused> {
         match self.0.qp.recv_queue() {
             Ok(queue) => queue.push(id, buffer),
@@ -105,13 +111,20 @@ impl Managed<'_> {
         }
     }
 
-    /// As [`QueuePair::receive_empty`], but held.
+    /// Posts a held receive with no buffer.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::receive`].
     pub fn receive_empty(&mut self, id: u64) -> Result<(), PostError> {
         // SAFETY: the list is empty, so the device writes no memory.
         unsafe { self.0.qp.recv_queue()?.push_raw(id, &[]) }
     }
 
-    /// Holds a receive into a region, so that a later request can send or reduce the data.
+    /// Posts a held receive into a memory region, so that a later request can send or reduce the
+    /// data.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::receive_into`].
     pub fn receive_into(&mut self, id: u64, sink: Sink<'_>) -> Result<(), PostError> {
         self.0.qp.recv_queue()?.push_sink(id, sink)
     }

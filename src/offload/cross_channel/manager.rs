@@ -26,7 +26,8 @@ pub(super) struct Step {
     pub(super) id: Option<u64>,
 }
 
-/// A management QP, with the QPs whose requests its chains release.
+/// A management QP, with the QPs whose requests its chains release. Cross-channel is
+/// **experimental**: see the [module](crate::cross_channel), which has an example.
 ///
 /// The manager owns all these QPs, because an ENABLE names a QP by its number and a request by its
 /// counter. An ENABLE that outlived a QP's reset or drop would release an unrelated request. So the
@@ -46,6 +47,11 @@ pub struct Manager {
 impl Manager {
     /// Makes `qp` a management QP, and connects it to itself unless it is connected. The QP's send
     /// depth limits the outstanding steps, which complete in its CQ.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the QP has requests outstanding or its
+    /// receive queue is taken out, [`Failed`](crate::ErrorKind::Failed) if it has failed, and the
+    /// errors of [`QueuePair::connect`].
     pub fn new(qp: QueuePair<Rc>) -> Result<Self> {
         Self::with_engine(engine_of(&qp), qp)
     }
@@ -69,6 +75,11 @@ impl Manager {
 
     /// Takes an idle QP of the same [`Device`](crate::Device), connected or not, and returns its QP
     /// number. A QP that is refused is dropped.
+    ///
+    /// # Errors
+    /// [`Failed`](crate::ErrorKind::Failed) if the QP has failed.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is not idle, belongs to another
+    /// device, has scatter-to-CQE, or differs from the management QP in its cross-channel bits.
     pub fn manage(&mut self, qp: QueuePair<Rc>) -> Result<u32> {
         let qpn = qp.qpn();
         check_idle(&qp)?;
@@ -87,6 +98,9 @@ impl Manager {
     }
 
     /// Returns the managed QP of this number, for connecting and posting.
+    ///
+    /// # Errors
+    /// [`NotManaged`](crate::PostError::NotManaged) if the manager has no QP of this number.
     pub fn qp(&mut self, qpn: u32) -> Result<Managed<'_>, PostError> {
         self.members.get_mut(&qpn).map(Managed).ok_or(PostError::NotManaged { qpn })
     }
@@ -137,6 +151,9 @@ impl Manager {
 
     /// Polls the management QP's `cq` until every step has completed, and passes each completion to
     /// `handle`. After a time-out the chains are still posted.
+    ///
+    /// # Errors
+    /// As for [`QueuePair::drain`], on the management QP.
     pub fn drain(
         &mut self,
         cq: &mut CompletionQueue,
@@ -184,6 +201,9 @@ impl Manager {
 
     /// Stops the chains, and leaves every QP failed. The next polls complete every request that is
     /// outstanding or held.
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if the kernel refuses to change the state of a QP.
     pub fn abort(&mut self) -> Result<()> {
         self.qp.abort()?;
         self.pending.clear();
@@ -193,6 +213,9 @@ impl Manager {
 
     /// Stops as [`abort`](Self::abort) does, and resets every QP. The managed QPs must be connected
     /// again. After an error the manager accepts no chain, and may be reset again.
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if the kernel refuses to change the state of a QP.
     pub fn reset(&mut self) -> Result<()> {
         self.abort()?;
         self.members.values_mut().try_for_each(|member| member.qp.reset())?;

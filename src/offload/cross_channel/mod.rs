@@ -1,4 +1,8 @@
-//! Cross-channel chains: requests that are posted now, and released when completions arrive.
+//! **Experimental.** Cross-channel chains: requests that are posted now, and released when
+//! completions arrive.
+//!
+//! Verbs cannot create a QP on which the device runs these chains, so the host runs them unless you
+//! adopt such a QP. The WQEs for the device have run only on the emulator.
 //!
 //! A [`Manager`] owns a management QP and any number of [managed](Managed) QPs, which hold back
 //! whatever is posted to them. A chain of [`Steps`] on the management QP waits for CQs and releases

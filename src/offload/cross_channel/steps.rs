@@ -104,6 +104,15 @@ impl<'m> Steps<'m> {
     }
 
     /// Posts and starts all the steps. If any step is refused, none is posted.
+    ///
+    /// # Errors
+    /// - [`NotManaged`](crate::PostError::NotManaged) or [`NotHeld`](crate::PostError::NotHeld) if
+    ///   a step enables requests that no managed QP holds.
+    /// - [`Unsupported`](crate::PostError::Unsupported) if a step waits for a CQ that is
+    ///   compressed, of another device or too far behind, or if there is no step to signal.
+    /// - [`Full`](crate::PostError::Full) or [`ChainTooLong`](crate::PostError::ChainTooLong) if
+    ///   the management QP has no room for the steps.
+    /// - [`WrongState`](crate::PostError::WrongState) if the management QP has failed.
     pub fn post(self) -> Result<(), PostError> {
         self.refusal.map_or(Ok(()), Err)?;
         let manager = &mut *self.manager;

@@ -187,6 +187,13 @@ impl fmt::Debug for FlowRule {
 impl<R> QueuePair<Ethernet, R> {
     /// Steers the frames of `flow` at the QP's port to its receive queue, as `ibv_create_flow`
     /// does. A frame that finds no receive is lost.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the QP has no receive queue, or the
+    ///   flow's fields conflict.
+    /// - [`Limit`](crate::ErrorKind::Limit) if the priority or the VLAN number is too high.
+    /// - [`Os`](crate::ErrorKind::Os) or [`Unsupported`](crate::ErrorKind::Unsupported) if the
+    ///   kernel refuses the rule.
     #[doc(alias = "ibv_create_flow")]
     pub fn steer(&self, flow: Flow) -> Result<FlowRule> {
         if self.limits().recv_depth == 0 {

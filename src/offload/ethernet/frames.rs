@@ -17,11 +17,11 @@ use crate::queue::{Data, Part, Wqe, Writer};
 pub(crate) mod kind {
     pub(super) use crate::qp::kind::Payload;
 
-    /// One Ethernet frame.
+    /// Marks a request of one Ethernet frame.
     #[derive(Debug)]
     pub struct Frame(pub(super) mlx5_hwdefs::ChecksumFlags);
 
-    /// Several Ethernet frames in one WQE.
+    /// Marks a request of several Ethernet frames in one WQE.
     #[derive(Debug)]
     #[non_exhaustive]
     pub struct Frames {
@@ -126,6 +126,12 @@ impl<'q> Request<'q, kind::Frame> {
     }
 
     /// Posts the frame by copying it into the WQE.
+    ///
+    /// # Errors
+    /// As for [every request](Request#errors), [`Invalid`](crate::PostError::Invalid) if the
+    /// frame's first part has fewer than 18 bytes, and
+    /// [`Unsupported`](crate::PostError::Unsupported) if the device lacks the checksum offload that
+    /// was asked for.
     #[inline(always)]
     pub fn inline(self, frame: &[u8]) -> Result<(), PostError> {
         let (header, rest) = frame.split_at(frame.len().min(L2_BYTES));
@@ -134,6 +140,12 @@ impl<'q> Request<'q, kind::Frame> {
     }
 
     /// Posts the contents of a buffer, and of the buffers linked to it, as one frame.
+    ///
+    /// # Errors
+    /// As for [every request](Request#errors), [`Invalid`](crate::PostError::Invalid) if the
+    /// frame's first part has fewer than 18 bytes, and
+    /// [`Unsupported`](crate::PostError::Unsupported) if the device lacks the checksum offload that
+    /// was asked for.
     #[inline(always)]
     pub fn buffer(self, buffer: Buffer) -> Result<(), Refused> {
         let Some(&header) = buffer.first_chunk::<L2_BYTES>() else {
@@ -147,6 +159,12 @@ impl<'q> Request<'q, kind::Frame> {
     /// Posts a range of a frozen region as one frame. The bytes of any other region may change, or
     /// be out of the CPU's reach, so a frame from such a region starts with
     /// [`header`](Self::header).
+    ///
+    /// # Errors
+    /// As for [every request](Request#errors), [`Invalid`](crate::PostError::Invalid) if the
+    /// frame's first part has fewer than 18 bytes, and
+    /// [`Unsupported`](crate::PostError::Unsupported) if the device lacks the checksum offload that
+    /// was asked for.
     #[inline(always)]
     pub fn frozen(
         self,
@@ -173,24 +191,44 @@ impl<'q> Request<'q, kind::Frames> {
     /// Posts frames by copying them into the WQE. Each frame takes 4 extra bytes, rounded up to 16.
     /// There is room for about [`max_inline`](crate::QpBuilder::max_inline) bytes, plus 16 for each
     /// SGE.
+    ///
+    /// # Errors
+    /// As for [every request](Request#errors), [`Invalid`](crate::PostError::Invalid) if there is
+    /// no frame or one has fewer than 18 bytes, and [`Unsupported`](crate::PostError::Unsupported)
+    /// if the QP lacks an offload that the request needs.
     #[inline(always)]
     pub fn inline(self, frames: &[&[u8]]) -> Result<(), PostError> {
         self.of_lengths(frames.iter().map(|frame| frame.len())).wqe.post_packets(frames)
     }
 
     /// Posts each buffer of a linked list as a frame. The buffers come back as one list.
+    ///
+    /// # Errors
+    /// As for [every request](Request#errors), [`Invalid`](crate::PostError::Invalid) if there is
+    /// no frame or one has fewer than 18 bytes, and [`Unsupported`](crate::PostError::Unsupported)
+    /// if the QP lacks an offload that the request needs.
     #[inline(always)]
     pub fn buffers(self, buffers: Buffer) -> Result<(), Refused> {
         self.of_lengths(buffers.list().map(|buffer| buffer.len())).buffer(buffers)
     }
 
     /// Posts each slice as a frame.
+    ///
+    /// # Errors
+    /// As for [every request](Request#errors), [`Invalid`](crate::PostError::Invalid) if there is
+    /// no frame or one has fewer than 18 bytes, and [`Unsupported`](crate::PostError::Unsupported)
+    /// if the QP lacks an offload that the request needs.
     #[inline(always)]
     pub fn slices(self, frames: &[Slice<'_>]) -> Result<(), PostError> {
         self.of_lengths(frames.iter().map(|frame| frame.sge.len as usize)).gather(frames)
     }
 
     /// Posts each SGE as a frame.
+    ///
+    /// # Errors
+    /// As for [every request](Request#errors), [`Invalid`](crate::PostError::Invalid) if there is
+    /// no frame or one has fewer than 18 bytes, and [`Unsupported`](crate::PostError::Unsupported)
+    /// if the QP lacks an offload that the request needs.
     ///
     /// # Safety
     /// As for a SEND's `gather_raw`.

@@ -33,7 +33,7 @@ pub struct TagAddress {
 }
 
 impl TagAddress {
-    /// An address from its parts, for a peer with a handshake of its own.
+    /// Builds an address from its parts, for a peer that has its own handshake.
     pub fn new(sending: Address, matching_qpn: u32, matching_psn: u32) -> Self {
         let on_port = |qpn, psn| {
             let address = Address::new(qpn, psn).with_lid(sending.lid()).with_mtu(sending.mtu());
@@ -43,17 +43,17 @@ impl TagAddress {
         Self { sending: on_port(sending.qpn(), sending.psn()), matching }
     }
 
-    /// The QP that sends this end's messages.
+    /// Returns the address of the QP that sends this end's messages.
     pub fn sending(&self) -> Address {
         self.sending
     }
 
-    /// The QP that takes the peer's messages.
+    /// Returns the address of the QP that takes the peer's messages.
     pub fn matching(&self) -> Address {
         self.matching
     }
 
-    /// The address as bytes, with a version and a checksum.
+    /// Returns the address as bytes, with a version and a checksum.
     pub fn to_bytes(&self) -> Vec<u8> {
         let Self { sending, matching } = self;
         let body = Body {
@@ -65,7 +65,11 @@ impl TagAddress {
         FORMAT.encode(body.as_bytes())
     }
 
-    /// Reads what [`TagAddress::to_bytes`] wrote.
+    /// Parses the bytes that [`TagAddress::to_bytes`] wrote.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the bytes are not a tag-matching
+    /// address, are damaged, or have an unknown version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let body: Body = zerocopy::transmute!(FORMAT.decode::<{ size_of::<Body>() }>(bytes)?);
         let numbers @ [qpn, psn, matching_qpn, matching_psn] = body.numbers.map(U32::get);

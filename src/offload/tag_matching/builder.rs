@@ -29,7 +29,8 @@ pub struct TagMatcherBuilder {
 }
 
 impl ProtectionDomain {
-    /// Starts a [tag matcher](crate::tag_matching).
+    /// Starts building a [tag matcher](crate::tag_matching), which is an SRQ of type `IBV_SRQT_TM`.
+    #[doc(alias = "IBV_SRQT_TM")]
     pub fn tag_matcher(&self) -> TagMatcherBuilder {
         TagMatcherBuilder {
             pd: self.clone(),
@@ -44,40 +45,48 @@ impl ProtectionDomain {
 }
 
 impl TagMatcherBuilder {
-    /// The number of tags that the matcher can hold. By default, as many as the device allows.
+    /// Sets the number of tags that the matcher can hold. By default, as many as the device allows.
     pub fn tags(self, tags: usize) -> Self {
         Self { tags: Some(tags), ..self }
     }
 
-    /// The number of buffers that the matcher can hold for unexpected messages: at least 33.
+    /// Sets the number of buffers that the matcher can hold for unexpected messages: at least 33.
     /// Default 128.
     pub fn unexpected(self, unexpected: usize) -> Self {
         Self { unexpected, ..self }
     }
 
-    /// The number of connections that the matcher can hold. Default 1.
+    /// Sets the number of connections that the matcher can hold. Default 1.
     pub fn peers(self, peers: usize) -> Self {
         Self { peers, ..self }
     }
 
-    /// For each peer, the messages that can be on their way, and the rendezvous that can wait to be
-    /// read. Default 64.
+    /// Sets, for each peer, the number of messages that can be on their way, and of rendezvous that
+    /// can wait to be read. Default 64.
     pub fn send_depth(self, send_depth: usize) -> Self {
         Self { send_depth, ..self }
     }
 
-    /// The most inline bytes in a message, with its header: at least 32. Default 92.
+    /// Sets the most inline bytes in a message, with its header: at least 32. Default 92.
     pub fn max_inline(self, max_inline: usize) -> Self {
         Self { max_inline, ..self }
     }
 
-    /// The port, GID and quality of service.
+    /// Sets the port, GID and quality of service.
     pub fn route(self, route: Route) -> Self {
         Self { route, ..self }
     }
 
     /// Creates the matcher, as `ibv_create_srq_ex` does with `IBV_SRQT_TM`. The matcher has no peer
     /// and no buffer yet.
+    ///
+    /// # Errors
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) on the verbs back end, if the device lacks
+    ///   tag matching, or if its first port needs a GRH.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) or [`Limit`](crate::ErrorKind::Limit) if
+    ///   a setting is too low or too high.
+    /// - [`NotFound`](crate::ErrorKind::NotFound) or [`PortDown`](crate::ErrorKind::PortDown) if
+    ///   the route names no usable port or GID.
     pub fn build(self) -> Result<TagMatcher> {
         let Self { pd, tags, unexpected, peers, send_depth, max_inline, route } = self;
         let (device, name) = (pd.device(), &pd.device().info().name);

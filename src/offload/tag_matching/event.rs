@@ -6,7 +6,7 @@ use super::Peer;
 use crate::error::Failure;
 use crate::memory::Buffer;
 
-/// Something that a [`TagMatcher`](super::TagMatcher) has to report.
+/// An event that [`TagMatcher::poll`](super::TagMatcher::poll) reports.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum TagEvent {
@@ -46,7 +46,8 @@ pub enum TagError {
     Failed(Failure),
 }
 
-/// Who sent a message, and what its header said.
+/// The sender of a message, and the fields of the message's tag-matching header (`struct ibv_tmh`).
+#[doc(alias = "ibv_tmh")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Envelope {
@@ -65,7 +66,7 @@ impl Envelope {
     }
 }
 
-/// The end of a tag, or of an accepted message.
+/// The completion of a tag, or of an accepted message.
 #[derive(Debug)]
 pub struct Received {
     pub(super) id: u64,
@@ -99,27 +100,30 @@ impl Received {
         TagEvent::Received(Self { error: Some(error), offloaded: false, ..self })
     }
 
-    /// The id that the buffer came with.
+    /// Returns the `wr_id` that the tag was added with, or the message accepted with.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// The message that matched, if one did.
+    /// Returns the envelope of the message that matched, if one did.
     pub fn envelope(&self) -> Option<Envelope> {
         self.envelope
     }
 
-    /// The message's length, or why the buffer does not hold all of it.
+    /// Returns the message's length in bytes.
+    ///
+    /// # Errors
+    /// A [`TagError`] if the buffer does not hold the whole message.
     pub fn result(&self) -> Result<usize, TagError> {
         self.error.map_or(Ok(self.buffer.len()), Err)
     }
 
-    /// Whether the device both matched the message and moved its data.
+    /// Returns whether the device both matched the message and moved its data.
     pub fn is_offloaded(&self) -> bool {
         self.offloaded
     }
 
-    /// The buffer, whose contents are the data that arrived, without headers.
+    /// Returns the buffer, whose contents are the data that arrived, without headers.
     pub fn buffer(&self) -> &Buffer {
         &self.buffer
     }
@@ -154,22 +158,24 @@ impl Unexpected {
         Ok(Self { envelope: Envelope::new(peer, tmh), rendezvous, buffer })
     }
 
-    /// The message's sender and tag.
+    /// Returns the message's sender and tag.
     pub fn envelope(&self) -> Envelope {
         self.envelope
     }
 
-    /// The length of the message's data, whether that has arrived or is still with the sender.
+    /// Returns the length of the message's data, whether that has arrived or is still with the
+    /// sender.
     pub fn data_len(&self) -> usize {
         self.rendezvous.map_or(self.buffer.len(), |request| request.rvh.len.get() as usize)
     }
 
-    /// Whether the message's data is still with the sender.
+    /// Returns whether the message's data is still with the sender.
     pub fn is_rendezvous(&self) -> bool {
         self.rendezvous.is_some()
     }
 
-    /// What followed the headers: an eager message's data, or whatever a rendezvous's sender added.
+    /// Returns what followed the headers: an eager message's data, or whatever a rendezvous's
+    /// sender added.
     pub fn payload(&self) -> &[u8] {
         &self.buffer
     }
@@ -180,7 +186,7 @@ impl Unexpected {
     }
 }
 
-/// The end of a message that was sent. For a rendezvous, the peer has read the data.
+/// The completion of a message that was sent. For a rendezvous, the peer has read the data.
 #[derive(Debug)]
 pub struct Sent {
     pub(super) id: u64,
@@ -190,17 +196,20 @@ pub struct Sent {
 }
 
 impl Sent {
-    /// The id that the message was sent with.
+    /// Returns the id that the message was sent with.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// The peer that the message was sent to.
+    /// Returns the peer that the message was sent to.
     pub fn peer(&self) -> Peer {
         self.peer
     }
 
-    /// Whether the message arrived.
+    /// Returns whether the message arrived.
+    ///
+    /// # Errors
+    /// A [`TagError`] if the connection failed or was closed first.
     pub fn result(&self) -> Result<(), TagError> {
         self.result
     }

@@ -5,10 +5,11 @@
 //! that you hold, oldest first. The matcher settles every race with the messages that you have not
 //! seen.
 //!
-//! ```no_run
+//! ```
 //! use mlx5_direct::Device;
 //! use mlx5_direct::tag_matching::TagEvent;
 //!
+//! # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
 //! let pd = Device::open_default()?.protection_domain()?;
 //! let mut matcher = pd.tag_matcher().build()?;
 //! for buffer in pd.buffers(64, 4096)? {
@@ -69,7 +70,8 @@ pub struct TagHandle {
     serial: u64,
 }
 
-/// A tag-matching SRQ with its list, its connections and their CQs.
+/// A tag-matching SRQ (`IBV_SRQT_TM`) with its tag list, its connections and their CQs. The
+/// [module](crate::tag_matching) has an example.
 ///
 /// Every buffer that moves in comes back exactly once: in an event, or from [`close`](Self::close).
 /// Dropping the matcher stops it, and then frees its buffers.
@@ -92,6 +94,12 @@ impl TagMatcher {
     /// whose own agrees with `tag` in the bits of `mask`, and ends in a [`Received`] with this id.
     ///
     /// An eager message that is longer than `buffer` may fail its connection.
+    ///
+    /// # Errors
+    /// The error returns the buffer. Its cause is [`Full`](crate::PostError::Full) if the tag list
+    /// is full, [`WrongDomain`](crate::PostError::WrongDomain) if the buffer belongs to another PD,
+    /// [`Unsupported`](crate::PostError::Unsupported) if it is linked, or
+    /// [`WrongState`](crate::PostError::WrongState) if the matcher has failed.
     #[doc(alias("IBV_WR_TAG_ADD", "ibv_post_srq_ops"))]
     pub fn add(
         &mut self,
@@ -123,6 +131,10 @@ impl TagMatcher {
     /// The buffer comes back only in an [`Unexpected`] or [`TagEvent::Untagged`]. After any other
     /// use the matcher posts the buffer again. While no buffer is posted, unexpected messages wait
     /// at their senders.
+    ///
+    /// # Errors
+    /// As for [`add`](Self::add), with [`Full`](crate::PostError::Full) if the SRQ is full, and
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the buffer is too small.
     pub fn post_unexpected(&mut self, buffer: Buffer) -> Result<(), Refused> {
         let buffer = self.admit(buffer, size_of::<Rendezvous>())?;
         if self.unexpected_free() == 0 {
@@ -135,6 +147,9 @@ impl TagMatcher {
 
     /// Receives an unexpected message into `buffer`: by a copy, or for a rendezvous by a READ. The
     /// transfer ends in a [`Received`] with this id. A refusal returns the message too.
+    ///
+    /// # Errors
+    /// As for [`add`](Self::add), except that no free tag is needed.
     #[allow(clippy::result_large_err)]
     pub fn accept(
         &mut self,
@@ -298,17 +313,17 @@ impl TagMatcher {
             && self.srq.command_qp.abort().is_ok()
     }
 
-    /// The number of tags that can be added now.
+    /// Returns the number of tags that can be added now.
     pub fn tags_free(&self) -> usize {
         self.matching.list.free()
     }
 
-    /// The number of buffers for unexpected messages that can be posted now.
+    /// Returns the number of buffers for unexpected messages that can be posted now.
     pub fn unexpected_free(&self) -> usize {
         self.srq.srq.free().saturating_sub(self.matching.unposted.len())
     }
 
-    /// The number of CQEs and messages that made no sense, and were dropped.
+    /// Returns the number of CQEs and messages that made no sense, and were dropped.
     pub fn strays(&self) -> u64 {
         self.matching.unmatched_cqes
     }

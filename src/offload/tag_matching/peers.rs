@@ -84,6 +84,10 @@ impl Peers {
 
 impl TagMatcher {
     /// Creates the two QPs of a connection, and returns the address that the other end needs.
+    ///
+    /// # Errors
+    /// [`Limit`](crate::ErrorKind::Limit) if the matcher has as many peers as it was built for, and
+    /// the errors of [`QpBuilder::build`](crate::QpBuilder::build).
     pub fn add_peer(&mut self) -> Result<(Peer, TagAddress)> {
         let Some(slot) = self.peers.slots.iter().position(Option::is_none) else {
             let message = format!(
@@ -109,6 +113,10 @@ impl TagMatcher {
     }
 
     /// Connects both QPs to those at `address`, which must connect back before messages pass.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the peer is unknown or disconnected, and
+    /// the errors of [`QueuePair::connect`](crate::QueuePair::connect).
     pub fn connect(&mut self, peer: Peer, address: &TagAddress) -> Result<()> {
         let connection = self.peers.open(peer)?;
         if !connection.is_unconnected() {
@@ -124,6 +132,10 @@ impl TagMatcher {
 
     /// Stops a connection at once, without waiting for the other end. The connection's outstanding
     /// transfers end at the next polls, which also free its slot. Tags that wait stay in the list.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the peer is unknown or disconnected, and
+    /// [`Os`](crate::ErrorKind::Os) if the kernel refuses to stop a QP.
     pub fn disconnect(&mut self, peer: Peer) -> Result<()> {
         let connection = self.peers.open(peer)?;
         let end = connection.stop()?;
@@ -133,9 +145,13 @@ impl TagMatcher {
         Ok(())
     }
 
-    /// Returns the first cause if the connection has failed, or the list has.
+    /// Checks that neither the connection nor the tag list has failed.
     ///
     /// This call asks the kernel too, since a matching QP can fail without a CQE.
+    ///
+    /// # Errors
+    /// [`Failed`](crate::ErrorKind::Failed) with the first cause if either has failed, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the peer is unknown or disconnected.
     pub fn check(&mut self, peer: Peer) -> Result<()> {
         if let Some(failure) = self.matching.failure {
             let message = format!("the command QP has failed: {failure}; close the matcher");
@@ -147,8 +163,8 @@ impl TagMatcher {
         self.peers.open(peer)?.check()
     }
 
-    /// The number of messages, READs and "finished" messages that have not ended. Before an orderly
-    /// end, poll until it is 0, or a peer may wait for ever.
+    /// Returns the number of messages, READs and "finished" messages that have not ended. Before an
+    /// orderly end, poll until it is 0, or a peer may wait for ever.
     pub fn sends_outstanding(&self) -> usize {
         self.peers.connections().map(Connection::sends_outstanding).sum()
     }

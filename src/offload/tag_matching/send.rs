@@ -10,22 +10,30 @@ use crate::error::PostError;
 use crate::memory::{Buffer, Refused, RemoteRegion};
 
 impl TagMatcher {
-    /// Starts a message whose data follows its 16-byte header. If no tag matches, the whole message
-    /// must fit in the peer's buffers for unexpected messages.
+    /// Starts an eager message (`IBV_TMH_EAGER`), whose data follows its 16-byte header. If no tag
+    /// matches, the whole message must fit in the peer's buffers for unexpected messages.
+    #[doc(alias = "IBV_TMH_EAGER")]
     pub fn eager(&mut self, peer: Peer, tag: u64) -> Message<'_> {
         Message { connection: self.peers.sender(peer), tmh: Tmh::new(TmhOp::EAGER, 0, tag), id: 0 }
     }
 
-    /// Starts a message that matches no tag. Its header is one zero byte.
+    /// Starts a message that matches no tag (`IBV_TMH_NO_TAG`). Its header is one zero byte.
+    #[doc(alias = "IBV_TMH_NO_TAG")]
     pub fn untagged(&mut self, peer: Peer) -> Message<'_> {
         Message { connection: self.peers.sender(peer), tmh: Tmh::new(TmhOp::NO_TAG, 0, 0), id: 0 }
     }
 
-    /// Sends only the tag, and has the peer read `data` once the tag has matched.
+    /// Sends a rendezvous request (`IBV_TMH_RNDV`), and has the peer read `data` once the tag has
+    /// matched.
     ///
     /// `data` names memory of this PD with [`Access::REMOTE_READ`](crate::Access::REMOTE_READ).
     /// Keep its region until [`Sent`](super::Sent) says that the data was read, or the connection
     /// fails.
+    ///
+    /// # Errors
+    /// As for [every request](crate::Request#errors), and
+    /// [`Unsupported`](crate::PostError::Unsupported) if the peer is unknown or disconnected.
+    #[doc(alias = "IBV_TMH_RNDV")]
     pub fn rendezvous(
         &mut self,
         peer: Peer,
@@ -51,7 +59,7 @@ pub struct Message<'m> {
 }
 
 impl Message<'_> {
-    /// The id for the message's [`Sent`](super::Sent). Default 0.
+    /// Sets the id for the message's [`Sent`](super::Sent). Default 0.
     pub fn id(self, id: u64) -> Self {
         Self { id, ..self }
     }
@@ -66,6 +74,10 @@ impl Message<'_> {
     }
 
     /// Sends bytes by copying them into the WQE.
+    ///
+    /// # Errors
+    /// As for [every request](crate::Request#errors), and
+    /// [`Unsupported`](crate::PostError::Unsupported) if the peer is unknown or disconnected.
     pub fn inline(self, bytes: &[u8]) -> Result<(), PostError> {
         let header = &self.tmh.to_bytes()[..self.header_len()];
         self.connection?
@@ -73,6 +85,10 @@ impl Message<'_> {
     }
 
     /// Sends the contents of a buffer, which comes back in the [`Sent`](super::Sent).
+    ///
+    /// # Errors
+    /// As for [every request](crate::Request#errors), and
+    /// [`Unsupported`](crate::PostError::Unsupported) if the peer is unknown or disconnected.
     pub fn buffer(self, buffer: Buffer) -> Result<(), Refused> {
         let header = &self.tmh.to_bytes()[..self.header_len()];
         match self.connection {

@@ -26,7 +26,7 @@ mod sealed {
     }
 }
 
-/// An [`IndirectKey`] or a [`Window`].
+/// An mkey that a UMR can invalidate: an [`IndirectKey`] or a [`Window`].
 pub trait MemoryKey: sealed::Sealed {}
 
 /// The state of an indirect key or a memory window, as it will be once its posted UMRs have run.
@@ -61,6 +61,27 @@ impl Key {
 ///
 /// The key keeps the regions that it maps registered. Dropping the key revokes it, as for a
 /// [`Region`](crate::Region).
+///
+/// ```
+/// use mlx5_direct::{Access, Layout, Memory};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// let mut qp = pd.rc(&cq).indirect_keys(2).build()?;
+/// qp.connect(&qp.address())?;
+/// let text = pd.frozen(b"hello, world".to_vec(), Access::empty())?;
+/// let target = pd.shared(Memory::zeroed(8)?, Access::REMOTE_WRITE)?;
+///
+/// let mut key = pd.indirect_key(2)?;
+/// let pieces = [text.piece(7..)?, text.piece(..3)?];
+/// qp.map(&mut key, Layout::list(&pieces), Access::empty()).post()?;
+/// qp.write(target.remote()).gather(&[key.slice(..)?])?;
+/// qp.drain(&mut cq, std::time::Duration::from_secs(30), drop)?;
+/// assert_eq!(&target.load_acquire(0)?.to_ne_bytes(), b"worldhel");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias = "mlx5dv_mkey")]
 pub struct IndirectKey {
     key: Key,
@@ -78,6 +99,24 @@ pub struct IndirectKey {
 ///
 /// A window keeps its region registered. Dropping it revokes it, as for a
 /// [`Region`](crate::Region).
+///
+/// ```
+/// use mlx5_direct::{Access, Memory};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// let mut qp = pd.rc(&cq).windows().build()?;
+/// qp.connect(&qp.address())?;
+/// let region = pd.shared(Memory::zeroed(4096)?, Access::WINDOWS)?;
+///
+/// let mut window = pd.window()?;
+/// qp.bind(&mut window, region.piece(64..128)?, Access::REMOTE_WRITE).post()?;
+/// qp.drain(&mut cq, std::time::Duration::from_secs(30), drop)?;
+/// assert_eq!(window.remote().len(), 64); // send this to the peer
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias = "ibv_mw")]
 pub struct Window {
     key: Key,
@@ -86,6 +125,10 @@ pub struct Window {
 impl ProtectionDomain {
     /// Creates an mkey for up to `pieces`, as `mlx5dv_create_mkey` does. See
     /// [`Feature::IndirectKeys`].
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on the verbs back end or if the device lacks
+    /// the feature, and [`Limit`](crate::ErrorKind::Limit) if `pieces` is above 51.
     #[doc(alias = "mlx5dv_create_mkey")]
     pub fn indirect_key(&self, pieces: usize) -> Result<IndirectKey> {
         let mlx5 = self.device().direct_for(Feature::IndirectKeys)?;
@@ -97,6 +140,10 @@ impl ProtectionDomain {
     }
 
     /// Allocates a memory window, as `ibv_alloc_mw` does. The device needs [`Feature::Windows`].
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device has no memory windows of type
+    /// 2, and [`Os`](crate::ErrorKind::Os) if the kernel refuses.
     #[doc(alias = "ibv_alloc_mw")]
     pub fn window(&self) -> Result<Window> {
         self.device().offers(Feature::Windows)?;
@@ -112,14 +159,21 @@ impl IndirectKey {
         self.key.remote.len()
     }
 
-    /// Returns a range to send or write from.
+    /// Returns a range of the mapped layout as an SGE, for a SEND or a WRITE to gather from.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the range is outside the layout.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Slice<'_>, PostError> {
         let Key { remote, mappings, .. } = &self.key;
         let sge = Sge::within(remote.addr(), remote.len() as usize, remote.rkey(), range)?;
         Ok(Slice::new(sge, &mappings.borrows))
     }
 
-    /// Returns a range for a READ to fill. No piece of the layout may be in a frozen region.
+    /// Returns a range of the mapped layout as an SGE, for a READ to fill.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::PostError::OutOfBounds) if the range is outside the layout, and
+    /// [`Invalid`](crate::PostError::Invalid) if a piece of the layout is in a frozen region.
     pub fn sink(&self, range: impl RangeBounds<usize>) -> Result<Sink<'_>, PostError> {
         let sink = Sink { slice: self.slice(range)?, host: 0 };
         if self.key.is_writable { Ok(sink) } else { Err(layout::FROZEN) }

@@ -18,7 +18,7 @@ use crate::memory::{Access, Piece, RemoteRegion};
 use crate::qp::{Connected, QueuePair, Rc, Request, kind};
 use crate::queue::{SendQueue, Writer, verbs};
 
-/// The mapping, binding or invalidation of an mkey.
+/// Marks a UMR request: the mapping, binding or invalidation of an mkey.
 pub struct Change<'q> {
     key: &'q mut Key,
     action: Action<'q>,
@@ -101,6 +101,18 @@ impl<R> QueuePair<Rc, R> {
 
 impl<'q> Request<'q, Change<'q>> {
     /// Posts the UMR. Unlike other requests, a UMR allocates, to keep its regions registered.
+    ///
+    /// # Errors
+    /// As for [every request](Request#errors), and:
+    ///
+    /// - [`Unsupported`](crate::PostError::Unsupported) if the QP was not built for this kind of
+    ///   UMR.
+    /// - [`TooManyPieces`](crate::PostError::TooManyPieces) if the layout has more pieces than the
+    ///   key or the QP takes.
+    /// - [`Invalid`](crate::PostError::Invalid) if the layout is empty or malformed, or its regions
+    ///   cannot grant the access flags.
+    ///
+    /// A UMR is also `Invalid` while one for the same mkey is outstanding on another QP.
     pub fn post(self) -> Result<(), PostError> {
         let Self { mut wqe, kind: Change { key, action } } = self;
         let seq = wqe.seq();
