@@ -17,7 +17,7 @@ pub enum LinkLayer {
     Roce,
 }
 
-/// What an entry of a RoCE GID table holds: one of its port's addresses, and a RoCE version.
+/// An entry of a RoCE GID table: one of its port's addresses, and a RoCE version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Gid {
@@ -52,7 +52,8 @@ pub enum Atomics {
 
 macro_rules! features {
     ($($(#[$doc:meta])+ $variant:ident = $name:literal,)+) => {
-        /// Something that every device has, unless it is made [without](crate::Emulator::without) it.
+        /// A feature that every emulated device has, unless it is made
+        /// [without](crate::Emulator::without) it.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Feature {
@@ -60,10 +61,10 @@ macro_rules! features {
         }
 
         impl Feature {
-            /// Every feature.
+            /// All the features that a device can be made to lack.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
-            /// What `mlx5-direct emulate --without` calls it.
+            /// Returns the feature's name for `mlx5-direct emulate --without`.
             pub const fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name),+ }
             }

@@ -15,6 +15,8 @@
 //! });
 //! ```
 
+#![warn(clippy::missing_errors_doc)]
+
 // The layers, from the lowest up. A module uses only those declared before it.
 
 // The settings.

@@ -21,13 +21,13 @@ layout! {
         fl_mlid @ 13: u8,
         /// The destination LID, or on RoCE v2 the UDP source port.
         rlid @ 14: Be16,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved @ 16: [u8; 4],
         /// The destination MAC address on RoCE.
         rmac @ 20: [u8; 6],
-        /// Traffic class.
+        /// The GRH's traffic class.
         tclass @ 26: u8,
-        /// Hop limit.
+        /// The GRH's hop limit.
         hop_limit @ 27: u8,
         /// GRH present (bit 30), source GID index (27:20) and flow label (19:0).
         grh_gid_fl @ 28: Be32,
@@ -56,43 +56,44 @@ impl AddressVector {
         self.with_destination(dctn, (dc_key >> 32) as u32)
     }
 
-    /// The key of a DC request.
+    /// Returns the DC access key of a DC request.
     #[inline]
     pub const fn dc_key(&self) -> u64 {
         (self.qkey.get() as u64) << 32 | self.dc_key_low.get() as u64
     }
 
-    /// The destination QP or DC target.
+    /// Returns the destination QP or DC target.
     #[inline]
     pub const fn qpn(&self) -> u32 {
         self.dqp_dct.get() & QUEUE_NUMBER_MASK
     }
 
-    /// Whether the WQE holds the whole vector. The short form ends before `reserved`.
+    /// Returns whether the WQE holds the whole vector. The short form ends before `reserved`.
     #[inline]
     pub const fn is_extended(&self) -> bool {
         self.dqp_dct.get() & Self::EXTENDED != 0
     }
 
-    /// The service level, which RoCE stores shifted left by one.
+    /// Returns the service level, which RoCE stores shifted left by one.
     #[inline]
     pub const fn sl(&self) -> u8 {
         self.stat_rate_sl & 0xf
     }
 
-    /// Whether an InfiniBand packet gets a GRH. On RoCE every packet does, and this is clear.
+    /// Returns whether an InfiniBand packet gets a GRH. On RoCE every packet does, and this is
+    /// clear.
     #[inline]
     pub const fn has_grh(&self) -> bool {
         self.grh_gid_fl.get() & 1 << 30 != 0
     }
 
-    /// The index of the source GID.
+    /// Returns the index of the source GID.
     #[inline]
     pub const fn gid_index(&self) -> u8 {
         (self.grh_gid_fl.get() >> 20) as u8
     }
 
-    /// The flow label.
+    /// Returns the GRH's flow label.
     #[inline]
     pub const fn flow_label(&self) -> u32 {
         self.grh_gid_fl.get() & 0xf_ffff

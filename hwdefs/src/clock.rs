@@ -24,8 +24,9 @@ pub struct ClockInfo {
 static_assertions::const_assert_eq!(size_of::<ClockInfo>(), 40);
 
 impl ClockInfo {
-    /// The time of a timestamp, in nanoseconds. The counter wraps, so the stamp is taken to lie
-    /// within half a wrap of the reading, before or after.
+    /// Converts a CQE's timestamp to nanoseconds, as `mlx5dv_ts_to_ns` does. The counter wraps, so
+    /// the stamp is taken to lie within half a wrap of the reading, before or after.
+    #[doc(alias = "mlx5dv_ts_to_ns")]
     #[inline]
     pub fn nanoseconds(&self, cycles: u64) -> u64 {
         let scaled = |cycles: u64| u128::from(cycles) * u128::from(self.mult);

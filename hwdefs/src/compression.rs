@@ -8,12 +8,12 @@
 use crate::{Be16, Be32, CQE_BYTES, Cqe, CqeFormat, CqeOpcode, QUEUE_NUMBER_MASK};
 
 layout! {
-    /// What sets one completion of a compressed run apart from the title.
+    /// A mini CQE: the fields in which one completion of a compressed run differs from the title.
     MiniCqe[8] {
         /// For a receive, the hash or the checksum, as chosen when the CQ was made. For a send,
         /// the WQE's 16-bit counter and then its opcode.
         info @ 0: Be32,
-        /// The byte count.
+        /// The completion's byte count.
         byte_cnt @ 4: Be32,
     }
 }
@@ -22,14 +22,14 @@ impl MiniCqe {
     /// The mini CQEs in one array, which fills a CQE.
     pub const PER_ARRAY: u32 = (CQE_BYTES / size_of::<Self>()) as u32;
 
-    /// The mini CQE of a receive.
+    /// Returns the mini CQE of a receive.
     #[inline(always)]
     pub const fn new(info: u32, byte_cnt: u32) -> Self {
         Self { info: Be32::new(info), byte_cnt: Be32::new(byte_cnt) }
     }
 
-    /// Where a run's `nth` mini CQE is: the slot, counted from the title's, and the place in that
-    /// slot's array.
+    /// Returns where a run's `nth` mini CQE is: the slot, counted from the title's, and the place
+    /// in that slot's array.
     #[inline(always)]
     pub const fn position(nth: u32) -> (u32, usize) {
         let within = nth % Self::PER_ARRAY;
@@ -47,7 +47,8 @@ impl Cqe {
     /// The fewest completions in a run: the title and the first array take a slot each.
     pub const MIN_RUN: u32 = 2;
 
-    /// The number of completions, and of slots, in the run that this CQE opens, if it is a title.
+    /// Returns the number of completions, and of slots, in the run that this CQE opens, if it is a
+    /// title.
     #[inline(always)]
     pub const fn run_len(&self) -> Option<u32> {
         match self.op_own.format() {
@@ -56,9 +57,9 @@ impl Cqe {
         }
     }
 
-    /// The plain CQE of the `nth` completion in this title's run. A send has its counter and opcode
-    /// in its mini CQE, and receives count up from the title's counter. The result keeps the title's
-    /// owner bit, which is wrong for a slot past the ring's end.
+    /// Returns the plain CQE of the `nth` completion in this title's run. A send has its counter and
+    /// opcode in its mini CQE, and receives count up from the title's counter. The result keeps the
+    /// title's owner bit, which is wrong for a slot past the ring's end.
     #[inline]
     #[must_use]
     pub const fn expand(mut self, nth: u32, mini: MiniCqe) -> Self {

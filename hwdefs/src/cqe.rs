@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::{Be16, Be32, Be64, Opcode, QUEUE_NUMBER_MASK, Syndrome};
 
 codes! {
-    /// What a CQE reports.
+    /// The opcode of a CQE, which says what the CQE reports.
     CqeOpcode {
         /// A send WQE succeeded.
         REQ = 0, "REQ";
@@ -35,27 +35,27 @@ codes! {
 }
 
 impl CqeOpcode {
-    /// Whether this reports a receive that succeeded.
+    /// Returns whether this reports a receive that succeeded.
     #[inline(always)]
     pub const fn is_receive(self) -> bool {
         self.0 >= Self::RESP_WRITE_IMM.0 && self.0 <= Self::RESP_SEND_INVAL.0
     }
 
-    /// Whether the CQE is an [`ErrCqe`].
+    /// Returns whether the CQE is an [`ErrCqe`].
     #[inline(always)]
     pub const fn is_error(self) -> bool {
         matches!(self, Self::REQ_ERR | Self::RESP_ERR)
     }
 }
 
-/// Where a CQE's data is.
+/// The format bits of a CQE, which say where its data is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CqeFormat {
-    /// In the WQE's own scatter list.
+    /// The data is in the WQE's own scatter list.
     Plain = 0,
-    /// In the first 32 bytes of the CQE proper.
+    /// The data is in the first 32 bytes of the CQE proper.
     Scatter32 = 1,
-    /// In the first half of a 128-byte entry.
+    /// The data is in the first half of a 128-byte entry.
     Scatter64 = 2,
     /// The entry opens a run of compressed CQEs.
     Compressed = 3,
@@ -76,13 +76,13 @@ impl OpOwn {
         Self(opcode.0 << 4 | (format as u8) << 2 | (solicited as u8) << 1 | owner as u8)
     }
 
-    /// What the CQE reports.
+    /// Returns the CQE's opcode.
     #[inline(always)]
     pub const fn opcode(self) -> CqeOpcode {
         CqeOpcode(self.0 >> 4)
     }
 
-    /// Where the data is.
+    /// Returns the CQE's format, which says where its data is.
     #[inline(always)]
     pub const fn format(self) -> CqeFormat {
         match self.0 >> 2 & 3 {
@@ -93,19 +93,20 @@ impl OpOwn {
         }
     }
 
-    /// Whether the sender asked for a solicited event.
+    /// Returns whether the sender asked for a solicited event.
     #[inline(always)]
     pub const fn solicited(self) -> bool {
         self.0 & 2 != 0
     }
 
-    /// The owner bit: how often the ring had wrapped when the entry was written, modulo 2.
+    /// Returns the owner bit: how often the ring had wrapped when the entry was written, modulo 2.
     #[inline(always)]
     pub const fn owner(self) -> bool {
         self.0 & 1 != 0
     }
 
-    /// Whether the entry at consumer index `index`, in a ring of `entries`, belongs to software.
+    /// Returns whether the entry at consumer index `index`, in a ring of `entries`, belongs to
+    /// software.
     ///
     /// A fresh entry already has the owner bit of the first pass, so the opcode is tested too.
     #[inline(always)]
@@ -113,14 +114,14 @@ impl OpOwn {
         self.owner() == (index & entries != 0) && self.opcode().0 != CqeOpcode::INVALID.0
     }
 
-    /// The same byte with another format.
+    /// Returns the same byte with another format.
     #[inline]
     #[must_use]
     pub const fn with_format(self, format: CqeFormat) -> Self {
         Self(self.0 & !0x0c | (format as u8) << 2)
     }
 
-    /// The same byte with another owner bit.
+    /// Returns the same byte with another owner bit.
     #[inline]
     #[must_use]
     pub const fn with_owner(self, owner: bool) -> Self {
@@ -131,13 +132,25 @@ impl OpOwn {
 layout! {
     /// The 64-byte CQE (`mlx5_cqe64`). With [`CqeFormat::Scatter32`], data overlays every field
     /// before `srqn_uidx`.
+    ///
+    /// ```
+    /// use mlx5_hwdefs::{Cqe, CqeOpcode};
+    ///
+    /// let mut bytes = [0; 64];
+    /// bytes[44..48].copy_from_slice(&512u32.to_be_bytes());
+    /// bytes[56..].copy_from_slice(&[0x00, 0x00, 0x01, 0x2a, 0x00, 0x07, 0x00, 0x20]);
+    /// let cqe = Cqe::from_bytes(bytes);
+    /// assert_eq!(cqe.op_own.opcode(), CqeOpcode::RESP_SEND);
+    /// assert_eq!((cqe.qpn(), cqe.wqe_counter.get(), cqe.byte_cnt.get()), (0x12a, 7, 512));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[doc(alias = "mlx5_cqe64")]
     Cqe[64] {
-        /// Used by offloads only.
+        /// Bytes that only offloads use.
         reserved0 @ 0: [u8; 17],
         /// The destination path bits of a datagram.
         ml_path @ 17: u8,
-        /// Used by offloads only.
+        /// Bytes that only offloads use.
         reserved1 @ 18: [u8; 4],
         /// The source LID.
         slid @ 22: Be16,
@@ -153,7 +166,7 @@ layout! {
         srqn_uidx @ 32: Be32,
         /// The immediate, the invalidated key or the P_Key index.
         imm_inval_pkey @ 36: Be32,
-        /// 1 for tag matching.
+        /// The offload that the CQE is for: 1 for tag matching.
         app @ 40: u8,
         /// The tag-matching event.
         app_op @ 41: u8,
@@ -161,15 +174,16 @@ layout! {
         app_info @ 42: Be16,
         /// Bytes received or read. Other requests leave it undefined.
         byte_cnt @ 44: Be32,
-        /// Device clock cycles, which [`ClockInfo`](crate::ClockInfo) converts.
+        /// The time of the completion in the device's clock cycles, which
+        /// [`ClockInfo`](crate::ClockInfo) converts.
         timestamp @ 48: Be64,
         /// The send WQE's opcode (8 bits) and the QP number (24).
         sop_drop_qpn @ 56: Be32,
         /// The index of the send WQE's first WQEBB, or of the receive entry.
         wqe_counter @ 60: Be16,
-        /// Zero unless signatures are on.
+        /// The CQE's signature, which is zero unless signatures are on.
         signature @ 62: u8,
-        /// Opcode, format and owner.
+        /// The CQE's opcode, format and owner bit.
         op_own @ 63: OpOwn,
     }
 }
@@ -178,37 +192,37 @@ impl Cqe {
     /// The most bytes that [`CqeFormat::Scatter32`] holds: all those before `srqn_uidx`.
     pub const SCATTER32_BYTES: usize = memoffset::offset_of!(Cqe, srqn_uidx);
 
-    /// The QP that completed.
+    /// Returns the number of the QP whose request completed.
     #[inline(always)]
     pub const fn qpn(&self) -> u32 {
         self.sop_drop_qpn.get() & QUEUE_NUMBER_MASK
     }
 
-    /// The opcode of the send WQE that completed.
+    /// Returns the opcode of the send WQE that completed.
     #[inline(always)]
     pub const fn wqe_opcode(&self) -> Opcode {
         Opcode((self.sop_drop_qpn.get() >> 24) as u8)
     }
 
-    /// The QP that sent a datagram.
+    /// Returns the QP that sent a datagram.
     #[inline(always)]
     pub const fn source_qpn(&self) -> u32 {
         self.flags_rqpn.get() & QUEUE_NUMBER_MASK
     }
 
-    /// A datagram's service level on InfiniBand; on RoCE, its packet type.
+    /// Returns a datagram's service level on InfiniBand; on RoCE, its packet type.
     #[inline(always)]
     pub const fn sl(&self) -> u8 {
         (self.flags_rqpn.get() >> 24 & 0xf) as u8
     }
 
-    /// Whether a datagram came with a GRH.
+    /// Returns whether a datagram came with a GRH.
     #[inline(always)]
     pub const fn has_grh(&self) -> bool {
         self.flags_rqpn.get() >> 28 & 3 != 0
     }
 
-    /// The key that a send with invalidate freed.
+    /// Returns the key that a send with invalidate freed.
     #[inline(always)]
     pub const fn invalidated_key(&self) -> Option<u32> {
         match self.op_own.opcode() {
@@ -217,7 +231,7 @@ impl Cqe {
         }
     }
 
-    /// The same bytes as an error CQE, if the opcode says that it is one.
+    /// Returns the same bytes as an error CQE, if the opcode says that it is one.
     #[inline]
     pub const fn error(&self) -> Option<ErrCqe> {
         if self.op_own.opcode().is_error() {
@@ -276,13 +290,13 @@ impl fmt::Display for Cqe {
 layout! {
     /// The last 8 bytes of any CQE: all that a poller needs to retire a send, in one load.
     CqeTail[8] {
-        /// As in [`Cqe`].
+        /// The send WQE's opcode (8 bits) and the QP number (24).
         sop_drop_qpn @ 0: Be32,
-        /// As in [`Cqe`].
+        /// The index of the send WQE's first WQEBB, or of the receive entry.
         wqe_counter @ 4: Be16,
-        /// As in [`Cqe`].
+        /// The CQE's signature, which is zero unless signatures are on.
         signature @ 6: u8,
-        /// As in [`Cqe`].
+        /// The CQE's opcode, format and owner bit.
         op_own @ 7: OpOwn,
     }
 }
@@ -291,7 +305,7 @@ impl CqeTail {
     /// Where the tail lies in the CQE.
     pub const OFFSET: usize = memoffset::offset_of!(Cqe, sop_drop_qpn);
 
-    /// The QP that completed.
+    /// Returns the number of the QP whose request completed.
     #[inline(always)]
     pub const fn qpn(&self) -> u32 {
         self.sop_drop_qpn.get() & QUEUE_NUMBER_MASK
@@ -302,11 +316,11 @@ layout! {
     /// A CQE whose opcode is [`CqeOpcode::REQ_ERR`] or [`CqeOpcode::RESP_ERR`] (`mlx5_err_cqe`).
     #[doc(alias = "mlx5_err_cqe")]
     ErrCqe[64] {
-        /// Undefined.
+        /// Reserved, with undefined contents.
         reserved0 @ 0: [u8; 32],
-        /// As in [`Cqe`].
+        /// The SRQ number (CQE version 0) or libmlx5's user index (version 1).
         srqn_uidx @ 32: Be32,
-        /// Undefined.
+        /// Reserved, with undefined contents.
         reserved1 @ 36: [u8; 16],
         /// The hardware's own code, whose meaning is not published.
         hw_syndrome @ 52: u8,
@@ -314,15 +328,17 @@ layout! {
         hw_syndrome_type @ 53: u8,
         /// The vendor's code, whose meaning is not published.
         vendor_syndrome @ 54: u8,
-        /// The cause.
+        /// The cause of the failure.
         syndrome @ 55: Syndrome,
-        /// As in [`Cqe`].
+        /// The send WQE's opcode (8 bits) and the QP number (24).
         sop_drop_qpn @ 56: Be32,
-        /// As in [`Cqe`].
+        /// The index of the send WQE's first WQEBB, or of the receive entry.
         wqe_counter @ 60: Be16,
-        /// As in [`Cqe`].
+        /// The CQE's signature, which is zero unless signatures are on.
         signature @ 62: u8,
-        /// As in [`Cqe`]; the format bits mean nothing here.
+        /// The CQE's opcode, format and owner bit.
+        ///
+        /// The format bits mean nothing in an error CQE.
         op_own @ 63: OpOwn,
     }
 }

@@ -7,8 +7,10 @@ use crate::{Be32, Be64, Opcode, QUEUE_NUMBER_MASK};
 
 layout! {
     /// The one segment of a WAIT, a SEND_ENABLE or a RECV_ENABLE.
+    ///
+    /// Cross-channel is **experimental**.
     WaitEnableSeg[16] {
-        /// Zero.
+        /// Reserved, and always zero.
         reserved @ 0: [u8; 8],
         /// The index of the CQE to wait for, or the queue's new producer counter.
         index @ 8: Be32,
@@ -21,7 +23,7 @@ impl WaitEnableSeg {
     /// The furthest that a WAIT can lie ahead of its CQ: half the range of a CQ's index.
     pub const HORIZON: u32 = CQ_INDEX_MASK / 2 + 1;
 
-    /// Whether a WQE with this opcode has the segment.
+    /// Returns whether a WQE with this opcode has the segment.
     #[inline]
     pub const fn suits(opcode: Opcode) -> bool {
         matches!(opcode, Opcode::WAIT | Opcode::SEND_ENABLE | Opcode::RECV_ENABLE)
@@ -43,19 +45,20 @@ impl WaitEnableSeg {
         Self { reserved: [0; 8], index: Be32::new(index), queue: Be32::new(queue) }
     }
 
-    /// The number of the CQ or the QP.
+    /// Returns the number of the CQ or the QP.
     #[inline]
     pub const fn number(&self) -> u32 {
         self.queue.get() & QUEUE_NUMBER_MASK
     }
 
-    /// An ENABLE's producer counter.
+    /// Returns an ENABLE's producer counter.
     #[inline]
     pub const fn producer(&self) -> u16 {
         self.index.get() as u16
     }
 
-    /// Whether a WAIT is over once its CQ has had `cqes` entries. Indexes compare cyclically.
+    /// Returns whether a WAIT is over once its CQ has had `cqes` entries. Indexes compare
+    /// cyclically.
     #[inline]
     pub const fn is_reached(&self, cqes: u32) -> bool {
         cqes.wrapping_sub(1).wrapping_sub(self.index.get()) & CQ_INDEX_MASK < Self::HORIZON
@@ -87,13 +90,14 @@ codes! {
 }
 
 impl CalcOpmod {
-    /// Whether a WQE with this opcode can be a CALC.
+    /// Returns whether a WQE with this opcode can be a CALC.
     #[inline]
     pub const fn suits(opcode: Opcode) -> bool {
         matches!(opcode, Opcode::SEND | Opcode::RDMA_WRITE | Opcode::RDMA_WRITE_IMM)
     }
 
-    /// The message that a CALC sends, or `None` if the opmod is unknown or there is no operand.
+    /// Returns the message that a CALC sends, or `None` if the opmod is unknown or there is no
+    /// operand.
     ///
     /// No source settles the details, so these are choices: operands are taken in order, a sum that
     /// is not a number is the default quiet NaN, the lowest location wins a tie, and any other
@@ -134,7 +138,7 @@ layout! {
 }
 
 impl CalcOperand {
-    /// An operand.
+    /// Builds an operand from its value and its location.
     #[inline]
     pub const fn new(value: u64, location: u64) -> Self {
         Self { value: Be64::new(value), location: Be64::new(location) }

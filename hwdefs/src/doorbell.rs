@@ -26,21 +26,21 @@ pub struct Arm {
     pub sequence: u8,
     /// Fire only for a solicited or failed completion.
     pub solicited_only: bool,
-    /// The consumer index.
+    /// The CQ's consumer index.
     pub index: u32,
     /// The CQ's number.
     pub cqn: u32,
 }
 
 impl Arm {
-    /// The word for [`DBREC_CQ_ARM`].
+    /// Returns the word for [`DBREC_CQ_ARM`].
     #[inline]
     pub const fn record(self) -> Be32 {
         let command = (self.sequence as u32 & 3) << 28 | (self.solicited_only as u32) << 24;
         Be32::new(command | self.index & CQ_INDEX_MASK)
     }
 
-    /// The store for [`UAR_CQ_ARM`].
+    /// Returns the store for [`UAR_CQ_ARM`].
     #[inline]
     pub const fn doorbell(self) -> Be64 {
         Be64::new((self.record().get() as u64) << 32 | (self.cqn & QUEUE_NUMBER_MASK) as u64)

@@ -30,7 +30,7 @@ macro_rules! big_endian {
                 Self(raw)
             }
 
-            /// The stored bits, unswapped.
+            /// Returns the stored bits, unswapped.
             #[inline(always)]
             pub const fn raw(self) -> $int {
                 self.0

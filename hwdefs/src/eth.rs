@@ -8,13 +8,13 @@ use crate::{Be16, Be32, Cqe, DS_BYTES, DecodeError};
 flags! {
     /// The checksums that the device fills in as it sends a frame.
     ChecksumFlags: u8 {
-        /// The IPv4 header inside a tunnel.
+        /// The checksum of the IPv4 header inside a tunnel.
         const INNER_L3 = 0x10;
-        /// TCP or UDP inside a tunnel.
+        /// The TCP or UDP checksum inside a tunnel.
         const INNER_L4 = 0x20;
-        /// The IPv4 header.
+        /// The checksum of the IPv4 header.
         const L3 = 0x40;
-        /// TCP or UDP.
+        /// The TCP or UDP checksum.
         const L4 = 0x80;
     }
 }
@@ -47,7 +47,8 @@ impl EthSeg {
     /// The header that some devices need inline: two MAC addresses, a VLAN tag and the EtherType.
     pub const L2_INLINE_BYTES: usize = 18;
 
-    /// The segment before `header_len` inline bytes, which the caller adds. `mss` is for TSO.
+    /// Builds the segment before `header_len` inline bytes, which the caller adds. `mss` is for
+    /// TSO.
     #[inline(always)]
     pub const fn new(cs_flags: ChecksumFlags, mss: u16, header_len: u16) -> Self {
         Self {
@@ -61,7 +62,7 @@ impl EthSeg {
         }
     }
 
-    /// The ds that the segment takes with an inline header of `header_len` bytes.
+    /// Returns the ds that the segment takes with an inline header of `header_len` bytes.
     #[inline(always)]
     pub const fn ds(header_len: usize) -> usize {
         (Self::HEADER_OFFSET + header_len).div_ceil(DS_BYTES)
@@ -72,7 +73,7 @@ impl EthSeg {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Eth<'a> {
-    /// The first ds.
+    /// The first 16 bytes of the Ethernet segment.
     pub seg: EthSeg,
     /// The whole inline header: the start of the frame, which the data segments continue.
     pub header: &'a [u8],
@@ -105,11 +106,11 @@ impl fmt::Display for Eth<'_> {
 flags! {
     /// The layers of a received frame that the device checked and found valid.
     ChecksumVerdict: u8 {
-        /// The Ethernet frame.
+        /// The Ethernet frame is valid.
         const L2_OK = 1;
-        /// The IP header.
+        /// The IP header is valid.
         const L3_OK = 2;
-        /// The TCP or UDP checksum.
+        /// The TCP or UDP checksum is valid.
         const L4_OK = 4;
     }
 }
@@ -117,11 +118,11 @@ flags! {
 codes! {
     /// The network header of a received frame.
     L3Header {
-        /// Not IP.
+        /// The frame has no IP header.
         NONE = 0, "none";
-        /// IPv6.
+        /// The frame has an IPv6 header.
         IPV6 = 1, "IPv6";
-        /// IPv4.
+        /// The frame has an IPv4 header.
         IPV4 = 2, "IPv4";
     }
 }
@@ -143,7 +144,7 @@ codes! {
 }
 
 impl L4Header {
-    /// Whether this is any kind of TCP.
+    /// Returns whether this is any kind of TCP.
     #[inline]
     pub const fn is_tcp(self) -> bool {
         matches!(self, Self::TCP_NO_ACK | Self::TCP_ACK_NO_DATA | Self::TCP_ACK_AND_DATA)
@@ -151,19 +152,19 @@ impl L4Header {
 }
 
 impl Cqe {
-    /// Which checksums of a received frame were valid.
+    /// Returns which checksums of a received frame were valid.
     #[inline(always)]
     pub const fn checksum_verdict(&self) -> ChecksumVerdict {
         ChecksumVerdict::from_bits_retain(self.hds_ip_ext & 7)
     }
 
-    /// The network header of a received frame.
+    /// Returns the network header of a received frame.
     #[inline(always)]
     pub const fn l3_header(&self) -> L3Header {
         L3Header(self.l4_hdr_type_etc >> 2 & 3)
     }
 
-    /// The transport header of a received frame.
+    /// Returns the transport header of a received frame.
     #[inline(always)]
     pub const fn l4_header(&self) -> L4Header {
         L4Header(self.l4_hdr_type_etc >> 4 & 7)

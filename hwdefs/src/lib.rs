@@ -31,6 +31,7 @@
 
 #![no_std]
 #![forbid(unsafe_code)]
+#![warn(clippy::missing_errors_doc)]
 
 #[macro_use]
 mod macros;
@@ -83,7 +84,7 @@ pub const GRH_BYTES: usize = 40;
 /// The bits of a QP, CQ or SRQ number.
 pub const QUEUE_NUMBER_MASK: u32 = 0x00ff_ffff;
 
-/// The WQEBBs that a WQE of `ds` segments takes in the send ring.
+/// Returns the WQEBBs that a WQE of `ds` segments takes in the send ring.
 #[inline(always)]
 pub const fn wqebbs(ds: usize) -> usize {
     ds.div_ceil(WQEBB_BYTES / DS_BYTES)

@@ -25,7 +25,7 @@ macro_rules! layout {
                 zerocopy::transmute!(bytes)
             }
 
-            /// The bytes that the device sees.
+            /// Returns the bytes that the device sees.
             #[inline(always)]
             pub const fn to_bytes(self) -> [u8; $size] {
                 zerocopy::transmute!(self)
@@ -57,7 +57,7 @@ macro_rules! codes {
         impl $name {
             $($(#[$doc])* pub const $code: Self = Self($value);)+
 
-            /// What the code is called, if this crate knows it.
+            /// Returns what the code is called, if this crate knows it.
             pub const fn name(self) -> Option<&'static str> {
                 match self {
                     $(Self::$code => Some($text),)+

@@ -20,7 +20,7 @@ layout! {
 }
 
 impl MaskedCs32Seg {
-    /// The operands, in the order in which they are stored.
+    /// Builds the segment from its operands, in the order in which they are stored.
     #[inline(always)]
     pub const fn new(swap: u32, compare: u32, swap_mask: u32, compare_mask: u32) -> Self {
         Self {
@@ -48,7 +48,7 @@ layout! {
 }
 
 impl MaskedCs64Seg {
-    /// The operands, in the order in which they are stored.
+    /// Builds the segment from its operands, in the order in which they are stored.
     #[inline(always)]
     pub const fn new(swap: u64, compare: u64, swap_mask: u64, compare_mask: u64) -> Self {
         Self {
@@ -67,13 +67,13 @@ layout! {
         add @ 0: Be32,
         /// The top bit of each field: no carry leaves a bit that is set here.
         boundary @ 4: Be32,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved @ 8: [u8; 8],
     }
 }
 
 impl MaskedFa32Seg {
-    /// The operands. With no `boundary`, the word is one field.
+    /// Builds the segment from its operands. With no `boundary`, the word is one field.
     #[inline(always)]
     pub const fn new(add: u32, boundary: u32) -> Self {
         Self { add: Be32::new(add), boundary: Be32::new(boundary), reserved: [0; 8] }
@@ -91,7 +91,7 @@ layout! {
 }
 
 impl MaskedFa64Seg {
-    /// The operands. With no `boundary`, the word is one field.
+    /// Builds the segment from its operands. With no `boundary`, the word is one field.
     #[inline(always)]
     pub const fn new(add: u64, boundary: u64) -> Self {
         Self { add: Be64::new(add), boundary: Be64::new(boundary) }
@@ -103,17 +103,17 @@ impl MaskedFa64Seg {
 pub struct MaskedAtomic {
     /// The size of the word: 4 or 8.
     pub bytes: u8,
-    /// What is done to the word.
+    /// The operation on the word, with its operands.
     pub operation: MaskedOperation,
 }
 
-/// What a masked atomic does.
+/// The operation of a masked atomic, with its operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the fields are those of the segments")]
 pub enum MaskedOperation {
-    /// As [`MaskedCs64Seg`].
+    /// A masked compare-and-swap, with the fields of [`MaskedCs64Seg`].
     CompareSwap { swap: u64, compare: u64, swap_mask: u64, compare_mask: u64 },
-    /// As [`MaskedFa64Seg`].
+    /// A masked fetch-and-add, with the fields of [`MaskedFa64Seg`].
     FetchAdd { add: u64, boundary: u64 },
 }
 

@@ -43,7 +43,7 @@ codes! {
 }
 
 impl Opcode {
-    /// Whether the WQE has a remote-address segment.
+    /// Returns whether the WQE has a remote-address segment.
     #[inline]
     pub const fn has_raddr(self) -> bool {
         matches!(self, Self::RDMA_WRITE | Self::RDMA_WRITE_IMM | Self::RDMA_READ)
@@ -51,19 +51,20 @@ impl Opcode {
             || self.is_masked_atomic()
     }
 
-    /// Whether this is a plain 8-byte atomic, whose WQE has an [`AtomicSeg`](crate::AtomicSeg).
+    /// Returns whether this is a plain 8-byte atomic, whose WQE has an
+    /// [`AtomicSeg`](crate::AtomicSeg).
     #[inline]
     pub const fn is_atomic(self) -> bool {
         matches!(self, Self::ATOMIC_CS | Self::ATOMIC_FA)
     }
 
-    /// Whether the WQE has the operands of a [`MaskedAtomic`](crate::MaskedAtomic).
+    /// Returns whether the WQE has the operands of a [`MaskedAtomic`](crate::MaskedAtomic).
     #[inline]
     pub const fn is_masked_atomic(self) -> bool {
         matches!(self, Self::ATOMIC_MASKED_CS | Self::ATOMIC_MASKED_FA)
     }
 
-    /// Whether the control segment's last word is an immediate for the peer.
+    /// Returns whether the control segment's last word is an immediate for the peer.
     #[inline]
     pub const fn has_immediate(self) -> bool {
         matches!(self, Self::RDMA_WRITE_IMM | Self::SEND_IMM)

@@ -26,7 +26,7 @@ layout! {
         opmod_idx_opcode @ 0: Be32,
         /// QP number (24 bits) and size in ds (8).
         qpn_ds @ 4: Be32,
-        /// Zero unless WQE signatures are on.
+        /// The WQE's signature, which is zero unless signatures are on.
         signature @ 8: u8,
         /// The stream of a DC initiator.
         dci_stream @ 9: [u8; 2],
@@ -38,7 +38,9 @@ layout! {
 }
 
 impl CtrlSeg {
-    /// A control segment. `index` is the producer counter, not reduced to the ring's size.
+    /// Builds a control segment, as `mlx5dv_set_ctrl_seg` does. `index` is the producer counter,
+    /// not reduced to the ring's size.
+    #[doc(alias = "mlx5dv_set_ctrl_seg")]
     #[inline(always)]
     pub const fn new(
         opcode: Opcode,
@@ -58,7 +60,7 @@ impl CtrlSeg {
         }
     }
 
-    /// The same segment with an opcode modifier.
+    /// Returns the same segment with an opcode modifier.
     #[inline(always)]
     #[must_use]
     pub const fn with_opmod(mut self, opmod: u8) -> Self {
@@ -67,31 +69,31 @@ impl CtrlSeg {
         self
     }
 
-    /// The operation.
+    /// Returns the WQE's opcode.
     #[inline]
     pub const fn opcode(&self) -> Opcode {
         Opcode(self.opmod_idx_opcode.get() as u8)
     }
 
-    /// The opcode modifier.
+    /// Returns the opcode modifier.
     #[inline]
     pub const fn opmod(&self) -> u8 {
         (self.opmod_idx_opcode.get() >> 24) as u8
     }
 
-    /// The producer counter at this WQE's first WQEBB.
+    /// Returns the producer counter at this WQE's first WQEBB.
     #[inline]
     pub const fn index(&self) -> u16 {
         (self.opmod_idx_opcode.get() >> 8) as u16
     }
 
-    /// The number of the QP that posts the WQE.
+    /// Returns the number of the QP that posts the WQE.
     #[inline]
     pub const fn qpn(&self) -> u32 {
         self.qpn_ds.get() >> 8 & QUEUE_NUMBER_MASK
     }
 
-    /// The WQE's size in ds, this segment included.
+    /// Returns the WQE's size in ds, this segment included.
     #[inline]
     pub const fn ds(&self) -> usize {
         self.qpn_ds.get() as usize & MAX_DS
@@ -118,20 +120,21 @@ impl fmt::Display for CtrlSeg {
 }
 
 layout! {
-    /// Where in the peer's memory a write, read or atomic acts (`mlx5_wqe_raddr_seg`).
+    /// The remote-address segment (`mlx5_wqe_raddr_seg`): where in the peer's memory a WRITE, READ
+    /// or atomic acts.
     #[doc(alias = "mlx5_wqe_raddr_seg")]
     RaddrSeg[16] {
         /// The address, as the peer registered it.
         addr @ 0: Be64,
-        /// The peer's key.
+        /// The rkey of the peer's memory region.
         rkey @ 8: Be32,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved @ 12: Be32,
     }
 }
 
 impl RaddrSeg {
-    /// A remote-address segment.
+    /// Builds a remote-address segment.
     #[inline(always)]
     pub const fn new(addr: u64, rkey: u32) -> Self {
         Self { addr: Be64::new(addr), rkey: Be32::new(rkey), reserved: Be32::new(0) }
@@ -148,9 +151,10 @@ layout! {
     /// A pointer to registered memory: one entry of a gather or scatter list (`mlx5_wqe_data_seg`).
     #[doc(alias = "mlx5_wqe_data_seg")]
     DataSeg[16] {
-        /// The length. Zero means 2 GiB, and the top bit marks an [`InlineSeg`] instead.
+        /// The length of the data, in bytes. Zero means 2 GiB, and the top bit marks an
+        /// [`InlineSeg`] instead.
         byte_count @ 0: Be32,
-        /// The local key.
+        /// The lkey of the memory region.
         lkey @ 4: Be32,
         /// The address, as it was registered.
         addr @ 8: Be64,
@@ -161,19 +165,20 @@ impl DataSeg {
     /// Ends a receive's scatter list when it is shorter than the queue's stride.
     pub const TERMINATOR: Self = Self::new(0, 0, 0x100);
 
-    /// A data segment. `len` must lie between 1 and 2^31 - 1.
+    /// Builds a data segment, as `mlx5dv_set_data_seg` does. `len` must lie between 1 and 2^31 - 1.
+    #[doc(alias = "mlx5dv_set_data_seg")]
     #[inline(always)]
     pub const fn new(addr: u64, len: u32, lkey: u32) -> Self {
         Self { byte_count: Be32::new(len), lkey: Be32::new(lkey), addr: Be64::new(addr) }
     }
 
-    /// Whether this segment ends a scatter list.
+    /// Returns whether this segment ends a scatter list.
     #[inline]
     pub const fn is_terminator(&self) -> bool {
         self.lkey.get() == Self::TERMINATOR.lkey.get()
     }
 
-    /// The bytes that the device takes this segment to cover.
+    /// Returns the bytes that the device takes this segment to cover.
     #[inline]
     pub const fn bytes(&self) -> u32 {
         match self.byte_count.get() & !InlineSeg::MARK {
@@ -213,13 +218,13 @@ impl InlineSeg {
     /// The longest length that the word can hold.
     pub const MAX_LEN: usize = 0x3ff;
 
-    /// The header of `len` inline bytes.
+    /// Returns the header of `len` inline bytes.
     #[inline(always)]
     pub const fn new(len: u32) -> Self {
         Self { byte_count: Be32::new(Self::MARK | len) }
     }
 
-    /// The number of bytes that follow, or `None` if this word starts a [`DataSeg`].
+    /// Returns the number of bytes that follow, or `None` if this word starts a [`DataSeg`].
     #[inline]
     pub const fn bytes(&self) -> Option<usize> {
         match self.byte_count.get() {
@@ -228,7 +233,7 @@ impl InlineSeg {
         }
     }
 
-    /// The ds that `len` inline bytes take, this header included.
+    /// Returns the ds that `len` inline bytes take, this header included.
     #[inline(always)]
     pub const fn ds(len: usize) -> usize {
         (size_of::<Self>() + len).div_ceil(DS_BYTES)
@@ -247,7 +252,7 @@ layout! {
 }
 
 impl AtomicSeg {
-    /// An atomic segment. A fetch-and-add ignores `compare`.
+    /// Builds an atomic segment. A fetch-and-add ignores `compare`.
     #[inline(always)]
     pub const fn new(swap_add: u64, compare: u64) -> Self {
         Self { swap_add: Be64::new(swap_add), compare: Be64::new(compare) }
@@ -265,19 +270,19 @@ layout! {
     /// (`mlx5_wqe_srq_next_seg`).
     #[doc(alias = "mlx5_wqe_srq_next_seg")]
     SrqNextSeg[16] {
-        /// Zero.
+        /// Reserved, and always zero.
         reserved0 @ 0: [u8; 2],
         /// The index of the next entry.
         next_wqe_index @ 2: Be16,
-        /// Zero unless signatures are on.
+        /// The entry's signature, which is zero unless signatures are on.
         signature @ 4: u8,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved1 @ 5: [u8; 11],
     }
 }
 
 impl SrqNextSeg {
-    /// A link to entry `next`.
+    /// Builds the link to SRQ entry `next`.
     #[inline(always)]
     pub const fn new(next: u16) -> Self {
         Self {

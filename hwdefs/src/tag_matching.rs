@@ -25,23 +25,23 @@ layout! {
     Tmh[16] {
         /// The kind of message.
         opcode @ 0: TmhOp,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved @ 1: [u8; 3],
         /// The sender's own word, which the device passes on.
         app_ctx @ 4: Be32,
-        /// The tag.
+        /// The message's tag.
         tag @ 8: Be64,
     }
 }
 
 impl Tmh {
-    /// A header.
+    /// Builds a tag-matching header.
     #[inline]
     pub const fn new(opcode: TmhOp, app_ctx: u32, tag: u64) -> Self {
         Self { opcode, reserved: [0; 3], app_ctx: Be32::new(app_ctx), tag: Be64::new(tag) }
     }
 
-    /// The header at the start of `message`, if that is long enough.
+    /// Returns the header at the start of `message`, if that is long enough.
     #[inline]
     pub fn parse(message: &[u8]) -> Option<Self> {
         message.first_chunk().copied().map(Self::from_bytes)
@@ -54,7 +54,7 @@ layout! {
     Rvh[16] {
         /// The address, as the sender registered it.
         va @ 0: Be64,
-        /// The sender's key.
+        /// The rkey of the sender's memory region.
         rkey @ 8: Be32,
         /// The length in bytes.
         len @ 12: Be32,
@@ -62,31 +62,31 @@ layout! {
 }
 
 layout! {
-    /// What a rendezvous request starts with, and all of a "finished" message.
+    /// The two headers that start a rendezvous request, and are all of a "finished" message.
     Rendezvous[32] {
-        /// The tag.
+        /// The tag-matching header, which has the tag.
         tmh @ 0: Tmh,
-        /// The data.
+        /// The rendezvous header, which says where the data is.
         rvh @ 16: Rvh,
     }
 }
 
 impl Rendezvous {
-    /// A request to read `len` bytes at `va`.
+    /// Builds a rendezvous request to read `len` bytes at `va`.
     #[inline]
     pub const fn new(app_ctx: u32, tag: u64, va: u64, rkey: u32, len: u32) -> Self {
         let rvh = Rvh { va: Be64::new(va), rkey: Be32::new(rkey), len: Be32::new(len) };
         Self { tmh: Tmh::new(TmhOp::RENDEZVOUS, app_ctx, tag), rvh }
     }
 
-    /// The request at the start of `message`, if it is a whole one.
+    /// Returns the request at the start of `message`, if it is a whole one.
     #[inline]
     pub fn parse(message: &[u8]) -> Option<Self> {
         let headers = Self::from_bytes(*message.first_chunk()?);
         (headers.tmh.opcode == TmhOp::RENDEZVOUS).then_some(headers)
     }
 
-    /// The answer to this request.
+    /// Returns the answer to this request.
     #[inline]
     #[must_use]
     pub const fn finished(self) -> Self {
@@ -95,7 +95,7 @@ impl Rendezvous {
 }
 
 codes! {
-    /// What a [`TmSeg`] does to the list. The operation is the upper half of the byte.
+    /// The operation of a [`TmSeg`] on the tag list. The operation is the upper half of the byte.
     TmOp {
         /// Only reports the count.
         NOP = 0x00, "NOP";
@@ -120,17 +120,17 @@ layout! {
     /// The segment of a list operation (`mlx5_wqe_tm_seg`).
     #[doc(alias = "mlx5_wqe_tm_seg")]
     TmSeg[32] {
-        /// The operation.
+        /// The operation on the tag list.
         opcode @ 0: TmOp,
         /// Whether the operation asks for a CQE, and reports a count.
         flags @ 1: TmFlags,
         /// The entry to remove. In an append, the entry that the *next* append will fill.
         index @ 2: Be16,
-        /// Ignored.
+        /// Reserved, and ignored by the device.
         reserved0 @ 4: [u8; 2],
         /// The unexpected messages that software has handled.
         sw_cnt @ 6: Be16,
-        /// Ignored.
+        /// Reserved, and ignored by the device.
         reserved1 @ 8: [u8; 8],
         /// What an incoming tag must be, under the mask.
         append_tag @ 16: Be64,
@@ -142,14 +142,14 @@ layout! {
 /// A list operation: all of an [`Opcode::TAG_MATCHING`] WQE after its control segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TmWqe {
-    /// The operation.
+    /// The segment that describes the operation.
     pub seg: TmSeg,
     /// The buffer of an append, which is [`DataSeg::TERMINATOR`] if it is empty.
     pub buffer: Option<DataSeg>,
 }
 
 impl TmWqe {
-    /// An operation that changes nothing.
+    /// Returns an operation that changes nothing.
     #[inline]
     pub fn nop() -> Self {
         Self { seg: TmSeg::default(), buffer: None }
@@ -170,7 +170,8 @@ impl TmWqe {
         Self { seg, buffer: None }
     }
 
-    /// The same operation, asking for a CQE and reporting `count` unexpected messages as handled.
+    /// Returns the same operation, asking for a CQE and reporting `count` unexpected messages as
+    /// handled.
     #[inline]
     #[must_use]
     pub fn reporting(self, count: u16) -> Self {
@@ -178,7 +179,8 @@ impl TmWqe {
         Self { seg: TmSeg { flags, sw_cnt: Be16::new(count), ..self.seg }, ..self }
     }
 
-    /// The WQEBB that QP `qpn` posts at producer count `index`, and the ds of it that are used.
+    /// Returns the WQEBB that QP `qpn` posts at producer count `index`, and the ds of it that are
+    /// used.
     #[inline]
     pub fn encode(&self, index: u16, qpn: u32) -> ([[u8; DS_BYTES]; 4], usize) {
         let ds = 3 + u8::from(self.buffer.is_some());
@@ -216,7 +218,7 @@ impl fmt::Display for TmWqe {
 }
 
 codes! {
-    /// What a tag-matching CQE reports.
+    /// The event that a tag-matching CQE reports.
     TmEvent {
         /// A tag matched, and a second CQE will follow.
         CONSUMED = 0x1, "CONSUMED";
@@ -244,7 +246,7 @@ codes! {
 }
 
 impl TmEvent {
-    /// Whether the event reports a new match, and so carries the message's [`Tmh`].
+    /// Returns whether the event reports a new match, and so carries the message's [`Tmh`].
     #[inline]
     pub const fn is_match(self) -> bool {
         matches!(
@@ -256,7 +258,7 @@ impl TmEvent {
         )
     }
 
-    /// Whether the event names an entry of the list, in `app_info`.
+    /// Returns whether the event names an entry of the list, in `app_info`.
     #[inline]
     pub const fn names_tag(self) -> bool {
         self.is_match() || matches!(self, Self::EXPECTED | Self::CANCELED)
@@ -271,7 +273,7 @@ layout! {
         success @ 0: Be32,
         /// The unexpected messages that the device has counted.
         hw_phase_cnt @ 4: Be16,
-        /// Undefined.
+        /// Reserved, with undefined contents.
         reserved @ 6: [u8; 10],
     }
 }
@@ -279,13 +281,15 @@ layout! {
 impl TmCqe {
     const SUCCESS: u32 = 1 << 31;
 
-    /// The result of an operation.
+    /// Builds the result of a list operation.
     #[inline]
     pub const fn new(succeeded: bool, phase: u16) -> Self {
         let success = Be32::new(if succeeded { Self::SUCCESS } else { 0 });
         Self { success, hw_phase_cnt: Be16::new(phase), reserved: [0; 10] }
     }
 
+    /// Returns whether the list operation succeeded.
+    ///
     /// A remove fails when a message has taken its tag first.
     #[inline]
     pub const fn succeeded(&self) -> bool {
@@ -296,7 +300,7 @@ impl TmCqe {
 impl Cqe {
     const APP_TAG_MATCHING: u8 = 1;
 
-    /// What the CQE reports, if it comes from a tag-matching SRQ and is no error.
+    /// Returns what the CQE reports, if it comes from a tag-matching SRQ and is no error.
     #[inline]
     pub const fn tm_event(&self) -> Option<TmEvent> {
         if self.app == Self::APP_TAG_MATCHING && !self.op_own.opcode().is_error() {
@@ -306,13 +310,13 @@ impl Cqe {
         }
     }
 
-    /// The header of the message, if the event [is a match](TmEvent::is_match).
+    /// Returns the header of the message, if the event [is a match](TmEvent::is_match).
     #[inline]
     pub fn tmh(&self) -> Tmh {
         Tmh::from_bytes(self.start())
     }
 
-    /// The result, if the event is that of a list operation.
+    /// Returns the result, if the event is that of a list operation.
     #[inline]
     pub fn tm_cqe(&self) -> TmCqe {
         TmCqe::from_bytes(self.start())
@@ -324,7 +328,8 @@ impl Cqe {
         start
     }
 
-    /// The same CQE reporting `event`, and starting with the bytes of a [`Tmh`] or a [`TmCqe`].
+    /// Returns the same CQE reporting `event`, and starting with the bytes of a [`Tmh`] or a
+    /// [`TmCqe`].
     #[inline]
     #[must_use]
     pub fn with_tm_event(self, event: TmEvent, start: [u8; DS_BYTES]) -> Self {

@@ -22,7 +22,7 @@ impl KlmSeg {
     /// The longest range: 2 GiB.
     pub const MAX_LEN: u32 = 1 << 31;
 
-    /// One range.
+    /// Builds the entry for one range.
     #[inline(always)]
     pub const fn new(addr: u64, len: u32, mkey: u32) -> Self {
         Self { byte_count: Be32::new(len), mkey: Be32::new(mkey), addr: Be64::new(addr) }
@@ -37,17 +37,17 @@ impl fmt::Display for KlmSeg {
 }
 
 layout! {
-    /// What opens an interleaved list (`mlx5_wqe_umr_repeat_block_seg`). Each cycle takes a piece
-    /// from every entry in turn.
+    /// The header of an interleaved list (`mlx5_wqe_umr_repeat_block_seg`). Each cycle takes a
+    /// piece from every entry in turn.
     #[doc(alias = "mlx5_wqe_umr_repeat_block_seg")]
     RepeatHeaderSeg[16] {
         /// The bytes in one cycle.
         byte_count @ 0: Be32,
-        /// [`OP`](Self::OP).
+        /// The marker of a header, which is always [`OP`](Self::OP).
         op @ 4: Be32,
         /// The number of cycles.
         repeat_count @ 8: Be32,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved @ 12: Be16,
         /// The number of entries that follow.
         num_ent @ 14: Be16,
@@ -58,7 +58,7 @@ impl RepeatHeaderSeg {
     /// The reserved key that tells this header from a [`KlmSeg`].
     pub const OP: u32 = 0x400;
 
-    /// The header of `entries` entries whose pieces add up to `cycle_bytes`.
+    /// Returns the header of `entries` entries whose pieces add up to `cycle_bytes`.
     #[inline(always)]
     pub const fn new(cycle_bytes: u32, repeat_count: u32, entries: u16) -> Self {
         Self {
@@ -81,7 +81,7 @@ layout! {
     /// One source of pieces in an interleaved list (`mlx5_wqe_umr_repeat_ent_seg`).
     #[doc(alias = "mlx5_wqe_umr_repeat_ent_seg")]
     RepeatEntrySeg[16] {
-        /// From the start of one piece to the start of the next.
+        /// The distance from the start of one piece to the start of the next.
         stride @ 0: Be16,
         /// The length of a piece.
         byte_count @ 2: Be16,
@@ -93,7 +93,7 @@ layout! {
 }
 
 impl RepeatEntrySeg {
-    /// Pieces of `len` bytes that start `stride` apart.
+    /// Builds the entry for pieces of `len` bytes that start `stride` apart.
     #[inline(always)]
     pub const fn new(addr: u64, len: u16, stride: u16, mkey: u32) -> Self {
         Self {

@@ -12,7 +12,7 @@ use crate::{
 };
 
 flags! {
-    /// How a UMR is carried out.
+    /// The flags of a UMR control segment, which say how the UMR is carried out.
     UmrFlags: u8 {
         /// Fail unless the key belongs to the QP that posts this.
         const CHECK_QPN = 0x08;
@@ -28,9 +28,9 @@ flags! {
 flags! {
     /// The fields of a key's context that a UMR changes. The device ignores the others.
     MkeyMask: u64 {
-        /// The length.
+        /// The UMR changes the mkey's length.
         const LEN = 1 << 0;
-        /// The start address.
+        /// The UMR changes the mkey's start address.
         const START_ADDR = 1 << 6;
         /// The key's low byte.
         const KEY = 1 << 13;
@@ -56,43 +56,44 @@ impl MkeyMask {
 }
 
 flags! {
-    /// What a key allows.
+    /// The access flags of an mkey.
     MkeyAccess: u8 {
-        /// Local reads.
+        /// The mkey allows local reads.
         const LOCAL_READ = 0x04;
-        /// Local writes.
+        /// The mkey allows local writes.
         const LOCAL_WRITE = 0x08;
-        /// The peer's reads.
+        /// The mkey allows a peer's READs.
         const REMOTE_READ = 0x10;
-        /// The peer's writes.
+        /// The mkey allows a peer's WRITEs.
         const REMOTE_WRITE = 0x20;
-        /// The peer's atomics.
+        /// The mkey allows a peer's atomics.
         const ATOMIC = 0x40;
     }
 }
 
 layout! {
-    /// What a UMR changes, and the size of its list (`mlx5_wqe_umr_ctrl_seg`). With the control
-    /// segment it fills one block.
+    /// The UMR control segment (`mlx5_wqe_umr_ctrl_seg`): what a UMR changes, and the size of its
+    /// list. With the control segment it fills one block.
     #[doc(alias = "mlx5_wqe_umr_ctrl_seg")]
     UmrCtrlSeg[48] {
         /// How the UMR is carried out.
         flags @ 0: UmrFlags,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved0 @ 1: [u8; 3],
         /// The size of the translation list in ds, padding included.
         klm_octowords @ 4: Be16,
         /// Where in the key's own list this one goes.
         translation_offset @ 6: Be16,
-        /// A [`MkeyMask`].
+        /// The fields of the mkey that change, as a [`MkeyMask`].
         mkey_mask @ 8: Be64,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved1 @ 16: [u8; 32],
     }
 }
 
 impl UmrCtrlSeg {
-    /// The segment before a list of `entries`, counting a repeat header and not the padding.
+    /// Returns the segment before a list of `entries`, counting a repeat header and not the
+    /// padding.
     #[inline]
     pub const fn new(flags: UmrFlags, entries: usize, mask: MkeyMask) -> Self {
         Self {
@@ -105,13 +106,13 @@ impl UmrCtrlSeg {
         }
     }
 
-    /// The ds that a list of `entries` takes, padding included.
+    /// Returns the ds that a list of `entries` takes, padding included.
     #[inline]
     pub const fn list_ds(entries: usize) -> usize {
         wqebbs(entries) * (WQEBB_BYTES / DS_BYTES)
     }
 
-    /// The fields that change.
+    /// Returns the fields that change.
     #[inline]
     pub const fn mask(&self) -> MkeyMask {
         MkeyMask::from_bits_retain(self.mkey_mask.get())
@@ -119,26 +120,26 @@ impl UmrCtrlSeg {
 }
 
 layout! {
-    /// The new state of a key (`mlx5_wqe_mkey_context_seg`).
+    /// The new state of an mkey (`mlx5_wqe_mkey_context_seg`).
     #[doc(alias = "mlx5_wqe_mkey_context_seg")]
     MkeyContextSeg[64] {
         /// Bit 6 says that the key is free, and so allows nothing.
         free @ 0: u8,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved0 @ 1: u8,
-        /// What the key allows.
+        /// The mkey's access flags.
         access @ 2: MkeyAccess,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved1 @ 3: u8,
         /// The QP that the key belongs to (24 bits) and the key's low byte.
         qpn_mkey @ 4: Be32,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved2 @ 8: [u8; 8],
         /// The address of the key's first byte.
         start_addr @ 16: Be64,
         /// The bytes that the key covers.
         len @ 24: Be64,
-        /// Zero.
+        /// Reserved, and always zero.
         reserved3 @ 32: [u8; 32],
     }
 }
@@ -151,7 +152,7 @@ impl MkeyContextSeg {
     pub const INVALID: Self =
         Self { free: Self::FREE, ..Self::new(MkeyAccess::empty(), Self::ANY_QP, 0, 0, 0) };
 
-    /// The context of a key in use. `key` is its new low byte.
+    /// Returns the context of a key in use. `key` is its new low byte.
     #[inline]
     pub const fn new(access: MkeyAccess, qpn: u32, key: u8, start_addr: u64, len: u64) -> Self {
         Self {
@@ -163,19 +164,19 @@ impl MkeyContextSeg {
         }
     }
 
-    /// Whether the key becomes free.
+    /// Returns whether the key becomes free.
     #[inline]
     pub const fn is_free(&self) -> bool {
         self.free & Self::FREE != 0
     }
 
-    /// The QP that the key belongs to.
+    /// Returns the QP that the key belongs to.
     #[inline]
     pub const fn qpn(&self) -> u32 {
         self.qpn_mkey.get() >> 8
     }
 
-    /// The key's low byte.
+    /// Returns the key's low byte.
     #[inline]
     pub const fn key(&self) -> u8 {
         self.qpn_mkey.get() as u8
@@ -208,19 +209,19 @@ impl<'a> Umr<'a> {
         Ok(Self { ctrl, context, list })
     }
 
-    /// The control segment, which says what changes.
+    /// Returns the control segment, which says what changes.
     #[inline]
     pub const fn ctrl(&self) -> UmrCtrlSeg {
         UmrCtrlSeg::from_bytes(*self.ctrl)
     }
 
-    /// The new values. Only the fields in the mask mean anything.
+    /// Returns the mkey's new context. Only the fields in the mask mean anything.
     #[inline]
     pub const fn context(&self) -> MkeyContextSeg {
         MkeyContextSeg::from_bytes(*self.context)
     }
 
-    /// The memory that the key stands for.
+    /// Returns the memory that the key stands for.
     pub fn translation(&self) -> Translation<'a> {
         Translation::parse(self.list).unwrap_or_default()
     }

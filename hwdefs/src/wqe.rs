@@ -27,7 +27,7 @@ pub enum Transport {
 }
 
 impl Transport {
-    /// Whether this crate can decode `opcode` on this transport.
+    /// Returns whether this crate can decode `opcode` on this transport.
     #[inline]
     pub const fn has(self, opcode: Opcode) -> bool {
         match opcode {
@@ -48,13 +48,13 @@ impl Transport {
         }
     }
 
-    /// Whether the peer acknowledges each request.
+    /// Returns whether the peer acknowledges each request.
     #[inline]
     pub const fn is_reliable(self) -> bool {
         matches!(self, Self::Rc | Self::Dc | Self::Xrc)
     }
 
-    /// Whether each request names its destination in an [`AddressVector`].
+    /// Returns whether each request names its destination in an [`AddressVector`].
     #[inline]
     pub const fn has_av(self) -> bool {
         matches!(self, Self::Ud | Self::Dc)
@@ -74,7 +74,7 @@ impl fmt::Display for Transport {
     }
 }
 
-/// Why bytes are not a WQE.
+/// The reason why bytes are not a WQE.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DecodeError {
@@ -108,6 +108,19 @@ impl fmt::Display for DecodeError {
 impl core::error::Error for DecodeError {}
 
 /// A well-formed send WQE.
+///
+/// ```
+/// use mlx5_hwdefs::{CtrlFlags, CtrlSeg, DataSeg, Opcode, RaddrSeg, Transport, Wqe};
+///
+/// let ctrl = CtrlSeg::new(Opcode::RDMA_WRITE, 0, 0x12a, 3, CtrlFlags::SIGNALED, 0);
+/// let (raddr, data) = (RaddrSeg::new(0x1000, 0x42), DataSeg::new(0x2000, 512, 0x43));
+/// let bytes = [ctrl.to_bytes(), raddr.to_bytes(), data.to_bytes()].concat();
+///
+/// let wqe = Wqe::parse(&bytes, Transport::Rc)?;
+/// assert_eq!((wqe.raddr, wqe.message_len()), (Some(raddr), 512));
+/// println!("{wqe:#}"); // one line for each segment
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Wqe<'a> {
@@ -137,6 +150,9 @@ pub struct Wqe<'a> {
 
 impl<'a> Wqe<'a> {
     /// Decodes the WQE at the start of `bytes`. One that wraps in its ring must be joined first.
+    ///
+    /// # Errors
+    /// A [`DecodeError`] if the bytes are too few, or are no well-formed WQE of this transport.
     pub fn parse(bytes: &'a [u8], transport: Transport) -> Result<Self, DecodeError> {
         let ctrl = bytes.first_chunk().ok_or(DecodeError::Truncated { needed: DS_BYTES })?;
         let ctrl = CtrlSeg::from_bytes(*ctrl);
@@ -203,13 +219,14 @@ impl<'a> Wqe<'a> {
         Ok(wqe)
     }
 
-    /// The inline and pointer segments, in order. In an enhanced multi-packet send, each is a frame.
+    /// Returns the inline and pointer segments, in order. In an enhanced multi-packet send, each is
+    /// a frame.
     #[inline]
     pub fn segments(&self) -> Segments<'a> {
         Segments(self.payload)
     }
 
-    /// The length of the message, an inline Ethernet header included.
+    /// Returns the length of the message, an inline Ethernet header included.
     pub fn message_len(&self) -> u64 {
         let bytes = |payload| match payload {
             Payload::Inline(bytes) => bytes.len() as u64,

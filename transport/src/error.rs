@@ -49,12 +49,12 @@ struct Details {
 }
 
 impl Error {
-    /// What kind of error this is.
+    /// Returns the kind of error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// The ranks of a job that caused the error, if any did.
+    /// Returns the ranks of a job that caused the error, if any did.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }

@@ -4,11 +4,11 @@
 //!
 //! | Module | Start from | For |
 //! |---|---|---|
-//! | [`job`] | [`Job`](job::Job) | ranks under mpirun, srun or torchrun, and memory that all can reach |
+//! | [`job`] | [`Job`](job::Job) | (experimental) ranks under mpirun, srun or torchrun, and memory that all can reach |
 //! | [`messages`] | [`Messenger`](messages::Messenger) | tagged sends and receives of any length |
 //! | [`links`] | [`Worker`](links::Worker) | active messages, puts, gets and atomics over RC, DC and UD |
 
-#![warn(missing_debug_implementations)]
+#![warn(missing_debug_implementations, clippy::missing_errors_doc)]
 
 mod error;
 mod hint;

@@ -23,6 +23,19 @@ const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 ///
 /// Settings are checked when it starts. Each start makes a new, private fabric, unless it has a
 /// [name](Self::fabric).
+///
+/// A test runs its body under an emulator of its own, and a program can put itself under one:
+///
+/// ```
+/// use mlx5_emulator::{Emulator, Feature, LinkLayer};
+///
+/// let emulator = Emulator::new().devices(2).link_layer(LinkLayer::Roce).without(Feature::Dc);
+/// let nic = emulator.enter()?; // in a #[test]: emulator.test(|nic| ...)
+///
+/// // From here on, libibverbs finds mlx5_0 and mlx5_1.
+/// assert_eq!(nic.stats().objects.contexts, 0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Emulator {
@@ -44,95 +57,105 @@ macro_rules! settings {
 }
 
 impl Emulator {
-    /// One InfiniBand device with BlueFlame, on a fabric that loses nothing.
+    /// Returns the default settings: one InfiniBand device with BlueFlame, on a fabric that loses
+    /// nothing.
     pub fn new() -> Self {
         Self::default()
     }
 
     settings! {
-        /// The link layer of every port.
+        /// Sets the link layer of every port.
         link_layer(link_layer: LinkLayer);
-        /// How many devices, up to 32.
+        /// Sets the number of devices, up to 32.
         devices(count: usize);
-        /// The ports of each device: 1, the default, or 2. Each has its own addresses and link.
+        /// Sets the number of ports of each device: 1, the default, or 2. Each has its own
+        /// addresses and link.
         ports(count: u8);
-        /// Whether an InfiniBand port needs a GRH in every path, as that of a virtual function
+        /// Sets whether an InfiniBand port needs a GRH in every path, as that of a virtual function
         /// may. A RoCE port always does.
         grh_required(required: bool);
-        /// Whether each device is a bond whose firmware has no DC targets on one. It still grants
-        /// DC initiators.
+        /// Sets whether each device is a bond whose firmware has no DC targets on one. It still
+        /// grants DC initiators.
         bond(bonded: bool);
-        /// The UAR pages of each device, which all its contexts share. Asking for one more fails
-        /// with `ENOMEM`. By default only the fabric has a limit, of 8192.
+        /// Sets the number of UAR pages of each device, which all its contexts share. Asking for
+        /// one more fails with `ENOMEM`. By default only the fabric has a limit, of 8192.
         uar_pages(count: u32);
-        /// Whether the verbs that destroy still succeed after [`Nic::unplug`], as in Linux 6.12. By
-        /// default they fail with `EIO`, as `ibv_open_device(3)` says that they may.
+        /// Sets whether the verbs that destroy still succeed after [`Nic::unplug`], as in Linux
+        /// 6.12. By default they fail with `EIO`, as `ibv_open_device(3)` says that they may.
         destroy_after_unplug(succeeds: bool);
-        /// The active MTU of every port. The default is 4096.
+        /// Sets the active MTU of every port. The default is 4096.
         mtu(bytes: u32);
-        /// Whether UAR pages combine writes. Without that there is no BlueFlame, as in some VMs.
+        /// Sets whether UAR pages combine writes. Without that there is no BlueFlame, as in some
+        /// VMs.
         write_combining(enabled: bool);
-        /// Whether data that fits a CQE always goes there (the default) or never does, on the QPs
-        /// that allow it.
+        /// Sets whether data that fits a CQE always goes there (the default) or never does, on the
+        /// QPs that allow it.
         scatter_to_cqe(always: bool);
-        /// Whether there are atomics, and the byte order of their replies.
+        /// Sets whether there are atomics, and the byte order of their replies.
         atomics(atomics: Atomics);
-        /// Whether an MR may ask for relaxed ordering. If not, registration fails with `EINVAL`.
+        /// Sets whether an MR may ask for relaxed ordering. If not, registration fails with
+        /// `EINVAL`.
         relaxed_ordering(accepted: bool);
-        /// Whether the next QP gets the number of the one last destroyed. By default a number
+        /// Sets whether the next QP gets the number of the one last destroyed. By default a number
         /// stays unused for as long as it can.
         reuse_qp_numbers(at_once: bool);
-        /// The largest send WQE: a multiple of 64 from 256 to 1024, the default. libmlx5 derives
-        /// the inline limits from it: 196 bytes less for a plain RC QP, and 68 less for UD.
+        /// Sets the largest send WQE: a multiple of 64 from 256 to 1024, the default. libmlx5
+        /// derives the inline limits from it: 196 bytes less for a plain RC QP, and 68 less for UD.
         max_wqe_size(bytes: u32);
-        /// The largest message. The default is 2^30.
+        /// Sets the largest message. The default is 2^30.
         max_message(bytes: u32);
         /// Limits the memory that each process may pin, root or not, and sets its
         /// `RLIMIT_MEMLOCK` to match. By default the machine's limit is ignored, and only one that
         /// a program lowers for itself holds.
         memlock_limit(bytes: u64);
-        /// Whether the first 18 bytes of each Ethernet frame must be inline, as on a ConnectX-4.
-        /// Such a device has no multi-packet send. By default they need not be.
+        /// Sets whether the first 18 bytes of each Ethernet frame must be inline, as on a
+        /// ConnectX-4. Such a device has no multi-packet send. By default they need not be.
         inline_headers(required: bool);
-        /// Whether every QP may post cross-channel WQEs, which verbs cannot ask for. Without that,
-        /// the default, a WAIT, an ENABLE or a CALC fails.
+        /// Sets whether every QP may post cross-channel WQEs, which verbs cannot ask for. Without
+        /// that, the default, a WAIT, an ENABLE or a CALC fails.
         cross_channel(granted: bool);
-        /// Whether a compressed CQ compresses the completions of sends too, and not only receives.
+        /// Sets whether a compressed CQ compresses the completions of sends too, and not only
+        /// receives.
         compress_sends(enabled: bool);
-        /// The most outstanding reads that a DC initiator may ask for: a power of two. It is a
-        /// capability of its own, which `ibv_query_device` does not show. The default is 16, as on RC.
+        /// Sets the most outstanding reads that a DC initiator may ask for: a power of two. It is a
+        /// capability of its own, which `ibv_query_device` does not show. The default is 16, as on
+        /// RC.
         dc_read_depth(depth: u8);
-        /// Whether to refuse two things that upstream drivers avoid, though no source says that a
-        /// card refuses them: a TCP or UDP flow rule that names no IP version, and a NOP on UD with
-        /// no room for an address vector.
+        /// Sets whether to refuse two things that upstream drivers avoid, though no source says
+        /// that a card refuses them: a TCP or UDP flow rule that names no IP version, and a NOP on
+        /// UD with no room for an address vector.
         cautious(enabled: bool);
-        /// Whether the NIC takes every liberty that the specification allows. Messages move packet by
-        /// packet and are placed out of order, requests overtake READs and atomics unless they are
-        /// fenced, sources are read late, and CQEs come late. A correct program only runs slower.
+        /// Sets whether the NIC takes every liberty that the specification allows. Messages move
+        /// packet by packet and are placed out of order, requests overtake READs and atomics unless
+        /// they are fenced, sources are read late, and CQEs come late. A correct program only runs
+        /// slower.
         ///
         /// Without this call, setting `MLX5_EMULATOR_HARSH` to a seed turns it on.
         harsh(enabled: bool);
         /// Seeds the random faults, and [harsh mode](Self::harsh).
         seed(seed: u64);
-        /// The fraction of messages that are lost. On RC, half of those losses are of the reply.
+        /// Sets the fraction of messages that are lost. On RC, half of those losses are of the
+        /// reply.
         loss(fraction: f64);
-        /// The fraction of datagrams that arrive twice.
+        /// Sets the fraction of datagrams that arrive twice.
         duplication(fraction: f64);
-        /// The fraction of datagrams that are up to 1 ms late, so that others pass them.
+        /// Sets the fraction of datagrams that are up to 1 ms late, so that others pass them.
         reordering(fraction: f64);
-        /// The fraction of sends, writes and reads whose last byte arrives with a bit flipped, and
-        /// with no error, as through bad memory.
+        /// Sets the fraction of sends, writes and reads whose last byte arrives with a bit flipped,
+        /// and with no error, as through bad memory.
         corruption(fraction: f64);
-        /// How long each message is on its way. An RC or UC QP has one on its way at a time.
+        /// Sets how long each message is on its way. An RC or UC QP has one on its way at a time.
         delay(delay: Duration);
-        /// Whether to start [paused](Nic::pause). A paused NIC takes no CPU and checks nothing.
+        /// Sets whether to start [paused](Nic::pause). A paused NIC takes no CPU and checks
+        /// nothing.
         paused(paused: bool);
-        /// Whether a broken [`Rule`](crate::Rule) that a card is known to mind ends the run (the
-        /// default), or is only printed.
+        /// Sets whether a broken [`Rule`](crate::Rule) that a card is known to mind ends the run
+        /// (the default), or is only printed.
         strict(strict: bool);
-        /// Whether the other rules end a strict run too. By default they print a warning at most.
+        /// Sets whether the other rules end a strict run too. By default they print a warning at
+        /// most.
         pedantic(pedantic: bool);
-        /// Whether to print every command, WQE and CQE to standard error. Setting
+        /// Sets whether to print every command, WQE and CQE to standard error. Setting
         /// `MLX5_EMULATOR_TRACE` does the same.
         trace(trace: bool);
     }
@@ -163,20 +186,20 @@ impl Emulator {
         self
     }
 
-    /// The entries of every RoCE GID table, by index. The other indexes are empty. A table has 8
-    /// indexes, or the next power of two that these need.
+    /// Sets the entries of every RoCE GID table, by index. The other indexes are empty. A table has
+    /// 8 indexes, or the next power of two that these need.
     pub fn gids(mut self, entries: impl IntoIterator<Item = (u8, Gid)>) -> Self {
         self.config.gids = Some(entries.into_iter().collect());
         self
     }
 
-    /// The active MTU of one device's ports.
+    /// Sets the active MTU of one device's ports.
     pub fn device_mtu(mut self, device: usize, bytes: u32) -> Self {
         self.config.device_mtus.push((device, bytes));
         self
     }
 
-    /// The only GID indexes that carry traffic. The others can be chosen, and lose all of it.
+    /// Sets the only GID indexes that carry traffic. The others can be chosen, and lose all of it.
     pub fn routable_gids(mut self, indexes: impl IntoIterator<Item = u8>) -> Self {
         self.config.routable_gids = Some(indexes.into_iter().collect());
         self
@@ -210,12 +233,21 @@ impl Emulator {
     /// opened a device. Nothing reads a piped output meanwhile, so use a file.
     ///
     /// Under an emulator already, the program joins that one, if this one has no setting of its own.
+    ///
+    /// # Errors
+    /// An [`Error`](crate::Error) if a setting is out of range, the program cannot be started or
+    /// supervised, or it breaks a rule or times out. A program that fails by itself is no error:
+    /// see its status.
     pub fn run(&self, command: Command) -> Result<ExitStatus, Error> {
         self.launch(command, false)
     }
 
-    /// As [`run`](Self::run), for a process that has no other thread, child or purpose: it also
-    /// passes signals on to the program. Returns the code to exit with, as a shell would report it.
+    /// Runs a program as [`run`](Self::run) does, from a process that has no other thread, child or
+    /// purpose, and passes signals on to the program. Returns the code to exit with, as a shell
+    /// would report it.
+    ///
+    /// # Errors
+    /// As for [`run`](Self::run).
     pub fn run_in_foreground(&self, command: Command) -> Result<u8, Error> {
         let status = self.launch(command, true)?;
         Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8)
@@ -225,6 +257,9 @@ impl Emulator {
     ///
     /// It runs the executable again with the same arguments, and exits with that run's status.
     /// Only there does it return `Ok`, as it does at once under any other emulator.
+    ///
+    /// # Errors
+    /// As for [`run`](Self::run).
     pub fn enter(&self) -> Result<Nic, Error> {
         if is_emulated() {
             return Nic::connect().context("reach the emulator");

@@ -12,8 +12,8 @@ use crate::nic::fabric::faults::Fault;
 use crate::nic::rules::{Breach, Rule};
 use crate::nic::stats::Stats;
 
-/// Whether this process runs under an emulator. If so, it should yield the CPU while it waits
-/// for the device, which needs a core too.
+/// Returns whether this process runs under an emulator. If so, it should yield the CPU while it
+/// waits for the device, which needs a core too.
 pub fn is_emulated() -> bool {
     std::env::var_os(ENV_VAR).is_some()
 }
@@ -23,6 +23,18 @@ pub fn is_emulated() -> bool {
 /// Each call returns once it has taken effect. Unless the NIC is paused, it first finishes the
 /// work that it has been given. QP numbers are unique across the fabric, and device N is `mlx5_N`.
 ///
+/// ```
+/// use std::time::Duration;
+///
+/// let nic = mlx5_emulator::Emulator::new().enter()?;
+/// nic.pause();
+/// // Post requests here. The NIC runs only when it is told to, so a test is repeatable.
+/// nic.link_down(0);
+/// nic.advance(Duration::from_secs(60)); // every time-out of a minute fires at once
+/// assert_eq!(nic.stats().cqes, 0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
 /// # Panics
 /// These are tools for tests, so each panics if it names a QP, a device or a port that does not exist.
 #[derive(Debug)]
@@ -30,6 +42,10 @@ pub struct Nic(Mutex<UnixStream>);
 
 impl Nic {
     /// Connects to the emulator that this process runs under.
+    ///
+    /// # Errors
+    /// `NotFound` if this process is not under an emulator, or the error of connecting to its
+    /// socket.
     pub fn connect() -> io::Result<Self> {
         let absent =
             || io::Error::new(io::ErrorKind::NotFound, "this process is not under an emulator");
@@ -81,13 +97,14 @@ impl Nic {
         self.request(Request::SetLink(device, false));
     }
 
-    /// Brings that port back, with `IBV_EVENT_PORT_ACTIVE`.
+    /// Brings a device's first port back up, and raises `IBV_EVENT_PORT_ACTIVE`.
     #[track_caller]
     pub fn link_up(&self, device: usize) {
         self.request(Request::SetLink(device, true));
     }
 
-    /// As [`link_up`](Self::link_up) or [`link_down`](Self::link_down), for any port number.
+    /// Takes any port up or down, as [`link_up`](Self::link_up) and [`link_down`](Self::link_down)
+    /// do for the first.
     #[track_caller]
     pub fn set_port(&self, device: usize, port: u8, up: bool) {
         self.request(Request::SetPort(device, port, up));
@@ -146,7 +163,7 @@ impl Nic {
         self.request(Request::Inject(qpn, skip, fault));
     }
 
-    /// What the NIC has done, and which objects are alive.
+    /// Returns the counters of what the NIC has done, and of the verbs objects that are alive.
     pub fn stats(&self) -> Stats {
         match self.request(Request::Stats) {
             Reply::Stats(stats) => stats,
@@ -167,7 +184,11 @@ impl Nic {
         }
     }
 
-    /// As [`catch_breaches`](Self::catch_breaches), and panics unless only `rule` is broken, once.
+    /// Runs `action` as [`catch_breaches`](Self::catch_breaches) does, and returns its one
+    /// violation of `rule`.
+    ///
+    /// # Panics
+    /// Unless `rule` is broken exactly once, and no other rule is.
     #[track_caller]
     pub fn expect_breach(&self, rule: Rule, action: impl FnOnce()) -> Breach {
         match <[Breach; 1]>::try_from(self.catch_breaches(action)) {

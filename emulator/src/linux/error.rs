@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::nic::rules::Breach;
 
-/// Why a program did not run to its end under the emulator.
+/// The reason why a program did not run to its end under the emulator.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -19,7 +19,7 @@ pub enum Error {
     Spawn {
         /// The program's name.
         program: OsString,
-        /// What the system said.
+        /// The operating system's error.
         source: io::Error,
     },
     /// The system refused the seccomp filter.
@@ -33,12 +33,12 @@ pub enum Error {
     #[error("cannot reach the program's memory: {source}; {advice}")]
     #[non_exhaustive]
     Ptrace {
-        /// What the system said.
+        /// The operating system's error.
         source: io::Error,
-        /// What to do about it.
+        /// The advice on how to allow the access.
         advice: &'static str,
     },
-    /// A process can be under only one seccomp listener.
+    /// The process is under an emulator already, and can be under only one seccomp listener.
     #[error(
         "this process is under an emulator or another seccomp listener already, and they do not \
          nest; give the settings to the outer one, or run without it"
@@ -54,9 +54,9 @@ pub enum Error {
     #[error("cannot {action}: {source}")]
     #[non_exhaustive]
     System {
-        /// What the call was for.
+        /// The purpose of the system call.
         action: &'static str,
-        /// What the system said.
+        /// The operating system's error.
         source: io::Error,
     },
     /// A [named fabric](crate::Emulator::fabric) has refused the program, or has stopped.
@@ -65,7 +65,7 @@ pub enum Error {
     Fabric {
         /// The fabric's name.
         name: String,
-        /// What went wrong.
+        /// The reason for the refusal or the stop.
         reason: String,
     },
 }

@@ -15,10 +15,10 @@ macro_rules! rules {
         }
 
         impl Rule {
-            /// Every rule.
+            /// All the rules that the emulator checks.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
-            /// The name that reports and `docs/internals/hardware-rules.md` use.
+            /// Returns the rule's name, as the emulator's reports print it.
             pub const fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name),+ }
             }
@@ -53,7 +53,8 @@ rules! {
 }
 
 impl Rule {
-    /// Whether a source shows that a card minds. Only such a rule stops a program by default.
+    /// Returns whether a published source shows that a card minds a violation of this rule. Only
+    /// such a rule stops a program by default.
     pub(crate) const fn is_confirmed(self) -> bool {
         matches!(
             self,
@@ -105,7 +106,7 @@ impl Breach {
         Self { rule, queue: format!("{kind} {number:#x}"), detail }
     }
 
-    /// The rule that was broken.
+    /// Returns the rule that was broken.
     pub fn rule(&self) -> Rule {
         self.rule
     }

@@ -2,78 +2,80 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Counts since the emulator started, over all devices.
+/// The counters of all devices, since the emulator started.
 ///
 /// A doorbell register is plain memory here, so a doorbell that is overwritten before the NIC
 /// looks goes uncounted. For exact counts, pause the NIC and run it after each doorbell.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Doorbells that carried a copy of their WQE.
+    /// The number of BlueFlame doorbells, which carried a copy of their WQE.
     pub blueflame_doorbells: u64,
-    /// 8-byte doorbells.
+    /// The number of 8-byte doorbells.
     pub plain_doorbells: u64,
-    /// Send WQEs that succeeded or failed. Flushed ones do not count.
+    /// The number of send WQEs that succeeded or failed. Flushed ones do not count.
     pub wqes: u64,
-    /// CQEs written, errors included.
+    /// The number of CQEs written, errors included.
     pub cqes: u64,
-    /// Error CQEs written, flushes included.
+    /// The number of error CQEs written, flushes included.
     pub error_cqes: u64,
-    /// CQEs that carried their data.
+    /// The number of CQEs that carried their data (scatter-to-CQE).
     pub scattered_cqes: u64,
-    /// Those of `cqes` that were in a compressed run.
+    /// The number of CQEs that were in a compressed run.
     pub compressed_cqes: u64,
-    /// Completion events raised.
+    /// The number of completion events raised.
     pub cq_events: u64,
-    /// Raw Ethernet frames sent. Each segment of a TSO counts.
+    /// The number of raw Ethernet frames sent. Each segment of a TSO counts.
     pub frames: u64,
-    /// Messages that matched a tag.
+    /// The number of messages that matched a tag.
     pub tag_matches: u64,
-    /// Those of `tag_matches` that were a rendezvous, and whose data the NIC read itself.
+    /// The number of matches that were a rendezvous whose data the NIC read itself.
     pub rendezvous_reads: u64,
-    /// RC and DC requests that found no receive posted.
+    /// The number of RC and DC requests that found no receive posted.
     pub rnr_naks: u64,
-    /// Messages and acknowledgements that never arrived, for whatever reason.
+    /// The number of messages and acknowledgements that never arrived, for whatever reason.
     pub dropped: u64,
     /// The verbs objects that exist now.
     pub objects: Objects,
 }
 
-/// Live verbs objects by kind, over all processes. With none it equals `Objects::default()`.
+/// The number of live verbs objects of each kind, over all processes. With none it equals
+/// `Objects::default()`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Objects {
-    /// Open device contexts.
+    /// The open device contexts (`ibv_context`).
     pub contexts: usize,
-    /// Protection domains. A parent domain exists only in the library, and does not count.
+    /// The protection domains (`ibv_pd`). A parent domain exists only in the library, and does not
+    /// count.
     pub pds: usize,
-    /// Memory regions.
+    /// The memory regions (`ibv_mr`).
     pub mrs: usize,
-    /// Those of `mrs` that allow relaxed ordering.
+    /// The memory regions that allow relaxed ordering.
     pub relaxed_mrs: usize,
-    /// Memory windows.
+    /// The memory windows (`ibv_mw`).
     pub mws: usize,
-    /// Indirect keys.
+    /// The indirect mkeys (`mlx5dv_mkey`).
     pub mkeys: usize,
-    /// Flow-steering rules.
+    /// The flow-steering rules (`ibv_flow`).
     pub flows: usize,
-    /// Completion queues.
+    /// The completion queues (`ibv_cq`).
     pub cqs: usize,
-    /// Queue pairs, DC targets included.
+    /// The queue pairs (`ibv_qp`), DC targets included.
     pub qps: usize,
-    /// Receive work queues, for RSS.
+    /// The receive work queues (`ibv_wq`), for RSS.
     pub wqs: usize,
-    /// Indirection tables of such queues.
+    /// The indirection tables of receive work queues (`ibv_rwq_ind_table`).
     pub rwq_ind_tables: usize,
-    /// Handles to XRC domains.
+    /// The handles to XRC domains (`ibv_xrcd`).
     pub xrcds: usize,
-    /// QPs in multicast groups, once for each group.
+    /// The QPs in multicast groups, counted once for each group.
     pub multicast_attachments: usize,
-    /// Shared receive queues.
+    /// The shared receive queues (`ibv_srq`).
     pub srqs: usize,
-    /// Address handles. libmlx5 tells the kernel of these on RoCE only.
+    /// The address handles (`ibv_ah`). libmlx5 tells the kernel of these on RoCE only.
     pub ahs: usize,
-    /// Completion channels.
+    /// The completion channels (`ibv_comp_channel`).
     pub channels: usize,
     /// UAR pages. libmlx5 keeps them until their context closes.
     pub uars: usize,

@@ -32,11 +32,14 @@ pub struct JobBuilder {
 
 impl Job {
     /// Joins the job that the launcher started this process in, with the default settings.
+    ///
+    /// # Errors
+    /// As for [`JobBuilder::join`].
     pub fn join() -> Result<Self> {
         Self::builder().join()
     }
 
-    /// Starts from the default settings.
+    /// Starts building a job, from the default settings.
     pub fn builder() -> JobBuilder {
         JobBuilder {
             bootstrap: None,
@@ -51,17 +54,19 @@ impl Job {
 }
 
 impl JobBuilder {
-    /// How the ranks find each other. The default is [`Bootstrap::from_env`].
+    /// Sets how the ranks find each other. The default is [`Bootstrap::from_env`].
     pub fn bootstrap(self, bootstrap: Bootstrap) -> Self {
         Self { bootstrap: Some(bootstrap), ..self }
     }
 
-    /// The protection domain, and with it the device. The default is a new one on the default device.
+    /// Sets the protection domain, and with it the device. The default is a new one on the default
+    /// device.
     pub fn pd(self, pd: &ProtectionDomain) -> Self {
         Self { pd: Some(pd.clone()), ..self }
     }
 
-    /// The links' settings, such as the route, and the silence after which a rank is taken for dead.
+    /// Sets the worker's settings, such as the route, and the silence after which a rank is taken
+    /// for dead.
     pub fn worker(self, worker: WorkerBuilder) -> Self {
         Self { worker, ..self }
     }
@@ -71,14 +76,14 @@ impl JobBuilder {
         Self { link: Some(link), ..self }
     }
 
-    /// The longest wait for any one rank, or for the exchange of addresses. A call that waits for
-    /// several ranks in turn allows this long for each. The default is 300 s.
+    /// Sets the longest wait for any one rank, or for the exchange of addresses. A call that waits
+    /// for several ranks in turn allows this long for each. The default is 300 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// How long a wait polls with no event before it sleeps on a completion channel. The default is
-    /// 50 µs, and [`Duration::MAX`] never sleeps.
+    /// Sets how long a wait polls with no event before it sleeps on a completion channel. The
+    /// default is 50 µs, and [`Duration::MAX`] never sleeps.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin, ..self }
     }
@@ -89,6 +94,14 @@ impl JobBuilder {
     }
 
     /// Exchanges addresses, connects to every rank, and waits until all have done so.
+    ///
+    /// # Errors
+    /// - [`Environment`](crate::ErrorKind::Environment) if the launcher's variables are incomplete.
+    /// - [`Absent`](crate::ErrorKind::Absent) if some ranks do not join in time.
+    /// - [`Exchange`](crate::ErrorKind::Exchange) if the exchange of addresses fails, or a rank
+    ///   cannot be reached.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the device lacks the chosen link.
+    /// - The driver's error if the device cannot be opened.
     pub fn join(self) -> Result<Job> {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
         let mut bootstrap = self.bootstrap.map_or_else(Bootstrap::from_env, Ok)?;

@@ -37,11 +37,19 @@ impl Call {
 impl Job {
     /// Waits until this rank's operations have ended, and every rank has called `barrier`.
     /// Afterwards, all operations that any rank started before the barrier are in place.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors). Once one collective call has failed, so do all
+    /// later ones.
     pub fn barrier(&mut self) -> Result<()> {
         self.synchronize(Call::Barrier.info(0))
     }
 
     /// Waits for all ranks as [`barrier`](Self::barrier) does, and disconnects.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors). Once one collective call has failed, so do all
+    /// later ones.
     pub fn leave(mut self) -> Result<()> {
         self.barrier()
     }

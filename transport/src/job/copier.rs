@@ -62,7 +62,8 @@ type Outcome = Arc<OnceLock<Result<()>>>;
 pub struct Copying(Outcome);
 
 impl Copying {
-    /// The copy's result, once [`Copier::progress`] has seen it end. Any thread may call this.
+    /// Returns the copy's result, once [`Copier::progress`] has seen it end. Any thread may call
+    /// this.
     pub fn result(&self) -> Option<Result<()>> {
         self.0.get().cloned()
     }
@@ -85,12 +86,18 @@ pub struct Copier {
 }
 
 impl Copier {
-    /// A copier on the device's first active port.
+    /// Creates a copier on the device's first active port.
+    ///
+    /// # Errors
+    /// The driver's error if the copier's CQ or QP cannot be created or connected.
     pub fn new(pd: &ProtectionDomain) -> Result<Self> {
         Self::with_route(pd, Route::new())
     }
 
-    /// A copier on the port and GID of `route`.
+    /// Creates a copier on the port and GID of `route`.
+    ///
+    /// # Errors
+    /// The driver's error if the copier's CQ or QP cannot be created or connected.
     pub fn with_route(pd: &ProtectionDomain, route: Route) -> Result<Self> {
         let cq = pd.device().completion_queue(DEPTH)?;
         let mut qp =
@@ -108,6 +115,11 @@ impl Copier {
     /// The bytes cross the NIC once if `to` has [`Access::REMOTE_WRITE`] or `from` has
     /// [`Access::REMOTE_READ`], and otherwise twice. The call waits only while 256 WQEs are
     /// outstanding.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a range is outside its region, the
+    /// ranges overlap, or a region belongs to another PD. [`TimedOut`](crate::ErrorKind::TimedOut)
+    /// or [`Device`](crate::ErrorKind::Device) if the NIC stalls or fails.
     pub fn copy<F, T: Writable>(
         &mut self,
         from: &Region<F>,
@@ -166,13 +178,20 @@ impl Copier {
         before - self.running.len()
     }
 
-    /// Whether the copy has ended, or its error. It never waits.
+    /// Makes progress, and returns whether the copy has ended. It never waits.
+    ///
+    /// # Errors
+    /// [`Device`](crate::ErrorKind::Device) if the copy has failed.
     pub fn test(&mut self, copying: &Copying) -> Result<bool> {
         self.progress();
         copying.result().transpose().map(|ended| ended.is_some())
     }
 
-    /// Waits for the copy to end. After a time-out the copy is still running.
+    /// Waits for the copy to end.
+    ///
+    /// # Errors
+    /// [`Device`](crate::ErrorKind::Device) if the copy has failed, and
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) after `timeout`, when the copy is still running.
     pub fn wait(&mut self, copying: &Copying, timeout: Duration) -> Result<()> {
         self.progress_until(timeout, |_| copying.0.get().is_some())?;
         self.test(copying).map(drop)

@@ -1,8 +1,9 @@
-//! Memory that all ranks of a job can reach, under the cluster's own launcher.
+//! **Experimental.** Memory that all ranks of a job can reach, under the cluster's own launcher.
 //!
-//! ```no_run
+//! ```
 //! use mlx5_transport::job::{Job, Layout};
 //!
+//! # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
 //! let mut job = Job::join()?;
 //! let array = job.allocate(4096)?;
 //! job.write(array.at(0), b"hello")?;
@@ -11,7 +12,7 @@
 //! job.put(next, array.at(0), array.at(64), &Layout::contiguous(5))?;
 //! job.barrier()?;
 //! job.leave()?;
-//! # Ok::<(), mlx5_transport::Error>(())
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 // Parts that stand alone.
@@ -61,11 +62,36 @@ use crate::wait;
 #[doc = include_str!("../../../docs/transport/jobs.md")]
 struct Snippets;
 
-/// One rank of a job, connected to all the others and to itself.
+/// One rank of a job, connected to all the others and to itself. This layer is **experimental**.
 ///
 /// A rank serves the others while it is inside a call that waits, in [`progress`](Self::progress),
 /// or at all times with a [progress thread](JobBuilder::progress_thread). Every wait ends after the
 /// job's [time-out](JobBuilder::timeout). Dropping a job tells the others that this rank has left.
+///
+/// A process that no launcher has started is a job of one rank:
+///
+/// ```
+/// use mlx5_transport::job::Job;
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// let mut job = Job::join()?;
+/// let counter = job.allocate(8)?.at(0);
+/// job.fetch_add(0, counter, 1)?; // every rank adds to rank 0's word
+/// job.barrier()?;
+/// assert_eq!(job.fetch_add(0, counter, 0)?, job.size() as u64);
+/// job.leave()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Errors
+/// A call that involves other ranks can fail in these ways, and [`Error::ranks`] names the ranks:
+///
+/// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a rank, a segment, a range or a handle is
+///   not this job's, or the ranks make different collective calls.
+/// - [`PeerFailed`](crate::ErrorKind::PeerFailed) if a rank that the call needs has died or left.
+/// - [`TimedOut`](crate::ErrorKind::TimedOut) if such a rank does not answer within the job's
+///   time-out.
+/// - [`Device`](crate::ErrorKind::Device) if the device has failed.
 pub struct Job {
     runner: Runner,
     /// Distinguishes this job's handles from those of another job in the process.
@@ -87,22 +113,22 @@ enum Runner {
 }
 
 impl Job {
-    /// This process's rank, from 0.
+    /// Returns this process's rank, from 0.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
-    /// The number of ranks.
+    /// Returns the number of ranks in the job.
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// The protection domain that holds its segments.
+    /// Returns the protection domain that holds the job's segments.
     pub fn pd(&self) -> &ProtectionDomain {
         &self.pd
     }
 
-    /// The link to `rank`, unless there is no such rank any more.
+    /// Returns the link to `rank`, unless there is no such rank any more.
     pub fn link(&mut self, rank: usize) -> Option<Link> {
         self.with_links(|state, links| links.link(state.peers.get(rank)?.endpoint))
     }
@@ -114,6 +140,9 @@ impl Job {
     }
 
     /// Serves the other ranks for `duration`, asleep on a completion channel while they are quiet.
+    ///
+    /// # Errors
+    /// [`Device`](crate::ErrorKind::Device) if the device has failed.
     pub fn serve_for(&mut self, duration: Duration) -> Result<()> {
         self.run(duration, |_| Ok(None::<()>)).map(drop)
     }

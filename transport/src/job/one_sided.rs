@@ -32,17 +32,28 @@ impl Job {
     /// Starts to copy the blocks of `layout` from this rank to `rank`.
     ///
     /// Like all calls that start an operation, it waits only while 256 to that rank are unfinished.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors).
     pub fn put(&mut self, rank: usize, from: Place, to: Place, layout: &Layout) -> Result<Handle> {
         self.transfer(Opcode::Put, rank, from, to, layout)
     }
 
     /// Starts to copy the blocks of `layout` from `rank` to this rank.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors).
     pub fn get(&mut self, rank: usize, from: Place, to: Place, layout: &Layout) -> Result<Handle> {
         self.transfer(Opcode::Get, rank, to, from, layout)
     }
 
     /// Starts to add `scale` times each element here to its counterpart on `rank`, whose CPU does
     /// the adding. Each element is updated atomically with regard to other accumulates.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors), and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a block is not a whole number of
+    /// elements.
     pub fn accumulate(
         &mut self,
         rank: usize,
@@ -62,6 +73,9 @@ impl Job {
     }
 
     /// Starts to put bytes that are not in a segment. They are copied, and inlined if they are few.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors).
     pub fn put_bytes(&mut self, rank: usize, bytes: &[u8], to: Place) -> Result<Handle> {
         let remote = self.remote(rank, to, bytes.len())?;
         self.post(rank, |links, endpoint, token| {
@@ -73,6 +87,9 @@ impl Job {
     }
 
     /// Gets bytes into memory that is not in a segment, and waits for them.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors).
     pub fn get_bytes(&mut self, rank: usize, from: Place, out: &mut [u8]) -> Result<()> {
         let remote = self.remote(rank, from, out.len())?;
         // The buffer is put back only after a success: a get that timed out may yet write to it.
@@ -94,11 +111,19 @@ impl Job {
 
     /// Adds `value` to an aligned word on `rank`, and returns its old value. The atomics of all
     /// ranks are atomic with respect to each other.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors), and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the word is not aligned to 8 bytes.
     pub fn fetch_add(&mut self, rank: usize, word: Place, value: u64) -> Result<u64> {
         self.atomic(rank, word, Atomic::FetchAdd(value))
     }
 
     /// Stores `new` in an aligned word on `rank` if it holds `expected`, and returns what it held.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors), and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the word is not aligned to 8 bytes.
     pub fn compare_swap(
         &mut self,
         rank: usize,
@@ -110,6 +135,10 @@ impl Job {
     }
 
     /// Stores `new` in an aligned word on `rank`, and returns what it held.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors), and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the word is not aligned to 8 bytes.
     pub fn swap(&mut self, rank: usize, word: Place, new: u64) -> Result<u64> {
         // InfiniBand has no plain swap. Each failed compare shows what to expect next, and a word
         // that already holds `new` needs no store.
@@ -129,6 +158,9 @@ impl Job {
     }
 
     /// Makes progress, and says whether the operation has ended. It never waits.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors).
     pub fn test(&mut self, handle: Handle) -> Result<bool> {
         self.check_job(handle.job, "handle")?;
         self.progress();
@@ -139,6 +171,9 @@ impl Job {
     }
 
     /// Waits for the operation to end. After a time-out the operation is still running.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors).
     pub fn wait(&mut self, handle: Handle) -> Result<()> {
         self.check_job(handle.job, "handle")?;
         let Handle { rank, number, .. } = handle;
@@ -148,12 +183,18 @@ impl Job {
     }
 
     /// Waits for all operations to `rank` to end, so that later ones come after them.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors).
     pub fn fence(&mut self, rank: usize) -> Result<()> {
         self.check_rank(rank)?;
         self.wait_for_fewer(rank, 1)
     }
 
     /// Waits for all operations to end. If one rank has failed, it still waits for the others.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors).
     pub fn fence_all(&mut self) -> Result<()> {
         let mut outcome = Ok(());
         for rank in 0..self.size {

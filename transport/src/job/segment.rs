@@ -18,7 +18,7 @@ pub struct Segment {
 }
 
 impl Segment {
-    /// The place `offset` bytes into a rank's part.
+    /// Returns the place `offset` bytes into a rank's part of the segment.
     pub fn at(self, offset: usize) -> Place {
         Place { segment: self, offset }
     }
@@ -55,12 +55,21 @@ impl State {
 impl Job {
     /// Creates a segment, of which this rank's part is `len` zeros. The call is collective, and
     /// each rank has its own `len`, which can be 0. If it fails on one rank, it fails on all.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors), and [`OutOfMemory`](crate::ErrorKind::OutOfMemory)
+    /// if any rank cannot allocate or register its part.
     pub fn allocate(&mut self, len: usize) -> Result<Segment> {
         self.create_segment((len > 0).then(|| Memory::zeroed(len)).transpose().map_err(Error::from))
     }
 
-    /// As [`allocate`](Self::allocate), with this rank's part given: a `Vec<u8>`, huge pages, or an
-    /// application's own array. Atomics need it to start at a multiple of 8.
+    /// Creates a segment as [`allocate`](Self::allocate) does, with this rank's part given: a
+    /// `Vec<u8>`, huge pages, or an application's own array. Atomics need it to start at a multiple
+    /// of 8.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors), and [`OutOfMemory`](crate::ErrorKind::OutOfMemory)
+    /// if any rank cannot allocate or register its part.
     pub fn register(&mut self, memory: impl Into<Memory>) -> Result<Segment> {
         let mut memory = memory.into();
         let is_empty = memory.as_mut_slice().is_empty();
@@ -69,6 +78,9 @@ impl Job {
 
     /// Waits for all ranks as [`barrier`](Self::barrier) does, and frees the segment. After an
     /// error, the segment lives until the job is dropped.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors).
     pub fn free(&mut self, segment: Segment) -> Result<()> {
         self.with(|engine| engine.state.allocation(segment).map(drop))?;
         self.synchronize(Call::Free.info(segment.slot))?;
@@ -76,18 +88,31 @@ impl Job {
         Ok(())
     }
 
-    /// The bytes in `rank`'s part.
+    /// Returns the number of bytes in `rank`'s part of the segment.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such rank, or the segment
+    /// has been freed.
     pub fn len(&mut self, rank: usize, segment: Segment) -> Result<usize> {
         self.check_rank(rank)?;
         self.with(|engine| Ok(engine.state.allocation(segment)?.parts[rank].len() as usize))
     }
 
-    /// Copies out of this rank's part. Bytes that another rank is writing may be old or new.
+    /// Copies bytes out of this rank's part of a segment. Bytes that another rank is writing may be
+    /// old or new.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the bytes lie outside the part, or the
+    /// segment has been freed.
     pub fn read(&mut self, from: Place, out: &mut [u8]) -> Result<()> {
         self.access(from, out.len(), |region| packed::load(region, from.offset, out))
     }
 
-    /// Copies into this rank's part.
+    /// Copies bytes into this rank's part of a segment.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the bytes lie outside the part, or the
+    /// segment has been freed.
     pub fn write(&mut self, to: Place, bytes: &[u8]) -> Result<()> {
         self.access(to, bytes.len(), |region| packed::store(region, to.offset, bytes))
     }

@@ -18,6 +18,9 @@ pub struct Transit {
 
 impl Job {
     /// Starts to send a copy of `bytes` to `rank`. Messages of one rank and tag arrive in order.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors).
     pub fn send(&mut self, rank: usize, tag: u64, bytes: &[u8]) -> Result<Transit> {
         let endpoint = self.endpoint(rank)?;
         match self.with(|engine| engine.messages.send(endpoint, tag, bytes)) {
@@ -27,6 +30,9 @@ impl Job {
     }
 
     /// Starts to receive a message of up to `room.len()` bytes from `rank`.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such rank.
     pub fn receive(&mut self, rank: usize, tag: u64, room: Vec<u8>) -> Result<Transit> {
         let pattern = Pattern::tag(tag).source(self.endpoint(rank)?);
         let request = self.with(|engine| engine.messages.recv(pattern, room));
@@ -36,6 +42,10 @@ impl Job {
     /// Waits for a send or receive to end. Returns a receive's message, or no bytes for a send. A
     /// time-out abandons the transit, though a send that the rank has heard of can still be
     /// received.
+    ///
+    /// # Errors
+    /// As for [every call on a job](Job#errors), and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the message is longer than the receive.
     pub fn finish(&mut self, transit: Transit) -> Result<Vec<u8>> {
         self.check_job(transit.job, "message")?;
         let Transit { rank, request: Some(request), is_send, .. } = transit else {

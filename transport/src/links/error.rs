@@ -4,7 +4,7 @@ use mlx5_direct::Status;
 
 use crate::error::{Error, ErrorKind};
 
-/// Why a call was refused, or why an endpoint ended. A refused call has sent nothing.
+/// The reason why a call was refused, or why an endpoint ended. A refused call has sent nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum LinkError {
@@ -15,9 +15,9 @@ pub enum LinkError {
     /// The payload is longer than this kind of send takes.
     #[error("{len} bytes are above the limit of {max} for this kind of send: split them")]
     TooLong {
-        /// The bytes offered.
+        /// The length of the payload, in bytes.
         len: usize,
-        /// The most that fit.
+        /// The most bytes that this kind of send takes.
         max: usize,
     },
     /// A range runs past the end of its region, local or remote.

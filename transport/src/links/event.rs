@@ -7,11 +7,12 @@ use super::error::LinkError;
 use super::wire::id::Endpoint;
 use super::wire::packet::HEADER;
 
-/// Something that [`progress`](super::Worker::progress) has to report.
+/// An event that [`Worker::progress`](super::Worker::progress) reports.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event<'a> {
-    /// An active message. One endpoint's messages arrive once each, in the order of sending.
+    /// An active message has arrived. One endpoint's messages arrive once each, in the order of
+    /// sending.
     Message(Message<'a>),
     /// A request has ended. One endpoint's requests end in the order of their calls.
     Done {
@@ -22,14 +23,14 @@ pub enum Event<'a> {
         /// The value that an atomic found, and otherwise 0; or why the endpoint ended first.
         result: Result<u64, LinkError>,
     },
-    /// The endpoint can send, as [`notify_writable`](super::Worker::notify_writable) asked to be
-    /// told.
+    /// The endpoint can send again. [`notify_writable`](super::Worker::notify_writable) asks for
+    /// this event.
     Writable(Endpoint),
     /// The endpoint is open, whichever side connected. This comes before its first message.
     Connected(Endpoint),
     /// The endpoint is gone. This is its last event, and its index may now be used again.
     Closed {
-        /// The endpoint.
+        /// The endpoint that has ended.
         endpoint: Endpoint,
         /// [`LinkError::Closed`] if either side closed it, and otherwise the failure.
         cause: LinkError,
@@ -52,25 +53,25 @@ pub(super) struct Envelope {
 }
 
 impl Message<'_> {
-    /// The endpoint that the message came from.
+    /// Returns the endpoint that the message came from.
     #[inline]
     pub fn endpoint(&self) -> Endpoint {
         self.envelope.endpoint
     }
 
-    /// The id that the sender passed.
+    /// Returns the active message's id, which the sender passed.
     #[inline]
     pub fn id(&self) -> u8 {
         self.envelope.id
     }
 
-    /// The header that the sender passed.
+    /// Returns the 64-bit header that the sender passed.
     #[inline]
     pub fn header(&self) -> u64 {
         self.envelope.header
     }
 
-    /// The payload, which is aligned to 8 bytes.
+    /// Returns the payload, which is aligned to 8 bytes.
     #[inline]
     pub fn payload(&self) -> &[u8] {
         self.buffer.as_deref().map_or(&[], |packet| &packet[HEADER..])
@@ -100,15 +101,16 @@ pub(super) enum Queued {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
-    /// Datagrams that were retransmitted.
+    /// The number of datagrams that were retransmitted.
     pub retransmissions: u64,
-    /// Datagrams that were dropped as duplicates.
+    /// The number of datagrams that were dropped as duplicates.
     pub duplicates: u64,
-    /// Packets that were dropped because they were of no live connection, lay outside the window,
-    /// or acknowledged what was never sent.
+    /// The number of packets that were dropped because they belonged to no live connection, lay
+    /// outside the window, or acknowledged what was never sent.
     pub stale: u64,
-    /// Packets that could not be parsed.
+    /// The number of packets that could not be parsed.
     pub malformed: u64,
-    /// Failures to register more receive buffers, usually because of `RLIMIT_MEMLOCK`.
+    /// The number of failures to register more receive buffers, usually because of
+    /// `RLIMIT_MEMLOCK`.
     pub starved: u64,
 }

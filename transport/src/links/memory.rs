@@ -45,13 +45,13 @@ macro_rules! any_region {
 }
 
 impl Registered {
-    /// The rkey and address with which a peer reaches the region, on any link.
+    /// Returns the rkey and address with which a peer reaches the region, on any link.
     pub fn remote(&self) -> RemoteRegion {
         any_region!(self, region => region.remote())
     }
 }
 
-/// Names a region that is [attached](super::Worker::attach) to a worker.
+/// The handle of a memory region that is [attached](super::Worker::attach) to a worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MemoryId {
     index: u32,
@@ -67,7 +67,8 @@ pub struct Span {
 }
 
 impl Span {
-    /// `len` bytes from `offset`. The range is checked when a request uses it.
+    /// Returns the span of `len` bytes from `offset` in an attached region. The range is checked
+    /// when a request uses it.
     #[inline]
     pub fn new(memory: MemoryId, offset: usize, len: usize) -> Self {
         Self { memory, offset, len }

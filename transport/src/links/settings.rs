@@ -59,94 +59,96 @@ impl Default for WorkerBuilder {
 }
 
 impl WorkerBuilder {
-    /// The links that endpoints may use. By default, all that the device has.
+    /// Sets the links that endpoints may use. By default, all that the device has.
     pub fn links(self, links: &[Link]) -> Self {
         Self { links: Links::of(links), ..self }
     }
 
-    /// The port, GID and quality of service.
+    /// Sets the worker's port, source GID and quality of service.
     pub fn route(self, route: Route) -> Self {
         Self { route, ..self }
     }
 
-    /// How long a peer may leave probes unanswered before its endpoint ends, on every link. RC and DC
-    /// spread the device's seven retries over this time. Default 30 s.
+    /// Sets how long a peer may leave probes unanswered before its endpoint ends, on every link. RC
+    /// and DC spread the device's seven retries over this time. Default 30 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// The shortest wait for an acknowledgement. A longer round trip lengthens the wait, and each
-    /// retransmission doubles it, up to a sixteenth of the time-out. Default 10 ms.
+    /// Sets the shortest wait for an acknowledgement. A longer round trip lengthens the wait, and
+    /// each retransmission doubles it, up to a sixteenth of the time-out. Default 10 ms.
     pub fn retransmit_after(self, retransmit_after: Duration) -> Self {
         Self { retransmit_after, ..self }
     }
 
-    /// Whether to probe idle peers too. If not, a peer times out only while an answer is due.
+    /// Sets whether to probe idle peers too. If not, a peer times out only while an answer is due.
     /// Default on.
     pub fn keep_alive(self, keep_alive: bool) -> Self {
         Self { keep_alive, ..self }
     }
 
-    /// The credits of each endpoint: the packets that it may send before its peer has handled the
-    /// first. The smaller of the two sides' windows applies, and RC and DC endpoints get less once
-    /// the [budget](Self::memory_budget) runs short. Up to 1024; default 64.
+    /// Sets the credits of each endpoint: the packets that it may send before its peer has handled
+    /// the first. The smaller of the two sides' windows applies, and RC and DC endpoints get less
+    /// once the [budget](Self::memory_budget) runs short. Up to 1024; default 64.
     pub fn window(self, window: usize) -> Self {
         Self { window, ..self }
     }
 
-    /// Bytes before each received payload, for a handler that [keeps](super::Message::keep) the
-    /// buffer to prepend to. Default 0.
+    /// Sets the number of free bytes before each received payload, for a handler that
+    /// [keeps](super::Message::keep) the buffer to prepend to. Default 0.
     pub fn headroom(self, headroom: usize) -> Self {
         Self { headroom, ..self }
     }
 
-    /// The longest packet, with its 24 bytes of header. UD is also limited to the MTU. From 256
-    /// bytes to 1 MiB; default 4096.
+    /// Sets the longest packet, with its 24 bytes of header. UD is also limited to the MTU. From
+    /// 256 bytes to 1 MiB; default 4096.
     pub fn packet_size(self, packet_size: usize) -> Self {
         Self { packet_size, ..self }
     }
 
-    /// How many endpoints may have an RC QP. Further endpoints use DC or UD. Default 64.
+    /// Sets how many endpoints may have an RC QP. Further endpoints use DC or UD. Default 64.
     pub fn max_rc(self, max_rc: usize) -> Self {
         Self { max_rc, ..self }
     }
 
-    /// The most endpoints at once, including those that peers opened. Up to 2^20; default 65,536.
+    /// Sets the most endpoints at once, including those that peers opened. Up to 2^20; default
+    /// 65,536.
     pub fn max_endpoints(self, max_endpoints: usize) -> Self {
         Self { max_endpoints, ..self }
     }
 
-    /// The most unfinished requests of one endpoint, pending or in flight. Default 16,384.
+    /// Sets the most unfinished requests of one endpoint, pending or in flight. Default 16,384.
     pub fn max_pending(self, max_pending: usize) -> Self {
         Self { max_pending, ..self }
     }
 
-    /// The depth of each send queue. Default 128.
+    /// Sets the depth of each send queue. Default 128.
     pub fn send_depth(self, send_depth: usize) -> Self {
         Self { send_depth, ..self }
     }
 
-    /// The receives kept posted for UD, and again for RC and DC together. Default 256.
+    /// Sets the number of receives that are kept posted for UD, and again for RC and DC together.
+    /// Default 256.
     pub fn recv_depth(self, recv_depth: usize) -> Self {
         Self { recv_depth, ..self }
     }
 
-    /// How many DC endpoints can have requests in flight at once. While stalled peers hold all of
-    /// these initiators, the worker adds small ones, to 255 in all. Default 8.
+    /// Sets how many DC endpoints can have requests in flight at once. While stalled peers hold all
+    /// of these initiators, the worker adds small ones, to 255 in all. Default 8.
     pub fn dc_initiators(self, dc_initiators: usize) -> Self {
         Self { dc_initiators, ..self }
     }
 
-    /// The most bytes that peers can make the worker hold, in messages that wait for a handler or
-    /// for a receive. At the budget, senders wait and nothing is lost. At least 1 MiB; default
+    /// Sets the most bytes that peers can make the worker hold, in messages that wait for a handler
+    /// or for a receive. At the budget, senders wait and nothing is lost. At least 1 MiB; default
     /// 256 MiB.
     pub fn memory_budget(self, bytes: usize) -> Self {
         Self { memory_budget: bytes, ..self }
     }
 
-    /// The most bytes to hold in copies of sends that wait, for all endpoints together. A send that
-    /// would pass the limit returns [`Busy`](super::LinkError::Busy), unless it is the only copy. By
-    /// default there is no limit.
+    /// Sets the most bytes to hold in copies of sends that wait, for all endpoints together. A send
+    /// that would pass the limit returns [`Busy`](super::LinkError::Busy), unless it is the only
+    /// copy. By default there is no limit.
     pub fn max_copied(self, bytes: usize) -> Self {
         Self { max_copied: bytes, ..self }
     }

@@ -24,33 +24,37 @@ impl Default for MessengerBuilder {
 }
 
 impl Messenger {
-    /// Puts a messenger with the default settings on top of `links`.
+    /// Creates a messenger with the default settings, on top of the worker `links`.
     pub fn new(links: Worker) -> Self {
         Self::with_limits(links, Self::builder().limits())
     }
 
-    /// Starts from the default settings.
+    /// Starts building a messenger, from the default settings.
     pub fn builder() -> MessengerBuilder {
         MessengerBuilder::default()
     }
 }
 
 impl MessengerBuilder {
-    /// The longest message that is sent before its receive is posted: from 96 bytes to 32 KiB, and
-    /// 8 KiB by default. A longer message waits at its sender.
+    /// Sets the longest message that is sent before its receive is posted: from 96 bytes to 32 KiB,
+    /// and 8 KiB by default. A longer message waits at its sender.
     pub fn eager_limit(self, bytes: usize) -> Self {
         Self { eager_limit: bytes, ..self }
     }
 
-    /// The most bytes of unexpected messages to hold for each peer: from 64 KiB to 1 GiB. A message
-    /// counts as 256 bytes, plus its length if it is eager. By default the limit is 256 KiB, and grows
-    /// within the worker's [budget](crate::links::WorkerBuilder::memory_budget) while receives keep
-    /// asking for messages from behind it.
+    /// Sets the most bytes of unexpected messages to hold for each peer: from 64 KiB to 1 GiB. A
+    /// message counts as 256 bytes, plus its length if it is eager. By default the limit is 256
+    /// KiB, and grows within the worker's [budget](crate::links::WorkerBuilder::memory_budget)
+    /// while receives keep asking for messages from behind it.
     pub fn unexpected_limit(self, bytes: usize) -> Self {
         Self { unexpected_limit: Some(bytes), ..self }
     }
 
-    /// Puts a messenger on top of `links`, which is dropped if a setting is out of range.
+    /// Creates the messenger, on top of the worker `links`.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a setting is out of range. The worker is
+    /// then dropped.
     pub fn build(&self, links: Worker) -> Result<Messenger> {
         let first = FIRST_CREDIT as usize;
         within("eager_limit", self.eager_limit, MAX_SHORT..=first / 2)?;

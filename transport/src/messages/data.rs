@@ -12,9 +12,9 @@ use super::error::{MessageError, Result};
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Data {
-    /// Contiguous bytes.
+    /// One contiguous run of bytes.
     Bytes(Vec<u8>),
-    /// Pieces, gathered or filled in order.
+    /// Several pieces, which are gathered or filled in order.
     Pieces(Vec<Vec<u8>>),
     /// A range of a region. The NIC can move a long message between regions with no copy, if each
     /// is in its links' protection domain and the sender's allows [`Access::REMOTE_READ`].

@@ -7,7 +7,7 @@ use crate::links::{LinkError, Worker};
 
 pub(super) type Result<T, E = MessageError> = std::result::Result<T, E>;
 
-/// Why a call was refused, or a request ended without its message.
+/// The reason why a call was refused, or why a request ended without its message.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum MessageError {
@@ -20,7 +20,7 @@ pub enum MessageError {
     Truncated {
         /// The message as it was sent.
         envelope: Envelope,
-        /// The bytes that were kept.
+        /// The number of bytes that the receive kept.
         room: usize,
     },
     /// The request was cancelled.

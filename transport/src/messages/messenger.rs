@@ -20,11 +20,39 @@ use crate::wait;
 /// Lower tokens are the keys of receives that READ, and higher ones number the flushes.
 const CLOSE_TOKEN: u64 = 1 << 32;
 
-/// Tagged messages to and from any number of peers.
+/// Sends and receives tagged messages, to and from any number of peers, like UCX's
+/// `ucp_tag_send_nbx` and `ucp_tag_recv_nbx`.
 ///
 /// No call blocks but [`wait`](Self::wait), [`wait_any`](Self::wait_any) and
 /// [`flush`](Self::flush). Messages move only while both ends call those or
 /// [`progress`](Self::progress).
+///
+/// ```
+/// use std::time::Duration;
+/// use mlx5_transport::links::Worker;
+/// use mlx5_transport::messages::{Messenger, Pattern};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// let pd = mlx5_direct::Device::open_default()?.protection_domain()?;
+/// let mut sender = Messenger::new(Worker::builder().build(&pd)?);
+/// let mut receiver = Messenger::new(Worker::builder().build(&pd)?);
+///
+/// let receive = receiver.recv(Pattern::masked(0x4200, 0xff00), vec![0; 64]);
+/// let peer = sender.connect(&receiver.address())?;
+/// if let Some(send) = sender.send(peer, 0x42ab, b"hello")? {
+///     sender.detach(send);
+/// }
+/// let received = loop {
+///     sender.progress();
+///     receiver.progress();
+///     if let Some(received) = receiver.test(receive)? {
+///         break received;
+///     }
+/// };
+/// assert_eq!(received.result()?.tag(), 0x42ab);
+/// assert_eq!(received.into_vec()?, b"hello");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Messenger {
     worker: Worker,
     engine: Engine,
@@ -76,41 +104,53 @@ impl Messenger {
         Self { worker, engine, flushes: Flushes { started: CLOSE_TOKEN, ended: CLOSE_TOKEN } }
     }
 
-    /// The layer beneath.
+    /// Returns the worker beneath the messenger.
     #[inline]
     pub fn links(&self) -> &Worker {
         &self.worker
     }
 
-    /// The layer beneath, for active messages with ids from 16 and tokens with the top bit set.
-    /// Leave its `progress` to [`Self::progress_with`], or tagged messages are lost.
+    /// Returns the worker beneath the messenger, for active messages with ids from 16 and tokens
+    /// with the top bit set. Leave its `progress` to [`Self::progress_with`], or tagged messages
+    /// are lost.
     #[inline]
     pub fn links_mut(&mut self) -> &mut Worker {
         &mut self.worker
     }
 
-    /// All that a peer needs to connect, over any link.
+    /// Returns the address that a peer needs to connect, over any link.
     pub fn address(&self) -> WorkerAddress {
         self.worker.address()
     }
 
-    /// The endpoint for a peer, over the best link that both allow. It can be used at once. The
-    /// peer need not connect too: it finds its own endpoint in [`Envelope::peer`].
+    /// Begins to connect to a peer, over the best link that both allow, and returns the endpoint.
+    /// It can be used at once. The peer need not connect too: it finds its own endpoint in
+    /// [`Envelope::peer`].
+    ///
+    /// # Errors
+    /// As for [`Worker::connect`].
     pub fn connect(&mut self, address: &WorkerAddress) -> crate::error::Result<Endpoint> {
         self.worker.connect(address)
     }
 
     /// Starts to close an endpoint. Sends that have finished still arrive, and other requests on
     /// it end with [`Closed`](crate::links::LinkError::Closed), at both ends.
+    ///
+    /// # Errors
+    /// [`MessageError::Link`] if the endpoint is closing already, or has ended.
     pub fn close(&mut self, endpoint: Endpoint) -> Result<()> {
         Ok(self.worker.close(endpoint, CLOSE_TOKEN)?)
     }
 
-    /// Sends `bytes`. Returns `None` if the send has finished, and otherwise copies the bytes and
-    /// returns a request. A finished send may not have arrived yet: see [`Self::flush`].
+    /// Sends `bytes` as a tagged message, like `ucp_tag_send_nbx`. Returns `None` if the send has
+    /// finished, and otherwise copies the bytes and returns a request. A finished send may not have
+    /// arrived yet: see [`Self::flush`].
     ///
-    /// At the worker's [limit on copies](crate::links::WorkerBuilder::max_copied), it returns
-    /// [`Busy`](crate::links::LinkError::Busy) and sends nothing.
+    /// # Errors
+    /// [`MessageError::Link`] if the endpoint has ended, or with
+    /// [`Busy`](crate::links::LinkError::Busy) at the worker's [limit on
+    /// copies](crate::links::WorkerBuilder::max_copied). Nothing has been sent then.
+    #[doc(alias("ucp_tag_send_nbx", "MPI_Isend"))]
     #[inline(always)]
     pub fn send(&mut self, to: Endpoint, tag: u64, bytes: &[u8]) -> Result<Option<Request>> {
         if self.engine.try_send(&mut self.worker, to, tag, bytes) {
@@ -120,7 +160,10 @@ impl Messenger {
         self.send_pieces(to, tag, &[bytes])
     }
 
-    /// As [`Self::send`], for one message that is gathered from pieces.
+    /// Sends as [`Self::send`] does, one message that is gathered from pieces.
+    ///
+    /// # Errors
+    /// As for [`Self::send`].
     pub fn send_pieces(
         &mut self,
         to: Endpoint,
@@ -136,8 +179,12 @@ impl Messenger {
         self.engine.send_owned(&mut self.worker, to, tag, data.into().into())
     }
 
-    /// As [`Self::send`], but a request shares the region and copies nothing. The NIC can read the
-    /// region only if it is in the links' protection domain.
+    /// Sends a range of a frozen region as [`Self::send`] does, but a request shares the region and
+    /// copies nothing. The NIC can read the region only if it is in the links' protection domain.
+    ///
+    /// # Errors
+    /// [`MessageError::Invalid`] if the range is outside the region, and [`MessageError::Link`] if
+    /// the endpoint has ended.
     pub fn send_frozen(
         &mut self,
         to: Endpoint,
@@ -152,8 +199,9 @@ impl Messenger {
         }
     }
 
-    /// Posts a receive for the oldest message that `pattern` accepts. The memory comes back in the
-    /// outcome, which also carries any error.
+    /// Posts a receive for the oldest message that `pattern` accepts, like `ucp_tag_recv_nbx`. The
+    /// memory comes back in the outcome, which also carries any error.
+    #[doc(alias("ucp_tag_recv_nbx", "MPI_Irecv"))]
     #[inline]
     pub fn recv(&mut self, pattern: Pattern, into: impl Into<Data>) -> Request {
         self.engine.recv(&mut self.worker, pattern, into.into().into())
@@ -161,6 +209,7 @@ impl Messenger {
 
     /// Looks for the message that a receive with this pattern would take, and leaves it there. The
     /// next receive for its source and tag gets it. Call [`Self::progress`] between tries.
+    #[doc(alias("ucp_tag_probe_nb", "MPI_Iprobe"))]
     pub fn probe(&mut self, pattern: Pattern) -> Option<Envelope> {
         self.engine.probe(pattern)
     }
@@ -177,6 +226,10 @@ impl Messenger {
     }
 
     /// Takes a request's outcome, if it has ended. It makes no progress.
+    ///
+    /// # Errors
+    /// [`MessageError::UnknownRequest`] if the request was detached, or its outcome has been taken.
+    /// A request's own failure is in [`Completed::result`].
     #[inline]
     pub fn test(&mut self, request: Request) -> Result<Option<Completed>> {
         self.engine.requests.test(request)
@@ -188,7 +241,7 @@ impl Messenger {
         self.engine.requests.next_completed()
     }
 
-    /// The bytes of unexpected messages that are held now, counted as their limit is.
+    /// Returns the bytes of unexpected messages that are held now, counted as their limit is.
     pub fn unexpected_bytes(&self) -> u64 {
         self.engine.held
     }
@@ -199,8 +252,9 @@ impl Messenger {
         self.progress_with(|_, _| {})
     }
 
-    /// As [`Self::progress`], and passes to `other` the events of other layers: messages with ids
-    /// from 16, tokens with the top bit set, and every event about an endpoint itself.
+    /// Makes progress as [`Self::progress`] does, and passes to `other` the events of other layers:
+    /// messages with ids from 16, tokens with the top bit set, and every event about an endpoint
+    /// itself.
     #[inline(always)]
     pub fn progress_with(&mut self, mut other: impl FnMut(&mut Worker, Event<'_>)) -> usize {
         let Self { worker, engine, flushes } = self;
@@ -230,19 +284,31 @@ impl Messenger {
     }
 
     /// Makes progress until a request ends, and takes its outcome. It sleeps while nothing happens.
+    ///
+    /// # Errors
+    /// As for [`Self::test`] and [`Self::wait_any`].
     pub fn wait(&mut self, request: Request, timeout: Duration) -> Result<Completed> {
         self.until(timeout, |this| this.test(request))
     }
 
-    /// As [`Self::wait`], for whichever request ends first.
+    /// Waits as [`Self::wait`] does, for whichever request ends first.
+    ///
+    /// # Errors
+    /// [`MessageError::TimedOut`] after `timeout`, which leaves the requests running, and
+    /// [`MessageError::Device`] if the device has failed.
     pub fn wait_any(&mut self, timeout: Duration) -> Result<Completed> {
         self.until(timeout, |this| Ok(this.next_completed()))
     }
 
     /// Waits until every send has ended, and all that was sent has arrived. Call it before the
-    /// messenger is dropped, which abandons whatever is on its way. It returns an error if a send
-    /// request has failed with its endpoint since the last flush that did not time out, or if an
-    /// endpoint ends during the flush. It still waits for the other endpoints first.
+    /// messenger is dropped, which abandons whatever is on its way.
+    ///
+    /// # Errors
+    /// - [`MessageError::Link`] if a send request has failed with its endpoint since the last flush
+    ///   that did not time out, or if an endpoint ends during the flush. The flush still waits for
+    ///   the other endpoints first.
+    /// - [`MessageError::TimedOut`] after `timeout`.
+    /// - [`MessageError::Device`] if the device has failed.
     pub fn flush(&mut self, timeout: Duration) -> Result<()> {
         let mut asked = false;
         self.until(timeout, |this| {

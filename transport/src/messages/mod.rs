@@ -3,11 +3,12 @@
 //! A [`Messenger`] sits on a [`Worker`](crate::links::Worker). Memory moves into a request or is
 //! copied, so no call borrows beyond its return.
 //!
-//! ```no_run
+//! ```
 //! use std::time::Duration;
 //! use mlx5_transport::links::Worker;
 //! use mlx5_transport::messages::{Messenger, Pattern};
 //!
+//! # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
 //! let pd = mlx5_direct::Device::open_default()?.protection_domain()?;
 //! let mut messenger = Messenger::new(Worker::builder().build(&pd)?);
 //! let peer = messenger.connect(&messenger.address())?; // here, itself
@@ -16,7 +17,7 @@
 //! if let Some(send) = messenger.send(peer, 7, b"hello")? {
 //!     messenger.detach(send);
 //! }
-//! assert_eq!(messenger.wait(receive, Duration::from_secs(1))?.into_vec()?, b"hello");
+//! assert_eq!(messenger.wait(receive, Duration::from_secs(30))?.into_vec()?, b"hello");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

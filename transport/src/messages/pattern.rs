@@ -11,25 +11,25 @@ pub struct Envelope {
 }
 
 impl Envelope {
-    /// The other end: the source of a message received, or the destination of one sent.
+    /// Returns the other end: the source of a message received, or the destination of one sent.
     #[inline]
     pub fn peer(&self) -> Endpoint {
         self.peer
     }
 
-    /// The whole tag, whatever the receive's mask.
+    /// Returns the whole tag, whatever the receive's mask.
     #[inline]
     pub fn tag(&self) -> u64 {
         self.tag
     }
 
-    /// The length in bytes, as it was sent.
+    /// Returns the message's length in bytes, as it was sent.
     #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether the message has no bytes.
+    /// Returns whether the message has no bytes.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
@@ -46,19 +46,19 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// Exactly this tag, which is matched in constant time.
+    /// Returns a pattern for exactly this tag, which is matched in constant time.
     #[inline]
     pub const fn tag(tag: u64) -> Self {
         Self::masked(tag, u64::MAX)
     }
 
-    /// Any tag that agrees with `tag` in the bits that are set in `mask`.
+    /// Returns a pattern for any tag that agrees with `tag` in the bits that are set in `mask`.
     #[inline]
     pub const fn masked(tag: u64, mask: u64) -> Self {
         Self { tag: tag & mask, mask, source: None }
     }
 
-    /// Any tag.
+    /// Returns a pattern for any tag.
     #[inline]
     pub const fn any() -> Self {
         Self::masked(0, 0)

@@ -10,8 +10,8 @@ use super::list::{List, Nodes};
 use super::pattern::{Envelope, Pattern};
 use crate::links::Endpoint;
 
-/// Names a send or a receive until its outcome is taken. It owns nothing: the messenger holds the
-/// request's memory, so losing or copying a `Request` is harmless.
+/// The handle of a send or a receive, until its outcome is taken. It owns nothing: the messenger
+/// holds the request's memory, so losing or copying a `Request` is harmless.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use = "a request keeps its memory until it is tested, waited for or detached"]
 pub struct Request {
@@ -39,25 +39,32 @@ pub struct Completed {
 }
 
 impl Completed {
-    /// The request that ended, or `None` for a send that needed none.
+    /// Returns the request that ended, or `None` for a send that needed none.
     #[inline]
     pub fn request(&self) -> Option<Request> {
         self.request
     }
 
-    /// The message's envelope, or why the request failed.
+    /// Returns the envelope of the message that was sent or received.
+    ///
+    /// # Errors
+    /// The reason why the request failed, such as [`MessageError::Truncated`].
     #[inline]
     pub fn result(&self) -> Result<Envelope> {
         self.result.clone().map_err(|error| *error)
     }
 
-    /// The memory, whatever the result. Vectors keep their lengths, so they can be posted again.
+    /// Takes the request's memory, whatever the result. Vectors keep their lengths, so they can be
+    /// posted again.
     #[inline]
     pub fn into_data(self) -> Data {
         self.payload.into_data()
     }
 
-    /// Exactly the message's bytes, if the request succeeded. Only [`Data::Bytes`] is not copied.
+    /// Takes exactly the message's bytes. Only [`Data::Bytes`] is not copied.
+    ///
+    /// # Errors
+    /// The reason why the request failed, as from [`result`](Self::result).
     #[inline]
     pub fn into_vec(self) -> Result<Vec<u8>> {
         let len = self.result.map_err(|error| *error)?.len;

@@ -44,17 +44,29 @@ enum Service {
 impl Bootstrap {
     /// Reads what torchrun, mpirun or srun has put in the environment, in that order. A process
     /// that none of them started is a job of one.
+    ///
+    /// # Errors
+    /// [`Environment`](crate::ErrorKind::Environment) if the launcher's variables are incomplete,
+    /// or contradict each other.
     pub fn from_env() -> Result<Self> {
         Self::from_variables(|name| Some(env::var_os(name)?.to_string_lossy().into_owned()))
     }
 
-    /// As [`from_env`](Self::from_env), with the variables that `lookup` returns.
+    /// Reads the launcher's variables as [`from_env`](Self::from_env) does, through `lookup`.
+    ///
+    /// # Errors
+    /// [`Environment`](crate::ErrorKind::Environment) if the launcher's variables are incomplete,
+    /// or contradict each other.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
         launcher::detect(&lookup)
     }
 
     /// Uses the caller's all-gather, such as MPI's. It is passed this rank's bytes, and must return
     /// every rank's in order. Bounding its wait is up to the caller.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `rank` is below `size`, and `size`
+    /// is at most 65,536.
     pub fn custom(
         rank: usize,
         size: usize,
@@ -68,24 +80,30 @@ impl Bootstrap {
         Ok(Self { rank, size, launcher: "custom", service: Service::Custom(Box::new(all_gather)) })
     }
 
-    /// This process's rank.
+    /// Returns this process's rank, from 0.
     pub fn rank(&self) -> usize {
         self.rank
     }
 
-    /// The number of ranks.
+    /// Returns the number of ranks in the job.
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// The launcher whose variables were read: `torchrun`, `mpirun`, `srun`, or else `none` or
-    /// `custom`.
+    /// Returns the launcher whose variables were read: `torchrun`, `mpirun`, `srun`, or else `none`
+    /// or `custom`.
     pub fn launcher(&self) -> &'static str {
         self.launcher
     }
 
-    /// Returns every rank's bytes, up to 4096 from each. All ranks must call it. The error names
-    /// the ranks that have not within `timeout`, and finding them can take a few seconds more.
+    /// Gathers every rank's bytes, up to 4096 from each. All ranks must call it.
+    ///
+    /// # Errors
+    /// - [`Absent`](crate::ErrorKind::Absent) names the ranks that have not called within
+    ///   `timeout`. Finding them can take a few seconds more.
+    /// - [`Exchange`](crate::ErrorKind::Exchange) if PMIx, the rendezvous or the caller's
+    ///   all-gather fails.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `bytes` is too long.
     pub fn all_gather(&mut self, bytes: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
         let (rank, size, len) = (self.rank, self.size, bytes.len());
         if len > MAX_CONTRIBUTION {

@@ -22,7 +22,8 @@ pub struct Stride {
 }
 
 impl Stride {
-    /// `count` repeats, which start `from` bytes apart in the source and `to` in the destination.
+    /// Returns a dimension of `count` repeats, which start `from` bytes apart in the source and
+    /// `to` bytes apart in the destination.
     pub const fn new(count: usize, from: usize, to: usize) -> Self {
         Self { count, from, to }
     }
@@ -43,7 +44,7 @@ pub struct Piece {
 }
 
 impl Piece {
-    /// `len` bytes, at offset `from` in the source and `to` in the destination.
+    /// Returns a block of `len` bytes, at offset `from` in the source and `to` in the destination.
     pub const fn new(from: usize, to: usize, len: usize) -> Self {
         Self { from, to, len }
     }
@@ -106,14 +107,19 @@ enum Shape {
 }
 
 impl Layout {
-    /// One block of `len` bytes.
+    /// Returns the layout of one block of `len` bytes.
     pub fn contiguous(len: usize) -> Self {
         let shape = Shape::Strided { block: len, strides: Default::default(), depth: 0 };
         let blocks = len.min(1);
         Self { shape, len, blocks, extents: [len; 2], ranges: [blocks; 2], method: None }
     }
 
-    /// A block of `block` bytes, repeated along up to 8 dimensions, innermost first.
+    /// Returns the layout of a block of `block` bytes, repeated along up to 8 dimensions, innermost
+    /// first.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if there are more than 8 dimensions, or an
+    /// offset overflows.
     pub fn strided(mut block: usize, dimensions: &[Stride]) -> Result<Self> {
         if dimensions.len() > MAX_STRIDES {
             return Err(Error::invalid(format_args!(
@@ -153,7 +159,10 @@ impl Layout {
         Ok(Self { shape, len, blocks, extents, ranges, method: None })
     }
 
-    /// Any list of blocks.
+    /// Returns the layout of any list of blocks.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if an offset or the total length overflows.
     pub fn vector(pieces: impl IntoIterator<Item = Piece>) -> Result<Self> {
         let (mut merged, mut len) = (Vec::<Piece>::new(), 0_usize);
         let (mut extents, mut ranges) = ([0; 2], [0; 2]);
@@ -183,12 +192,12 @@ impl Layout {
         Self { method: Some(method), ..self }
     }
 
-    /// The bytes that the layout moves.
+    /// Returns the number of bytes that the layout moves.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether the layout moves nothing.
+    /// Returns whether the layout moves nothing.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }

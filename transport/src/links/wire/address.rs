@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use super::{MIN_PACKET, VERSION};
 use crate::error::{Error, Result};
 
-/// What carries an endpoint's traffic. The best comes first.
+/// The transport that carries an endpoint's traffic. A worker prefers the variants in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Link {
@@ -133,8 +133,10 @@ impl PackedAddress {
     }
 }
 
-/// All that a peer needs to [connect](crate::links::Worker::connect). Send it over any channel, as text
-/// or as [bytes](Self::to_bytes).
+/// The address of a worker, like `ucp_address_t`: all that a peer needs to
+/// [connect](crate::links::Worker::connect). Send it over any channel, as text or as
+/// [bytes](Self::to_bytes).
+#[doc(alias = "ucp_address_t")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WorkerAddress(pub(crate) PackedAddress);
 
@@ -143,19 +145,25 @@ const PREFIX: &str = "mlx5-worker-";
 const LEN: usize = 2 + size_of::<PackedAddress>() + size_of::<u32>();
 
 impl WorkerAddress {
-    /// The random number that distinguishes this worker from every other, earlier ones included.
+    /// Returns the random number that distinguishes this worker from every other, earlier ones
+    /// included.
     pub fn id(&self) -> u64 {
         self.0.worker.get()
     }
 
-    /// The address as bytes, with a version and a checksum. Every address has the same length.
+    /// Returns the address as bytes, with a version and a checksum. Every address has the same
+    /// length.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = [&[TAG, VERSION], self.0.as_bytes()].concat();
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         bytes
     }
 
-    /// Reads what [`WorkerAddress::to_bytes`] wrote.
+    /// Parses the bytes that [`WorkerAddress::to_bytes`] wrote.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the bytes are not a worker address, are
+    /// damaged, or have another version.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let fault = match *bytes {
             [tag, ..] if tag != TAG => {

@@ -8,10 +8,11 @@ const NONCE_BITS: u32 = 28;
 const LOW_BITS: u32 = 16;
 pub(crate) const MAX_ENDPOINTS: usize = 1 << INDEX_BITS;
 
-/// A worker's connection to one peer.
+/// A worker's connection to one peer, like UCX's `ucp_ep_h`.
 ///
-/// After [`Event::Closed`](crate::links::Event::Closed), calls on it return
+/// After [`Event::Closed`](crate::links::Event::Closed), calls on the endpoint return
 /// [`Closed`](crate::links::LinkError::Closed), even when another endpoint has taken its index.
+#[doc(alias = "ucp_ep_h")]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Endpoint(u64);
 
@@ -24,7 +25,7 @@ impl Endpoint {
         Self(((index as u64) << NONCE_BITS | nonce) << LOW_BITS)
     }
 
-    /// A small number that no other live endpoint of its worker has, to index a table with.
+    /// Returns a small number that no other live endpoint of the worker has, to index a table with.
     #[inline(always)]
     pub fn index(self) -> usize {
         (self.0 >> (NONCE_BITS + LOW_BITS)) as usize

@@ -14,19 +14,32 @@ use crate::links::wire::address::{Link, Links, PackedAddress, WorkerAddress};
 use crate::links::wire::id::Endpoint;
 use crate::links::wire::packet::{Control, Header, Hello, StatusAddress, kind};
 
-/// Endpoints.
+/// These calls open and close endpoints.
 impl Worker {
-    /// Begins to connect, over the best link that both sides allow and have room on. The peer need
-    /// not know this worker's address, but must call [`progress`](Self::progress).
+    /// Begins to connect to a peer, like `ucp_ep_create`, over the best link that both sides allow
+    /// and have room on. The peer need not know this worker's address, but must call
+    /// [`progress`](Self::progress).
     ///
     /// The endpoint takes requests at once. There is only one endpoint to each peer, so connecting
     /// again, or from both sides, returns the same one.
+    ///
+    /// # Errors
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the two workers have no link in common.
+    /// - [`Limit`](crate::ErrorKind::Limit) at the limit on endpoints, or on RC QPs if no other
+    ///   link is allowed.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the endpoint to that peer is closing,
+    ///   or the route cannot reach the peer.
+    /// - [`Device`](crate::ErrorKind::Device) if the device has failed.
+    #[doc(alias = "ucp_ep_create")]
     pub fn connect(&mut self, address: &WorkerAddress) -> Result<Endpoint> {
         self.connect_among(&address.0, Links::of(&Link::ALL))
     }
 
-    /// As [`connect`](Self::connect), over `link` or not at all. If there is an endpoint to that
-    /// peer already, this returns it, whatever its link.
+    /// Connects as [`connect`](Self::connect) does, over `link` or not at all. If there is an
+    /// endpoint to that peer already, this returns it, whatever its link.
+    ///
+    /// # Errors
+    /// As for [`connect`](Self::connect).
     pub fn connect_over(&mut self, address: &WorkerAddress, link: Link) -> Result<Endpoint> {
         self.connect_among(&address.0, Links::of(&[link]))
     }
@@ -136,6 +149,9 @@ impl Worker {
 
     /// Flushes the endpoint, has its peer do the same, and ends it. The endpoint takes no more
     /// requests, and delivers what the peer has sent, even if it was paused.
+    ///
+    /// # Errors
+    /// [`LinkError::Closed`] if the endpoint is closing already, or has ended.
     pub fn close(&mut self, endpoint: Endpoint, token: u64) -> Result<(), LinkError> {
         self.peers.usable(endpoint)?;
         self.with_peer(endpoint, |core, peer| core.close(peer, Some(token)));

@@ -6,7 +6,7 @@ use super::Worker;
 use crate::links::error::LinkError;
 use crate::links::memory::{MemoryId, Registered};
 
-/// Memory.
+/// These calls attach memory regions for requests and peers to use.
 impl Worker {
     /// Attaches a region for requests to use. Peers can reach it on every link, as far as its
     /// [`Access`](mlx5_direct::Access) allows, with the rkey and address that its `remote` returns.
@@ -17,19 +17,23 @@ impl Worker {
         self.core.memory.insert(region.into(), &self.core.queues.pd)
     }
 
-    /// Returns a region, or [`LinkError::Busy`] while a request uses it. Peers on RC and DC keep
-    /// their access until the region is dropped.
+    /// Detaches a memory region, and returns it. Peers on RC and DC keep their access until the
+    /// region is dropped.
+    ///
+    /// # Errors
+    /// [`LinkError::Busy`] while a request uses the region, and [`LinkError::BadMemory`] if it is
+    /// not attached.
     pub fn detach(&mut self, id: MemoryId) -> Result<Registered, LinkError> {
         self.core.memory.remove(id)
     }
 
-    /// An attached region.
+    /// Returns an attached memory region.
     #[inline]
     pub fn memory(&self, id: MemoryId) -> Option<&Registered> {
         self.core.memory.region(id)
     }
 
-    /// An attached region, if it is a shared one, to copy out of.
+    /// Returns an attached memory region to copy out of, if it is a shared one.
     #[inline]
     pub fn shared(&self, id: MemoryId) -> Option<&Region<Shared>> {
         match self.memory(id)? {
@@ -38,8 +42,9 @@ impl Worker {
         }
     }
 
-    /// An attached region, if it is a shared one, to copy into. To replace the region,
-    /// [`detach`](Self::detach) it, because requests and rkeys were checked against this one.
+    /// Returns an attached memory region to copy into, if it is a shared one. To replace the
+    /// region, [`detach`](Self::detach) it, because requests and rkeys were checked against this
+    /// one.
     #[inline]
     pub fn shared_mut(&mut self, id: MemoryId) -> Option<&mut Region<Shared>> {
         self.core.memory.shared_mut(id)

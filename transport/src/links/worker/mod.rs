@@ -31,10 +31,44 @@ use super::wire::id::Endpoint;
 use super::wire::packet::HEADER;
 use crate::error::{Error, Result};
 
-/// One thread's queues and endpoints, like a UCX worker. It takes no lock, and can move between
-/// threads.
+/// One thread's queues and endpoints, like UCX's `ucp_worker_h`. It takes no lock, and can move
+/// between threads.
 ///
 /// Dropping a worker flushes nothing. Its peers see [`LinkError::Closed`].
+///
+/// ```
+/// use mlx5_transport::links::{Event, Worker};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// let pd = mlx5_direct::Device::open_default()?.protection_domain()?;
+/// let (mut client, mut server) = (Worker::builder().build(&pd)?, Worker::builder().build(&pd)?);
+///
+/// // Only one side needs the other's address, and the endpoint takes requests at once.
+/// let endpoint = client.connect(&server.address())?;
+/// client.send(endpoint, 1, 0, b"ping")?;
+///
+/// let mut received = None;
+/// while received.is_none() {
+///     client.progress(|_, _| {});
+///     server.progress(|_, event| {
+///         if let Event::Message(message) = event {
+///             received = Some(message.payload().to_vec());
+///         }
+///     });
+/// }
+/// assert_eq!(received.unwrap(), b"ping");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Errors
+/// A call that sends can be refused with a [`LinkError`], and has then sent nothing:
+///
+/// - [`Busy`](LinkError::Busy) until [`progress`](Self::progress) has freed resources.
+/// - [`TooLong`](LinkError::TooLong) if the payload is above the call's limit.
+/// - [`OutOfBounds`](LinkError::OutOfBounds) or [`BadMemory`](LinkError::BadMemory) if a range does
+///   not lie in attached memory that suits the request.
+/// - [`Closed`](LinkError::Closed), or the cause of its failure, if the endpoint has ended.
+#[doc(alias = "ucp_worker_h")]
 pub struct Worker {
     peers: Peers,
     core: Core,
@@ -42,7 +76,11 @@ pub struct Worker {
 }
 
 impl WorkerBuilder {
-    /// Creates the worker.
+    /// Creates the worker and its queues in `pd`.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a setting is out of range, and the
+    /// driver's error if a queue or a buffer cannot be created.
     pub fn build(self, pd: &ProtectionDomain) -> Result<Worker> {
         self.check()?;
         let core = Core::new(pd, self)?;
@@ -51,32 +89,32 @@ impl WorkerBuilder {
 }
 
 impl Worker {
-    /// Starts a worker with the default settings.
+    /// Starts building a worker, from the default settings.
     pub fn builder() -> WorkerBuilder {
         WorkerBuilder::default()
     }
 
-    /// The address that a peer needs to connect to this worker.
+    /// Returns the address that a peer needs to connect to this worker.
     pub fn address(&self) -> WorkerAddress {
         WorkerAddress(self.core.address)
     }
 
-    /// The protection domain on which to register the worker's memory.
+    /// Returns the protection domain on which to register the worker's memory.
     pub fn pd(&self) -> &ProtectionDomain {
         &self.core.queues.pd
     }
 
-    /// Whether the worker's settings allow `link` and its device has it.
+    /// Returns whether the worker's settings allow `link` and its device has it.
     pub fn has_link(&self, link: Link) -> bool {
         self.core.address.links.has(link)
     }
 
-    /// The worker's counters.
+    /// Returns the worker's counters.
     pub fn counters(&self) -> Counters {
         self.core.counters
     }
 
-    /// The bytes that peers make the worker hold now, as its
+    /// Returns the bytes that peers make the worker hold now, as its
     /// [budget](WorkerBuilder::memory_budget) counts them.
     pub fn held_bytes(&self) -> usize {
         self.core.budget.held.get()
@@ -92,12 +130,12 @@ impl Worker {
         self.core.failure.as_ref()
     }
 
-    /// The most pieces of a put or a get that share one WQE.
+    /// Returns the most pieces of a put or a get that share one WQE.
     pub fn max_gather(&self) -> usize {
         self.core.queues.max_gather
     }
 
-    /// The link of an endpoint that is open.
+    /// Returns the link that carries an endpoint's traffic, or `None` unless the endpoint is open.
     #[inline]
     pub fn link(&self, endpoint: Endpoint) -> Option<Link> {
         let peer = self.peers.get(endpoint).filter(|peer| peer.has(Flags::CONNECTED));
@@ -116,13 +154,14 @@ impl Worker {
         self.peers.get(endpoint).is_some_and(Peer::has_safe_reads)
     }
 
-    /// The [`id`](WorkerAddress::id) of an endpoint's peer, until the endpoint's last event.
+    /// Returns the [`id`](WorkerAddress::id) of an endpoint's peer, until the endpoint's last
+    /// event.
     pub fn peer(&self, endpoint: Endpoint) -> Option<u64> {
         self.peers.worker(endpoint)
     }
 
-    /// The longest payload of an active message: at least 232, and maybe more once the endpoint
-    /// opens.
+    /// Returns the longest payload of an active message: at least 232, and maybe more once the
+    /// endpoint opens.
     #[inline]
     pub fn max_packed(&self, endpoint: Endpoint) -> usize {
         self.peers.get(endpoint).map_or(MIN_PACKET - HEADER, Peer::max_packed)

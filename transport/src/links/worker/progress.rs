@@ -22,12 +22,13 @@ const TURNS: usize = 64;
 
 type Handler<'h> = dyn FnMut(&mut Worker, Event<'_>) + 'h;
 
-/// Progress.
+/// These calls make progress, and wait for something to do.
 impl Worker {
-    /// Does all that can be done without waiting, and passes each event to `handler`. Returns 0 if
-    /// nothing happened.
+    /// Polls, sends and retransmits without waiting, like `ucp_worker_progress`, and passes each
+    /// event to `handler`. Returns 0 if nothing happened.
     ///
     /// No other call runs a handler, and a handler may make any call.
+    #[doc(alias = "ucp_worker_progress")]
     #[inline(always)]
     pub fn progress(&mut self, handler: impl FnMut(&mut Self, Event<'_>)) -> usize {
         self.core.calls += 1;
@@ -64,8 +65,8 @@ impl Worker {
         work
     }
 
-    /// As [`progress`](Self::progress) without a handler: it acknowledges, retransmits and serves
-    /// emulated requests. Events wait, and so hold their senders' credits.
+    /// Makes progress without a handler: it acknowledges, retransmits, and serves the puts and gets
+    /// of peers on UD. Events wait, and so hold their senders' credits.
     pub fn serve(&mut self) -> usize {
         self.core.calls += 1;
         self.core.queues.polled.len() + self.poll_and_queue() + self.do_work(None)
@@ -190,8 +191,13 @@ impl Worker {
         }
     }
 
-    /// Sleeps until [`progress`](Self::progress) may have something to do, or for `timeout`. Once
-    /// the device has failed and every event has been delivered, it returns the device's error.
+    /// Sleeps until [`progress`](Self::progress) may have something to do, or for `timeout`, like
+    /// `ucp_worker_wait`.
+    ///
+    /// # Errors
+    /// [`Device`](crate::ErrorKind::Device) once the device has failed and every event has been
+    /// delivered. A time-out is no error.
+    #[doc(alias = "ucp_worker_wait")]
     pub fn wait(&mut self, timeout: Duration) -> Result<()> {
         if self.failure().is_some() {
             self.check_device();
@@ -249,7 +255,7 @@ impl Worker {
         }
     }
 
-    /// Undoes [`pause`](Self::pause).
+    /// Delivers an endpoint's messages again, after a [`pause`](Self::pause).
     pub fn resume(&mut self, endpoint: Endpoint) {
         self.with_peer(endpoint, |core, peer| {
             core.resume(peer);

@@ -25,10 +25,15 @@ fn check_fits(remote: RemoteRegion, len: usize) -> Result<(), LinkError> {
     if len as u64 > remote.len() { Err(LinkError::OutOfBounds) } else { Ok(()) }
 }
 
-/// Sends that go at once or return [`LinkError::Busy`]. They are also refused while the endpoint
+/// These sends go at once, or return [`LinkError::Busy`]. They are also refused while the endpoint
 /// has pending requests, which they would overtake.
 impl Worker {
-    /// Sends an active message of up to [`MAX_SHORT`] bytes, written straight into the WQE.
+    /// Sends an active message of up to [`MAX_SHORT`] bytes, written straight into the WQE, like
+    /// `uct_ep_am_short`.
+    ///
+    /// # Errors
+    /// As for [every call that sends](Worker#errors).
+    #[doc(alias = "uct_ep_am_short")]
     #[inline(always)]
     pub fn send_short(
         &mut self,
@@ -77,9 +82,13 @@ impl Worker {
         self.try_send(endpoint, |core, peer| core.send_copy(peer, base, [&[], payload], 0))
     }
 
-    /// Sends an active message that `pack` writes into a pooled buffer. `pack` gets
-    /// [`max_packed`](Self::max_packed) bytes, which hold leftovers of earlier messages, and
-    /// returns how many it wrote. It is not called if there are no resources.
+    /// Sends an active message that `pack` writes into a pooled buffer, like `uct_ep_am_bcopy`.
+    /// `pack` gets [`max_packed`](Self::max_packed) bytes, which hold leftovers of earlier
+    /// messages, and returns how many it wrote. It is not called if there are no resources.
+    ///
+    /// # Errors
+    /// As for [every call that sends](Worker#errors).
+    #[doc(alias = "uct_ep_am_bcopy")]
     pub fn send_packed(
         &mut self,
         endpoint: Endpoint,
@@ -100,8 +109,12 @@ impl Worker {
         })?
     }
 
-    /// Writes up to [`MAX_SHORT`] bytes, straight from the WQE, to the start of `remote`.
-    /// A [`flush`](Self::flush) shows that they have arrived.
+    /// Writes up to [`MAX_SHORT`] bytes, straight from the WQE, to the start of `remote`, like
+    /// `uct_ep_put_short`. A [`flush`](Self::flush) shows that they have arrived.
+    ///
+    /// # Errors
+    /// As for [every call that sends](Worker#errors).
+    #[doc(alias = "uct_ep_put_short")]
     #[inline]
     pub fn put_short(
         &mut self,
@@ -136,6 +149,9 @@ impl Worker {
     /// Asks for one [`Event::Writable`](crate::links::Event::Writable). It comes when the endpoint
     /// has resources and no pending requests, and earlier endpoints have had their turns. Asking
     /// again before then changes nothing.
+    ///
+    /// # Errors
+    /// [`LinkError::Closed`] if the endpoint is closing, or has ended.
     pub fn notify_writable(&mut self, endpoint: Endpoint) -> Result<(), LinkError> {
         if self.peers.usable(endpoint)?.set_if_clear(Flags::WANTS_WRITABLE) {
             self.with_peer(endpoint, |core, peer| {
@@ -174,7 +190,7 @@ impl Worker {
     }
 }
 
-/// Requests that go at once or join the endpoint's pending queue. They return [`LinkError::Busy`]
+/// These requests go at once, or join the endpoint's pending queue. They return [`LinkError::Busy`]
 /// only at [`max_pending`](crate::links::WorkerBuilder::max_pending) unfinished requests, or at
 /// [`max_copied`](crate::links::WorkerBuilder::max_copied).
 ///
@@ -182,6 +198,9 @@ impl Worker {
 /// Until then its memory stays attached, and should be left alone.
 impl Worker {
     /// Sends a copy of an active message of up to [`max_packed`](Self::max_packed) bytes.
+    ///
+    /// # Errors
+    /// As for [every call that sends](Worker#errors).
     #[inline]
     pub fn send(
         &mut self,
@@ -213,6 +232,10 @@ impl Worker {
     /// Sends an active message whose payload is a copy of `prefix`, of up to [`MAX_SHORT`] bytes, and
     /// then `span`, which RC and DC read in place. Both must fit in
     /// [`max_packed`](Self::max_packed).
+    ///
+    /// # Errors
+    /// As for [every call that sends](Worker#errors).
+    #[doc(alias = "uct_ep_am_zcopy")]
     pub fn send_zero_copy(
         &mut self,
         endpoint: Endpoint,
@@ -235,6 +258,9 @@ impl Worker {
 
     /// Writes a copy of any number of bytes to the start of `remote`. A [`flush`](Self::flush) shows
     /// that they have arrived.
+    ///
+    /// # Errors
+    /// As for [every call that sends](Worker#errors).
     pub fn put_bytes(
         &mut self,
         endpoint: Endpoint,
@@ -269,11 +295,15 @@ impl Worker {
         }
     }
 
-    /// An RDMA WRITE of any number of pieces. It is done when all are in the peer's memory.
+    /// Puts any number of pieces into the peer's memory, as an RDMA WRITE does. It is done when all
+    /// are in the peer's memory.
     ///
     /// On RC and DC, up to [`max_gather`](Self::max_gather) pieces that adjoin in the peer's memory
     /// become one WQE with a gather list, and the WQEs go as a chain. On other links the peer's
     /// worker checks and copies each piece.
+    ///
+    /// # Errors
+    /// As for [every call that sends](Worker#errors).
     #[doc(alias = "IBV_WR_RDMA_WRITE")]
     pub fn put(
         &mut self,
@@ -284,7 +314,11 @@ impl Worker {
         self.transfer(endpoint, pieces, false, token)
     }
 
-    /// An RDMA READ of pieces, as [`put`](Self::put) writes them. It sees every put before it.
+    /// Gets any number of pieces from the peer's memory, as an RDMA READ does. It sees every put
+    /// before it.
+    ///
+    /// # Errors
+    /// As for [every call that sends](Worker#errors).
     #[doc(alias = "IBV_WR_RDMA_READ")]
     pub fn get(
         &mut self,
@@ -297,6 +331,10 @@ impl Worker {
 
     /// Runs an atomic on the word at the start of `remote`. It sees every put before it, and is
     /// atomic with respect to atomics on any other link.
+    ///
+    /// # Errors
+    /// As for [every call that sends](Worker#errors), and [`LinkError::Misaligned`] if the word's
+    /// address is not a multiple of 8.
     pub fn atomic(
         &mut self,
         endpoint: Endpoint,
@@ -314,6 +352,10 @@ impl Worker {
 
     /// Holds later requests back until the earlier ones are done. Without it, a put or a message
     /// may overtake a get or an atomic, and under adaptive routing two puts may cross.
+    ///
+    /// # Errors
+    /// As for [every call that sends](Worker#errors).
+    #[doc(alias = "uct_ep_fence")]
     pub fn fence(&mut self, endpoint: Endpoint) -> Result<(), LinkError> {
         self.check_pending_limit(endpoint)?;
         let is_ordered = matches!(self.link(endpoint), Some(Link::Ud | Link::Loopback));
@@ -338,6 +380,10 @@ impl Worker {
 
     /// Reports `token` when all earlier sends have arrived. The peer may not have handled them yet,
     /// but will get them before its `Event::Closed`, however the endpoint ends.
+    ///
+    /// # Errors
+    /// As for [every call that sends](Worker#errors).
+    #[doc(alias = "uct_ep_flush")]
     pub fn flush(&mut self, endpoint: Endpoint, token: u64) -> Result<(), LinkError> {
         self.enqueue(endpoint, Notify::Token(token), |_, _| Ok(Work::Flush))
     }

@@ -17,7 +17,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 
 /// A worker together with the state that its handler needs, for a [`ProgressThread`] to drive.
 pub trait Progress: Send + 'static {
-    /// The worker.
+    /// Returns the worker that the thread drives.
     fn worker(&mut self) -> &mut Worker;
 
     /// Calls [`Worker::progress`] or [`Worker::serve`], and returns 0 if nothing happened.
@@ -37,6 +37,18 @@ impl Progress for Worker {
 
 /// A thread that makes progress whenever the application does not, and otherwise sleeps on the
 /// completion channel. Dropping it stops the thread.
+///
+/// ```
+/// use mlx5_transport::links::{ProgressThread, Worker};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// let pd = mlx5_direct::Device::open_default()?.protection_domain()?;
+/// let thread = ProgressThread::spawn(Worker::builder().build(&pd)?)?;
+/// let address = thread.lock().address();
+/// // Peers can connect, put and get while this thread computes.
+/// assert_eq!(thread.stop().address(), address);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct ProgressThread<T> {
     state: Arc<Mutex<T>>,
     thread: Stopper,
@@ -72,7 +84,10 @@ impl Drop for Stopper {
 }
 
 impl<T: Progress> ProgressThread<T> {
-    /// Starts the thread.
+    /// Starts a thread that drives `state`.
+    ///
+    /// # Errors
+    /// [`Os`](crate::ErrorKind::Os) if the thread or its file descriptor cannot be created.
     pub fn spawn(mut state: T) -> Result<Self> {
         let failed = |error: io::Error| {
             Error::new(ErrorKind::Os, format!("cannot start a progress thread: {error}"))
