@@ -5,6 +5,7 @@ FUZZ := --manifest-path fuzz/Cargo.toml
 # As cargo-fuzz sets it. The driver shows its model to the fuzz targets only then.
 FUZZING := RUSTFLAGS='--cfg fuzzing'
 TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
+SIDEWAY := --manifest-path examples/sideway/Cargo.toml
 
 AARCH64 := aarch64-unknown-linux-gnu
 # A Rust that has that target's standard library: the usual one, or else conda-forge's.
@@ -39,7 +40,7 @@ TEST_THREADS ?= $(shell echo $$((2 * $$(nproc))))
 BUILD_TESTS := --no-run --message-format=json-render-diagnostics >"$(TARGET_DIR)/tests.json"
 IN_VM := --quiet --test softroce-vm <"$(TARGET_DIR)/tests.json" --
 
-.PHONY: api api-tools test-api test-api-snapshot test-release deny test-install
+.PHONY: api api-tools test-api test-api-snapshot test-release deny test-install test-sideway
 .PHONY: demo build-tests test test-softroce test-full test-long test-harsh test-asan test-tsan test-rdma-core lint fuzz fuzz-targets
 .PHONY: test-assembly test-assembly-aarch64 test-aarch64 aarch64-tools
 .PHONY: bench figures budgets test-budgets
@@ -70,7 +71,7 @@ test-softroce: build-tests
 	$(TEST) $(IN_VM) --skip $(LONG) $(ONLY)
 
 # Adds the sweeps, the soaks, and the checks whose tools take minutes to build.
-test-full: test test-harsh test-long test-asan test-tsan test-install test-release test-api test-budgets test-assembly-aarch64 fuzz-targets
+test-full: test test-harsh test-long test-asan test-tsan test-install test-sideway test-release test-api test-budgets test-assembly-aarch64 fuzz-targets
 
 # The driver's and the transport's tests, on a NIC that takes every liberty.
 test-harsh: build-tests
@@ -105,6 +106,12 @@ test-tsan:
 test-install:
 	@scripts/install-packages demo
 	scripts/test-install
+
+# The example that adopts the queues of the sideway crate, which is slow to build and so stands apart.
+test-sideway:
+	@scripts/install-packages sideway
+	$(CARGO) clippy $(SIDEWAY) --target-dir "$(TARGET_DIR)/sideway" --all-targets -- -D warnings
+	$(CARGO) test $(SIDEWAY) --target-dir "$(TARGET_DIR)/sideway"
 
 # The command on another rdma-core, whose lib/ and bin/ lie in RDMA_CORE.
 test-rdma-core: SHELL := bash
@@ -142,6 +149,7 @@ lint:
 	@scripts/install-packages lint
 	$(CARGO) fmt --all --check
 	$(CARGO) fmt $(FUZZ) --check
+	$(CARGO) fmt $(SIDEWAY) --check
 	$(CARGO) fmt --manifest-path api/Cargo.toml --check
 	shellcheck .ci/run scripts/*
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
