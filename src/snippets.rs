@@ -1,22 +1,33 @@
-//! Has rustdoc compile the snippets of the manual.
+//! Has rustdoc compile the snippets of the manual. The transport includes its own pages.
 
 #[doc = include_str!("../README.md")]
 struct Readme;
 
 #[doc = include_str!("../docs/guide/getting-started.md")]
-struct FirstWrite;
+struct GettingStarted;
 
+#[doc = include_str!("../docs/guide/concepts.md")]
+struct Concepts;
+
+#[cfg(all(feature = "rdmacm", feature = "serde"))]
+#[doc = include_str!("../docs/guide/connecting.md")]
+struct Connecting;
+
+#[cfg(feature = "tokio")]
 #[doc = include_str!("../docs/guide/send-receive-poll.md")]
-struct Guide;
+struct SendReceivePoll;
 
 #[doc = include_str!("../docs/guide/memory.md")]
-struct Safety;
+struct Memory;
+
+#[doc = include_str!("../docs/guide/errors.md")]
+struct Errors;
+
+#[doc = include_str!("../docs/guide/backends.md")]
+struct Backends;
 
 #[doc = include_str!("../docs/guide/testing-without-a-card.md")]
-struct YourTests;
-
-#[doc = include_str!("../docs/offloads/cross-channel.md")]
-struct CrossChannel;
+struct TestingWithoutACard;
 
 #[doc = include_str!("../docs/offloads/overview.md")]
 struct Offloads;
@@ -24,6 +35,8 @@ struct Offloads;
 #[doc = include_str!("../docs/offloads/tag-matching.md")]
 struct TagMatching;
 
-#[cfg(all(feature = "rdmacm", feature = "serde", feature = "tokio"))]
-#[doc = include_str!("../docs/guide/connecting.md")]
-struct Features;
+#[doc = include_str!("../docs/offloads/cross-channel.md")]
+struct CrossChannel;
+
+#[doc = include_str!("../docs/reference/formats.md")]
+struct Formats;

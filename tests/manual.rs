@@ -1,5 +1,6 @@
 //! The manual, held against the tree.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -20,7 +21,7 @@ fn files(folder: impl AsRef<Path>, extension: &str) -> Vec<PathBuf> {
 }
 
 fn pages() -> Vec<PathBuf> {
-    [files("docs", "md"), vec![root().join("README.md")]].concat()
+    [files("docs", "md"), vec![root().join("README.md"), root().join("CONTRIBUTING.md")]].concat()
 }
 
 fn name(page: &Path) -> &str {
@@ -43,7 +44,7 @@ fn the_readme_lists_every_page() {
 
 #[test]
 fn every_page_with_rust_in_it_is_given_to_the_compiler() {
-    let sources = ["src", "transport/src", "emulator/tests"].map(|folder| files(folder, "rs"));
+    let sources = ["src", "transport/src"].map(|folder| files(folder, "rs"));
     let sources: String = sources.concat().iter().map(read).collect();
     for page in pages().into_iter().filter(|page| read(page).contains("```rust")) {
         let end = format!("/{}\")", name(&page));
@@ -72,6 +73,56 @@ fn every_link_leads_somewhere() {
         }
     }
     assert!(broken.is_empty(), "{broken:#?}");
+}
+
+/// Each span of code in a page's prose.
+fn code_spans(page: PathBuf) -> Vec<String> {
+    prose(&page).split('`').skip(1).step_by(2).map(String::from).collect()
+}
+
+#[test]
+fn every_file_that_is_named_exists() {
+    let is_ours = |span: &String| {
+        let folder = span.split_once('/').map_or("", |(folder, _)| folder);
+        folder.starts_with(char::is_alphabetic) && root().join(folder).is_dir()
+    };
+    // The hardware rules cite the files of other projects.
+    let pages = pages().into_iter().filter(|page| !page.ends_with("hardware-rules.md"));
+    let paths =
+        pages.flat_map(code_spans).filter(|span| is_ours(span) && !span.contains(['*', ' ']));
+    let missing: Vec<_> = paths.filter(|path| !root().join(path).exists()).collect();
+    assert!(missing.is_empty(), "{missing:?}");
+}
+
+#[test]
+fn every_make_target_that_is_named_exists() {
+    let makefile = read("Makefile");
+    let spans: Vec<_> = pages().into_iter().flat_map(code_spans).collect();
+    for command in spans.iter().filter_map(|span| span.strip_prefix("make ")) {
+        for target in command.split_whitespace().filter(|word| !word.contains('=')) {
+            assert!(makefile.contains(&format!("\n{target}:")), "there is no `make {target}`");
+        }
+    }
+}
+
+#[test]
+fn the_testing_page_says_what_ci_and_the_full_run_include() {
+    let (page, ci, makefile) =
+        (read("docs/internals/testing.md"), read(".ci/run"), read("Makefile"));
+    let targets = |text: &str, start: &str| -> BTreeSet<String> {
+        let words = text
+            .lines()
+            .filter_map(|line| line.strip_prefix(start))
+            .flat_map(str::split_whitespace);
+        words.filter(|word| !word.contains('=')).map(String::from).collect()
+    };
+    let marked = |column: usize| -> BTreeSet<String> {
+        let rows = page.lines().filter_map(|row| row.strip_prefix("| `make "));
+        let rows = rows.filter(|row| row.split('|').nth(column).unwrap().starts_with(" yes"));
+        rows.map(|row| row.split(['`', ' ']).next().unwrap().into()).collect()
+    };
+    assert_eq!(marked(2), targets(&ci, "make "));
+    assert_eq!(marked(3), targets(&makefile, "test-full:"));
 }
 
 #[test]
@@ -109,14 +160,11 @@ fn only_ignored_tests_have_the_name_of_a_long_form() {
 }
 
 #[test]
-fn the_safety_page_names_every_file_that_allows_unsafe() {
-    let page = read("docs/guide/memory.md");
-    let is_path = |word: &&str| word.contains("src/") && !word.contains(' ');
-    let named =
-        |text: &str| Vec::from_iter(text.split('`').filter(is_path).map(|it| root().join(it)));
-    assert_eq!(named(&page).into_iter().find(|path| !path.exists()), None);
-
-    let table = named(page.split("That code relies").next().unwrap());
+fn the_architecture_page_names_every_file_that_allows_unsafe() {
+    let page = read("docs/internals/architecture.md");
+    let section = page.split_once("### Where `unsafe` is").unwrap().1.split("\n#").next().unwrap();
+    let paths = section.split('`').filter(|word| word.contains("src/"));
+    let table: Vec<_> = paths.map(|path| root().join(path)).collect();
     for file in ["src", "transport/src", "capi/src"].map(|folder| files(folder, "rs")).concat() {
         let is_named = table.iter().any(|path| file.starts_with(path));
         let is_test = file.starts_with(root().join("src/tests"));

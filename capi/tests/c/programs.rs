@@ -90,14 +90,15 @@ fn the_cpp_example_runs() {
 
 #[test]
 #[ignore = "outside: make, pkg-config and binutils"]
-fn the_snippets_of_the_manual_compile_and_link() {
+fn the_snippets_of_the_manual_link_and_its_program_runs() {
     let page = fs::read_to_string(Path::new(CRATE).join("../docs/guide/c.md")).unwrap();
     let snippets = page.split("```c\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
     let (text, source) = (snippets.collect::<String>(), PREFIX.with_file_name("snippets.c"));
     assert!(text.contains("mlx5d_qp_post_ring("));
     fs::write(&source, text).unwrap();
-    let arguments = ["-shared", "-fPIC", "-Wl,--no-undefined", source.to_str().unwrap()];
-    build("snippets.so", "cc", &arguments, DYNAMIC);
+    let mut command = Command::new(build("snippets", "cc", &[source.to_str().unwrap()], DYNAMIC));
+    command.env("LD_LIBRARY_PATH", PREFIX.join("lib"));
+    assert_eq!(run(Emulator::new(), "direct", command), "the client wrote \"hello\"\n");
 }
 
 fn run_suite(link_layer: LinkLayer, backend: &str, command: Command) {

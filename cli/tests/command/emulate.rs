@@ -219,7 +219,7 @@ fn it_can_be_cargos_runner() {
         let devices = std::process::Command::new("ibv_devices").output().unwrap();
         assert!(String::from_utf8_lossy(&devices.stdout).contains("mlx5_0"));
     }"#;
-    let docs = include_str!("../../../docs/reference/emulator.md");
+    let docs = include_str!("../../../docs/guide/testing-without-a-card.md");
     let config = docs.split("```toml\n").nth(1).and_then(|rest| rest.lines().next()).unwrap();
     let dir = tempfile::tempdir().unwrap();
     for (name, text) in

@@ -122,7 +122,7 @@ fn missing_privileges_are_named_with_their_fix() {
 
 /// The test that the manual shows.
 fn example() -> &'static str {
-    let docs = include_str!("../../../docs/reference/emulator.md");
+    let docs = include_str!("../../../docs/guide/testing-without-a-card.md");
     docs.split("```rust\n").nth(1).and_then(|rest| rest.split("```").next()).unwrap()
 }
 

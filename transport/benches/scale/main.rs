@@ -2,7 +2,7 @@
 //! flood makes a stalled worker hold.
 //!
 //! `cargo bench -p mlx5-transport --bench scale [-- tags|ud|dc|flood-ud|flood-dc]`. The method is in
-//! docs/transport/messages.md.
+//! docs/reference/performance.md.
 
 mod crowd;
 mod flood;
