@@ -4,6 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// Opens a block of Rust that is quoted from an example, and is compiled there.
+const EXCERPT: &str = "```rust,ignore\n";
+
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
@@ -46,10 +49,23 @@ fn the_readme_lists_every_page() {
 fn every_page_with_rust_in_it_is_given_to_the_compiler() {
     let sources = ["src", "transport/src"].map(|folder| files(folder, "rs"));
     let sources: String = sources.concat().iter().map(read).collect();
-    for page in pages().into_iter().filter(|page| read(page).contains("```rust")) {
+    let has_rust = |page: &PathBuf| read(page).replace(EXCERPT, "").contains("```rust");
+    for page in pages().into_iter().filter(has_rust) {
         let end = format!("/{}\")", name(&page));
         let includes = |line: &str| line.contains("include_str!") && line.contains(&end);
         assert!(sources.lines().any(includes), "no test includes {}", name(&page));
+    }
+}
+
+#[test]
+fn every_excerpt_is_part_of_an_example() {
+    let unindent = |code: &str| code.lines().map(str::trim).collect::<Vec<_>>().join("\n");
+    let examples = unindent(&files("examples", "rs").iter().map(read).collect::<String>());
+    for page in pages() {
+        for rest in read(&page).split(EXCERPT).skip(1) {
+            let excerpt = rest.split_once("```").unwrap().0;
+            assert!(examples.contains(&unindent(excerpt)), "{}:\n{excerpt}", name(&page));
+        }
     }
 }
 
