@@ -75,13 +75,14 @@ macro_rules! features {
 features! {
     /// DC initiators and targets.
     Dc = "dc",
-    /// Masked atomics. Without them, such a WQE fails with a local QP operation error.
+    /// Masked atomics of 4 and 8 bytes. Without them, such a WQE fails with a local QP operation
+    /// error.
     MaskedAtomics = "masked-atomics",
     /// Memory windows of both types.
     Windows = "windows",
     /// The keys of `mlx5dv_create_mkey`, which a UMR lays out.
     IndirectKeys = "indirect-keys",
-    /// DEVX contexts. Indirect keys need one.
+    /// Contexts that accept DEVX commands. Indirect keys need one.
     Devx = "devx",
     /// The core clock, and its readings in CQEs.
     Timestamps = "timestamps",

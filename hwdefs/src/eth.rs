@@ -134,7 +134,7 @@ codes! {
         NONE = 0, "none";
         /// TCP without the ACK flag.
         TCP_NO_ACK = 1, "TCP";
-        /// UDP.
+        /// The frame has a UDP header.
         UDP = 2, "UDP";
         /// TCP with the ACK flag and no payload.
         TCP_ACK_NO_DATA = 3, "TCP (ACK alone)";

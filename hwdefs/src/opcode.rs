@@ -21,13 +21,13 @@ codes! {
         WAIT = 0x0f, "WAIT";
         /// Reads the peer's memory.
         RDMA_READ = 0x10, "RDMA_READ";
-        /// 8-byte compare-and-swap.
+        /// A compare-and-swap of 8 bytes.
         ATOMIC_CS = 0x11, "ATOMIC_CS";
-        /// 8-byte fetch-and-add.
+        /// A fetch-and-add of 8 bytes.
         ATOMIC_FA = 0x12, "ATOMIC_FA";
-        /// Masked compare-and-swap.
+        /// A compare-and-swap of the bits that a mask selects.
         ATOMIC_MASKED_CS = 0x14, "ATOMIC_MASKED_CS";
-        /// Masked fetch-and-add.
+        /// A fetch-and-add of the fields that a mask delimits.
         ATOMIC_MASKED_FA = 0x15, "ATOMIC_MASKED_FA";
         /// Lets a managed receive queue advance.
         RECV_ENABLE = 0x16, "RECV_ENABLE";

@@ -234,7 +234,7 @@ codes! {
         REMOVE = 0x6, "REMOVE";
         /// A no-op ended.
         NOP = 0x7, "NOP";
-        /// As `CONSUMED`, for a rendezvous that is left to software.
+        /// A tag matched a rendezvous that is left to software, and a second CQE will follow.
         CONSUMED_SW_RENDEZVOUS = 0x9, "CONSUMED_SW_RENDEZVOUS";
         /// A tag matched, and the data is in its buffer.
         CONSUMED_MSG = 0xa, "CONSUMED_MSG";

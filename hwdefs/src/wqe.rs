@@ -12,13 +12,13 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
-    /// Reliable connected.
+    /// The reliable connected transport (RC).
     Rc,
-    /// Unreliable connected.
+    /// The unreliable connected transport (UC).
     Uc,
-    /// Unreliable datagram.
+    /// The unreliable datagram transport (UD).
     Ud,
-    /// Dynamically connected.
+    /// The dynamically connected transport (DC).
     Dc,
     /// Raw Ethernet frames.
     Ethernet,

@@ -40,22 +40,22 @@ features! {
     Dc = "dc" "DC",
     /// [Masked atomics](crate::QpBuilder::masked_atomics) of 4 and 8 bytes, and swap. Direct only.
     MaskedAtomics = "masked_atomics" "masked atomics",
-    /// [Indirect keys](crate::IndirectKey). Direct only.
+    /// [Indirect mkeys](crate::IndirectKey), which a UMR lays out. Direct only.
     IndirectKeys = "indirect_keys" "indirect keys",
-    /// [Memory windows](crate::Window).
+    /// [Memory windows](crate::Window) of type 2.
     Windows = "windows" "memory windows",
-    /// [Raw Ethernet](crate::Ethernet).
+    /// [Raw Ethernet](crate::Ethernet) QPs, with flow steering.
     Ethernet = "ethernet" "raw Ethernet",
     /// IP and L4 checksums of Ethernet frames.
     ChecksumOffload = "checksum_offload" "checksum offload",
-    /// [TCP segmentation](crate::QpBuilder::tso). Direct only, because libmlx5 misplaces the
-    /// payload of a request whose headers wrap in its ring.
+    /// [TCP segmentation offload](crate::QpBuilder::tso) on raw Ethernet QPs. Direct only, because
+    /// libmlx5 misplaces the payload of a request whose headers wrap in its ring.
     Tso = "tso" "TSO",
     /// [Many frames in one WQE](crate::QpBuilder::multi_packet). Direct only.
     MultiPacketSend = "multi_packet_send" "multi-packet send",
-    /// [Compressed CQEs](crate::CqBuilder::compressed). Direct only.
+    /// CQs that [compress their CQEs](crate::CqBuilder::compressed). Direct only.
     CqeCompression = "cqe_compression" "CQE compression",
-    /// [Completion timestamps](crate::CqBuilder::timestamps).
+    /// CQs that give each completion a [timestamp](crate::CqBuilder::timestamps).
     Timestamps = "timestamps" "completion timestamps",
     /// The [`cd_master` and `cd_slave_*` bits](crate::QpBuilder::cross_channel_rights) on every QP.
     /// Direct only. Without these bits the host runs [chains](crate::cross_channel).

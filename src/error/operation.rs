@@ -17,7 +17,7 @@ pub enum Operation {
     CompareSwap,
     /// An atomic fetch-and-add, masked or not.
     FetchAdd,
-    /// A NOP.
+    /// A NOP, which transfers nothing.
     Nop,
     /// A receive that a SEND consumed, or that failed.
     Receive,

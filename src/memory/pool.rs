@@ -175,7 +175,7 @@ pub struct PoolStats {
 ///
 /// let mut polled = 0;
 /// while polled < 2 {
-///     polled += cq.poll(|completion| completion.into_buffer().into_iter().for_each(|b| pool.put(b)));
+///     polled += cq.poll(|completion| pool.put(completion.into_buffer().unwrap()));
 /// }
 /// assert_eq!(pool.stats().free, 256 - 31);
 /// # Ok::<(), Box<dyn std::error::Error>>(())

@@ -77,7 +77,7 @@ pub struct Objects {
     pub ahs: usize,
     /// The completion channels (`ibv_comp_channel`).
     pub channels: usize,
-    /// UAR pages. libmlx5 keeps them until their context closes.
+    /// The UAR pages that contexts have mapped. libmlx5 keeps them until their context closes.
     pub uars: usize,
     /// Memory pinned by regions and queues, in whole pages.
     pub locked_bytes: u64,
