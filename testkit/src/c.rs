@@ -59,12 +59,13 @@ pub fn shared_library(sources: &[&str]) -> PathBuf {
     build(sources, &["-shared"])
 }
 
-/// Keeps the result until a C file in the sources' folder changes.
+/// Keeps the result until a C file or a header in the sources' folder changes.
 fn build(sources: &[&str], flags: &[&str]) -> PathBuf {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
     let first = workspace.join(sources[0]);
     let files = first.parent().unwrap().read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let mut files: Vec<_> = files.filter(|path| path.extension() == first.extension()).collect();
+    let is_c = |path: &PathBuf| path.extension().is_some_and(|it| it == "c" || it == "h");
+    let mut files: Vec<_> = files.filter(is_c).collect();
     files.sort();
     let mut hasher = DefaultHasher::new();
     (sources, flags).hash(&mut hasher);

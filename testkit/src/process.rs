@@ -44,6 +44,27 @@ pub fn pair(server: &str, client: &str) -> [Outcome; 2] {
     [server.finish(), client]
 }
 
+/// As [`pair`], for whole command lines. The client starts once the server `is_ready`.
+#[track_caller]
+pub fn pair_when(is_ready: impl Fn() -> bool, [server, client]: [&str; 2]) -> [Outcome; 2] {
+    let mut server = Process::start(server);
+    wait_for("the server to listen", || {
+        server.assert_running();
+        is_ready().then_some(())
+    });
+    let client = run(client).says(&[]);
+    [server.finish(), client]
+}
+
+/// A copy of rdma-core's own test suite, which Debian ships with pyverbs. It lies in `tests`.
+pub fn unpack_rdma_core_suite() -> tempfile::TempDir {
+    const UNPACK: &str =
+        "cp -rL /usr/share/doc/rdma-core/tests . && find tests -name '*.gz' -exec gunzip {} +";
+    let dir = tempfile::tempdir().unwrap();
+    output(Command::new("sh").args(["-c", UNPACK]).current_dir(&dir));
+    dir
+}
+
 /// Whether anything listens on the RDMA CM of the emulator that this process runs under.
 pub fn cm_listens() -> bool {
     let files = std::fs::read_dir(std::env::var_os("MLX5_EMULATOR").unwrap()).unwrap();

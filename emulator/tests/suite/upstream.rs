@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use mlx5_emulator::{Emulator, LinkLayer, Nic, Objects};
-use mlx5_testkit::process::{output, pair};
+use mlx5_testkit::process::{output, pair, unpack_rdma_core_suite};
 
 const PERFTEST: [&str; 8] = [
     "send_bw",
@@ -196,11 +196,8 @@ const CORE_MODULES: &str =
 /// Runs rdma-core's own suite, which Debian ships with pyverbs: the modules `core` and `offloads`,
 /// or without `core` all of it. Each of `offloads` must have a pass.
 fn rdma_core_suite(emulator: Emulator, core: Option<&str>, offloads: &str, at_least: u32) {
-    const UNPACK: &str =
-        "cp -rL /usr/share/doc/rdma-core/tests . && find tests -name '*.gz' -exec gunzip {} +";
     emulator.timeout(Duration::from_secs(300)).test(|_| {
-        let dir = tempfile::tempdir().unwrap();
-        output(Command::new("sh").args(["-c", UNPACK]).current_dir(&dir));
+        let dir = unpack_rdma_core_suite();
         let mut suite = Command::new("/usr/bin/python3");
         // pyverbs is built for the system's libraries.
         suite.args(["tests/run_tests.py", "--dev", "mlx5_0", "-v"]).env_remove("LD_LIBRARY_PATH");

@@ -2,7 +2,7 @@
 
 use mlx5_emulator::{Emulator, LinkLayer, Nic, Objects};
 use mlx5_testkit::net::{free_port, is_listening};
-use mlx5_testkit::process::{Process, cm_listens, run, wait_for};
+use mlx5_testkit::process::{cm_listens, pair_when};
 
 fn on_both_link_layers(body: impl Fn(&Nic)) {
     for link_layer in [LinkLayer::InfiniBand, LinkLayer::Roce] {
@@ -13,13 +13,9 @@ fn on_both_link_layers(body: impl Fn(&Nic)) {
 /// Runs a client once its server `is_ready`, and checks that the NIC ran at least `wqes` for them.
 #[track_caller]
 fn exchange_when(nic: &Nic, is_ready: impl Fn() -> bool, [server, client]: [&str; 2], wqes: u64) {
-    let (before, mut server) = (nic.stats().wqes, Process::start(server));
-    wait_for("the server to listen", || {
-        server.assert_running();
-        is_ready().then_some(())
-    });
-    run(client).says(&[]);
-    server.finish().says(&[]);
+    let before = nic.stats().wqes;
+    let [server, _] = pair_when(is_ready, [server, client]);
+    server.says(&[]);
     let after = nic.stats();
     assert!(after.wqes - before >= wqes, "{client}: {after:?}");
     assert_eq!(after.objects, Objects::default(), "{client}");
