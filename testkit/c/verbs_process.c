@@ -123,6 +123,11 @@ static int do_dmabuf_mr(void)
 	return region(ibv_reg_dmabuf_mr(PTR(0), arg[1], arg[2], arg[3], arg[4], arg[5]));
 }
 
+static int do_null_mr(void)
+{
+	return region(ibv_alloc_null_mr(PTR(0)));
+}
+
 static int do_channel(void)
 {
 	struct ibv_comp_channel *channel = ibv_create_comp_channel(PTR(0));
@@ -305,7 +310,7 @@ static int do_free_srq(void) { return ibv_destroy_srq(PTR(0)); }
 static const struct { const char *name; int (*run)(void); } commands[] = {
 	COMMAND(open), COMMAND(device), COMMAND(port), COMMAND(gid), COMMAND(pd),
 	COMMAND(thread_domain), COMMAND(map), COMMAND(unmap), COMMAND(mr), COMMAND(dmabuf_mr),
-	COMMAND(channel), COMMAND(cq), COMMAND(resize_cq), COMMAND(arm), COMMAND(srq),
+	COMMAND(null_mr), COMMAND(channel), COMMAND(cq), COMMAND(resize_cq), COMMAND(arm), COMMAND(srq),
 	COMMAND(srq_limit), COMMAND(qp), COMMAND(ah), COMMAND(sender), COMMAND(modify),
 	COMMAND(state), COMMAND(send), COMMAND(recv), COMMAND(poll), COMMAND(cq_event),
 	COMMAND(async_event), COMMAND(export_qp), COMMAND(export_cq), COMMAND(export_srq),

@@ -11,6 +11,7 @@ use crate::nic::device::clock::{CLOCK_KHZ, CLOCK_OFFSET};
 use crate::nic::fabric::frame::MAX_TSO;
 use crate::nic::fabric::port::PortId;
 use crate::nic::fabric::rss::HashFields;
+use crate::nic::memory::keys::NULL_KEY;
 use crate::nic::queue::compression::MAX_RUN;
 use crate::nic::queue::rq::MAX_RQ_STRIDE;
 use crate::nic::queue::tag_list::{MAX_RENDEZVOUS_HEADER, MAX_TAGS};
@@ -31,6 +32,7 @@ impl<H: Host> Kernel<H> {
         const LIB_CAP_DYN_UAR: u64 = 2;
         const UHW_QUERY_DEVICE_AND_CREATE_AH: u8 = 3;
         const CORE_CLOCK_OFFSET: u32 = 1;
+        const DUMP_FILL_MKEY: u32 = 1 << 1;
         const MKEY_UPDATE_TAG: u32 = 1 << 5;
         const INLINE_NONE: u8 = 1;
         const INLINE_L2: u8 = 2;
@@ -59,7 +61,10 @@ impl<H: Host> Kernel<H> {
             max_srq_recv_wr: limits::RING,
             num_ports: config.ports.into(),
             response_length: size_of::<abi::AllocUcontextResp>() as u32,
-            comp_mask: MKEY_UPDATE_TAG | if timestamps { CORE_CLOCK_OFFSET } else { 0 },
+            comp_mask: MKEY_UPDATE_TAG
+                | DUMP_FILL_MKEY
+                | if timestamps { CORE_CLOCK_OFFSET } else { 0 },
+            dump_fill_mkey: NULL_KEY,
             hca_core_clock_offset: CLOCK_OFFSET as u64,
             clock_info_versions: timestamps.into(),
             eth_min_inline: if config.inline_headers { INLINE_L2 } else { INLINE_NONE },

@@ -26,6 +26,21 @@ fn registration_refuses_what_the_kernel_refuses() {
 }
 
 #[test]
+fn the_null_mr_reads_as_zeros_and_drops_what_is_written() {
+    with_pair(DEFAULT, |nic, a, b| {
+        let [_, key] = a.verbs.call("null_mr", &[a.pd]);
+        let sges = vec![[0, 100, key], a.sge(0, 100)];
+        b.write(0, &pattern(200));
+        a.post(Request { sges: sges.clone(), ..a.request(op::READ, 0) });
+        a.post(Request { sges, ..a.request(op::WRITE, 0) });
+        a.post(Request { remote: [0, key], ..a.request(op::WRITE, 8) });
+        nic.run_until_idle();
+        assert_eq!(a.statuses(), [SUCCESS, SUCCESS, REM_ACCESS_ERR]);
+        assert_eq!(b.read(0, 200), [&[0; 100], &pattern(200)[100..]].concat());
+    });
+}
+
+#[test]
 fn an_iova_or_a_dma_buf_is_addressed_as_it_was_registered() {
     const IOVA: u64 = 0x7000_0010;
     for dmabuf in [false, true] {

@@ -12,6 +12,11 @@ use crate::nic::table::Table;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Space(pub u32);
 
+impl Space {
+    /// What lies behind the null key. It reads as zeros, and drops what is written.
+    pub(crate) const NULL: Self = Self(u32::MAX);
+}
+
 /// The memory is not mapped, or its process has gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Unmapped;
@@ -146,7 +151,10 @@ impl Dma {
     /// Reads the start of `from` as it is now.
     pub(crate) fn read_fresh(&mut self, from: Extent, into: &mut [u8]) -> Result<(), Unmapped> {
         debug_assert!(into.len() as u64 <= from.len);
-        if self.space == from.space {
+        if from.space == Space::NULL {
+            into.fill(0);
+            return Ok(());
+        } else if self.space == from.space {
             self.flush();
         }
         self.spaces.get(from.space.0).ok_or(Unmapped)?.read(from.addr, into)

@@ -6,10 +6,12 @@ use mlx5_hwdefs::DataSeg;
 use smallvec::SmallVec;
 
 use super::access::{Access, Accessor, Span, offset_in};
-use super::dma::{Dma, Extent};
+use super::dma::{Dma, Extent, Space};
 use super::indirect::Indirect;
 use crate::nic::table::Table;
 
+/// The lkey of `ibv_alloc_null_mr`, which serves every PD and every address.
+pub(crate) const NULL_KEY: u32 = 0x700;
 /// How many indirect keys may lie between a WQE and its memory.
 pub(crate) const MAX_INDIRECTION: u32 = 4;
 /// The most pieces that indirect keys may cut one end of a message into.
@@ -104,6 +106,10 @@ impl Keys {
         span: Span,
         out: &mut Extents,
     ) -> Option<()> {
+        if key == NULL_KEY {
+            let allowed = Access::LOCAL_WRITE.contains(who.access) && out.len() < MAX_PIECES;
+            return allowed.then(|| out.push(Extent::new(Space::NULL, 0, span.1)));
+        }
         match self.0.get(key >> 8)? {
             Key::Mr(mr) => {
                 let memory = mr.memory.slice(offset_in((mr.iova, mr.memory.len), span)?, span.1);
