@@ -153,10 +153,16 @@ pub mod kind {
     pub use crate::qp::kind::{Atomic, Message, Nop, Payload, Plain, Read};
 }
 
-/// The C declarations that the `mlx5-direct` command uses to call verbs without the driver.
-/// They are not part of the API, and may change in any release.
+/// The C declarations and the views of device memory that the `mlx5-direct` command and the
+/// preloaded library use. They are not part of the API, and may change in any release.
 #[doc(hidden)]
 pub mod ffi {
+    pub mod hw {
+        pub use crate::hw::{
+            ArmRegister, CqRing, CqeRef, DoorbellRecord, Register, RegisterLock, Ring, Segment,
+            Threads, copy_short, from_device_barrier, to_device_barrier,
+        };
+    }
     pub use crate::sys::mlx5dv::*;
     pub use crate::sys::verbs::*;
     pub use crate::sys::{Mlx5, Verbs};

@@ -22,7 +22,7 @@ macro_rules! barrier {
     ($(#[$doc:meta])* $name:ident, x86_64: $x86_64:literal, aarch64: $aarch64:literal) => {
         $(#[$doc])*
         #[inline(always)]
-        pub(crate) fn $name() {
+        pub fn $name() {
             // SAFETY: a barrier changes no state. Without `nomem`, it also stops the compiler.
             unsafe {
                 #[cfg(target_arch = "x86_64")]

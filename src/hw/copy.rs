@@ -93,7 +93,7 @@ pub(crate) unsafe fn read_as_device(from: *const u8, out: &mut [u8]) {
 /// # Safety
 /// `to` must be writable for `bytes.len()` bytes, and no Rust reference may point there.
 #[inline(always)]
-pub(crate) unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
+pub unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
     const STEP: usize = 64;
     let (from, len) = (bytes.as_ptr(), bytes.len());
     // SAFETY: each branch copies parts of `0..len` that together cover it.

@@ -9,7 +9,7 @@ use super::from_device_barrier;
 
 /// A CQ's ring, indexed by a count that never wraps.
 #[derive(Clone, Copy)]
-pub(crate) struct CqRing {
+pub struct CqRing {
     /// The first 64-byte CQE, which is the second half of a 128-byte entry.
     first: NonNull<u8>,
     /// The number of entries, less one.
@@ -27,7 +27,7 @@ impl CqRing {
     ///
     /// # Safety
     /// The entries must be initialised and live while the result is used.
-    pub(crate) unsafe fn new(base: *mut u8, entries: u32, entry_bytes: u32) -> Option<Self> {
+    pub unsafe fn new(base: *mut u8, entries: u32, entry_bytes: u32) -> Option<Self> {
         let fits = entries.is_power_of_two()
             && matches!(entry_bytes, 64 | 128)
             && base.addr().is_multiple_of(CQE_BYTES);
@@ -38,7 +38,7 @@ impl CqRing {
     }
 
     /// A ring that no device knows, and that stays empty.
-    pub(crate) fn empty() -> Self {
+    pub fn empty() -> Self {
         #[repr(align(64))]
         struct Entry([AtomicU64; 8]);
         static FRESH: Entry =
@@ -47,28 +47,28 @@ impl CqRing {
     }
 
     #[inline(always)]
-    pub(crate) fn entries(self) -> u32 {
+    pub fn entries(self) -> u32 {
         self.mask as u32 + 1
     }
 
-    pub(crate) fn entry_bytes(self) -> usize {
+    pub fn entry_bytes(self) -> usize {
         self.entry_bytes
     }
 
     /// The owner bit that the entry at `index` has once it is written.
     #[inline(always)]
-    pub(crate) fn phase(self, index: u64) -> bool {
+    pub fn phase(self, index: u64) -> bool {
         index as usize & (self.mask + 1) != 0
     }
 
     /// The number of entries from `index` to the end of the ring.
     #[inline(always)]
-    pub(crate) fn until_wrap(self, index: u64) -> usize {
+    pub fn until_wrap(self, index: u64) -> usize {
         self.mask + 1 - (index as usize & self.mask)
     }
 
     #[inline(always)]
-    pub(crate) fn entry(self, index: u64) -> CqeRef {
+    pub fn entry(self, index: u64) -> CqeRef {
         // SAFETY: the mask keeps the address inside the ring.
         CqeRef(unsafe { self.first.add((index as usize & self.mask) * self.entry_bytes) })
     }
@@ -76,7 +76,7 @@ impl CqRing {
     /// # Safety
     /// The result must not be used if it lies outside the ring.
     #[inline(always)]
-    pub(crate) unsafe fn step(self, cqe: CqeRef, entries: isize) -> CqeRef {
+    pub unsafe fn step(self, cqe: CqeRef, entries: isize) -> CqeRef {
         // SAFETY: an address in user space is far from wrapping to 0.
         CqeRef(unsafe {
             NonNull::new_unchecked(
@@ -87,14 +87,14 @@ impl CqRing {
 
     /// Whether the entry at `index` has been written.
     #[inline(always)]
-    pub(crate) fn is_ready(self, index: u64) -> bool {
+    pub fn is_ready(self, index: u64) -> bool {
         self.entry(index).tail().op_own.is_ready(index as u32, self.entries())
     }
 
     /// # Safety
     /// The entry must have been seen ready, and not yet released.
     #[inline(always)]
-    pub(crate) unsafe fn load(self, index: u64) -> Cqe {
+    pub unsafe fn load(self, index: u64) -> Cqe {
         from_device_barrier();
         // SAFETY: passed on to the caller.
         unsafe { self.entry(index).load() }
@@ -106,7 +106,7 @@ impl CqRing {
     /// # Safety
     /// As for [`CqeRef::load`], for as long as the result is used.
     #[inline(always)]
-    pub(crate) unsafe fn scattered<'a>(self, cqe: CqeRef, format: CqeFormat) -> &'a [u8] {
+    pub unsafe fn scattered<'a>(self, cqe: CqeRef, format: CqeFormat) -> &'a [u8] {
         let (before, len) = match format {
             CqeFormat::Scatter32 => (0, Cqe::SCATTER32_BYTES),
             CqeFormat::Scatter64 if self.entry_bytes > CQE_BYTES => (CQE_BYTES, CQE_BYTES),
@@ -116,16 +116,29 @@ impl CqRing {
         unsafe { std::slice::from_raw_parts(cqe.0.sub(before).as_ptr(), len) }
     }
 
+    /// Copies an entry onto another, which keeps its owner bit.
+    ///
+    /// # Safety
+    /// Both entries must be ready, and not yet released.
+    pub unsafe fn copy(self, from: CqeRef, to: CqeRef) {
+        let (before, owner) = (self.entry_bytes - CQE_BYTES, to.op_own().owner());
+        // SAFETY: both entries are ours.
+        unsafe {
+            to.0.sub(before).copy_from(from.0.sub(before), self.entry_bytes);
+            to.0.add(CQE_BYTES - 1).write(from.op_own().with_owner(owner).0);
+        }
+    }
+
     /// Whether a compressed run can have this length.
     #[inline(always)]
-    pub(crate) fn is_run(self, len: u32) -> bool {
+    pub fn is_run(self, len: u32) -> bool {
         (Cqe::MIN_RUN..self.entries()).contains(&len)
     }
 
     /// The number of completions that the device wrote at `index`: 0, 1 or the length of a
     /// compressed run. Any thread may ask, but the answer means nothing if the entry has been
     /// released by then.
-    pub(crate) fn written_at(self, index: u64) -> u32 {
+    pub fn written_at(self, index: u64) -> u32 {
         if !self.is_ready(index) {
             return 0;
         }
@@ -145,7 +158,7 @@ impl CqRing {
     /// # Safety
     /// The entries must be the poller's.
     #[inline(always)]
-    pub(crate) unsafe fn invalidate(self, mut index: u64, mut count: usize) {
+    pub unsafe fn invalidate(self, mut index: u64, mut count: usize) {
         while count != 0 {
             let (mut cqe, batch) = (self.entry(index), count.min(self.until_wrap(index)));
             for _ in 0..batch {
@@ -160,7 +173,7 @@ impl CqRing {
 
 /// An entry of a [`CqRing`] that is in use, whoever owns the entry.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct CqeRef(NonNull<u8>);
+pub struct CqeRef(NonNull<u8>);
 
 impl CqeRef {
     /// The word that holds the byte at `offset`.
@@ -172,24 +185,32 @@ impl CqeRef {
     }
 
     #[inline(always)]
-    pub(crate) fn tail(self) -> CqeTail {
+    pub fn tail(self) -> CqeTail {
         CqeTail::from_bytes(self.word(CqeTail::OFFSET).load(Ordering::Acquire).to_ne_bytes())
     }
 
     /// A quick check of the owner bit. Call [`CqeRef::tail`] before reading anything else of the
     /// entry.
     #[inline(always)]
-    pub(crate) fn op_own(self) -> OpOwn {
+    pub fn op_own(self) -> OpOwn {
         // SAFETY: the byte is inside the entry, and only the poller's thread and the device write
         // it.
         OpOwn(unsafe { self.0.add(CQE_BYTES - 1).read_volatile() })
     }
 
     /// # Safety
+    /// As for [`CqeRef::load`], for as long as the result is used.
+    #[inline(always)]
+    pub unsafe fn get<'a>(self) -> &'a Cqe {
+        // SAFETY: the entry is ours, so nothing writes it.
+        unsafe { self.0.cast().as_ref() }
+    }
+
+    /// # Safety
     /// The entry must have been seen ready before a [barrier](from_device_barrier), and not yet
     /// released.
     #[inline(always)]
-    pub(crate) unsafe fn load(self) -> Cqe {
+    pub unsafe fn load(self) -> Cqe {
         // SAFETY: the entry is ours, so nothing writes it.
         unsafe { self.0.cast::<Cqe>().read() }
     }

@@ -11,7 +11,7 @@ use super::barrier::{from_device_barrier, to_device_barrier, write_combining_bar
 
 /// One word of a doorbell record.
 #[derive(Clone, Copy)]
-pub(crate) struct DoorbellRecord(NonNull<Be32>);
+pub struct DoorbellRecord(NonNull<Be32>);
 
 // SAFETY: a word has one writer, its queue, which moves as a whole.
 unsafe impl Send for DoorbellRecord {}
@@ -19,14 +19,14 @@ unsafe impl Send for DoorbellRecord {}
 impl DoorbellRecord {
     /// # Safety
     /// Word `word` of `record` must be ours to write while the result is used.
-    pub(crate) unsafe fn new(record: *mut u32, word: usize) -> Option<Self> {
+    pub unsafe fn new(record: *mut u32, word: usize) -> Option<Self> {
         // SAFETY: the caller vouches that the word is part of the record.
         NonNull::new(record).map(|record| Self(unsafe { record.add(word) }.cast()))
     }
 
     /// Writes the record, after all earlier stores are visible to the device.
     #[inline(always)]
-    pub(crate) fn publish(self, value: Be32) {
+    pub fn publish(self, value: Be32) {
         to_device_barrier();
         self.store(value);
     }
@@ -34,13 +34,13 @@ impl DoorbellRecord {
     /// Writes the record, after all earlier loads are done, since the device may then overwrite
     /// what they read.
     #[inline(always)]
-    pub(crate) fn release(self, value: Be32) {
+    pub fn release(self, value: Be32) {
         from_device_barrier();
         self.store(value);
     }
 
     #[inline(always)]
-    pub(crate) fn load(self) -> u32 {
+    pub fn load(self) -> u32 {
         // SAFETY: the word is live host memory.
         unsafe { self.0.read_volatile() }.get()
     }
@@ -97,7 +97,7 @@ pub enum Threads {
 
 /// A QP's doorbell register. Its page is mapped write-only, so it is never read or referenced.
 #[derive(Clone, Copy)]
-pub(crate) struct Register {
+pub struct Register {
     base: NonNull<u8>,
     /// [`HALF_BYTES`], or 0 if only 8-byte doorbells to the first half may be used.
     half_bytes: usize,
@@ -113,26 +113,26 @@ impl Register {
     /// # Safety
     /// `base` must be 64-byte aligned and writable for `2 * half_bytes`, and at least 8, while the
     /// result is used. If `half_bytes` is not 0, only the holder of one [`Half`] may write there.
-    pub(crate) unsafe fn new(base: NonNull<u8>, half_bytes: usize) -> Self {
+    pub unsafe fn new(base: NonNull<u8>, half_bytes: usize) -> Self {
         let half_bytes = if half_bytes == HALF_BYTES { HALF_BYTES } else { 0 };
         Self { base, half_bytes, copy_limit: half_bytes }
     }
 
     /// The same register, for 8-byte doorbells alone.
-    pub(crate) fn without_blueflame(self) -> Self {
+    pub fn without_blueflame(self) -> Self {
         Self { copy_limit: 0, ..self }
     }
 
     /// The longest WQE that BlueFlame can copy to the register, or 0.
     #[inline(always)]
-    pub(crate) fn copy_limit(self) -> usize {
+    pub fn copy_limit(self) -> usize {
         self.copy_limit
     }
 
     /// Rings an 8-byte doorbell for the WQE at `offset` in `ring`, and all before it. The doorbell
     /// record must cover the WQE already.
     #[inline(always)]
-    pub(crate) fn ring(self, half: &mut Half, ring: Ring, offset: usize) {
+    pub fn ring(self, half: &mut Half, ring: Ring, offset: usize) {
         let at = half.take_turn(self.half_bytes) & self.half_bytes;
         write_combining_barrier();
         // SAFETY: a half starts there, and the block is inside the ring.
@@ -146,7 +146,7 @@ impl Register {
     /// # Safety
     /// `len` must be whole WQEBBs, from 1 to the [limit](Register::copy_limit).
     #[inline(always)]
-    pub(crate) unsafe fn copy(
+    pub unsafe fn copy(
         self,
         half: &mut Half,
         ring: Ring,
@@ -216,7 +216,7 @@ unsafe fn copy_block(from: *const u8, to: *mut u8) {
 }
 
 /// The UAR page through which a context's CQs are armed.
-pub(crate) struct ArmRegister(NonNull<u8>);
+pub struct ArmRegister(NonNull<u8>);
 
 // SAFETY: an arming is one 8-byte store, which needs no lock.
 unsafe impl Send for ArmRegister {}
@@ -224,12 +224,12 @@ unsafe impl Send for ArmRegister {}
 impl ArmRegister {
     /// # Safety
     /// `uar` must be a UAR page that stays mapped while the result is used.
-    pub(crate) unsafe fn new(uar: NonNull<u8>) -> Self {
+    pub unsafe fn new(uar: NonNull<u8>) -> Self {
         Self(uar)
     }
 
     /// The doorbell record must hold the same request already.
-    pub(crate) fn arm(&self, arm: Arm) {
+    pub fn arm(&self, arm: Arm) {
         write_combining_barrier();
         // SAFETY: the register is an aligned word of the page.
         unsafe { store_word(self.0, UAR_CQ_ARM, arm.doorbell().raw()) };

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::Half;
@@ -18,7 +18,7 @@ static LOCKS: Mutex<BTreeMap<usize, Weak<RegisterLock>>> = Mutex::new(BTreeMap::
 
 /// A spin lock whose word is the register's [`Half`].
 #[repr(align(64))]
-pub(crate) struct RegisterLock(AtomicU32);
+pub struct RegisterLock(AtomicU32);
 
 impl Default for RegisterLock {
     fn default() -> Self {
@@ -29,7 +29,7 @@ impl Default for RegisterLock {
 impl RegisterLock {
     /// The one lock in this process for the register that `address` names. An application may adopt
     /// a context more than once, so the lock cannot belong to a device.
-    pub(crate) fn of(address: usize) -> Arc<Self> {
+    pub fn of(address: usize) -> Arc<Self> {
         let locks = &mut *lock(&LOCKS);
         locks.get(&address).and_then(Weak::upgrade).unwrap_or_else(|| {
             let new = Arc::default();
@@ -40,12 +40,12 @@ impl RegisterLock {
 
     /// Takes the register, unless another thread has it.
     #[inline(always)]
-    pub(crate) fn try_lock(&self) -> Option<Half> {
+    pub fn try_lock(&self) -> Option<Half> {
         Some(Half(self.0.swap(LOCKED, Acquire))).filter(|half| half.0 != LOCKED)
     }
 
     #[inline]
-    pub(crate) fn lock(&self) -> Half {
+    pub fn lock(&self) -> Half {
         loop {
             match self.try_lock() {
                 Some(half) => return half,
@@ -54,8 +54,14 @@ impl RegisterLock {
         }
     }
 
+    /// Takes a register that no other thread uses, without an atomic exchange.
     #[inline(always)]
-    pub(crate) fn unlock(&self, half: Half) {
+    pub fn take_unshared(&self) -> Half {
+        Half(self.0.load(Relaxed))
+    }
+
+    #[inline(always)]
+    pub fn unlock(&self, half: Half) {
         self.0.store(half.0, Release);
     }
 }

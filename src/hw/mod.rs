@@ -4,6 +4,8 @@
 //! Constructing a view is unsafe. Using one is safe, since every offset is reduced to the ring.
 
 #![allow(unsafe_code)]
+// These are for the items that `ffi` exports.
+#![allow(missing_docs, missing_debug_implementations, unreachable_pub)]
 
 mod barrier;
 mod copy;
@@ -14,9 +16,10 @@ mod ring;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use barrier::{from_device_barrier, to_device_barrier};
-pub(crate) use copy::{copy_in, copy_out, copy_short, read_as_device, write_as_device};
-pub(crate) use cq_ring::{CqRing, CqeRef};
-pub(crate) use doorbell::{ArmRegister, DoorbellRecord, Half, Register, Threads};
-pub(crate) use lock::RegisterLock;
-pub(crate) use ring::{Ring, Segment};
+pub use barrier::{from_device_barrier, to_device_barrier};
+pub use copy::copy_short;
+pub(crate) use copy::{copy_in, copy_out, read_as_device, write_as_device};
+pub use cq_ring::{CqRing, CqeRef};
+pub use doorbell::{ArmRegister, DoorbellRecord, Half, Register, Threads};
+pub use lock::RegisterLock;
+pub use ring::{Ring, Segment};

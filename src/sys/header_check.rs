@@ -72,6 +72,16 @@ fn irregular_claims() -> Vec<String> {
     members!(wr, "wr.ud", UdTarget: ah remote_qpn remote_qkey);
     members!(bind_mw, "bind_mw", BindMw: mw rkey bind_info);
 
+    macro_rules! builders {
+        ($($field:ident)+) => {$(
+            let (start, span) = (offset_of!(verbs::ibv_qp_ex, builders), span_of!(verbs::Builders, $field));
+            claims.extend(field("struct ibv_qp_ex", stringify!($field), start + span.start..start + span.end));
+        )+};
+    }
+    builders!(wr_atomic_cmp_swp wr_atomic_fetch_add wr_bind_mw wr_local_inv wr_rdma_read);
+    builders!(wr_rdma_write wr_rdma_write_imm wr_send wr_send_imm wr_send_inv wr_set_ud_addr);
+    builders!(wr_set_inline_data wr_set_inline_data_list wr_set_sge wr_set_sge_list);
+
     macro_rules! extension {
         ($($field:ident)+) => {$(
             claims.push(format!(
@@ -82,6 +92,7 @@ fn irregular_claims() -> Vec<String> {
         )+};
     }
     extension!(alloc_parent_domain dealloc_td alloc_td create_cq_ex query_device_ex);
+    extension!(alloc_null_mr destroy_wq modify_wq create_wq create_qp_ex);
     extension!(advise_mr ibv_destroy_flow ibv_create_flow create_srq_ex sz);
     claims
 }

@@ -4,7 +4,9 @@
 
 use std::ffi::c_void;
 
-use super::verbs::{ibv_ah, ibv_cq, ibv_pd, ibv_qp, ibv_srq};
+use mlx5_hwdefs::Syndrome;
+
+use super::verbs::*;
 
 c_structs! {
     struct mlx5dv_qp {
@@ -105,6 +107,7 @@ c_constants! {
         MLX5DV_QP_INIT_ATTR_MASK_DC = 1 << 1,
         MLX5DV_CONTEXT_MASK_CQE_COMPRESION = 1,
         MLX5DV_CONTEXT_FLAGS_ENHANCED_MPW = 1 << 3,
+        MLX5DV_CONTEXT_FLAGS_REAL_TIME_TS = 1 << 7,
     }
     u32 {
         MLX5DV_QP_CREATE_TIR_ALLOW_SELF_LOOPBACK_UC = 1 << 1,
@@ -116,5 +119,23 @@ c_constants! {
     }
     u8 {
         MLX5DV_CQE_RES_FORMAT_HASH = 1,
+        MLX5_CQE_VENDOR_SYNDROME_ODP_PFAULT = 0x93,
     }
 }
+
+/// The `ibv_wc_status` that stands for each syndrome of an error CQE.
+pub const SYNDROMES: [(u32, Syndrome); 13] = [
+    (IBV_WC_LOC_LEN_ERR, Syndrome::LOCAL_LENGTH),
+    (IBV_WC_LOC_QP_OP_ERR, Syndrome::LOCAL_QP_OPERATION),
+    (IBV_WC_LOC_PROT_ERR, Syndrome::LOCAL_PROTECTION),
+    (IBV_WC_WR_FLUSH_ERR, Syndrome::FLUSHED),
+    (IBV_WC_MW_BIND_ERR, Syndrome::MW_BIND),
+    (IBV_WC_BAD_RESP_ERR, Syndrome::BAD_RESPONSE),
+    (IBV_WC_LOC_ACCESS_ERR, Syndrome::LOCAL_ACCESS),
+    (IBV_WC_REM_INV_REQ_ERR, Syndrome::REMOTE_INVALID_REQUEST),
+    (IBV_WC_REM_ACCESS_ERR, Syndrome::REMOTE_ACCESS),
+    (IBV_WC_REM_OP_ERR, Syndrome::REMOTE_OPERATION),
+    (IBV_WC_RETRY_EXC_ERR, Syndrome::RETRY_EXCEEDED),
+    (IBV_WC_RNR_RETRY_EXC_ERR, Syndrome::RNR_RETRY_EXCEEDED),
+    (IBV_WC_REM_ABORT_ERR, Syndrome::REMOTE_ABORTED),
+];

@@ -9,6 +9,8 @@ pub type PostSend =
 pub type PostRecv<Q> =
     unsafe extern "C" fn(*mut Q, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int;
 pub type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
+pub type Create<Owner, Attr, T> = Option<unsafe extern "C" fn(*mut Owner, *mut Attr) -> *mut T>;
+pub type Destroy<T> = Option<unsafe extern "C" fn(*mut T) -> c_int>;
 pub type Read<T> = Option<unsafe extern "C" fn(*mut ibv_cq_ex) -> T>;
 
 c_structs! {
@@ -20,19 +22,28 @@ c_structs! {
     } ">=";
     struct ibv_context {
         device: *mut ibv_device,
-        skipped0 = "": [usize; 7],
+        skipped0 = "": [usize; 3],
+        dealloc_pd = "ops._compat_dealloc_pd": Destroy<ibv_pd>,
+        skipped1 = "": [usize; 3],
         alloc_mw = "ops.alloc_mw": Option<unsafe extern "C" fn(*mut ibv_pd, c_uint) -> *mut ibv_mw>,
-        skipped_bind = "": usize,
-        dealloc_mw = "ops.dealloc_mw": Option<unsafe extern "C" fn(*mut ibv_mw) -> c_int>,
-        skipped_cq = "": usize,
+        bind_mw = "ops.bind_mw": Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_mw, *mut ibv_mw_bind) -> c_int>,
+        dealloc_mw = "ops.dealloc_mw": Destroy<ibv_mw>,
+        create_cq = "ops._compat_create_cq": Option<unsafe extern "C" fn(*mut ibv_context, c_int, *mut ibv_comp_channel, c_int) -> *mut ibv_cq>,
         poll_cq = "ops.poll_cq": Option<PollCq>,
         req_notify_cq = "ops.req_notify_cq": Option<unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int>,
-        skipped1 = "": [usize; 7],
+        cq_event = "ops._compat_cq_event": Option<unsafe extern "C" fn(*mut ibv_cq)>,
+        resize_cq = "ops._compat_resize_cq": Option<unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int>,
+        destroy_cq = "ops._compat_destroy_cq": Destroy<ibv_cq>,
+        skipped2 = "": [usize; 3],
+        destroy_srq = "ops._compat_destroy_srq": Destroy<ibv_srq>,
         post_srq_recv = "ops.post_srq_recv": Option<PostRecv<ibv_srq>>,
-        skipped2 = "": [usize; 4],
+        create_qp = "ops._compat_create_qp": Create<ibv_pd, ibv_qp_init_attr, ibv_qp>,
+        skipped3 = "": usize,
+        modify_qp = "ops._compat_modify_qp": Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int>,
+        destroy_qp = "ops._compat_destroy_qp": Destroy<ibv_qp>,
         post_send = "ops.post_send": Option<PostSend>,
         post_recv = "ops.post_recv": Option<PostRecv<ibv_qp>>,
-        skipped3 = "": [usize; 5],
+        skipped4 = "": [usize; 5],
         cmd_fd: c_int,
         async_fd: c_int,
         num_comp_vectors: c_int,
@@ -170,6 +181,8 @@ c_structs! {
         context: *mut ibv_context,
         srq_context: *mut c_void,
         pd: *mut ibv_pd,
+        handle: u32,
+        mutex: libc::pthread_mutex_t,
     } ">=";
     struct ibv_srq_attr {
         max_wr: u32,
@@ -191,6 +204,28 @@ c_structs! {
         qp_num: u32,
         state: c_uint,
         qp_type: c_uint,
+        mutex: libc::pthread_mutex_t,
+        cond: libc::pthread_cond_t,
+        events_completed: u32,
+    };
+    struct ibv_qp_ex {
+        qp_base: ibv_qp,
+        comp_mask: u64,
+        wr_id: u64,
+        wr_flags: c_uint,
+        builders = "": Builders,
+        wr_start: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
+        wr_complete: Option<unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int>,
+        wr_abort: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
+    } ">=";
+    struct ibv_data_buf {
+        addr: *mut u8,
+        length: usize,
+    };
+    struct ibv_wq {
+        context: *mut ibv_context,
+        skipped = "": [usize; 2],
+        cq: *mut ibv_cq,
     } ">=";
     struct ibv_qp_cap {
         max_send_wr: u32,
@@ -344,9 +379,15 @@ c_structs! {
         read_sl: Read<u8>,
         read_dlid_path_bits: Read<u8>,
         read_completion_ts: Read<u64>,
-        skipped3 = "": [usize; 3],
+        read_cvlan: Read<u16>,
+        read_flow_tag: Read<u32>,
+        read_tm_info: Option<unsafe extern "C" fn(*mut ibv_cq_ex, *mut ibv_wc_tm_info)>,
         read_completion_wallclock_ns: Read<u64>,
     } ">=";
+    struct ibv_wc_tm_info {
+        tag: u64,
+        private = "priv": u32,
+    };
     struct ibv_poll_cq_attr {
         comp_mask: u32,
     };
@@ -354,7 +395,14 @@ c_structs! {
         context: *mut ibv_context,
         pd: *mut ibv_pd,
         rkey: u32,
-    } ">=";
+        handle: u32,
+        kind = "type": c_uint,
+    };
+    struct ibv_mw_bind {
+        wr_id: u64,
+        send_flags: c_uint,
+        bind_info: ibv_mw_bind_info,
+    };
     struct ibv_mw_bind_info {
         mr: *mut ibv_mr,
         addr: u64,
@@ -467,20 +515,51 @@ pub struct BindMw {
     pub bind_info: ibv_mw_bind_info,
 }
 
+/// The functions of `ibv_qp_ex` that build a request.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Builders {
+    pub wr_atomic_cmp_swp: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u64, u64)>,
+    pub wr_atomic_fetch_add: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u64)>,
+    pub wr_bind_mw:
+        Option<unsafe extern "C" fn(*mut ibv_qp_ex, *mut ibv_mw, u32, *const ibv_mw_bind_info)>,
+    pub wr_local_inv: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32)>,
+    pub wr_rdma_read: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
+    pub wr_rdma_write: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
+    pub wr_rdma_write_imm: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u32)>,
+    pub wr_send: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
+    pub wr_send_imm: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32)>,
+    pub wr_send_inv: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32)>,
+    pub wr_send_tso: usize,
+    pub wr_set_ud_addr: Option<unsafe extern "C" fn(*mut ibv_qp_ex, *mut ibv_ah, u32, u32)>,
+    pub wr_set_xrc_srqn: usize,
+    pub wr_set_inline_data: Option<unsafe extern "C" fn(*mut ibv_qp_ex, *mut u8, usize)>,
+    pub wr_set_inline_data_list:
+        Option<unsafe extern "C" fn(*mut ibv_qp_ex, usize, *const ibv_data_buf)>,
+    pub wr_set_sge: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u32)>,
+    pub wr_set_sge_list: Option<unsafe extern "C" fn(*mut ibv_qp_ex, usize, *const ibv_sge)>,
+}
+
 /// The end of `struct verbs_context`, which lies just before an extended `ibv_context` and grows
 /// downwards. The struct holds the functions that have no symbol.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ContextExtension {
     pub advise_mr:
         Option<unsafe extern "C" fn(*mut ibv_pd, c_uint, u32, *mut ibv_sge, u32) -> c_int>,
-    skipped5: [usize; 12],
+    pub alloc_null_mr: Option<unsafe extern "C" fn(*mut ibv_pd) -> *mut ibv_mr>,
+    skipped5: [usize; 11],
     pub alloc_parent_domain: Option<
         unsafe extern "C" fn(*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd,
     >,
     pub dealloc_td: Option<unsafe extern "C" fn(*mut ibv_td) -> c_int>,
     pub alloc_td:
         Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_td_init_attr) -> *mut ibv_td>,
-    skipped0: [usize; 8],
+    skipped0: [usize; 4],
+    pub destroy_wq: Destroy<ibv_wq>,
+    pub modify_wq: Option<unsafe extern "C" fn(*mut ibv_wq, *mut c_void) -> c_int>,
+    pub create_wq: Create<ibv_context, c_void, ibv_wq>,
+    skipped6: usize,
     pub create_cq_ex:
         Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex>,
     skipped1: usize,
@@ -496,7 +575,9 @@ pub struct ContextExtension {
     skipped2: usize,
     pub ibv_create_flow:
         Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_flow_attr) -> *mut ibv_flow>,
-    skipped3: [usize; 4],
+    skipped3: [usize; 2],
+    pub create_qp_ex: Create<ibv_context, ibv_qp_init_attr_ex, ibv_qp>,
+    skipped7: usize,
     pub create_srq_ex:
         Option<unsafe extern "C" fn(*mut ibv_context, *mut ibv_srq_init_attr_ex) -> *mut ibv_srq>,
     skipped4: [usize; 3],
@@ -539,6 +620,12 @@ c_constants! {
         IBV_QPS_RTS = 3,
         IBV_QPS_ERR = 6,
         IBV_QP_INIT_ATTR_PD = 1,
+        IBV_QP_INIT_ATTR_CREATE_FLAGS = 1 << 2,
+        IBV_QP_INIT_ATTR_RX_HASH = 1 << 5,
+        IBV_QP_CREATE_SOURCE_QPN = 1 << 10,
+        IBV_CQ_INIT_ATTR_MASK_FLAGS = 1,
+        IBV_CREATE_CQ_ATTR_SINGLE_THREADED = 1,
+        IBV_SRQT_BASIC = 0,
         IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
         IBV_WR_RDMA_WRITE = 0,
         IBV_WR_RDMA_WRITE_WITH_IMM = 1,
@@ -565,6 +652,15 @@ c_constants! {
         IBV_WC_RETRY_EXC_ERR = 12,
         IBV_WC_RNR_RETRY_EXC_ERR = 13,
         IBV_WC_REM_ABORT_ERR = 16,
+        IBV_WC_GENERAL_ERR = 21,
+        IBV_WC_SEND = 0,
+        IBV_WC_RDMA_WRITE = 1,
+        IBV_WC_RDMA_READ = 2,
+        IBV_WC_COMP_SWAP = 3,
+        IBV_WC_FETCH_ADD = 4,
+        IBV_WC_BIND_MW = 5,
+        IBV_WC_LOCAL_INV = 6,
+        IBV_WC_TSO = 7,
         IBV_WC_RECV_RDMA_WITH_IMM = 129,
         IBV_WC_GRH = 1,
         IBV_WC_WITH_IMM = 1 << 1,
@@ -595,11 +691,17 @@ c_constants! {
         IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
         IBV_DEVICE_RAW_IP_CSUM = 1 << 26,
         IBV_MW_TYPE_2 = 2,
+        IBV_MW_TYPE_1 = 1,
+        IBV_ACCESS_ZERO_BASED = 1 << 5,
         IBV_QPT_RAW_PACKET = 8,
+        IBV_QPT_XRC_SEND = 9,
+        IBV_QPT_XRC_RECV = 10,
         IBV_QPT_DRIVER = 0xff,
         IBV_WR_LOCAL_INV = 7,
         IBV_WR_BIND_MW = 8,
         IBV_WR_SEND_WITH_INV = 9,
+        IBV_WR_TSO = 10,
+        IBV_WR_DRIVER1 = 11,
         IBV_SEND_IP_CSUM = 1 << 4,
         IBV_WC_RECV = 1 << 7,
         IBV_WC_IP_CSUM_OK = 1 << 2,

@@ -16,6 +16,7 @@ use crate::queue::retire::{Step, Success};
 use crate::queue::table::{CqeKind, QpEntry, QpTable};
 use crate::queue::{Direction, Poller};
 use crate::sys::Cq;
+use crate::sys::mlx5dv::SYNDROMES;
 use crate::sys::verbs::*;
 use crate::util::{cold, lock};
 
@@ -289,20 +290,5 @@ pub(crate) fn as_cqe(wc: &ibv_wc) -> Cqe {
 
 #[cold]
 fn syndrome(status: u32) -> Syndrome {
-    match status {
-        IBV_WC_LOC_LEN_ERR => Syndrome::LOCAL_LENGTH,
-        IBV_WC_LOC_QP_OP_ERR => Syndrome::LOCAL_QP_OPERATION,
-        IBV_WC_LOC_PROT_ERR => Syndrome::LOCAL_PROTECTION,
-        IBV_WC_WR_FLUSH_ERR => Syndrome::FLUSHED,
-        IBV_WC_MW_BIND_ERR => Syndrome::MW_BIND,
-        IBV_WC_BAD_RESP_ERR => Syndrome::BAD_RESPONSE,
-        IBV_WC_LOC_ACCESS_ERR => Syndrome::LOCAL_ACCESS,
-        IBV_WC_REM_INV_REQ_ERR => Syndrome::REMOTE_INVALID_REQUEST,
-        IBV_WC_REM_ACCESS_ERR => Syndrome::REMOTE_ACCESS,
-        IBV_WC_REM_OP_ERR => Syndrome::REMOTE_OPERATION,
-        IBV_WC_RETRY_EXC_ERR => Syndrome::RETRY_EXCEEDED,
-        IBV_WC_RNR_RETRY_EXC_ERR => Syndrome::RNR_RETRY_EXCEEDED,
-        IBV_WC_REM_ABORT_ERR => Syndrome::REMOTE_ABORTED,
-        _ => GENERAL,
-    }
+    SYNDROMES.iter().find(|pair| pair.0 == status).map_or(GENERAL, |pair| pair.1)
 }

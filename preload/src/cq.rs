@@ -1,0 +1,419 @@
+//! A CQ: retiring the CQEs of our work queues, and telling which are libmlx5's.
+
+use std::cell::Cell;
+use std::mem::offset_of;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use mlx5_direct::ffi::hw::{
+    ArmRegister, CqRing, CqeRef, DoorbellRecord, from_device_barrier, to_device_barrier,
+};
+use mlx5_direct::ffi::*;
+use mlx5_hwdefs::doorbell::{Arm, CQ_INDEX_MASK, DBREC_CQ_ARM, DBREC_CQ_CONSUMER};
+use mlx5_hwdefs::{Be32, CqeFormat, CqeOpcode, CqeTail, Opcode, Syndrome, WQEBB_BYTES};
+
+use crate::attach::Attached;
+use crate::context::{Context, Direct};
+use crate::layout::{CqWords, export_cq};
+use crate::lock::{Lock, cold};
+use crate::rq::{Entries, Rq};
+use crate::scatter::Scattered;
+use crate::sq::Sq;
+use crate::srq::Srq;
+use crate::table::{Entry, QpTable};
+
+/// The work queues of a QP, as its [`Entry`] points to them.
+#[repr(align(64))]
+pub(crate) struct Queues {
+    pub(crate) sq: Option<Sq>,
+    pub(crate) rq: Option<Rq>,
+    pub(crate) srq: Option<Arc<Srq>>,
+}
+
+/// What became of a CQE.
+#[derive(Clone, Copy)]
+pub(crate) enum Retired {
+    /// A send completed. `umr_opcode` means something only if it was a UMR.
+    Sent {
+        wr_id: u64,
+        status: u32,
+        umr_opcode: u32,
+    },
+    Received {
+        wr_id: u64,
+        status: u32,
+    },
+    Failed {
+        wr_id: u64,
+        status: u32,
+    },
+    /// The CQE yields no completion.
+    Hidden,
+    /// The CQE is libmlx5's, and has not been consumed.
+    Theirs,
+    /// The CQE cannot be consumed yet.
+    Stopping,
+}
+
+/// How long a poll waits for another thread that is resetting or destroying a QP of its CQ. That
+/// thread may itself be waiting for the poller to acknowledge an event.
+#[derive(Default)]
+pub(crate) struct Patience(Option<Instant>);
+
+impl Patience {
+    const LIMIT: Duration = Duration::from_millis(100);
+
+    #[cold]
+    #[inline(never)]
+    fn wait(&mut self) -> bool {
+        std::thread::yield_now();
+        self.0.get_or_insert_with(Instant::now).elapsed() < Self::LIMIT
+    }
+}
+
+/// The state of an extended CQ between `ibv_start_poll` and `ibv_end_poll`.
+pub(crate) struct Extended {
+    /// libmlx5's functions.
+    pub(crate) ops: ibv_cq_ex,
+    pub(crate) is_locked: bool,
+    pub(crate) has_real_time: bool,
+    pub(crate) current: Cell<CqeRef>,
+    pub(crate) umr_opcode: Cell<u32>,
+    /// Whether libmlx5 has a poll open for the current CQE.
+    pub(crate) is_theirs: Cell<bool>,
+}
+
+/// The lock guards the cells, the consumer index and the pollers' side of the work queues. The lock
+/// says that the CQ is left while libmlx5 removes CQEs from it.
+#[repr(align(64))]
+pub(crate) struct Cq {
+    pub(crate) lock: Lock,
+    pub(crate) ring: Cell<CqRing>,
+    pub(crate) words: CqWords,
+    qps: &'static QpTable,
+    record: DoorbellRecord,
+    pub(crate) extended: Extended,
+    arm: (DoorbellRecord, ArmRegister, u32),
+    /// The number of events so far, which the next arming repeats.
+    pub(crate) events: AtomicU8,
+    /// Held while a queue of this CQ is stopped or the CQ is resized.
+    pub(crate) setup: Mutex<()>,
+    /// Whether it was this library that marked the CQ as exported.
+    pub(crate) is_hidden: AtomicBool,
+    pub(crate) direct: Direct,
+    pub(crate) context: Arc<Context>,
+}
+
+// SAFETY: the cells are used under the lock, and an arming is one store.
+unsafe impl Sync for Cq {}
+// SAFETY: as above.
+unsafe impl Send for Cq {}
+
+impl Attached for Cq {
+    type Object = ibv_cq;
+    const MUTEX: usize = offset_of!(ibv_cq, mutex);
+}
+
+/// Exports a CQ without marking it as exported.
+///
+/// # Safety
+/// `cq` must be live, with these words.
+unsafe fn export(mlx5: &Mlx5, cq: *mut ibv_cq, words: &CqWords) -> Option<(mlx5dv_cq, CqRing)> {
+    let was_exported = words.is_exported();
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let export = export_cq(mlx5, cq)?;
+        words.set_exported(was_exported);
+        Some((export, CqRing::new(export.buf, export.cqe_cnt, export.cqe_size)?))
+    }
+}
+
+impl Cq {
+    /// # Safety
+    /// `cq` must be one of `context`, and live while the result is used.
+    pub(crate) unsafe fn new(
+        context: Arc<Context>,
+        cq: *mut ibv_cq,
+        attr: &ibv_cq_init_attr_ex,
+    ) -> Option<Self> {
+        // SAFETY: passed on to the caller. libmlx5 gives every CQ the room of an extended one.
+        unsafe {
+            let (direct, facts) = context.facts((*cq).context).ok()?;
+            let words = facts.layout.words(cq);
+            let (export, ring) = export(direct.mlx5, cq, &words)?;
+            let flags =
+                if attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 { attr.flags } else { 0 };
+            let arm = ArmRegister::new(NonNull::new(export.cq_uar)?);
+            Some(Self {
+                lock: Lock::new(direct.settings.is_threaded),
+                ring: ring.into(),
+                words,
+                qps: &direct.device.qps,
+                record: DoorbellRecord::new(export.dbrec, DBREC_CQ_CONSUMER)?,
+                extended: Extended {
+                    ops: cq.cast::<ibv_cq_ex>().read(),
+                    is_locked: flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED == 0,
+                    has_real_time: facts.has_real_time
+                        && attr.wc_flags & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP == 0,
+                    current: CqRing::empty().entry(0).into(),
+                    umr_opcode: 0.into(),
+                    is_theirs: false.into(),
+                },
+                arm: (DoorbellRecord::new(export.dbrec, DBREC_CQ_ARM)?, arm, export.cqn),
+                events: 0.into(),
+                setup: Mutex::new(()),
+                is_hidden: false.into(),
+                direct,
+                context,
+            })
+        }
+    }
+
+    /// Finds the ring again after a resize.
+    ///
+    /// # Safety
+    /// `cq` must be this CQ, and the caller must hold its lock.
+    pub(crate) unsafe fn resized(&self, cq: *mut ibv_cq) {
+        // SAFETY: passed on to the caller.
+        let export = unsafe { export(self.direct.mlx5, cq, &self.words) };
+        self.ring.set(export.map_or(CqRing::empty(), |(_, ring)| ring));
+        self.extended.current.set(CqRing::empty().entry(0));
+        self.release(self.index());
+    }
+
+    /// Takes the lock once libmlx5 is removing no CQEs. Returns whether it has.
+    pub(crate) fn lock_to_poll(&self, patience: &mut Patience) -> bool {
+        while !self.lock.lock_if_ours() {
+            if !patience.wait() {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Releases the lock for a moment. Returns whether the lock is held again.
+    pub(crate) fn wait_for_stop(&self, patience: &mut Patience) -> bool {
+        self.lock.unlock();
+        patience.wait() && self.lock_to_poll(patience)
+    }
+
+    #[inline(always)]
+    pub(crate) fn index(&self) -> u32 {
+        self.words.index.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_index(&self, index: u32) {
+        self.words.index.store(index, Relaxed);
+    }
+
+    /// Gives the device the entries before `index`.
+    #[inline(always)]
+    pub(crate) fn release(&self, index: u32) {
+        self.set_index(index);
+        self.record.release(Be32::new(index & CQ_INDEX_MASK));
+    }
+
+    pub(crate) fn arm(&self, solicited_only: bool) {
+        let (record, register, cqn) = &self.arm;
+        let arm = Arm {
+            sequence: self.events.load(Relaxed),
+            solicited_only,
+            index: self.index(),
+            cqn: *cqn,
+        };
+        record.publish(arm.record());
+        register.arm(arm);
+    }
+
+    /// The entry at `index`, if the device has written it.
+    #[inline(always)]
+    pub(crate) fn ready(&self, index: u32) -> Option<CqeRef> {
+        let ring = self.ring.get();
+        let cqe = ring.entry(index.into());
+        cqe.op_own().is_ready(index, ring.entries()).then(|| {
+            from_device_barrier();
+            cqe
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn entry_of(&self, tail: CqeTail) -> Entry {
+        self.qps.get(tail.qpn())
+    }
+
+    /// Whether no queue of ours can be the one that a CQE names.
+    #[inline(always)]
+    pub(crate) fn is_theirs(&self, cqe: CqeRef) -> bool {
+        self.entry_of(cqe.tail()) == Entry::NONE
+    }
+
+    /// Retires the request of a CQE if that is a success with no data inside, whose queue is free
+    /// for the taking. This makes no call, so that a loop around it keeps its registers.
+    ///
+    /// # Safety
+    /// The CQE must be ready and the next, and the caller must be the poller.
+    #[inline(always)]
+    pub(crate) unsafe fn retire_plain(&self, cqe: CqeRef) -> Option<Retired> {
+        let tail = cqe.tail();
+        let (opcode, entry) = (tail.op_own.opcode(), self.entry_of(tail));
+        let (queues, status) = (entry.queues::<Queues>(), IBV_WC_SUCCESS);
+        if tail.op_own.format() != CqeFormat::Plain {
+            cold();
+            return None;
+        }
+        // SAFETY: an entry has the bits of the queues that exist, until their QP is stopped under
+        // the CQ's lock.
+        unsafe {
+            if opcode == CqeOpcode::REQ && entry.has(Entry::SQ) {
+                let sq = (*queues).sq.as_ref().unwrap_unchecked();
+                let slot = sq.slot(usize::from(tail.wqe_counter.get()) * WQEBB_BYTES);
+                let (wr_id, umr_opcode) = (slot.wr_id.get(), slot.umr_opcode.get());
+                sq.retire(slot);
+                return Some(Retired::Sent { wr_id, status, umr_opcode });
+            } else if opcode.is_receive() && entry.has(Entry::RQ) {
+                let rq = (*queues).rq.as_ref().unwrap_unchecked();
+                let wr_id = rq.entries.wr_id(tail.wqe_counter.get().into()).get();
+                rq.retire();
+                return Some(Retired::Received { wr_id, status });
+            } else if opcode.is_receive() && entry.has(Entry::SRQ) {
+                let srq = (*queues).srq.as_ref().unwrap_unchecked();
+                if srq.lock.try_lock_ours() {
+                    let wr_id = srq.list().entries.wr_id(tail.wqe_counter.get().into()).get();
+                    srq.list().retire(tail.wqe_counter);
+                    srq.lock.unlock();
+                    return Some(Retired::Received { wr_id, status });
+                }
+            }
+        }
+        cold();
+        None
+    }
+
+    /// Retires the request of any CQE.
+    ///
+    /// # Safety
+    /// As for [`Cq::retire_plain`].
+    #[inline(always)]
+    pub(crate) unsafe fn retire(&self, at: CqeRef) -> Retired {
+        let tail = at.tail();
+        let (opcode, entry, counter) =
+            (tail.op_own.opcode(), self.entry_of(tail), tail.wqe_counter);
+        let (queues, index) = (entry.queues::<Queues>(), usize::from(counter.get()));
+        // SAFETY: as in `retire_plain`. The data inside a CQE belongs to the request that it names.
+        unsafe {
+            let inside = |len: u32| {
+                let data = self.ring.get().scattered(at, tail.op_own.format());
+                let null_lkey = self.direct.device.null_lkey.load(Relaxed);
+                Scattered { data: &data[..data.len().min(len as usize)], null_lkey }
+            };
+            let received = |entries: &Entries, skipped| {
+                let wr_id = entries.wr_id(index).get();
+                if opcode.is_error() {
+                    return Retired::Failed { wr_id, status: status_of(at) };
+                }
+                let status = entries.scatter(index, skipped, inside(at.load().byte_cnt.get()));
+                Retired::Received { wr_id, status }
+            };
+            let is_send = matches!(opcode, CqeOpcode::REQ | CqeOpcode::REQ_ERR);
+            let is_receive = opcode.is_receive() || opcode == CqeOpcode::RESP_ERR;
+            if is_receive && entry.has(Entry::RQ) {
+                let rq = (*queues).rq.as_ref().unwrap_unchecked();
+                let retired = received(&rq.entries, 0);
+                rq.retire();
+                retired
+            } else if is_receive && entry.has(Entry::SRQ) {
+                let srq = (*queues).srq.as_ref().unwrap_unchecked();
+                if !srq.lock.lock_if_ours() {
+                    return Retired::Theirs;
+                }
+                let retired = if opcode.is_error() && is_page_fault(at) {
+                    srq.list().post_again(counter);
+                    Retired::Hidden
+                } else {
+                    let retired = received(&srq.list().entries, 1);
+                    srq.list().retire(counter);
+                    retired
+                };
+                srq.lock.unlock();
+                retired
+            } else if is_send && entry.has(Entry::SQ) {
+                let (sq, offset) = ((*queues).sq.as_ref().unwrap_unchecked(), index * WQEBB_BYTES);
+                let (slot, cqe) = (sq.slot(offset), at.load());
+                let (wr_id, umr_opcode) = (slot.wr_id.get(), slot.umr_opcode.get());
+                let sent = |status| Retired::Sent { wr_id, status, umr_opcode };
+                let retired = match cqe.wqe_opcode() {
+                    _ if opcode.is_error() => Retired::Failed { wr_id, status: status_of(at) },
+                    Opcode::RDMA_READ => {
+                        sent(sq.scatter(offset, false, inside(cqe.byte_cnt.get())))
+                    }
+                    wqe if wqe.is_atomic() => sent(sq.scatter(offset, true, inside(8))),
+                    _ => sent(IBV_WC_SUCCESS),
+                };
+                sq.retire(slot);
+                retired
+            } else if entry == Entry::STOPPING {
+                Retired::Stopping
+            } else {
+                Retired::Theirs
+            }
+        }
+    }
+
+    /// Removes the CQEs of a QP that has stopped, and returns its receives to `srq`.
+    ///
+    /// # Safety
+    /// The caller must hold the lock, and `srq` must be the QP's and not left.
+    pub(crate) unsafe fn remove(&self, qpn: u32, srq: Option<&Srq>) {
+        let (ring, first) = (self.ring.get(), self.index());
+        let indices = (0..ring.entries()).map(|count| first.wrapping_add(count));
+        let written: Vec<_> = indices.map_while(|index| self.ready(index)).collect();
+        // The others move towards the newest entry, and keep their order.
+        let mut removed = 0;
+        for (at, cqe) in written.iter().enumerate().rev() {
+            let tail = cqe.tail();
+            let opcode = tail.op_own.opcode();
+            if tail.qpn() == qpn {
+                removed += 1;
+                if let Some(srq) =
+                    srq.filter(|_| opcode.is_receive() || opcode == CqeOpcode::RESP_ERR)
+                {
+                    // SAFETY: passed on to the caller.
+                    srq.lock.with(|| unsafe { srq.list() }.retire(tail.wqe_counter));
+                }
+            } else if removed != 0 {
+                // SAFETY: both entries are ready, and not yet released.
+                unsafe { ring.copy(*cqe, written[at + removed]) };
+            }
+        }
+        if removed != 0 {
+            to_device_barrier();
+            self.release(first.wrapping_add(removed as u32));
+        }
+    }
+}
+
+/// The `ibv_wc_status` of an error CQE.
+///
+/// # Safety
+/// The CQE must be ready, and not yet released.
+#[cold]
+unsafe fn status_of(cqe: CqeRef) -> u32 {
+    // SAFETY: passed on to the caller.
+    let syndrome = unsafe { cqe.load() }.error().map(|error| error.syndrome);
+    SYNDROMES.iter().find(|pair| Some(pair.1) == syndrome).map_or(IBV_WC_GENERAL_ERR, |pair| pair.0)
+}
+
+/// # Safety
+/// As for [`status_of`].
+#[cold]
+unsafe fn is_page_fault(cqe: CqeRef) -> bool {
+    // SAFETY: passed on to the caller.
+    unsafe { cqe.load() }.error().is_some_and(|error| {
+        (error.syndrome, error.vendor_syndrome)
+            == (Syndrome::REMOTE_ABORTED, MLX5_CQE_VENDOR_SYNDROME_ODP_PFAULT)
+    })
+}

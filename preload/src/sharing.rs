@@ -1,0 +1,177 @@
+//! Which QPs share a CQ or an SRQ, and leaving them to libmlx5 together.
+//!
+//! A queue can be left only while nothing has been posted to it. One that has had a post stays ours,
+//! which changes no result: its ring and its doorbell record hold what libmlx5 would have put there.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use mlx5_direct::ffi::ibv_cq;
+
+use crate::attach::Attached;
+use crate::context::lock;
+use crate::cq::Cq;
+use crate::qp::Qp;
+use crate::report::{self, Reason};
+use crate::srq::Srq;
+use crate::table::Entry;
+
+/// The QPs of a CQ or an SRQ, by their addresses.
+#[derive(Default)]
+struct Users {
+    qps: BTreeMap<usize, Arc<Qp>>,
+    /// Why a new QP of this queue is left.
+    left: Option<Reason>,
+}
+
+/// Its lock also orders the making of our state, and the changes of a CQ's mark of being exported.
+/// A poller may take it, so its holder waits for no queue's lock.
+pub(crate) struct Sharing {
+    /// By the address of the CQ's or the SRQ's state.
+    users: BTreeMap<usize, Users>,
+    /// Extended CQs whose mutex libibverbs has yet to initialise, by their object's address.
+    pub(crate) new_cqs: BTreeMap<usize, Arc<Cq>>,
+    /// The CQs of XRC and tag-matching SRQs, by the address of the SRQ's state.
+    pub(crate) srq_cqs: BTreeMap<usize, Arc<Cq>>,
+}
+
+pub(crate) fn sharing() -> MutexGuard<'static, Sharing> {
+    static SHARING: Mutex<Sharing> = Mutex::new(Sharing {
+        users: BTreeMap::new(),
+        new_cqs: BTreeMap::new(),
+        srq_cqs: BTreeMap::new(),
+    });
+    lock(&SHARING)
+}
+
+fn key<T>(state: &Arc<T>) -> usize {
+    Arc::as_ptr(state).addr()
+}
+
+fn keys(qp: &Qp) -> impl Iterator<Item = usize> {
+    qp.cqs.iter().map(key).chain(qp.queues.srq.as_ref().map(key))
+}
+
+/// Brings a QP's entry in its device's table up to date, unless the QP is stopping.
+fn publish(qp: &Qp) {
+    if qp.direct.device.qps.get(qp.qpn) != Entry::STOPPING {
+        qp.direct.device.qps.set(qp.qpn, qp.entry());
+    }
+}
+
+impl Sharing {
+    /// Adds a new QP, which is left if there is a `reason`, or if one of its queues has been.
+    pub(crate) fn add(&mut self, qp: &Arc<Qp>, reason: Option<Reason>) {
+        self.notice_exports(qp);
+        let mut inherited = None;
+        for queue in keys(qp) {
+            let users = self.users.entry(queue).or_default();
+            users.qps.insert(key(qp), qp.clone());
+            inherited = inherited.or(users.left);
+        }
+        report::made_qp();
+        qp.direct.device.qps.set(qp.qpn, qp.entry());
+        if let Some(reason) = reason.or(inherited) {
+            self.spread(vec![(qp.clone(), reason)]);
+        }
+    }
+
+    pub(crate) fn remove(&mut self, qp: &Arc<Qp>) {
+        for queue in keys(qp) {
+            self.users.entry(queue).or_default().qps.remove(&key(qp));
+        }
+        qp.direct.device.qps.set(qp.qpn, Entry::NONE);
+    }
+
+    /// Forgets a CQ or an SRQ that has been destroyed.
+    pub(crate) fn forget<T>(&mut self, queue: &Arc<T>) {
+        self.users.remove(&key(queue));
+        self.srq_cqs.remove(&key(queue));
+    }
+
+    /// Returns the state that has been made for a CQ, which is attached from now on.
+    ///
+    /// # Safety
+    /// The CQ must be live, and the program's.
+    pub(crate) unsafe fn claim(&mut self, object: *mut ibv_cq) -> Option<Arc<Cq>> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            Cq::clone_of(object)
+                .or_else(|| self.new_cqs.remove(&object.addr()).inspect(|cq| cq.attach(object)))
+        }
+    }
+
+    /// Keeps libmlx5 from removing CQEs by marking a CQ as exported. Returns `false` if the program
+    /// has exported the CQ, whose CQEs then stay where they are.
+    pub(crate) fn hide(&mut self, cq: &Cq) -> bool {
+        let is_ours = !cq.words.is_exported();
+        cq.is_hidden.store(is_ours, Relaxed);
+        cq.words.set_exported(true);
+        is_ours
+    }
+
+    pub(crate) fn reveal(&mut self, cq: &Cq) {
+        cq.words.set_exported(!cq.is_hidden.swap(false, Relaxed));
+    }
+
+    /// A program that looks `mlx5dv_init_obj` up by itself passes our hook, but marks the CQ.
+    pub(crate) fn notice_exports(&mut self, qp: &Qp) {
+        for cq in qp.cqs.iter().filter(|cq| cq.words.is_exported() && !cq.is_hidden.load(Relaxed)) {
+            self.leave_cq(cq, Reason::Exported);
+        }
+    }
+
+    pub(crate) fn leave_qp(&mut self, qp: Arc<Qp>, reason: Reason) {
+        self.spread(vec![(qp, reason)]);
+    }
+
+    pub(crate) fn leave_cq(&mut self, cq: &Arc<Cq>, reason: Reason) {
+        let qps = self.mark(key(cq), reason);
+        self.spread(qps);
+    }
+
+    pub(crate) fn leave_srq(&mut self, srq: &Arc<Srq>, reason: Reason) {
+        if srq.try_leave() {
+            let qps = self.mark(key(srq), reason);
+            self.spread(qps);
+        }
+    }
+
+    /// Returns the QPs that are left with a queue, the first time that the queue is left.
+    fn mark(&mut self, queue: usize, reason: Reason) -> Vec<(Arc<Qp>, Reason)> {
+        let users = self.users.entry(queue).or_default();
+        if users.left.is_some() {
+            return Vec::new();
+        }
+        users.left = Some(reason);
+        users.qps.values().for_each(|qp| publish(qp));
+        let qps = users.qps.values().filter(|qp| is_anyones(qp, qp.is_shared));
+        qps.map(|qp| (qp.clone(), reason)).collect()
+    }
+
+    fn spread(&mut self, mut qps: Vec<(Arc<Qp>, Reason)>) {
+        while let Some((qp, reason)) = qps.pop() {
+            let is_stopping = qp.direct.device.qps.get(qp.qpn) == Entry::STOPPING;
+            // SAFETY: a QP is stopping from before its object is destroyed until it is removed.
+            if is_stopping || !unsafe { qp.try_leave() } || qp.is_reported.swap(true, Relaxed) {
+                continue;
+            }
+            report::left_qp(qp.qpn, reason);
+            publish(&qp);
+            let srq = qp
+                .queues
+                .srq
+                .iter()
+                .filter(|srq| is_anyones(&qp, srq.is_shared) && srq.try_leave());
+            for queue in qp.cqs.iter().map(key).chain(srq.map(key)) {
+                qps.extend(self.mark(queue, Reason::Shares));
+            }
+        }
+    }
+}
+
+/// Whether any thread may leave a queue. One in a thread domain has no lock against its own thread.
+fn is_anyones(qp: &Qp, is_shared: bool) -> bool {
+    is_shared || !qp.direct.settings.is_threaded
+}

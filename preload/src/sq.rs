@@ -1,0 +1,477 @@
+//! A send queue: writing WQEs into libmlx5's ring, ringing, and retiring.
+//!
+//! A WQE gets the bytes that libmlx5 would give it, and those that libmlx5 leaves alone stay.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use mlx5_direct::ffi::hw::{
+    DoorbellRecord, Register, RegisterLock, Ring, Segment, Threads, copy_short,
+};
+use mlx5_direct::ffi::*;
+use mlx5_hwdefs::doorbell::DBREC_SEND;
+use mlx5_hwdefs::{
+    AddressVector, AtomicSeg, Be32, Be64, CtrlFlags, CtrlSeg, DS_BYTES, DataSeg, InlineSeg, Opcode,
+    RaddrSeg, WQEBB_BYTES,
+};
+
+use crate::context::{Facts, Settings, slots};
+use crate::lock::cold;
+use crate::report::Reason;
+use crate::scatter::Scattered;
+
+/// What is kept of a request, at the index of its first WQEBB.
+#[derive(Default)]
+pub(crate) struct Slot {
+    pub(crate) wr_id: Cell<u64>,
+    /// The number of requests up to and including this one.
+    end: Cell<u32>,
+    /// The `ibv_wc_opcode` of a UMR, whose CQE does not tell a bind from an invalidation.
+    pub(crate) umr_opcode: Cell<u32>,
+}
+
+/// The segments between a request's control segment and its data.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Header {
+    None,
+    Remote,
+    Datagram,
+    Atomic,
+    /// The request needs more than a look at this table.
+    Rare,
+}
+
+/// How one `ibv_wr_opcode` is encoded on this QP.
+#[derive(Clone, Copy)]
+#[repr(align(16))]
+pub(crate) struct Encoding {
+    /// The start of the control segment, with the opcode and the QP number.
+    pub(crate) ctrl: u64,
+    /// All ones if the request has an immediate.
+    pub(crate) immediate: u32,
+    pub(crate) header: Header,
+}
+
+/// The WQE opcode of each `ibv_wr_opcode`.
+const OPCODES: [Opcode; IBV_WR_DRIVER1 as usize + 1] = [
+    Opcode::RDMA_WRITE,
+    Opcode::RDMA_WRITE_IMM,
+    Opcode::SEND,
+    Opcode::SEND_IMM,
+    Opcode::RDMA_READ,
+    Opcode::ATOMIC_CS,
+    Opcode::ATOMIC_FA,
+    Opcode::UMR,
+    Opcode::UMR,
+    Opcode::SEND_INVAL,
+    Opcode::TSO,
+    Opcode::UMR,
+];
+
+/// How far a queue has been filled.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Producer {
+    /// In bytes. It never wraps.
+    pub(crate) offset: usize,
+    pub(crate) requests: u32,
+}
+
+/// A QP's doorbell register, which other QPs may share.
+pub(crate) struct Doorbell {
+    register: Register,
+    pub(crate) lock: Arc<RegisterLock>,
+    pub(crate) needs_lock: bool,
+    /// The most segments after the first that BlueFlame copies, for any WQE and for an inline one.
+    copy_limit: usize,
+    inline_copy_limit: usize,
+}
+
+impl Doorbell {
+    /// # Safety
+    /// `export` must describe a QP that lives while the result is used.
+    pub(crate) unsafe fn new(
+        export: &mlx5dv_qp,
+        settings: Settings,
+        is_shared: bool,
+    ) -> Option<Self> {
+        // SAFETY: the register's half is kept in the one lock that its address has.
+        let register =
+            unsafe { Register::new(NonNull::new(export.bf_reg)?, export.bf_size as usize) };
+        // An 8-byte doorbell is one store, so a register that takes no copies needs no lock.
+        let has_halves = register.copy_limit() != 0;
+        let lock = if has_halves { RegisterLock::of(export.bf_reg.addr()) } else { Arc::default() };
+        let limit = if has_halves && settings.has_blueflame {
+            register.copy_limit() / DS_BYTES - 1
+        } else {
+            0
+        };
+        Some(Self {
+            register,
+            lock,
+            needs_lock: has_halves && is_shared,
+            copy_limit: if settings.prefers_blueflame { limit } else { 0 },
+            inline_copy_limit: limit,
+        })
+    }
+}
+
+/// The queue's lock guards its cells, but for the slots of outstanding requests, which are the
+/// poller's.
+pub(crate) struct Sq {
+    pub(crate) ring: Ring,
+    slots: Box<[Slot]>,
+    pub(crate) producer: Cell<Producer>,
+    /// The number of requests at which the queue is full. The poller moves it.
+    limit: AtomicU32,
+    depth: u32,
+    /// A request with fewer SGEs needs no look at `is_ready`, `fence` and `sges`.
+    pub(crate) quick_sges: Cell<u32>,
+    is_ready: Cell<bool>,
+    /// What the request after a UMR gets.
+    fence: Cell<CtrlFlags>,
+    pub(crate) sges: u32,
+    pub(crate) inline: usize,
+    av: usize,
+    record: DoorbellRecord,
+    /// By `ibv_send_flags`.
+    flags: [CtrlFlags; 8],
+    pub(crate) encodings: [Encoding; OPCODES.len()],
+    pub(crate) qp_type: u32,
+    pub(crate) qpn: u32,
+    pub(crate) has_atomics: bool,
+}
+
+impl Sq {
+    /// # Safety
+    /// `export` must describe `qp`, which must be new and live while the result is used.
+    pub(crate) unsafe fn new(
+        qp: &ibv_qp,
+        export: &mlx5dv_qp,
+        cap: ibv_qp_cap,
+        signals_all: bool,
+        facts: &Facts,
+    ) -> Result<Self, Reason> {
+        let blocks = export.sq_wqe_cnt as usize;
+        // SAFETY: passed on to the caller.
+        let (ring, record) = unsafe {
+            (
+                Ring::new(export.sq_buf, blocks * WQEBB_BYTES),
+                DoorbellRecord::new(export.dbrec, DBREC_SEND),
+            )
+        };
+        let flags = std::array::from_fn(|bits| {
+            let (mut flags, has) = (CtrlFlags::empty(), |flag| bits as u32 & flag != 0);
+            flags.set(CtrlFlags::FENCE, has(IBV_SEND_FENCE));
+            flags.set(CtrlFlags::SIGNALED, has(IBV_SEND_SIGNALED) || signals_all);
+            flags.set(CtrlFlags::SOLICITED, has(IBV_SEND_SOLICITED));
+            flags
+        });
+        let encodings = OPCODES.map(|opcode| {
+            // An operation that the transport lacks is posted without its segments, and fails later.
+            let header = match (qp.qp_type, opcode) {
+                (_, Opcode::UMR | Opcode::SEND_INVAL | Opcode::TSO) => Header::Rare,
+                (IBV_QPT_RC, _) if opcode.is_atomic() && facts.has_atomics => Header::Atomic,
+                _ if opcode.is_atomic() => Header::Rare,
+                (IBV_QPT_UD, _) => Header::Datagram,
+                (IBV_QPT_UC, Opcode::RDMA_READ) | (_, Opcode::SEND | Opcode::SEND_IMM) => {
+                    Header::None
+                }
+                _ => Header::Remote,
+            };
+            let [ctrl, _]: [u64; 2] =
+                zerocopy::transmute!(CtrlSeg::new(opcode, 0, qp.qp_num, 0, CtrlFlags::empty(), 0));
+            Encoding { ctrl, immediate: if opcode.has_immediate() { u32::MAX } else { 0 }, header }
+        });
+        Ok(Self {
+            ring: ring.ok_or(Reason::UnknownLayout)?,
+            slots: slots(blocks)?,
+            producer: Cell::default(),
+            limit: cap.max_send_wr.into(),
+            depth: cap.max_send_wr,
+            quick_sges: 0.into(),
+            is_ready: false.into(),
+            fence: CtrlFlags::empty().into(),
+            sges: cap.max_send_sge,
+            inline: cap.max_inline_data as usize,
+            av: facts.layout.av,
+            record: record.ok_or(Reason::UnknownLayout)?,
+            flags,
+            encodings,
+            qp_type: qp.qp_type,
+            qpn: qp.qp_num,
+            has_atomics: facts.has_atomics,
+        })
+    }
+
+    /// Whether libmlx5's own state of the queue is still true.
+    pub(crate) fn is_unused(&self) -> bool {
+        self.producer.get().offset == 0 && self.fence.get().is_empty()
+    }
+
+    pub(crate) fn reset(&self) {
+        self.producer.take();
+        self.limit.store(self.depth, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_ready(&self) -> bool {
+        self.is_ready.get()
+    }
+
+    pub(crate) fn set_ready(&self, is_ready: bool) {
+        self.is_ready.set(is_ready);
+        self.set_fence(self.fence.get());
+    }
+
+    #[inline(always)]
+    pub(crate) fn fence(&self) -> CtrlFlags {
+        self.fence.get()
+    }
+
+    pub(crate) fn set_fence(&self, fence: CtrlFlags) {
+        self.fence.set(fence);
+        self.quick_sges.set(if self.is_ready() && fence.is_empty() { self.sges + 1 } else { 0 });
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_full(&self, producer: Producer) -> bool {
+        producer.requests == self.limit.load(Acquire)
+    }
+
+    #[inline(always)]
+    pub(crate) fn flags(&self, send_flags: u32) -> CtrlFlags {
+        self.flags[send_flags as usize % self.flags.len()]
+    }
+
+    /// As [`Sq::flags`], with the fence that a UMR left for this request.
+    #[inline(always)]
+    pub(crate) fn flags_with_fence(&self, send_flags: u32) -> CtrlFlags {
+        let (flags, fence) = (self.flags(send_flags), self.fence());
+        if fence.is_empty() {
+            return flags;
+        }
+        cold();
+        self.set_fence(CtrlFlags::empty());
+        if flags.contains(CtrlFlags::FENCE) { flags } else { flags | fence }
+    }
+
+    #[inline(always)]
+    pub(crate) fn slot(&self, offset: usize) -> &Slot {
+        const BLOCKS_PER_SLOT: usize = WQEBB_BYTES / size_of::<Slot>();
+        // SAFETY: there is a slot for each WQEBB.
+        unsafe { &*self.slots.as_ptr().byte_add(self.ring.block_offset(offset) / BLOCKS_PER_SLOT) }
+    }
+
+    /// Starts the WQE of the next request, for which the queue must have room.
+    #[inline(always)]
+    pub(crate) fn start(&self, producer: Producer, wr_id: u64, flags: CtrlFlags) -> Wqe {
+        let slot = self.slot(producer.offset);
+        slot.wr_id.set(wr_id);
+        slot.end.set(producer.requests.wrapping_add(1));
+        let wqe = Wqe::at(self.ring, producer.offset, producer.offset + DS_BYTES);
+        wqe.store(std::mem::offset_of!(CtrlSeg, signature), [0, 0, 0, flags.bits()]);
+        wqe
+    }
+
+    /// Writes the address vector of a datagram.
+    ///
+    /// # Safety
+    /// `ah` must be a live AH of this libmlx5.
+    #[inline(always)]
+    pub(crate) unsafe fn write_av(&self, wqe: &Wqe, ah: *mut ibv_ah, qpn: u32, qkey: u32) {
+        // SAFETY: passed on to the caller.
+        wqe.store(DS_BYTES, unsafe { ah.byte_add(self.av).cast::<[Segment; 3]>().read() });
+        let named = AddressVector::default().with_destination(0, qkey);
+        wqe.store(DS_BYTES + std::mem::offset_of!(AddressVector, qkey), named.qkey);
+        wqe.store(
+            DS_BYTES + std::mem::offset_of!(AddressVector, dqp_dct),
+            Be32::new(qpn | named.dqp_dct.get()),
+        );
+    }
+
+    /// Hands the device the requests up to `producer`, of which the last starts at `last`.
+    #[inline(always)]
+    pub(crate) fn ring(
+        &self,
+        doorbell: &Doorbell,
+        producer: Producer,
+        last: usize,
+        is_inline: impl FnOnce() -> bool,
+    ) {
+        let is_alone = self.producer.replace(producer).offset == last;
+        self.record.publish(Be32::new((producer.offset / WQEBB_BYTES) as u16 as u32));
+        // A control segment alone is no longer than a doorbell.
+        let is_copied = is_alone && {
+            let more = Wqe::at(self.ring, last, last).ds().wrapping_sub(2);
+            more < doorbell.copy_limit || more < doorbell.inline_copy_limit && is_inline()
+        };
+        let Doorbell { register, lock, needs_lock, .. } = doorbell;
+        let mut half = if *needs_lock { lock.lock() } else { lock.take_unshared() };
+        if is_copied {
+            // SAFETY: the WQE is within the register's limit.
+            unsafe {
+                register.copy(&mut half, self.ring, last, producer.offset - last, Threads::Any)
+            };
+        } else {
+            register.ring(&mut half, self.ring, last);
+        }
+        lock.unlock(half);
+    }
+
+    /// Frees the slot of the request that a CQE names, and those of all before it.
+    #[inline(always)]
+    pub(crate) fn retire(&self, slot: &Slot) {
+        self.limit.store(slot.end.get().wrapping_add(self.depth), Release);
+    }
+
+    /// Copies a reply out of its CQE, and returns an `ibv_wc_status`.
+    ///
+    /// # Safety
+    /// A READ or an atomic must be outstanding at `offset`.
+    pub(crate) unsafe fn scatter(
+        &self,
+        offset: usize,
+        is_atomic: bool,
+        reply: Scattered<'_>,
+    ) -> u32 {
+        let (header, ds) = (2 + usize::from(is_atomic), Wqe::at(self.ring, offset, offset).ds());
+        // SAFETY: passed on to the caller.
+        unsafe { reply.place(self.ring, offset + header * DS_BYTES..offset + ds * DS_BYTES) }
+    }
+}
+
+/// A WQE that is being written. Every address is reduced to the ring, so a WQE may wrap.
+#[derive(Clone, Copy)]
+pub(crate) struct Wqe {
+    ring: Ring,
+    pub(crate) start: usize,
+    /// The offset of the next segment.
+    pub(crate) end: usize,
+}
+
+impl Wqe {
+    #[inline(always)]
+    pub(crate) fn at(ring: Ring, start: usize, end: usize) -> Self {
+        Self { ring, start, end }
+    }
+
+    /// Writes into the first WQEBB.
+    #[inline(always)]
+    fn store<T>(&self, at: usize, value: T) {
+        assert!(at + size_of::<T>() <= WQEBB_BYTES);
+        // SAFETY: the bytes are inside a WQEBB of the ring.
+        unsafe { self.ring.block(self.start).add(at).cast::<T>().write_unaligned(value) };
+    }
+
+    #[inline(always)]
+    fn ds(&self) -> usize {
+        // SAFETY: a WQE starts with a control segment.
+        zerocopy::IntoBytes::as_bytes(unsafe {
+            &(*self.ring.block(self.start).cast::<CtrlSeg>()).qpn_ds
+        })[3]
+            .into()
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_immediate(&self, immediate: Be32) {
+        self.store(std::mem::offset_of!(CtrlSeg, imm), immediate);
+    }
+
+    #[inline(always)]
+    pub(crate) fn push_remote(&mut self, address: u64, rkey: u32) {
+        self.store(DS_BYTES, RaddrSeg::new(address, rkey));
+        self.end += DS_BYTES;
+    }
+
+    /// Follows the remote address. A fetch-and-add has nothing to compare.
+    #[inline(always)]
+    pub(crate) fn push_atomic(&mut self, swap_or_add: u64, compare: Option<u64>) {
+        match compare {
+            Some(compare) => self.store(2 * DS_BYTES, AtomicSeg::new(swap_or_add, compare)),
+            None => self.store(2 * DS_BYTES, Be64::new(swap_or_add)),
+        }
+        self.end += DS_BYTES;
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, segment: Segment) {
+        // SAFETY: the offset is that of a segment, which is inside the ring.
+        unsafe { self.ring.at(self.end).cast::<Segment>().write(segment) };
+        self.end += DS_BYTES;
+    }
+
+    /// Adds a data segment, unless it would be empty: to the device a length of 0 means 2 GiB.
+    #[inline(always)]
+    pub(crate) fn push_sge(&mut self, sge: ibv_sge) {
+        if sge.length == 0 {
+            return cold();
+        }
+        self.push(DataSeg::new(sge.addr, sge.length, sge.lkey).to_bytes());
+    }
+
+    /// Adds an inline segment of at most `max` bytes, unless it would be empty.
+    ///
+    /// # Safety
+    /// Each piece must be readable for its length, and the queue must take `max` inline bytes.
+    #[inline(always)]
+    pub(crate) unsafe fn push_inline(
+        &mut self,
+        pieces: impl Iterator<Item = (*const u8, usize)>,
+        max: usize,
+    ) -> Result<(), c_int> {
+        let mut total = 0;
+        for (from, len) in pieces {
+            if len > max - total {
+                return Err(libc::ENOMEM);
+            }
+            let at = self.end + size_of::<InlineSeg>() + total;
+            // SAFETY: passed on to the caller. The address of an empty piece may be null.
+            unsafe {
+                if (1..=self.ring.until_wrap(at)).contains(&len) {
+                    copy_short(&*ptr::slice_from_raw_parts(from, len), self.ring.at(at));
+                } else if len != 0 {
+                    copy_wrapping(self.ring, at, from, len);
+                }
+            }
+            total += len;
+        }
+        if total != 0 {
+            // SAFETY: as in `push`.
+            unsafe {
+                self.ring.at(self.end).cast::<InlineSeg>().write(InlineSeg::new(total as u32))
+            };
+            self.end += (size_of::<InlineSeg>() + total + DS_BYTES - 1) & !(DS_BYTES - 1);
+        }
+        Ok(())
+    }
+
+    /// Writes the opcode and the index. The size is 0 until [`Wqe::finish`].
+    #[inline(always)]
+    pub(crate) fn set_opcode(&self, ctrl: u64) {
+        let index = Be32::new((self.start as u32) << (8 - WQEBB_BYTES.ilog2()) & 0xff_ff00);
+        self.store(0, ctrl | u64::from(index.raw()));
+    }
+
+    /// Writes the size, and returns the offset of the next WQE.
+    #[inline(always)]
+    pub(crate) fn finish(self) -> usize {
+        self.store(
+            std::mem::offset_of!(CtrlSeg, qpn_ds) + 3,
+            ((self.end - self.start) / DS_BYTES) as u8,
+        );
+        (self.end + WQEBB_BYTES - 1) & !(WQEBB_BYTES - 1)
+    }
+}
+
+/// # Safety
+/// `from` must be readable for `len` bytes, which must fit the ring.
+#[cold]
+#[inline(never)]
+unsafe fn copy_wrapping(ring: Ring, at: usize, from: *const u8, len: usize) {
+    // SAFETY: passed on to the caller.
+    ring.write(at, unsafe { std::slice::from_raw_parts(from, len) });
+}
