@@ -225,7 +225,7 @@ budgets:
 	$(COST) --write-budgets
 
 c-library:
-	$(CARGO) build --locked --release -p mlx5-direct-capi
+	$(CARGO) build --locked --release -p mlx5-direct-capi -p mlx5-direct-verbs
 
 # The C interface, under PREFIX. With FROM, it takes the libraries in that folder and builds nothing.
 install: $(if $(FROM),,c-library)
