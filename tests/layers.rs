@@ -117,6 +117,7 @@ layered! {
     transport: "transport/src" [],
     transport_links: "transport/src" ["links"],
     c_interface: "capi/src" [],
+    preloaded_library: "preload/src" [],
     emulator: "emulator/src" [],
     emulator_nic: "emulator/src" ["nic"],
     command: "cli/src" [],

@@ -181,7 +181,10 @@ fn the_architecture_page_names_every_file_that_allows_unsafe() {
     let section = page.split_once("### Where `unsafe` is").unwrap().1.split("\n#").next().unwrap();
     let paths = section.split('`').filter(|word| word.contains("src/"));
     let table: Vec<_> = paths.map(|path| root().join(path)).collect();
-    for file in ["src", "transport/src", "capi/src"].map(|folder| files(folder, "rs")).concat() {
+    for file in ["src", "transport/src", "capi/src", "preload/src"]
+        .map(|folder| files(folder, "rs"))
+        .concat()
+    {
         let is_named = table.iter().any(|path| file.starts_with(path));
         let is_test = file.starts_with(root().join("src/tests"));
         assert!(is_named || is_test || !read(&file).contains("allow(unsafe_code"), "{file:?}");
