@@ -4,7 +4,7 @@
 //!
 //! | Layer | Contents |
 //! |---|---|
-//! | `scan` | The parser of CQE and WQE dumps. It needs no device. |
+//! | `scan` | The parser of error messages and of CQE and WQE dumps. It needs no device. |
 //! | `common` | What subcommands share: output, waits, endpoints, flags, sockets and handshakes. |
 //! | `cmd` | One module for each subcommand. No subcommand imports another. |
 //!

@@ -1,4 +1,4 @@
-//! `mlx5-direct decode`: explains the CQE and WQE dumps in a log.
+//! `mlx5-direct decode`: explains the failed completions and the CQE and WQE dumps in a log.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read};
@@ -9,7 +9,16 @@ use anyhow::{Context, Result, bail};
 use crate::common::output::{print, warn};
 use crate::scan::{Damage, Scanner};
 
+const PRINTERS: &str = "\
+It reads the hex dumps of libmlx5, Linux and DPDK, and the error lines of Linux (mlx5_ib, mlx5e,
+NVMe, iSER, SRP, RDS, NFS and IPoIB), NCCL, UCX, perftest, DOCA GPUNetIO, SPDK, DPDK and rdma-core's
+examples. Prefixes, colours, quoting and wrapped lines do not matter.
+
+  dmesg | mlx5-direct decode
+  mlx5-direct decode job.log --json";
+
 #[derive(Debug, clap::Args)]
+#[command(after_help = PRINTERS)]
 pub(crate) struct Args {
     /// The log [default: standard input]
     file: Option<PathBuf>,
@@ -33,10 +42,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     match (totals.first_damage, totals.damaged) {
         (Some(damage), 1) => bail!("{damage}"),
-        (Some(damage), count) => bail!("{count} dumps are damaged; {damage}"),
+        (Some(damage), count) => bail!("{count} dumps or messages are damaged; {damage}"),
         (None, _) if totals.found == 0 => bail!(
-            "no dump of a CQE or a WQE was found: give the text that libmlx5, the kernel, DPDK or \
-             UCX printed, with its rows of hex"
+            "no dump of a CQE or a WQE was found, and no line that reports a failed completion: \
+             give the text as it was printed, and see --help for the programs that are known"
         ),
         (None, _) => Ok(()),
     }

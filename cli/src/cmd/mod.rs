@@ -41,7 +41,7 @@ enum Command {
     Alltoall(alltoall::Args),
     /// Check the device, direct against verbs, and print a report to send us
     Selftest(selftest::Args),
-    /// Explain the CQE and WQE dumps in a log
+    /// Explain the failed completions, and the CQE and WQE dumps, in a log
     Decode(decode::Args),
     /// Run a program on a software ConnectX, and exit with its status
     Emulate(emulate::Args),

@@ -3,9 +3,19 @@
 use mlx5_hwdefs::Syndrome;
 
 /// Returns the likely cause and its fix.
-pub(super) fn on(syndrome: Syndrome, is_responder: bool) -> [&'static str; 2] {
+pub(super) fn on(syndrome: Option<Syndrome>, is_responder: Option<bool>) -> [&'static str; 2] {
+    let Some(syndrome) = syndrome else {
+        return [
+            "the device or its driver failed, or gave a syndrome for which verbs has no status",
+            "look in the kernel's log for a firmware error, a reset or a dump of the CQE",
+        ];
+    };
     match syndrome {
-        Syndrome::LOCAL_LENGTH if is_responder => [
+        Syndrome::LOCAL_LENGTH if is_responder.is_none() => [
+            "a message is longer than the receive that it took, or a send than the port allows",
+            "post larger receives, or split the message; a datagram needs 40 bytes more than its payload",
+        ],
+        Syndrome::LOCAL_LENGTH if is_responder == Some(true) => [
             "the message is longer than the receive that it took",
             "post larger receives; a datagram needs 40 bytes more than its payload",
         ],

@@ -1,11 +1,12 @@
 //! One dump, as its rows come in.
 
 use mlx5_hwdefs::{
-    CQE_BYTES, Cqe, CqeOpcode, CtrlSeg, DS_BYTES, MAX_DS, Transport, WQEBB_BYTES, wqebbs,
+    CQE_BYTES, Cqe, CqeOpcode, CtrlSeg, DS_BYTES, MAX_DS, Opcode, Transport, WQEBB_BYTES, wqebbs,
 };
 
-use super::finding::{Entry, Finding, ends_error_cqe, guess_transport};
-use super::forms::{Row, Subject};
+use super::finding::{Entry, Finding, ends_bare_error_cqe, ends_error_cqe, guess_transport};
+use super::message::Subject;
+use super::rows::Row;
 use super::source::Source;
 
 /// The longest WQE, in whole WQEBBs.
@@ -16,6 +17,8 @@ const MAX_WQE: usize = wqebbs(MAX_DS) * WQEBB_BYTES;
 pub(crate) enum Damage {
     #[error("the dump at line {line} is cut off: give all of its lines")]
     CutOff { line: u64 },
+    #[error("the error message at line {line} is cut off, or broken within a word: give all of it")]
+    Incomplete { line: u64 },
     #[error(
         "the rows after line {line} are not one error CQE: some are cut off, or another process \
          printed between them; have the launcher label each line"
@@ -50,9 +53,7 @@ impl Dump {
     /// Whether `row` can be the dump's next. A row with fewer fields than the first was truncated,
     /// and only seems whole because its prefix looks like hex.
     pub(super) fn takes(&self, row: &Row) -> bool {
-        !matches!(self.subject, Subject::Ucx(..))
-            && row.offset.is_none_or(|offset| offset == self.seen)
-            && row.fields >= self.fields
+        row.offset.is_none_or(|offset| offset == self.seen) && row.fields >= self.fields
     }
 
     /// Whether `row` fits the dump's position. An error CQE's fields are all in its last row, so
@@ -93,10 +94,9 @@ impl Dump {
         let cut_off = Err(Damage::CutOff { line: self.line });
         match self.subject {
             Subject::Other => None,
-            Subject::Unknown => match self.plausible_wqe(None) {
+            Subject::Unknown => match self.bare_wqe() {
                 Some(wqe) => Some(Ok(Finding::new(self.line, wqe))),
-                // Four numbers of a table can pass for a row, but they are seldom 00000000.
-                None => self.bytes.chunks(4).any(|word| word == [0; 4]).then_some(cut_off),
+                None => self.bytes.last_chunk().is_some_and(ends_bare_error_cqe).then_some(cut_off),
             },
             _ => Some(cut_off),
         }
@@ -107,7 +107,8 @@ impl Dump {
         match self.subject {
             Subject::Cqe => self.len.unwrap_or(0).clamp(CQE_BYTES, 2 * CQE_BYTES),
             Subject::Wqe(_) => wqe.max(self.len.unwrap_or(0).min(MAX_WQE)),
-            Subject::SendRing | Subject::Unknown if self.starts_wqe() && !self.is_error_cqe() => {
+            Subject::SendRing if self.starts_wqe() => wqe.next_multiple_of(WQEBB_BYTES),
+            Subject::Unknown if self.starts_bare_wqe() && !self.is_bare_error_cqe() => {
                 wqe.next_multiple_of(WQEBB_BYTES)
             }
             _ => CQE_BYTES,
@@ -121,14 +122,15 @@ impl Dump {
                 return Some(Err(Damage::Mixed { line: self.line }));
             }
             Subject::ErrorCqe | Subject::Cqe => cqe,
-            Subject::CqRing | Subject::Unknown if self.is_error_cqe() => cqe,
+            Subject::CqRing if self.is_error_cqe() => cqe,
+            Subject::Unknown if self.is_bare_error_cqe() => cqe,
             Subject::Wqe(likely) => {
                 let transport = guess_transport(&self.bytes, likely).or(likely);
                 Some(Entry::Wqe(self.bytes.clone(), transport.unwrap_or(Transport::Rc)))
             }
             Subject::SendRing => self.plausible_wqe(Some(Transport::Ethernet)),
-            Subject::Unknown => self.plausible_wqe(None).or(cqe.filter(|_| self.is_success_cqe())),
-            Subject::CqRing | Subject::Other | Subject::Ucx(..) => None,
+            Subject::Unknown => self.bare_wqe().or(cqe.filter(|_| self.is_success_cqe())),
+            Subject::CqRing | Subject::Other => None,
         };
         entry.map(|entry| Ok(Finding::new(self.entry_line, entry)))
     }
@@ -140,6 +142,26 @@ impl Dump {
     fn is_error_cqe(&self) -> bool {
         let error = self.cqe().and_then(|cqe| cqe.error());
         self.bytes.len() == CQE_BYTES && error.is_some_and(|error| error.syndrome.name().is_some())
+    }
+
+    /// Rows with no heading may be any hex dump, so they must also have a CQE's reserved zeros.
+    /// DPDK marks the first bytes of a CQE that it has seen.
+    fn is_bare_error_cqe(&self) -> bool {
+        self.is_error_cqe()
+            && self.bytes[8..2 * DS_BYTES] == [0; 24]
+            && self.bytes.last_chunk().is_some_and(ends_bare_error_cqe)
+    }
+
+    /// Likewise, the opcode modifier and the two bytes after the signature must be zero. Zeros
+    /// alone read as a NOP, so that takes a heading.
+    fn starts_bare_wqe(&self) -> bool {
+        self.starts_wqe()
+            && [0, 9, 10].iter().all(|&at| self.bytes[at] == 0)
+            && self.ctrl().is_some_and(|ctrl| ctrl.opcode() != Opcode::NOP)
+    }
+
+    fn bare_wqe(&self) -> Option<Entry> {
+        self.plausible_wqe(None).filter(|_| self.starts_bare_wqe())
     }
 
     fn is_success_cqe(&self) -> bool {

@@ -2,21 +2,18 @@
 
 use std::fmt;
 
-use mlx5_hwdefs::{
-    CQE_BYTES, Cqe, CqeOpcode, CtrlSeg, DS_BYTES, Opcode, Payload, Syndrome, Transport, Wqe,
-    WqeDump,
-};
+use mlx5_hwdefs::{CQE_BYTES, Cqe, CtrlSeg, DS_BYTES, Payload, Transport, Wqe, WqeDump};
 use serde_json::{Value, json};
 
-use super::advice;
+use super::failure::Failure;
 
 /// Goes up when a key is removed or changes its meaning.
 const JSON_FORMAT: u32 = 1;
 
 #[derive(Debug)]
 pub(crate) struct Finding {
-    line: u64,
-    entry: Entry,
+    pub(super) line: u64,
+    pub(super) entry: Entry,
 }
 
 #[derive(Debug)]
@@ -24,73 +21,6 @@ pub(super) enum Entry {
     Cqe(Cqe),
     Failure(Failure),
     Wqe(Vec<u8>, Transport),
-}
-
-/// The fields of an error CQE.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Failure {
-    pub(super) is_responder: bool,
-    pub(super) syndrome: Syndrome,
-    pub(super) vendor_syndrome: u8,
-    pub(super) qpn: u32,
-    pub(super) wqe_counter: u16,
-    pub(super) operation: Option<Opcode>,
-}
-
-impl Failure {
-    fn of(cqe: &Cqe) -> Option<Self> {
-        let error = cqe.error()?;
-        let is_responder = cqe.op_own.opcode() == CqeOpcode::RESP_ERR;
-        Some(Self {
-            is_responder,
-            syndrome: error.syndrome,
-            vendor_syndrome: error.vendor_syndrome,
-            qpn: cqe.qpn(),
-            wqe_counter: cqe.wqe_counter.get(),
-            operation: (!is_responder).then(|| cqe.wqe_opcode()),
-        })
-    }
-
-    fn side(&self) -> &'static str {
-        if self.is_responder { "responder" } else { "requester" }
-    }
-
-    fn name(&self) -> &'static str {
-        self.syndrome.name().unwrap_or("unknown error")
-    }
-
-    fn to_json(self) -> Value {
-        let [cause, fix] = advice::on(self.syndrome, self.is_responder);
-        json!({
-            "kind": "error_cqe",
-            "side": self.side(),
-            "syndrome": self.syndrome.0,
-            "vendor_syndrome": self.vendor_syndrome,
-            "qpn": self.qpn,
-            "wqe_counter": self.wqe_counter,
-            "operation": self.operation.map(|opcode| opcode.to_string()),
-            "error": self.name(),
-            "cause": cause,
-            "cure": fix,
-        })
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { syndrome, vendor_syndrome, qpn, wqe_counter, .. } = self;
-        writeln!(f, "error CQE, {}: {}", self.side(), self.name())?;
-        writeln!(f, "  syndrome:         {:#04x}", syndrome.0)?;
-        writeln!(f, "  vendor syndrome:  {vendor_syndrome:#04x} (its meaning is not published)")?;
-        if let Some(operation) = self.operation {
-            writeln!(f, "  operation:        {operation}")?;
-        }
-        writeln!(f, "  QP:               {qpn:#08x} ({qpn})")?;
-        writeln!(f, "  WQE counter:      {wqe_counter:#06x} ({wqe_counter})")?;
-        let [cause, fix] = advice::on(*syndrome, self.is_responder);
-        writeln!(f, "  likely cause:     {cause}")?;
-        write!(f, "  what to do:       {fix}")
-    }
 }
 
 impl Finding {
@@ -146,10 +76,19 @@ impl fmt::Display for Finding {
     }
 }
 
-pub(super) fn ends_error_cqe(row: &[u8; DS_BYTES]) -> bool {
+fn cqe_that_ends_in(row: &[u8; DS_BYTES]) -> Cqe {
     let mut bytes = [0; CQE_BYTES];
     bytes[CQE_BYTES - DS_BYTES..].copy_from_slice(row);
-    Cqe::from_bytes(bytes).error().is_some_and(|error| error.syndrome.name().is_some())
+    Cqe::from_bytes(bytes)
+}
+
+pub(super) fn ends_error_cqe(row: &[u8; DS_BYTES]) -> bool {
+    cqe_that_ends_in(row).error().is_some_and(|error| error.syndrome.name().is_some())
+}
+
+/// Like [`ends_error_cqe`], for a row with no heading, which may be of any hex dump.
+pub(super) fn ends_bare_error_cqe(row: &[u8; DS_BYTES]) -> bool {
+    ends_error_cqe(row) && row.starts_with(&[0; 4]) && cqe_that_ends_in(row).qpn() != 0
 }
 
 /// Returns the first transport on which the WQE is valid, since a WQE does not name its QP's type.

@@ -1,4 +1,4 @@
-//! Finds the dumps in a log.
+//! Finds the dumps and the error messages in a log.
 //!
 //! Ranks print between each other's rows, so each row goes to the open dump with the same prefix.
 //! A new prefix may be another rank's, or the same rank's with a counter or clock that has moved.
@@ -7,15 +7,25 @@
 mod advice;
 mod lines;
 mod source;
+mod status;
 
-// What a dump means.
+// What a dump or a message means.
+mod failure;
 mod finding;
 
 // What a line holds.
+mod rows;
+
+mod message;
+
 mod forms;
 
-// A dump that is being collected.
+mod joiner;
+
+// A dump, and the messages, that are being collected.
 mod dump;
+
+mod report;
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Read};
@@ -24,49 +34,47 @@ use mlx5_hwdefs::{CQE_BYTES, DS_BYTES};
 
 pub(crate) use self::dump::Damage;
 use self::dump::{Dump, Outcome};
-use self::finding::{Entry, Failure, Finding};
-use self::forms::{Form, Row, Subject};
+use self::joiner::Joiner;
 use self::lines::Lines;
+use self::message::{Item, Message, Subject};
+use self::report::Report;
+use self::rows::Row;
 use self::source::Source;
 
 /// The limit on open dumps, and on the rows and headings that are read ahead.
 const MAX_PENDING: usize = 1024;
 
-struct Item {
-    line: u64,
-    source: Source,
-    form: Form,
-}
-
 pub(crate) struct Scanner<R> {
     lines: Lines<R>,
+    joiner: Joiner,
     at_end: bool,
     ahead: VecDeque<Item>,
     /// How many items of each source are ahead.
     ahead_by_source: HashMap<Source, usize>,
     open: Vec<Dump>,
-    found: VecDeque<Outcome>,
+    report: Report,
 }
 
 impl<R: Read> Iterator for Scanner<R> {
     type Item = io::Result<Outcome>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.found.is_empty() {
-            if let Some(item) = self.next_item() {
+        loop {
+            if let Some(outcome) = self.report.pop(false) {
+                return Some(Ok(outcome));
+            } else if let Some(item) = self.next_item() {
                 self.take(item);
             } else if !self.at_end {
                 if let Err(error) = self.read_line() {
                     self.at_end = true;
                     return Some(Err(error));
                 }
-            } else if self.open.is_empty() {
-                return None;
-            } else {
+            } else if !self.open.is_empty() {
                 self.abandon(0);
+            } else {
+                return self.report.pop(true).map(Ok);
             }
         }
-        self.found.pop_front().map(Ok)
     }
 }
 
@@ -74,22 +82,24 @@ impl<R: Read> Scanner<R> {
     pub(crate) fn new(input: R) -> Self {
         Self {
             lines: Lines::new(input),
+            joiner: Joiner::default(),
             at_end: false,
             ahead: VecDeque::new(),
             ahead_by_source: HashMap::new(),
             open: Vec::new(),
-            found: VecDeque::new(),
+            report: Report::default(),
         }
     }
 
     fn read_line(&mut self) -> io::Result<()> {
         match self.lines.next()? {
-            Some((line, text)) => forms::read(&text, |source, form| {
-                *self.ahead_by_source.entry(source.clone()).or_default() += 1;
-                self.ahead.push_back(Item { line, source, form });
-            }),
+            Some((line, text)) => self.joiner.push(line, text),
             None => self.at_end = true,
         }
+        self.joiner.drain(self.at_end, |item| {
+            *self.ahead_by_source.entry(item.source.clone()).or_default() += 1;
+            self.ahead.push_back(item);
+        });
         Ok(())
     }
 
@@ -98,8 +108,7 @@ impl<R: Read> Scanner<R> {
         let next = self.ahead.front()?;
         let is_clear = self.at_end
             || self.ahead.len() >= MAX_PENDING
-            || !matches!(next.form, Form::Row(_))
-            || self.open.is_empty()
+            || !matches!(&next.message, Message::Row(row) if self.may_continue(&next.source, row))
             || self.open.iter().any(|dump| dump.source == next.source);
         let item = if is_clear { self.ahead.pop_front()? } else { return None };
         match self.ahead_by_source.get_mut(&item.source) {
@@ -109,9 +118,14 @@ impl<R: Read> Scanner<R> {
         Some(item)
     }
 
-    fn take(&mut self, Item { line, source, form }: Item) {
-        match form {
-            Form::Heading(subject, len) => {
+    fn may_continue(&self, source: &Source, row: &Row) -> bool {
+        self.open.iter().any(|dump| row.may_follow(source, &dump.source))
+    }
+
+    fn take(&mut self, Item { line, source, message }: Item) {
+        self.report.advance();
+        match message {
+            Message::Heading(subject, len) => {
                 // Ranks with no prefix print their headings between each other's rows.
                 let is_over = |dump: &Dump| {
                     dump.subject != subject || !dump.is_empty() && subject != Subject::ErrorCqe
@@ -123,8 +137,9 @@ impl<R: Read> Scanner<R> {
                 }
                 self.start(Dump::new(source, line, subject, len));
             }
-            Form::Row(row) => self.take_row(line, source, &row),
-            Form::UcxQp(failure) => self.take_ucx_qp(line, &source, failure),
+            Message::Row(row) => self.take_row(line, source, &row),
+            Message::Fields(part, failure) => self.report.add_fields(line, source, part, failure),
+            Message::CutOff => self.report.add(Err(Damage::Incomplete { line })),
         }
     }
 
@@ -137,14 +152,18 @@ impl<R: Read> Scanner<R> {
         let at = match own.or_else(|| self.continued_dump(&source, row)) {
             Some(at) => at,
             None => match row.offset {
-                None | Some(0) => {
-                    self.start(Dump::new(source.clone(), line, Subject::Unknown, None))
-                }
+                None | Some(0) => match self.report.heading_of(&source, row) {
+                    Some(line) => {
+                        self.start(Dump::new(source.clone(), line, Subject::ErrorCqe, None))
+                    }
+                    None if row.has_title => return,
+                    None => self.start(Dump::new(source.clone(), line, Subject::Unknown, None)),
+                },
                 Some(offset) => return self.take_unmatched(line, offset, row),
             },
         };
         self.open[at].source = source;
-        if self.open[at].push(line, row, |outcome| self.found.push_back(outcome)) {
+        if self.open[at].push(line, row, |outcome| self.report.add_dump(outcome)) {
             self.open.remove(at);
         }
     }
@@ -163,10 +182,11 @@ impl<R: Read> Scanner<R> {
     /// prefix, among those whose prefix is not repeated.
     fn continued_dump(&self, source: &Source, row: &Row) -> Option<usize> {
         let ours = self.ahead.iter().filter(|item| item.source == *source);
-        let rows = 1 + ours.take_while(|item| matches!(item.form, Form::Row(_))).count();
+        let rows = 1 + ours.take_while(|item| matches!(item.message, Message::Row(_))).count();
         let stands_alone = row.offset.is_none() && rows % (CQE_BYTES / DS_BYTES) == 0;
         self.closest(source, |dump| {
             dump.takes(row)
+                && row.may_follow(source, &dump.source)
                 && !self.ahead_by_source.contains_key(&dump.source)
                 && (dump.is_empty() || !stands_alone)
         })
@@ -174,23 +194,11 @@ impl<R: Read> Scanner<R> {
 
     /// Reports a row that continues no dump, if it is the end of an error CQE.
     fn take_unmatched(&mut self, line: u64, offset: usize, row: &Row) {
-        if offset == CQE_BYTES - DS_BYTES && finding::ends_error_cqe(&row.bytes) {
-            let is_known = self.open.iter().any(|dump| dump.subject != Subject::Other);
-            self.found.extend((!is_known).then_some(Err(Damage::CutOff { line })));
+        let is_last = offset == CQE_BYTES - DS_BYTES && finding::ends_bare_error_cqe(&row.bytes);
+        if is_last && !row.has_title && self.open.iter().all(|dump| dump.subject == Subject::Other)
+        {
+            self.report.add(Err(Damage::CutOff { line }));
         }
-    }
-
-    fn take_ucx_qp(&mut self, line: u64, source: &Source, failure: Failure) {
-        let first = self.closest(source, |dump| matches!(dump.subject, Subject::Ucx(..)));
-        self.found.push_back(match first.map(|at| self.open.remove(at)) {
-            Some(Dump { line, subject: Subject::Ucx(syndrome, vendor_syndrome), .. }) => {
-                Ok(Finding::new(
-                    line,
-                    Entry::Failure(Failure { syndrome, vendor_syndrome, ..failure }),
-                ))
-            }
-            _ => Err(Damage::CutOff { line }),
-        });
     }
 
     /// Finds the suitable dump whose prefix is closest to `source`. The oldest wins a tie.
@@ -208,6 +216,6 @@ impl<R: Read> Scanner<R> {
     }
 
     fn abandon(&mut self, at: usize) {
-        self.found.extend(self.open.remove(at).abandon());
+        self.open.remove(at).abandon().into_iter().for_each(|outcome| self.report.add(outcome));
     }
 }

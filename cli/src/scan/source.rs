@@ -19,6 +19,17 @@ impl Source {
         Self(words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" "))
     }
 
+    /// Like [`new`](Self::new), but without the driver's name, which a dump's rows do not repeat.
+    pub(super) fn of_message(prefix: &str) -> Self {
+        let names = ["ib_mlx5_log.c", "mlx5: ", "mlx5_core ", "infiniband ", "mlx5_warn", "mlx5 "];
+        let end = names.iter().filter_map(|name| prefix.rfind(name)).min();
+        Self::new(&prefix[..end.unwrap_or(prefix.len())])
+    }
+
+    pub(super) fn ends_like(&self, other: &Self) -> bool {
+        self.0.rsplit(' ').next() == other.0.rsplit(' ').next()
+    }
+
     /// Weighs the words that differ. A long number counts little, since it is probably a time.
     pub(super) fn distance(&self, other: &Self) -> usize {
         let is_long_number =

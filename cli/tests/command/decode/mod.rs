@@ -1,5 +1,7 @@
 //! `decode`. The logs are made up, in the forms that each printer's source gives.
 
+mod messages;
+
 use std::io::{Read, Write};
 use std::process::Stdio;
 use std::{fs, thread};
@@ -7,10 +9,10 @@ use std::{fs, thread};
 use mlx5_testkit::process::{Outcome, command, run};
 use serde_json::{Value, json};
 
-const LIBMLX5: &str = include_str!("../fixtures/dumps/libmlx5.txt");
-const KERNEL: &str = include_str!("../fixtures/dumps/kernel.txt");
-const DPDK: &str = include_str!("../fixtures/dumps/dpdk.txt");
-const UCX: &str = include_str!("../fixtures/dumps/ucx.txt");
+const LIBMLX5: &str = include_str!("../../fixtures/dumps/libmlx5.txt");
+const KERNEL: &str = include_str!("../../fixtures/dumps/kernel.txt");
+const DPDK: &str = include_str!("../../fixtures/dumps/dpdk.txt");
+const UCX: &str = include_str!("../../fixtures/dumps/ucx.txt");
 const LOGS: [&str; 4] = [LIBMLX5, KERNEL, DPDK, UCX];
 
 fn decode(log: impl AsRef<[u8]>, flags: &str) -> Outcome {
@@ -49,7 +51,11 @@ fn the_json_keeps_its_keys() {
 
 #[test]
 fn each_printers_form_gives_its_values() {
-    assert_eq!(fields(LIBMLX5), json!([["requester", 0x12, 0x8a, "SEND", 0xc3f1, 0x2b7]]));
+    let libmlx5 = json!([
+        ["requester", 0x12, 0x8a, "SEND", 0xc3f1, 0x2b7],
+        ["requester", 0x12, 0x8a, null, null, null]
+    ]);
+    assert_eq!(fields(LIBMLX5), libmlx5);
     let kernel = json!([
         ["requester", 4, 0x51, "SEND", 0x10e4, 0x21],
         [null, null, null, "SEND", 0x10e4, 0x21],
@@ -138,7 +144,7 @@ fn case_line_ends_and_encodings_change_nothing() {
         log.lines().flat_map(|line| [b"\xc3\xff\0 ", line.as_bytes(), b"\n"].concat()).collect(),
     ];
     let expected = entries(&decode(&log, "--json"));
-    assert_eq!(expected.len(), 8);
+    assert_eq!(expected.len(), 9);
     for (number, form) in forms.into_iter().enumerate() {
         assert_eq!(entries(&decode(form, "--json").says(&[])), expected, "form {number}");
     }
@@ -173,7 +179,7 @@ fn a_dump_that_is_cut_anywhere_is_said_to_be() {
         let outcome = decode(&whole[..end], "--json").refuses(1, "at line 1 is cut off");
         assert_eq!(outcome.stdout, "[]\n");
     }
-    for (log, lines) in [(KERNEL, 4), (KERNEL, 8), (DPDK, 4), (UCX, 1)] {
+    for (log, lines) in [(KERNEL, 4), (KERNEL, 8), (DPDK, 4)] {
         decode(log.lines().take(lines).collect::<Vec<_>>().join("\n"), "").refuses(1, "cut off");
     }
     for (log, lost) in [(LIBMLX5, 4), (KERNEL, 13), (UCX, 1)] {
@@ -197,12 +203,45 @@ fn no_dump_and_no_file_are_errors() {
     let table = "12345678 23456789 34567890 45678901\n".repeat(5);
     let packet = "packet at [0x1000], len=64\n".to_owned()
         + &DPDK.lines().skip(2).take(4).collect::<Vec<_>>().join("\n");
-    for log in ["", "all is well\n", LIBMLX5.lines().last().unwrap(), &table, &packet] {
+    for log in ["", "all is well\n", &table, &packet] {
         assert_eq!(decode(log, "--json").refuses(1, "no dump").stdout, "[]\n");
     }
     run("mlx5-direct decode").refuses(1, "no dump");
     run("mlx5-direct decode /no/such/log").refuses(1, "cannot read /no/such/log");
     run("mlx5-direct decode /").refuses(1, "cannot read /");
+}
+
+#[test]
+fn other_hex_dumps_are_not_cqes() {
+    let cqe: Vec<_> = KERNEL.lines().skip(1).take(4).collect();
+    let titled = |title: &str| cqe.join("\n").replace("] ", &format!("] {title}")) + "\n";
+    assert_eq!(values(titled(""), &["qpn"]), json!([[0x10e4]]));
+    let fields_alone = format!("{}\n", KERNEL.lines().next().unwrap());
+    for title in ["skb headroom: ", "skb linear:   ", "skb tailroom: ", "raw data ", "iu: "] {
+        decode(titled(title), "").refuses(1, "no dump");
+        let last_row = titled(title).lines().last().unwrap().to_owned();
+        decode(last_row, "").refuses(1, "no dump");
+        let log = fields_alone.clone() + &titled(title);
+        assert_eq!(values(log, &["kind", "wqe_counter"]), json!([["failed_completion", null]]));
+    }
+    // Any bytes, a third of them zero, as bytes and as words.
+    let mut state = 1_u64;
+    let mut byte = || {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        if (state >> 40).is_multiple_of(3) { 0 } else { (state >> 56) as u8 }
+    };
+    let mut log = String::new();
+    for _ in 0..150 {
+        for offset in (0..64).step_by(16) {
+            let bytes = [(); 16].map(|()| format!("{:02x}", byte()));
+            log += &format!("{offset:08x}: {}\n", bytes.join(" "));
+        }
+        for _ in 0..4 {
+            let words = [(); 4].map(|()| [(); 4].map(|()| format!("{:02x}", byte())).concat());
+            log += &(words.join(" ") + "\n");
+        }
+    }
+    assert_eq!(decode(log, "--json").refuses(1, "no dump").stdout, "[]\n");
 }
 
 #[test]
@@ -212,7 +251,7 @@ fn it_streams_in_constant_memory_and_ends_with_its_reader() {
     let (mut input, mut output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
     let status = format!("/proc/{}/status", child.id());
     let mut peak_after = |filler: &[u8]| -> u64 {
-        input.write_all(&[filler, b"\n", LIBMLX5.as_bytes()].concat()).unwrap();
+        input.write_all(&[filler, b"\n", dump(1).concat().as_bytes()].concat()).unwrap();
         // The answer comes while the input is still open.
         let mut answer = Vec::new();
         while !answer.ends_with(b"both MTUs\n") {
