@@ -120,7 +120,7 @@ struct DeviceTraits {
     /// The most outstanding reads of a DC initiator: a power of two
     #[arg(long, value_name = "N", default_value_t = 16)]
     dc_read_depth: u8,
-    /// Refuse a TCP or UDP flow rule with no IP version, and a NOP on UD with no address vector
+    /// Refuse a TCP or UDP flow rule with no IP version, and a NOP on UD with no address vector; loop back no unicast frame but to the port's own MAC
     #[arg(long)]
     cautious: bool,
     /// Features that the devices lack

@@ -172,6 +172,17 @@ fn a_check_of_a_set_up_passes_there_and_fails_on_corrupted_data() {
     Report::passing(SETUPS[1].0, "--only rc-send").says(&[("rc-send", "RoCE is off")]);
 }
 
+/// The address comes from a GID, or with RoCE off from the port's network interface.
+#[test]
+fn ethernet_passes_on_a_port_that_loops_back_only_its_own_address() {
+    let names = "raw-ethernet,checksum-offload,tso,multi-packet-send,eth-loopback";
+    for flags in ["", "--no-roce 0"] {
+        let emulator = format!("--link-layer roce --cautious {flags}");
+        let report = Report::passing(&emulator, &format!("--only {names}"));
+        assert_eq!(report.names("passed"), names.split(',').collect());
+    }
+}
+
 #[test]
 fn a_check_of_an_assumption_fails_where_verbs_answers_otherwise() {
     let library = mlx5_testkit::c::answers();

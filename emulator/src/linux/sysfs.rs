@@ -142,7 +142,15 @@ impl Sysfs {
     fn add_device(&self, nic: &Nic, index: usize) -> io::Result<()> {
         let (places, name) = (Places::of(index), format!("mlx5_{index}"));
         self.add_pci_function(&places, nic.config.is_ethernet())?;
-        let guid = groups(&PortId { device: index, number: 1 }.guid().to_be_bytes());
+        // Programs look here for an address to give the RDMA CM, and for the port's MAC address.
+        let (first, interface) =
+            (PortId { device: index, number: 1 }, format!("{}/net/lo", places.pci));
+        self.put(&interface, &[("dev_port", "0")])?;
+        if nic.config.is_ethernet() {
+            let address = first.mac().map(|byte| format!("{byte:02x}")).join(":");
+            self.put(&interface, &[("address", &address)])?;
+        }
+        let guid = groups(&first.guid().to_be_bytes());
         let device = [
             ("node_type", "1: CA"),
             ("node_guid", &guid),
@@ -201,9 +209,7 @@ impl Sysfs {
             ("current_link_width", "16"),
             ("max_link_width", "16"),
         ];
-        self.put(&places.pci, &files)?;
-        // Programs look here for an address to give the RDMA CM.
-        self.put(&format!("{}/net/lo", places.pci), &[("dev_port", "0")])
+        self.put(&places.pci, &files)
     }
 
     fn port_dir(id: PortId) -> String {

@@ -22,7 +22,7 @@ const HEADERS: usize = TCP + 20;
 struct Mac([u8; 6]);
 
 impl Mac {
-    /// The last resort is a locally administered address, which a card does not loop back.
+    /// The last resort is a locally administered address, which a card may not loop back.
     fn of(iface: &Iface) -> Self {
         Self::in_gids(iface).or_else(|| Self::in_sysfs(iface)).unwrap_or(Self(*b"\x02mlx5d"))
     }
@@ -40,7 +40,10 @@ impl Mac {
         let all = fs::read_dir(format!("/sys/class/infiniband/{name}/device/net")).ok()?;
         all.flatten().find_map(|interface| {
             let read = |file| fs::read_to_string(interface.path().join(file)).ok();
-            let is_ours = read("dev_port")?.trim().parse() == Ok(iface.port.number - 1);
+            // In switchdev mode the uplink is "p0", beside representors such as "pf0vf1".
+            let is_representor = read("phys_port_name").is_some_and(|name| name.contains("pf"));
+            let is_ours =
+                !is_representor && read("dev_port")?.trim().parse() == Ok(iface.port.number - 1);
             let digits = read("address").filter(|_| is_ours)?.trim().replace(':', "");
             let [_, _, mac @ ..] = u64::from_str_radix(&digits, 16).ok()?.to_be_bytes();
             Some(Self(mac))

@@ -29,7 +29,11 @@ impl PortId {
         self.device as u8 + 1 + 64 * (self.number - 1)
     }
 
-    /// The modified EUI-64 of MAC address 02:02:c9:00:00:HOST. A device has that of its first port.
+    pub(crate) fn mac(self) -> [u8; 6] {
+        [0x02, 0x02, 0xc9, 0, 0, self.host()]
+    }
+
+    /// The modified EUI-64 of the port's MAC address. A device has that of its first port.
     pub(crate) fn guid(self) -> u64 {
         u64::from_be_bytes([0, 0x02, 0xc9, 0xff, 0xfe, 0, 0, self.host()])
     }

@@ -1,5 +1,5 @@
 //! Raw Ethernet. The fabric is a hub: every port sees every frame, its own too, and its
-//! flow-steering rules say which QPs get it.
+//! flow-steering rules say which QPs get it. A cautious port loops back only what is for it.
 
 use mlx5_hwdefs::{Be32, ChecksumFlags, Eth, Opcode, Payload, Syndrome};
 
@@ -105,7 +105,7 @@ impl Sender<'_> {
         let numbers = 1..=self.nic.config.ports;
         let ports_of = |device| numbers.clone().map(move |number| PortId { device, number });
         for port in (0..self.nic.devices.len()).flat_map(ports_of) {
-            if self.nic.port(port).carries_frame(frame.len()) {
+            if self.nic.port(port).carries_frame(frame.len()) && self.reaches(port, frame) {
                 for (qpn, tag) in steering::steer(&self.nic.flows, port, frame, headers) {
                     taken |=
                         self.accepts(qpn, frame) && self.receive_frame(qpn, tag, frame, headers);
@@ -113,6 +113,13 @@ impl Sender<'_> {
             }
         }
         taken
+    }
+
+    /// The kernel's self-test sends to the port's own address. rdma-core's tests send to another
+    /// and expect the frame back too, so only a cautious port holds to the first.
+    fn reaches(&self, port: PortId, frame: &[u8]) -> bool {
+        let is_for_port = frame[0] & 1 != 0 || frame.starts_with(&port.mac());
+        !self.nic.config.cautious || port != self.nic.qps[self.qpn].port() || is_for_port
     }
 
     /// Whether QP `qpn` accepts a frame from this sender. Within one context that needs loopback.

@@ -269,3 +269,16 @@ fn with_roce_off_there_are_frames_and_nothing_else() {
         assert_eq!(a.verbs.try_call("gid", &[a.context, 0]), Err(libc::EINVAL));
     });
 }
+
+#[test]
+fn a_cautious_port_loops_back_only_what_is_for_it() {
+    ethernet().cautious(true).devices(2).test(|nic| {
+        let ((a, near), far) = (sniffed_pair(), End::raw_packet(1));
+        far.verbs.run("flow", &[far.qp, SNIFFER, 0, 0, 0]);
+        for (to, looped_back) in [(MAC, 0), ([2, 2, 0xc9, 0, 0, 1], 1), ([0xff; 6], 1)] {
+            let frame = packet(ip(true, false, 1), false, 2000, &pattern(33));
+            a.send_frame(nic, &[&to, &frame[6..]].concat(), 0);
+            assert_eq!([near.frames().len(), far.frames().len()], [looped_back, 1], "{to:x?}");
+        }
+    });
+}
