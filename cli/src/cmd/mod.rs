@@ -15,8 +15,8 @@ mod selftest;
 use std::fmt::Display;
 use std::process::ExitCode;
 
-use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser};
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Arg, CommandFactory, Parser};
 
 use crate::common::output::warn;
 
@@ -57,7 +57,7 @@ pub fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(Command::Info(args)) => info::run(&args),
         Ok(Command::Demo(args)) => demo::run(&args),
-        Ok(Command::Perf(args)) => perf::run(&args),
+        Ok(Command::Perf(args)) => perf::run(*args),
         Ok(Command::Pingpong(args)) => pingpong::run(&args),
         Ok(Command::CalcPingpong(args)) => calc_pingpong::run(&args),
         Ok(Command::Alltoall(args)) => alltoall::run(&args),
@@ -76,10 +76,24 @@ fn bad_usage(error: &clap::Error) -> ExitCode {
     if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
         error.exit();
     }
+    if let Some(message) = ambiguous_flag(error) {
+        return fail(BAD_USAGE, message);
+    }
     let text = error.to_string();
     let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
     let words: Vec<_> = cause.split_whitespace().collect();
     fail(BAD_USAGE, format_args!("{}; see --help", words.join(" ")))
+}
+
+/// clap calls the start of several flags unexpected, and does not say that it is too short.
+fn ambiguous_flag(error: &clap::Error) -> Option<String> {
+    let typed = error.get(ContextKind::InvalidArg)?.to_string();
+    let start = typed.strip_prefix("--").filter(|_| error.kind() == ErrorKind::UnknownArgument)?;
+    let command = Command::command();
+    let flags = command.find_subcommand(std::env::args_os().nth(1)?)?.get_arguments();
+    let flags: Vec<_> =
+        flags.filter_map(Arg::get_long).filter(|flag| flag.starts_with(start)).collect();
+    (flags.len() > 1).then(|| format!("{typed} is ambiguous: use --{}", flags.join(" or --")))
 }
 
 fn fail(status: u8, message: impl Display) -> ExitCode {

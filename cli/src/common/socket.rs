@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use socket2::{Domain, Type};
 
 use super::flags;
 use super::wait::{Deadline, with_timeout};
@@ -25,7 +26,7 @@ pub(crate) struct SocketFlags {
     port: u16,
     /// The IP address on which a server listens [default: all]
     #[arg(long, value_name = "ADDRESS", conflicts_with = "host")]
-    bind: Option<IpAddr>,
+    pub(crate) bind: Option<IpAddr>,
     /// The longest wait for a silent peer [default: 10, and 300 for a client to call]
     #[arg(long, value_name = "SECONDS", value_parser = flags::seconds)]
     pub(crate) timeout: Option<Duration>,
@@ -158,10 +159,14 @@ fn connect(host: &str, flags: &SocketFlags, retry: bool) -> Result<(TcpStream, S
     loop {
         let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
         for &address in &addresses {
-            match TcpStream::connect_timeout(&address, timeout) {
+            match call(address, flags) {
                 Ok(stream) => return Ok((stream, address)),
                 Err(error) => failure = error,
             }
+        }
+        if let Some(source) = flags.bind.filter(|_| failure.kind() != ErrorKind::ConnectionRefused)
+        {
+            bail!("cannot call {host} from {source}: {failure}: give an address of this host");
         }
         ensure!(retry, "cannot connect to {host}, port {port}: {failure}: start the server first");
         ensure!(
@@ -171,6 +176,12 @@ fn connect(host: &str, flags: &SocketFlags, retry: bool) -> Result<(TcpStream, S
         );
         thread::sleep(RETRY_INTERVAL);
     }
+}
+
+fn call(server: SocketAddr, flags: &SocketFlags) -> io::Result<TcpStream> {
+    let socket = socket2::Socket::new(Domain::for_address(server), Type::STREAM, None)?;
+    flags.bind.map_or(Ok(()), |source| socket.bind(&SocketAddr::new(source, 0).into()))?;
+    socket.connect_timeout(&server.into(), flags.timeout()).map(|()| socket.into())
 }
 
 pub(crate) struct Socket {

@@ -1,5 +1,6 @@
 //! The command line, under perftest's names.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,8 +10,12 @@ use mlx5_direct::{Mtu, Route};
 use crate::common::flags::{self, BackendChoice, PortFlags, count, number};
 use crate::common::socket::SocketFlags;
 
+/// The time from one row of `--run_infinitely` to the next.
+const PERIOD: Duration = Duration::from_secs(5);
+
 const EXAMPLES: &str = "\
 Start the server, then the client with the same flags. Either end may be perftest's own program.
+As there, any unambiguous start of a long flag will do.
 
   mlx5-direct perf write_bw -a                         # the server
   mlx5-direct perf write_bw -a --plot bw.svg SERVER    # our client
@@ -52,13 +57,30 @@ pub(super) enum Atomic {
     CmpAndSwap,
 }
 
+/// The one figure that `--output` prints.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub(super) enum Figure {
+    Bandwidth,
+    MessageRate,
+    Latency,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(super) enum Link {
+    #[value(name = "IB")]
+    InfiniBand,
+    #[value(name = "Ethernet")]
+    Ethernet,
+}
+
 /// Returns a value's name on the command line.
 pub(super) fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
 #[derive(Debug, clap::Args)]
-#[command(args_override_self = true, after_help = EXAMPLES)]
+#[command(args_override_self = true, infer_long_args = true, version, after_help = EXAMPLES)]
 pub(crate) struct Args {
     /// What to measure, as perftest's ib_TEST does
     pub(super) test: Test,
@@ -74,6 +96,25 @@ pub(crate) struct Args {
     pub(super) output: OutputFlags,
     #[command(flatten)]
     upstream: UpstreamFlags,
+}
+
+impl Args {
+    /// Applies the flags that override others.
+    pub(super) fn settle(&mut self) {
+        if self.run.run_infinitely {
+            (self.run.all, self.run.margin) = (false, None);
+            self.run.duration.get_or_insert(PERIOD);
+        }
+        self.output.cpu_util &= self.run.duration.is_some();
+        self.socket.bind = self.path.bind_source_ip.or(self.socket.bind);
+    }
+
+    /// Whether perftest, given these flags, would ask for `MLX5DV_QP_CREATE_OOO_DP`.
+    pub(super) fn allow_ooo_dp(&self) -> bool {
+        let UpstreamFlags { use_old_post_send, no_enhanced_reorder, .. } = self.upstream;
+        self.run.connection == Connection::Rc
+            && !(self.path.rdma_cm || use_old_post_send || no_enhanced_reorder)
+    }
 }
 
 #[derive(Debug, clap::Args)]
@@ -96,6 +137,18 @@ pub(super) struct RunFlags {
     /// The time at each end of -D that is not measured [default: a quarter of it]
     #[arg(short = 'f', long, value_name = "SECONDS", value_parser = number::<u32>, requires = "duration")]
     pub(super) margin: Option<u32>,
+    /// Print a row of a bandwidth test every -D seconds, or 5, until the run is interrupted
+    #[arg(long = "run_infinitely", conflicts_with_all = ["compare", "json", "out_json", "out_json_file", "plot"])]
+    pub(super) run_infinitely: bool,
+    /// Post -t writes, reads or atomics on each QP before a bandwidth is measured
+    #[arg(long = "perform_warm_up")]
+    pub(super) perform_warm_up: bool,
+    /// Let the server post the requests, in place of the client
+    #[arg(long)]
+    pub(super) reversed: bool,
+    /// Keep the QPs for this long after the run
+    #[arg(long = "wait_destroy", value_name = "SECONDS", value_parser = number::<u32>, default_value_t = 0)]
+    pub(super) wait_destroy: u32,
     /// The QPs of a bandwidth test
     #[arg(short, long = "qp", value_name = "N", value_parser = count, default_value_t = 1)]
     pub(super) qps: u32,
@@ -164,6 +217,23 @@ pub(super) struct PathFlags {
     /// The source GID [default: none on InfiniBand, the best RoCE v2 one on Ethernet]
     #[arg(short = 'x', long, value_name = "INDEX", value_parser = number::<u8>)]
     pub(super) gid_index: Option<u8>,
+    /// Without -x, prefer an IPv6 GID to an IPv4 one
+    #[arg(long)]
+    pub(super) ipv6: bool,
+    /// Call the server's IPv6 address before its IPv4 one through the RDMA CM
+    #[arg(long)]
+    pub(super) ipv6_addr: bool,
+    /// The IP address on which a server listens, or from which a client calls
+    #[arg(
+        long = "bind_source_ip",
+        alias = "source_ip",
+        value_name = "ADDRESS",
+        conflicts_with = "bind"
+    )]
+    bind_source_ip: Option<IpAddr>,
+    /// Refuse a port that has the other link layer
+    #[arg(long, value_name = "LINK", value_enum, ignore_case = true)]
+    pub(super) force_link: Option<Link>,
     /// The largest path MTU; the smaller of the two ends' is used [default: the port's]
     #[arg(short, long, value_name = "BYTES", value_parser = flags::mtu)]
     pub(super) mtu: Option<Mtu>,
@@ -173,12 +243,21 @@ pub(super) struct PathFlags {
     /// The traffic class in the GRH, which on RoCE v2 holds the DSCP
     #[arg(long, value_name = "N", value_parser = number::<u8>, default_value_t = 0)]
     tclass: u8,
+    /// The hop limit in the GRH [default: 64]
+    #[arg(short = 'L', long = "hop_limit", value_name = "N", value_parser = number::<u8>)]
+    hop_limit: Option<u8>,
+    /// The flow label in the GRH, which on RoCE v2 picks the UDP source port
+    #[arg(long = "flow_label", value_name = "N", value_parser = number::<u32>)]
+    flow_label: Option<u32>,
     /// The partition, by its index in the port's P_Key table
     #[arg(long = "pkey_index", value_name = "INDEX", value_parser = number::<u16>, default_value_t = 0)]
     pkey_index: u16,
     /// RC waits 4.096 µs × 2^N for an acknowledgement
     #[arg(short = 'u', long, value_name = "N", value_parser = number::<u8>, default_value_t = 14)]
     pub(super) qp_timeout: u8,
+    /// The times that RC sends a request again
+    #[arg(long = "retry_count", value_name = "N", value_parser = number::<u8>, default_value_t = 7)]
+    pub(super) retry_count: u8,
     /// Connect the QPs through the RDMA CM, whose address decides the device, the GID and the MTU
     #[arg(short = 'R', long = "rdma_cm")]
     pub(super) rdma_cm: bool,
@@ -193,7 +272,10 @@ pub(super) struct PathFlags {
 impl PathFlags {
     pub(super) fn route(&self) -> Route {
         let class = self.tos.unwrap_or(self.tclass);
-        Route::new().service_level(self.sl).traffic_class(class).pkey_index(self.pkey_index)
+        let route =
+            Route::new().service_level(self.sl).traffic_class(class).pkey_index(self.pkey_index);
+        let route = self.hop_limit.into_iter().fold(route, Route::hop_limit);
+        self.flow_label.into_iter().fold(route, Route::flow_label)
     }
 
     /// Whether the two ends talk over a QP, and not over TCP.
@@ -211,11 +293,29 @@ pub(super) struct OutputFlags {
     #[arg(short = 'N', long = "noPeak")]
     pub(super) no_peak: bool,
     /// Print every latency sample, sorted
-    #[arg(short = 'H', long, conflicts_with_all = ["duration", "json"])]
+    #[arg(short = 'H', long, alias = "report-histogrm", conflicts_with_all = ["duration", "json"])]
     pub(super) report_histogram: bool,
     /// Print every latency sample, in the order taken
     #[arg(short = 'U', long, conflicts_with_all = ["duration", "json"])]
     pub(super) report_unsorted: bool,
+    /// Give latency in the cycles of the CPU's counter instead of microseconds
+    #[arg(short = 'C', long, conflicts_with_all = ["plot", "compare"])]
+    pub(super) report_cycles: bool,
+    /// With -b, also print each direction's bandwidth
+    #[arg(long)]
+    pub(super) report_both: bool,
+    /// With -D, add a column with the load of all CPUs
+    #[arg(long = "cpu_util")]
+    pub(super) cpu_util: bool,
+    /// Print only this average, on a line for each size
+    #[arg(long = "output", value_name = "FIGURE", value_enum, conflicts_with = "json")]
+    pub(super) figure: Option<Figure>,
+    /// Fail unless some size reaches this average bandwidth, in the table's unit
+    #[arg(short = 'w', long = "limit_bw", value_name = "BANDWIDTH", value_parser = limit)]
+    pub(super) limit_bw: Option<f64>,
+    /// Fail unless some size reaches this message rate
+    #[arg(short = 'y', long = "limit_msgrate", value_name = "MPPS", value_parser = limit)]
+    pub(super) limit_msgrate: Option<f64>,
     /// Print one JSON object instead of the table
     #[arg(long)]
     pub(super) json: bool,
@@ -245,6 +345,18 @@ struct UpstreamFlags {
     /// The verbs back end always calls `ibv_post_send`.
     #[arg(long = "use_old_post_send", hide = true)]
     use_old_post_send: bool,
+    /// Our QPs never have `OOO_DP`.
+    #[arg(long = "no_enhanced_reorder", alias = "no_ddp", hide = true)]
+    no_enhanced_reorder: bool,
+    /// One thread owns the queues, which take no lock.
+    #[arg(long = "no_lock", hide = true)]
+    no_lock: bool,
+    /// Each poll takes a batch of the same size.
+    #[arg(long = "disable_dynamic_polling", hide = true)]
+    disable_dynamic_polling: bool,
+    /// We bind to no NUMA node.
+    #[arg(long = "disable_numa", hide = true)]
+    disable_numa: bool,
 }
 
 fn size(text: &str) -> Result<u32, String> {
@@ -252,6 +364,11 @@ fn size(text: &str) -> Result<u32, String> {
     let scaled = units.iter().find_map(|&(suffix, unit)| Some((text.strip_suffix(suffix)?, unit)));
     let (digits, unit) = scaled.unwrap_or((text, 1));
     count(digits)?.checked_mul(unit).ok_or_else(|| "use less than 4096M".into())
+}
+
+fn limit(text: &str) -> Result<f64, String> {
+    let limit = text.parse().ok().filter(|limit| (0.0..f64::INFINITY).contains(limit));
+    limit.ok_or_else(|| "use a number that is not negative, such as 12.5".into())
 }
 
 fn svg(text: &str) -> Result<PathBuf, String> {

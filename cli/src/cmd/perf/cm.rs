@@ -46,10 +46,10 @@ impl<'a> Cm<'a> {
     ) -> Result<(Socket, PortFlags)> {
         let (flags, timeout) = (&self.args.socket, self.args.socket.timeout());
         let (link, peer, port) = if flags.is_client() {
-            let resolve = |address| Ok((address, Connector::resolve(address, timeout)?));
+            let resolve = |address| Ok((address, self.resolve(address)?));
             // perftest listens on IPv4 alone, unless it is told otherwise.
             let mut addresses = flags.server_addresses()?;
-            addresses.sort_by_key(SocketAddr::is_ipv6);
+            addresses.sort_by_key(|address| address.is_ipv6() != self.args.path.ipv6_addr);
             let (server, connector) = first_that_works(addresses, resolve)?;
             let (device, port) = self.open(connector.device(), connector.route(), backend)?;
             // A server that has had one run takes a while to listen again.
@@ -108,6 +108,14 @@ impl<'a> Cm<'a> {
         Ok(request.accept(qp, b"", timeout)?)
     }
 
+    fn resolve(&self, server: SocketAddr) -> mlx5_direct::Result<Connector> {
+        let flags = &self.args.socket;
+        match flags.bind {
+            Some(source) => Connector::resolve_from((source, 0).into(), server, flags.timeout()),
+            None => Connector::resolve(server, flags.timeout()),
+        }
+    }
+
     fn next_request(&mut self, wait: Duration) -> Result<Option<Incoming>> {
         self.listener.as_mut().map_or(Ok(None), |listener| Ok(listener.next_request(wait)?))
     }
@@ -117,7 +125,7 @@ impl<'a> Cm<'a> {
         let (server, timeout) = (self.server.context("no server")?, self.args.socket.timeout());
         let deadline = Deadline::new(timeout);
         loop {
-            match Connector::resolve(server, timeout)?.connect(qp, b"", timeout) {
+            match self.resolve(server)?.connect(qp, b"", timeout) {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
                 Err(_) if retries && deadline.left().is_some() => thread::sleep(RETRY_INTERVAL),
                 result => return result.map_err(|error| anyhow!("{error}, and {SAME_FLAGS}")),

@@ -17,6 +17,9 @@ use crate::common::wait::Deadline;
 
 const VERSION: &[u8; 16] = b"6.20\0mlx5-direct";
 const OLDEST: f64 = 5.70;
+/// From these versions, which are releases 25.10 and 25.01, perftest turns on `OOO_DP` unless it is
+/// given this flag. Only the exchange that 6.28 added would turn it off for us.
+const OOO_DP_FLAGS: [(f64, &str); 2] = [(6.27, "--no_enhanced_reorder"), (6.24, "--no_ddp")];
 /// Starts the messages that only two `mlx5-direct` ends exchange. The number is their version.
 const TAG: &str = "perf/1";
 /// No other message starts with this byte.
@@ -25,6 +28,7 @@ const HEARTBEAT: u8 = b'.';
 const MAX_HEARTBEATS: usize = 256;
 /// The wait for perftest to finish a run: it sends nothing meanwhile, and its READs do not show.
 const UPSTREAM_RUN: Duration = Duration::from_secs(3600);
+const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 /// perftest does not send its flags, so this is the fix for most failures.
 pub(super) const SAME_FLAGS: &str = "give both ends the same test and flags";
 const MAX_CYCLE_BUFFER: usize = 1 << 20;
@@ -44,6 +48,8 @@ pub(super) struct Agreed {
     pub(super) program: String,
     /// Whether either end wants a second run.
     pub(super) compares: bool,
+    /// The flag that the peer needs if its card has `OOO_DP`.
+    pub(super) ooo_dp_flag: Option<&'static str>,
     pub(super) cycle: CycleBuffer,
     pub(super) mtu: Mtu,
 }
@@ -97,7 +103,9 @@ impl<'a> Peer<'a> {
         let theirs = char::from(code[0]).to_digit(10).and_then(|code| Mtu::from_bytes(128 << code));
         let mtu = mtu.min(theirs.ok_or_else(|| socket.protocol_error(&code))?);
         let peer = Self { plan, socket, is_ours, is_running: false };
-        Ok((peer, Agreed { program, compares, cycle, mtu }))
+        let ooo_dp = OOO_DP_FLAGS.iter().find(|(since, _)| version >= *since);
+        let ooo_dp_flag = ooo_dp.filter(|_| plan.args.allow_ooo_dp()).map(|(_, flag)| *flag);
+        Ok((peer, Agreed { program, compares, ooo_dp_flag, cycle, mtu }))
     }
 
     /// This exchange is also the protocol's barrier.
@@ -169,6 +177,18 @@ impl<'a> Peer<'a> {
             }
         }
         PeerState::Running
+    }
+
+    /// Waits for the peer to leave a run of `--run_infinitely`. Returns `true` if it has begun the
+    /// closing exchanges instead, as perftest does when it is interrupted.
+    pub(super) fn outlast(&mut self) -> Result<bool> {
+        let flags = &self.plan.args.socket;
+        // perftest sends no heartbeats, so only the user can say how long is too long.
+        let limit = if self.is_ours { flags.timeout() } else { flags.timeout.unwrap_or(YEAR) };
+        match wait_for_message(&mut self.socket, limit, self.is_ours) {
+            Err(_) if self.socket.peek(Duration::ZERO).is_err() => Ok(false),
+            waited => waited.map(|()| true),
+        }
     }
 
     /// Keeps our QP alive until a peer that has no closing exchange has finished.

@@ -118,6 +118,47 @@ pub(super) fn stream_timed<T: Post>(
     }
 }
 
+/// Passes the bandwidth of each period of `-D` to `report`. It ends only with an error, or at a
+/// receiver whose sender has left.
+pub(super) fn stream_infinitely<T: Post>(
+    queues: &mut Queues<T>,
+    monitor: &mut Monitor,
+    mut report: impl FnMut(Bandwidth) -> Result<()>,
+) -> Result<()> {
+    let (plan, mut before, mut start) = (queues.plan, 0, Instant::now());
+    loop {
+        if plan.posts() {
+            queues.post(u64::MAX)?;
+        }
+        let polled = queues.poll()?;
+        let (messages, time) = (queues.counts.completed + queues.counts.received, start.elapsed());
+        if polled {
+            monitor.advance(messages);
+        } else if !plan.posts() && monitor.peer_has_left() {
+            return Ok(());
+        } else {
+            monitor.idle(queues)?;
+        }
+        if time >= plan.duration {
+            let iterations = messages - before;
+            let rate = iterations as f64 / time.as_secs_f64();
+            report(Bandwidth { size: queues.size, iterations, rate, peak: 0.0 })?;
+            (before, start) = (messages, start + time);
+        }
+    }
+}
+
+/// Under `--perform_warm_up`, fills each send queue once and waits for it to empty.
+pub(super) fn warm_up<T: Post>(queues: &mut Queues<T>, monitor: &mut Monitor) -> Result<()> {
+    let plan = queues.plan;
+    // A SEND would be counted by its receiver.
+    if plan.args.run.perform_warm_up && plan.verb != Verb::Send {
+        stream(queues, monitor, plan.tx_depth as u64)?;
+        queues.begin(queues.size)?;
+    }
+    Ok(())
+}
+
 /// Returns the nanoseconds from each request to the next.
 pub(super) fn round_trips<T: Post>(
     queues: &mut Queues<T>,

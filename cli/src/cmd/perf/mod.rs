@@ -2,6 +2,7 @@
 
 // What to run, and the form of its results.
 mod args;
+mod cpu;
 mod stats;
 
 // The checked flags, and what the two ends tell each other of their QPs.
@@ -41,15 +42,17 @@ use self::session::Session;
 use crate::common::flags::BackendChoice;
 use crate::common::socket::Connector;
 
-pub(crate) fn run(args: &Args) -> Result<()> {
-    let (plan, files) = (Plan::new(args)?, Files::prepare(&args.output)?);
+pub(crate) fn run(mut args: Args) -> Result<()> {
+    args.settle();
+    let (plan, files) = (Plan::new(&args)?, Files::prepare(&args.output)?);
     let runs = match args.run.connection {
         Connection::Rc => run_on::<Rc>(&plan),
         Connection::Uc => run_on::<Uc>(&plan),
         Connection::Ud => run_on::<Ud>(&plan),
     }?;
     Table(&plan).comparison(&runs)?;
-    files.write(&plan, &runs)
+    files.write(&plan, &runs)?;
+    runs.iter().try_for_each(|run| run.check_limits(&plan))
 }
 
 /// Makes one run, and a second through verbs if either end has `--compare`.
@@ -88,6 +91,13 @@ fn run_on<T: Post>(plan: &Plan) -> Result<Vec<Run>> {
         let settings = queues.settings.clone();
         let mut done = Run { settings, peer: agreed.program, rows: Vec::new() };
         Table(plan).banner(&done)?;
+        if let Some(flag) = agreed.ooo_dp_flag {
+            Table(plan).note(format_args!(
+                " Warning: {} turns on OOO_DP if its card has it. Both ends must agree on that, \
+                 and this one lacks it: give both {flag}.",
+                done.peer
+            ))?;
+        }
         done.rows = Session::connect(queues, peer, connections)?.run()?;
         runs.push(done);
         if !agreed.compares || runs.len() == 2 {

@@ -68,6 +68,10 @@ impl Monitor<'_> {
         Ok(())
     }
 
+    pub(super) fn peer_has_left(&self) -> bool {
+        self.status.peer_has_disconnected.load(Relaxed)
+    }
+
     /// Whether the run has been idle for so long that the missing messages must be lost.
     pub(super) fn rest_is_lost(&self, deadline: &Deadline) -> bool {
         let half = deadline.timeout / 2;
@@ -106,7 +110,7 @@ fn tick(plan: &Plan, peer: &mut Peer, label: &str, status: &Status, ended: &Rece
             PeerState::Finished => status.peer_has_finished.store(true, Relaxed),
             PeerState::Disconnected => status.peer_has_disconnected.store(true, Relaxed),
         }
-        if is_terminal && start.elapsed() >= LONG_RUN {
+        if is_terminal && !plan.args.run.run_infinitely && start.elapsed() >= LONG_RUN {
             let done = status.messages.load(Relaxed);
             let share = match plan.messages() {
                 Some(messages) => done as f64 / messages as f64,

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use mlx5_direct::Mtu;
 
-use super::args::{Args, Atomic, Connection, Test, name};
+use super::args::{Args, Atomic, Connection, Figure, Test, name};
+use super::cpu;
 use super::stats::Unit;
 
 /// The sizes of `-a` are these powers of two.
@@ -56,8 +57,11 @@ pub(super) struct Plan<'a> {
     pub(super) args: &'a Args,
     pub(super) verb: Verb,
     pub(super) is_latency: bool,
+    /// Whether this end has the client's part in the test, which `--reversed` gives to the server.
     pub(super) is_client: bool,
     pub(super) unit: Unit,
+    /// The unit of latency, and how many of it make a microsecond.
+    pub(super) time_unit: (&'static str, f64),
     /// The messages on each QP, or `None` under `-D`.
     pub(super) iters: Option<u64>,
     /// The value of `-D`, or zero, and the time at each end of it that is not measured.
@@ -137,7 +141,11 @@ impl<'a> Plan<'a> {
             args,
             verb,
             is_latency,
-            is_client: args.socket.is_client(),
+            is_client: args.socket.is_client() != run.reversed,
+            time_unit: match args.output.report_cycles {
+                true => ("cycles", cpu::cycles_per_microsecond()),
+                false => ("usec", 1.0),
+            },
             unit: if args.output.report_gbits { Unit::Gigabits } else { Unit::Mebibytes },
             iters,
             duration,
@@ -208,14 +216,21 @@ impl<'a> Plan<'a> {
     /// Returns the flags that two `mlx5-direct` ends compare.
     pub(super) fn shared_flags(&self) -> [(&'static str, u64); 9] {
         let Args { test, run, .. } = self.args;
+        // The message has no more words, so two later flags take values that the others cannot.
         [
-            ("test", *test as u64),
+            match run.reversed {
+                true => ("test or --reversed", !(*test as u64)),
+                false => ("test", *test as u64),
+            },
             ("-c", run.connection as u64),
             ("-a", run.all.into()),
             ("-s", self.size as u64),
             ("-q", run.qps.into()),
             ("-D", self.duration.as_millis() as u64),
-            ("-n", self.messages().unwrap_or(0)),
+            match run.run_infinitely {
+                true => ("--run_infinitely", u64::MAX),
+                false => ("-n", self.messages().unwrap_or(0)),
+            },
             ("-b", run.bidirectional.into()),
             ("-A", run.atomic_type as u64),
         ]
@@ -246,6 +261,14 @@ fn check_flags(args: &Args, verb: Verb, is_latency: bool) -> Result<()> {
         ("-q", is_latency && run.qps > 1),
         ("-b", is_latency && run.bidirectional),
         ("-l", is_latency && queues.post_list > 1),
+        ("--run_infinitely", is_latency && run.run_infinitely),
+        ("--run_infinitely with -b", verb == Verb::Send && run.run_infinitely && run.bidirectional),
+        ("--output=latency", !is_latency && output.figure == Some(Figure::Latency)),
+        ("--output=bandwidth", is_latency && output.figure == Some(Figure::Bandwidth)),
+        ("--output=message_rate", is_latency && output.figure == Some(Figure::MessageRate)),
+        ("--limit_bw", is_latency && output.limit_bw.is_some()),
+        ("--limit_msgrate", is_latency && output.limit_msgrate.is_some()),
+        ("-C", !is_latency && output.report_cycles),
         ("-H", !is_latency && output.report_histogram),
         ("-U", !is_latency && output.report_unsorted),
         ("-I", verb.fetches() && queues.inline_size.is_some_and(|bytes| bytes > 0)),

@@ -1,10 +1,12 @@
 //! One connection, from the exchange of addresses to the last barrier, in perftest's order.
 
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use mlx5_direct::rdmacm::Connection;
 
+use super::cpu::CpuTimes;
 use super::dest::Dest;
 use super::handshake::{Peer, SAME_FLAGS};
 use super::measure;
@@ -25,6 +27,8 @@ pub(super) struct Session<'a, T: Post> {
     first: Dest,
     /// Those of the QPs, under `-R`.
     connections: Vec<Connection>,
+    /// Under `--report-both`, this end's and the peer's part of the last size's bandwidth.
+    directions: Option<[Bandwidth; 2]>,
 }
 
 impl<'a, T: Post> Session<'a, T> {
@@ -43,7 +47,8 @@ impl<'a, T: Post> Session<'a, T> {
         let theirs = exchange_all(&mut peer)?;
         ensure_same_qps(!theirs[1..].contains(&theirs[0]))?;
         queues.connect(&theirs)?;
-        let mut session = Self { plan, queues, peer, first: theirs[0], connections };
+        let mut session =
+            Self { plan, queues, peer, first: theirs[0], connections, directions: None };
         if plan.verb == Verb::Send {
             session.barrier()?;
         }
@@ -64,7 +69,16 @@ impl<'a, T: Post> Session<'a, T> {
         let (plan, sizes) = (self.plan, self.plan.sizes(self.queues.settings.mtu)?);
         Table(plan).heading()?;
         let (mut rows, mut bandwidths) = (Vec::new(), Vec::new());
-        let mut add = |row| Table(plan).row(&row).map(|()| rows.push(row));
+        let mut cpu = plan.args.output.cpu_util.then(CpuTimes::now).transpose()?;
+        let mut print = |row| {
+            let row = Row { cpu_util: cpu.as_mut().map(CpuTimes::lap).transpose()?, ..row };
+            Table(plan).row(&row).map(|()| row)
+        };
+        if plan.args.run.run_infinitely {
+            self.run_infinitely(sizes[0], |bandwidth| print(bandwidth.row(plan.unit)).map(drop))?;
+            return Ok(rows);
+        }
+        let mut add = |row| print(row).map(|row| rows.push(row));
         for &size in sizes.iter().filter(|_| plan.posts() || plan.receives()) {
             self.queues.begin(size)?;
             if plan.verb == Verb::Send || plan.args.run.bidirectional {
@@ -99,22 +113,54 @@ impl<'a, T: Post> Session<'a, T> {
         } else {
             self.barrier()?;
         }
-        Table(plan).footer(&rows).map(|()| rows)
+        self.directions.map_or(Ok(()), |directions| Table(plan).directions(directions))?;
+        Table(plan).footer(&rows)?;
+        thread::sleep(Duration::from_secs(plan.args.run.wait_destroy.into()));
+        Ok(rows)
+    }
+
+    /// Returns once the peer has left, if this end only serves it.
+    fn run_infinitely(
+        &mut self,
+        size: usize,
+        report: impl FnMut(Bandwidth) -> Result<()>,
+    ) -> Result<()> {
+        let plan = self.plan;
+        if plan.posts() || plan.receives() {
+            Table(plan).emulated()?;
+            self.queues.begin(size)?;
+            if plan.verb == Verb::Send {
+                self.barrier()?;
+            }
+            monitored(&mut self.queues, &mut self.peer, |queues, monitor| {
+                measure::warm_up(queues, monitor)?;
+                measure::stream_infinitely(queues, monitor, report)
+            })?;
+        } else if self.peer.outlast()? {
+            // perftest's last report is not a measurement.
+            self.barrier()?;
+            self.peer.exchange_reports(Bandwidth::default())?;
+            self.barrier()?;
+        }
+        Table(plan).note(" The peer has ended the run.")
     }
 
     fn bandwidth(&mut self, size: usize) -> Result<Bandwidth> {
         let (plan, run, is_send) = (self.plan, &self.plan.args.run, self.plan.verb == Verb::Send);
-        let mut ours =
-            monitored(&mut self.queues, &mut self.peer, |queues, monitor| match plan.iters {
+        let mut ours = monitored(&mut self.queues, &mut self.peer, |queues, monitor| {
+            measure::warm_up(queues, monitor)?;
+            match plan.iters {
                 Some(iters) => measure::stream(queues, monitor, iters),
                 None => measure::stream_timed(queues, monitor),
-            })?;
+            }
+        })?;
         if run.all && run.bidirectional && !is_send {
             self.barrier()?;
         }
         // Under -D, each end of `send_bw` has counted both directions itself.
         if run.bidirectional && !(is_send && run.duration.is_some()) {
             let theirs = checked(self.peer.exchange_reports(ours)?)?;
+            self.directions = plan.args.output.report_both.then_some([ours, theirs]);
             (ours.rate, ours.peak) = (ours.rate + theirs.rate, ours.peak + theirs.peak);
         }
         if run.all && is_send {
@@ -130,24 +176,29 @@ impl<'a, T: Post> Session<'a, T> {
         let Self { plan, queues, peer, .. } = self;
         // Sends and writes go there and back, and are reported one way.
         let legs = if plan.verb.fetches() { 1.0 } else { 2.0 };
+        let per_microsecond = plan.time_unit.1;
         let Some(iterations) = plan.iters else {
             let (iterations, time) = monitored(queues, peer, measure::round_trips_timed)?;
             let tps_average = iterations as f64 / time.as_secs_f64();
-            let stats = Stats::TimedLatency { t_avg: 1e6 / tps_average / legs, tps_average };
-            return Ok(Row { size, iterations, stats });
+            let stats = Stats::TimedLatency {
+                t_avg: per_microsecond * 1e6 / tps_average / legs,
+                tps_average,
+            };
+            return Ok(Row { size, iterations, stats, cpu_util: None });
         };
         let mut samples = monitored(queues, peer, |queues, monitor| {
             measure::round_trips(queues, monitor, iterations)
         })?;
-        let micros = |nanos| nanos as f64 / 1e3 / legs;
+        let in_unit = |nanos| per_microsecond * nanos as f64 / 1e3 / legs;
         if plan.args.output.report_unsorted {
-            Table(plan).samples(samples.iter().copied().map(micros))?;
+            Table(plan).samples(samples.iter().copied().map(in_unit))?;
         }
         samples.sort_unstable();
         if plan.args.output.report_histogram {
-            Table(plan).samples(samples.iter().copied().map(micros))?;
+            Table(plan).samples(samples.iter().copied().map(in_unit))?;
         }
-        Ok(Row { size, iterations, stats: Stats::Latency(Latency::new(&samples, micros)) })
+        let stats = Stats::Latency(Latency::new(&samples, in_unit));
+        Ok(Row { size, iterations, stats, cpu_util: None })
     }
 }
 

@@ -42,6 +42,9 @@ pub(super) struct Row {
     pub(super) iterations: u64,
     #[serde(flatten)]
     pub(super) stats: Stats,
+    /// In percent.
+    #[serde(rename = "CPU_util", skip_serializing_if = "Option::is_none")]
+    pub(super) cpu_util: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -92,7 +95,7 @@ impl Bandwidth {
 
     pub(super) fn row(self, unit: Unit) -> Row {
         let (Self { size, iterations, .. }, [peak, average, mpps]) = (self, self.figures(unit));
-        Row { size, iterations, stats: Stats::Bandwidth { peak, average, mpps } }
+        Row { size, iterations, stats: Stats::Bandwidth { peak, average, mpps }, cpu_util: None }
     }
 }
 
@@ -134,7 +137,7 @@ pub(super) fn peak(samples: &[Sample]) -> f64 {
     }
 }
 
-/// Times in microseconds.
+/// Times in microseconds, or under `-C` in cycles.
 #[derive(Clone, Debug, Serialize)]
 pub(super) struct Latency {
     pub(super) t_min: f64,

@@ -27,7 +27,7 @@ enum Transport {
 }
 
 #[derive(Debug, clap::Args)]
-#[command(args_override_self = true)]
+#[command(args_override_self = true, infer_long_args = true)]
 pub(crate) struct Args {
     #[command(flatten)]
     peer: PeerFlags,

@@ -36,6 +36,16 @@ fn bad_flags() {
         ("atomic_lat -a", 1, "-a does not apply"),
         ("read_lat -b", 1, "-b does not apply"),
         ("write_lat -e", 1, "-e does not apply"),
+        ("write_bw --report", 2, "--report is ambiguous: use --report_gbits or --report-histogram"),
+        ("write_bw --use_cuda=0", 2, "unexpected argument '--use_cuda'"),
+        ("write_bw --output=peak", 2, "bandwidth, message_rate, latency"),
+        ("write_bw --limit_bw nan", 2, "not negative"),
+        ("write_bw --run_infinitely --out_json", 2, "cannot be used with"),
+        ("write_bw --output=latency", 1, "--output=latency does not apply"),
+        ("read_lat --output=bandwidth", 1, "--output=bandwidth does not apply"),
+        ("read_lat --run_infinitely", 1, "--run_infinitely does not apply"),
+        ("send_bw --run_infinitely -b", 1, "with -b does not apply"),
+        ("write_bw -C", 1, "-C does not apply"),
         ("write_bw -H", 1, "-H does not apply"),
         ("write_bw --use-srq", 1, "--use-srq does not apply"),
     ] {
@@ -75,6 +85,9 @@ fn what_the_device_lacks() {
             ("write_bw -a", "use -s 1048576 or less"),
             ("write_bw -I 4000", "inline"),
             ("write_bw -u 32", "31"),
+            ("write_bw --retry_count 8", "7"),
+            ("write_bw --flow_label 0x100000", "flow"),
+            ("write_bw --force-link=Ethernet", "the link layer of port 1 is IB"),
             ("write_bw -n 4000000000 -t 4000000000", "-t"),
         ] {
             run(&format!("{OURS} {flags} --bind 127.0.0.1 -p 0")).refuses(1, phrase);

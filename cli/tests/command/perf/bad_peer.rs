@@ -218,3 +218,26 @@ fn full_an_upstream_server_that_is_not_started_again() {
         check_table(&client.refuses(1, "start it twice"), &[65536], Some(10));
     });
 }
+
+#[test]
+fn a_perftest_that_may_turn_on_ooo_dp_is_warned_of() {
+    Emulator::new().pedantic(true).test(|_| {
+        for (release, flags, cure) in [
+            ("6.23", "", None),
+            ("6.24", "", Some("--no_ddp")),
+            ("6.29", "", Some("--no_enhanced_reorder")),
+            ("6.24", "--no_ddp", None),
+            ("6.29", "--no_enhanced_reorder", None),
+            ("6.29", "--use_old_post_send", None),
+            ("6.29", "-c UC", None),
+        ] {
+            let script = [&version(release), SIZES, b"5\0"].concat();
+            let (ours, peer) = server(&format!("write_bw {flags}"), &script);
+            peer.shutdown(Shutdown::Write).unwrap();
+            let printed = ours.finish().refuses(1, "hung up").stdout;
+            let warning = printed.lines().find(|line| line.contains("OOO_DP"));
+            let advice = warning.and_then(|line| line.strip_suffix('.')?.rsplit(' ').next());
+            assert_eq!(advice, cure, "{release} {flags}: {printed}");
+        }
+    });
+}

@@ -6,6 +6,7 @@ mod ours;
 mod output;
 pub(crate) mod perftest;
 mod rdma_cm;
+mod scripts;
 
 use mlx5_testkit::process::{Outcome, Process, cm_listens, run, wait_for};
 

@@ -6,7 +6,7 @@ use mlx5_direct::{
     Chain, PostError, QpBuilder, QueuePair, Rc, Region, RemoteRegion, Request, Shared, Uc, Ud, kind,
 };
 
-use crate::cmd::perf::args::Atomic;
+use crate::cmd::perf::args::{Atomic, PathFlags};
 use crate::cmd::perf::plan::Verb;
 use crate::common::qp_type::QpType;
 
@@ -53,7 +53,7 @@ impl WorkRequest<'_> {
 
 /// Posts the operations that the plan allows on a QP type.
 pub(in super::super) trait Post: QpType {
-    fn tune(builder: QpBuilder<Self>, _ack_timeout: u8, _reads: u8) -> QpBuilder<Self> {
+    fn tune(builder: QpBuilder<Self>, _path: &PathFlags, _reads: u8) -> QpBuilder<Self> {
         builder
     }
 
@@ -70,8 +70,8 @@ pub(in super::super) trait Post: QpType {
 }
 
 impl Post for Rc {
-    fn tune(builder: QpBuilder<Self>, ack_timeout: u8, reads: u8) -> QpBuilder<Self> {
-        builder.ack_timeout(ack_timeout).read_depth(reads)
+    fn tune(builder: QpBuilder<Self>, path: &PathFlags, reads: u8) -> QpBuilder<Self> {
+        builder.ack_timeout(path.qp_timeout).retries(path.retry_count).read_depth(reads)
     }
 
     fn for_cm(qp: &mut QueuePair<Self>) -> Option<(&mut QueuePair<Rc>, ())> {

@@ -2,13 +2,34 @@
 
 use anyhow::{Context, Result, ensure};
 use mlx5_direct::rdmacm::Connection;
-use mlx5_direct::{Access, Device, Memory, QueuePair, Rc, RemoteRegion};
+use mlx5_direct::{Access, Device, GidKind, LinkLayer, Memory, Port, QueuePair, Rc, RemoteRegion};
 
 use super::{Batching, Counts, Post, Progress, Queues, Settings, TestQp};
-use crate::cmd::perf::args::Args;
+use crate::cmd::perf::args::{Args, Link, PathFlags, name};
 use crate::cmd::perf::dest::Dest;
 use crate::cmd::perf::plan::{CycleBuffer, Plan, Verb};
 use crate::common::endpoint::{Iface, fit_inline};
+
+fn check_link(path: &PathFlags, port: &Port) -> Result<()> {
+    let link =
+        if port.link_layer == LinkLayer::Ethernet { Link::Ethernet } else { Link::InfiniBand };
+    ensure!(
+        path.force_link.is_none_or(|forced| forced == link),
+        "the link layer of port {} is {}: leave --force-link out, or choose another with -d and -i",
+        port.number,
+        name(link)
+    );
+    Ok(())
+}
+
+/// Returns the best RoCE GID that is not an IPv4 address.
+fn ipv6_gid(port: &Port) -> Option<u8> {
+    let roce = port.gids.iter().filter(|entry| entry.kind != GidKind::InfiniBand);
+    let ipv6 = roce.filter(|entry| entry.gid.to_ipv4_mapped().is_none());
+    let best =
+        ipv6.min_by_key(|entry| (entry.kind != GidKind::RoceV2, entry.gid.is_unicast_link_local()));
+    best.map(|entry| entry.index)
+}
 
 impl<'a, T: Post> Queues<'a, T> {
     pub(crate) fn new(
@@ -18,7 +39,12 @@ impl<'a, T: Post> Queues<'a, T> {
         cycle: CycleBuffer,
     ) -> Result<Self> {
         let (Args { queues: flags, path, socket, .. }, info) = (plan.args, device.info());
-        let mut iface = Iface::new(device, port, path.gid_index, path.route(), socket.timeout())?;
+        let open = |gid| Iface::new(device, port, gid, path.route(), socket.timeout());
+        let mut iface = open(path.gid_index)?;
+        check_link(path, &iface.port)?;
+        if path.ipv6 && path.gid_index.is_none() {
+            iface = open(ipv6_gid(&iface.port))?;
+        }
         let mtu = iface.set_mtu(path.mtu, iface.port.active_mtu)?;
         let (largest, max) = (plan.largest(mtu)?, iface.port.max_message);
         ensure!(
@@ -46,7 +72,7 @@ impl<'a, T: Post> Queues<'a, T> {
             let builder = iface.qp::<T>(&cq).scatter_to_cqe(true).max_inline(inline);
             let builder = builder.send_depth(send_depth).recv_depth(recv_depth);
             let builder = srq.iter().fold(builder, |builder, srq| builder.srq(srq));
-            T::tune(builder, path.qp_timeout, reads).build()
+            T::tune(builder, path, reads).build()
         };
         let mut max_inline = flags.inline_size.map_or(plan.default_inline(), usize::from);
         let mut qps = Vec::new();

@@ -73,7 +73,7 @@ fn to_json(plan: &Plan, runs: &[Run]) -> Result<Value> {
         json!({ "backend": settings.backend.to_string(), "peer": peer, "results": rows })
     });
     let report = json!({
-        "unit": if plan.is_latency { "usec" } else { plan.unit.name() },
+        "unit": if plan.is_latency { plan.time_unit.0 } else { plan.unit.name() },
         "test_info": test_info,
         "results": runs[0].rows.last(),
         "runs": Value::from_iter(each),

@@ -1,12 +1,13 @@
 //! The results of one connection, and how perftest names their test and settings.
 
+use anyhow::{Result, ensure};
 use mlx5_direct::LinkLayer;
 use serde_json::Value;
 
 use crate::cmd::perf::args::name;
 use crate::cmd::perf::plan::{Plan, Verb};
 use crate::cmd::perf::queues::Settings;
-use crate::cmd::perf::stats::Row;
+use crate::cmd::perf::stats::{Row, Stats};
 
 pub(super) const EMULATED: &str =
     "Emulated device: these figures time a software model, not a card.";
@@ -19,6 +20,26 @@ pub(in super::super) struct Run {
 }
 
 impl Run {
+    /// Applies `--limit_bw` and `--limit_msgrate`. As in perftest, one size that passes is enough.
+    pub(crate) fn check_limits(&self, plan: &Plan) -> Result<()> {
+        let figures = self.rows.iter().filter_map(|row| match row.stats {
+            Stats::Bandwidth { average, mpps, .. } => Some([average, mpps]),
+            _ => None,
+        });
+        let Some(best) = figures.reduce(|a, b| [a[0].max(b[0]), a[1].max(b[1])]) else {
+            return Ok(());
+        };
+        let limits = [
+            ("bandwidth", plan.unit.name(), "--limit_bw", plan.args.output.limit_bw),
+            ("message rate", "Mpps", "--limit_msgrate", plan.args.output.limit_msgrate),
+        ];
+        for (best, (what, unit, flag, limit)) in best.into_iter().zip(limits) {
+            let limit = limit.unwrap_or_default();
+            ensure!(best >= limit, "the {what} of {best:.6} {unit} is below {flag} {limit}");
+        }
+        Ok(())
+    }
+
     /// Returns each setting that applies to the test: its label, its value, and its suffix in text.
     pub(super) fn labelled(&self, plan: &Plan) -> impl Iterator<Item = (&str, Value, &str)> {
         let Settings { mtu, reads, max_inline, rx_depth, link_layer, gid_index, .. } =

@@ -6,9 +6,10 @@ use anyhow::Result;
 use mlx5_emulator::is_emulated;
 
 use super::run::{EMULATED, Run, title};
+use crate::cmd::perf::args::Figure;
 use crate::cmd::perf::dest::Dest;
 use crate::cmd::perf::plan::Plan;
-use crate::cmd::perf::stats::{Latency, Row, Stats};
+use crate::cmd::perf::stats::{Bandwidth, Latency, Row, Stats};
 use crate::common::output::warn;
 
 const WIDTH: usize = 87;
@@ -16,17 +17,22 @@ const WIDTH: usize = 87;
 pub(in super::super) struct Table<'a>(pub(crate) &'a Plan<'a>);
 
 impl Table<'_> {
+    /// Whether `--json` or `--output` takes the table's place.
+    fn is_hidden(&self) -> bool {
+        self.0.args.output.json || self.0.args.output.figure.is_some()
+    }
+
     fn line(&self, text: impl Display) -> Result<()> {
-        if self.0.args.output.json { Ok(()) } else { say!("{text}") }
+        if self.is_hidden() { Ok(()) } else { say!("{text}") }
     }
 
     fn rule(&self) -> Result<()> {
         self.line("-".repeat(WIDTH))
     }
 
-    /// Prints a line that the user needs even with `--json`, which sends it to standard error.
+    /// Prints a line that the user needs even without the table, and then to standard error.
     pub(crate) fn note(&self, text: impl Display) -> Result<()> {
-        if self.0.args.output.json {
+        if self.is_hidden() {
             warn(&text);
         }
         self.line(text)
@@ -51,25 +57,37 @@ impl Table<'_> {
 
     pub(crate) fn heading(&self) -> Result<()> {
         let (plan, unit) = (self.0, self.0.unit.name());
+        let time = plan.time_unit.0;
+        let cpu = if plan.args.output.cpu_util { "    CPU_Util[%]" } else { "" };
         self.rule()?;
         if !plan.is_latency {
             self.line(format_args!(
-                " #bytes     #iterations    BW peak[{unit}]    BW average[{unit}]   MsgRate[Mpps]"
+                " #bytes     #iterations    BW peak[{unit}]    BW average[{unit}]   MsgRate[Mpps]{cpu}"
             ))
         } else if !plan.posts() {
             self.note(" Only the client has figures in this test.")
         } else if plan.iters.is_none() {
-            self.line(" #bytes        #iterations       t_avg[usec]    tps average")
+            self.line(format_args!(
+                " #bytes        #iterations       t_avg[{time}]    tps average{cpu}"
+            ))
         } else {
-            self.line(
-                " #bytes #iterations    t_min[usec]    t_max[usec]  t_typical[usec]    t_avg[usec]    \
-                 t_stdev[usec]   99% percentile[usec]   99.9% percentile[usec]",
-            )
+            self.line(format_args!(
+                " #bytes #iterations    t_min[{time}]    t_max[{time}]  t_typical[{time}]    t_avg[{time}]    \
+                 t_stdev[{time}]   99% percentile[{time}]   99.9% percentile[{time}]",
+            ))
         }
     }
 
-    pub(crate) fn row(&self, Row { size, iterations, stats }: &Row) -> Result<()> {
-        self.line(match stats {
+    pub(crate) fn row(&self, Row { size, iterations, stats, cpu_util }: &Row) -> Result<()> {
+        if let Some(figure) = self.0.args.output.figure {
+            let value = match stats {
+                Stats::Bandwidth { mpps, .. } if figure == Figure::MessageRate => mpps,
+                Stats::Bandwidth { average, .. } => average,
+                Stats::Latency(Latency { t_avg, .. }) | Stats::TimedLatency { t_avg, .. } => t_avg,
+            };
+            return say!("{value:.6}");
+        }
+        let columns = match stats {
             Stats::Bandwidth { peak, average, mpps } => {
                 let (digits, unit) = (digits(*average), self.0.unit.name().len());
                 let (peak_width, average_width) = (unit + 12, unit + 14);
@@ -88,12 +106,25 @@ impl Table<'_> {
             Stats::TimedLatency { t_avg, tps_average } => {
                 format!(" {size:<13} {iterations:<17} {t_avg:<14.2} {tps_average:.2}")
             }
-        })
+        };
+        let cpu = cpu_util.map(|load| format!("         {load:.2}")).unwrap_or_default();
+        self.line(format_args!("{columns}{cpu}"))
+    }
+
+    /// Prints the two parts of a bidirectional run.
+    pub(crate) fn directions(&self, directions: [Bandwidth; 2]) -> Result<()> {
+        for (end, bandwidth) in ["Local", "Remote"].into_iter().zip(directions) {
+            self.rule()?;
+            self.line(format_args!(" {end} results:"))?;
+            self.heading()?;
+            self.row(&bandwidth.row(self.0.unit))?;
+        }
+        Ok(())
     }
 
     /// Prints the list of `-H` or `-U`, and then the heading again.
     pub(crate) fn samples(&self, times: impl Iterator<Item = f64>) -> Result<()> {
-        self.line("#, usec")?;
+        self.line(format_args!("#, {}", self.0.time_unit.0))?;
         (1_u64..)
             .zip(times)
             .try_for_each(|(number, time)| self.line(format_args!("{number}, {time}")))?;
@@ -111,10 +142,15 @@ impl Table<'_> {
 
     pub(crate) fn footer(&self, rows: &[Row]) -> Result<()> {
         self.rule()?;
-        if is_emulated() && !rows.is_empty() {
-            self.line(format_args!(" {EMULATED}"))?;
+        if rows.is_empty() { Ok(()) } else { self.emulated() }
+    }
+
+    /// Says so if the figures are the emulator's. The JSON has a key for that.
+    pub(crate) fn emulated(&self) -> Result<()> {
+        match is_emulated() && !self.0.args.output.json {
+            true => self.note(format_args!(" {EMULATED}")),
+            false => Ok(()),
         }
-        Ok(())
     }
 
     /// Prints a direct run beside one through verbs, if that is what `runs` are.
