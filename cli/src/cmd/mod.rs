@@ -57,7 +57,10 @@ pub fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(Command::Info(args)) => info::run(&args),
         Ok(Command::Demo(args)) => demo::run(&args),
-        Ok(Command::Perf(args)) => perf::run(*args),
+        Ok(Command::Perf(args)) => match args.settle() {
+            Ok(args) => perf::run(&args),
+            Err(error) => return bad_usage(&error),
+        },
         Ok(Command::Pingpong(args)) => pingpong::run(&args),
         Ok(Command::CalcPingpong(args)) => calc_pingpong::run(&args),
         Ok(Command::Alltoall(args)) => alltoall::run(&args),

@@ -77,9 +77,9 @@ const TABLE: &[(Kind, &[&str], &str, &str)] = &[
         r"got cqe with error \(devindex=\S+ req=\S+ comm=\S+ \S+ wr_id=\S+ qp_num={qpn_d}\)", ""),
     (Fields(Last(Pair::Nccl)), &["got completion from peer"],
         r"got completion from peer \S+ with (?:error |status=(?:\w+\()?){status_d}\)?,? opcode(?:=| )\S+(?: (?:len|reqsize)(?:=| )\S+)? vendor(?:_| )err(?:=| ){vendor_d}",
-        r" (?:\(|req_type=){sides:send|flush|iput:recv}\b| localgid| hca"),
+        r" (?:\(|req_type=){sides:send|flush|iput:recv}\b| qp_num={qpn_d}| tprank| localgid| hca"),
     (Fields(Whole), &["got completion with error"],
-        r"got completion with error {status_d}, opcode \S+ len \S+ vendor err {vendor_d}", ""),
+        r"got completion with error {status_d}, opcode \S+(?: len \S+)? vendor err {vendor_d}", ""),
     (Fields(Whole), &["got completion with error"],
         r"got completion with error \(devindex=\S+ wc->status=\(\w+\){status_d}, \S+ \S+ wc->qp_num={qpn_d}", ""),
 
@@ -103,12 +103,12 @@ const TABLE: &[(Kind, &[&str], &str, &str)] = &[
 
     // SPDK's target and initiator, and their forms before 2020
     (Fields(Whole), &["error on cq", "wc error, "],
-        r"[a-z0-9_,() ]{1,120}? type (?:{sides:send|data|1:recv|0}|\w+),(?: opcode \S+)? status: \({status_d}\): {text}", ""),
+        r"[a-z0-9_,() ]{1,120}? type (?:{sides:send|data|1:recv|0}|\w+),(?: opcode \S+)? status: \({status_d}\)", ": {text}"),
     (Fields(Whole), &["cq error on"], r"cq error on [a-z0-9, ]{1,80} \({status_d}\): {text}", ""),
 
     // UCX on mlx5. SPDK's own driver prints the first form too.
-    (Fields(Whole), &["error on qp 0x"],
-        r"error on qp {qpn_x} wqe\[{counter_d}\]: [a-z ()-]{1,60}synd {syndrome_x} vend {vendor_x}(?: hw \S+|\))",
+    (Fields(Whole), &["error on qp 0x", "error on mlx5_"],
+        r"error on (?:\S+ )?qp {qpn_x} wqe\[{counter_d}\]: [a-z ()-]{1,60}synd {syndrome_x} vend {vendor_x}(?: hw \S+|\))",
         REQUEST),
     (Fields(First(Pair::Ucx)), &["(synd 0x"], r"\(synd {syndrome_x} vend {vendor_x} hw_synd", ""),
     (Fields(Last(Pair::Ucx)), &["qp 0x"], r"qp {qpn_x} wqe\[{counter_d}\]:", REQUEST),

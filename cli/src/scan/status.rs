@@ -3,7 +3,7 @@
 use mlx5_hwdefs::Syndrome;
 
 /// Each status in the enum's order: its constant after `IBV_WC_`, its text in libibverbs and, if
-/// that differs, in the kernel, and the syndrome from which mlx5 makes it.
+/// that differs, in some kernel, and the syndrome from which mlx5 makes it.
 const STATUSES: [(&str, &[&str], Option<Syndrome>); 24] = [
     ("SUCCESS", &["success"], None),
     ("LOC_LEN_ERR", &["local length error"], Some(Syndrome::LOCAL_LENGTH)),
@@ -18,7 +18,11 @@ const STATUSES: [(&str, &[&str], Option<Syndrome>); 24] = [
     ),
     ("BAD_RESP_ERR", &["bad response error"], Some(Syndrome::BAD_RESPONSE)),
     ("LOC_ACCESS_ERR", &["local access error"], Some(Syndrome::LOCAL_ACCESS)),
-    ("REM_INV_REQ_ERR", &["remote invalid request error"], Some(Syndrome::REMOTE_INVALID_REQUEST)),
+    (
+        "REM_INV_REQ_ERR",
+        &["remote invalid request error", "invalid request error"],
+        Some(Syndrome::REMOTE_INVALID_REQUEST),
+    ),
     ("REM_ACCESS_ERR", &["remote access error"], Some(Syndrome::REMOTE_ACCESS)),
     ("REM_OP_ERR", &["remote operation error"], Some(Syndrome::REMOTE_OPERATION)),
     ("RETRY_EXC_ERR", &["transport retry counter exceeded"], Some(Syndrome::RETRY_EXCEEDED)),

@@ -121,9 +121,10 @@ impl Emulator {
         /// capability of its own, which `ibv_query_device` does not show. The default is 16, as on
         /// RC.
         dc_read_depth(depth: u8);
-        /// Sets whether to refuse two things that upstream drivers avoid, though no source says
-        /// that a card refuses them: a TCP or UDP flow rule that names no IP version, and a NOP on
-        /// UD with no room for an address vector.
+        /// Sets whether to refuse three things that upstream drivers avoid, though no source says
+        /// that a card refuses them: a TCP or UDP flow rule that names no IP version, a NOP on UD
+        /// with no room for an address vector, and looping back a unicast frame that is not for
+        /// the port's own MAC address.
         cautious(enabled: bool);
         /// Sets whether the NIC takes every liberty that the specification allows. Messages move
         /// packet by packet and are placed out of order, requests overtake READs and atomics unless

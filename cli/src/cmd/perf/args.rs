@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
+use clap::error::ErrorKind;
 use mlx5_direct::{Mtu, Route};
 
 use crate::common::flags::{self, BackendChoice, PortFlags, count, number};
@@ -99,14 +100,19 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    /// Applies the flags that override others.
-    pub(super) fn settle(&mut self) {
+    /// Applies the flags that override others, and refuses the conflict that then remains.
+    pub(crate) fn settle(mut self) -> Result<Self, clap::Error> {
         if self.run.run_infinitely {
             (self.run.all, self.run.margin) = (false, None);
             self.run.duration.get_or_insert(PERIOD);
         }
         self.output.cpu_util &= self.run.duration.is_some();
         self.socket.bind = self.path.bind_source_ip.or(self.socket.bind);
+        if self.run.all && self.run.duration.is_some() {
+            let message = "the argument '--all' cannot be used with '--duration'";
+            return Err(clap::Error::raw(ErrorKind::ArgumentConflict, message));
+        }
+        Ok(self)
     }
 
     /// Whether perftest, given these flags, would ask for `MLX5DV_QP_CREATE_OOO_DP`.
@@ -132,7 +138,7 @@ pub(super) struct RunFlags {
     #[arg(short = 'n', long, value_name = "N", value_parser = count)]
     pub(super) iters: Option<u32>,
     /// Run for this long, whatever -n says
-    #[arg(short = 'D', long, value_name = "SECONDS", value_parser = flags::seconds, conflicts_with = "all")]
+    #[arg(short = 'D', long, value_name = "SECONDS", value_parser = flags::seconds)]
     pub(super) duration: Option<Duration>,
     /// The time at each end of -D that is not measured [default: a quarter of it]
     #[arg(short = 'f', long, value_name = "SECONDS", value_parser = number::<u32>, requires = "duration")]

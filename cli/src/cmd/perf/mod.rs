@@ -42,9 +42,8 @@ use self::session::Session;
 use crate::common::flags::BackendChoice;
 use crate::common::socket::Connector;
 
-pub(crate) fn run(mut args: Args) -> Result<()> {
-    args.settle();
-    let (plan, files) = (Plan::new(&args)?, Files::prepare(&args.output)?);
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let (plan, files) = (Plan::new(args)?, Files::prepare(&args.output)?);
     let runs = match args.run.connection {
         Connection::Rc => run_on::<Rc>(&plan),
         Connection::Uc => run_on::<Uc>(&plan),
