@@ -167,8 +167,9 @@ fn an_infinite_run_prints_rows_until_it_is_interrupted() {
 #[ignore = "long: run by make test-full"]
 fn full_perftest_takes_the_same_flags() {
     emulator().test(|_| {
-        both_ways("write_bw -s 64 -n 50 -t 8 --perform_warm_up --report_gbit", &[64], Some(50));
-        both_ways("read_bw -s 64 -n 50 -t 8 --perform_warm_up -b", &[64], Some(50));
+        // Without -Q 1, the warm-up of perftest 6.06 waits for completions that it did not ask for.
+        both_ways("write_bw -s 64 -n 50 -Q 1 --perform_warm_up --report_gbit", &[64], Some(50));
+        both_ways("read_bw -s 64 -n 50 -Q 1 --perform_warm_up -b", &[64], Some(50));
         both_ways("write_bw -s 64 -n 50 --reversed", &[64], Some(50));
         both_ways("send_lat -n 10 --reversed", &[2], Some(10));
         for test in ["write_bw", "send_bw"] {
