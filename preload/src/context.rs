@@ -2,18 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::env;
-use std::ffi::{c_char, c_int};
+use std::ffi::c_char;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use mlx5_direct::ffi::hw::RegisterLock;
 use mlx5_direct::ffi::*;
 use mlx5_hwdefs::DataSeg;
 
 use crate::layout::Layout;
+use crate::library::Mlx5dv;
 use crate::report::Reason;
 use crate::table::QpTable;
-
-pub(crate) type InitObj = unsafe extern "C" fn(*mut mlx5dv_obj, u64) -> c_int;
 
 /// libibverbs has no hook for closing a context, so an entry stays until its address is used again.
 static CONTEXTS: Mutex<BTreeMap<usize, Arc<Context>>> = Mutex::new(BTreeMap::new());
@@ -104,8 +104,10 @@ pub(crate) struct Context {
     /// The provider's own functions.
     pub(crate) ops: ibv_context,
     pub(crate) extension: ContextExtension,
-    pub(crate) init_obj: Option<InitObj>,
+    pub(crate) mlx5dv: Mlx5dv,
     pub(crate) direct: Result<Direct, Reason>,
+    /// The doorbell registers that have been used, by address. Each keeps its next half between QPs.
+    pub(crate) registers: Arc<Mutex<BTreeMap<usize, Arc<RegisterLock>>>>,
 }
 
 // SAFETY: only the function pointers of `ops` are used.

@@ -82,8 +82,10 @@ pub(crate) struct Extended {
     pub(crate) has_real_time: bool,
     pub(crate) current: Cell<CqeRef>,
     pub(crate) umr_opcode: Cell<u32>,
-    /// Whether libmlx5 has a poll open for the current CQE.
+    /// Whether the current CQE is libmlx5's.
     pub(crate) is_theirs: Cell<bool>,
+    /// Whether libmlx5 has a poll open, which lasts from its first CQE to the end of ours.
+    pub(crate) has_their_poll: Cell<bool>,
 }
 
 /// The lock guards the cells, the consumer index and the pollers' side of the work queues. The lock
@@ -161,6 +163,7 @@ impl Cq {
                     current: CqRing::empty().entry(0).into(),
                     umr_opcode: 0.into(),
                     is_theirs: false.into(),
+                    has_their_poll: false.into(),
                 },
                 arm: (DoorbellRecord::new(export.dbrec, DBREC_CQ_ARM)?, arm, export.cqn),
                 events: 0.into(),

@@ -1,17 +1,17 @@
-//! The two symbols that this library interposes, and installing the other hooks.
+//! Installing the hooks in each new context.
 //!
 //! A provider hands libibverbs the functions of each new context with `verbs_set_ops`, so that one
 //! symbol reaches every program, however the program loads libibverbs. The table that it passes
 //! changes with each release of rdma-core. But libibverbs also shows most of the functions in the
 //! public `ibv_context`, so a function's place in the table can be found by its address.
 
-use std::ffi::{CStr, c_int, c_void};
-use std::mem::{MaybeUninit, transmute, transmute_copy};
-use std::ptr;
+use std::ffi::c_void;
+use std::mem::{transmute, transmute_copy};
 
 use mlx5_direct::ffi::*;
 
-use crate::context::{Context, Direct, InitObj, Settings};
+use crate::context::{Context, Direct, Settings};
+use crate::library::{Library, Mlx5dv, symbol};
 use crate::report::{self, Reason};
 use crate::{poll, post, setup};
 
@@ -24,46 +24,6 @@ const TABLE: usize = 512;
 struct Functions {
     extension: ContextExtension,
     ops: ibv_context,
-}
-
-/// A library that is loaded already.
-struct Library(*mut c_void);
-
-impl Library {
-    /// # Safety
-    /// `name` must be a C string.
-    unsafe fn named(name: *const libc::c_char) -> Option<Self> {
-        // SAFETY: passed on to the caller. Nothing is loaded.
-        let handle = unsafe { libc::dlopen(name, libc::RTLD_NOLOAD | libc::RTLD_LAZY) };
-        (!handle.is_null()).then(|| Self(handle))
-    }
-
-    fn holding(address: *const c_void) -> Option<Self> {
-        let mut info = MaybeUninit::uninit();
-        // SAFETY: `dladdr` fills the struct unless it returns 0.
-        unsafe {
-            (libc::dladdr(address, info.as_mut_ptr()) != 0)
-                .then(|| Self::named(info.assume_init().dli_fname))?
-        }
-    }
-
-    fn libmlx5() -> Option<Self> {
-        // SAFETY: the name is a C string.
-        unsafe { Self::named(c"libmlx5.so.1".as_ptr()) }
-    }
-}
-
-impl Drop for Library {
-    fn drop(&mut self) {
-        // SAFETY: the handle is open, and the program has a reference of its own.
-        unsafe { libc::dlclose(self.0) };
-    }
-}
-
-/// A symbol of `library` or of what it depends on, or else the next after ours.
-fn symbol(library: Option<&Library>, name: &CStr) -> *mut c_void {
-    // SAFETY: the handle is open, and the name is a C string.
-    unsafe { libc::dlsym(library.map_or(libc::RTLD_NEXT, |library| library.0), name.as_ptr()) }
 }
 
 /// Whether the queues of a provider's context can be taken.
@@ -148,11 +108,9 @@ unsafe fn replacements(
             true => Context {
                 ops: after.ops,
                 extension: after.extension,
-                init_obj: transmute::<*mut c_void, Option<InitObj>>(symbol(
-                    provider,
-                    c"mlx5dv_init_obj",
-                )),
+                mlx5dv: Mlx5dv::of(provider),
                 direct: direct(provider, after.ops.device),
+                registers: Default::default(),
             },
             false => Context::clone(&*Context::find(address)?),
         };
@@ -194,37 +152,5 @@ unsafe fn replacements(
         report::opened_device();
         context.record(address);
         Some(ours)
-    }
-}
-
-/// Exports objects, and leaves those that have had no post to libmlx5.
-///
-/// # Safety
-/// As for the function of libmlx5.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn mlx5dv_init_obj(objects: *mut mlx5dv_obj, types: u64) -> c_int {
-    /// QP, CQ, SRQ, WQ, device memory, AH and PD. Each starts with its context.
-    const VERBS_TYPES: u64 = 0x7f;
-    // SAFETY: the struct has a pair of pointers for each type, of which the first is the object.
-    unsafe {
-        let context = (types & VERBS_TYPES != 0).then(|| {
-            let object =
-                *objects.cast::<*const *mut ibv_context>().add(2 * types.trailing_zeros() as usize);
-            Context::find(object.as_ref().map_or(ptr::null_mut(), |context| *context))
-        });
-        let context = context.flatten();
-        if context.as_ref().is_some_and(|context| context.direct.is_ok()) {
-            setup::exporting(objects, types);
-        }
-        let any = || {
-            transmute::<*mut c_void, Option<InitObj>>(symbol(
-                Library::libmlx5().as_ref(),
-                c"mlx5dv_init_obj",
-            ))
-        };
-        match context.and_then(|context| context.init_obj).or_else(any) {
-            Some(init_obj) => init_obj(objects, types),
-            None => libc::EOPNOTSUPP,
-        }
     }
 }

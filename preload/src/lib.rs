@@ -10,13 +10,13 @@
 //! | Modules | Hold |
 //! |---|---|
 //! | `report`, `lock`, `attach`, `table` | the report at exit, and how a verb finds and locks our state |
-//! | `layout`, `context` | what is known of libmlx5, of a device and of a context |
+//! | `library`, `layout`, `context` | what is known of libmlx5, of a device and of a context |
 //! | `scatter`, `sq`, `umr`, `rq`, `srq`, `cq` | the queues |
 //! | `qp`, `sharing` | a QP, and which queues are left to libmlx5 |
 //! | `wc`, `wr`, `poll_ex` | a work completion's fields, and the verbs of extended QPs and CQs |
 //! | `state` | making our state for an object of libmlx5 |
 //! | `post`, `poll` | the classic verbs of the data path |
-//! | `setup`, `hooks` | the verbs that make, stop and export queues, and how all are installed |
+//! | `setup`, `mlx5dv`, `hooks` | the verbs that make, stop and export queues, and how all are installed |
 
 #![allow(unsafe_code)]
 
@@ -28,6 +28,8 @@ mod lock;
 mod attach;
 
 mod table;
+
+mod library;
 
 mod layout;
 
@@ -62,5 +64,7 @@ mod post;
 mod poll;
 
 mod setup;
+
+mod mlx5dv;
 
 mod hooks;

@@ -96,16 +96,18 @@ unsafe extern "C" fn next_any(object: *mut ibv_cq_ex, cq: &Cq) -> c_int {
     let extended = &cq.extended;
     // SAFETY: passed on to the caller.
     unsafe {
-        if extended.is_theirs.take() {
-            theirs(extended.ops.end_poll)(object);
-        }
+        extended.is_theirs.set(false);
         while let Some(cqe) = cq.ready(cq.index()) {
             match cq.retire(cqe) {
                 Retired::Hidden => cq.release(cq.index().wrapping_add(1)),
                 Retired::Stopping => return libc::EAGAIN,
                 Retired::Theirs => {
-                    let status =
-                        theirs(extended.ops.start_poll)(object, &mut ibv_poll_cq_attr::default());
+                    let status = if extended.has_their_poll.get() {
+                        theirs(extended.ops.next_poll)(object)
+                    } else {
+                        theirs(extended.ops.start_poll)(object, &mut ibv_poll_cq_attr::default())
+                    };
+                    extended.has_their_poll.update(|is_open| is_open || status == 0);
                     extended.current.set(cq.ring.get().entry(cq.index().wrapping_sub(1).into()));
                     extended.is_theirs.set(status == 0);
                     return status;
@@ -190,6 +192,7 @@ unsafe extern "C" fn end_poll<const LOCKS: bool>(object: *mut ibv_cq_ex) {
     #[inline(never)]
     unsafe extern "C" fn end_theirs<const LOCKS: bool>(object: *mut ibv_cq_ex, cq: &Cq) {
         cq.extended.is_theirs.set(false);
+        cq.extended.has_their_poll.set(false);
         // SAFETY: libmlx5 has a poll open, and so have we.
         unsafe {
             theirs(cq.extended.ops.end_poll)(object);
@@ -199,7 +202,7 @@ unsafe extern "C" fn end_poll<const LOCKS: bool>(object: *mut ibv_cq_ex) {
     // SAFETY: as in `start_poll`.
     unsafe {
         let cq = polled(object);
-        if cq.extended.is_theirs.get() {
+        if cq.extended.has_their_poll.get() {
             return end_theirs::<LOCKS>(object, cq);
         }
         cq.release(cq.index());

@@ -34,7 +34,7 @@ impl Reason {
             Self::Dc => "DC",
             Self::RawPacket => "raw packets",
             Self::TagMatching => "tag matching",
-            Self::MadeByMlx5dv => "the QP or its CQ was made with mlx5dv",
+            Self::MadeByMlx5dv => "the QP or its CQ was made with options of mlx5dv",
             Self::Exported => "the QP, its CQ or its SRQ was exported with mlx5dv_init_obj",
             Self::Shares => "the QP shares a CQ or an SRQ with a queue that was left",
             Self::NoMemory => "there was no memory for the queue's wr_ids",

@@ -1,4 +1,4 @@
-//! The verbs that make, stop, resize and export queues. Each calls libmlx5's own.
+//! The verbs that make, stop and resize queues. Each calls libmlx5's own.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
@@ -73,6 +73,22 @@ unsafe fn made_qp(
     }
 }
 
+/// # Safety
+/// As for [`made_qp`].
+pub(crate) unsafe fn made_extended_qp(
+    context: Arc<Context>,
+    object: *mut ibv_qp,
+    attr: *const ibv_qp_init_attr_ex,
+) {
+    // SAFETY: passed on to the caller. The extended attributes start with the classic ones.
+    unsafe {
+        let has = |bit| (*attr).comp_mask & bit != 0;
+        let is_underlay = has(IBV_QP_INIT_ATTR_CREATE_FLAGS)
+            && (*attr).create_flags & IBV_QP_CREATE_SOURCE_QPN != 0;
+        made_qp(context, object, &*attr.cast(), is_underlay, has(IBV_QP_INIT_ATTR_RX_HASH));
+    }
+}
+
 /// Runs a call in which libmlx5 removes CQEs from `cqs`, while no poll of ours reads them.
 fn cleaning(cqs: &[Arc<Cq>], call: impl FnOnce() -> c_int) -> c_int {
     let _setup: Vec<_> = cqs.iter().map(|cq| lock(&cq.setup)).collect();
@@ -132,9 +148,7 @@ hooks! {
 
     fn create_qp_ex(context = of; of: *mut ibv_context, attr: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
         let object = theirs(context.extension.create_qp_ex)(of, attr);
-        let has = |bit| (*attr).comp_mask & bit != 0;
-        let is_underlay = has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && (*attr).create_flags & IBV_QP_CREATE_SOURCE_QPN != 0;
-        made_qp(context, object, &*attr.cast(), is_underlay, has(IBV_QP_INIT_ATTR_RX_HASH));
+        made_extended_qp(context, object, attr);
         object
     }
 
@@ -278,7 +292,7 @@ hooks! {
     }
 }
 
-/// Records a QP that `mlx5dv_create_qp` made, which passes our hooks, as it reaches `state`.
+/// Records a QP that `mlx5dv_create_qp` made and that was not taken, as it reaches `state`.
 ///
 /// # Safety
 /// `object` must be a live QP with no state.
@@ -292,33 +306,6 @@ unsafe fn first_seen(context: Arc<Context>, object: *mut ibv_qp, state: u32) {
         let is_usable = state == if rings { IBV_QPS_INIT } else { IBV_QPS_RTR };
         if is_usable && qp_type != IBV_QPT_XRC_RECV && context.facts((*object).context).is_ok() {
             new_qp(context, object, Err(reason_of(qp_type).unwrap_or(Reason::MadeByMlx5dv)), rings);
-        }
-    }
-}
-
-/// Leaves the queues that the program is about to export.
-///
-/// # Safety
-/// As for `mlx5dv_init_obj`.
-pub(crate) unsafe fn exporting(objects: *const mlx5dv_obj, types: u64) {
-    // SAFETY: each type's member names a live object.
-    unsafe {
-        if types & MLX5DV_OBJ_QP != 0
-            && let Some(qp) = Qp::clone_of((*objects).qp_in)
-        {
-            sharing().leave_qp(qp, Reason::Exported);
-        }
-        if types & MLX5DV_OBJ_CQ != 0
-            && let Some(cq) = cq_state((*objects).cq_in)
-        {
-            let mut sharing = sharing();
-            // The mark is the program's now, even if it was hiding the CQ.
-            cq.is_hidden.store(false, Relaxed);
-            sharing.leave_cq(&cq, Reason::Exported);
-        }
-        if types & MLX5DV_OBJ_SRQ != 0 {
-            let srq = srq_state((*objects).srq_in, Some(Reason::Exported));
-            sharing().leave_srq(&srq, Reason::Exported);
         }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use mlx5_direct::ffi::*;
 
 use crate::attach::Attached;
-use crate::context::Context;
+use crate::context::{Context, lock};
 use crate::cq::{Cq, Queues};
 use crate::lock::Lock;
 use crate::qp::{Batch, Qp};
@@ -35,7 +35,7 @@ pub(crate) unsafe fn cq_state(object: *mut ibv_cq) -> Option<Arc<Cq>> {
             let cq =
                 Arc::new(Cq::new(Context::of((*object).context), object, &Default::default())?);
             cq.attach(object);
-            // `mlx5dv_create_cq` passes our hooks, so a thread may be in libmlx5's poll without our lock.
+            // This CQ has passed our hooks, so a thread may be in libmlx5's poll without our lock.
             if cq.extended.ops.start_poll.is_some() {
                 poll_ex::install(object.cast(), &cq);
                 sharing.leave_cq(&cq, Reason::MadeByMlx5dv);
@@ -134,6 +134,9 @@ pub(crate) unsafe fn new_qp(
         let is_exported = rings && (direct.mlx5.mlx5dv_init_obj)(&mut exported, MLX5DV_OBJ_QP) == 0;
         let doorbell =
             is_exported.then(|| Doorbell::new(&export, direct.settings, is_shared)).flatten();
+        if let Some(doorbell) = &doorbell {
+            lock(&context.registers).insert(export.bf_reg.addr(), doorbell.lock.clone());
+        }
         let queues = made.and_then(|Made { cap, signals_all }| {
             doorbell.as_ref().ok_or(Reason::UnknownLayout)?;
             let sq =

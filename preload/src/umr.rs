@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use mlx5_direct::ffi::hw::Segment;
 use mlx5_direct::ffi::*;
 use mlx5_hwdefs::{
-    Be32, CtrlFlags, KlmSeg, MkeyAccess, MkeyContextSeg, MkeyMask, UmrCtrlSeg, UmrFlags,
+    Be32, CtrlFlags, DS_BYTES, KlmSeg, MkeyAccess, MkeyContextSeg, MkeyMask, UmrCtrlSeg, UmrFlags,
 };
 
 use crate::sq::{Sq, Wqe};
@@ -64,10 +64,15 @@ impl Bind {
         access.set(MkeyAccess::ATOMIC, has(IBV_ACCESS_REMOTE_ATOMIC));
         let qpn = if binds && self.is_type_2 { sq.qpn } else { MkeyContextSeg::ANY_QP };
         let start = if has(IBV_ACCESS_ZERO_BASED) { 0 } else { addr };
-        let mut context = MkeyContextSeg::new(access, qpn, key, start, length);
-        if !binds {
-            context = MkeyContextSeg { qpn_mkey: context.qpn_mkey, ..MkeyContextSeg::INVALID };
-        }
+        let new = MkeyContextSeg::new(access, qpn, key, start, length);
+        // The fields that the mask leaves out keep the ring's old bytes.
+        let old: [Segment; 4] = std::array::from_fn(|at| sq.ring.load(wqe.end + at * DS_BYTES));
+        let old = MkeyContextSeg { qpn_mkey: new.qpn_mkey, ..zerocopy::transmute!(old) };
+        let MkeyContextSeg { free, access, start_addr, len, .. } = new;
+        let context = match binds {
+            true => MkeyContextSeg { free, access, start_addr, len, ..old },
+            false => MkeyContextSeg { free: MkeyContextSeg::INVALID.free, ..old },
+        };
         let context: [Segment; 4] = zerocopy::transmute!(context);
         context.into_iter().for_each(|segment| wqe.push(segment));
 
