@@ -113,15 +113,16 @@ test-sideway:
 	$(CARGO) clippy $(SIDEWAY) --target-dir "$(TARGET_DIR)/sideway" --all-targets -- -D warnings
 	$(CARGO) test $(SIDEWAY) --target-dir "$(TARGET_DIR)/sideway"
 
-# The command on another rdma-core, whose lib/ and bin/ lie in RDMA_CORE.
+# The command and the preloaded library on another rdma-core, whose lib/ and bin/ lie in RDMA_CORE.
+# FULL=1 adds the long forms.
 test-rdma-core: SHELL := bash
 test-rdma-core:
 	$(if $(wildcard $(RDMA_CORE)/lib/libibverbs.so.1),,$(error set RDMA_CORE to a prefix that has lib/libibverbs.so.1))
-	@scripts/install-packages demo
+	@scripts/install-packages test $(if $(FULL),&& scripts/install-packages full)
 	@mkdir -p "$(TARGET_DIR)"
-	set -o pipefail; RDMA_CORE="$(abspath $(RDMA_CORE))" $(TEST) --test command -- \
-		--ignored another_rdma_core | tee "$(TARGET_DIR)/rdma-core.log"
-	@grep -q '^test result: ok\. [1-9]' "$(TARGET_DIR)/rdma-core.log" || \
+	set -o pipefail; RDMA_CORE="$(abspath $(RDMA_CORE))" $(TEST) --test command --test preload -- \
+		--ignored another_rdma_core $(if $(FULL),--test-threads 1,--skip $(LONG)) | tee "$(TARGET_DIR)/rdma-core.log"
+	@! grep -q '^test result: ok\. 0 ' "$(TARGET_DIR)/rdma-core.log" || \
 		{ echo "no test ran on that rdma-core: correct the test's name in the Makefile" >&2; exit 1; }
 
 # The barriers and stores that the release build really runs.

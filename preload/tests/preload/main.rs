@@ -1,0 +1,8 @@
+//! The preloaded library, judged from outside against libmlx5 and by other people's programs.
+
+mod differential;
+mod loading;
+mod programs;
+mod rdma_core_suite;
+mod setup;
+mod threads;
