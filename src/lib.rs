@@ -159,8 +159,8 @@ pub mod kind {
 pub mod ffi {
     pub mod hw {
         pub use crate::hw::{
-            ArmRegister, CqRing, CqeRef, DoorbellRecord, Register, RegisterLock, Ring, Segment,
-            Threads, copy_short, from_device_barrier, to_device_barrier,
+            ArmRegister, CqRing, CqeRef, DoorbellRecord, Half, Register, RegisterLock, Ring,
+            Segment, Threads, copy_short, from_device_barrier, to_device_barrier,
         };
     }
     pub use crate::sys::mlx5dv::*;

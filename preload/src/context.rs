@@ -31,7 +31,7 @@ pub(crate) fn theirs<F>(function: Option<F>) -> F {
 }
 
 pub(crate) struct Device {
-    pub(crate) qps: Box<QpTable>,
+    pub(crate) qps: &'static QpTable,
     /// The lkey of the null MR, which discards what is written to it.
     pub(crate) null_lkey: AtomicU32,
     facts: OnceLock<Option<Facts>>,

@@ -13,15 +13,15 @@ use mlx5_direct::ffi::hw::{
 };
 use mlx5_direct::ffi::*;
 use mlx5_hwdefs::doorbell::{Arm, CQ_INDEX_MASK, DBREC_CQ_ARM, DBREC_CQ_CONSUMER};
-use mlx5_hwdefs::{Be32, CqeFormat, CqeOpcode, CqeTail, Opcode, Syndrome, WQEBB_BYTES};
+use mlx5_hwdefs::{Be32, Cqe, CqeFormat, CqeOpcode, Opcode, Syndrome, WQEBB_BYTES};
 
 use crate::attach::Attached;
 use crate::context::{Context, Direct};
 use crate::layout::{CqWords, export_cq};
 use crate::lock::{Lock, cold};
-use crate::rq::{Entries, Rq};
-use crate::scatter::Scattered;
-use crate::sq::Sq;
+use crate::rq::Rq;
+use crate::scatter::place;
+use crate::sq::{ATOMIC_BYTES, Sq};
 use crate::srq::Srq;
 use crate::table::{Entry, QpTable};
 
@@ -56,6 +56,14 @@ pub(crate) enum Retired {
     Theirs,
     /// The CQE cannot be consumed yet.
     Stopping,
+}
+
+impl Retired {
+    #[inline(always)]
+    fn not_ours(entry: Entry) -> Self {
+        cold();
+        if entry == Entry::STOPPING { Self::Stopping } else { Self::Theirs }
+    }
 }
 
 /// How long a poll waits for another thread that is resetting or destroying a QP of its CQ. That
@@ -105,6 +113,7 @@ pub(crate) struct Cq {
     pub(crate) setup: Mutex<()>,
     /// Whether it was this library that marked the CQ as exported.
     pub(crate) is_hidden: AtomicBool,
+    pub(crate) object: *mut ibv_cq,
     pub(crate) direct: Direct,
     pub(crate) context: Arc<Context>,
 }
@@ -153,7 +162,7 @@ impl Cq {
                 lock: Lock::new(direct.settings.is_threaded),
                 ring: ring.into(),
                 words,
-                qps: &direct.device.qps,
+                qps: direct.device.qps,
                 record: DoorbellRecord::new(export.dbrec, DBREC_CQ_CONSUMER)?,
                 extended: Extended {
                     ops: cq.cast::<ibv_cq_ex>().read(),
@@ -169,6 +178,7 @@ impl Cq {
                 events: 0.into(),
                 setup: Mutex::new(()),
                 is_hidden: false.into(),
+                object: cq,
                 direct,
                 context,
             })
@@ -243,126 +253,113 @@ impl Cq {
         })
     }
 
-    #[inline(always)]
-    pub(crate) fn entry_of(&self, tail: CqeTail) -> Entry {
-        self.qps.get(tail.qpn())
-    }
-
     /// Whether no queue of ours can be the one that a CQE names.
     #[inline(always)]
     pub(crate) fn is_theirs(&self, cqe: CqeRef) -> bool {
-        self.entry_of(cqe.tail()) == Entry::NONE
+        self.qps.get(cqe.tail().qpn()) == Entry::NONE
     }
 
-    /// Retires the request of a CQE if that is a success with no data inside, whose queue is free
-    /// for the taking. This makes no call, so that a loop around it keeps its registers.
+    /// Retires the request of a CQE. Unless `ANY` is set, it takes only a success whose queue is free
+    /// for the taking, and leaves the others as [`Retired::Theirs`].
     ///
     /// # Safety
     /// The CQE must be ready and the next, and the caller must be the poller.
     #[inline(always)]
-    pub(crate) unsafe fn retire_plain(&self, cqe: CqeRef) -> Option<Retired> {
-        let tail = cqe.tail();
-        let (opcode, entry) = (tail.op_own.opcode(), self.entry_of(tail));
-        let (queues, status) = (entry.queues::<Queues>(), IBV_WC_SUCCESS);
-        if tail.op_own.format() != CqeFormat::Plain {
-            cold();
-            return None;
-        }
+    pub(crate) unsafe fn retire<const ANY: bool>(&self, at: CqeRef) -> Retired {
         // SAFETY: an entry has the bits of the queues that exist, until their QP is stopped under
         // the CQ's lock.
         unsafe {
-            if opcode == CqeOpcode::REQ && entry.has(Entry::SQ) {
-                let sq = (*queues).sq.as_ref().unwrap_unchecked();
-                let slot = sq.slot(usize::from(tail.wqe_counter.get()) * WQEBB_BYTES);
-                let (wr_id, umr_opcode) = (slot.wr_id.get(), slot.umr_opcode.get());
-                sq.retire(slot);
-                return Some(Retired::Sent { wr_id, status, umr_opcode });
-            } else if opcode.is_receive() && entry.has(Entry::RQ) {
-                let rq = (*queues).rq.as_ref().unwrap_unchecked();
-                let wr_id = rq.entries.wr_id(tail.wqe_counter.get().into()).get();
-                rq.retire();
-                return Some(Retired::Received { wr_id, status });
-            } else if opcode.is_receive() && entry.has(Entry::SRQ) {
-                let srq = (*queues).srq.as_ref().unwrap_unchecked();
-                if srq.lock.try_lock_ours() {
-                    let wr_id = srq.list().entries.wr_id(tail.wqe_counter.get().into()).get();
-                    srq.list().retire(tail.wqe_counter);
-                    srq.lock.unlock();
-                    return Some(Retired::Received { wr_id, status });
+            let cqe = at.get();
+            let entry = self.qps.named_by(&cqe.sop_drop_qpn);
+            let (has_failed, mut status) = (ANY && cqe.op_own.opcode().is_error(), IBV_WC_SUCCESS);
+            if has_failed {
+                status = status_of(cqe);
+            } else if cqe.op_own.format() != CqeFormat::Plain {
+                match self.scatter(at, entry) {
+                    IBV_WC_SUCCESS => {}
+                    error if ANY => status = error,
+                    _ => return Retired::Theirs,
                 }
+            }
+            let (opcode, queues, counter) =
+                (cqe.op_own.opcode(), entry.queues::<Queues>(), cqe.wqe_counter);
+            if opcode.is_receive() || ANY && opcode == CqeOpcode::RESP_ERR {
+                let wr_id = if entry.has(Entry::RQ) {
+                    (*queues).rq.as_ref().unwrap_unchecked().retire(counter.get().into())
+                } else if entry.has(Entry::SRQ) {
+                    let srq: &Srq = (*queues).srq.as_ref().unwrap_unchecked();
+                    if !(if ANY { srq.lock.lock_if_ours() } else { srq.lock.try_lock_ours() }) {
+                        return Retired::Theirs;
+                    }
+                    if has_failed && is_page_fault(cqe) {
+                        srq.list().post_again(counter);
+                        srq.lock.unlock();
+                        return Retired::Hidden;
+                    }
+                    let wr_id = srq.list().retire(counter);
+                    srq.lock.unlock();
+                    wr_id
+                } else {
+                    return Retired::not_ours(entry);
+                };
+                if has_failed {
+                    Retired::Failed { wr_id, status }
+                } else {
+                    Retired::Received { wr_id, status }
+                }
+            } else if (opcode == CqeOpcode::REQ || has_failed) && entry.has(Entry::SQ) {
+                let sq = (*queues).sq.as_ref().unwrap_unchecked();
+                let slot = sq.slot(usize::from(counter.get()) * WQEBB_BYTES);
+                let (umr_opcode, wr_id) = (slot.umr_opcode.get(), sq.retire(slot));
+                if has_failed {
+                    Retired::Failed { wr_id, status }
+                } else {
+                    Retired::Sent { wr_id, status, umr_opcode }
+                }
+            } else {
+                Retired::not_ours(entry)
             }
         }
-        cold();
-        None
     }
 
-    /// Retires the request of any CQE.
+    /// Copies the data inside a CQE to the buffers of its request, if that is ours, and returns an
+    /// `ibv_wc_status`. A second call does no harm.
     ///
     /// # Safety
-    /// As for [`Cq::retire_plain`].
-    #[inline(always)]
-    pub(crate) unsafe fn retire(&self, at: CqeRef) -> Retired {
-        let tail = at.tail();
-        let (opcode, entry, counter) =
-            (tail.op_own.opcode(), self.entry_of(tail), tail.wqe_counter);
-        let (queues, index) = (entry.queues::<Queues>(), usize::from(counter.get()));
-        // SAFETY: as in `retire_plain`. The data inside a CQE belongs to the request that it names.
+    /// As for [`Cq::retire`]. `entry` must be that of the CQE's QP.
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
+    unsafe fn scatter(&self, at: CqeRef, entry: Entry) -> u32 {
+        // SAFETY: as in `retire`. The request is outstanding, so no post touches its WQE, and an SRQ
+        // that has had a post of ours is never left.
         unsafe {
-            let inside = |len: u32| {
-                let data = self.ring.get().scattered(at, tail.op_own.format());
-                let null_lkey = self.direct.device.null_lkey.load(Relaxed);
-                Scattered { data: &data[..data.len().min(len as usize)], null_lkey }
-            };
-            let received = |entries: &Entries, skipped| {
-                let wr_id = entries.wr_id(index).get();
-                if opcode.is_error() {
-                    return Retired::Failed { wr_id, status: status_of(at) };
+            let (cqe, queues) = (at.get(), entry.queues::<Queues>());
+            let (index, mut len) = (usize::from(cqe.wqe_counter.get()), cqe.byte_cnt.get());
+            let (ring, segments) = match cqe.op_own.opcode() {
+                opcode if opcode.is_receive() && entry.has(Entry::RQ) => {
+                    (*queues).rq.as_ref().unwrap_unchecked().entries.data_segments(index, 0)
                 }
-                let status = entries.scatter(index, skipped, inside(at.load().byte_cnt.get()));
-                Retired::Received { wr_id, status }
-            };
-            let is_send = matches!(opcode, CqeOpcode::REQ | CqeOpcode::REQ_ERR);
-            let is_receive = opcode.is_receive() || opcode == CqeOpcode::RESP_ERR;
-            if is_receive && entry.has(Entry::RQ) {
-                let rq = (*queues).rq.as_ref().unwrap_unchecked();
-                let retired = received(&rq.entries, 0);
-                rq.retire();
-                retired
-            } else if is_receive && entry.has(Entry::SRQ) {
-                let srq = (*queues).srq.as_ref().unwrap_unchecked();
-                if !srq.lock.lock_if_ours() {
-                    return Retired::Theirs;
-                }
-                let retired = if opcode.is_error() && is_page_fault(at) {
-                    srq.list().post_again(counter);
-                    Retired::Hidden
-                } else {
-                    let retired = received(&srq.list().entries, 1);
-                    srq.list().retire(counter);
-                    retired
-                };
-                srq.lock.unlock();
-                retired
-            } else if is_send && entry.has(Entry::SQ) {
-                let (sq, offset) = ((*queues).sq.as_ref().unwrap_unchecked(), index * WQEBB_BYTES);
-                let (slot, cqe) = (sq.slot(offset), at.load());
-                let (wr_id, umr_opcode) = (slot.wr_id.get(), slot.umr_opcode.get());
-                let sent = |status| Retired::Sent { wr_id, status, umr_opcode };
-                let retired = match cqe.wqe_opcode() {
-                    _ if opcode.is_error() => Retired::Failed { wr_id, status: status_of(at) },
-                    Opcode::RDMA_READ => {
-                        sent(sq.scatter(offset, false, inside(cqe.byte_cnt.get())))
+                opcode if opcode.is_receive() && entry.has(Entry::SRQ) => {
+                    let srq: &Srq = (*queues).srq.as_ref().unwrap_unchecked();
+                    if srq.lock.is_left() {
+                        return IBV_WC_SUCCESS;
                     }
-                    wqe if wqe.is_atomic() => sent(sq.scatter(offset, true, inside(8))),
-                    _ => sent(IBV_WC_SUCCESS),
-                };
-                sq.retire(slot);
-                retired
-            } else if entry == Entry::STOPPING {
-                Retired::Stopping
-            } else {
-                Retired::Theirs
-            }
+                    srq.list().entries.data_segments(index, 1)
+                }
+                CqeOpcode::REQ if entry.has(Entry::SQ) => {
+                    let is_atomic = cqe.wqe_opcode().is_atomic();
+                    if is_atomic {
+                        len = ATOMIC_BYTES;
+                    } else if cqe.wqe_opcode() != Opcode::RDMA_READ {
+                        return IBV_WC_SUCCESS;
+                    }
+                    (*queues).sq.as_ref().unwrap_unchecked().data_segments(index, is_atomic)
+                }
+                _ => return IBV_WC_SUCCESS,
+            };
+            let data = self.ring.get().scattered(at, cqe.op_own.format());
+            let null_lkey = &self.direct.device.null_lkey;
+            place(&data[..data.len().min(len as usize)], ring, segments, null_lkey.load(Relaxed))
         }
     }
 
@@ -400,22 +397,15 @@ impl Cq {
 }
 
 /// The `ibv_wc_status` of an error CQE.
-///
-/// # Safety
-/// The CQE must be ready, and not yet released.
 #[cold]
-unsafe fn status_of(cqe: CqeRef) -> u32 {
-    // SAFETY: passed on to the caller.
-    let syndrome = unsafe { cqe.load() }.error().map(|error| error.syndrome);
+fn status_of(cqe: &Cqe) -> u32 {
+    let syndrome = cqe.error().map(|error| error.syndrome);
     SYNDROMES.iter().find(|pair| Some(pair.1) == syndrome).map_or(IBV_WC_GENERAL_ERR, |pair| pair.0)
 }
 
-/// # Safety
-/// As for [`status_of`].
 #[cold]
-unsafe fn is_page_fault(cqe: CqeRef) -> bool {
-    // SAFETY: passed on to the caller.
-    unsafe { cqe.load() }.error().is_some_and(|error| {
+fn is_page_fault(cqe: &Cqe) -> bool {
+    cqe.error().is_some_and(|error| {
         (error.syndrome, error.vendor_syndrome)
             == (Syndrome::REMOTE_ABORTED, MLX5_CQE_VENDOR_SYNDROME_ODP_PFAULT)
     })

@@ -13,7 +13,7 @@ use mlx5_direct::ffi::*;
 use crate::context::{Context, Direct, Settings};
 use crate::library::{Library, Mlx5dv, symbol};
 use crate::report::{self, Reason};
-use crate::{poll, post, setup};
+use crate::{poll, post, setup, shuffle};
 
 /// Far more than the functions of any `verbs_context_ops`.
 const TABLE: usize = 512;
@@ -36,6 +36,7 @@ unsafe fn direct(provider: Option<&Library>, device: *mut ibv_device) -> Result<
         return Err(Reason::OtherDevice);
     }
     Library::libmlx5().filter(|libmlx5| libmlx5.0 == provider.0).ok_or(Reason::Bundled)?;
+    shuffle::cpu_is_supported().then_some(()).ok_or(Reason::OldCpu)?;
     let mlx5 = Mlx5::get().map_err(|_| Reason::UnknownLayout)?;
     // This function came with the release that began to check a QP's state.
     let settings = Settings::read(!symbol(Some(provider), c"mlx5dv_devx_create_eq").is_null())?;

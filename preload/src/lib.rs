@@ -9,7 +9,7 @@
 //!
 //! | Modules | Hold |
 //! |---|---|
-//! | `report`, `lock`, `attach`, `table` | the report at exit, and how a verb finds and locks our state |
+//! | `report`, `lock`, `shuffle`, `attach`, `table` | the report at exit, byte swaps, and how a verb finds and locks our state |
 //! | `library`, `layout`, `context` | what is known of libmlx5, of a device and of a context |
 //! | `scatter`, `sq`, `umr`, `rq`, `srq`, `cq` | the queues |
 //! | `qp`, `sharing` | a QP, and which queues are left to libmlx5 |
@@ -24,6 +24,8 @@
 mod report;
 
 mod lock;
+
+mod shuffle;
 
 mod attach;
 

@@ -21,8 +21,13 @@ impl Lock {
     /// Takes the lock if it is free and the queue is ours.
     #[inline(always)]
     pub(crate) fn try_lock_ours(&self) -> bool {
-        self.0.load(Relaxed) == UNSHARED
-            || self.0.compare_exchange(0, HELD, Acquire, Relaxed).is_ok()
+        if self.0.load(Relaxed) != UNSHARED
+            && self.0.compare_exchange(0, HELD, Acquire, Relaxed).is_err()
+        {
+            cold();
+            return false;
+        }
+        true
     }
 
     pub(crate) fn try_lock(&self) -> bool {

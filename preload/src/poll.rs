@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
+use mlx5_direct::ffi::hw::CqeRef;
 use mlx5_direct::ffi::*;
 
 use crate::attach::Attached;
@@ -18,45 +19,47 @@ pub(crate) unsafe extern "C" fn poll_cq(
 ) -> c_int {
     // SAFETY: the verb's preconditions hold, and the lock makes this thread the poller.
     unsafe {
-        let Some(cq) = Cq::of(object).filter(|cq| cq.lock.try_lock_ours()) else {
+        let Some(cq) = Cq::of(object) else { return lock_and_poll(object, count, wcs) };
+        if count <= 0 || !cq.lock.try_lock_ours() {
             return lock_and_poll(object, count, wcs);
-        };
-        if count <= 0 || cq.ready(cq.index()).is_none() {
+        }
+        let Some(cqe) = cq.ready(cq.index()) else {
             cq.lock.unlock();
             return 0;
-        }
-        poll_plain(object, count, wcs, cq)
+        };
+        poll_successes(cq, count, wcs, cqe)
     }
 }
 
-/// Takes successes while they are plain, and releases the lock. An empty poll does not pay for this
-/// function's registers.
+/// Takes successes from `cqe` on, which is the next, and releases the lock. An empty poll
+/// does not pay for this function's registers.
 #[inline(never)]
-unsafe extern "C" fn poll_plain(
-    object: *mut ibv_cq,
-    count: c_int,
-    wcs: *mut ibv_wc,
+#[expect(improper_ctypes_definitions, reason = "the ABI is for a jump from `poll_cq`")]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
+unsafe extern "C" fn poll_successes(
     cq: &Cq,
+    count: c_int,
+    mut wc: *mut ibv_wc,
+    mut cqe: CqeRef,
 ) -> c_int {
-    let first = cq.index();
-    let (mut index, mut wc, end) = (first, wcs, first.wrapping_add(count as u32));
-    // SAFETY: as in `poll_cq`.
-    unsafe {
-        while let Some(cqe) = cq.ready(index) {
-            let Some(retired) = cq.retire_plain(cqe) else {
-                cq.set_index(index);
-                return poll_any(object, count, wc, cq, index.wrapping_sub(first) as c_int);
-            };
-            fill(&mut *wc, cqe.get(), retired);
-            (index, wc) = (index.wrapping_add(1), wc.add(1));
-            if index == end {
-                break;
+    let mut polled = 0;
+    let index = loop {
+        // SAFETY: as in `poll_cq`.
+        unsafe {
+            if !fill(&mut *wc, cqe.get(), cq.retire::<false>(cqe)) {
+                return poll_any(cq, count, wc, polled);
             }
+            (polled, wc) = (polled + 1, wc.add(1));
         }
-    }
+        let index = cq.index().wrapping_add(polled as u32);
+        match (polled != count).then(|| cq.ready(index)) {
+            Some(Some(next)) => cqe = next,
+            _ => break index,
+        }
+    };
     cq.release(index);
     cq.lock.unlock();
-    index.wrapping_sub(first) as c_int
+    polled
 }
 
 #[cold]
@@ -65,25 +68,24 @@ unsafe extern "C" fn lock_and_poll(object: *mut ibv_cq, count: c_int, wcs: *mut 
     // SAFETY: as in `poll_cq`.
     unsafe {
         match cq_state(object) {
-            Some(cq) if cq.lock_to_poll(&mut Patience::default()) => {
-                poll_any(object, count, wcs, &cq, 0)
-            }
+            Some(cq) if cq.lock_to_poll(&mut Patience::default()) => poll_any(&cq, count, wcs, 0),
             Some(_) => 0,
             None => theirs(Context::of((*object).context).ops.poll_cq)(object, count, wcs),
         }
     }
 }
 
-/// Goes on with a poll that has `polled` completions before `wc`, and releases the lock.
+/// Goes on with a poll that has `polled` completions before `wc`, and releases the lock. The consumer
+/// index does not count them yet.
 #[inline(never)]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
 unsafe extern "C" fn poll_any(
-    object: *mut ibv_cq,
+    cq: &Cq,
     count: c_int,
     mut wc: *mut ibv_wc,
-    cq: &Cq,
     mut polled: c_int,
 ) -> c_int {
-    let (mut index, mut patience) = (cq.index(), Patience::default());
+    let (mut index, mut patience) = (cq.index().wrapping_add(polled as u32), Patience::default());
     // A program that has exported the CQ may be keeping the doorbell record itself.
     let mut has_consumed = polled != 0;
     // SAFETY: as in `poll_cq`.
@@ -91,11 +93,11 @@ unsafe extern "C" fn poll_any(
         while polled < count
             && let Some(cqe) = cq.ready(index)
         {
-            let got = match cq.retire(cqe) {
+            let got = match cq.retire::<true>(cqe) {
                 Retired::Theirs => {
                     cq.set_index(index);
                     let wanted = theirs_in_a_row(cq, count - polled);
-                    let got = theirs(cq.context.ops.poll_cq)(object, wanted, wc);
+                    let got = theirs(cq.context.ops.poll_cq)(cq.object, wanted, wc);
                     (index, has_consumed) = (cq.index(), false);
                     if got < wanted {
                         polled = if got < 0 { got } else { polled + got };

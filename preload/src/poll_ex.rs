@@ -74,17 +74,16 @@ unsafe fn consume(
     true
 }
 
-/// Moves to the next completion if that is a plain success, and returns whether there is none.
+/// Moves to the next completion if that is a success of ours, and returns whether there is none.
 ///
 /// # Safety
 /// As for [`consume`].
 #[inline(always)]
-unsafe fn next_plain(object: *mut ibv_cq_ex, cq: &Cq) -> Option<c_int> {
+unsafe fn next_success(object: *mut ibv_cq_ex, cq: &Cq) -> Option<c_int> {
     let index = cq.index();
     let Some(cqe) = cq.ready(index) else { return Some(libc::ENOENT) };
     // SAFETY: passed on to the caller.
-    unsafe { consume(object, cq, index, cqe, cq.retire_plain(cqe)?) };
-    Some(0)
+    unsafe { consume(object, cq, index, cqe, cq.retire::<false>(cqe)) }.then_some(0)
 }
 
 /// Moves to the next completion of any kind. Returns `EAGAIN` at a CQE of a QP that is stopping.
@@ -98,7 +97,7 @@ unsafe extern "C" fn next_any(object: *mut ibv_cq_ex, cq: &Cq) -> c_int {
     unsafe {
         extended.is_theirs.set(false);
         while let Some(cqe) = cq.ready(cq.index()) {
-            match cq.retire(cqe) {
+            match cq.retire::<true>(cqe) {
                 Retired::Hidden => cq.release(cq.index().wrapping_add(1)),
                 Retired::Stopping => return libc::EAGAIN,
                 Retired::Theirs => {
@@ -119,6 +118,7 @@ unsafe extern "C" fn next_any(object: *mut ibv_cq_ex, cq: &Cq) -> c_int {
     libc::ENOENT
 }
 
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
 unsafe extern "C" fn start_poll<const LOCKS: bool>(
     object: *mut ibv_cq_ex,
     attr: *mut ibv_poll_cq_attr,
@@ -129,10 +129,11 @@ unsafe extern "C" fn start_poll<const LOCKS: bool>(
             cold();
             return libc::EINVAL;
         }
-        let Some(cq) = Cq::of(object.cast()).filter(|cq| !LOCKS || cq.lock.try_lock_ours()) else {
+        let Some(cq) = Cq::of(object.cast()) else { return start_any(object, false) };
+        if LOCKS && !cq.lock.try_lock_ours() {
             return start_any(object, false);
-        };
-        let Some(status) = next_plain(object, cq) else { return start_any(object, true) };
+        }
+        let Some(status) = next_success(object, cq) else { return start_any(object, true) };
         if LOCKS && status != 0 {
             cq.lock.unlock();
         }
@@ -168,6 +169,7 @@ unsafe extern "C" fn start_any(object: *mut ibv_cq_ex, is_poller: bool) -> c_int
     }
 }
 
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
 unsafe extern "C" fn next_poll(object: *mut ibv_cq_ex) -> c_int {
     #[inline(never)]
     unsafe extern "C" fn any(object: *mut ibv_cq_ex, cq: &Cq) -> c_int {
@@ -180,7 +182,7 @@ unsafe extern "C" fn next_poll(object: *mut ibv_cq_ex) -> c_int {
     // SAFETY: as in `start_poll`.
     unsafe {
         let cq = polled(object);
-        match (!cq.extended.is_theirs.get()).then(|| next_plain(object, cq)) {
+        match (!cq.extended.is_theirs.get()).then(|| next_success(object, cq)) {
             Some(Some(status)) => status,
             _ => any(object, cq),
         }

@@ -4,6 +4,8 @@
 //! function, which makes libmlx5's checks in libmlx5's order.
 
 use std::ffi::c_int;
+use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -14,118 +16,143 @@ use crate::attach::Attached;
 use crate::context::{Context, theirs};
 use crate::lock::cold;
 use crate::qp::Qp;
-use crate::sq::{Header, Producer, Sq, Wqe};
+use crate::sq::{ATOMIC_BYTES, Header, Producer, Sq, Wqe};
 use crate::srq::Srq;
 use crate::state::srq_state;
 use crate::umr::Bind;
 
-/// The length of an atomic's operand, whatever its SGE says.
-const ATOMIC_BYTES: u32 = 8;
-
-/// Writes the segments of a request up to its data.
+/// Writes the segments of a request up to its data, and returns whether they are an atomic's.
 ///
 /// # Safety
 /// `wr` must be valid for a request with this header.
 #[inline(always)]
-unsafe fn write_header(sq: &Sq, wqe: &mut Wqe, wr: &ibv_send_wr, header: Header) {
+unsafe fn write_header(sq: &Sq, wqe: &mut Wqe, wr: &ibv_send_wr, header: Header) -> bool {
     // SAFETY: the header says which member of the union the request has.
     unsafe {
-        match header {
-            Header::None | Header::Rare => {}
-            Header::Remote => wqe.push_remote(wr.wr.rdma.remote_addr, wr.wr.rdma.rkey),
-            Header::Datagram => {
-                sq.write_av(wqe, wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey);
-                wqe.end += WQEBB_BYTES - DS_BYTES;
-            }
-            Header::Atomic => {
+        if header.has(Header::REMOTE) {
+            if header.has(Header::ATOMIC) {
                 let AtomicTarget { remote_addr, compare_add, swap, rkey } = wr.wr.atomic;
                 wqe.push_remote(remote_addr, rkey);
                 match wr.opcode {
                     IBV_WR_ATOMIC_CMP_AND_SWP => wqe.push_atomic(swap, Some(compare_add)),
                     _ => wqe.push_atomic(compare_add, None),
                 }
+                return true;
             }
+            wqe.push_remote(wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
+        } else if header.has(Header::DATAGRAM) {
+            sq.write_av(wqe, wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey);
+            wqe.end += WQEBB_BYTES - DS_BYTES;
         }
     }
+    false
 }
 
+/// The first `count` SGEs of a request. The list may be null if it is empty, so it cannot be a slice.
+///
+/// # Safety
+/// The request must have that many.
+#[inline(always)]
+unsafe fn sges(wr: &ibv_send_wr, count: u32) -> impl Iterator<Item = &ibv_sge> {
+    let list = wr.sg_list;
+    // SAFETY: passed on to the caller.
+    (0..count as usize).map(move |at| unsafe { &*list.add(at) })
+}
+
+/// Writes a request's data segments, unless one would be empty.
+///
 /// # Safety
 /// `wr` must be valid, and have `count` SGEs that the queue takes.
 #[inline(always)]
-unsafe fn write_data(
-    sq: &Sq,
-    wqe: &mut Wqe,
-    wr: &ibv_send_wr,
-    count: u32,
-    is_atomic: bool,
-) -> Result<(), c_int> {
-    let (mut next, end) = (wr.sg_list, wr.sg_list.wrapping_add(count as usize));
-    // The list may be null if it is empty, so it cannot be a slice.
-    let list = std::iter::from_fn(move || {
-        // SAFETY: passed on to the caller.
-        (next != end).then(|| unsafe {
-            next = next.add(1);
-            next.sub(1).read()
-        })
-    });
-    if wr.send_flags & IBV_SEND_INLINE != 0 {
-        let pieces =
-            list.map(|sge| (ptr::with_exposed_provenance(sge.addr as usize), sge.length as usize));
-        // SAFETY: passed on to the caller.
-        return unsafe { wqe.push_inline(pieces, sq.inline) };
-    }
-    for sge in list {
-        wqe.push_sge(if is_atomic && sge.length != 0 {
-            ibv_sge { length: ATOMIC_BYTES, ..sge }
-        } else {
-            sge
-        });
-    }
-    Ok(())
+unsafe fn write_pointers(_: &Sq, wqe: &mut Wqe, wr: &ibv_send_wr, count: u32) -> Option<()> {
+    // SAFETY: passed on to the caller.
+    unsafe { sges(wr, count) }.all(|sge| wqe.push_sge(sge)).then_some(())
 }
 
-/// Writes a request that needs no decision, and returns the offset after it.
+/// Writes a request's inline segment, unless the data is too long.
+///
+/// # Safety
+/// As for [`write_pointers`].
+#[inline(always)]
+unsafe fn write_inline(sq: &Sq, wqe: &mut Wqe, wr: &ibv_send_wr, count: u32) -> Option<()> {
+    let piece =
+        |sge: &ibv_sge| (ptr::with_exposed_provenance(sge.addr as usize), sge.length as usize);
+    // SAFETY: passed on to the caller.
+    unsafe { wqe.push_inline(sges(wr, count).map(piece), sq.inline) }.ok()
+}
+
+/// As [`write_pointers`] or [`write_inline`], whichever the request asks for.
+#[inline(always)]
+unsafe fn write_either(sq: &Sq, wqe: &mut Wqe, wr: &ibv_send_wr, count: u32) -> Option<()> {
+    /// As a function of its own, it leaves the loop over a list its registers.
+    #[inline(never)]
+    #[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
+    unsafe fn inline_at(
+        sq: &Sq,
+        offset: usize,
+        wr: &ibv_send_wr,
+        count: u32,
+    ) -> Option<NonZeroUsize> {
+        let mut wqe = Wqe::at(sq.ring, offset, offset);
+        // SAFETY: passed on to the caller.
+        unsafe { write_inline(sq, &mut wqe, wr, count) }.and(NonZeroUsize::new(wqe.end))
+    }
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if wr.send_flags & IBV_SEND_INLINE == 0 {
+            return write_pointers(sq, wqe, wr, count);
+        }
+        inline_at(sq, wqe.end, wr, count).map(|end| wqe.end = end.get())
+    }
+}
+
+type WriteData = unsafe fn(&Sq, &mut Wqe, &ibv_send_wr, u32) -> Option<()>;
+
+/// Writes a request that needs no decision, and returns the offsets of its segments.
 ///
 /// # Safety
 /// `wr` must be valid.
 #[inline(always)]
-unsafe fn write_usual(sq: &Sq, producer: Producer, wr: &ibv_send_wr) -> Option<usize> {
+unsafe fn write_usual(
+    sq: &Sq,
+    producer: Producer,
+    wr: &ibv_send_wr,
+    write_data: WriteData,
+) -> Option<Range<usize>> {
     let (encoding, count) = (sq.encodings.get(wr.opcode as usize)?, wr.num_sge as u32);
-    if sq.is_full(producer) || count >= sq.quick_sges.get() {
+    if sq.is_full(producer) || count >= encoding.quick_sges.get().into() {
         return None;
     }
-    let mut wqe = sq.start(producer, wr.wr_id, sq.flags(wr.send_flags));
+    let mut wqe = sq.start(producer, wr.wr_id);
+    wqe.set_flags(sq.flags(wr.send_flags));
     wqe.set_immediate(Be32::from_raw(wr.imm_data & encoding.immediate));
     wqe.set_opcode(encoding.ctrl);
     // SAFETY: passed on to the caller.
     unsafe {
-        if encoding.header == Header::Datagram {
-            write_header(sq, &mut wqe, wr, Header::Datagram);
-        } else if encoding.header == Header::Remote {
-            write_header(sq, &mut wqe, wr, Header::Remote);
-        } else if encoding.header == Header::Atomic {
-            write_header(sq, &mut wqe, wr, Header::Atomic);
-            return write_data(sq, &mut wqe, wr, count, true).ok().map(|()| wqe.finish());
-        } else if encoding.header != Header::None {
+        if write_header(sq, &mut wqe, wr, encoding.header)
+            && (count != 1 || (*wr.sg_list).length != ATOMIC_BYTES)
+        {
             return None;
         }
-        write_data(sq, &mut wqe, wr, count, false).ok()?;
+        write_data(sq, &mut wqe, wr, count)?;
     }
     Some(wqe.finish())
 }
 
-/// Writes any request or refuses it, and returns the offset after it.
+/// Writes any request or refuses it, and returns the offsets of its segments.
 ///
 /// # Safety
 /// `wr` must be valid.
-unsafe fn write_any(sq: &Sq, producer: Producer, wr: &ibv_send_wr) -> Result<usize, c_int> {
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
+unsafe fn write_any(sq: &Sq, producer: Producer, wr: &ibv_send_wr) -> Result<Range<usize>, c_int> {
     let encoding = sq.encodings.get(wr.opcode as usize).ok_or(libc::EINVAL)?;
     if sq.is_full(producer) || !sq.is_ready() || wr.num_sge > sq.sges as c_int {
         return Err(libc::ENOMEM);
     }
     let count = wr.num_sge.max(0) as u32;
     let is_atomic = matches!(wr.opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD);
-    let mut wqe = sq.start(producer, wr.wr_id, sq.flags_with_fence(wr.send_flags));
+    let mut wqe = sq.start(producer, wr.wr_id);
+    wqe.set_flags(sq.flags_with_fence(wr.send_flags));
     sq.slot(wqe.start).umr_opcode.set(0);
     wqe.set_immediate(match wr.opcode {
         IBV_WR_SEND_WITH_INV => Be32::new(wr.imm_data),
@@ -134,7 +161,7 @@ unsafe fn write_any(sq: &Sq, producer: Producer, wr: &ibv_send_wr) -> Result<usi
     // SAFETY: passed on to the caller.
     unsafe {
         match wr.opcode {
-            _ if sq.qp_type == IBV_QPT_UD => write_header(sq, &mut wqe, wr, Header::Datagram),
+            _ if sq.qp_type == IBV_QPT_UD => _ = write_header(sq, &mut wqe, wr, Header::DATAGRAM),
             _ if is_atomic && sq.qp_type == IBV_QPT_RC && !sq.has_atomics => {
                 return Err(libc::EOPNOTSUPP);
             }
@@ -145,22 +172,25 @@ unsafe fn write_any(sq: &Sq, producer: Producer, wr: &ibv_send_wr) -> Result<usi
                 sq.set_fence(CtrlFlags::SMALL_FENCE);
                 Bind::window((*mw).rkey, rkey, (*mw).kind, bind_info).write(sq, &mut wqe)?;
             }
-            _ => write_header(sq, &mut wqe, wr, encoding.header),
+            _ => _ = write_header(sq, &mut wqe, wr, encoding.header),
         }
-        let before = wqe.end;
-        write_data(sq, &mut wqe, wr, count, is_atomic)?;
-        // These QPs have no segmentation offload.
-        if wr.opcode == IBV_WR_TSO && wqe.end != before && wr.send_flags & IBV_SEND_INLINE == 0 {
-            return Err(libc::EINVAL);
+        if wr.send_flags & IBV_SEND_INLINE != 0 {
+            write_either(sq, &mut wqe, wr, count).ok_or(libc::ENOMEM)?;
+        } else {
+            for sge in sges(wr, count).filter(|sge| sge.length != 0) {
+                // These QPs have no segmentation offload.
+                if wr.opcode == IBV_WR_TSO {
+                    return Err(libc::EINVAL);
+                }
+                wqe.push_sge(&ibv_sge {
+                    length: if is_atomic { ATOMIC_BYTES } else { sge.length },
+                    ..*sge
+                });
+            }
         }
     }
     wqe.set_opcode(encoding.ctrl);
     Ok(wqe.finish())
-}
-
-#[inline(always)]
-fn is_inline(wr: &ibv_send_wr) -> bool {
-    wr.send_flags & IBV_SEND_INLINE != 0 && wr.num_sge != 0
 }
 
 pub(crate) unsafe extern "C" fn post_send(
@@ -170,27 +200,54 @@ pub(crate) unsafe extern "C" fn post_send(
 ) -> c_int {
     // SAFETY: the verb's preconditions hold, and the send queue is used under its lock.
     unsafe {
-        let Some(qp) = Qp::of(object).filter(|qp| !first.is_null() && qp.send_lock.try_lock_ours())
-        else {
+        let Some(qp) = Qp::of(object) else { return lock_and_post_send(object, first, bad) };
+        if first.is_null() || !qp.send_lock.try_lock_ours() {
             return lock_and_post_send(object, first, bad);
-        };
+        }
+        if !(*first).next.is_null() {
+            post_usual::<true, false>(qp, first, bad)
+        } else if (*first).send_flags & IBV_SEND_INLINE != 0 {
+            post_usual::<false, true>(qp, first, bad)
+        } else {
+            post_usual::<false, false>(qp, first, bad)
+        }
+    }
+}
+
+/// Posts a `LIST` of usual requests, or else one that is `INLINE` or not, and releases the send lock.
+/// Most programs post one request at a time, which thus pays only for the registers that it needs.
+#[inline(never)]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
+unsafe extern "C" fn post_usual<const LIST: bool, const INLINE: bool>(
+    qp: &Qp,
+    first: *mut ibv_send_wr,
+    bad: *mut *mut ibv_send_wr,
+) -> c_int {
+    let write_data = match (LIST, INLINE) {
+        (true, _) => write_either,
+        (false, true) => write_inline,
+        (false, false) => write_pointers,
+    };
+    // SAFETY: as in `post_send`.
+    unsafe {
         let (sq, doorbell) = qp.sq();
         let (mut producer, mut wr) = (sq.producer.get(), &*first);
-        loop {
-            let last = producer.offset;
-            // Nothing has been handed to the device, so the list can be written again.
-            let Some(offset) = write_usual(sq, producer, wr) else {
+        // Until the doorbell, nothing is the device's, so `post_any_send` can write the list again.
+        let last = loop {
+            let Some(last) = write_usual(sq, producer, wr, write_data) else {
                 return post_any_send(qp, first, bad);
             };
-            producer = Producer { offset, requests: producer.requests.wrapping_add(1) };
+            producer = producer.past(last.end);
             match wr.next.as_ref() {
-                Some(next) => wr = next,
-                None => break sq.ring(doorbell, producer, last, || is_inline(wr)),
+                Some(next) if LIST => wr = next,
+                _ => break last,
             }
-        }
-        qp.send_lock.unlock();
-        0
+        };
+        let Some(half) = doorbell.try_lock() else { return post_any_send(qp, first, bad) };
+        sq.ring(doorbell, half, producer, last, (!LIST).then_some(|| INLINE && wr.num_sge != 0));
     }
+    qp.send_lock.unlock();
+    0
 }
 
 #[cold]
@@ -228,10 +285,7 @@ unsafe extern "C" fn post_any_send(
         let (mut producer, mut next, mut last, mut status) = (sq.producer.get(), first, None, 0);
         while let Some(wr) = next.as_ref() {
             match write_any(sq, producer, wr) {
-                Ok(offset) => {
-                    (last, next) = (Some(producer.offset), wr.next);
-                    producer = Producer { offset, requests: producer.requests.wrapping_add(1) };
-                }
+                Ok(wqe) => (producer, last, next) = (producer.past(wqe.end), Some(wqe), wr.next),
                 Err(error) => {
                     (*bad, status) = (next, error);
                     break;
@@ -239,7 +293,9 @@ unsafe extern "C" fn post_any_send(
             }
         }
         if let Some(last) = last {
-            sq.ring(doorbell, producer, last, || is_inline(&*first));
+            let is_inline = || (*first).send_flags & IBV_SEND_INLINE != 0 && (*first).num_sge != 0;
+            let lone = (last.start == sq.producer.get().offset).then_some(is_inline);
+            sq.ring(doorbell, doorbell.lock(), producer, last, lone);
         }
         qp.send_lock.unlock();
         status
@@ -321,6 +377,7 @@ unsafe fn status_of(
     error
 }
 
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
 pub(crate) unsafe extern "C" fn post_recv(
     object: *mut ibv_qp,
     next: *mut ibv_recv_wr,
@@ -328,10 +385,10 @@ pub(crate) unsafe extern "C" fn post_recv(
 ) -> c_int {
     // SAFETY: the verb's preconditions hold. A receive queue that is not left exists.
     unsafe {
-        let Some(qp) = Qp::of(object).filter(|qp| qp.recv_lock.try_lock_ours()) else {
-            cold();
+        let Some(qp) = Qp::of(object) else { return post_any_recv(object, next, bad, false) };
+        if !qp.recv_lock.try_lock_ours() {
             return post_any_recv(object, next, bad, false);
-        };
+        }
         if let Err((rest, _)) = qp.queues.rq.as_ref().unwrap_unchecked().post::<false>(next) {
             return post_any_recv(object, rest, bad, true);
         }
@@ -341,6 +398,7 @@ pub(crate) unsafe extern "C" fn post_recv(
 }
 
 #[inline(never)]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
 unsafe extern "C" fn post_any_recv(
     object: *mut ibv_qp,
     next: *mut ibv_recv_wr,
@@ -362,6 +420,7 @@ unsafe extern "C" fn post_any_recv(
     }
 }
 
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
 pub(crate) unsafe extern "C" fn post_srq_recv(
     object: *mut ibv_srq,
     next: *mut ibv_recv_wr,
@@ -369,10 +428,10 @@ pub(crate) unsafe extern "C" fn post_srq_recv(
 ) -> c_int {
     // SAFETY: the verb's preconditions hold, and the SRQ is used under its lock.
     unsafe {
-        let Some(srq) = Srq::of(object).filter(|srq| srq.lock.try_lock_ours()) else {
-            cold();
+        let Some(srq) = Srq::of(object) else { return post_any_srq_recv(object, next, bad, false) };
+        if !srq.lock.try_lock_ours() {
             return post_any_srq_recv(object, next, bad, false);
-        };
+        }
         if let Err((rest, _)) = srq.list().post::<false>(next) {
             return post_any_srq_recv(object, rest, bad, true);
         }
@@ -382,6 +441,7 @@ pub(crate) unsafe extern "C" fn post_srq_recv(
 }
 
 #[inline(never)]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
 unsafe extern "C" fn post_any_srq_recv(
     object: *mut ibv_srq,
     next: *mut ibv_recv_wr,

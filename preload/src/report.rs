@@ -11,6 +11,7 @@ use std::{env, io, process};
 pub(crate) enum Reason {
     OtherDevice,
     Bundled,
+    OldCpu,
     Variable(&'static str),
     UnknownLayout,
     Xrc,
@@ -28,6 +29,7 @@ impl Reason {
         let text = match self {
             Self::OtherDevice => "the device is not an mlx5 device",
             Self::Bundled => "the program uses its own bundled libibverbs",
+            Self::OldCpu => "the CPU lacks SSSE3 or MOVBE",
             Self::Variable(name) => return format!("{name} is set"),
             Self::UnknownLayout => "the library cannot work with the queues of this libmlx5",
             Self::Xrc => "XRC",

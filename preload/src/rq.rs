@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use mlx5_direct::ffi::hw::{DoorbellRecord, Ring};
+use mlx5_direct::ffi::hw::{DoorbellRecord, Ring, Segment};
 use mlx5_direct::ffi::*;
 use mlx5_hwdefs::doorbell::DBREC_RECV;
 use mlx5_hwdefs::{Be32, DS_BYTES, DataSeg};
@@ -13,7 +14,7 @@ use mlx5_hwdefs::{Be32, DS_BYTES, DataSeg};
 use crate::context::slots;
 use crate::lock::cold;
 use crate::report::Reason;
-use crate::scatter::Scattered;
+use crate::shuffle::data_segment;
 
 /// The WQEs of an RQ or an SRQ, and their `wr_id`s.
 pub(crate) struct Entries {
@@ -53,21 +54,11 @@ impl Entries {
         unsafe { self.wr_ids.get_unchecked(index & self.mask) }
     }
 
-    /// Copies a message out of its CQE to the data segments that follow `skipped` others, and returns
-    /// an `ibv_wc_status`.
-    ///
-    /// # Safety
-    /// A receive must be outstanding at `index`.
+    /// Where the data segments of a WQE lie, which follow `skipped` others.
     #[inline(always)]
-    pub(crate) unsafe fn scatter(
-        &self,
-        index: usize,
-        skipped: usize,
-        message: Scattered<'_>,
-    ) -> u32 {
+    pub(crate) fn data_segments(&self, index: usize, skipped: usize) -> (Ring, Range<usize>) {
         let start = (index & self.mask) * self.stride;
-        // SAFETY: passed on to the caller.
-        unsafe { message.place(self.ring, start + skipped * DS_BYTES..start + self.stride) }
+        (self.ring, start + skipped * DS_BYTES..start + self.stride)
     }
 }
 
@@ -87,7 +78,7 @@ pub(crate) unsafe fn write_list(
         let (end, mut sge) = (to.add(max as usize), wr.sg_list);
         for _ in 0..wr.num_sge {
             if keeps_empty || (*sge).length != 0 {
-                to.write(DataSeg::new((*sge).addr, (*sge).length, (*sge).lkey));
+                to.cast::<Segment>().write(data_segment(&*sge));
                 to = to.add(1);
             }
             sge = sge.add(1);
@@ -110,8 +101,7 @@ pub(crate) unsafe fn write_one(wr: &ibv_recv_wr, to: *mut DataSeg, max: u32) -> 
             cold();
             return false;
         }
-        let ibv_sge { addr, length, lkey } = *wr.sg_list;
-        to.write(DataSeg::new(addr, length, lkey));
+        to.cast::<Segment>().write(data_segment(&*wr.sg_list));
         if max > 1 {
             to.add(1).write(DataSeg::TERMINATOR);
         }
@@ -202,9 +192,11 @@ impl Rq {
         result
     }
 
-    /// Frees the oldest receive.
+    /// Frees the oldest receive, which is at `index`, and returns its `wr_id`.
     #[inline(always)]
-    pub(crate) fn retire(&self) {
+    pub(crate) fn retire(&self, index: usize) -> u64 {
+        let wr_id = self.entries.wr_id(index).get();
         self.limit.store(self.limit.load(Relaxed) + 1, Release);
+        wr_id
     }
 }

@@ -104,7 +104,7 @@ fn cleaning(cqs: &[Arc<Cq>], call: impl FnOnce() -> c_int) -> c_int {
 /// libmlx5 would return an SRQ's WQEs to its own list, so the CQs are hidden from it if any of the
 /// QP's queues is ours. The call may free the rings, so the QP's CQEs wait until it has returned.
 fn stop(qp: &Arc<Qp>, call: impl FnOnce() -> c_int, then: impl FnOnce(bool)) -> c_int {
-    let (table, srq) = (&qp.direct.device.qps, qp.queues.srq.as_deref());
+    let (table, srq) = (qp.direct.device.qps, qp.queues.srq.as_deref());
     let is_ours = {
         let mut sharing = sharing();
         sharing.notice_exports(qp);

@@ -4,49 +4,61 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::ptr::{self, NonNull};
+use std::mem::offset_of;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use mlx5_direct::ffi::hw::{
-    DoorbellRecord, Register, RegisterLock, Ring, Segment, Threads, copy_short,
+    DoorbellRecord, Half, Register, RegisterLock, Ring, Segment, Threads, copy_short,
 };
 use mlx5_direct::ffi::*;
 use mlx5_hwdefs::doorbell::DBREC_SEND;
 use mlx5_hwdefs::{
-    AddressVector, AtomicSeg, Be32, Be64, CtrlFlags, CtrlSeg, DS_BYTES, DataSeg, InlineSeg, Opcode,
+    AddressVector, AtomicSeg, Be32, Be64, CtrlFlags, CtrlSeg, DS_BYTES, InlineSeg, Opcode,
     RaddrSeg, WQEBB_BYTES,
 };
 
 use crate::context::{Facts, Settings, slots};
 use crate::lock::cold;
 use crate::report::Reason;
-use crate::scatter::Scattered;
+use crate::shuffle::data_segment;
+
+/// The length of an atomic's operand, whatever its SGE says.
+pub(crate) const ATOMIC_BYTES: u32 = 8;
 
 /// What is kept of a request, at the index of its first WQEBB.
 #[derive(Default)]
 pub(crate) struct Slot {
-    pub(crate) wr_id: Cell<u64>,
+    wr_id: Cell<u64>,
     /// The number of requests up to and including this one.
     end: Cell<u32>,
     /// The `ibv_wc_opcode` of a UMR, whose CQE does not tell a bind from an invalidation.
     pub(crate) umr_opcode: Cell<u32>,
 }
 
-/// The segments between a request's control segment and its data.
+/// The segments between a request's control segment and its data. Tests of bits cost less than the
+/// jump table of an enum.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Header {
-    None,
-    Remote,
-    Datagram,
-    Atomic,
-    /// The request needs more than a look at this table.
-    Rare,
+pub(crate) struct Header(u8);
+
+impl Header {
+    pub(crate) const NONE: Self = Self(0);
+    pub(crate) const REMOTE: Self = Self(1);
+    /// It follows the remote address.
+    pub(crate) const ATOMIC: Self = Self(2);
+    pub(crate) const DATAGRAM: Self = Self(4);
+
+    #[inline(always)]
+    pub(crate) fn has(self, segment: Self) -> bool {
+        self.0 & segment.0 != 0
+    }
 }
 
 /// How one `ibv_wr_opcode` is encoded on this QP.
-#[derive(Clone, Copy)]
 #[repr(align(16))]
 pub(crate) struct Encoding {
     /// The start of the control segment, with the opcode and the QP number.
@@ -54,6 +66,11 @@ pub(crate) struct Encoding {
     /// All ones if the request has an immediate.
     pub(crate) immediate: u32,
     pub(crate) header: Header,
+    /// Whether a request needs more than a look at this table.
+    is_rare: bool,
+    /// A request with fewer SGEs needs no look at `is_rare`, nor at the queue's `is_ready`, `fence`
+    /// and `sges`.
+    pub(crate) quick_sges: Cell<u16>,
 }
 
 /// The WQE opcode of each `ibv_wr_opcode`.
@@ -80,12 +97,21 @@ pub(crate) struct Producer {
     pub(crate) requests: u32,
 }
 
+impl Producer {
+    /// Moves past a WQE whose segments end at `end`.
+    #[inline(always)]
+    pub(crate) fn past(self, end: usize) -> Self {
+        let offset = (end + WQEBB_BYTES - 1) & !(WQEBB_BYTES - 1);
+        Self { offset, requests: self.requests.wrapping_add(1) }
+    }
+}
+
 /// A QP's doorbell register, which other QPs may share.
 pub(crate) struct Doorbell {
     register: Register,
     pub(crate) lock: Arc<RegisterLock>,
     pub(crate) needs_lock: bool,
-    /// The most segments after the first that BlueFlame copies, for any WQE and for an inline one.
+    /// The most bytes after the control segment that BlueFlame copies, for any WQE and for an inline one.
     copy_limit: usize,
     inline_copy_limit: usize,
 }
@@ -104,11 +130,8 @@ impl Doorbell {
         // An 8-byte doorbell is one store, so a register that takes no copies needs no lock.
         let has_halves = register.copy_limit() != 0;
         let lock = if has_halves { RegisterLock::of(export.bf_reg.addr()) } else { Arc::default() };
-        let limit = if has_halves && settings.has_blueflame {
-            register.copy_limit() / DS_BYTES - 1
-        } else {
-            0
-        };
+        let limit =
+            if has_halves && settings.has_blueflame { register.copy_limit() - DS_BYTES } else { 0 };
         Some(Self {
             register,
             lock,
@@ -116,6 +139,16 @@ impl Doorbell {
             copy_limit: if settings.prefers_blueflame { limit } else { 0 },
             inline_copy_limit: limit,
         })
+    }
+
+    /// Takes the register, unless another thread has it.
+    #[inline(always)]
+    pub(crate) fn try_lock(&self) -> Option<Half> {
+        if self.needs_lock { self.lock.try_lock() } else { Some(self.lock.take_unshared()) }
+    }
+
+    pub(crate) fn lock(&self) -> Half {
+        self.try_lock().unwrap_or_else(|| self.lock.lock())
     }
 }
 
@@ -128,8 +161,6 @@ pub(crate) struct Sq {
     /// The number of requests at which the queue is full. The poller moves it.
     limit: AtomicU32,
     depth: u32,
-    /// A request with fewer SGEs needs no look at `is_ready`, `fence` and `sges`.
-    pub(crate) quick_sges: Cell<u32>,
     is_ready: Cell<bool>,
     /// What the request after a UMR gets.
     fence: Cell<CtrlFlags>,
@@ -173,18 +204,20 @@ impl Sq {
         let encodings = OPCODES.map(|opcode| {
             // An operation that the transport lacks is posted without its segments, and fails later.
             let header = match (qp.qp_type, opcode) {
-                (_, Opcode::UMR | Opcode::SEND_INVAL | Opcode::TSO) => Header::Rare,
-                (IBV_QPT_RC, _) if opcode.is_atomic() && facts.has_atomics => Header::Atomic,
-                _ if opcode.is_atomic() => Header::Rare,
-                (IBV_QPT_UD, _) => Header::Datagram,
-                (IBV_QPT_UC, Opcode::RDMA_READ) | (_, Opcode::SEND | Opcode::SEND_IMM) => {
-                    Header::None
+                (IBV_QPT_UD, _) => Header::DATAGRAM,
+                (IBV_QPT_RC, _) if opcode.is_atomic() => {
+                    Header(Header::REMOTE.0 | Header::ATOMIC.0)
                 }
-                _ => Header::Remote,
+                (IBV_QPT_RC, Opcode::RDMA_READ)
+                | (_, Opcode::RDMA_WRITE | Opcode::RDMA_WRITE_IMM) => Header::REMOTE,
+                _ => Header::NONE,
             };
+            let is_rare = matches!(opcode, Opcode::UMR | Opcode::SEND_INVAL | Opcode::TSO)
+                || opcode.is_atomic() && !(facts.has_atomics && header.has(Header::ATOMIC));
+            let immediate = if opcode.has_immediate() { u32::MAX } else { 0 };
             let [ctrl, _]: [u64; 2] =
                 zerocopy::transmute!(CtrlSeg::new(opcode, 0, qp.qp_num, 0, CtrlFlags::empty(), 0));
-            Encoding { ctrl, immediate: if opcode.has_immediate() { u32::MAX } else { 0 }, header }
+            Encoding { ctrl, immediate, header, is_rare, quick_sges: 0.into() }
         });
         Ok(Self {
             ring: ring.ok_or(Reason::UnknownLayout)?,
@@ -192,7 +225,6 @@ impl Sq {
             producer: Cell::default(),
             limit: cap.max_send_wr.into(),
             depth: cap.max_send_wr,
-            quick_sges: 0.into(),
             is_ready: false.into(),
             fence: CtrlFlags::empty().into(),
             sges: cap.max_send_sge,
@@ -234,7 +266,10 @@ impl Sq {
 
     pub(crate) fn set_fence(&self, fence: CtrlFlags) {
         self.fence.set(fence);
-        self.quick_sges.set(if self.is_ready() && fence.is_empty() { self.sges + 1 } else { 0 });
+        for encoding in &self.encodings {
+            let is_quick = self.is_ready() && fence.is_empty() && !encoding.is_rare;
+            encoding.quick_sges.set(if is_quick { self.sges as u16 + 1 } else { 0 });
+        }
     }
 
     #[inline(always)]
@@ -268,12 +303,11 @@ impl Sq {
 
     /// Starts the WQE of the next request, for which the queue must have room.
     #[inline(always)]
-    pub(crate) fn start(&self, producer: Producer, wr_id: u64, flags: CtrlFlags) -> Wqe {
+    pub(crate) fn start(&self, producer: Producer, wr_id: u64) -> Wqe {
+        let wqe = Wqe::at(self.ring, producer.offset, producer.offset + DS_BYTES);
         let slot = self.slot(producer.offset);
         slot.wr_id.set(wr_id);
         slot.end.set(producer.requests.wrapping_add(1));
-        let wqe = Wqe::at(self.ring, producer.offset, producer.offset + DS_BYTES);
-        wqe.store(std::mem::offset_of!(CtrlSeg, signature), [0, 0, 0, flags.bits()]);
         wqe
     }
 
@@ -286,31 +320,32 @@ impl Sq {
         // SAFETY: passed on to the caller.
         wqe.store(DS_BYTES, unsafe { ah.byte_add(self.av).cast::<[Segment; 3]>().read() });
         let named = AddressVector::default().with_destination(0, qkey);
-        wqe.store(DS_BYTES + std::mem::offset_of!(AddressVector, qkey), named.qkey);
+        wqe.store(DS_BYTES + offset_of!(AddressVector, qkey), named.qkey);
         wqe.store(
-            DS_BYTES + std::mem::offset_of!(AddressVector, dqp_dct),
+            DS_BYTES + offset_of!(AddressVector, dqp_dct),
             Be32::new(qpn | named.dqp_dct.get()),
         );
     }
 
-    /// Hands the device the requests up to `producer`, of which the last starts at `last`.
+    /// Hands the device the requests up to `producer`, and releases the register. The segments of the
+    /// last lie at `last`. A request that goes alone says in `lone` whether it is inline.
     #[inline(always)]
     pub(crate) fn ring(
         &self,
         doorbell: &Doorbell,
+        mut half: Half,
         producer: Producer,
-        last: usize,
-        is_inline: impl FnOnce() -> bool,
+        Range { start: last, end }: Range<usize>,
+        lone: Option<impl FnOnce() -> bool>,
     ) {
-        let is_alone = self.producer.replace(producer).offset == last;
+        self.producer.set(producer);
         self.record.publish(Be32::new((producer.offset / WQEBB_BYTES) as u16 as u32));
         // A control segment alone is no longer than a doorbell.
-        let is_copied = is_alone && {
-            let more = Wqe::at(self.ring, last, last).ds().wrapping_sub(2);
+        let is_copied = lone.is_some_and(|is_inline| {
+            let more = (end - last).wrapping_sub(2 * DS_BYTES);
             more < doorbell.copy_limit || more < doorbell.inline_copy_limit && is_inline()
-        };
-        let Doorbell { register, lock, needs_lock, .. } = doorbell;
-        let mut half = if *needs_lock { lock.lock() } else { lock.take_unshared() };
+        });
+        let Doorbell { register, lock, .. } = doorbell;
         if is_copied {
             // SAFETY: the WQE is within the register's limit.
             unsafe {
@@ -322,25 +357,21 @@ impl Sq {
         lock.unlock(half);
     }
 
-    /// Frees the slot of the request that a CQE names, and those of all before it.
+    /// Frees the slot of the request that a CQE names, and those of all before it. Returns the
+    /// request's `wr_id`.
     #[inline(always)]
-    pub(crate) fn retire(&self, slot: &Slot) {
+    pub(crate) fn retire(&self, slot: &Slot) -> u64 {
+        let wr_id = slot.wr_id.get();
         self.limit.store(slot.end.get().wrapping_add(self.depth), Release);
+        wr_id
     }
 
-    /// Copies a reply out of its CQE, and returns an `ibv_wc_status`.
-    ///
-    /// # Safety
-    /// A READ or an atomic must be outstanding at `offset`.
-    pub(crate) unsafe fn scatter(
-        &self,
-        offset: usize,
-        is_atomic: bool,
-        reply: Scattered<'_>,
-    ) -> u32 {
-        let (header, ds) = (2 + usize::from(is_atomic), Wqe::at(self.ring, offset, offset).ds());
-        // SAFETY: passed on to the caller.
-        unsafe { reply.place(self.ring, offset + header * DS_BYTES..offset + ds * DS_BYTES) }
+    /// Where the data segments of the READ or the atomic at a WQEBB lie.
+    #[inline(always)]
+    pub(crate) fn data_segments(&self, index: usize, is_atomic: bool) -> (Ring, Range<usize>) {
+        let (start, header) = (index * WQEBB_BYTES, 2 + usize::from(is_atomic));
+        let ds = Wqe::at(self.ring, start, start).ds();
+        (self.ring, start + header * DS_BYTES..start + ds * DS_BYTES)
     }
 }
 
@@ -377,8 +408,13 @@ impl Wqe {
     }
 
     #[inline(always)]
+    pub(crate) fn set_flags(&self, flags: CtrlFlags) {
+        self.store(offset_of!(CtrlSeg, signature), [0, 0, 0, flags.bits()]);
+    }
+
+    #[inline(always)]
     pub(crate) fn set_immediate(&self, immediate: Be32) {
-        self.store(std::mem::offset_of!(CtrlSeg, imm), immediate);
+        self.store(offset_of!(CtrlSeg, imm), immediate);
     }
 
     #[inline(always)]
@@ -404,13 +440,16 @@ impl Wqe {
         self.end += DS_BYTES;
     }
 
-    /// Adds a data segment, unless it would be empty: to the device a length of 0 means 2 GiB.
+    /// Adds a data segment, unless it would be empty: to the device a length of 0 means 2 GiB. Returns
+    /// whether it has.
     #[inline(always)]
-    pub(crate) fn push_sge(&mut self, sge: ibv_sge) {
+    pub(crate) fn push_sge(&mut self, sge: &ibv_sge) -> bool {
         if sge.length == 0 {
-            return cold();
+            cold();
+            return false;
         }
-        self.push(DataSeg::new(sge.addr, sge.length, sge.lkey).to_bytes());
+        self.push(data_segment(sge));
+        true
     }
 
     /// Adds an inline segment of at most `max` bytes, unless it would be empty.
@@ -424,20 +463,18 @@ impl Wqe {
         max: usize,
     ) -> Result<(), c_int> {
         let mut total = 0;
-        for (from, len) in pieces {
+        for (mut from, mut len) in pieces {
             if len > max - total {
                 return Err(libc::ENOMEM);
             }
-            let at = self.end + size_of::<InlineSeg>() + total;
-            // SAFETY: passed on to the caller. The address of an empty piece may be null.
-            unsafe {
-                if (1..=self.ring.until_wrap(at)).contains(&len) {
-                    copy_short(&*ptr::slice_from_raw_parts(from, len), self.ring.at(at));
-                } else if len != 0 {
-                    copy_wrapping(self.ring, at, from, len);
-                }
+            // The address of an empty piece may be null.
+            while len != 0 {
+                let at = self.end + size_of::<InlineSeg>() + total;
+                let part = len.min(self.ring.until_wrap(at));
+                // SAFETY: passed on to the caller.
+                unsafe { copy_short(slice::from_raw_parts(from, part), self.ring.at(at)) };
+                (from, len, total) = (from.wrapping_add(part), len - part, total + part);
             }
-            total += len;
         }
         if total != 0 {
             // SAFETY: as in `push`.
@@ -456,22 +493,10 @@ impl Wqe {
         self.store(0, ctrl | u64::from(index.raw()));
     }
 
-    /// Writes the size, and returns the offset of the next WQE.
+    /// Writes the size, and returns the offsets of the WQE's segments.
     #[inline(always)]
-    pub(crate) fn finish(self) -> usize {
-        self.store(
-            std::mem::offset_of!(CtrlSeg, qpn_ds) + 3,
-            ((self.end - self.start) / DS_BYTES) as u8,
-        );
-        (self.end + WQEBB_BYTES - 1) & !(WQEBB_BYTES - 1)
+    pub(crate) fn finish(self) -> Range<usize> {
+        self.store(offset_of!(CtrlSeg, qpn_ds) + 3, ((self.end - self.start) / DS_BYTES) as u8);
+        self.start..self.end
     }
-}
-
-/// # Safety
-/// `from` must be readable for `len` bytes, which must fit the ring.
-#[cold]
-#[inline(never)]
-unsafe fn copy_wrapping(ring: Ring, at: usize, from: *const u8, len: usize) {
-    // SAFETY: passed on to the caller.
-    ring.write(at, unsafe { std::slice::from_raw_parts(from, len) });
 }

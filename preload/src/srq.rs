@@ -136,19 +136,20 @@ impl List {
         self.record.publish(Be32::new(posted as u16 as u32));
     }
 
-    /// Frees the WQE that a CQE names.
+    /// Frees the WQE that a CQE names, and returns its `wr_id`.
     #[inline(always)]
-    pub(crate) fn retire(&self, counter: Be16) {
+    pub(crate) fn retire(&self, counter: Be16) -> u64 {
+        let wr_id = self.entries.wr_id(counter.get().into()).get();
         // SAFETY: the last WQE is not the device's.
         unsafe { self.link(self.tail.replace(counter.get().into())).write(counter) };
+        wr_id
     }
 
     /// Posts a receive again that met a page fault. The kernel may still be reading its WQE, which
     /// is therefore the last to be used again.
     pub(crate) fn post_again(&self, counter: Be16) {
         let (entries, index, head) = (&self.entries, counter.get().into(), self.head.get());
-        self.retire(counter);
-        entries.wr_id(head).set(entries.wr_id(index).get());
+        entries.wr_id(head).set(self.retire(counter));
         // SAFETY: both WQEs are inside the ring, and neither is the device's.
         unsafe {
             entries.wqe(head).add(1).copy_from(entries.wqe(index).add(1), self.sges as usize);

@@ -3,76 +3,85 @@
 //! A single-threaded CQ is polled without a lock while other threads make QPs, so the table never
 //! moves or frees its memory.
 
+use std::alloc::{Layout, alloc_zeroed, handle_alloc_error};
 use std::ptr;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
-/// The two levels cover the 24 bits of a QP number.
-const LEVEL: usize = 1 << 12;
+use mlx5_hwdefs::Be32;
 
-type Page = [AtomicPtr<()>; LEVEL];
+use crate::lock::cold;
 
-static EMPTY: Page = [const { AtomicPtr::new(ptr::null_mut()) }; LEVEL];
-
-/// A pointer to a QP's queues, whose low bits say which of its CQEs are ours to retire.
+/// The address of a QP's queues, whose low bits say which of its CQEs are ours to retire.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Entry(*mut ());
+pub(crate) struct Entry(usize);
 
 impl Entry {
     pub(crate) const SQ: usize = 1;
     pub(crate) const RQ: usize = 2;
     pub(crate) const SRQ: usize = 4;
     /// The QP is being reset or destroyed, so its CQEs must wait.
-    pub(crate) const STOPPING: Self = Self(ptr::without_provenance_mut(8));
-    pub(crate) const NONE: Self = Self(ptr::null_mut());
+    pub(crate) const STOPPING: Self = Self(8);
+    pub(crate) const NONE: Self = Self(0);
     const BITS: usize = 15;
 
     pub(crate) fn new<T>(queues: &T, bits: usize) -> Self {
         const { assert!(align_of::<T>() > Self::BITS) };
-        Self(ptr::from_ref(queues).cast_mut().map_addr(|address| address | bits).cast())
+        Self(ptr::from_ref(queues).expose_provenance() | bits)
     }
 
     #[inline(always)]
     pub(crate) fn has(self, bits: usize) -> bool {
-        self.0.addr() & bits != 0
+        self.0 & bits != 0
     }
 
     #[inline(always)]
     pub(crate) fn queues<T>(self) -> *const T {
-        self.0.map_addr(|address| address & !Self::BITS).cast()
+        ptr::with_exposed_provenance(self.0 & !Self::BITS)
     }
 }
 
-pub(crate) struct QpTable([AtomicPtr<Page>; LEVEL]);
+/// The QPs whose numbers differ only in their last byte.
+type Page = [AtomicUsize; 1 << u8::BITS];
+
+/// It is indexed by the bytes of a QP number as they lie in a CQE, so a poll shifts and swaps nothing.
+pub(crate) struct QpTable([AtomicPtr<Page>; 1 << u16::BITS]);
 
 impl QpTable {
-    pub(crate) fn new() -> Box<Self> {
-        Box::new(Self([const { AtomicPtr::new((&raw const EMPTY).cast_mut()) }; LEVEL]))
+    pub(crate) fn new() -> &'static Self {
+        let layout = Layout::new::<Self>();
+        // SAFETY: null pointers are all zeros. Few of the table's pages are ever touched.
+        unsafe { alloc_zeroed(layout).cast::<Self>().as_ref() }
+            .unwrap_or_else(|| handle_alloc_error(layout))
     }
 
     #[inline(always)]
-    fn word(&self, qpn: u32) -> &AtomicPtr<()> {
+    fn place(&self, word: &Be32) -> (&AtomicPtr<Page>, usize) {
+        let [_, high @ .., low]: &[u8; 4] = zerocopy::transmute_ref!(word);
+        (&self.0[usize::from(u16::from_ne_bytes(*high))], usize::from(*low))
+    }
+
+    /// The QP that the low 24 bits of a CQE's word name.
+    #[inline(always)]
+    pub(crate) fn named_by(&self, word: &Be32) -> Entry {
+        let (page, at) = self.place(word);
         // SAFETY: no page is ever freed.
-        let page = unsafe { &*self.0[qpn as usize / LEVEL % LEVEL].load(Acquire) };
-        &page[qpn as usize % LEVEL]
+        let Some(page) = (unsafe { page.load(Acquire).as_ref() }) else {
+            cold();
+            return Entry::NONE;
+        };
+        Entry(page[at].load(Acquire))
     }
 
-    #[inline(always)]
     pub(crate) fn get(&self, qpn: u32) -> Entry {
-        Entry(self.word(qpn).load(Acquire))
+        self.named_by(&Be32::new(qpn))
     }
 
     pub(crate) fn set(&self, qpn: u32, entry: Entry) {
-        let page = &self.0[qpn as usize / LEVEL % LEVEL];
-        _ = page.fetch_update(AcqRel, Acquire, |old| {
-            let new = || {
-                vec![(); LEVEL]
-                    .into_iter()
-                    .map(|()| AtomicPtr::<()>::default())
-                    .collect::<Box<[_]>>()
-            };
-            ptr::eq(old, &EMPTY).then(|| Box::into_raw(new()).cast())
-        });
-        self.word(qpn).store(entry.0, Release);
+        let (page, at) = self.place(&Be32::new(qpn));
+        let new = || Box::into_raw(Box::new([const { AtomicUsize::new(0) }; 1 << u8::BITS]));
+        _ = page.fetch_update(AcqRel, Acquire, |old| old.is_null().then(new));
+        // SAFETY: the page exists now, and is never freed.
+        unsafe { (*page.load(Acquire))[at].store(entry.0, Release) };
     }
 }

@@ -5,14 +5,15 @@
 
 use std::ffi::c_int;
 
+use mlx5_direct::ffi::hw::Half;
 use mlx5_direct::ffi::*;
-use mlx5_hwdefs::{Be32, DS_BYTES, WQEBB_BYTES};
+use mlx5_hwdefs::{Be32, DS_BYTES, DataSeg, WQEBB_BYTES};
 
 use crate::attach::Attached;
 use crate::context::theirs;
 use crate::lock::cold;
 use crate::qp::Qp;
-use crate::sq::{Producer, Sq, Wqe};
+use crate::sq::{Sq, Wqe};
 use crate::umr::Bind;
 
 /// Replaces the functions that libmlx5 has given an extended QP.
@@ -131,6 +132,17 @@ unsafe extern "C" fn start(object: *mut ibv_qp_ex) {
     }
 }
 
+/// # Safety
+/// A batch of ours must be open, with a request in it.
+#[inline(always)]
+unsafe fn ring(qp: &Qp, half: Half) {
+    // SAFETY: passed on to the caller.
+    let ((sq, doorbell), batch) = (unsafe { qp.sq() }, &qp.batch);
+    let last = batch.start.get()..batch.end.get();
+    let lone = (last.start == sq.producer.get().offset).then_some(|| batch.is_inline.get());
+    sq.ring(doorbell, half, batch.producer.get(), last, lone);
+}
+
 unsafe extern "C" fn complete(object: *mut ibv_qp_ex) -> c_int {
     // SAFETY: as in `start`.
     unsafe {
@@ -141,14 +153,15 @@ unsafe extern "C" fn complete(object: *mut ibv_qp_ex) -> c_int {
         }
         let ((sq, doorbell), producer) = (qp.sq(), batch.producer.get());
         if producer.offset != sq.producer.get().offset {
-            sq.ring(doorbell, producer, batch.start.get(), || batch.is_inline.get());
+            let Some(half) = doorbell.try_lock() else { return complete_any(object, qp) };
+            ring(qp, half);
         }
         qp.send_lock.unlock();
         0
     }
 }
 
-/// Completes a batch that is libmlx5's or that is refused.
+/// Completes a batch that is libmlx5's, that is refused, or that must wait for its register.
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn complete_any(object: *mut ibv_qp_ex, qp: &Qp) -> c_int {
@@ -159,8 +172,14 @@ unsafe extern "C" fn complete_any(object: *mut ibv_qp_ex, qp: &Qp) -> c_int {
             qp.send_lock.unlock();
             return status;
         }
-        let status = if qp.sq().0.is_ready() { qp.batch.error.get() } else { libc::EINVAL };
-        abort(object);
+        let ((sq, doorbell), batch) = (qp.sq(), &qp.batch);
+        let status = if sq.is_ready() { batch.error.get() } else { libc::EINVAL };
+        if status == 0 {
+            ring(qp, doorbell.lock());
+            qp.send_lock.unlock();
+        } else {
+            abort(object);
+        }
         status
     }
 }
@@ -203,7 +222,8 @@ unsafe fn build(object: *mut ibv_qp_ex, opcode: u32, setters: u8, header: impl F
         batch.setters.set(0);
         return fail(qp, libc::ENOMEM);
     }
-    let mut wqe = sq.start(producer, wr_id, sq.flags_with_fence(flags));
+    let mut wqe = sq.start(producer, wr_id);
+    wqe.set_flags(sq.flags_with_fence(flags));
     wqe.set_opcode(sq.encodings[opcode as usize].ctrl);
     header(&mut wqe);
     batch.start.set(wqe.start);
@@ -229,16 +249,16 @@ unsafe fn set<const UD: bool>(
     if let Err(error) = write(qp, sq, &mut wqe) {
         fail(qp, error);
     }
-    if UD && setters != 0 {
-        return batch.end.set(wqe.end);
+    batch.end.set(wqe.end);
+    if !UD || setters == 0 {
+        batch.producer.set(batch.producer.get().past(wqe.finish().end));
     }
-    let requests = batch.producer.get().requests.wrapping_add(1);
-    batch.producer.set(Producer { offset: wqe.finish(), requests });
 }
 
 /// Defines the functions that a program calls between `ibv_wr_start` and `ibv_wr_complete`.
 macro_rules! in_batch {
     ($(fn $name:ident $(<$ud:ident>)? ($($argument:ident: $type:ty),*) $body:block)+) => {$(
+        #[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
         unsafe extern "C" fn $name $(<const $ud: bool>)? ($($argument: $type),*) {
             // SAFETY: the verb's preconditions hold, and the QP has these functions only while its
             // send queue is ours.
@@ -321,7 +341,9 @@ in_batch! {
     }
     fn set_sge<UD>(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
         set::<UD>(qp, |_, _, wqe| {
-            wqe.push_sge(ibv_sge { addr, length, lkey });
+            if length != 0 {
+                wqe.push(DataSeg::new(addr, length, lkey).to_bytes());
+            }
             Ok(())
         })
     }
@@ -330,7 +352,7 @@ in_batch! {
             if count > sq.sges as usize {
                 return Err(libc::ENOMEM);
             }
-            (0..count).for_each(|at| wqe.push_sge(*list.add(at)));
+            (0..count).for_each(|at| _ = wqe.push_sge(&*list.add(at)));
             Ok(())
         })
     }
