@@ -22,6 +22,16 @@ use crate::sys::{Channel, Cq, CqKind, Mlx5, Timestamps};
 const MAX_ENTRIES: u32 = (1 << 24) - 1;
 
 /// The settings of a [`CompletionQueue`], in place of `struct ibv_cq_init_attr_ex`.
+///
+/// ```
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// // With credits, the QPs' depths may add up to more than the CQ's size.
+/// let cq = device.cq_builder().credits().cqe_size(128).build(64)?;
+/// let qps = [pd.rc(&cq).send_depth(1024).build()?, pd.rc(&cq).send_depth(1024).build()?];
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias = "ibv_cq_init_attr_ex")]
 #[derive(Clone, Debug)]
 #[must_use]

@@ -122,6 +122,25 @@ pub(crate) const GENERAL: Syndrome = Syndrome(0xff);
 
 /// A request that completed with an error: the `status`, `vendor_err`, `wr_id` and `qp_num` of its
 /// `struct ibv_wc`. The message names the usual cause.
+///
+/// ```
+/// use mlx5_direct::{Access, Memory, QpState, Status};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// # let mut qp = pd.rc(&cq).build()?;
+/// # qp.connect(&qp.address())?;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// let read_only = pd.shared(Memory::zeroed(4096)?, Access::REMOTE_READ)?;
+/// qp.write(read_only.remote()).id(7).inline(b"hello")?;
+///
+/// let failure = qp.drain(&mut cq, timeout, drop).unwrap_err().failure().unwrap();
+/// assert_eq!((failure.id(), failure.status()), (7, Status::RemoteAccess));
+/// assert_eq!(qp.state(), QpState::Failed); // reset it, and connect it again
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "{operation} {id} on QP {qpn:#x} failed: {} (syndrome {:#04x}, vendor {vendor_syndrome:#04x}): {}",

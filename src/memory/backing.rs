@@ -12,6 +12,19 @@ const HUGE_PAGE: usize = 2 << 20;
 ///
 /// While [fork protection](crate::Device::prepare_for_fork) is on, a child lacks every page that
 /// holds a registered byte. So a registration then moves a `Vec` or a `Box` to pages of its own.
+///
+/// ```
+/// use mlx5_direct::{Access, Memory};
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// let mut memory = Memory::zeroed(4096)?;
+/// memory.as_mut_slice()[..5].copy_from_slice(b"hello");
+/// let region = pd.frozen(memory.with_iova(0x10_0000), Access::REMOTE_READ)?;
+/// assert_eq!((region.remote().addr(), &region[..5]), (0x10_0000, &b"hello"[..]));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Memory {
     ptr: NonNull<u8>,

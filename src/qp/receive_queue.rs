@@ -21,6 +21,23 @@ use crate::util::lock;
 ///
 /// On verbs, a receive that the provider refuses fails the QP, and completes after the earlier
 /// receives have been flushed.
+///
+/// ```
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// # let mut qp = pd.rc(&cq).build()?;
+/// # qp.connect(&qp.address())?;
+/// let mut receives = qp.take_receive_queue().unwrap();
+/// let buffer = pd.buffer(64)?;
+/// std::thread::scope(|scope| scope.spawn(|| receives.receive(1, buffer)).join().unwrap())?;
+///
+/// qp.send().inline(b"hello")?;
+/// qp.ring();
+/// while cq.poll(|completion| assert_eq!(completion.id(), 1)) == 0 {}
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct ReceiveQueue {
     /// Boxed, so that a refusal can return the queue cheaply. `None` once the queue has been
     /// restored.

@@ -100,6 +100,21 @@ impl fmt::Debug for RegisterId {
 ///
 /// The register is not `Clone`, and ringing any of its QPs borrows it mutably, so only one thread
 /// at a time can ring them.
+///
+/// ```
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// # let device = mlx5_direct::Device::open_default()?;
+/// # let pd = device.protection_domain()?;
+/// # let mut cq = device.completion_queue(256)?;
+/// let mut register = pd.blueflame_register();
+/// let mut qp = pd.rc(&cq).build_sharing(&register)?;
+/// qp.connect(&qp.address())?;
+///
+/// qp.nop().signaled(1).post()?;
+/// qp.ring_on(&mut register)?;
+/// while cq.poll(|completion| assert_eq!(completion.id(), 1)) == 0 {}
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[doc(alias = "ibv_td")]
 #[derive(Debug)]
 pub struct BlueFlameRegister {

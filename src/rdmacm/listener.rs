@@ -18,6 +18,22 @@ use crate::util::Deadline;
 /// request may be waiting.
 ///
 /// Requests and connections may outlive their listener.
+///
+/// ```no_run
+/// use std::time::Duration;
+/// use mlx5_direct::Device;
+/// use mlx5_direct::rdmacm::Listener;
+///
+/// let timeout = Duration::from_secs(60);
+/// let mut listener = Listener::bind("192.0.2.7:7471".parse()?)?;
+/// let request = listener.next_request(timeout)?.ok_or("no peer came")?;
+/// let device = Device::open(request.device())?;
+/// let (pd, cq) = (device.protection_domain()?, device.completion_queue(256)?);
+/// let mut qp = pd.rc(&cq).route(request.route()).build()?;
+/// qp.receive(0, pd.buffer(4096)?)?; // the peer may send at once
+/// let connection = request.accept(&mut qp, b"", timeout)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 pub struct Listener {
     id: CmId,

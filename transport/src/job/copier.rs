@@ -72,6 +72,22 @@ impl Copying {
 /// Copies between the regions of one protection domain, through an RC QP that is its own peer.
 ///
 /// The CPU touches neither region, so either can be a dma-buf. It needs no [`Job`](super::Job).
+///
+/// ```
+/// use mlx5_direct::{Access, Device, Memory};
+/// use mlx5_transport::job::Copier;
+///
+/// # mlx5_emulator::Emulator::new().timeout(std::time::Duration::from_secs(60)).enter()?;
+/// let pd = Device::open_default()?.protection_domain()?;
+/// let from = pd.frozen(7u64.to_ne_bytes().to_vec(), Access::empty())?;
+/// let to = pd.shared(Memory::zeroed(4096)?, Access::REMOTE_WRITE)?;
+///
+/// let mut copier = Copier::new(&pd)?;
+/// let copying = copier.copy(&from, 0..8, &to, 64)?;
+/// copier.wait(&copying, std::time::Duration::from_secs(30))?;
+/// assert_eq!(to.load_acquire(64)?, 7);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Copier {
     pd: ProtectionDomain,
     cq: CompletionQueue,

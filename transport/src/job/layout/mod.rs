@@ -88,6 +88,15 @@ impl End {
 ///
 /// A layout is checked and simplified once, and can be used any number of times. Where blocks
 /// overlap in the destination of a put or get, it is not defined which of them wins.
+///
+/// ```
+/// use mlx5_transport::job::{Layout, Stride};
+///
+/// // One column of a 100 × 100 matrix of `f64`, to a contiguous array.
+/// let column = Layout::strided(8, &[Stride::new(100, 100 * 8, 8)])?;
+/// assert_eq!(column.len(), 800);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Layout {
     shape: Shape,

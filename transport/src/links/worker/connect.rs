@@ -151,7 +151,7 @@ impl Worker {
     /// requests, and delivers what the peer has sent, even if it was paused.
     ///
     /// # Errors
-    /// [`LinkError::Closed`] if the endpoint is closing already, or has ended.
+    /// [`LinkError::Closed`] if the endpoint is closing, or the cause if it has ended.
     pub fn close(&mut self, endpoint: Endpoint, token: u64) -> Result<(), LinkError> {
         self.peers.usable(endpoint)?;
         self.with_peer(endpoint, |core, peer| core.close(peer, Some(token)));

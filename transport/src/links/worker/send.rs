@@ -151,7 +151,7 @@ impl Worker {
     /// again before then changes nothing.
     ///
     /// # Errors
-    /// [`LinkError::Closed`] if the endpoint is closing, or has ended.
+    /// [`LinkError::Closed`] if the endpoint is closing, or the cause if it has ended.
     pub fn notify_writable(&mut self, endpoint: Endpoint) -> Result<(), LinkError> {
         if self.peers.usable(endpoint)?.set_if_clear(Flags::WANTS_WRITABLE) {
             self.with_peer(endpoint, |core, peer| {
