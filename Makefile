@@ -44,7 +44,7 @@ IN_VM := --quiet --test softroce-vm <"$(TARGET_DIR)/tests.json" --
 .PHONY: demo build-tests test test-softroce test-full test-long test-harsh test-asan test-tsan test-rdma-core lint fuzz fuzz-targets
 .PHONY: test-assembly test-assembly-aarch64 test-aarch64 aarch64-tools
 .PHONY: bench figures budgets test-budgets
-.PHONY: c-library install header
+.PHONY: c-library install header dist test-dist lint-workflows
 # The tests need the machine's cores to themselves.
 .NOTPARALLEL:
 
@@ -71,7 +71,7 @@ test-softroce: build-tests
 	$(TEST) $(IN_VM) --skip $(LONG) $(ONLY)
 
 # Adds the sweeps, the soaks, and the checks whose tools take minutes to build.
-test-full: test test-harsh test-long test-asan test-tsan test-install test-sideway test-release test-api test-budgets test-assembly-aarch64 fuzz-targets
+test-full: test test-harsh test-long test-asan test-tsan test-install test-dist test-sideway lint-workflows test-release test-api test-budgets test-assembly-aarch64 fuzz-targets
 
 # The driver's and the transport's tests, on a NIC that takes every liberty.
 test-harsh: build-tests
@@ -161,6 +161,15 @@ lint:
 	$(CARGO) clippy --locked --manifest-path api/Cargo.toml --target-dir "$(TARGET_DIR)" -- -D warnings
 	RUSTDOCFLAGS=-Dwarnings $(CARGO) doc --locked --workspace --no-deps $(FEATURES:%=--features mlx5-direct/%)
 
+# Apart from `lint`, since Debian has no package of actionlint.
+lint-workflows: $(if $(shell command -v actionlint),,$(TOOLS)/actionlint/bin/actionlint)
+	@scripts/install-packages lint
+	PATH="$$PATH:$(TOOLS)/actionlint/bin" actionlint .github/workflows/*.yml
+
+$(TOOLS)/actionlint/bin/actionlint:
+	micromamba create -y -q -p $(TOOLS)/actionlint -c conda-forge actionlint=1.7 || \
+		{ echo "install actionlint, or micromamba to fetch it" >&2; exit 1; }
+
 # The public Rust API, against the last release and against its snapshot.
 test-api: api-tools
 	PATH="$$PATH:$(TOOLS)/bin" scripts/public-api check
@@ -231,6 +240,17 @@ c-library:
 # The C interface, under PREFIX. With FROM, it takes the libraries in that folder and builds nothing.
 install: $(if $(FROM),,c-library)
 	scripts/install-c "$(or $(FROM),$(TARGET_DIR)/release)"
+
+# A tarball and a Debian package in target/dist, for those who have no Rust. FROM is as for `install`.
+dist:
+	@scripts/install-packages dist
+	$(if $(FROM),,$(CARGO) build --locked --release -p mlx5-direct-cli -p mlx5-direct-capi -p mlx5-direct-verbs)
+	scripts/dist "$(or $(FROM),$(TARGET_DIR)/release)" "$(TARGET_DIR)/dist"
+
+# Both in use, the package in a new root.
+test-dist: dist
+	@scripts/install-packages test-dist
+	scripts/test-dist "$(TARGET_DIR)/dist"
 
 header:
 	REWRITE_HEADER=1 $(CARGO) test --locked -p mlx5-direct-capi --test c the_committed_header

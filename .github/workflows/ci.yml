@@ -44,7 +44,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: micromamba create -y -q -p "$RUNNER_TEMP/rdma-core" -c conda-forge rdma-core=65
-      - run: make test-api test-release test-rdma-core RDMA_CORE="$RUNNER_TEMP/rdma-core"
+      - run: make lint-workflows test-api test-release test-rdma-core RDMA_CORE="$RUNNER_TEMP/rdma-core"
 
   cost:
     runs-on: ubuntu-24.04
