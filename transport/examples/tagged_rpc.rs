@@ -1,8 +1,8 @@
 //! A small RPC server, which keeps strings by key, and its client.
 //!
-//! `rpc serve` prints an address, and `rpc call ADDRESS` calls the server that has it. With no
-//! arguments, both run here. Without a card:
-//! `mlx5-direct emulate -- cargo run -p mlx5-transport --example rpc`.
+//! `tagged_rpc serve` prints an address, and `tagged_rpc call ADDRESS` calls the server that has
+//! it. With no arguments, both run here. Without a card:
+//! `mlx5-direct emulate -- cargo run -p mlx5-transport --example tagged_rpc`.
 
 use std::collections::HashMap;
 use std::thread;
@@ -172,7 +172,7 @@ fn run(arguments: &[&str]) -> Result<()> {
             exercise(&address)?;
             server.join().expect("the server panicked")
         }
-        _ => Err("usage: rpc [serve | call ADDRESS]".into()),
+        _ => Err("usage: tagged_rpc [serve | call ADDRESS]".into()),
     }
 }
 
