@@ -104,7 +104,7 @@ test-tsan:
 
 # The last commit from outside the checkout: from git, from the packages, and as a dependency.
 test-install:
-	@scripts/install-packages demo
+	@scripts/install-packages test-install
 	scripts/test-install
 
 # The example that adopts the queues of the sideway crate, which is slow to build and so stands apart.
