@@ -90,7 +90,7 @@ pub(crate) struct Extended {
     pub(crate) has_real_time: bool,
     pub(crate) current: Cell<CqeRef>,
     pub(crate) umr_opcode: Cell<u32>,
-    /// Whether the current CQE is libmlx5's.
+    /// Whether the current CQE is libmlx5's. Some programs read that CQE after the poll's end.
     pub(crate) is_theirs: Cell<bool>,
     /// Whether libmlx5 has a poll open, which lasts from its first CQE to the end of ours.
     pub(crate) has_their_poll: Cell<bool>,

@@ -70,6 +70,7 @@ unsafe fn consume(
     // SAFETY: passed on to the caller.
     unsafe { ((*object).wr_id, (*object).status) = (wr_id, status) };
     cq.extended.current.set(cqe);
+    cq.extended.is_theirs.set(false);
     cq.set_index(index.wrapping_add(1));
     true
 }
@@ -95,7 +96,6 @@ unsafe extern "C" fn next_any(object: *mut ibv_cq_ex, cq: &Cq) -> c_int {
     let extended = &cq.extended;
     // SAFETY: passed on to the caller.
     unsafe {
-        extended.is_theirs.set(false);
         while let Some(cqe) = cq.ready(cq.index()) {
             match cq.retire::<true>(cqe) {
                 Retired::Hidden => cq.release(cq.index().wrapping_add(1)),
@@ -108,7 +108,7 @@ unsafe extern "C" fn next_any(object: *mut ibv_cq_ex, cq: &Cq) -> c_int {
                     };
                     extended.has_their_poll.update(|is_open| is_open || status == 0);
                     extended.current.set(cq.ring.get().entry(cq.index().wrapping_sub(1).into()));
-                    extended.is_theirs.set(status == 0);
+                    extended.is_theirs.set(true);
                     return status;
                 }
                 retired => return (!consume(object, cq, cq.index(), cqe, retired)).into(),
@@ -182,10 +182,7 @@ unsafe extern "C" fn next_poll(object: *mut ibv_cq_ex) -> c_int {
     // SAFETY: as in `start_poll`.
     unsafe {
         let cq = polled(object);
-        match (!cq.extended.is_theirs.get()).then(|| next_success(object, cq)) {
-            Some(Some(status)) => status,
-            _ => any(object, cq),
-        }
+        next_success(object, cq).unwrap_or_else(|| any(object, cq))
     }
 }
 
@@ -193,7 +190,6 @@ unsafe extern "C" fn end_poll<const LOCKS: bool>(object: *mut ibv_cq_ex) {
     #[cold]
     #[inline(never)]
     unsafe extern "C" fn end_theirs<const LOCKS: bool>(object: *mut ibv_cq_ex, cq: &Cq) {
-        cq.extended.is_theirs.set(false);
         cq.extended.has_their_poll.set(false);
         // SAFETY: libmlx5 has a poll open, and so have we.
         unsafe {
@@ -223,7 +219,7 @@ macro_rules! readers {
             let (cq, $cqe) = unsafe { (polled(object), polled(object).extended.current.get().get()) };
             $(if cq.extended.is_theirs.get() {
                 cold();
-                // SAFETY: libmlx5 has a poll open.
+                // SAFETY: libmlx5 has made the CQE its current one.
                 return unsafe { $theirs(cq.extended.ops.$name)(object) };
             })?
             $(let $cq = cq;)?

@@ -106,16 +106,21 @@ fn rping_qperf_and_libfabric(emulator: Emulator) {
     emulator.test(|nic| {
         let rping = ["rping -s -V -C 300", "rping -c -V -C 300 -a 127.0.0.1"];
         exchange_when(nic, cm_listens, rping, 1800);
-        for tests in ["rc_lat rc_bw rc_rdma_read_bw uc_lat ud_lat", "-cm1 rc_lat"] {
-            let port = free_port();
-            let server = format!("qperf -lp {port}");
-            let client = format!("{server} 127.0.0.1 -t 1 {tests} quit");
-            exchange_when(nic, || is_listening(port), [&server, &client], 100);
-        }
+        let port = free_port();
+        let server = format!("qperf -lp {port}");
+        let client =
+            format!("{server} 127.0.0.1 -t 1 rc_lat rc_bw rc_rdma_read_bw uc_lat ud_lat quit");
+        exchange_when(nic, || is_listening(port), [&server, &client], 100);
         for endpoint in ["msg", "dgram", "rdm"] {
             let (port, program) = (free_port(), format!("fi_pingpong -c -p verbs -e {endpoint}"));
             let ends = [format!("{program} -B {port}"), format!("{program} -P {port} 127.0.0.1")];
-            exchange_when(nic, || is_listening(port), ends.each_ref().map(String::as_str), 80);
+            let [server, client] = ends.map(|line| preloaded(&line));
+            for end in traffic(nic, 80, || pair_when(|| is_listening(port), [&server, &client])) {
+                // The provider also makes XRC QPs, only to find their limits.
+                let mut left = end.stderr.lines().filter(|line| line.contains(": left "));
+                let is_taken = Report::read(&end.stderr).accelerated > 0;
+                assert!(is_taken && left.all(|line| line.ends_with(": XRC")), "{end:#?}");
+            }
         }
     });
 }

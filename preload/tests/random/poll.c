@@ -101,6 +101,9 @@ void poll_extended(struct cq *cq) {
     }
     w.polling = false;
     ibv_end_poll(cq->ex);
+    // rdma-core's own tests read a completion this late.
+    if (one_in(3))
+        read_completion(cq);
     show_changes();
 }
 
