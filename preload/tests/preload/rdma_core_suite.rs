@@ -68,5 +68,5 @@ fn compare(emulator: Emulator, at_least: usize) {
 #[test]
 #[ignore = "long: run by make test-full"]
 fn full_suite_on_roce() {
-    compare(Emulator::new().link_layer(LinkLayer::Roce), 30);
+    compare(Emulator::new().link_layer(LinkLayer::Roce), 55);
 }

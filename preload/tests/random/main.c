@@ -66,7 +66,7 @@ static void change_queues(struct qp *qp, struct cq *cq) {
         printf("resize cq%td to %d: ", cq - w.cqs, number);
         newest_ring();
         number = ibv_resize_cq(cq->cq, number);
-        hide_srq_order();
+        watch_as_cq(newest_ring());
         printf("%d, %d entries\n", number, cq->cq->cqe);
         // libmlx5 updates the doorbell record at the next poll, and the library at once.
         poll_array(cq, 0);

@@ -80,14 +80,6 @@ static struct ibv_pd *any_domain(void) { return w.domains[PICK(0, 0, 0, 1, 2)]; 
 enum way { CLASSIC, EXTENDED, MLX5DV, LOOKED_UP };
 static enum way any_way(void) { return w.mixed && one_in(12) ? LOOKED_UP : PICK(CLASSIC, EXTENDED, EXTENDED, MLX5DV); }
 
-// The library takes an SRQ's entries in release 44's order, and later releases have another. The
-// order shows in the ring of each SRQ and each CQ, so on those releases the newest ring is not compared.
-void hide_srq_order(void) {
-    void *ring = newest_ring();
-    if (w.release > 44)
-        unwatch(ring);
-}
-
 void make_cq(struct cq *cq) {
     int size = w.marathon ? 1000 : mistake() || one_in(12) ? PICK(1, 2, 3, 5, 8) : PICK(31, 32, 63, 100, 255);
     struct ibv_cq_init_attr_ex attr = {.cqe = size, .cq_context = cq, .channel = one_in(4) ? NULL : w.channel};
@@ -118,7 +110,7 @@ void make_cq(struct cq *cq) {
         cq->cq = ibv_cq_ex_to_cq(cq->ex);
         cq->readers = attr.wc_flags, cq->unlocked = attr.flags;
     }
-    hide_srq_order();
+    watch_as_cq(newest_ring());
     printf("make cq%td: way %d, %d entries for %d, wide %d, readers %lx, mask %x\n", cq - w.cqs, how, cq->cq->cqe, size,
            cq->wide, cq->readers, attr.comp_mask);
 }
@@ -133,7 +125,8 @@ void make_srq(int index) {
     CHECK(w.srqs[index] = is_plain ? ibv_create_srq(extended.pd, &plain) : ibv_create_srq_ex(w.context, &extended));
     size = is_plain ? plain.attr : extended.attr;
     w.srq_sges[index] = size.max_sge;
-    hide_srq_order();
+    if (has_another_srq_order())
+        unwatch(newest_ring());
     printf("make srq%d: %u entries of %u\n", index, size.max_wr, size.max_sge);
 }
 

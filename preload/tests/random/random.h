@@ -75,6 +75,10 @@ static inline uint64_t wr_id(enum kind kind, const struct qp *qp, uint32_t seria
 }
 static inline struct qp *peer(const struct qp *qp) { return &w.qps[(qp - w.qps) ^ 1]; }
 
+// The library takes an SRQ's entries in release 44's order. On later releases the ring of an SRQ is
+// not compared, nor the index of the entry in a receive's CQE.
+static inline bool has_another_srq_order(void) { return w.release > 44; }
+
 // main.c
 uint32_t below(uint32_t limit);
 static inline bool one_in(uint32_t n) { return below(n) == 0; }
@@ -82,6 +86,7 @@ static inline bool mistake(void) { return below(1000) < w.mistakes; }
 
 // watch.c
 void watch(void *memory, size_t length, char kind);
+void watch_as_cq(void *ring);
 void unwatch(void *memory);
 uint8_t *newest_ring(void);
 int rdma_core_release(void);
@@ -91,7 +96,6 @@ void show_changes(void);
 // queues.c
 void open_device(void);
 void close_device(void);
-void hide_srq_order(void);
 void make_cq(struct cq *cq);
 void make_srq(int index);
 void make_pair(struct qp *qp);

@@ -30,6 +30,12 @@ void watch(void *memory, size_t length, char kind) {
         newest = memory;
 }
 
+void watch_as_cq(void *ring) {
+    for (struct region *it = regions; it < regions + region_count; it++)
+        if (it->memory == ring)
+            it->kind = 'c';
+}
+
 void unwatch(void *memory) {
     if (memory == newest)
         newest = NULL;
@@ -128,6 +134,13 @@ static void show_registers(struct region *page) {
     }
 }
 
+// Clears the index of the WQE, if `line` is the second half of a receive's CQE.
+static void hide_entry(uint8_t *line) {
+    int opcode = line[LINE - 1] >> 4;
+    if ((opcode >= MLX5_CQE_RESP_WR_IMM && opcode <= MLX5_CQE_RESP_SEND_INV) || opcode == MLX5_CQE_RESP_ERR)
+        memset(line + offsetof(struct mlx5_cqe64, wqe_counter) - LINE, 0, 2);
+}
+
 void show_changes(void) {
     for (struct region *it = regions; !w.building && it < regions + region_count; it++) {
         if (!memcmp(it->memory, it->seen, it->length))
@@ -136,10 +149,16 @@ void show_changes(void) {
             show_registers(it);
         for (size_t at = 0; at < it->length; at += LINE) {
             size_t length = it->length - at < LINE ? it->length - at : LINE;
-            if (memcmp(it->memory + at, it->seen + at, length)) {
+            if (!memcmp(it->memory + at, it->seen + at, length))
+                continue;
+            uint8_t old[LINE], new[LINE];
+            memcpy(old, it->seen + at, length), memcpy(new, it->memory + at, length), memcpy(it->seen + at, new, length);
+            if (it->kind == 'c' && at % BLOCK && has_another_srq_order())
+                hide_entry(old), hide_entry(new);
+            if (memcmp(old, new, length)) {
                 printf("  %c%td+%zx", it->kind, it - regions, at);
                 // A CQ's number follows the arm word, and depends on how many the library has made.
-                show_bytes(memcpy(it->seen + at, it->memory + at, length), it->kind == 'u' && at == ARM ? 4 : length);
+                show_bytes(new, it->kind == 'u' && at == ARM ? 4 : length);
             }
         }
     }
