@@ -6,6 +6,7 @@ use std::ffi::c_char;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use mlx5_direct::Backend;
 use mlx5_direct::ffi::hw::RegisterLock;
 use mlx5_direct::ffi::*;
 use mlx5_hwdefs::DataSeg;
@@ -67,6 +68,9 @@ impl Settings {
         ];
         if let Some(name) = unsupported.into_iter().find(|name| env::var_os(name).is_some()) {
             return Err(Reason::Variable(name));
+        }
+        if env::var("MLX5_DIRECT_BACKEND").is_ok_and(|it| it.parse().ok() == Some(Backend::Verbs)) {
+            return Err(Reason::Variable("MLX5_DIRECT_BACKEND=verbs"));
         }
         Ok(Self {
             is_threaded: is("MLX5_SINGLE_THREADED", "1") != Some(true),

@@ -1,4 +1,4 @@
-/* Makes libmlx5's queues at their best settings: a thread domain and a single-threaded CQ. */
+/* Makes libmlx5's queues with locks, or at their best: with a thread domain and a single-threaded CQ. */
 #include "rig.h"
 
 static void fill_requests(struct rig *r)
@@ -49,7 +49,8 @@ static struct ibv_qp *make_qp(struct rig *r)
 		.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC,
 		.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI,
 	};
-	return mlx5dv_create_qp(p->pd->context, &attr, p->qp_type == IBV_QPT_DRIVER ? &dc : NULL);
+	return p->qp_type == IBV_QPT_DRIVER ? mlx5dv_create_qp(p->pd->context, &attr, &dc) :
+					      ibv_create_qp_ex(p->pd->context, &attr);
 }
 
 static int query_template(struct rig *r, struct ibv_qp_attr *attr)
@@ -110,10 +111,10 @@ static int set_up(struct rig *r)
 		.cqe = p->qps * (p->send_depth + p->recv_depth),
 		.wc_flags = p->recv_depth ? IBV_WC_EX_WITH_BYTE_LEN : 0,
 		.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
-		.flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
+		.flags = p->is_locked ? 0 : IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
 	};
 	/* Without write combining there is no thread domain, and libmlx5 uses a shared UAR. */
-	r->td = ibv_alloc_td(context, &(struct ibv_td_init_attr){ 0 });
+	r->td = p->is_locked ? NULL : ibv_alloc_td(context, &(struct ibv_td_init_attr){ 0 });
 	r->parent = ibv_alloc_parent_domain(context, &(struct ibv_parent_domain_init_attr){ .pd = p->pd, .td = r->td });
 	r->cq = ibv_cq_ex_to_cq(ibv_create_cq_ex(context, &cq));
 	r->recv_cq = p->has_recv_cq ? ibv_cq_ex_to_cq(ibv_create_cq_ex(context, &cq)) : r->cq;
@@ -161,4 +162,11 @@ struct rig *rig_new(const struct plan *plan)
 struct ibv_qp *rig_qp(struct rig *r, uint32_t nth)
 {
 	return r->qps[nth];
+}
+
+/* A QP that the preloaded library has left to libmlx5 gets libmlx5's setters back. */
+bool rig_is_preloaded(struct rig *r)
+{
+	Dl_info info;
+	return dladdr(r->qp_ex->wr_set_sge, &info) && strstr(info.dli_fname, "libmlx5direct_verbs");
 }

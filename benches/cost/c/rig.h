@@ -1,4 +1,6 @@
 /* What the C paths share. ROUND and BATCH come from the command line. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <infiniband/mlx5dv.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,6 +24,8 @@ struct plan {
 	uint32_t qp_type, qps, send_depth, recv_depth, max_inline, recv_bytes;
 	/* Whether the receives are in an SRQ, and whether they have a CQ of their own. */
 	uint32_t has_srq, has_recv_cq;
+	/* Whether any thread may use the queues. */
+	uint32_t is_locked;
 	/* One message. It is inline if it has no SGE. */
 	uint32_t opcode, bytes, sges;
 	/* The messages to a doorbell, and to a CQE. */

@@ -11,7 +11,9 @@ int export_rings(struct ibv_qp *qp, bool is_receive, struct rings *rings)
 		.qp = { qp, &q }, .cq = { is_receive ? qp->recv_cq : qp->send_cq, &c }, .srq = { qp->srq, &s },
 	};
 	bool has_srq = is_receive && qp->srq;
-	int error = mlx5dv_init_obj(&objects, MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ | (has_srq ? MLX5DV_OBJ_SRQ : 0));
+	/* The preloaded library would leave the queues to libmlx5 if it saw the call. */
+	typeof(mlx5dv_init_obj) *init_obj = dlsym(dlopen("libmlx5.so.1", RTLD_LAZY), "mlx5dv_init_obj");
+	int error = init_obj(&objects, MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ | (has_srq ? MLX5DV_OBJ_SRQ : 0));
 	*rings = (struct rings){
 		.sq = q.sq.buf, .rq = q.rq.buf, .cq = c.buf, .bf = q.bf.reg,
 		.dbrec = q.dbrec, .cq_dbrec = c.dbrec, .qpn = qp->qp_num,

@@ -42,6 +42,7 @@ pub(crate) struct Plan {
     pub recv_bytes: u32,
     pub has_srq: u32,
     pub has_recv_cq: u32,
+    pub is_locked: u32,
     pub opcode: u32,
     pub bytes: u32,
     pub sges: u32,
@@ -118,6 +119,14 @@ impl Queues {
 
     pub(crate) fn rig(&self) -> CRig {
         self.rig
+    }
+
+    /// Whether the preloaded library has the queues.
+    pub(crate) fn is_preloaded(&self) -> Result<bool> {
+        // SAFETY: the type is that in c/rig.c, and the rig is live.
+        Ok(unsafe {
+            self.library.get::<unsafe extern "C" fn(CRig) -> bool>("rig_is_preloaded")?(self.rig)
+        })
     }
 
     pub(crate) fn connect(self, peer: &mut Peer) -> Result<Self> {

@@ -4,6 +4,8 @@ use anyhow::Result;
 use mlx5_direct::{Backend, ProtectionDomain, RemoteRegion};
 use mlx5_emulator::{Emulator, LinkLayer, Nic};
 
+use crate::preload::{Variant, with_variable};
+
 #[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
 pub(crate) enum Device {
     #[serde(rename = "card")]
@@ -47,8 +49,11 @@ impl Device {
     }
 }
 
-/// Opens a context for one path. Only `fallback` leaves the rings to libmlx5.
+/// Opens a context for one path. Only `fallback` leaves the rings to libmlx5, and only the
+/// `preload` paths get the preloaded library's verbs.
 pub(crate) fn open(path: &str) -> Result<ProtectionDomain> {
     let backend = if path == "fallback" { Backend::Verbs } else { Backend::Direct };
-    Ok(mlx5_direct::Device::options().backend(backend).open()?.protection_domain()?)
+    let verbs = if Variant::of(path).is_preloaded { "direct" } else { "verbs" };
+    let open = || mlx5_direct::Device::options().backend(backend).open();
+    Ok(with_variable("MLX5_DIRECT_BACKEND", verbs, open)?.protection_domain()?)
 }

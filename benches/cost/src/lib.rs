@@ -8,6 +8,7 @@
 mod callgrind;
 mod device;
 mod library;
+mod preload;
 mod timing;
 
 // The rigs.
@@ -95,6 +96,7 @@ impl Options {
     /// Runs the benchmark, and returns its output.
     pub fn run(&self) -> Result<String> {
         let is_budgets = self.check_budgets || self.write_budgets;
+        preload::load()?;
         let device = Device::choose(!self.emulated && !is_budgets)?;
         let suite = || Suite::new(device, &self.filters, is_budgets);
         if callgrind::is_counting() {

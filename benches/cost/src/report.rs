@@ -8,9 +8,25 @@ use serde::Serialize;
 
 use crate::device::Device;
 
-/// In the order of the tables' columns. The first three are held to budgets.
+/// In the order of the tables' columns.
 pub(crate) const PATHS: [&str; 8] =
     ["direct", "raw", "c", "post_send", "wr", "floor", "fallback", "ucx"];
+/// The paths of the tables that compare the preloaded library with libmlx5, besides two of the above.
+pub(crate) const MORE_PATHS: [&str; 6] = [
+    "preload",
+    "preload_wr",
+    "post_send_locked",
+    "preload_locked",
+    "wr_locked",
+    "preload_wr_locked",
+];
+/// For each column of those tables, its heading, the preloaded library's path and libmlx5's.
+const COMPARED: [[&str; 3]; 4] = [
+    ["post_send", "preload", "post_send"],
+    ["wr", "preload_wr", "wr"],
+    ["post_send, locked", "preload_locked", "post_send_locked"],
+    ["wr, locked", "preload_wr_locked", "wr_locked"],
+];
 
 /// The cost of one message: one line of `--json`. docs/reference/performance.md has its keys.
 #[derive(Serialize)]
@@ -64,31 +80,51 @@ impl Report {
         let count = |it: &Measurement| Some(format!("{:.1}", it.instructions?));
         let heap = |it: &Measurement| Some(format!("{}, {}", it.bytes_per_qp?, it.bytes_per_wqe?));
         heading
-            + &self.table("Fastest, ns", fastest, true)
-            + &self.table("Median / 99th, ns", spread, false)
-            + &self.table("Instructions", count, false)
-            + &self.table("Bytes per QP, WQE", heap, false)
+            + &self.by_path("Fastest, ns", fastest, true)
+            + &self.by_path("Median / 99th, ns", spread, false)
+            + &self.by_path("Instructions", count, false)
+            + &self.by_path("Bytes per QP, WQE", heap, false)
+            + &self.compared("Preloaded, ns", |it| Some(it.ns))
+            + &self.compared("Preloaded, instr.", |it| it.instructions)
+    }
+
+    fn by_path(
+        &self,
+        title: &str,
+        value: fn(&Measurement) -> Option<String>,
+        has_speedup: bool,
+    ) -> String {
+        let columns = [&PATHS[..], if has_speedup { &["speedup"] } else { &[] }].concat();
+        self.table(title, &columns, |case, column| match columns[column] {
+            "speedup" => {
+                Some(format!("{:.1}", self.baseline(case)? / self.get(case, "direct")?.ns))
+            }
+            path => value(self.get(case, path)?),
+        })
+    }
+
+    /// Each cell has the preloaded library's cost, libmlx5's and their ratio.
+    fn compared(&self, title: &str, value: fn(&Measurement) -> Option<f64>) -> String {
+        self.table(title, &COMPARED.map(|[heading, ..]| heading), |case, column| {
+            let [_, ours, theirs] = COMPARED[column].map(|path| value(self.get(case, path)?));
+            Some(format!("{:.1} / {:.1} = {:.2}", ours?, theirs?, ours? / theirs?))
+        })
     }
 
     /// A table that is aligned for a terminal too. It leaves out empty rows and columns.
     fn table(
         &self,
         title: &str,
-        value: fn(&Measurement) -> Option<String>,
-        has_speedup: bool,
+        columns: &[&str],
+        cell: impl Fn(&str, usize) -> Option<String>,
     ) -> String {
-        let cell = |case, column| match column {
-            "speedup" => {
-                Some(format!("{:.1}", self.baseline(case)? / self.get(case, "direct")?.ns))
-            }
-            path => value(self.get(case, path)?),
-        };
-        let mut cases: Vec<_> = self.0.iter().filter_map(|it| value(it).map(|_| it.case)).collect();
+        let mut cases: Vec<_> = self.0.iter().map(|it| it.case).collect();
         cases.dedup();
+        cases.retain(|case| (0..columns.len()).any(|column| cell(case, column).is_some()));
         let mut lines = vec![format!("\n| {title:<17} |"), format!("\n| {:-<17} |", "")];
         lines.extend(cases.iter().map(|case| format!("\n| {:<17} |", format!("`{case}`"))));
-        for column in PATHS.into_iter().chain(has_speedup.then_some("speedup")) {
-            let cells = cases.iter().map(|case| cell(case, column));
+        for (at, &column) in columns.iter().enumerate() {
+            let cells = cases.iter().map(|case| cell(case, at));
             let Some(widest) = cells.clone().flatten().map(|it| it.len()).max() else { continue };
             let width = widest.max(column.len());
             let heading = [Some(column.into()), Some(format!("{:->width$}", ":"))];

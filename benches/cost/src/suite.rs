@@ -17,11 +17,13 @@ use crate::callgrind::{self, Count};
 use crate::device::{Device, open};
 use crate::engine::rig::EngineRig;
 use crate::library::Library;
-use crate::report::{self, Measurement, PATHS, Report};
+use crate::preload::{Variant, with_variable};
+use crate::report::{self, MORE_PATHS, Measurement, PATHS, Report};
 use crate::transport::{self, TransportRig};
 use crate::ucx::{self, Ucx};
 use crate::{bookkeeping, c_queues, engine, timing};
 
+const BUDGETED: [&str; 5] = ["direct", "raw", "c", "preload", "preload_wr"];
 /// Each path gets this many sets of queues, since where a set lands in memory can cost it a tenth.
 const RIGS: usize = 3;
 /// A long run goes through the cases this many times, since a noisy spell can outlast one.
@@ -75,7 +77,7 @@ fn require(pd: &ProtectionDomain, case: &Case) -> Result<()> {
 pub(crate) struct Suite {
     device: Device,
     cases: Vec<(&'static str, Case)>,
-    paths: &'static [&'static str],
+    paths: Vec<&'static str>,
     verbs: Library,
     interface: Library,
     ucx: Option<Library>,
@@ -91,7 +93,8 @@ impl Suite {
         cases.retain(|(name, case)| {
             !only_budgeted || !matches!(case, Case::Transport(_)) || transport::FEW.contains(name)
         });
-        let paths = if only_budgeted { &PATHS[..3] } else { &PATHS };
+        let paths = [&PATHS[..], &MORE_PATHS].concat();
+        let paths = if only_budgeted { BUDGETED.into() } else { paths };
         let wants_ucx = !only_budgeted && cases.iter().any(|it| matches!(it.1, Case::Transport(_)));
         let ucx = wants_ucx.then(|| Library::ucx().inspect_err(|why| leave_out("UCX", why)).ok());
         let (verbs, interface) = (Library::verbs()?, Library::interface()?);
@@ -100,6 +103,15 @@ impl Suite {
 
     /// Returns `None` if the path cannot do the case.
     pub(crate) fn rig(&self, case: &Case, path: &str) -> Result<Option<Box<dyn Rig>>> {
+        let variant = Variant::of(path);
+        if variant.code != path && !matches!(case, Case::Engine(_)) {
+            return Ok(None);
+        }
+        let is_single_threaded = if variant.is_locked { "0" } else { "1" };
+        with_variable("MLX5_SINGLE_THREADED", is_single_threaded, || self.new_rig(case, path))
+    }
+
+    fn new_rig(&self, case: &Case, path: &str) -> Result<Option<Box<dyn Rig>>> {
         let (pd, is_paused) = (open(path)?, self.device == Device::Paused);
         let library = if path == "c" { self.interface } else { self.verbs };
         let export = library.export()?;
@@ -152,7 +164,9 @@ impl Suite {
         }
         let (cpu, software) = (report::cpu(), report::software(self.ucx.and_then(ucx::version)));
         let mut report = Report(Vec::new());
-        for (&(name, case), path) in self.cases.iter().flat_map(|it| PATHS.map(|path| (it, path))) {
+        for (&(name, case), path) in
+            self.cases.iter().flat_map(|it| self.paths.iter().map(move |&path| (it, path)))
+        {
             let Some(samples) = samples.remove(&(name, path)) else { continue };
             let [ns, ns_median, ns_p99] = timing::percentiles(samples);
             let count = counts.iter().find(|count| count.0 == format!("{name} {path}"));

@@ -9,7 +9,7 @@ use crate::device::{Device, open};
 use crate::engine::rig::EngineRig;
 use crate::engine::{self, Header, Step};
 use crate::library::Library;
-use crate::report::{Measurement, Report};
+use crate::report::{MORE_PATHS, Measurement, Report};
 use crate::suite::{self, Case, Suite};
 use crate::{ENVIRONMENT, Options, budgets, chart, timing, transport};
 
@@ -41,7 +41,7 @@ fn run_cases(device: &str) -> usize {
     assert!(names.iter().all(|name| baselines.contains(name) || *name == "poll_compressed"));
     let engines = engine::cases::CASES.len();
     assert!(cases_of("c").starts_with(&names[..engines + 3]));
-    for path in ["raw", "post_send", "wr", "fallback"] {
+    for path in ["raw", "post_send", "wr", "fallback"].into_iter().chain(MORE_PATHS) {
         assert!(cases_of(path).starts_with(&names[..engines]), "{path}");
     }
     for line in &lines {
@@ -179,7 +179,11 @@ fn report() -> Report {
         cpu: "a CPU".into(),
         software: "a compiler".into(),
     };
-    Report([("direct", 2.0), ("post_send", 20.0), ("wr", 15.0)].map(measurement).into())
+    Report(
+        [("direct", 2.0), ("post_send", 20.0), ("wr", 15.0), ("preload", 9.0)]
+            .map(measurement)
+            .into(),
+    )
 }
 
 #[test]
@@ -195,6 +199,10 @@ Emulated: a running emulator takes the doorbells and writes the CQEs. This is no
 | Median / 99th, ns |    direct |   post_send |          wr |
 | ----------------- | --------: | ----------: | ----------: |
 | `post_ring`       | 3.0 / 4.0 | 21.0 / 22.0 | 16.0 / 17.0 |
+
+| Preloaded, ns     |         post_send |
+| ----------------- | ----------------: |
+| `post_ring`       | 9.0 / 20.0 = 0.45 |
 ";
     assert_eq!(report().tables(), expected);
 }

@@ -13,6 +13,7 @@ use super::storage::{Arena, Storage};
 use super::{BUFFER_BYTES, DEPTH, Engine, Header, MAX_INLINE, ROUND, Result, Step};
 use crate::c_queues::{CRig, Plan, Queues};
 use crate::library::Library;
+use crate::preload::Variant;
 
 /// `struct methods` in c/engine.h.
 #[derive(Clone, Copy)]
@@ -41,8 +42,9 @@ impl C {
         case: &Case,
         peer: &mut Peer,
     ) -> anyhow::Result<Option<Self>> {
+        let Variant { code, is_preloaded, is_locked } = Variant::of(path);
         // SAFETY: the symbol is a `struct methods`, and the library stays loaded.
-        let methods = unsafe { library.get::<&Methods>(&format!("{path}_engine")) };
+        let methods = unsafe { library.get::<&Methods>(&format!("{code}_engine")) };
         let (Ok(&methods), arena) = (methods, Arena::new(pd)?) else { return Ok(None) };
         let plan = Plan {
             payload: arena.base.addr() as u64,
@@ -56,6 +58,7 @@ impl C {
             recv_bytes: BUFFER_BYTES as u32,
             has_srq: u32::from(case.transport == Transport::Rc),
             has_recv_cq: u32::from(case.traffic != Traffic::Mixed),
+            is_locked: is_locked.into(),
             sges: 1,
             batch: ROUND as u32,
             signal_every: case.signal_every as u32,
@@ -63,6 +66,11 @@ impl C {
         };
         // SAFETY: the engine keeps the arena, the arena keeps the PD, and the rig keeps the peer.
         let queues = unsafe { Queues::new(library, &plan) }?.connect(peer)?;
+        let is_right = code == "c" || queues.is_preloaded()? == is_preloaded;
+        anyhow::ensure!(
+            is_right,
+            "the wrong library has the queues: run with MLX5_DIRECT_REPORT=1"
+        );
         // SAFETY: the rig is live, and of the path's library.
         unsafe { (methods.start)(queues.rig()) };
         Ok(Some(Self { queues, methods, _arena: arena }))
