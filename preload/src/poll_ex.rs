@@ -75,16 +75,30 @@ unsafe fn consume(
     true
 }
 
-/// Moves to the next completion if that is a success of ours, and returns whether there is none.
+/// Moves to `cqe`, which is ready at `index`. An empty poll does not pay for this function's
+/// registers.
 ///
 /// # Safety
 /// As for [`consume`].
-#[inline(always)]
-unsafe fn next_success(object: *mut ibv_cq_ex, cq: &Cq) -> Option<c_int> {
-    let index = cq.index();
-    let Some(cqe) = cq.ready(index) else { return Some(libc::ENOENT) };
+#[inline(never)]
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
+#[expect(improper_ctypes_definitions, reason = "the ABI is for a jump from a verb")]
+unsafe extern "C" fn move_to<const STARTS: bool>(
+    object: *mut ibv_cq_ex,
+    cq: &Cq,
+    index: u32,
+    cqe: CqeRef,
+) -> c_int {
     // SAFETY: passed on to the caller.
-    unsafe { consume(object, cq, index, cqe, cq.retire::<false>(cqe)) }.then_some(0)
+    unsafe {
+        if consume(object, cq, index, cqe, cq.retire::<false>(cqe)) {
+            0
+        } else if STARTS {
+            start_any(object, true)
+        } else {
+            go_on(object, cq)
+        }
+    }
 }
 
 /// Moves to the next completion of any kind. Returns `EAGAIN` at a CQE of a QP that is stopping.
@@ -118,7 +132,6 @@ unsafe extern "C" fn next_any(object: *mut ibv_cq_ex, cq: &Cq) -> c_int {
     libc::ENOENT
 }
 
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
 unsafe extern "C" fn start_poll<const LOCKS: bool>(
     object: *mut ibv_cq_ex,
     attr: *mut ibv_poll_cq_attr,
@@ -133,11 +146,13 @@ unsafe extern "C" fn start_poll<const LOCKS: bool>(
         if LOCKS && !cq.lock.try_lock_ours() {
             return start_any(object, false);
         }
-        let Some(status) = next_success(object, cq) else { return start_any(object, true) };
-        if LOCKS && status != 0 {
+        let index = cq.index();
+        if let Some(cqe) = cq.ready(index) {
+            return move_to::<true>(object, cq, index, cqe);
+        } else if LOCKS {
             cq.lock.unlock();
         }
-        status
+        libc::ENOENT
     }
 }
 
@@ -169,23 +184,26 @@ unsafe extern "C" fn start_any(object: *mut ibv_cq_ex, is_poller: bool) -> c_int
     }
 }
 
-#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
 unsafe extern "C" fn next_poll(object: *mut ibv_cq_ex) -> c_int {
-    #[inline(never)]
-    unsafe extern "C" fn any(object: *mut ibv_cq_ex, cq: &Cq) -> c_int {
-        // SAFETY: as in `start_poll`.
-        match unsafe { next_any(object, cq) } {
-            libc::EAGAIN => libc::ENOENT,
-            status => status,
-        }
-    }
     // SAFETY: as in `start_poll`.
     unsafe {
         let cq = polled(object);
-        next_success(object, cq).unwrap_or_else(|| any(object, cq))
+        let index = cq.index();
+        cq.ready(index).map_or(libc::ENOENT, |cqe| move_to::<false>(object, cq, index, cqe))
     }
 }
 
+/// As [`next_any`], for a poll that has a completion already and so need not wait.
+#[inline(never)]
+unsafe extern "C" fn go_on(object: *mut ibv_cq_ex, cq: &Cq) -> c_int {
+    // SAFETY: as in `start_poll`.
+    match unsafe { next_any(object, cq) } {
+        libc::EAGAIN => libc::ENOENT,
+        status => status,
+    }
+}
+
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
 unsafe extern "C" fn end_poll<const LOCKS: bool>(object: *mut ibv_cq_ex) {
     #[cold]
     #[inline(never)]
@@ -214,16 +232,23 @@ unsafe extern "C" fn end_poll<const LOCKS: bool>(object: *mut ibv_cq_ex) {
 /// field depends on more than the CQE.
 macro_rules! readers {
     ($($name:ident($cqe:ident $(, $cq:ident)?) -> $type:ty $(, or $theirs:ident)? = $value:expr;)+) => {$(
+        #[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
         unsafe extern "C" fn $name(object: *mut ibv_cq_ex) -> $type {
             // SAFETY: a reader is called during a poll, whose current CQE is not yet released.
-            let (cq, $cqe) = unsafe { (polled(object), polled(object).extended.current.get().get()) };
+            let cq = unsafe { polled(object) };
+            // SAFETY: as above.
+            let $cqe = unsafe { cq.extended.current.get().get() };
             $(if cq.extended.is_theirs.get() {
-                cold();
-                // SAFETY: libmlx5 has made the CQE its current one.
-                return unsafe { $theirs(cq.extended.ops.$name)(object) };
+                #[cold]
+                #[inline(never)]
+                unsafe extern "C" fn read(object: *mut ibv_cq_ex, cq: &Cq) -> $type {
+                    // SAFETY: libmlx5 has made the CQE its current one.
+                    unsafe { $theirs(cq.extended.ops.$name)(object) }
+                }
+                // SAFETY: as above.
+                return unsafe { read(object, cq) };
             })?
             $(let $cq = cq;)?
-            let _ = cq;
             $value
         }
     )+};

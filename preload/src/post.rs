@@ -16,7 +16,7 @@ use crate::attach::Attached;
 use crate::context::{Context, theirs};
 use crate::lock::cold;
 use crate::qp::Qp;
-use crate::sq::{ATOMIC_BYTES, Header, Producer, Sq, Wqe};
+use crate::sq::{ATOMIC_BYTES, Header, Piece, Producer, Sq, Wqe};
 use crate::srq::Srq;
 use crate::state::srq_state;
 use crate::umr::Bind;
@@ -69,16 +69,19 @@ unsafe fn write_pointers(_: &Sq, wqe: &mut Wqe, wr: &ibv_send_wr, count: u32) ->
     unsafe { sges(wr, count) }.all(|sge| wqe.push_sge(sge)).then_some(())
 }
 
-/// Writes a request's inline segment, unless the data is too long.
+/// Writes a request's inline segment, unless the data is too long or would wrap.
 ///
 /// # Safety
 /// As for [`write_pointers`].
 #[inline(always)]
 unsafe fn write_inline(sq: &Sq, wqe: &mut Wqe, wr: &ibv_send_wr, count: u32) -> Option<()> {
-    let piece =
-        |sge: &ibv_sge| (ptr::with_exposed_provenance(sge.addr as usize), sge.length as usize);
     // SAFETY: passed on to the caller.
-    unsafe { wqe.push_inline(sges(wr, count).map(piece), sq.inline) }.ok()
+    unsafe { wqe.try_push_inline(sges(wr, count).map(piece), sq.inline) }
+}
+
+#[inline(always)]
+fn piece(sge: &ibv_sge) -> Piece {
+    (ptr::with_exposed_provenance(sge.addr as usize), sge.length as usize)
 }
 
 /// As [`write_pointers`] or [`write_inline`], whichever the request asks for.
@@ -153,6 +156,9 @@ unsafe fn write_any(sq: &Sq, producer: Producer, wr: &ibv_send_wr) -> Result<Ran
     let is_atomic = matches!(wr.opcode, IBV_WR_ATOMIC_CMP_AND_SWP | IBV_WR_ATOMIC_FETCH_AND_ADD);
     let mut wqe = sq.start(producer, wr.wr_id);
     wqe.set_flags(sq.flags_with_fence(wr.send_flags));
+    if encoding.quick_sges.get() == 0 {
+        sq.set_fence(CtrlFlags::empty());
+    }
     sq.slot(wqe.start).umr_opcode.set(0);
     wqe.set_immediate(match wr.opcode {
         IBV_WR_SEND_WITH_INV => Be32::new(wr.imm_data),
@@ -175,7 +181,7 @@ unsafe fn write_any(sq: &Sq, producer: Producer, wr: &ibv_send_wr) -> Result<Ran
             _ => _ = write_header(sq, &mut wqe, wr, encoding.header),
         }
         if wr.send_flags & IBV_SEND_INLINE != 0 {
-            write_either(sq, &mut wqe, wr, count).ok_or(libc::ENOMEM)?;
+            wqe.push_inline(sges(wr, count).map(piece), sq.inline)?;
         } else {
             for sge in sges(wr, count).filter(|sge| sge.length != 0) {
                 // These QPs have no segmentation offload.

@@ -13,7 +13,23 @@ use mlx5_hwdefs::{DS_BYTES, DataSeg};
 /// The segments must be those of an outstanding request. As under libmlx5, the program must have
 /// given addresses that the CPU can write.
 #[inline(always)]
-pub(crate) unsafe fn place(
+pub(crate) unsafe fn place(data: &[u8], ring: Ring, segments: Range<usize>, null_lkey: u32) -> u32 {
+    // A terminator has no bytes.
+    let DataSeg { byte_count, lkey, addr } = DataSeg::from_bytes(ring.load(segments.start));
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if segments.is_empty() || data.len() > byte_count.get() as usize || lkey.get() == null_lkey
+        {
+            return place_in_parts(data, ring, segments, null_lkey);
+        }
+        copy_short(data, ptr::with_exposed_provenance_mut(addr.get() as usize));
+    }
+    IBV_WC_SUCCESS
+}
+
+/// As [`place`], for data that the first segment does not take.
+#[inline(never)]
+unsafe fn place_in_parts(
     mut data: &[u8],
     ring: Ring,
     segments: Range<usize>,

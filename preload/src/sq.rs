@@ -282,7 +282,8 @@ impl Sq {
         self.flags[send_flags as usize % self.flags.len()]
     }
 
-    /// As [`Sq::flags`], with the fence that a UMR left for this request.
+    /// As [`Sq::flags`], with the fence that a UMR left for this request. No request is quick again
+    /// until the next [`Sq::set_fence`].
     #[inline(always)]
     pub(crate) fn flags_with_fence(&self, send_flags: u32) -> CtrlFlags {
         let (flags, fence) = (self.flags(send_flags), self.fence());
@@ -290,7 +291,7 @@ impl Sq {
             return flags;
         }
         cold();
-        self.set_fence(CtrlFlags::empty());
+        self.fence.take();
         if flags.contains(CtrlFlags::FENCE) { flags } else { flags | fence }
     }
 
@@ -375,6 +376,9 @@ impl Sq {
     }
 }
 
+/// The address and the length of some inline data.
+pub(crate) type Piece = (*const u8, usize);
+
 /// A WQE that is being written. Every address is reduced to the ring, so a WQE may wrap.
 #[derive(Clone, Copy)]
 pub(crate) struct Wqe {
@@ -456,34 +460,64 @@ impl Wqe {
     ///
     /// # Safety
     /// Each piece must be readable for its length, and the queue must take `max` inline bytes.
-    #[inline(always)]
     pub(crate) unsafe fn push_inline(
         &mut self,
-        pieces: impl Iterator<Item = (*const u8, usize)>,
+        pieces: impl Iterator<Item = Piece>,
         max: usize,
     ) -> Result<(), c_int> {
         let mut total = 0;
-        for (mut from, mut len) in pieces {
+        // The address of an empty piece may be null.
+        for (from, len) in pieces.filter(|piece| piece.1 != 0) {
             if len > max - total {
                 return Err(libc::ENOMEM);
             }
-            // The address of an empty piece may be null.
-            while len != 0 {
-                let at = self.end + size_of::<InlineSeg>() + total;
-                let part = len.min(self.ring.until_wrap(at));
-                // SAFETY: passed on to the caller.
-                unsafe { copy_short(slice::from_raw_parts(from, part), self.ring.at(at)) };
-                (from, len, total) = (from.wrapping_add(part), len - part, total + part);
+            // SAFETY: passed on to the caller.
+            let bytes = unsafe { slice::from_raw_parts(from, len) };
+            self.ring.write(self.end + size_of::<InlineSeg>() + total, bytes);
+            total += len;
+        }
+        self.finish_inline(self.ring.at(self.end), total);
+        Ok(())
+    }
+
+    /// As [`Wqe::push_inline`], with no call. It gives up if the ring ends inside the segment.
+    ///
+    /// # Safety
+    /// As for [`Wqe::push_inline`].
+    #[inline(always)]
+    pub(crate) unsafe fn try_push_inline(
+        &mut self,
+        pieces: impl Iterator<Item = Piece>,
+        max: usize,
+    ) -> Option<()> {
+        let (segment, mut total) = (self.ring.at(self.end), 0);
+        let max = max.min(self.ring.until_wrap(self.end) - size_of::<InlineSeg>());
+        for (from, len) in pieces {
+            if len > max - total {
+                cold();
+                return None;
+            } else if len != 0 {
+                // SAFETY: the bytes end inside the ring, and the caller vouches for the rest.
+                unsafe {
+                    copy_short(
+                        slice::from_raw_parts(from, len),
+                        segment.add(size_of::<InlineSeg>() + total),
+                    )
+                };
+                total += len;
             }
         }
-        if total != 0 {
-            // SAFETY: as in `push`.
-            unsafe {
-                self.ring.at(self.end).cast::<InlineSeg>().write(InlineSeg::new(total as u32))
-            };
-            self.end += (size_of::<InlineSeg>() + total + DS_BYTES - 1) & !(DS_BYTES - 1);
+        self.finish_inline(segment, total);
+        Some(())
+    }
+
+    #[inline(always)]
+    fn finish_inline(&mut self, segment: *mut u8, len: usize) {
+        if len != 0 {
+            // SAFETY: both callers pass the address of the next segment.
+            unsafe { segment.cast::<InlineSeg>().write(InlineSeg::new(len as u32)) };
+            self.end += (size_of::<InlineSeg>() + len + DS_BYTES - 1) & !(DS_BYTES - 1);
         }
-        Ok(())
     }
 
     /// Writes the opcode and the index. The size is 0 until [`Wqe::finish`].

@@ -13,7 +13,7 @@ use crate::attach::Attached;
 use crate::context::theirs;
 use crate::lock::cold;
 use crate::qp::Qp;
-use crate::sq::{Sq, Wqe};
+use crate::sq::{Piece, Sq, Wqe};
 use crate::umr::Bind;
 
 /// Replaces the functions that libmlx5 has given an extended QP.
@@ -46,8 +46,8 @@ pub(crate) unsafe fn install(qp: &Qp) {
                     wr_send_imm = send_imm::<$ud>,
                     wr_set_sge = set_sge::<$ud>,
                     wr_set_sge_list = set_sge_list::<$ud>,
-                    wr_set_inline_data = set_inline_data::<$ud>,
-                    wr_set_inline_data_list = set_inline_data_list::<$ud>,
+                    wr_set_inline_data = set_inline_data::<$ud, false>,
+                    wr_set_inline_data_list = set_inline_data_list::<$ud, false>,
                 }
             };
         }
@@ -95,6 +95,17 @@ pub(crate) unsafe fn reinstalling(qp: &Qp, modify: impl FnOnce() -> c_int) -> c_
 unsafe fn qp_of<'q>(object: *mut ibv_qp_ex) -> &'q Qp {
     // SAFETY: the state is attached before the functions are installed.
     unsafe { Qp::of(object.cast()).unwrap_unchecked() }
+}
+
+/// # Safety
+/// A batch of ours must be open.
+#[inline(always)]
+unsafe fn sq_of<'q>(object: *mut ibv_qp_ex) -> (&'q Qp, &'q Sq) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let qp = qp_of(object);
+        (qp, qp.sq().0)
+    }
 }
 
 /// # Safety
@@ -215,15 +226,16 @@ fn fail(qp: &Qp, error: c_int) {
 #[inline(always)]
 unsafe fn build(object: *mut ibv_qp_ex, opcode: u32, setters: u8, header: impl FnOnce(&mut Wqe)) {
     // SAFETY: passed on to the caller.
-    let (qp, (sq, _), wr_id, flags) =
-        unsafe { (qp_of(object), qp_of(object).sq(), (*object).wr_id, (*object).wr_flags) };
+    let (qp, sq) = unsafe { sq_of(object) };
     let (batch, producer) = (&qp.batch, qp.batch.producer.get());
     if sq.is_full(producer) {
         batch.setters.set(0);
         return fail(qp, libc::ENOMEM);
     }
-    let mut wqe = sq.start(producer, wr_id);
-    wqe.set_flags(sq.flags_with_fence(flags));
+    // SAFETY: as above.
+    let ibv_qp_ex { wr_id, wr_flags: flags, .. } = unsafe { &*object };
+    let mut wqe = sq.start(producer, *wr_id);
+    wqe.set_flags(sq.flags_with_fence(*flags));
     wqe.set_opcode(sq.encodings[opcode as usize].ctrl);
     header(&mut wqe);
     batch.start.set(wqe.start);
@@ -232,34 +244,76 @@ unsafe fn build(object: *mut ibv_qp_ex, opcode: u32, setters: u8, header: impl F
 }
 
 /// Continues the latest request, and finishes it if this is its last setter. Only a datagram has two.
+/// If `write` gives up, so does this function, and the request is as it was.
 ///
 /// # Safety
 /// As for [`build`].
 #[inline(always)]
+unsafe fn try_set<const UD: bool>(
+    object: *mut ibv_qp_ex,
+    write: impl FnOnce(&Qp, &Sq, &mut Wqe) -> Option<()>,
+) -> Option<()> {
+    // SAFETY: passed on to the caller.
+    let (qp, sq) = unsafe { sq_of(object) };
+    let batch = &qp.batch;
+    if batch.setters.get() == 0 {
+        cold();
+        return Some(());
+    }
+    let mut wqe = Wqe::at(sq.ring, batch.start.get(), batch.end.get());
+    write(qp, sq, &mut wqe)?;
+    let setters = if UD { batch.setters.get() - 1 } else { 0 };
+    batch.setters.set(setters);
+    batch.end.set(wqe.end);
+    if setters == 0 {
+        batch.producer.set(batch.producer.get().past(wqe.finish().end));
+    }
+    Some(())
+}
+
+/// As [`try_set`], but an error of `write` fails the batch.
+#[inline(always)]
 unsafe fn set<const UD: bool>(
     object: *mut ibv_qp_ex,
-    write: impl FnOnce(&Qp, &Sq, &mut Wqe) -> Result<(), c_int>,
+    write: impl FnOnce(&Sq, &mut Wqe) -> Result<(), c_int>,
 ) {
     // SAFETY: passed on to the caller.
-    let (qp, (sq, _)) = unsafe { (qp_of(object), qp_of(object).sq()) };
-    let batch = &qp.batch;
-    let Some(setters) = batch.setters.get().checked_sub(1) else { return cold() };
-    batch.setters.set(if UD { setters } else { 0 });
-    let mut wqe = Wqe::at(sq.ring, batch.start.get(), batch.end.get());
-    if let Err(error) = write(qp, sq, &mut wqe) {
-        fail(qp, error);
-    }
-    batch.end.set(wqe.end);
-    if !UD || setters == 0 {
-        batch.producer.set(batch.producer.get().past(wqe.finish().end));
+    _ = unsafe {
+        try_set::<UD>(object, |qp, sq, wqe| {
+            write(sq, wqe).unwrap_or_else(|error| fail(qp, error));
+            Some(())
+        })
+    };
+}
+
+/// Sets inline data, or gives up if that would wrap or is too long, unless `ANY` is set.
+///
+/// # Safety
+/// As for [`build`] and [`Wqe::push_inline`].
+#[inline(always)]
+unsafe fn set_inline<const UD: bool, const ANY: bool>(
+    object: *mut ibv_qp_ex,
+    pieces: impl Iterator<Item = Piece>,
+) -> Option<()> {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        try_set::<UD>(object, |qp, sq, wqe| {
+            qp.batch.is_inline.set(true);
+            if !ANY {
+                return wqe.try_push_inline(pieces, sq.inline);
+            }
+            wqe.push_inline(pieces, sq.inline).unwrap_or_else(|error| fail(qp, error));
+            Some(())
+        })
     }
 }
 
 /// Defines the functions that a program calls between `ibv_wr_start` and `ibv_wr_complete`.
 macro_rules! in_batch {
-    ($(fn $name:ident $(<$ud:ident>)? ($($argument:ident: $type:ty),*) $body:block)+) => {$(
+    ($(fn $name:ident $(<$($flag:ident),+>)? ($($argument:ident: $type:ty),*) $body:block)+) => {$(
+        #[inline(never)]
         #[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
-        unsafe extern "C" fn $name $(<const $ud: bool>)? ($($argument: $type),*) {
+        unsafe extern "C" fn $name $(<$(const $flag: bool),+>)? ($($argument: $type),*) {
             // SAFETY: the verb's preconditions hold, and the QP has these functions only while its
             // send queue is ours.
             unsafe { $body }
@@ -288,7 +342,7 @@ unsafe fn build_umr(qp: *mut ibv_qp_ex, bind: &Bind) {
     // SAFETY: passed on to the caller.
     unsafe {
         build(qp, IBV_WR_BIND_MW, 1, |_| {});
-        set::<false>(qp, |_, sq, wqe| bind.write(sq, wqe));
+        set::<false>(qp, |sq, wqe| bind.write(sq, wqe));
     }
 }
 
@@ -334,13 +388,13 @@ in_batch! {
     }
 
     fn set_ud_addr(qp: *mut ibv_qp_ex, ah: *mut ibv_ah, qpn: u32, qkey: u32) {
-        set::<true>(qp, |_, sq, wqe| {
+        set::<true>(qp, |sq, wqe| {
             sq.write_av(wqe, ah, qpn, qkey);
             Ok(())
         })
     }
     fn set_sge<UD>(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
-        set::<UD>(qp, |_, _, wqe| {
+        set::<UD>(qp, |_, wqe| {
             if length != 0 {
                 wqe.push(DataSeg::new(addr, length, lkey).to_bytes());
             }
@@ -348,7 +402,7 @@ in_batch! {
         })
     }
     fn set_sge_list<UD>(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_sge) {
-        set::<UD>(qp, |_, sq, wqe| {
+        set::<UD>(qp, |sq, wqe| {
             if count > sq.sges as usize {
                 return Err(libc::ENOMEM);
             }
@@ -356,17 +410,16 @@ in_batch! {
             Ok(())
         })
     }
-    fn set_inline_data<UD>(qp: *mut ibv_qp_ex, data: *mut u8, len: usize) {
-        set::<UD>(qp, |qp, sq, wqe| {
-            qp.batch.is_inline.set(true);
-            wqe.push_inline(std::iter::once((data.cast_const(), len)), sq.inline)
-        })
+    fn set_inline_data<UD, ANY>(qp: *mut ibv_qp_ex, data: *mut u8, len: usize) {
+        if set_inline::<UD, ANY>(qp, std::iter::once((data.cast_const(), len))).is_none() {
+            set_inline_data::<UD, true>(qp, data, len);
+        }
     }
-    fn set_inline_data_list<UD>(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_data_buf) {
-        set::<UD>(qp, |qp, sq, wqe| {
-            qp.batch.is_inline.set(true);
-            let pieces = (0..count).map(|at| *list.add(at));
-            wqe.push_inline(pieces.map(|piece| (piece.addr.cast_const(), piece.length)), sq.inline)
-        })
+    fn set_inline_data_list<UD, ANY>(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_data_buf) {
+        let pieces = (0..count).map(|at| *list.add(at));
+        let pieces = pieces.map(|piece| (piece.addr.cast_const(), piece.length));
+        if set_inline::<UD, ANY>(qp, pieces).is_none() {
+            set_inline_data_list::<UD, true>(qp, count, list);
+        }
     }
 }
