@@ -230,6 +230,7 @@ impl Cq {
         self.record.release(Be32::new(index & CQ_INDEX_MASK));
     }
 
+    #[inline(always)]
     pub(crate) fn arm(&self, solicited_only: bool) {
         let (record, register, cqn) = &self.arm;
         let arm = Arm {

@@ -229,6 +229,7 @@ impl ArmRegister {
     }
 
     /// The doorbell record must hold the same request already.
+    #[inline]
     pub fn arm(&self, arm: Arm) {
         write_combining_barrier();
         // SAFETY: the register is an aligned word of the page.
