@@ -116,7 +116,7 @@ void make_cq(struct cq *cq) {
 }
 
 void make_srq(int index) {
-    struct ibv_srq_attr size = {.max_wr = w.marathon ? 40 : PICK(1, 3, 4, 15, 40), .max_sge = PICK(1, 1, 2, 3, 4)};
+    struct ibv_srq_attr size = {.max_wr = w.marathon ? 40 : PICK(1, 3, 4, 15, 40), .max_sge = PICK(1, 1, 2, 3, 4, 20)};
     struct ibv_srq_init_attr plain = {.attr = size};
     struct ibv_srq_init_attr_ex extended = {
         .attr = size, .comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD, .pd = any_domain()};
@@ -149,8 +149,8 @@ static void make_qp(struct qp *qp, enum ibv_qp_type type) {
     struct ibv_qp_init_attr_ex attr = {
         .qp_context = qp, .send_cq = qp->send_cq->cq, .recv_cq = qp->recv_cq->cq, .qp_type = type,
         .srq = type != IBV_QPT_UC && one_in(3) ? w.srqs[below(SRQS)] : NULL, .sq_sig_all = one_in(4),
-        .cap = {PICK(1, 2, 3, 7, 16, 33), PICK(1, 2, 5, 16, 40), PICK(1, 1, 2, 3, 6, 20), PICK(1, 1, 2, 3, 7),
-                PICK(0, 0, 28, 60, 200, 500)},
+        .cap = {PICK(1, 2, 3, 7, 16, 33), PICK(1, 2, 5, 16, 40), PICK(1, 1, 2, 3, 6, 20, 30), PICK(1, 1, 2, 3, 7, 30),
+                PICK(0, 0, 28, 60, 200, 500, 800)},
         .comp_mask = IBV_QP_INIT_ATTR_PD, .pd = any_domain()};
     if (w.marathon)
         attr.cap.max_send_wr = attr.cap.max_recv_wr = 50;
