@@ -88,7 +88,8 @@ impl Engine {
         let cq = device.completion_queue(SRQ_DEPTH + MAX_SESSIONS * SEND_DEPTH)?;
         let mut srq = pd.srq(&cq).depth(SRQ_DEPTH).build()?;
         // Enough for the SRQ, and for each session's send queue, calls and replies. A peer that
-        // ignores `MAX_CALLS` can empty the pool but not grow it: its sends then wait at its end.
+        // ignores `MAX_CALLS` can empty the pool but not grow it.
+        // That peer's sends then get RNR NAKs.
         let buffers = SRQ_DEPTH + MAX_SESSIONS * (SEND_DEPTH + 2 * MAX_CALLS);
         let mut pool = pd.pool(HEADER + MAX_PAYLOAD).headroom(HEADER).chunk(buffers).build()?;
         srq.refill_from(&mut pool, SRQ_DEPTH)?;
