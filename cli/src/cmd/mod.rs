@@ -27,13 +27,13 @@ const BAD_USAGE: u8 = 2;
 #[derive(Debug, Parser)]
 #[command(name = "mlx5-direct", version)]
 enum Command {
-    /// List devices, ports, GIDs and limits, and the path that each device would take
+    /// List devices, ports, GIDs and limits, and the back end that each device would use
     Info(info::Args),
     /// Run verified sends, writes, reads and atomics, and show their cost beside verbs
     Demo(demo::Args),
     /// Measure latency or bandwidth against a peer, which may be perftest's ib_write_bw or another of its programs
     Perf(Box<perf::Args>),
-    /// Bounce messages off a peer, which may be ibv_rc_pingpong or its UC or UD twin
+    /// Bounce messages off a peer, which may be ibv_rc_pingpong or its UC or UD equivalent
     Pingpong(pingpong::Args),
     /// Bounce a running result off a peer, through a cross-channel chain
     CalcPingpong(calc_pingpong::Args),

@@ -53,7 +53,7 @@ pub(super) fn on(syndrome: Option<Syndrome>, is_responder: Option<bool>) -> [&'s
             "check the peer's receive sizes, qp_access_flags and max_dest_rd_atomic, and both MTUs",
         ],
         Syndrome::REMOTE_ACCESS => [
-            "the peer refused the rkey, the range or the right",
+            "the peer refused the rkey, the range or the kind of access",
             "check the remote address, length and rkey, the region's remote access flags, and that \
              the peer has not deregistered it or exited",
         ],
