@@ -104,7 +104,7 @@ pub(super) fn run([endpoint, our_peer]: [Endpoint<Rc>; 2]) -> Result<()> {
         say!("On the verbs path, mlx5-direct makes those same calls after its own work.")?;
     }
     if emulated {
-        say!("The emulator's doorbell is plain memory. On a card, both columns cost more.")?;
+        say!("The emulator's doorbell is plain memory, so both columns omit a real one's cost.")?;
     }
     if cfg!(debug_assertions) {
         say!("This is a debug build: for figures that mean something, build with --release.")?;
