@@ -30,6 +30,9 @@ fn every_way_to_load(emulator: Emulator) {
             ("dlsym libibverbs.so", 2),
             ("dlvsym,global libibverbs.so.1", 2),
             ("dlvsym,twice libibverbs.so.1", 4),
+            ("dlvsym,deep libibverbs.so.1", 2),
+            // This libmlx5 binds to libibverbs past the library, and must still work.
+            ("dlvsym,deep libmlx5.so.1 libibverbs.so.1", 0),
             (&format!("plugin {plugin}"), 2),
             (&format!("plugin,deep {plugin}"), 2),
             (&format!("plugin,twice {plugin}"), 4),
@@ -118,12 +121,15 @@ fn the_report_says_why_each_qp_was_left() {
 }
 
 #[test]
-fn a_debugging_mode_of_libmlx5_leaves_every_qp() {
+fn some_variables_leave_every_qp() {
     let linked = program("linked");
     Emulator::new().test(|_| {
-        let outcome = run(&preloaded(&format!("MLX5_SRQ_SIGNATURE=1 {linked}"))).says(ARRIVED);
-        assert_eq!(Report::read(&outcome.stderr), Report { accelerated: 0, made: 2 });
-        assert!(outcome.stderr.contains("MLX5_SRQ_SIGNATURE is set"), "{outcome:#?}");
+        for (name, value) in [("MLX5_SRQ_SIGNATURE", "1"), ("MLX5_DIRECT_BACKEND", "verbs")] {
+            let outcome = run(&preloaded(&format!("{name}={value} {linked}"))).says(ARRIVED);
+            assert_eq!(Report::read(&outcome.stderr), Report { accelerated: 0, made: 2 });
+            assert!(outcome.stderr.contains(name), "{outcome:#?}");
+        }
+        assert_eq!(report_of(&format!("MLX5_DIRECT_BACKEND=direct {linked}")), Report::all(2));
     });
 }
 
