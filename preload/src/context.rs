@@ -32,7 +32,6 @@ pub(crate) fn theirs<F>(function: Option<F>) -> F {
 }
 
 pub(crate) struct Device {
-    pub(crate) qps: &'static QpTable,
     /// The lkey of the null MR, which discards what is written to it.
     pub(crate) null_lkey: AtomicU32,
     facts: OnceLock<Option<Facts>>,
@@ -57,18 +56,24 @@ pub(crate) struct Settings {
     pub(crate) checks_state: bool,
 }
 
+/// These have libmlx5 do what this library cannot. It reads a signature's variable again for each
+/// new queue.
+pub(crate) fn refuse_variables(names: &[&'static str]) -> Result<(), Reason> {
+    names
+        .iter()
+        .find(|name| env::var_os(name).is_some())
+        .map_or(Ok(()), |name| Err(Reason::Variable(name)))
+}
+
 impl Settings {
     pub(crate) fn read(checks_state: bool) -> Result<Self, Reason> {
         let is = |name, value| env::var_os(name).map(|set| set == value);
-        let unsupported = [
+        refuse_variables(&[
             "MLX5_QP_SIGNATURE",
             "MLX5_SRQ_SIGNATURE",
             "MLX5_DEBUG_FILE",
             "MLX5_FREEZE_ON_ERROR_CQE",
-        ];
-        if let Some(name) = unsupported.into_iter().find(|name| env::var_os(name).is_some()) {
-            return Err(Reason::Variable(name));
-        }
+        ])?;
         if env::var("MLX5_DIRECT_BACKEND").is_ok_and(|it| it.parse().ok() == Some(Backend::Verbs)) {
             return Err(Reason::Variable("MLX5_DIRECT_BACKEND=verbs"));
         }
@@ -93,7 +98,7 @@ impl Direct {
     pub(crate) fn new(mlx5: &'static Mlx5, name: [c_char; 64], settings: Settings) -> Self {
         let device = *lock(&DEVICES).entry(name).or_insert_with(|| {
             let null_lkey = DataSeg::TERMINATOR.lkey.get().into();
-            Box::leak(Box::new(Device { qps: QpTable::new(), null_lkey, facts: OnceLock::new() }))
+            Box::leak(Box::new(Device { null_lkey, facts: OnceLock::new() }))
         });
         Self { mlx5, device, settings }
     }
@@ -112,6 +117,7 @@ pub(crate) struct Context {
     pub(crate) direct: Result<Direct, Reason>,
     /// The doorbell registers that have been used, by address. Each keeps its next half between QPs.
     pub(crate) registers: Arc<Mutex<BTreeMap<usize, Arc<RegisterLock>>>>,
+    pub(crate) qps: Arc<OnceLock<Box<QpTable>>>,
 }
 
 // SAFETY: only the function pointers of `ops` are used.
@@ -127,6 +133,10 @@ impl Context {
     /// The context of a hook's object.
     pub(crate) fn of(context: *mut ibv_context) -> Arc<Self> {
         Self::find(context).expect("a context is recorded before its hooks are installed")
+    }
+
+    pub(crate) fn qps(&self) -> &QpTable {
+        self.qps.get_or_init(QpTable::new)
     }
 
     pub(crate) fn record(self, context: *mut ibv_context) {
@@ -145,7 +155,8 @@ impl Context {
             let (mut attr, mut dv) = (ibv_device_attr_ex::default(), mlx5dv_context::default());
             let query = self.extension.query_device_ex?;
             let has_failed = query(context, std::ptr::null(), &mut attr, size_of_val(&attr)) != 0
-                || (direct.mlx5.mlx5dv_query_device)(context, &mut dv) != 0;
+                || (direct.mlx5.mlx5dv_query_device)(context, &mut dv) != 0
+                || dv.flags & MLX5DV_CONTEXT_FLAGS_CQE_V1 == 0;
             Some(Facts {
                 layout: Layout::find(direct.mlx5, &self.ops, context).filter(|_| !has_failed)?,
                 has_atomics: attr.orig_attr.atomic_cap != IBV_ATOMIC_NONE,

@@ -4,21 +4,22 @@ use std::cell::Cell;
 use std::mem::offset_of;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use mlx5_direct::ffi::hw::{
     ArmRegister, CqRing, CqeRef, DoorbellRecord, from_device_barrier, to_device_barrier,
 };
 use mlx5_direct::ffi::*;
 use mlx5_hwdefs::doorbell::{Arm, CQ_INDEX_MASK, DBREC_CQ_ARM, DBREC_CQ_CONSUMER};
-use mlx5_hwdefs::{Be32, Cqe, CqeFormat, CqeOpcode, Opcode, Syndrome, WQEBB_BYTES};
+use mlx5_hwdefs::{
+    Be32, Cqe, CqeFormat, CqeOpcode, Opcode, QUEUE_NUMBER_MASK, Syndrome, WQEBB_BYTES,
+};
 
 use crate::attach::Attached;
-use crate::context::{Context, Direct};
+use crate::context::{Context, Direct, lock};
 use crate::layout::{CqWords, export_cq};
-use crate::lock::{Lock, cold};
+use crate::lock::{Lock, Patience, cold};
 use crate::rq::Rq;
 use crate::scatter::place;
 use crate::sq::{ATOMIC_BYTES, Sq};
@@ -58,27 +59,19 @@ pub(crate) enum Retired {
     Stopping,
 }
 
-impl Retired {
-    #[inline(always)]
-    fn not_ours(entry: Entry) -> Self {
-        cold();
-        if entry == Entry::STOPPING { Self::Stopping } else { Self::Theirs }
-    }
+/// A QP of ours that is being reset or destroyed. Once it is destroyed, a new QP may have its index.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Stopping {
+    pub(crate) uidx: u32,
+    pub(crate) qpn: u32,
+    pub(crate) entry: Entry,
+    /// Whether its rings may be gone.
+    pub(crate) frees: bool,
 }
 
-/// How long a poll waits for another thread that is resetting or destroying a QP of its CQ. That
-/// thread may itself be waiting for the poller to acknowledge an event.
-#[derive(Default)]
-pub(crate) struct Patience(Option<Instant>);
-
-impl Patience {
-    const LIMIT: Duration = Duration::from_millis(100);
-
-    #[cold]
-    #[inline(never)]
-    fn wait(&mut self) -> bool {
-        std::thread::yield_now();
-        self.0.get_or_insert_with(Instant::now).elapsed() < Self::LIMIT
+impl Stopping {
+    fn has(self, cqe: &Cqe) -> bool {
+        (cqe.srqn_uidx.get() & QUEUE_NUMBER_MASK, cqe.qpn()) == (self.uidx, self.qpn)
     }
 }
 
@@ -103,16 +96,19 @@ pub(crate) struct Cq {
     pub(crate) lock: Lock,
     pub(crate) ring: Cell<CqRing>,
     pub(crate) words: CqWords,
-    qps: &'static QpTable,
+    /// The context keeps it.
+    qps: NonNull<QpTable>,
     record: DoorbellRecord,
     pub(crate) extended: Extended,
     arm: (DoorbellRecord, ArmRegister, u32),
     /// The number of events so far, which the next arming repeats.
     pub(crate) events: AtomicU8,
-    /// Held while a queue of this CQ is stopped or the CQ is resized.
-    pub(crate) setup: Mutex<()>,
-    /// Whether it was this library that marked the CQ as exported.
+    /// Held for writing while libmlx5 removes CQEs from among ours.
+    pub(crate) cleaning: RwLock<()>,
+    pub(crate) stopping: Mutex<Vec<Stopping>>,
+    /// Whether it was this library that marked the CQ as exported, and for how many calls it has.
     pub(crate) is_hidden: AtomicBool,
+    pub(crate) hides: AtomicUsize,
     pub(crate) object: *mut ibv_cq,
     pub(crate) direct: Direct,
     pub(crate) context: Arc<Context>,
@@ -162,7 +158,7 @@ impl Cq {
                 lock: Lock::new(direct.settings.is_threaded),
                 ring: ring.into(),
                 words,
-                qps: direct.device.qps,
+                qps: context.qps().into(),
                 record: DoorbellRecord::new(export.dbrec, DBREC_CQ_CONSUMER)?,
                 extended: Extended {
                     ops: cq.cast::<ibv_cq_ex>().read(),
@@ -176,8 +172,10 @@ impl Cq {
                 },
                 arm: (DoorbellRecord::new(export.dbrec, DBREC_CQ_ARM)?, arm, export.cqn),
                 events: 0.into(),
-                setup: Mutex::new(()),
+                cleaning: RwLock::default(),
+                stopping: Mutex::default(),
                 is_hidden: false.into(),
+                hides: 0.into(),
                 object: cq,
                 direct,
                 context,
@@ -194,7 +192,11 @@ impl Cq {
         let export = unsafe { export(self.direct.mlx5, cq, &self.words) };
         self.ring.set(export.map_or(CqRing::empty(), |(_, ring)| ring));
         self.extended.current.set(CqRing::empty().entry(0));
-        self.release(self.index());
+        self.publish();
+    }
+
+    pub(crate) fn keep_from_cleaning(&self) -> RwLockReadGuard<'_, ()> {
+        self.cleaning.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Takes the lock once libmlx5 is removing no CQEs. Returns whether it has.
@@ -230,6 +232,12 @@ impl Cq {
         self.record.release(Be32::new(index & CQ_INDEX_MASK));
     }
 
+    /// Gives the device the entries before the consumer index.
+    #[inline(always)]
+    pub(crate) fn publish(&self) {
+        self.record.release(Be32::new(self.index() & CQ_INDEX_MASK));
+    }
+
     #[inline(always)]
     pub(crate) fn arm(&self, solicited_only: bool) {
         let (record, register, cqn) = &self.arm;
@@ -254,10 +262,31 @@ impl Cq {
         })
     }
 
-    /// Whether no queue of ours can be the one that a CQE names.
     #[inline(always)]
-    pub(crate) fn is_theirs(&self, cqe: CqeRef) -> bool {
-        self.qps.get(cqe.tail().qpn()) == Entry::NONE
+    fn entry_of(&self, cqe: &Cqe) -> Entry {
+        // SAFETY: the CQ keeps its context.
+        unsafe { self.qps.as_ref() }.named_by(&cqe.srqn_uidx)
+    }
+
+    /// Whether no queue of ours can be the one that a CQE names.
+    ///
+    /// # Safety
+    /// The CQE must be ready, and not yet released.
+    pub(crate) unsafe fn is_theirs(&self, cqe: CqeRef) -> bool {
+        // SAFETY: passed on to the caller.
+        self.entry_of(unsafe { cqe.get() }) == Entry::NONE
+    }
+
+    /// The entry for a CQE of a QP that is stopping, or else what becomes of the CQE.
+    #[cold]
+    fn stopping_entry(&self, cqe: &Cqe) -> Result<Entry, Retired> {
+        let found = lock(&self.stopping).iter().copied().find(|stopping| stopping.has(cqe));
+        let Stopping { entry, frees, .. } = found.ok_or(Retired::Stopping)?;
+        let opcode = cqe.op_own.opcode();
+        let needs_ring = cqe.op_own.format() != CqeFormat::Plain
+            && (opcode == CqeOpcode::REQ || opcode.is_receive() && entry.has(Entry::RQ));
+        // The QP's destruction removes its CQEs, and this one only goes a moment sooner.
+        if frees && needs_ring { Err(Retired::Hidden) } else { Ok(entry) }
     }
 
     /// Retires the request of a CQE. Unless `ANY` is set, it takes only a success whose queue is free
@@ -271,7 +300,14 @@ impl Cq {
         // the CQ's lock.
         unsafe {
             let cqe = at.get();
-            let entry = self.qps.named_by(&cqe.sop_drop_qpn);
+            let (mut entry, mut not_ours) = (self.entry_of(cqe), Retired::Theirs);
+            if ANY && entry == Entry::STOPPING {
+                // libmlx5 may have forgotten the QP already.
+                (entry, not_ours) = match self.stopping_entry(cqe) {
+                    Ok(entry) => (entry, Retired::Stopping),
+                    Err(retired) => return retired,
+                };
+            }
             let (has_failed, mut status) = (ANY && cqe.op_own.opcode().is_error(), IBV_WC_SUCCESS);
             if has_failed {
                 status = status_of(cqe);
@@ -301,7 +337,8 @@ impl Cq {
                     srq.lock.unlock();
                     wr_id
                 } else {
-                    return Retired::not_ours(entry);
+                    cold();
+                    return not_ours;
                 };
                 if has_failed {
                     Retired::Failed { wr_id, status }
@@ -318,7 +355,8 @@ impl Cq {
                     Retired::Sent { wr_id, status, umr_opcode }
                 }
             } else {
-                Retired::not_ours(entry)
+                cold();
+                not_ours
             }
         }
     }
@@ -368,7 +406,7 @@ impl Cq {
     ///
     /// # Safety
     /// The caller must hold the lock, and `srq` must be the QP's and not left.
-    pub(crate) unsafe fn remove(&self, qpn: u32, srq: Option<&Srq>) {
+    pub(crate) unsafe fn remove(&self, qp: Stopping, srq: Option<&Srq>) {
         let (ring, first) = (self.ring.get(), self.index());
         let indices = (0..ring.entries()).map(|count| first.wrapping_add(count));
         let written: Vec<_> = indices.map_while(|index| self.ready(index)).collect();
@@ -377,7 +415,8 @@ impl Cq {
         for (at, cqe) in written.iter().enumerate().rev() {
             let tail = cqe.tail();
             let opcode = tail.op_own.opcode();
-            if tail.qpn() == qpn {
+            // SAFETY: the entry is ready, and not yet released.
+            if qp.has(unsafe { cqe.get() }) {
                 removed += 1;
                 if let Some(srq) =
                     srq.filter(|_| opcode.is_receive() || opcode == CqeOpcode::RESP_ERR)

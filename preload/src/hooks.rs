@@ -112,6 +112,7 @@ unsafe fn replacements(
                 mlx5dv: Mlx5dv::of(provider),
                 direct: direct(provider, after.ops.device),
                 registers: Default::default(),
+                qps: Default::default(),
             },
             false => Context::clone(&*Context::find(address)?),
         };

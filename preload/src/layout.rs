@@ -1,6 +1,6 @@
 //! What must be known of libmlx5's objects that mlx5dv does not export.
 //!
-//! No offset is assumed. Each is found on a CQ that the program never sees, by watching what libmlx5
+//! A QP's user index has a fixed place, which is checked. Each other offset is found on a CQ that the program never sees, by watching what libmlx5
 //! does. If that fails, the device is left to libmlx5.
 
 use std::ptr;
@@ -56,6 +56,18 @@ pub(crate) unsafe fn export_cq(mlx5: &Mlx5, cq: *mut ibv_cq) -> Option<mlx5dv_cq
     let mut object = mlx5dv_obj { cq_in: cq, cq_out: &mut out, ..Default::default() };
     // SAFETY: passed on to the caller.
     (unsafe { (mlx5.mlx5dv_init_obj)(&mut object, MLX5DV_OBJ_CQ) } == 0).then_some(out)
+}
+
+/// The number by which a QP's CQEs name it. libmlx5's QP is one allocation, which starts with a type
+/// of 0 and this number, and goes on with the `ibv_qp`.
+///
+/// # Safety
+/// `qp` must be a live QP of libmlx5.
+pub(crate) unsafe fn user_index(qp: *mut ibv_qp) -> Option<u32> {
+    let start = qp.cast::<[u32; 2]>().wrapping_sub(1);
+    // SAFETY: malloc's alignment shows that the allocation does not start with the `ibv_qp`.
+    let [kind, uidx] = start.cast::<libc::max_align_t>().is_aligned().then(|| unsafe { *start })?;
+    (kind == 0 && uidx < 1 << 24).then_some(uidx)
 }
 
 impl Layout {

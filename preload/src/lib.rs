@@ -12,7 +12,7 @@
 //! | `report`, `lock`, `shuffle`, `attach`, `table` | the report at exit, byte swaps, and how a verb finds and locks our state |
 //! | `library`, `layout`, `context` | what is known of libmlx5, of a device and of a context |
 //! | `scatter`, `sq`, `umr`, `rq`, `srq`, `cq` | the queues |
-//! | `qp`, `sharing` | a QP, and which queues are left to libmlx5 |
+//! | `qp`, `sharing`, `stop` | a QP, which queues are left to libmlx5, and resetting or destroying one |
 //! | `wc`, `wr`, `poll_ex` | a work completion's fields, and the verbs of extended QPs and CQs |
 //! | `state` | making our state for an object of libmlx5 |
 //! | `post`, `poll` | the classic verbs of the data path |
@@ -52,6 +52,8 @@ mod cq;
 mod qp;
 
 mod sharing;
+
+mod stop;
 
 mod wc;
 

@@ -56,12 +56,16 @@ type CreateQp = unsafe extern "C" fn(
     *mut mlx5dv_qp_init_attr,
 ) -> *mut ibv_qp;
 
+type ModifyQp =
+    unsafe extern "C" fn(*mut ibv_qp, *const c_void, usize, *mut c_void, usize) -> c_int;
+
 /// A provider's own functions of mlx5dv, of those that this library interposes.
 #[derive(Clone, Copy)]
 pub(crate) struct Mlx5dv {
     pub(crate) init_obj: Option<unsafe extern "C" fn(*mut mlx5dv_obj, u64) -> c_int>,
     pub(crate) create_cq: Option<CreateCq>,
     pub(crate) create_qp: Option<CreateQp>,
+    pub(crate) devx_qp_modify: Option<ModifyQp>,
 }
 
 impl Mlx5dv {
@@ -72,6 +76,7 @@ impl Mlx5dv {
                 init_obj: transmute_copy(&symbol(provider, c"mlx5dv_init_obj")),
                 create_cq: transmute_copy(&symbol(provider, c"mlx5dv_create_cq")),
                 create_qp: transmute_copy(&symbol(provider, c"mlx5dv_create_qp")),
+                devx_qp_modify: transmute_copy(&symbol(provider, c"mlx5dv_devx_qp_modify")),
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
 
 const HELD: u8 = 1;
 /// The program has said that one thread at a time uses the queue.
@@ -91,6 +92,22 @@ impl Lock {
     /// The caller holds the lock, or no other thread knows the queue.
     pub(crate) fn set_left(&self, is_left: bool) {
         self.0.store(self.0.load(Relaxed) & !LEFT | if is_left { LEFT } else { 0 }, Relaxed);
+    }
+}
+
+/// Bounds a wait for a thread that is inside libmlx5, where it may itself be waiting for this one.
+#[derive(Default)]
+pub(crate) struct Patience(Option<Instant>);
+
+impl Patience {
+    const LIMIT: Duration = Duration::from_millis(100);
+
+    /// Lets other threads run, and returns whether there is time left.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn wait(&mut self) -> bool {
+        std::thread::yield_now();
+        self.0.get_or_insert_with(Instant::now).elapsed() < Self::LIMIT
     }
 }
 

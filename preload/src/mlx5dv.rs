@@ -2,7 +2,7 @@
 //!
 //! A program that looks one up with `dlsym` passes these too. Its queues are noticed later, and left.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::library::{Library, Mlx5dv};
 use crate::qp::Qp;
 use crate::report::Reason;
-use crate::setup::made_extended_qp;
+use crate::setup::{made_extended_qp, modifying};
 use crate::sharing::sharing;
 use crate::state::{cq_state, new_extended_cq, srq_state};
 
@@ -87,6 +87,44 @@ unsafe extern "C" fn mlx5dv_create_qp(
             made_extended_qp(context, object, attr);
         }
         object
+    }
+}
+
+/// Runs a firmware command on a QP. libmlx5 follows the QP's state from the opcode, and so do we.
+///
+/// # Safety
+/// As for the function of libmlx5.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mlx5dv_devx_qp_modify(
+    object: *mut ibv_qp,
+    command: *const c_void,
+    command_len: usize,
+    reply: *mut c_void,
+    reply_len: usize,
+) -> c_int {
+    const RST2INIT: u16 = 0x502;
+    const RTR2RTS: u16 = 0x504;
+    const RTS2RTS: u16 = 0x505;
+    const SQERR2RTS: u16 = 0x506;
+    const TO_RST: u16 = 0x50a;
+    const SQD2RTS: u16 = 0x50c;
+    const INIT2INIT: u16 = 0x50e;
+    // SAFETY: passed on to the caller. A command starts with its opcode.
+    unsafe {
+        let (functions, context) = find((*object).context);
+        let Some(modify) = functions.devx_qp_modify else { return libc::EOPNOTSUPP };
+        let modify = || modify(object, command, command_len, reply, reply_len);
+        let has_opcode = !command.is_null() && command_len >= size_of::<u16>();
+        let Some(qp) = context.filter(|_| has_opcode).and_then(|_| Qp::clone_of(object)) else {
+            return modify();
+        };
+        let state = match u16::from_be_bytes(*command.cast()) {
+            TO_RST => IBV_QPS_RESET,
+            RST2INIT | INIT2INIT => IBV_QPS_INIT,
+            RTR2RTS | RTS2RTS | SQERR2RTS | SQD2RTS => IBV_QPS_RTS,
+            _ => return modify(),
+        };
+        modifying(&qp, state, false, modify)
     }
 }
 

@@ -8,7 +8,8 @@ use mlx5_direct::ffi::*;
 
 use crate::attach::Attached;
 use crate::context::{Context, theirs};
-use crate::cq::{Cq, Patience, Retired};
+use crate::cq::{Cq, Retired};
+use crate::lock::Patience;
 use crate::state::cq_state;
 use crate::wc::fill;
 
@@ -95,7 +96,9 @@ unsafe extern "C" fn poll_any(
         {
             let got = match cq.retire::<true>(cqe) {
                 Retired::Theirs => {
-                    cq.set_index(index);
+                    if has_consumed {
+                        cq.set_index(index);
+                    }
                     let wanted = theirs_in_a_row(cq, count - polled);
                     let got = theirs(cq.context.ops.poll_cq)(cq.object, wanted, wc);
                     (index, has_consumed) = (cq.index(), false);
@@ -133,7 +136,9 @@ unsafe extern "C" fn poll_any(
 #[inline(never)]
 fn theirs_in_a_row(cq: &Cq, max: c_int) -> c_int {
     let is_theirs = |ahead: &c_int| {
-        cq.ready(cq.index().wrapping_add(*ahead as u32)).is_some_and(|cqe| cq.is_theirs(cqe))
+        // SAFETY: the entry is ready, and lies after the consumer index.
+        cq.ready(cq.index().wrapping_add(*ahead as u32))
+            .is_some_and(|cqe| unsafe { cq.is_theirs(cqe) })
     };
     1 + (1..max).take_while(is_theirs).count() as c_int
 }

@@ -9,8 +9,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::attach::Attached;
 use crate::context::theirs;
-use crate::cq::{Cq, Patience, Retired};
-use crate::lock::cold;
+use crate::cq::{Cq, Retired};
+use crate::lock::{Patience, cold};
 use crate::sharing::sharing;
 use crate::wc;
 
@@ -209,10 +209,10 @@ unsafe extern "C" fn end_poll<const LOCKS: bool>(object: *mut ibv_cq_ex) {
     #[inline(never)]
     unsafe extern "C" fn end_theirs<const LOCKS: bool>(object: *mut ibv_cq_ex, cq: &Cq) {
         cq.extended.has_their_poll.set(false);
-        // SAFETY: libmlx5 has a poll open, and so have we.
-        unsafe {
-            theirs(cq.extended.ops.end_poll)(object);
-            end_poll::<LOCKS>(object);
+        // SAFETY: libmlx5 has a poll open. It publishes the consumer index, which is ours too.
+        unsafe { theirs(cq.extended.ops.end_poll)(object) };
+        if LOCKS {
+            cq.lock.unlock();
         }
     }
     // SAFETY: as in `start_poll`.
@@ -221,7 +221,7 @@ unsafe extern "C" fn end_poll<const LOCKS: bool>(object: *mut ibv_cq_ex) {
         if cq.extended.has_their_poll.get() {
             return end_theirs::<LOCKS>(object, cq);
         }
-        cq.release(cq.index());
+        cq.publish();
         if LOCKS {
             cq.lock.unlock();
         }

@@ -250,7 +250,13 @@ unsafe extern "C" fn post_usual<const LIST: bool, const INLINE: bool>(
             }
         };
         let Some(half) = doorbell.try_lock() else { return post_any_send(qp, first, bad) };
-        sq.ring(doorbell, half, producer, last, (!LIST).then_some(|| INLINE && wr.num_sge != 0));
+        sq.ring(
+            doorbell,
+            Some(half),
+            producer,
+            last,
+            (!LIST).then_some(|| INLINE && wr.num_sge != 0),
+        );
     }
     qp.send_lock.unlock();
     0

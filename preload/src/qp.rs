@@ -44,6 +44,7 @@ pub(crate) struct Qp {
     pub(crate) recv_lock: Lock,
     pub(crate) object: *mut ibv_qp,
     pub(crate) qpn: u32,
+    pub(crate) uidx: u32,
     /// The send CQ and the receive CQ, each once, in the order of their addresses.
     pub(crate) cqs: Vec<Arc<Cq>>,
     /// libmlx5's functions, if the QP has the extended interface.
@@ -51,6 +52,8 @@ pub(crate) struct Qp {
     pub(crate) is_shared: bool,
     /// Whether the report has the QP as left.
     pub(crate) is_reported: AtomicBool,
+    /// Whether the QP is being reset or destroyed.
+    pub(crate) is_stopping: AtomicBool,
     pub(crate) direct: Direct,
     pub(crate) context: Arc<Context>,
 }
@@ -81,7 +84,7 @@ impl Qp {
         self.send_lock.is_left() && self.recv_lock.is_left()
     }
 
-    /// What the device's table holds for the QP while it runs.
+    /// What the context's table holds for the QP while it runs.
     pub(crate) fn entry(&self) -> Entry {
         let srq = self.queues.srq.as_ref().map(|srq| &srq.lock);
         let locks = [
@@ -133,18 +136,19 @@ impl Qp {
         let Some(doorbell) = self.doorbell.as_ref().filter(|doorbell| doorbell.needs_lock) else {
             return ring();
         };
-        let half = doorbell.lock.lock();
+        let half = doorbell.lend();
         let result = ring();
-        doorbell.lock.unlock(half);
+        half.into_iter().for_each(|half| doorbell.lock.unlock(half));
         result
     }
 
-    /// Follows libmlx5 in what a QP that has reached `state` takes.
-    pub(crate) fn reached(&self, state: u32) {
+    /// Follows libmlx5 in what a QP that has reached `state` takes. A reset through verbs also
+    /// `empties` the queues.
+    pub(crate) fn reached(&self, state: u32, empties: bool) {
         let is_ready = state != IBV_QPS_RESET || !self.direct.settings.checks_state;
         if let (Some(sq), IBV_QPS_RESET | IBV_QPS_RTS) = (&self.queues.sq, state) {
             self.send_lock.with(|| {
-                if state == IBV_QPS_RESET {
+                if empties {
                     sq.reset();
                 }
                 sq.set_ready(is_ready);
@@ -152,7 +156,7 @@ impl Qp {
         }
         if let (Some(rq), IBV_QPS_RESET | IBV_QPS_INIT) = (&self.queues.rq, state) {
             self.recv_lock.with(|| {
-                if state == IBV_QPS_RESET {
+                if empties {
                     rq.reset();
                 }
                 rq.is_ready.set(is_ready);

@@ -8,13 +8,12 @@ use mlx5_direct::ffi::*;
 
 use crate::attach::Attached;
 use crate::context::{Context, UNSHARED_PDS, lock, theirs};
-use crate::cq::Cq;
 use crate::qp::Qp;
 use crate::report::Reason;
 use crate::sharing::sharing;
 use crate::srq::Srq;
 use crate::state::{Made, count_as_left, cq_state, new_extended_cq, new_qp, srq_state};
-use crate::table::Entry;
+use crate::stop::{cleaning, stop};
 use crate::wr;
 
 /// Defines hooks. `context` is the [`Context`] of the first argument, which is a context or starts
@@ -89,54 +88,34 @@ pub(crate) unsafe fn made_extended_qp(
     }
 }
 
-/// Runs a call in which libmlx5 removes CQEs from `cqs`, while no poll of ours reads them.
-fn cleaning(cqs: &[Arc<Cq>], call: impl FnOnce() -> c_int) -> c_int {
-    let _setup: Vec<_> = cqs.iter().map(|cq| lock(&cq.setup)).collect();
-    let set_left = |is_left| cqs.iter().for_each(|cq| cq.lock.with(|| cq.lock.set_left(is_left)));
-    set_left(true);
-    let status = call();
-    set_left(false);
-    status
-}
-
-/// Runs a call that resets or destroys a QP, and removes the QP's CQEs if the call succeeds.
+/// Runs a call that takes a QP to `state`, and has our queues follow. A reset through verbs `empties`
+/// them.
 ///
-/// libmlx5 would return an SRQ's WQEs to its own list, so the CQs are hidden from it if any of the
-/// QP's queues is ours. The call may free the rings, so the QP's CQEs wait until it has returned.
-fn stop(qp: &Arc<Qp>, call: impl FnOnce() -> c_int, then: impl FnOnce(bool)) -> c_int {
-    let (table, srq) = (qp.direct.device.qps, qp.queues.srq.as_deref());
-    let is_ours = {
-        let mut sharing = sharing();
-        sharing.notice_exports(qp);
-        table.set(qp.qpn, Entry::STOPPING);
-        srq.map_or(!qp.is_left(), |srq| !srq.lock.is_left())
-    };
-    let status = if is_ours {
-        let _setup: Vec<_> = qp.cqs.iter().map(|cq| lock(&cq.setup)).collect();
-        let hide = |cq: &&Arc<Cq>| cq.lock.with(|| sharing().hide(cq));
-        let hidden: Vec<_> = qp.cqs.iter().filter(hide).collect();
-        let status = call();
-        for cq in hidden {
-            cq.lock.with(|| {
-                if status == 0 {
-                    // SAFETY: the lock is held. An SRQ that was left meanwhile has had no post.
-                    unsafe { cq.remove(qp.qpn, srq) };
-                }
-                sharing().reveal(cq);
-            });
+/// # Safety
+/// `qp` must be attached to its object.
+pub(crate) unsafe fn modifying(
+    qp: &Arc<Qp>,
+    state: u32,
+    empties: bool,
+    call: impl FnOnce() -> c_int,
+) -> c_int {
+    // SAFETY: passed on to the caller.
+    let call = || unsafe {
+        let is_extended = (*qp.object.cast::<ibv_qp_ex>()).wr_start.is_some();
+        if is_extended && matches!(state, IBV_QPS_RESET | IBV_QPS_RTS) {
+            wr::reinstalling(qp, call)
+        } else {
+            call()
         }
-        status
-    } else {
-        cleaning(&qp.cqs, call)
     };
-    then(status == 0);
+    let status = if empties { stop(qp, false, call) } else { call() };
+    if status == 0 {
+        qp.reached(state, empties);
+    }
+    if empties {
+        sharing().resume(qp);
+    }
     status
-}
-
-/// Has a stopped QP's CQEs polled again.
-fn resume(qp: &Qp) {
-    let _sharing = sharing();
-    qp.direct.device.qps.set(qp.qpn, qp.entry());
 }
 
 hooks! {
@@ -162,31 +141,18 @@ hooks! {
             }
             return status;
         };
-        let modify = || match state {
-            IBV_QPS_RESET | IBV_QPS_RTS if (*object.cast::<ibv_qp_ex>()).wr_start.is_some() => wr::reinstalling(&qp, modify),
-            _ => modify(),
-        };
-        if state != IBV_QPS_RESET {
-            let status = modify();
-            if status == 0 {
-                qp.reached(state);
-            }
-            return status;
-        }
-        stop(&qp, modify, |has_stopped| {
-            if has_stopped {
-                qp.reached(state);
-            }
-            resume(&qp);
-        })
+        modifying(&qp, state, state == IBV_QPS_RESET, modify)
     }
 
     fn destroy_qp(context = (*object).context; object: *mut ibv_qp) -> c_int {
         let destroy = || theirs(context.ops.destroy_qp)(object);
         let Some(qp) = Qp::clone_of(object) else { return destroy() };
-        let status = stop(&qp, destroy, |has_stopped| if has_stopped { sharing().remove(&qp) } else { resume(&qp) });
+        let status = stop(&qp, true, destroy);
         if status == 0 {
+            sharing().remove(&qp);
             qp.detach();
+        } else {
+            sharing().resume(&qp);
         }
         status
     }
@@ -202,7 +168,7 @@ hooks! {
     fn resize_cq(context = (*object).context; object: *mut ibv_cq, entries: c_int) -> c_int {
         let resize = || theirs(context.ops.resize_cq)(object, entries);
         let Some(cq) = cq_state(object) else { return resize() };
-        let _setup = lock(&cq.setup);
+        let _no_cleaning = cq.keep_from_cleaning();
         cq.lock.with(|| {
             let status = resize();
             if status == 0 {

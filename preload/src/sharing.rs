@@ -3,7 +3,7 @@
 //! A queue can be left only while nothing has been posted to it. One that has had a post stays ours,
 //! which changes no result: its ring and its doorbell record hold what libmlx5 would have put there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -21,6 +21,8 @@ use crate::table::Entry;
 #[derive(Default)]
 struct Users {
     qps: BTreeMap<usize, Arc<Qp>>,
+    /// Those that have a queue of ours.
+    ours: BTreeSet<usize>,
     /// Why a new QP of this queue is left.
     left: Option<Reason>,
 }
@@ -30,6 +32,9 @@ struct Users {
 pub(crate) struct Sharing {
     /// By the address of the CQ's or the SRQ's state.
     users: BTreeMap<usize, Users>,
+    /// The QPs of each user index of each context, oldest first. All but the last have been destroyed,
+    /// and are having their CQEs removed.
+    owners: BTreeMap<(usize, u32), Vec<Arc<Qp>>>,
     /// Extended CQs whose mutex libibverbs has yet to initialise, by their object's address.
     pub(crate) new_cqs: BTreeMap<usize, Arc<Cq>>,
     /// The CQs of XRC and tag-matching SRQs, by the address of the SRQ's state.
@@ -39,6 +44,7 @@ pub(crate) struct Sharing {
 pub(crate) fn sharing() -> MutexGuard<'static, Sharing> {
     static SHARING: Mutex<Sharing> = Mutex::new(Sharing {
         users: BTreeMap::new(),
+        owners: BTreeMap::new(),
         new_cqs: BTreeMap::new(),
         srq_cqs: BTreeMap::new(),
     });
@@ -53,14 +59,37 @@ fn keys(qp: &Qp) -> impl Iterator<Item = usize> {
     qp.cqs.iter().map(key).chain(qp.queues.srq.as_ref().map(key))
 }
 
-/// Brings a QP's entry in its device's table up to date, unless the QP is stopping.
-fn publish(qp: &Qp) {
-    if qp.direct.device.qps.get(qp.qpn) != Entry::STOPPING {
-        qp.direct.device.qps.set(qp.qpn, qp.entry());
-    }
+fn index(qp: &Qp) -> (usize, u32) {
+    (key(&qp.context), qp.uidx)
 }
 
 impl Sharing {
+    /// Brings up to date what a poll finds under a QP's index.
+    pub(crate) fn publish(&mut self, qp: &Arc<Qp>) {
+        let owners = self.owners.get(&index(qp)).map_or(&[][..], Vec::as_slice);
+        let entry = match owners.iter().find(|owner| owner.entry() != Entry::NONE) {
+            Some(owner) if owner.is_stopping.load(Relaxed) => Entry::STOPPING,
+            Some(owner) => owner.entry(),
+            None => Entry::NONE,
+        };
+        qp.context.qps().set(qp.uidx, entry);
+        let is_ours =
+            qp.entry() != Entry::NONE && owners.iter().any(|owner| Arc::ptr_eq(owner, qp));
+        for queue in keys(qp) {
+            let ours = &mut self.users.entry(queue).or_default().ours;
+            _ = if is_ours { ours.insert(key(qp)) } else { ours.remove(&key(qp)) };
+        }
+    }
+
+    pub(crate) fn has_ours(&self, cq: &Arc<Cq>) -> bool {
+        self.users.get(&key(cq)).is_some_and(|users| !users.ours.is_empty())
+    }
+
+    /// Whether a destroyed QP whose CQEs would pass for this one's is still having them removed.
+    pub(crate) fn has_namesake(&self, qp: &Qp) -> bool {
+        self.owners.get(&index(qp)).is_some_and(|owners| owners.iter().any(|old| old.qpn == qp.qpn))
+    }
+
     /// Adds a new QP, which is left if there is a `reason`, or if one of its queues has been.
     pub(crate) fn add(&mut self, qp: &Arc<Qp>, reason: Option<Reason>) {
         self.notice_exports(qp);
@@ -71,7 +100,8 @@ impl Sharing {
             inherited = inherited.or(users.left);
         }
         report::made_qp();
-        qp.direct.device.qps.set(qp.qpn, qp.entry());
+        self.owners.entry(index(qp)).or_default().push(qp.clone());
+        self.publish(qp);
         if let Some(reason) = reason.or(inherited) {
             self.spread(vec![(qp.clone(), reason)]);
         }
@@ -81,7 +111,16 @@ impl Sharing {
         for queue in keys(qp) {
             self.users.entry(queue).or_default().qps.remove(&key(qp));
         }
-        qp.direct.device.qps.set(qp.qpn, Entry::NONE);
+        let mut owners = self.owners.remove(&index(qp)).unwrap_or_default();
+        owners.retain(|owner| !Arc::ptr_eq(owner, qp));
+        self.owners.extend((!owners.is_empty()).then(|| (index(qp), owners)));
+        self.publish(qp);
+    }
+
+    /// Has the CQEs of a QP that was stopping polled as before.
+    pub(crate) fn resume(&mut self, qp: &Arc<Qp>) {
+        qp.is_stopping.store(false, Relaxed);
+        self.publish(qp);
     }
 
     /// Forgets a CQ or an SRQ that has been destroyed.
@@ -105,14 +144,17 @@ impl Sharing {
     /// Keeps libmlx5 from removing CQEs by marking a CQ as exported. Returns `false` if the program
     /// has exported the CQ, whose CQEs then stay where they are.
     pub(crate) fn hide(&mut self, cq: &Cq) -> bool {
-        let is_ours = !cq.words.is_exported();
-        cq.is_hidden.store(is_ours, Relaxed);
-        cq.words.set_exported(true);
-        is_ours
+        if cq.hides.fetch_add(1, Relaxed) == 0 {
+            cq.is_hidden.store(!cq.words.is_exported(), Relaxed);
+            cq.words.set_exported(true);
+        }
+        cq.is_hidden.load(Relaxed)
     }
 
     pub(crate) fn reveal(&mut self, cq: &Cq) {
-        cq.words.set_exported(!cq.is_hidden.swap(false, Relaxed));
+        if cq.hides.fetch_sub(1, Relaxed) == 1 {
+            cq.words.set_exported(!cq.is_hidden.swap(false, Relaxed));
+        }
     }
 
     /// A program that looks `mlx5dv_init_obj` up by itself passes our hook, but marks the CQ.
@@ -145,20 +187,20 @@ impl Sharing {
             return Vec::new();
         }
         users.left = Some(reason);
-        users.qps.values().for_each(|qp| publish(qp));
-        let qps = users.qps.values().filter(|qp| is_anyones(qp, qp.is_shared));
-        qps.map(|qp| (qp.clone(), reason)).collect()
+        let qps: Vec<_> = users.qps.values().cloned().collect();
+        qps.iter().for_each(|qp| self.publish(qp));
+        qps.into_iter().filter(|qp| is_anyones(qp, qp.is_shared)).map(|qp| (qp, reason)).collect()
     }
 
     fn spread(&mut self, mut qps: Vec<(Arc<Qp>, Reason)>) {
         while let Some((qp, reason)) = qps.pop() {
-            let is_stopping = qp.direct.device.qps.get(qp.qpn) == Entry::STOPPING;
+            let is_stopping = qp.is_stopping.load(Relaxed);
             // SAFETY: a QP is stopping from before its object is destroyed until it is removed.
             if is_stopping || !unsafe { qp.try_leave() } || qp.is_reported.swap(true, Relaxed) {
                 continue;
             }
             report::left_qp(qp.qpn, reason);
-            publish(&qp);
+            self.publish(&qp);
             let srq = qp
                 .queues
                 .srq

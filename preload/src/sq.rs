@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use mlx5_direct::ffi::hw::{
     DoorbellRecord, Half, Register, RegisterLock, Ring, Segment, Threads, copy_short,
@@ -23,7 +23,7 @@ use mlx5_hwdefs::{
 };
 
 use crate::context::{Facts, Settings, slots};
-use crate::lock::cold;
+use crate::lock::{Patience, cold};
 use crate::report::Reason;
 use crate::shuffle::data_segment;
 
@@ -106,6 +106,9 @@ impl Producer {
     }
 }
 
+/// Whether libmlx5 has ever rung under the lock of a register.
+static IS_ANY_LENT: AtomicBool = AtomicBool::new(false);
+
 /// A QP's doorbell register, which other QPs may share.
 pub(crate) struct Doorbell {
     register: Register,
@@ -147,8 +150,24 @@ impl Doorbell {
         if self.needs_lock { self.lock.try_lock() } else { Some(self.lock.take_unshared()) }
     }
 
-    pub(crate) fn lock(&self) -> Half {
-        self.try_lock().unwrap_or_else(|| self.lock.lock())
+    /// Waits for the register. libmlx5 may hold it while it waits for a CQ that this thread is polling,
+    /// and is not writing the register then. So if libmlx5 may be the holder, the wait can fail.
+    pub(crate) fn lock(&self) -> Option<Half> {
+        let mut patience = Patience::default();
+        loop {
+            match self.try_lock() {
+                None if patience.wait() || !IS_ANY_LENT.load(Relaxed) => {}
+                half => return half,
+            }
+        }
+    }
+
+    /// Takes the register for libmlx5.
+    pub(crate) fn lend(&self) -> Option<Half> {
+        if !IS_ANY_LENT.load(Relaxed) {
+            IS_ANY_LENT.store(true, Relaxed);
+        }
+        self.lock()
     }
 }
 
@@ -330,11 +349,12 @@ impl Sq {
 
     /// Hands the device the requests up to `producer`, and releases the register. The segments of the
     /// last lie at `last`. A request that goes alone says in `lone` whether it is inline.
+    /// Without the register's `half`, it rings with one store.
     #[inline(always)]
     pub(crate) fn ring(
         &self,
         doorbell: &Doorbell,
-        mut half: Half,
+        half: Option<Half>,
         producer: Producer,
         Range { start: last, end }: Range<usize>,
         lone: Option<impl FnOnce() -> bool>,
@@ -347,6 +367,9 @@ impl Sq {
             more < doorbell.copy_limit || more < doorbell.inline_copy_limit && is_inline()
         });
         let Doorbell { register, lock, .. } = doorbell;
+        let Some(mut half) = half else {
+            return register.ring(&mut Half::default(), self.ring, last);
+        };
         if is_copied {
             // SAFETY: the WQE is within the register's limit.
             unsafe {

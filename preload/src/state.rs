@@ -4,12 +4,14 @@
 //! their state is attached at their first use.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use mlx5_direct::ffi::*;
 
 use crate::attach::Attached;
-use crate::context::{Context, lock};
+use crate::context::{Context, lock, refuse_variables};
 use crate::cq::{Cq, Queues};
+use crate::layout::user_index;
 use crate::lock::Lock;
 use crate::qp::{Batch, Qp};
 use crate::report::{self, Reason};
@@ -17,8 +19,9 @@ use crate::rq::Rq;
 use crate::sharing::sharing;
 use crate::sq::{Doorbell, Sq};
 use crate::srq::{List, Srq};
-use crate::table::Entry;
 use crate::{poll_ex, wr};
+
+const NAMESAKE_LIMIT: Duration = Duration::from_secs(5);
 
 /// Returns `None` if all of the CQ's device is left to libmlx5.
 ///
@@ -72,7 +75,10 @@ pub(crate) unsafe fn srq_state(object: *mut ibv_srq, reason: Option<Reason>) -> 
         Srq::clone_of(object).unwrap_or_else(|| {
             let context = Context::of((*object).context);
             let direct = context.facts((*object).context).map(|(direct, _)| direct);
-            let list = reason.map_or(direct, Err).and_then(|direct| List::new(&direct, object));
+            let list = reason.map_or(direct, Err).and_then(|direct| {
+                refuse_variables(&["MLX5_SRQ_SIGNATURE"])?;
+                List::new(&direct, object)
+            });
             let (reason, is_shared) = (
                 list.as_ref().err().copied(),
                 direct.is_ok_and(|direct| direct.is_shared((*object).pd)),
@@ -117,6 +123,9 @@ pub(crate) unsafe fn new_qp(
             Ok(found) => found,
             Err(reason) => return count_as_left(qp.qp_num, reason),
         };
+        let Some(uidx) = user_index(object) else {
+            return count_as_left(qp.qp_num, Reason::UnknownLayout);
+        };
         let mut cqs: Vec<_> = [qp.send_cq, qp.recv_cq]
             .into_iter()
             .filter(|cq| !cq.is_null())
@@ -138,6 +147,7 @@ pub(crate) unsafe fn new_qp(
             lock(&context.registers).insert(export.bf_reg.addr(), doorbell.lock.clone());
         }
         let queues = made.and_then(|Made { cap, signals_all }| {
+            refuse_variables(&["MLX5_QP_SIGNATURE"])?;
             doorbell.as_ref().ok_or(Reason::UnknownLayout)?;
             let sq =
                 (export.sq_wqe_cnt != 0).then(|| Sq::new(&qp, &export, cap, signals_all, facts));
@@ -159,22 +169,25 @@ pub(crate) unsafe fn new_qp(
             recv_lock,
             object,
             qpn: qp.qp_num,
+            uidx,
             cqs,
             their_wr: None.into(),
             is_shared,
             is_reported: false.into(),
+            is_stopping: false.into(),
             direct,
             context,
         });
         if reason.is_none() {
-            state.reached(IBV_QPS_RESET);
+            state.reached(IBV_QPS_RESET, false);
         }
         state.attach(object);
         if (*object.cast::<ibv_qp_ex>()).wr_start.is_some() {
             wr::install(&state);
         }
-        // The number's last owner may still be having its CQEs removed.
-        while direct.device.qps.get(state.qpn) == Entry::STOPPING {
+        // The wait is bounded, since the other thread may need a CQ that this thread is polling.
+        let start = Instant::now();
+        while sharing().has_namesake(&state) && start.elapsed() < NAMESAKE_LIMIT {
             std::thread::yield_now();
         }
         sharing().add(&state, reason);

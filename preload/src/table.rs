@@ -1,10 +1,10 @@
-//! A device's QPs by number.
+//! A context's QPs by the user index in their CQEs.
 //!
 //! A single-threaded CQ is polled without a lock while other threads make QPs, so the table never
-//! moves or frees its memory.
+//! moves its memory.
 
 use std::alloc::{Layout, alloc_zeroed, handle_alloc_error};
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
@@ -20,7 +20,7 @@ impl Entry {
     pub(crate) const SQ: usize = 1;
     pub(crate) const RQ: usize = 2;
     pub(crate) const SRQ: usize = 4;
-    /// The QP is being reset or destroyed, so its CQEs must wait.
+    /// The QP is being reset or destroyed, so its CQs say what becomes of its CQEs.
     pub(crate) const STOPPING: Self = Self(8);
     pub(crate) const NONE: Self = Self(0);
     const BITS: usize = 15;
@@ -41,18 +41,21 @@ impl Entry {
     }
 }
 
-/// The QPs whose numbers differ only in their last byte.
+/// The QPs whose indices differ only in their last byte.
 type Page = [AtomicUsize; 1 << u8::BITS];
 
-/// It is indexed by the bytes of a QP number as they lie in a CQE, so a poll shifts and swaps nothing.
+/// It takes the bytes of an index as they lie in a CQE, so a poll shifts and swaps nothing.
 pub(crate) struct QpTable([AtomicPtr<Page>; 1 << u16::BITS]);
 
 impl QpTable {
-    pub(crate) fn new() -> &'static Self {
+    pub(crate) fn new() -> Box<Self> {
         let layout = Layout::new::<Self>();
-        // SAFETY: null pointers are all zeros. Few of the table's pages are ever touched.
-        unsafe { alloc_zeroed(layout).cast::<Self>().as_ref() }
-            .unwrap_or_else(|| handle_alloc_error(layout))
+        // SAFETY: null pointers are all zeros. Few of the table's pages are ever written.
+        unsafe {
+            let table =
+                NonNull::new(alloc_zeroed(layout)).unwrap_or_else(|| handle_alloc_error(layout));
+            Box::from_raw(table.cast().as_ptr())
+        }
     }
 
     #[inline(always)]
@@ -65,7 +68,7 @@ impl QpTable {
     #[inline(always)]
     pub(crate) fn named_by(&self, word: &Be32) -> Entry {
         let (page, at) = self.place(word);
-        // SAFETY: no page is ever freed.
+        // SAFETY: a page lives as long as the table.
         let Some(page) = (unsafe { page.load(Acquire).as_ref() }) else {
             cold();
             return Entry::NONE;
@@ -73,15 +76,20 @@ impl QpTable {
         Entry(page[at].load(Acquire))
     }
 
-    pub(crate) fn get(&self, qpn: u32) -> Entry {
-        self.named_by(&Be32::new(qpn))
-    }
-
-    pub(crate) fn set(&self, qpn: u32, entry: Entry) {
-        let (page, at) = self.place(&Be32::new(qpn));
+    pub(crate) fn set(&self, uidx: u32, entry: Entry) {
+        let (page, at) = self.place(&Be32::new(uidx));
         let new = || Box::into_raw(Box::new([const { AtomicUsize::new(0) }; 1 << u8::BITS]));
         _ = page.fetch_update(AcqRel, Acquire, |old| old.is_null().then(new));
-        // SAFETY: the page exists now, and is never freed.
+        // SAFETY: the page exists now, and lives as long as the table.
         unsafe { (*page.load(Acquire))[at].store(entry.0, Release) };
+    }
+}
+
+impl Drop for QpTable {
+    fn drop(&mut self) {
+        for page in self.0.iter_mut().map(|page| *page.get_mut()).filter(|page| !page.is_null()) {
+            // SAFETY: `set` made the page from a box.
+            drop(unsafe { Box::from_raw(page) });
+        }
     }
 }

@@ -146,7 +146,7 @@ unsafe extern "C" fn start(object: *mut ibv_qp_ex) {
 /// # Safety
 /// A batch of ours must be open, with a request in it.
 #[inline(always)]
-unsafe fn ring(qp: &Qp, half: Half) {
+unsafe fn ring(qp: &Qp, half: Option<Half>) {
     // SAFETY: passed on to the caller.
     let ((sq, doorbell), batch) = (unsafe { qp.sq() }, &qp.batch);
     let last = batch.start.get()..batch.end.get();
@@ -165,7 +165,7 @@ unsafe extern "C" fn complete(object: *mut ibv_qp_ex) -> c_int {
         let ((sq, doorbell), producer) = (qp.sq(), batch.producer.get());
         if producer.offset != sq.producer.get().offset {
             let Some(half) = doorbell.try_lock() else { return complete_any(object, qp) };
-            ring(qp, half);
+            ring(qp, Some(half));
         }
         qp.send_lock.unlock();
         0

@@ -1,5 +1,6 @@
 //! The preloaded library, judged from outside against libmlx5 and by other people's programs.
 
+mod corners;
 mod differential;
 mod loading;
 mod programs;

@@ -1,0 +1,41 @@
+//! Rare but correct programs, each of which must end as it does on libmlx5.
+
+use mlx5_emulator::{Emulator, LinkLayer};
+use mlx5_testkit::process::run;
+
+use crate::setup::{Report, preloaded, program};
+
+/// Runs one of `c/corners.c` on libmlx5 and under the library, which must take this many QPs.
+fn check(emulator: Emulator, name: &str, accelerated: u32) {
+    let line = format!("{} {name}", program("corners"));
+    emulator.test(|_| {
+        run(&line).says(&["done"]);
+        let outcome = run(&preloaded(&line)).says(&["done"]);
+        assert_eq!(Report::read(&outcome.stderr).accelerated, accelerated);
+    });
+}
+
+#[test]
+fn a_destruction_that_waits_for_an_event_holds_up_no_other_verb() {
+    check(Emulator::new().reuse_qp_numbers(true), "unacknowledged", 3);
+}
+
+#[test]
+fn nor_does_that_of_a_qp_that_is_left() {
+    check(Emulator::new().reuse_qp_numbers(true), "unacknowledged-left", 0);
+}
+
+#[test]
+fn a_poller_can_post_while_libmlx5_holds_its_register() {
+    check(Emulator::new(), "shared-register", 0);
+}
+
+#[test]
+fn a_flow_tag_is_not_taken_for_a_qp_number() {
+    check(Emulator::new().link_layer(LinkLayer::Roce), "flow-tag", 1);
+}
+
+#[test]
+fn a_qp_follows_the_states_that_devx_gives_it() {
+    check(Emulator::new().paused(true).strict(false), "devx-states", 1);
+}
