@@ -39,7 +39,7 @@ enum Command {
     CalcPingpong(calc_pingpong::Args),
     /// Check every pair of ranks in a job that mpirun, srun or torchrun has started
     Alltoall(alltoall::Args),
-    /// Check the device, direct against verbs, and print a report to send us
+    /// Check the device, direct against verbs, and print a report
     Selftest(selftest::Args),
     /// Explain the failed completions, and the CQE and WQE dumps, in a log
     Decode(decode::Args),

@@ -1,5 +1,5 @@
-//! Each completion error, provoked through upstream verbs, with the status that the InfiniBand
-//! specification gives it.
+//! Each completion error, provoked through upstream verbs, with the status that the emulator's page
+//! gives it.
 
 use std::time::{Duration, Instant};
 
@@ -146,7 +146,7 @@ fn cases() -> Vec<Case> {
 }
 
 #[test]
-fn each_error_has_the_status_of_the_specification() {
+fn each_error_has_its_documented_status() {
     Emulator::new().test(|_| {
         for case in cases() {
             assert_eq!(case.run(None), (Some(case.expected.0), case.expected.1), "{}", case.name);
