@@ -114,15 +114,16 @@ type WriteData = unsafe fn(&Sq, &mut Wqe, &ibv_send_wr, u32) -> Option<()>;
 /// Writes a request that needs no decision, and returns the offsets of its segments.
 ///
 /// # Safety
-/// `wr` must be valid.
+/// `wr` must be valid, and have `count` SGEs.
 #[inline(always)]
 unsafe fn write_usual(
     sq: &Sq,
     producer: Producer,
     wr: &ibv_send_wr,
+    count: u32,
     write_data: WriteData,
 ) -> Option<Range<usize>> {
-    let (encoding, count) = (sq.encodings.get(wr.opcode as usize)?, wr.num_sge as u32);
+    let encoding = sq.encodings.get(wr.opcode as usize)?;
     if sq.is_full(producer) || count >= encoding.quick_sges.get().into() {
         return None;
     }
@@ -210,21 +211,24 @@ pub(crate) unsafe extern "C" fn post_send(
         if first.is_null() || !qp.send_lock.try_lock_ours() {
             return lock_and_post_send(object, first, bad);
         }
-        if !(*first).next.is_null() {
-            post_usual::<true, false>(qp, first, bad)
-        } else if (*first).send_flags & IBV_SEND_INLINE != 0 {
-            post_usual::<false, true>(qp, first, bad)
-        } else {
-            post_usual::<false, false>(qp, first, bad)
+        let wr = &*first;
+        if !wr.next.is_null() {
+            return post_usual::<true, false, false>(qp, first, bad);
+        }
+        match (wr.send_flags & IBV_SEND_INLINE != 0, wr.num_sge == 1) {
+            (false, false) => post_usual::<false, false, false>(qp, first, bad),
+            (false, true) => post_usual::<false, false, true>(qp, first, bad),
+            (true, false) => post_usual::<false, true, false>(qp, first, bad),
+            (true, true) => post_usual::<false, true, true>(qp, first, bad),
         }
     }
 }
 
-/// Posts a `LIST` of usual requests, or else one that is `INLINE` or not, and releases the send lock.
-/// Most programs post one request at a time, which thus pays only for the registers that it needs.
+/// Posts a `LIST` of usual requests or else one, and releases the send lock. Most programs post one
+/// request of `ONE_SGE` at a time, which thus pays for no loop, and saves few registers.
 #[inline(never)]
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
-unsafe extern "C" fn post_usual<const LIST: bool, const INLINE: bool>(
+unsafe extern "C" fn post_usual<const LIST: bool, const INLINE: bool, const ONE_SGE: bool>(
     qp: &Qp,
     first: *mut ibv_send_wr,
     bad: *mut *mut ibv_send_wr,
@@ -240,7 +244,8 @@ unsafe extern "C" fn post_usual<const LIST: bool, const INLINE: bool>(
         let (mut producer, mut wr) = (sq.producer.get(), &*first);
         // Until the doorbell, nothing is the device's, so `post_any_send` can write the list again.
         let last = loop {
-            let Some(last) = write_usual(sq, producer, wr, write_data) else {
+            let count = if ONE_SGE { 1 } else { wr.num_sge as u32 };
+            let Some(last) = write_usual(sq, producer, wr, count, write_data) else {
                 return post_any_send(qp, first, bad);
             };
             producer = producer.past(last.end);
