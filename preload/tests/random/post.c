@@ -244,8 +244,10 @@ void post_receives(struct qp *qp, uint32_t count) {
     for (uint32_t i = 0; i < count; i++) {
         int length = sge_count(most);
         length += !length && !mistake();
-        // To the device, an empty SGE in an SRQ is one of 2 GiB.
-        fill_sges(sges[i], length, mistake() ? below(64) : 1100, !srq || w.wild);
+        // To the device, an empty SGE in an SRQ is one of 2 GiB. libmlx5 copies a message out of its CQE
+        // past the end of such a list, unless the other SGEs have room.
+        uint32_t total = mistake() ? below(64) : 1100;
+        fill_sges(sges[i], length, total, !srq || (w.wild && total >= 64));
         // libmlx5 copies a message out of its CQE even to the null MR, if the receive is an SRQ's.
         for (int at = 0; srq && at < length; at++)
             if (sges[i][at].lkey == w.null_mr->lkey)
