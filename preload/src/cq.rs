@@ -2,13 +2,13 @@
 
 use std::cell::Cell;
 use std::mem::offset_of;
-use std::ptr::NonNull;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use mlx5_direct::ffi::hw::{
-    ArmRegister, CqRing, CqeRef, DoorbellRecord, from_device_barrier, to_device_barrier,
+    ArmRegister, CqRing, CqeRef, DoorbellRecord, Ring, from_device_barrier, to_device_barrier,
 };
 use mlx5_direct::ffi::*;
 use mlx5_hwdefs::doorbell::{Arm, CQ_INDEX_MASK, DBREC_CQ_ARM, DBREC_CQ_CONSUMER};
@@ -21,10 +21,10 @@ use crate::context::{Context, Direct, lock};
 use crate::layout::{CqWords, export_cq};
 use crate::lock::{Lock, Patience, cold};
 use crate::rq::Rq;
-use crate::scatter::place;
-use crate::sq::{ATOMIC_BYTES, Sq};
+use crate::scatter::{RingCopy, place};
+use crate::sq::{ATOMIC_BYTES, Sq, Wqe};
 use crate::srq::Srq;
-use crate::table::{Entry, QpTable};
+use crate::table::{EMPTY, Entry, QpTable};
 
 /// The work queues of a QP, as its [`Entry`] points to them.
 #[repr(align(64))]
@@ -59,20 +59,26 @@ pub(crate) enum Retired {
     Stopping,
 }
 
-/// A QP of ours that is being reset or destroyed. Once it is destroyed, a new QP may have its index.
+/// How a QP's CQEs name it. Once a QP is destroyed, a new one may have its user index.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Stopping {
+pub(crate) struct Name {
     pub(crate) uidx: u32,
     pub(crate) qpn: u32,
-    pub(crate) entry: Entry,
-    /// Whether its rings may be gone.
-    pub(crate) frees: bool,
 }
 
-impl Stopping {
-    fn has(self, cqe: &Cqe) -> bool {
-        (cqe.srqn_uidx.get() & QUEUE_NUMBER_MASK, cqe.qpn()) == (self.uidx, self.qpn)
+impl Name {
+    fn of(cqe: &Cqe) -> Self {
+        Self { uidx: cqe.srqn_uidx.get() & QUEUE_NUMBER_MASK, qpn: cqe.qpn() }
     }
+}
+
+/// A QP of a CQ, while the table has [`Entry::STOPPING`] under its index.
+#[derive(Clone)]
+pub(crate) struct Owner {
+    pub(crate) name: Name,
+    pub(crate) entry: Entry,
+    pub(crate) is_stopping: bool,
+    pub(crate) copies: Arc<[RingCopy]>,
 }
 
 /// The state of an extended CQ between `ibv_start_poll` and `ibv_end_poll`.
@@ -96,8 +102,8 @@ pub(crate) struct Cq {
     pub(crate) lock: Lock,
     pub(crate) ring: Cell<CqRing>,
     pub(crate) words: CqWords,
-    /// The context keeps it.
-    qps: NonNull<QpTable>,
+    /// The context's table, which the context keeps, or else the empty one.
+    qps: AtomicPtr<QpTable>,
     record: DoorbellRecord,
     pub(crate) extended: Extended,
     arm: (DoorbellRecord, ArmRegister, u32),
@@ -105,7 +111,7 @@ pub(crate) struct Cq {
     pub(crate) events: AtomicU8,
     /// Held for writing while libmlx5 removes CQEs from among ours.
     pub(crate) cleaning: RwLock<()>,
-    pub(crate) stopping: Mutex<Vec<Stopping>>,
+    pub(crate) owners: Mutex<Vec<Owner>>,
     /// Whether it was this library that marked the CQ as exported, and for how many calls it has.
     pub(crate) is_hidden: AtomicBool,
     pub(crate) hides: AtomicUsize,
@@ -158,7 +164,7 @@ impl Cq {
                 lock: Lock::new(direct.settings.is_threaded),
                 ring: ring.into(),
                 words,
-                qps: context.qps().into(),
+                qps: AtomicPtr::new((&raw const EMPTY).cast_mut()),
                 record: DoorbellRecord::new(export.dbrec, DBREC_CQ_CONSUMER)?,
                 extended: Extended {
                     ops: cq.cast::<ibv_cq_ex>().read(),
@@ -173,7 +179,7 @@ impl Cq {
                 arm: (DoorbellRecord::new(export.dbrec, DBREC_CQ_ARM)?, arm, export.cqn),
                 events: 0.into(),
                 cleaning: RwLock::default(),
-                stopping: Mutex::default(),
+                owners: Mutex::default(),
                 is_hidden: false.into(),
                 hides: 0.into(),
                 object: cq,
@@ -262,10 +268,21 @@ impl Cq {
         })
     }
 
+    /// Without a queue of ours, libmlx5 may move the CQEs while a poll reads them. Such a poll must not
+    /// find a QP by an index that has gone to another CQ.
+    pub(crate) fn set_has_ours(&self, has_ours: bool) {
+        let table = if has_ours { self.context.qps() } else { &EMPTY };
+        self.qps.store(ptr::from_ref(table).cast_mut(), Release);
+    }
+
+    pub(crate) fn has_ours(&self) -> bool {
+        !ptr::eq(self.qps.load(Acquire), &EMPTY)
+    }
+
     #[inline(always)]
     fn entry_of(&self, cqe: &Cqe) -> Entry {
         // SAFETY: the CQ keeps its context.
-        unsafe { self.qps.as_ref() }.named_by(&cqe.srqn_uidx)
+        unsafe { &*self.qps.load(Acquire) }.named_by(&cqe.srqn_uidx)
     }
 
     /// Whether no queue of ours can be the one that a CQE names.
@@ -277,16 +294,9 @@ impl Cq {
         self.entry_of(unsafe { cqe.get() }) == Entry::NONE
     }
 
-    /// The entry for a CQE of a QP that is stopping, or else what becomes of the CQE.
     #[cold]
-    fn stopping_entry(&self, cqe: &Cqe) -> Result<Entry, Retired> {
-        let found = lock(&self.stopping).iter().copied().find(|stopping| stopping.has(cqe));
-        let Stopping { entry, frees, .. } = found.ok_or(Retired::Stopping)?;
-        let opcode = cqe.op_own.opcode();
-        let needs_ring = cqe.op_own.format() != CqeFormat::Plain
-            && (opcode == CqeOpcode::REQ || opcode.is_receive() && entry.has(Entry::RQ));
-        // The QP's destruction removes its CQEs, and this one only goes a moment sooner.
-        if frees && needs_ring { Err(Retired::Hidden) } else { Ok(entry) }
+    fn owner_of(&self, cqe: &Cqe) -> Option<Owner> {
+        lock(&self.owners).iter().find(|owner| owner.name == Name::of(cqe)).cloned()
     }
 
     /// Retires the request of a CQE. Unless `ANY` is set, it takes only a success whose queue is free
@@ -300,19 +310,26 @@ impl Cq {
         // the CQ's lock.
         unsafe {
             let cqe = at.get();
-            let (mut entry, mut not_ours) = (self.entry_of(cqe), Retired::Theirs);
+            let (mut entry, mut not_ours, mut copies) = (self.entry_of(cqe), Retired::Theirs, None);
             if ANY && entry == Entry::STOPPING {
+                let Some(owner) = self.owner_of(cqe) else { return Retired::Stopping };
+                (entry, copies) = (owner.entry, Some(owner.copies));
                 // libmlx5 may have forgotten the QP already.
-                (entry, not_ours) = match self.stopping_entry(cqe) {
-                    Ok(entry) => (entry, Retired::Stopping),
-                    Err(retired) => return retired,
-                };
+                if owner.is_stopping && entry != Entry::NONE {
+                    not_ours = Retired::Stopping;
+                }
             }
             let (has_failed, mut status) = (ANY && cqe.op_own.opcode().is_error(), IBV_WC_SUCCESS);
             if has_failed {
                 status = status_of(cqe);
             } else if cqe.op_own.format() != CqeFormat::Plain {
-                match self.scatter(at, entry) {
+                let scattered = match &copies {
+                    None => self.scatter(at, entry, |ring| ring),
+                    Some(copies) => {
+                        self.scatter(at, entry, |ring| RingCopy::instead_of(copies, ring))
+                    }
+                };
+                match scattered {
                     IBV_WC_SUCCESS => {}
                     error if ANY => status = error,
                     _ => return Retired::Theirs,
@@ -365,10 +382,11 @@ impl Cq {
     /// `ibv_wc_status`. A second call does no harm.
     ///
     /// # Safety
-    /// As for [`Cq::retire`]. `entry` must be that of the CQE's QP.
+    /// As for [`Cq::retire`]. `entry` must be that of the CQE's QP, and `readable` must give a live
+    /// ring for each of that QP's.
     #[inline(never)]
     #[cfg_attr(target_arch = "x86_64", target_feature(enable = "ssse3,movbe"))]
-    unsafe fn scatter(&self, at: CqeRef, entry: Entry) -> u32 {
+    unsafe fn scatter(&self, at: CqeRef, entry: Entry, readable: impl Fn(Ring) -> Ring) -> u32 {
         // SAFETY: as in `retire`. The request is outstanding, so no post touches its WQE, and an SRQ
         // that has had a post of ours is never left.
         unsafe {
@@ -376,14 +394,15 @@ impl Cq {
             let (index, mut len) = (usize::from(cqe.wqe_counter.get()), cqe.byte_cnt.get());
             let (ring, segments) = match cqe.op_own.opcode() {
                 opcode if opcode.is_receive() && entry.has(Entry::RQ) => {
-                    (*queues).rq.as_ref().unwrap_unchecked().entries.data_segments(index, 0)
+                    let entries = &(*queues).rq.as_ref().unwrap_unchecked().entries;
+                    (readable(entries.ring), entries.data_segments(index, 0))
                 }
                 opcode if opcode.is_receive() && entry.has(Entry::SRQ) => {
                     let srq: &Srq = (*queues).srq.as_ref().unwrap_unchecked();
                     if srq.lock.is_left() {
                         return IBV_WC_SUCCESS;
                     }
-                    srq.list().entries.data_segments(index, 1)
+                    (srq.list().entries.ring, srq.list().entries.data_segments(index, 1))
                 }
                 CqeOpcode::REQ if entry.has(Entry::SQ) => {
                     let is_atomic = cqe.wqe_opcode().is_atomic();
@@ -392,7 +411,8 @@ impl Cq {
                     } else if cqe.wqe_opcode() != Opcode::RDMA_READ {
                         return IBV_WC_SUCCESS;
                     }
-                    (*queues).sq.as_ref().unwrap_unchecked().data_segments(index, is_atomic)
+                    let ring = readable((*queues).sq.as_ref().unwrap_unchecked().ring);
+                    (ring, Wqe::data_segments(ring, index, is_atomic))
                 }
                 _ => return IBV_WC_SUCCESS,
             };
@@ -406,7 +426,7 @@ impl Cq {
     ///
     /// # Safety
     /// The caller must hold the lock, and `srq` must be the QP's and not left.
-    pub(crate) unsafe fn remove(&self, qp: Stopping, srq: Option<&Srq>) {
+    pub(crate) unsafe fn remove(&self, qp: Name, srq: Option<&Srq>) {
         let (ring, first) = (self.ring.get(), self.index());
         let indices = (0..ring.entries()).map(|count| first.wrapping_add(count));
         let written: Vec<_> = indices.map_while(|index| self.ready(index)).collect();
@@ -416,7 +436,7 @@ impl Cq {
             let tail = cqe.tail();
             let opcode = tail.op_own.opcode();
             // SAFETY: the entry is ready, and not yet released.
-            if qp.has(unsafe { cqe.get() }) {
+            if Name::of(unsafe { cqe.get() }) == qp {
                 removed += 1;
                 if let Some(srq) =
                     srq.filter(|_| opcode.is_receive() || opcode == CqeOpcode::RESP_ERR)

@@ -103,6 +103,7 @@ unsafe extern "C" fn mlx5dv_devx_qp_modify(
     reply_len: usize,
 ) -> c_int {
     const RST2INIT: u16 = 0x502;
+    const INIT2RTR: u16 = 0x503;
     const RTR2RTS: u16 = 0x504;
     const RTS2RTS: u16 = 0x505;
     const SQERR2RTS: u16 = 0x506;
@@ -115,16 +116,17 @@ unsafe extern "C" fn mlx5dv_devx_qp_modify(
         let Some(modify) = functions.devx_qp_modify else { return libc::EOPNOTSUPP };
         let modify = || modify(object, command, command_len, reply, reply_len);
         let has_opcode = !command.is_null() && command_len >= size_of::<u16>();
-        let Some(qp) = context.filter(|_| has_opcode).and_then(|_| Qp::clone_of(object)) else {
+        let Some(context) = context.filter(|_| has_opcode) else {
             return modify();
         };
         let state = match u16::from_be_bytes(*command.cast()) {
             TO_RST => IBV_QPS_RESET,
             RST2INIT | INIT2INIT => IBV_QPS_INIT,
+            INIT2RTR => IBV_QPS_RTR,
             RTR2RTS | RTS2RTS | SQERR2RTS | SQD2RTS => IBV_QPS_RTS,
             _ => return modify(),
         };
-        modifying(&qp, state, false, modify)
+        modifying(context, object, state, false, modify)
     }
 }
 

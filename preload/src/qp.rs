@@ -3,16 +3,17 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::mem::offset_of;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
 use mlx5_direct::ffi::*;
 use mlx5_hwdefs::CtrlFlags;
 
 use crate::attach::Attached;
 use crate::context::{Context, Direct};
-use crate::cq::{Cq, Queues};
+use crate::cq::{Cq, Name, Queues};
 use crate::lock::Lock;
+use crate::scatter::RingCopy;
 use crate::sq::{Doorbell, Producer, Sq};
 use crate::table::Entry;
 
@@ -43,8 +44,7 @@ pub(crate) struct Qp {
     pub(crate) queues: Queues,
     pub(crate) recv_lock: Lock,
     pub(crate) object: *mut ibv_qp,
-    pub(crate) qpn: u32,
-    pub(crate) uidx: u32,
+    pub(crate) name: Name,
     /// The send CQ and the receive CQ, each once, in the order of their addresses.
     pub(crate) cqs: Vec<Arc<Cq>>,
     /// libmlx5's functions, if the QP has the extended interface.
@@ -54,6 +54,8 @@ pub(crate) struct Qp {
     pub(crate) is_reported: AtomicBool,
     /// Whether the QP is being reset or destroyed.
     pub(crate) is_stopping: AtomicBool,
+    /// Its rings, while it is being destroyed.
+    pub(crate) copies: Mutex<Arc<[RingCopy]>>,
     pub(crate) direct: Direct,
     pub(crate) context: Arc<Context>,
 }

@@ -18,7 +18,7 @@ use crate::shuffle::data_segment;
 
 /// The WQEs of an RQ or an SRQ, and their `wr_id`s.
 pub(crate) struct Entries {
-    ring: Ring,
+    pub(crate) ring: Ring,
     wr_ids: Box<[Cell<u64>]>,
     pub(crate) mask: usize,
     stride: usize,
@@ -56,9 +56,9 @@ impl Entries {
 
     /// Where the data segments of a WQE lie, which follow `skipped` others.
     #[inline(always)]
-    pub(crate) fn data_segments(&self, index: usize, skipped: usize) -> (Ring, Range<usize>) {
+    pub(crate) fn data_segments(&self, index: usize, skipped: usize) -> Range<usize> {
         let start = (index & self.mask) * self.stride;
-        (self.ring, start + skipped * DS_BYTES..start + self.stride)
+        start + skipped * DS_BYTES..start + self.stride
     }
 }
 

@@ -3,9 +3,49 @@
 use std::ops::Range;
 use std::ptr;
 
-use mlx5_direct::ffi::hw::{Ring, copy_short};
+use mlx5_direct::ffi::hw::{Ring, Segment, copy_short};
 use mlx5_direct::ffi::{IBV_WC_LOC_LEN_ERR, IBV_WC_SUCCESS};
-use mlx5_hwdefs::{DS_BYTES, DataSeg};
+use mlx5_hwdefs::{DS_BYTES, DataSeg, WQEBB_BYTES};
+
+use crate::context::slots;
+
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+struct Block(
+    #[expect(dead_code, reason = "it is read through the ring")] [Segment; WQEBB_BYTES / DS_BYTES],
+);
+
+/// A copy of a ring that libmlx5 is about to free. Its WQEs still say where data must go.
+pub(crate) struct RingCopy {
+    original: Ring,
+    copy: Ring,
+    _blocks: Vec<Block>,
+}
+
+impl RingCopy {
+    /// Returns `None` if there is no memory for it.
+    ///
+    /// # Safety
+    /// The ring must be live, and no thread may be posting to it.
+    pub(crate) unsafe fn new(original: Ring) -> Option<Self> {
+        let mut blocks = slots::<Block>(original.size() / WQEBB_BYTES).ok()?.into_vec();
+        let start = blocks.as_mut_ptr().cast::<u8>();
+        // SAFETY: the blocks are as long as the ring, and live as long as the copy.
+        let copy = unsafe {
+            start.copy_from_nonoverlapping(original.at(0), original.size());
+            Ring::new(start, original.size())?
+        };
+        Some(Self { original, copy, _blocks: blocks })
+    }
+
+    /// The copy of `ring`, or else `ring` itself.
+    pub(crate) fn instead_of(copies: &[Self], ring: Ring) -> Ring {
+        copies.iter().find(|copy| copy.original.at(0) == ring.at(0)).map_or(ring, |copy| copy.copy)
+    }
+}
+
+// SAFETY: the copy is only read, and the original is only compared.
+unsafe impl Sync for RingCopy {}
 
 /// Fills the data segments at these offsets of `ring`, and returns an `ibv_wc_status`.
 ///

@@ -13,7 +13,7 @@ use crate::report::Reason;
 use crate::sharing::sharing;
 use crate::srq::Srq;
 use crate::state::{Made, count_as_left, cq_state, new_extended_cq, new_qp, srq_state};
-use crate::stop::{cleaning, stop};
+use crate::stop::{cleaning, forget, stop};
 use crate::wr;
 
 /// Defines hooks. `context` is the [`Context`] of the first argument, which is a context or starts
@@ -92,13 +92,23 @@ pub(crate) unsafe fn made_extended_qp(
 /// them.
 ///
 /// # Safety
-/// `qp` must be attached to its object.
+/// `object` must be a live QP of `context`.
 pub(crate) unsafe fn modifying(
-    qp: &Arc<Qp>,
+    context: Arc<Context>,
+    object: *mut ibv_qp,
     state: u32,
     empties: bool,
     call: impl FnOnce() -> c_int,
 ) -> c_int {
+    // SAFETY: passed on to the caller.
+    let Some(qp) = &(unsafe { Qp::clone_of(object) }) else {
+        let status = call();
+        if status == 0 {
+            // SAFETY: as above.
+            unsafe { first_seen(context, object, state) };
+        }
+        return status;
+    };
     // SAFETY: passed on to the caller.
     let call = || unsafe {
         let is_extended = (*qp.object.cast::<ibv_qp_ex>()).wr_start.is_some();
@@ -134,14 +144,7 @@ hooks! {
     fn modify_qp(context = (*object).context; object: *mut ibv_qp, attr: *mut ibv_qp_attr, mask: c_int) -> c_int {
         let modify = || theirs(context.ops.modify_qp)(object, attr, mask);
         let Some(state) = (mask & IBV_QP_STATE != 0).then(|| (*attr).qp_state) else { return modify() };
-        let Some(qp) = Qp::clone_of(object) else {
-            let status = modify();
-            if status == 0 {
-                first_seen(context, object, state);
-            }
-            return status;
-        };
-        modifying(&qp, state, state == IBV_QPS_RESET, modify)
+        modifying(context.clone(), object, state, state == IBV_QPS_RESET, modify)
     }
 
     fn destroy_qp(context = (*object).context; object: *mut ibv_qp) -> c_int {
@@ -149,7 +152,7 @@ hooks! {
         let Some(qp) = Qp::clone_of(object) else { return destroy() };
         let status = stop(&qp, true, destroy);
         if status == 0 {
-            sharing().remove(&qp);
+            forget(&qp);
             qp.detach();
         } else {
             sharing().resume(&qp);

@@ -11,7 +11,7 @@ use mlx5_direct::ffi::ibv_cq;
 
 use crate::attach::Attached;
 use crate::context::lock;
-use crate::cq::Cq;
+use crate::cq::{Cq, Owner};
 use crate::qp::Qp;
 use crate::report::{self, Reason};
 use crate::srq::Srq;
@@ -60,7 +60,7 @@ fn keys(qp: &Qp) -> impl Iterator<Item = usize> {
 }
 
 fn index(qp: &Qp) -> (usize, u32) {
-    (key(&qp.context), qp.uidx)
+    (key(&qp.context), qp.name.uidx)
 }
 
 impl Sharing {
@@ -72,22 +72,40 @@ impl Sharing {
             Some(owner) => owner.entry(),
             None => Entry::NONE,
         };
-        qp.context.qps().set(qp.uidx, entry);
+        // A poll that finds the index stopping asks its CQ, so the CQs learn of that first.
+        if entry != Entry::STOPPING {
+            qp.context.qps().set(qp.name.uidx, entry);
+        }
+        for cq in owners.iter().chain([qp]).flat_map(|owner| &owner.cqs) {
+            let known = &mut *lock(&cq.owners);
+            known.retain(|owner| owner.name.uidx != qp.name.uidx);
+            let is_here = |owner: &&Arc<Qp>| {
+                entry == Entry::STOPPING && owner.cqs.iter().any(|its| Arc::ptr_eq(its, cq))
+            };
+            known.extend(owners.iter().filter(is_here).map(|owner| Owner {
+                name: owner.name,
+                entry: owner.entry(),
+                is_stopping: owner.is_stopping.load(Relaxed),
+                copies: lock(&owner.copies).clone(),
+            }));
+        }
+        qp.context.qps().set(qp.name.uidx, entry);
         let is_ours =
             qp.entry() != Entry::NONE && owners.iter().any(|owner| Arc::ptr_eq(owner, qp));
         for queue in keys(qp) {
             let ours = &mut self.users.entry(queue).or_default().ours;
             _ = if is_ours { ours.insert(key(qp)) } else { ours.remove(&key(qp)) };
         }
-    }
-
-    pub(crate) fn has_ours(&self, cq: &Arc<Cq>) -> bool {
-        self.users.get(&key(cq)).is_some_and(|users| !users.ours.is_empty())
+        for cq in &qp.cqs {
+            cq.set_has_ours(!self.users[&key(cq)].ours.is_empty());
+        }
     }
 
     /// Whether a destroyed QP whose CQEs would pass for this one's is still having them removed.
     pub(crate) fn has_namesake(&self, qp: &Qp) -> bool {
-        self.owners.get(&index(qp)).is_some_and(|owners| owners.iter().any(|old| old.qpn == qp.qpn))
+        self.owners
+            .get(&index(qp))
+            .is_some_and(|owners| owners.iter().any(|old| old.name == qp.name))
     }
 
     /// Adds a new QP, which is left if there is a `reason`, or if one of its queues has been.
@@ -120,6 +138,7 @@ impl Sharing {
     /// Has the CQEs of a QP that was stopping polled as before.
     pub(crate) fn resume(&mut self, qp: &Arc<Qp>) {
         qp.is_stopping.store(false, Relaxed);
+        *lock(&qp.copies) = Arc::default();
         self.publish(qp);
     }
 
@@ -199,7 +218,7 @@ impl Sharing {
             if is_stopping || !unsafe { qp.try_leave() } || qp.is_reported.swap(true, Relaxed) {
                 continue;
             }
-            report::left_qp(qp.qpn, reason);
+            report::left_qp(qp.name.qpn, reason);
             self.publish(&qp);
             let srq = qp
                 .queues

@@ -389,14 +389,6 @@ impl Sq {
         self.limit.store(slot.end.get().wrapping_add(self.depth), Release);
         wr_id
     }
-
-    /// Where the data segments of the READ or the atomic at a WQEBB lie.
-    #[inline(always)]
-    pub(crate) fn data_segments(&self, index: usize, is_atomic: bool) -> (Ring, Range<usize>) {
-        let (start, header) = (index * WQEBB_BYTES, 2 + usize::from(is_atomic));
-        let ds = Wqe::at(self.ring, start, start).ds();
-        (self.ring, start + header * DS_BYTES..start + ds * DS_BYTES)
-    }
 }
 
 /// The address and the length of some inline data.
@@ -415,6 +407,13 @@ impl Wqe {
     #[inline(always)]
     pub(crate) fn at(ring: Ring, start: usize, end: usize) -> Self {
         Self { ring, start, end }
+    }
+
+    /// Where the data segments of the READ or the atomic at a WQEBB lie.
+    #[inline(always)]
+    pub(crate) fn data_segments(ring: Ring, index: usize, is_atomic: bool) -> Range<usize> {
+        let (start, header) = (index * WQEBB_BYTES, 2 + usize::from(is_atomic));
+        start + header * DS_BYTES..start + Self::at(ring, start, start).ds() * DS_BYTES
     }
 
     /// Writes into the first WQEBB.

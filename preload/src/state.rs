@@ -3,14 +3,14 @@
 //! libibverbs initialises the mutex of a CQ or an SRQ after the provider has made the object, so
 //! their state is attached at their first use.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use mlx5_direct::ffi::*;
 
 use crate::attach::Attached;
 use crate::context::{Context, lock, refuse_variables};
-use crate::cq::{Cq, Queues};
+use crate::cq::{Cq, Name, Queues};
 use crate::layout::user_index;
 use crate::lock::Lock;
 use crate::qp::{Batch, Qp};
@@ -168,13 +168,13 @@ pub(crate) unsafe fn new_qp(
             queues: Queues { sq, rq, srq: (!qp.srq.is_null()).then(|| srq_state(qp.srq, None)) },
             recv_lock,
             object,
-            qpn: qp.qp_num,
-            uidx,
+            name: Name { uidx, qpn: qp.qp_num },
             cqs,
             their_wr: None.into(),
             is_shared,
             is_reported: false.into(),
             is_stopping: false.into(),
+            copies: Mutex::default(),
             direct,
             context,
         });

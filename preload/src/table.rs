@@ -20,7 +20,7 @@ impl Entry {
     pub(crate) const SQ: usize = 1;
     pub(crate) const RQ: usize = 2;
     pub(crate) const SRQ: usize = 4;
-    /// The QP is being reset or destroyed, so its CQs say what becomes of its CQEs.
+    /// A QP with this index is being reset or destroyed, so each CQ says whose its CQEs are.
     pub(crate) const STOPPING: Self = Self(8);
     pub(crate) const NONE: Self = Self(0);
     const BITS: usize = 15;
@@ -46,6 +46,10 @@ type Page = [AtomicUsize; 1 << u8::BITS];
 
 /// It takes the bytes of an index as they lie in a CQE, so a poll shifts and swaps nothing.
 pub(crate) struct QpTable([AtomicPtr<Page>; 1 << u16::BITS]);
+
+/// The table of a CQ that has no queue of ours.
+pub(crate) static EMPTY: QpTable =
+    QpTable([const { AtomicPtr::new(ptr::null_mut()) }; 1 << u16::BITS]);
 
 impl QpTable {
     pub(crate) fn new() -> Box<Self> {

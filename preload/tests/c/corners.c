@@ -15,7 +15,7 @@ static struct ibv_cq *cq;
 static char bytes[4096];
 
 static struct ibv_qp *make(enum ibv_qp_type type, struct ibv_cq *its_cq, struct ibv_srq *srq) {
-    struct ibv_qp_init_attr attr = {.send_cq = its_cq, .recv_cq = its_cq, .srq = srq, .cap = {4, 4, 1, 1, 0}, .qp_type = type};
+    struct ibv_qp_init_attr attr = {.send_cq = its_cq, .recv_cq = its_cq, .srq = srq, .cap = {4, 4, 1, 1, 0}, .qp_type = type, .sq_sig_all = 1};
     struct ibv_qp *qp = ibv_create_qp(pd, &attr);
     CHECK(qp);
     return qp;
@@ -44,6 +44,19 @@ static uint64_t next_id(struct ibv_cq *from) {
     return wc.wr_id;
 }
 
+// Waits for the WRITE's bytes, and leaves its CQE in the CQ. The earlier requests' CQEs are there by then.
+static void write_and_wait(struct ibv_qp *qp, uint64_t id) {
+    bytes[0] = id;
+    CHECK(!post(qp, id));
+    while (((volatile char *)bytes)[8] != (char)id)
+        sched_yield();
+}
+
+static void start_poll(void) {
+    while (ibv_start_poll(cq_ex, &(struct ibv_poll_cq_attr){0}))
+        sched_yield();
+}
+
 static void set_state(struct ibv_qp *qp, enum ibv_qp_state state, int mask) {
     CHECK(!ibv_modify_qp(qp, &(struct ibv_qp_attr){.qp_state = state, .port_num = 1}, IBV_QP_STATE | mask));
 }
@@ -59,16 +72,56 @@ static void unacknowledged(bool is_left) {
     struct ibv_async_event event;
     pthread_t thread;
     void *status;
-    CHECK(!post(dying, 1));
+    struct ibv_sge sge = {(uintptr_t)bytes + 100, 8, mr->lkey};
+    struct ibv_send_wr read = {1, NULL, &sge, 1, IBV_WR_RDMA_READ, .wr.rdma = {(uintptr_t)bytes + 200, mr->rkey}}, *bad;
+    strcpy(bytes + 200, "inside");
+    // The READ's reply lies inside its CQE.
+    CHECK(!ibv_post_send(dying, &read, &bad));
+    write_and_wait(dying, 4);
     set_state(dying, IBV_QPS_ERR, 0);
     CHECK(!ibv_get_async_event(context, &event) && event.event_type == IBV_EVENT_QP_LAST_WQE_REACHED);
     CHECK(!pthread_create(&thread, NULL, destroy, dying));
     usleep(100000);
-    CHECK(!post(other, 2) && next_id(cq) == 1 && next_id(cq) == 2);
+    CHECK(!post(other, 2) && next_id(cq) == 1 && next_id(cq) == 4 && next_id(cq) == 2);
+    CHECK(!strcmp(bytes + 100, "inside"));
     CHECK(!ibv_destroy_qp(other) && !ibv_resize_cq(cq, 200));
     CHECK(!post(connected(make(IBV_QPT_RC, cq, srq)), 3) && next_id(cq) == 3);
     ibv_ack_async_event(&event);
     CHECK(!pthread_join(thread, &status) && !status);
+}
+
+static void *reset(void *qp) { return set_state(qp, IBV_QPS_RESET, 0), NULL; }
+
+// Another thread stops a QP, and must wait for the CQ. The open poll goes on past that QP's CQE.
+static void open_poll(void *(*stop)(void *)) {
+    struct ibv_qp *stopped = connected(make(IBV_QPT_RC, cq, NULL)), *other = connected(make(IBV_QPT_RC, cq, NULL));
+    pthread_t thread;
+    write_and_wait(other, 1), write_and_wait(stopped, 2), write_and_wait(other, 3);
+    start_poll();
+    CHECK(!pthread_create(&thread, NULL, stop, stopped));
+    usleep(100000);
+    while (ibv_next_poll(cq_ex) || cq_ex->wr_id != 3)
+        sched_yield();
+    ibv_end_poll(cq_ex);
+    CHECK(!pthread_join(thread, NULL));
+}
+
+// A destruction waits for an open poll, whose thread makes and uses a QP on another CQ.
+static void reused_index(void) {
+    struct ibv_srq *srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {4, 1, 0}});
+    struct ibv_cq *another = ibv_create_cq(context, 8, NULL, NULL, 0);
+    struct ibv_qp *dying = connected(make(IBV_QPT_RC, cq, srq)), *other = connected(make(IBV_QPT_RC, cq, srq));
+    struct ibv_async_event event;
+    pthread_t thread;
+    set_state(dying, IBV_QPS_ERR, 0);
+    CHECK(!ibv_get_async_event(context, &event) && !pthread_create(&thread, NULL, destroy, dying) && !post(other, 1));
+    usleep(100000);
+    start_poll();
+    ibv_ack_async_event(&event);
+    usleep(100000);
+    CHECK(!post(connected(make(IBV_QPT_RC, another, NULL)), 2) && next_id(another) == 2);
+    ibv_end_poll(cq_ex);
+    CHECK(!pthread_join(thread, NULL));
 }
 
 static void *overflow(void *qp) { return (void *)(intptr_t)post(qp, 9); }
@@ -89,8 +142,7 @@ static void shared_register(void) {
     }
     CHECK(full && connected(full) && connected(other));
     while (!post(full, 1)) {}
-    while (ibv_start_poll(cq_ex, &(struct ibv_poll_cq_attr){0}))
-        sched_yield();
+    start_poll();
     CHECK(!post(full, 1) && !pthread_create(&thread, NULL, overflow, full));
     usleep(100000);
     CHECK(!post(other, 2));
@@ -151,11 +203,15 @@ static void devx_states(void) {
 
 int main(int count, char **arguments) {
     CHECK(count == 2 && (context = ibv_open_device(ibv_get_device_list(NULL)[0])) && (pd = ibv_alloc_pd(context)));
-    CHECK(mr = ibv_reg_mr(pd, bytes, sizeof bytes, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
+    CHECK(mr = ibv_reg_mr(pd, bytes, sizeof bytes, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ));
     CHECK(cq = ibv_cq_ex_to_cq(cq_ex = ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){.cqe = 64})));
     const char *name = arguments[1];
     if (!strcmp(name, "unacknowledged") || !strcmp(name, "unacknowledged-left"))
         unacknowledged(strchr(name, '-'));
+    else if (!strcmp(name, "open-poll"))
+        open_poll(reset), open_poll(destroy);
+    else if (!strcmp(name, "reused-index"))
+        reused_index();
     else if (!strcmp(name, "shared-register"))
         shared_register();
     else if (!strcmp(name, "flow-tag"))

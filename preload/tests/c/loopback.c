@@ -9,7 +9,8 @@ void connect_qp(const struct verbs *verbs, struct ibv_qp *qp, uint32_t peer) {
         [IBV_QPS_RTR] = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
         [IBV_QPS_RTS] = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC};
     struct ibv_qp_attr attr = {.port_num = 1, .ah_attr = {.dlid = 1, .port_num = 1}, .path_mtu = IBV_MTU_1024, .dest_qp_num = peer,
-                               .qp_access_flags = IBV_ACCESS_REMOTE_WRITE, .min_rnr_timer = 1, .timeout = 14, .retry_cnt = 7, .rnr_retry = 7};
+                               .qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ, .max_rd_atomic = 1, .max_dest_rd_atomic = 1,
+                               .min_rnr_timer = 1, .timeout = 14, .retry_cnt = 7, .rnr_retry = 7};
     for (; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
         CHECK(!verbs->ibv_modify_qp(qp, &attr, IBV_QP_STATE | masks[attr.qp_state]));
 }

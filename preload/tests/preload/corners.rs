@@ -26,6 +26,16 @@ fn nor_does_that_of_a_qp_that_is_left() {
 }
 
 #[test]
+fn an_open_poll_passes_the_cqes_of_a_qp_that_is_stopping() {
+    check(Emulator::new(), "open-poll", 4);
+}
+
+#[test]
+fn a_new_qp_works_while_the_last_owner_of_its_index_is_destroyed() {
+    check(Emulator::new(), "reused-index", 3);
+}
+
+#[test]
 fn a_poller_can_post_while_libmlx5_holds_its_register() {
     check(Emulator::new(), "shared-register", 0);
 }
