@@ -294,11 +294,6 @@ impl Cq {
         self.entry_of(unsafe { cqe.get() }) == Entry::NONE
     }
 
-    #[cold]
-    fn owner_of(&self, cqe: &Cqe) -> Option<Owner> {
-        lock(&self.owners).iter().find(|owner| owner.name == Name::of(cqe)).cloned()
-    }
-
     /// Retires the request of a CQE. Unless `ANY` is set, it takes only a success whose queue is free
     /// for the taking, and leaves the others as [`Retired::Theirs`].
     ///
@@ -306,30 +301,51 @@ impl Cq {
     /// The CQE must be ready and the next, and the caller must be the poller.
     #[inline(always)]
     pub(crate) unsafe fn retire<const ANY: bool>(&self, at: CqeRef) -> Retired {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match self.entry_of(at.get()) {
+                Entry::STOPPING if ANY => self.retire_by_owner(at),
+                entry => self.retire_by::<ANY>(at, entry, |ring| ring),
+            }
+        }
+    }
+
+    /// As [`Cq::retire`], for a CQE whose index is that of a QP that is stopping.
+    #[cold]
+    unsafe fn retire_by_owner(&self, at: CqeRef) -> Retired {
+        // SAFETY: passed on to the caller. The owner keeps the copies of its rings.
+        unsafe {
+            let name = Name::of(at.get());
+            let owner = lock(&self.owners).iter().find(|owner| owner.name == name).cloned();
+            let Some(Owner { entry, is_stopping, copies, .. }) = owner else {
+                return Retired::Stopping;
+            };
+            match self.retire_by::<true>(at, entry, |ring| RingCopy::instead_of(&copies, ring)) {
+                // libmlx5 may have forgotten the QP already.
+                Retired::Theirs if is_stopping && entry != Entry::NONE => Retired::Stopping,
+                retired => retired,
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Cq::scatter`].
+    #[inline(always)]
+    unsafe fn retire_by<const ANY: bool>(
+        &self,
+        at: CqeRef,
+        entry: Entry,
+        readable: impl Fn(Ring) -> Ring,
+    ) -> Retired {
         // SAFETY: an entry has the bits of the queues that exist, until their QP is stopped under
         // the CQ's lock.
         unsafe {
             let cqe = at.get();
-            let (mut entry, mut not_ours, mut copies) = (self.entry_of(cqe), Retired::Theirs, None);
-            if ANY && entry == Entry::STOPPING {
-                let Some(owner) = self.owner_of(cqe) else { return Retired::Stopping };
-                (entry, copies) = (owner.entry, Some(owner.copies));
-                // libmlx5 may have forgotten the QP already.
-                if owner.is_stopping && entry != Entry::NONE {
-                    not_ours = Retired::Stopping;
-                }
-            }
             let (has_failed, mut status) = (ANY && cqe.op_own.opcode().is_error(), IBV_WC_SUCCESS);
             if has_failed {
                 status = status_of(cqe);
             } else if cqe.op_own.format() != CqeFormat::Plain {
-                let scattered = match &copies {
-                    None => self.scatter(at, entry, |ring| ring),
-                    Some(copies) => {
-                        self.scatter(at, entry, |ring| RingCopy::instead_of(copies, ring))
-                    }
-                };
-                match scattered {
+                match self.scatter(at, entry, readable) {
                     IBV_WC_SUCCESS => {}
                     error if ANY => status = error,
                     _ => return Retired::Theirs,
@@ -355,7 +371,7 @@ impl Cq {
                     wr_id
                 } else {
                     cold();
-                    return not_ours;
+                    return Retired::Theirs;
                 };
                 if has_failed {
                     Retired::Failed { wr_id, status }
@@ -373,7 +389,7 @@ impl Cq {
                 }
             } else {
                 cold();
-                not_ours
+                Retired::Theirs
             }
         }
     }
