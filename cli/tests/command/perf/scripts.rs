@@ -141,7 +141,8 @@ fn a_client_calls_from_its_source_address() {
 /// Interrupts the client once it has printed two rows, and returns both outcomes.
 fn interrupted(server: &str, client: &str) -> [Outcome; 2] {
     let (server, port) = serve(server);
-    let mut client = Process::start(&call(client, port));
+    // A shell has its background jobs ignore SIGINT, and the client would inherit that.
+    let mut client = Process::start(&call(&format!("env --default-signal {client}"), port));
     wait_for("two rows", || {
         client.assert_running();
         client.stdout().lines().filter(|line| line.starts_with(" 64 ")).nth(1).map(drop)
