@@ -198,7 +198,7 @@ impl Cq {
         let export = unsafe { export(self.direct.mlx5, cq, &self.words) };
         self.ring.set(export.map_or(CqRing::empty(), |(_, ring)| ring));
         self.extended.current.set(CqRing::empty().entry(0));
-        self.publish();
+        self.publish(self.index());
     }
 
     pub(crate) fn keep_from_cleaning(&self) -> RwLockReadGuard<'_, ()> {
@@ -231,17 +231,17 @@ impl Cq {
         self.words.index.store(index, Relaxed);
     }
 
-    /// Gives the device the entries before `index`.
+    /// Consumes the entries before `index`, and gives them to the device.
     #[inline(always)]
     pub(crate) fn release(&self, index: u32) {
         self.set_index(index);
-        self.record.release(Be32::new(index & CQ_INDEX_MASK));
+        self.publish(index);
     }
 
-    /// Gives the device the entries before the consumer index.
+    /// Gives the device the entries before `index`, which have been consumed.
     #[inline(always)]
-    pub(crate) fn publish(&self) {
-        self.record.release(Be32::new(self.index() & CQ_INDEX_MASK));
+    pub(crate) fn publish(&self, index: u32) {
+        self.record.release(Be32::new(index & CQ_INDEX_MASK));
     }
 
     #[inline(always)]

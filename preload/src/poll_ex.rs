@@ -221,7 +221,7 @@ unsafe extern "C" fn end_poll<const LOCKS: bool>(object: *mut ibv_cq_ex) {
         if cq.extended.has_their_poll.get() {
             return end_theirs::<LOCKS>(object, cq);
         }
-        cq.publish();
+        cq.publish(cq.index());
         if LOCKS {
             cq.lock.unlock();
         }

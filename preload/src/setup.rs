@@ -13,7 +13,7 @@ use crate::report::Reason;
 use crate::sharing::sharing;
 use crate::srq::Srq;
 use crate::state::{Made, count_as_left, cq_state, new_extended_cq, new_qp, srq_state};
-use crate::stop::{cleaning, forget, stop};
+use crate::stop::{cleaning, copy_rings, forget, stop};
 use crate::wr;
 
 /// Defines hooks. `context` is the [`Context`] of the first argument, which is a context or starts
@@ -118,7 +118,7 @@ pub(crate) unsafe fn modifying(
             call()
         }
     };
-    let status = if empties { stop(qp, false, call) } else { call() };
+    let status = if empties { stop(qp, call) } else { call() };
     if status == 0 {
         qp.reached(state, empties);
     }
@@ -150,7 +150,10 @@ hooks! {
     fn destroy_qp(context = (*object).context; object: *mut ibv_qp) -> c_int {
         let destroy = || theirs(context.ops.destroy_qp)(object);
         let Some(qp) = Qp::clone_of(object) else { return destroy() };
-        let status = stop(&qp, true, destroy);
+        if !copy_rings(&qp) {
+            return libc::ENOMEM;
+        }
+        let status = stop(&qp, destroy);
         if status == 0 {
             forget(&qp);
             qp.detach();

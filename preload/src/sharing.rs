@@ -21,7 +21,7 @@ use crate::table::Entry;
 #[derive(Default)]
 struct Users {
     qps: BTreeMap<usize, Arc<Qp>>,
-    /// Those that have a queue of ours.
+    /// Those of a CQ that have a queue of ours.
     ours: BTreeSet<usize>,
     /// Why a new QP of this queue is left.
     left: Option<Reason>,
@@ -63,41 +63,44 @@ fn index(qp: &Qp) -> (usize, u32) {
     (key(&qp.context), qp.name.uidx)
 }
 
+/// Has each CQ of `qps` know which of the `owners` of an index complete on it.
+fn tell_cqs<'a>(qps: impl Iterator<Item = &'a Arc<Qp>>, uidx: u32, owners: &[Arc<Qp>]) {
+    for cq in qps.flat_map(|qp| &qp.cqs) {
+        let known = &mut *lock(&cq.owners);
+        known.retain(|owner| owner.name.uidx != uidx);
+        let is_here = |owner: &&Arc<Qp>| owner.cqs.iter().any(|its| Arc::ptr_eq(its, cq));
+        known.extend(owners.iter().filter(is_here).map(|owner| Owner {
+            name: owner.name,
+            entry: owner.entry(),
+            is_stopping: owner.is_stopping.load(Relaxed),
+            copies: lock(&owner.copies).clone(),
+        }));
+    }
+}
+
 impl Sharing {
     /// Brings up to date what a poll finds under a QP's index.
     pub(crate) fn publish(&mut self, qp: &Arc<Qp>) {
         let owners = self.owners.get(&index(qp)).map_or(&[][..], Vec::as_slice);
-        let entry = match owners.iter().find(|owner| owner.entry() != Entry::NONE) {
-            Some(owner) if owner.is_stopping.load(Relaxed) => Entry::STOPPING,
-            Some(owner) => owner.entry(),
-            None => Entry::NONE,
-        };
-        // A poll that finds the index stopping asks its CQ, so the CQs learn of that first.
-        if entry != Entry::STOPPING {
-            qp.context.qps().set(qp.name.uidx, entry);
+        let (table, uidx, qps) = (qp.context.qps(), qp.name.uidx, owners.iter().chain([qp]));
+        let first = owners.iter().find(|owner| owner.entry() != Entry::NONE);
+        // A poll that finds the index stopping asks its CQ, so the CQs learn first and forget last.
+        if first.is_some_and(|owner| owner.is_stopping.load(Relaxed)) {
+            tell_cqs(qps, uidx, owners);
+            table.set(uidx, Entry::STOPPING);
+        } else {
+            table.set(uidx, first.map_or(Entry::NONE, |owner| owner.entry()));
+            tell_cqs(qps, uidx, &[]);
         }
-        for cq in owners.iter().chain([qp]).flat_map(|owner| &owner.cqs) {
-            let known = &mut *lock(&cq.owners);
-            known.retain(|owner| owner.name.uidx != qp.name.uidx);
-            let is_here = |owner: &&Arc<Qp>| {
-                entry == Entry::STOPPING && owner.cqs.iter().any(|its| Arc::ptr_eq(its, cq))
-            };
-            known.extend(owners.iter().filter(is_here).map(|owner| Owner {
-                name: owner.name,
-                entry: owner.entry(),
-                is_stopping: owner.is_stopping.load(Relaxed),
-                copies: lock(&owner.copies).clone(),
-            }));
-        }
-        qp.context.qps().set(qp.name.uidx, entry);
-        let is_ours =
-            qp.entry() != Entry::NONE && owners.iter().any(|owner| Arc::ptr_eq(owner, qp));
-        for queue in keys(qp) {
-            let ours = &mut self.users.entry(queue).or_default().ours;
-            _ = if is_ours { ours.insert(key(qp)) } else { ours.remove(&key(qp)) };
-        }
+        let exists = owners.iter().any(|owner| Arc::ptr_eq(owner, qp));
+        self.count_as_ours(qp, exists && qp.entry() != Entry::NONE);
+    }
+
+    fn count_as_ours(&mut self, qp: &Arc<Qp>, is_ours: bool) {
         for cq in &qp.cqs {
-            cq.set_has_ours(!self.users[&key(cq)].ours.is_empty());
+            let ours = &mut self.users.entry(key(cq)).or_default().ours;
+            _ = if is_ours { ours.insert(key(qp)) } else { ours.remove(&key(qp)) };
+            cq.set_has_ours(!ours.is_empty());
         }
     }
 

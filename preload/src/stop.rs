@@ -7,8 +7,10 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError};
 
+use mlx5_direct::ffi::{IBV_QPT_RC, IBV_QPT_UD};
+
 use crate::context::lock;
-use crate::cq::{Cq, Queues};
+use crate::cq::Cq;
 use crate::qp::Qp;
 use crate::scatter::RingCopy;
 use crate::sharing::sharing;
@@ -36,23 +38,32 @@ pub(crate) fn forget(qp: &Arc<Qp>) {
     }
 }
 
-/// Runs a call that resets a QP, or that `frees` it, and removes the QP's CQEs if the call succeeds.
-/// The QP is stopping until [`Sharing::resume`] or [`forget`].
+/// Keeps the WQEs that say where a CQE's data goes, since libmlx5 frees the rings before the CQEs are
+/// removed. Returns `false` if there is no memory for that.
+///
+/// # Safety
+/// The QP's object must be live, and the program must post no more to it.
+pub(crate) unsafe fn copy_rings(qp: &Qp) -> bool {
+    // SAFETY: passed on to the caller.
+    let qp_type = unsafe { (*qp.object).qp_type };
+    // Only an RC QP gets replies in CQEs, and a UD QP gets no data in them at all.
+    let sq = qp.queues.sq.iter().filter(|sq| qp_type == IBV_QPT_RC && !sq.is_unused());
+    let rq = qp.queues.rq.iter().filter(|rq| qp_type != IBV_QPT_UD && !rq.is_unused());
+    let rings = sq.map(|sq| sq.ring).chain(rq.map(|rq| rq.entries.ring));
+    // SAFETY: passed on to the caller.
+    let copies: Option<_> = rings.map(|ring| unsafe { RingCopy::new(ring) }).collect();
+    copies.map(|copies| *lock(&qp.copies) = copies).is_some()
+}
+
+/// Runs a call that resets or destroys a QP, and removes the QP's CQEs if the call succeeds. The QP is
+/// stopping until [`Sharing::resume`] or [`forget`].
 ///
 /// libmlx5 would return an SRQ's WQEs to its own list, so the CQs are hidden from it if any of the
 /// QP's queues is ours.
 ///
 /// [`Sharing::resume`]: crate::sharing::Sharing::resume
-pub(crate) fn stop(qp: &Arc<Qp>, frees: bool, call: impl FnOnce() -> c_int) -> c_int {
-    let Queues { sq, rq, srq } = &qp.queues;
-    let srq = srq.as_deref();
-    let sq = sq.as_ref().filter(|sq| frees && !sq.is_unused());
-    let rq = rq.as_ref().filter(|rq| frees && !rq.is_unused());
-    let rings = sq.map(|sq| sq.ring).into_iter().chain(rq.map(|rq| rq.entries.ring));
-    // SAFETY: the QP is not yet destroyed, and the program posts no more to it.
-    let copies = rings.map(|ring| unsafe { RingCopy::new(ring) });
-    let Some(copies) = copies.collect() else { return libc::ENOMEM };
-    *lock(&qp.copies) = copies;
+pub(crate) fn stop(qp: &Arc<Qp>, call: impl FnOnce() -> c_int) -> c_int {
+    let srq = qp.queues.srq.as_deref();
     let is_ours = {
         let mut sharing = sharing();
         sharing.notice_exports(qp);
