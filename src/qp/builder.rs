@@ -36,7 +36,7 @@ pub(super) struct Settings {
     pub(super) offloads: Offloads,
 }
 
-/// A reliable QP's timers and retry counts, in the specification's codes.
+/// A reliable QP's timers and retry counts, in InfiniBand's codes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Reliability {
     pub(super) ack_timeout: u8,

@@ -209,7 +209,7 @@ struct Faults {
     /// Delay every message
     #[arg(long, value_name = "MICROSECONDS", default_value_t = 0)]
     delay: u64,
-    /// Take every liberty that the specification allows in order and timing
+    /// Reorder and delay whatever verbs allows a card to
     #[arg(long)]
     harsh: bool,
     /// Seed the faults and harsh mode

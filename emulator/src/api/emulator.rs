@@ -126,7 +126,7 @@ impl Emulator {
         /// with no room for an address vector, and looping back a unicast frame that is not for
         /// the port's own MAC address.
         cautious(enabled: bool);
-        /// Sets whether the NIC takes every liberty that the specification allows. Messages move
+        /// Sets whether the NIC reorders and delays whatever verbs allows it to. Messages move
         /// packet by packet and are placed out of order, requests overtake READs and atomics unless
         /// they are fenced, sources are read late, and CQEs come late. A correct program only runs
         /// slower.
