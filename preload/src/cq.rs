@@ -93,6 +93,8 @@ pub(crate) struct Extended {
     pub(crate) is_theirs: Cell<bool>,
     /// Whether libmlx5 has a poll open, which lasts from its first CQE to the end of ours.
     pub(crate) has_their_poll: Cell<bool>,
+    /// Whether that poll may remember a QP that was destroyed while the CQ was hidden from libmlx5.
+    pub(crate) is_their_poll_stale: Cell<bool>,
 }
 
 /// The lock guards the cells, the consumer index and the pollers' side of the work queues. The lock
@@ -175,6 +177,7 @@ impl Cq {
                     umr_opcode: 0.into(),
                     is_theirs: false.into(),
                     has_their_poll: false.into(),
+                    is_their_poll_stale: false.into(),
                 },
                 arm: (DoorbellRecord::new(export.dbrec, DBREC_CQ_ARM)?, arm, export.cqn),
                 events: 0.into(),
@@ -273,10 +276,6 @@ impl Cq {
     pub(crate) fn set_has_ours(&self, has_ours: bool) {
         let table = if has_ours { self.context.qps() } else { &EMPTY };
         self.qps.store(ptr::from_ref(table).cast_mut(), Release);
-    }
-
-    pub(crate) fn has_ours(&self) -> bool {
-        !ptr::eq(self.qps.load(Acquire), &EMPTY)
     }
 
     #[inline(always)]

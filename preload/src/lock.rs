@@ -77,6 +77,12 @@ impl Lock {
         self.0.store(self.0.load(Relaxed) & !HELD, Release);
     }
 
+    /// The wait is bounded, since this thread may be the holder.
+    pub(crate) fn wait_for_holder(&self) {
+        let mut patience = Patience::default();
+        while self.0.load(Acquire) & HELD != 0 && patience.wait() {}
+    }
+
     pub(crate) fn with<T>(&self, critical: impl FnOnce() -> T) -> T {
         self.lock();
         let result = critical();

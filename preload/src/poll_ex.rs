@@ -115,6 +115,9 @@ unsafe extern "C" fn next_any(object: *mut ibv_cq_ex, cq: &Cq) -> c_int {
                 Retired::Hidden => cq.release(cq.index().wrapping_add(1)),
                 Retired::Stopping => return libc::EAGAIN,
                 Retired::Theirs => {
+                    if extended.is_their_poll_stale.take() && extended.has_their_poll.take() {
+                        theirs(extended.ops.end_poll)(object);
+                    }
                     let status = if extended.has_their_poll.get() {
                         theirs(extended.ops.next_poll)(object)
                     } else {

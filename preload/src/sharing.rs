@@ -23,6 +23,8 @@ struct Users {
     qps: BTreeMap<usize, Arc<Qp>>,
     /// Those of a CQ that have a queue of ours.
     ours: BTreeSet<usize>,
+    /// The calls in which libmlx5 may move a CQ's CQEs while polls of ours go on.
+    cleanings: usize,
     /// Why a new QP of this queue is left.
     left: Option<Reason>,
 }
@@ -100,8 +102,32 @@ impl Sharing {
         for cq in &qp.cqs {
             let ours = &mut self.users.entry(key(cq)).or_default().ours;
             _ = if is_ours { ours.insert(key(qp)) } else { ours.remove(&key(qp)) };
+            if ours.is_empty() {
+                cq.set_has_ours(false);
+            }
+        }
+    }
+
+    /// Has a CQ's polls look for our queues, if it has any. Returns `false` if that must wait for
+    /// libmlx5, unless it `is_late`.
+    pub(crate) fn admit(&self, cq: &Arc<Cq>, is_late: bool) -> bool {
+        let Users { ours, cleanings, .. } = &self.users[&key(cq)];
+        let may = ours.is_empty() || *cleanings == 0 || is_late;
+        if may {
             cq.set_has_ours(!ours.is_empty());
         }
+        may
+    }
+
+    /// Returns whether a CQ has a queue of ours. If not, none is admitted until [`Self::end_cleaning`].
+    pub(crate) fn start_cleaning(&mut self, cq: &Arc<Cq>) -> bool {
+        let users = self.users.entry(key(cq)).or_default();
+        users.cleanings += usize::from(users.ours.is_empty());
+        !users.ours.is_empty()
+    }
+
+    pub(crate) fn end_cleaning(&mut self, cq: &Arc<Cq>) {
+        self.users.entry(key(cq)).and_modify(|users| users.cleanings -= 1);
     }
 
     /// Whether a destroyed QP whose CQEs would pass for this one's is still having them removed.

@@ -4,6 +4,7 @@
 //! their state is attached at their first use.
 
 use std::sync::{Arc, Mutex};
+use std::thread::yield_now;
 use std::time::{Duration, Instant};
 
 use mlx5_direct::ffi::*;
@@ -21,7 +22,9 @@ use crate::sq::{Doorbell, Sq};
 use crate::srq::{List, Srq};
 use crate::{poll_ex, wr};
 
-const NAMESAKE_LIMIT: Duration = Duration::from_secs(5);
+/// How long a new QP waits for another thread's destruction of a queue, which may itself be waiting
+/// for this thread.
+const STOP_LIMIT: Duration = Duration::from_secs(5);
 
 /// Returns `None` if all of the CQ's device is left to libmlx5.
 ///
@@ -185,11 +188,14 @@ pub(crate) unsafe fn new_qp(
         if (*object.cast::<ibv_qp_ex>()).wr_start.is_some() {
             wr::install(&state);
         }
-        // The wait is bounded, since the other thread may need a CQ that this thread is polling.
         let start = Instant::now();
-        while sharing().has_namesake(&state) && start.elapsed() < NAMESAKE_LIMIT {
-            std::thread::yield_now();
+        let is_late = || start.elapsed() >= STOP_LIMIT;
+        while sharing().has_namesake(&state) && !is_late() {
+            yield_now();
         }
         sharing().add(&state, reason);
+        while !state.cqs.iter().all(|cq| sharing().admit(cq, is_late())) {
+            yield_now();
+        }
     }
 }

@@ -19,13 +19,20 @@ use crate::table::Entry;
 /// Runs a call in which libmlx5 removes CQEs from `cqs`, while no poll of ours reads them. A CQ that
 /// has no queue of ours needs no such care, since its polls only call libmlx5's.
 pub(crate) fn cleaning(cqs: &[Arc<Cq>], call: impl FnOnce() -> c_int) -> c_int {
-    let cqs: Vec<_> = cqs.iter().filter(|cq| cq.has_ours()).collect();
-    let _alone: Vec<_> =
-        cqs.iter().map(|cq| cq.cleaning.write().unwrap_or_else(PoisonError::into_inner)).collect();
-    let set_left = |is_left| cqs.iter().for_each(|cq| cq.lock.with(|| cq.lock.set_left(is_left)));
+    let (mixed, theirs): (Vec<_>, Vec<_>) = cqs.iter().partition(|cq| sharing().start_cleaning(cq));
+    let _alone: Vec<_> = mixed
+        .iter()
+        .map(|cq| cq.cleaning.write().unwrap_or_else(PoisonError::into_inner))
+        .collect();
+    let set_left = |is_left| mixed.iter().for_each(|cq| cq.lock.with(|| cq.lock.set_left(is_left)));
     set_left(true);
     let status = call();
     set_left(false);
+    for cq in theirs {
+        // A poll that is under way may have seen a CQE before libmlx5 moved it.
+        cq.lock.wait_for_holder();
+        sharing().end_cleaning(cq);
+    }
     status
 }
 
@@ -44,11 +51,14 @@ pub(crate) fn forget(qp: &Arc<Qp>) {
 /// # Safety
 /// The QP's object must be live, and the program must post no more to it.
 pub(crate) unsafe fn copy_rings(qp: &Qp) -> bool {
+    if qp.is_left() {
+        return true;
+    }
     // SAFETY: passed on to the caller.
     let qp_type = unsafe { (*qp.object).qp_type };
     // Only an RC QP gets replies in CQEs, and a UD QP gets no data in them at all.
-    let sq = qp.queues.sq.iter().filter(|sq| qp_type == IBV_QPT_RC && !sq.is_unused());
-    let rq = qp.queues.rq.iter().filter(|rq| qp_type != IBV_QPT_UD && !rq.is_unused());
+    let sq = qp.queues.sq.iter().filter(|_| qp_type == IBV_QPT_RC);
+    let rq = qp.queues.rq.iter().filter(|_| qp_type != IBV_QPT_UD);
     let rings = sq.map(|sq| sq.ring).chain(rq.map(|rq| rq.entries.ring));
     // SAFETY: passed on to the caller.
     let copies: Option<_> = rings.map(|ring| unsafe { RingCopy::new(ring) }).collect();
@@ -58,8 +68,8 @@ pub(crate) unsafe fn copy_rings(qp: &Qp) -> bool {
 /// Runs a call that resets or destroys a QP, and removes the QP's CQEs if the call succeeds. The QP is
 /// stopping until [`Sharing::resume`] or [`forget`].
 ///
-/// libmlx5 would return an SRQ's WQEs to its own list, so the CQs are hidden from it if any of the
-/// QP's queues is ours.
+/// libmlx5 would return an SRQ's WQEs to its own list, so the CQs are hidden from it if the QP's SRQ
+/// is ours, or if the QP has no SRQ and is ours.
 ///
 /// [`Sharing::resume`]: crate::sharing::Sharing::resume
 pub(crate) fn stop(qp: &Arc<Qp>, call: impl FnOnce() -> c_int) -> c_int {
@@ -82,6 +92,9 @@ pub(crate) fn stop(qp: &Arc<Qp>, call: impl FnOnce() -> c_int) -> c_int {
             if is_ours && status == 0 {
                 // SAFETY: the lock is held. An SRQ that was left meanwhile has had no post.
                 unsafe { cq.remove(qp.name, srq) };
+            }
+            if cq.extended.has_their_poll.get() {
+                cq.extended.is_their_poll_stale.set(true);
             }
             sharing().reveal(cq);
         });

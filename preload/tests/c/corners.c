@@ -124,6 +124,61 @@ static void reused_index(void) {
     CHECK(!pthread_join(thread, NULL));
 }
 
+// An SRQ that has had a post stays with the library, whatever happens to its QPs.
+static struct ibv_srq *used_srq(void) {
+    struct ibv_srq *srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {4, 1, 0}});
+    struct ibv_recv_wr wr = {7, NULL, &(struct ibv_sge){(uintptr_t)bytes, 2048, mr->lkey}, 1}, *bad;
+    CHECK(srq && !ibv_post_srq_recv(srq, &wr, &bad));
+    return srq;
+}
+
+static _Atomic bool is_acknowledged;
+
+static void *acknowledge_late(void *event) {
+    usleep(200000);
+    is_acknowledged = true;
+    return ibv_ack_async_event(event), NULL;
+}
+
+// A CQ gets its first queue of the library's while libmlx5 has yet to remove another QP's CQEs.
+static void becomes_mixed(void) {
+    make(IBV_QPT_XRC_SEND, cq, NULL);
+    struct ibv_qp *dying = connected(make(IBV_QPT_RC, cq, ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {4, 1, 0}})));
+    struct ibv_async_event event;
+    pthread_t threads[2];
+    write_and_wait(dying, 1), set_state(dying, IBV_QPS_ERR, 0);
+    CHECK(!ibv_get_async_event(context, &event) && !pthread_create(&threads[0], NULL, destroy, dying));
+    // The device has forgotten the QP once it refuses a query.
+    while (!ibv_query_qp(dying, &(struct ibv_qp_attr){0}, IBV_QP_STATE, &(struct ibv_qp_init_attr){0}))
+        sched_yield();
+    CHECK(!pthread_create(&threads[1], NULL, acknowledge_late, &event));
+    struct ibv_qp *qp = connected(make(IBV_QPT_RC, cq, used_srq()));
+    CHECK(is_acknowledged);
+    CHECK(!ibv_post_send(qp, &(struct ibv_send_wr){.wr_id = 7, .opcode = IBV_WR_SEND}, &(struct ibv_send_wr *){0}));
+    CHECK(next_id(cq) == 7 && next_id(cq) == 7 && !pthread_join(threads[0], NULL) && !pthread_join(threads[1], NULL));
+}
+
+// Freed memory keeps its contents, so that a use of it gives an old value.
+static bool is_leaking;
+void __libc_free(void *);
+void free(void *memory) { is_leaking ? (void)0 : __libc_free(memory); }
+
+// A single-threaded CQ lets a program destroy a QP during a poll. The next QP gets that one's index.
+static void destroyed_in_poll(void) {
+    struct ibv_cq_init_attr_ex attr = {.cqe = 64, .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS, .flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED};
+    CHECK(cq = ibv_cq_ex_to_cq(cq_ex = ibv_create_cq_ex(context, &attr)));
+    make(IBV_QPT_XRC_SEND, cq, NULL);
+    struct ibv_qp *first = connected(make(IBV_QPT_RC, cq, used_srq()));
+    CHECK(!post(first, 1));
+    start_poll();
+    is_leaking = true;
+    CHECK(cq_ex->wr_id == 1 && !ibv_destroy_qp(first) && !post(connected(make(IBV_QPT_RC, cq, NULL)), 2));
+    while (ibv_next_poll(cq_ex))
+        sched_yield();
+    CHECK(cq_ex->wr_id == 2);
+    ibv_end_poll(cq_ex);
+}
+
 static void *overflow(void *qp) { return (void *)(intptr_t)post(qp, 9); }
 
 // libmlx5 takes the CQ's lock to post to a full queue. The poller posts through the same register.
@@ -212,6 +267,10 @@ int main(int count, char **arguments) {
         open_poll(reset), open_poll(destroy);
     else if (!strcmp(name, "reused-index"))
         reused_index();
+    else if (!strcmp(name, "becomes-mixed"))
+        becomes_mixed();
+    else if (!strcmp(name, "destroyed-in-poll"))
+        destroyed_in_poll();
     else if (!strcmp(name, "shared-register"))
         shared_register();
     else if (!strcmp(name, "flow-tag"))

@@ -35,6 +35,22 @@ fn a_new_qp_works_while_the_last_owner_of_its_index_is_destroyed() {
     check(Emulator::new(), "reused-index", 3);
 }
 
+fn check_preloaded(name: &str) {
+    let line = preloaded(&format!("{} {name}", program("corners")));
+    Emulator::new().test(|_| _ = run(&line).says(&["done"]));
+}
+
+#[test]
+fn a_cq_becomes_mixed_only_once_libmlx5_has_moved_its_cqes() {
+    check_preloaded("becomes-mixed");
+}
+
+/// The libmlx5 of rdma-core 44 fails this by itself.
+#[test]
+fn an_open_poll_forgets_a_left_qp_that_is_destroyed() {
+    check_preloaded("destroyed-in-poll");
+}
+
 #[test]
 fn a_poller_can_post_while_libmlx5_holds_its_register() {
     check(Emulator::new(), "shared-register", 0);
