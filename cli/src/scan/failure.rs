@@ -9,7 +9,7 @@ use super::advice;
 use super::status::Status;
 
 /// The fields of an error CQE. A line of text has only some of them.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Failure {
     pub(super) is_responder: Option<bool>,
     pub(super) status: Option<Status>,

@@ -32,7 +32,8 @@ const REQUEST: &str =
 ///
 /// The patterns see lower-case text, and a blank in them also matches the end of a wrapped line.
 /// `{NAME_d}` is a decimal number and `{NAME_x}` a hexadecimal one, with or without `0x`. `{text}`
-/// is the text of a status. `{sides:A:B}` matches A at a requester and B at a responder.
+/// is the text of a status. `{sides:A:B}` matches A at a requester and B at a responder. A form
+/// names the text after its last number, so that a line which is wrapped in that number is noticed.
 #[rustfmt::skip]
 const TABLE: &[(Kind, &[&str], &str, &str)] = &[
     // libmlx5
@@ -66,7 +67,7 @@ const TABLE: &[(Kind, &[&str], &str, &str)] = &[
         r"ib_srp: failed (?:{sides:send:recv|receive}|[a-z_ ]+?) status {text} \({status_d}\)", ""),
     (Fields(Whole), &["send completion on", "recv completion on"],
         r"{sides:send:recv} completion on \S+(?: \S+)? had status {status_d} \({text}\)",
-        ", vendor err {vendor_x}"),
+        ", vendor err {vendor_x},"),
     (Fields(Whole), &["rpcrdma: ", "svcrdma: "],
         r"\w+: (?:{sides:send:recv}|[a-z_ ]+): {text} \({status_d}/{vendor_x}\)", ""),
     (Fields(Whole), &["send event (status=", "recv event (status=", "recv error (status="],
@@ -77,11 +78,11 @@ const TABLE: &[(Kind, &[&str], &str, &str)] = &[
         r"got cqe with error \(devindex=\S+ req=\S+ comm=\S+ \S+ wr_id=\S+ qp_num={qpn_d}\)", ""),
     (Fields(Last(Pair::Nccl)), &["got completion from peer"],
         r"got completion from peer \S+ with (?:error |status=(?:\w+\()?){status_d}\)?,? opcode(?:=| )\S+(?: (?:len|reqsize)(?:=| )\S+)? vendor(?:_| )err(?:=| ){vendor_d}",
-        r" (?:\(|req_type=){sides:send|flush|iput:recv}\b| qp_num={qpn_d}| tprank| localgid| hca"),
+        r" (?:\(|req_type=){sides:send|flush|iput:recv}\b| qp_num={qpn_d} +[a-z]| tprank| localgid| hca"),
     (Fields(Whole), &["got completion with error"],
         r"got completion with error {status_d}, opcode \S+(?: len \S+)? vendor err {vendor_d}", ""),
     (Fields(Whole), &["got completion with error"],
-        r"got completion with error \(devindex=\S+ wc->status=\(\w+\){status_d}, \S+ \S+ wc->qp_num={qpn_d}", ""),
+        r"got completion with error \(devindex=\S+ wc->status=\(\w+\){status_d}, \S+ \S+ wc->qp_num={qpn_d}", ","),
 
     // perftest, whose "syndrom" is the vendor's, and rdma-core's examples
     (Fields(First(Pair::Perftest)), &["completion with error at"],
@@ -93,13 +94,13 @@ const TABLE: &[(Kind, &[&str], &str, &str)] = &[
     (Fields(Whole), &["failed status"], r"failed status {text} \({status_d}\)", ""),
     (Fields(Whole), &["poll send cq error"], "poll (?<requester>send) cq error status={status_d}", ""),
     (Fields(Whole), &["bad wc status", "cq completion failed status", "work completion error"],
-        r"[a-z ]+ (?:-- )?{status_d}", ""),
+        r"[a-z ]+ (?:-- )?{status_d}", " --"),
     (Fields(Whole), &["completion status is"], "completion status is {text}", ""),
 
-    // DOCA GPUNetIO
+    // DOCA GPUNetIO. Of its printers that add `wqe_qpn`, only some swap the numbers' bytes.
     (Fields(Whole), &["got completion with err:"],
-        r"got completion with err: syndrome={syndrome_x}, vendor_err_synd={vendor_x},",
-        r" hw_err_synd=\S+ hw_synd_type=\S+ wqe_counter={counter_d}"),
+        r"got completion with err: syndrome={syndrome_x}, vendor_err_synd={vendor_x},(?: hw_err_synd=\S+ hw_synd_type=\S+ wqe_counter={counter_d})?",
+        "(?<either_byte_order> wqe_qpn=)"),
 
     // SPDK's target and initiator, and their forms before 2020
     (Fields(Whole), &["error on cq", "wc error, "],
@@ -115,15 +116,16 @@ const TABLE: &[(Kind, &[&str], &str, &str)] = &[
     // UCX on verbs
     (Fields(Whole), &["send completion with error"],
         "(?<requester>send) completion with error: {text}",
-        r" \[?qpn {qpn_x} wrid \S+ vendor_err {vendor_x}"),
+        r" \[?qpn {qpn_x} wrid \S+ vendor_err {vendor_x}\]?"),
     (Fields(Whole), &["send completion[", "receive completion["],
-        r"{sides:send:receive} completion\[\d+\] with error on \S+ {text}, vendor_err {vendor_x}", ""),
+        r"{sides:send:receive} completion\[\d+\] with error on \S+ {text}, vendor_err {vendor_x}", " wr_id"),
     (Fields(Whole), &["send completion (wr_id="],
         r"(?<requester>send) completion \(wr_id=\S+ with error: {text}", ""),
 
     // DPDK
     (Fields(First(Pair::Ring)), &["unexpected cqe error syndrome"],
-        r"unexpected cqe error syndrome {syndrome_x} cqn = \d+ {sides:sqn:rqn} = {qpn_d} wqe_counter = {counter_d}", ""),
+        r"unexpected cqe error syndrome {syndrome_x} cqn = \d+ {sides:sqn:rqn} = {qpn_d} wqe_counter = {counter_d}",
+        " [rw]q_ci"),
     (Cqes, &["cqe at [", "cqe: at ["], HEXDUMP, ""),
     (Heading(Subject::CqRing), &["error cq at [", "error cq: at ["], HEXDUMP, ""),
     (ETHERNET_WQE, &["wqe at [", "wqe: at ["], HEXDUMP, ""),
@@ -184,6 +186,11 @@ impl Form {
         let start = start.replace('\n', " ");
         self.leads.iter().find(|&lead| start.starts_with(lead))?;
         let groups = self.regex.get_or_init(|| self.compile()).captures(text)?;
+        // A number that starts a line and is followed by a colon is a rank's label or a time.
+        let (read, rest) = text.split_at(groups[0].len());
+        if rest.starts_with(':') && read.trim_end_matches(char::is_numeric).ends_with('\n') {
+            return None;
+        }
         let len = message::number(&groups, "len")?;
         let message = match self.kind {
             Heading(subject) => Message::Heading(subject, len),
@@ -195,7 +202,7 @@ impl Form {
             CutOff => Message::CutOff,
         };
         let is_whole = groups.name("tail").is_some() && !matches!(self.kind, CutOff);
-        Some(Match { message, len: groups[0].len(), is_whole })
+        Some(Match { message, len: read.len(), is_whole })
     }
 
     fn compile(&self) -> Regex {

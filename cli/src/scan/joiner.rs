@@ -4,7 +4,10 @@
 
 use std::collections::VecDeque;
 
-use super::forms::{self, Match};
+use super::failure::Failure;
+use super::forms::{self, Form, Match};
+use super::message::Pair::Mlx5Ib;
+use super::message::Part::{First, Last};
 use super::message::{Item, Message};
 use super::rows::{Rest, rows};
 use super::source::Source;
@@ -36,6 +39,34 @@ impl Line {
 /// The first line cannot be read until the next has come.
 struct NeedsMore;
 
+/// Whether the number that ends `found` may go on in the next line, as after a terminal's wrapping.
+fn is_broken_in_a_number(
+    form: &Form,
+    text: &str,
+    found: &Match,
+    at_end: bool,
+) -> Result<bool, NeedsMore> {
+    let (read, rest) = text.split_at(found.len);
+    let Message::Fields(_, fields) = found.message else { return Ok(false) };
+    // mlx5's vendor syndrome is a byte, so most lines that end with one need not wait.
+    let is_other =
+        |other: Failure| other != fields && other.vendor_syndrome <= Some(u8::MAX.into());
+    let with = |more: &str| {
+        let joined = form.read(&format!("{read}{more}")).filter(|it| it.len > found.len);
+        joined.filter(|it| matches!(it.message, Message::Fields(_, other) if is_other(other)))
+    };
+    if rest.is_empty() && !at_end && with("1").is_some() {
+        return Err(NeedsMore);
+    }
+    // Other lines start with digits too, but do not end there or go on as this message does.
+    let Some(next) = rest.strip_prefix('\n').and_then(|rest| rest.lines().next()) else {
+        return Ok(false);
+    };
+    Ok(with(next).is_some_and(|joined| {
+        joined.len == found.len + next.len() || joined.is_whole && !found.is_whole
+    }))
+}
+
 #[derive(Default)]
 pub(super) struct Joiner {
     lines: VecDeque<Line>,
@@ -57,7 +88,11 @@ impl Joiner {
     fn step(&mut self, at_end: bool, found: &mut impl FnMut(Item)) -> Result<(), NeedsMore> {
         if let Some((at, Match { message, len, .. })) = self.find_message(at_end)? {
             let Line { number: line, text, source } = &self.lines[0];
-            let source = source.clone().unwrap_or_else(|| Source::of_message(&text[..at]));
+            let source = source.clone().unwrap_or_else(|| match message {
+                // Both lines name the device, and no rows follow them.
+                Message::Fields(First(Mlx5Ib) | Last(Mlx5Ib), _) => Source::new(&text[..at]),
+                _ => Source::of_message(&text[..at]),
+            });
             found(Item { line: *line, source: source.clone(), message });
             self.consume(at + len, source);
             return Ok(());
@@ -98,7 +133,10 @@ impl Joiner {
             let is_whole = found.as_ref().is_some_and(|found| found.is_whole);
             if !is_whole && text.len() - at < REACH && !is_over() {
                 return Err(NeedsMore);
-            } else if let Some(found) = found {
+            } else if let Some(mut found) = found {
+                if is_broken_in_a_number(form, &text[at..], &found, at_end)? {
+                    found.message = Message::CutOff;
+                }
                 return Ok(Some((at, found)));
             }
         }

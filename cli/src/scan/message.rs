@@ -96,7 +96,8 @@ pub(super) fn fields(groups: &Captures) -> Option<Failure> {
         syndrome: syndrome.map(Syndrome),
         vendor_syndrome: number(groups, "vendor")?,
         qpn: number(groups, "qpn")?,
-        wqe_counter: number(groups, "counter")?,
+        wqe_counter: number(groups, "counter")?
+            .filter(|_| groups.name("either_byte_order").is_none()),
         operation: OPERATIONS.iter().find(|known| Some(known.0) == operation).map(|known| known.1),
     })
 }

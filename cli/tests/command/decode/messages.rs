@@ -168,6 +168,48 @@ fn ranks_may_print_between_a_messages_two_lines() {
 }
 
 #[test]
+fn devices_may_print_between_a_messages_two_lines() {
+    let log = "\
+        infiniband mlx5_2: mlx5_poll_one:527:(pid 0): Requestor error cqe on cqn 0x51a:\n\
+        infiniband mlx5_3: mlx5_poll_one:527:(pid 0): Responder error cqe on cqn 0x51b:\n\
+        infiniband mlx5_3: mlx5_poll_one:530:(pid 0): syndrome 0x1, vendor syndrome 0xd7\n\
+        infiniband mlx5_2: mlx5_poll_one:530:(pid 0): syndrome 0x15, vendor syndrome 0x81\n";
+    assert_eq!(values(log, &["side", "syndrome"]), json!([["requester", 0x15], ["responder", 1]]));
+}
+
+#[test]
+fn a_part_of_a_number_is_not_taken_for_the_whole() {
+    let nccl = "Got completion from peer a<1> with status=12 opcode=0 len=0 vendor err";
+    for log in [
+        format!("{nccl} 1\n29 (Send) hca mlx5_3\n"),
+        format!("{nccl}\n 3: another line\n"),
+        "syndrome 0x15, vendor syndrome 0x8\n1\n".into(),
+        "Failed status 4: wr_id 0 syndrom 0x5\na\n".into(),
+    ] {
+        decode(log, "").refuses(1, "message at line 1 is cut off");
+    }
+    assert_eq!(values(format!("{nccl} 1\n29 more\n"), &["vendor_syndrome"]), json!([[1]]));
+}
+
+#[test]
+fn a_line_that_is_wrapped_in_a_number_gives_no_wrong_value() {
+    for (message, expected) in samples() {
+        let is_in_number = |at: &usize| {
+            let pair = &message.as_bytes()[at - 1..=*at];
+            pair.iter().all(|byte| byte.is_ascii_hexdigit() || *byte == b'x')
+        };
+        let breaks = (1..message.len()).filter(is_in_number);
+        let logs: Vec<_> = breaks.map(|at| [&message[..at], &message[at..]].join("\n")).collect();
+        let found = decode(logs.join("-\n"), "--json").stdout;
+        for finding in serde_json::from_str::<Vec<Value>>(&found).unwrap() {
+            for (key, right) in KEYS.iter().zip(expected.as_array().unwrap()) {
+                assert!([right, &Value::Null].contains(&&finding[key]), "{message}{finding}");
+            }
+        }
+    }
+}
+
+#[test]
 fn the_kernels_fields_and_its_dump_are_one_error() {
     let lines: Vec<_> = KERNEL.lines().collect();
     let pick = |numbers: &[usize]| numbers.iter().map(|&at| format!("{}\n", lines[at])).collect();
@@ -207,8 +249,11 @@ fn other_lines_in_like_words_are_not_failures() {
 
 #[test]
 fn a_message_is_explained_before_the_next_line_comes() {
-    let mut child =
-        command("mlx5-direct decode").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut child = command("timeout 60 mlx5-direct decode")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut input = child.stdin.take().unwrap();
     let mut output = BufReader::new(child.stdout.take().unwrap()).lines();
     for (message, _) in samples().take(3) {
