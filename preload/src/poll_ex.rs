@@ -115,10 +115,10 @@ unsafe extern "C" fn next_any(object: *mut ibv_cq_ex, cq: &Cq) -> c_int {
                 Retired::Hidden => cq.release(cq.index().wrapping_add(1)),
                 Retired::Stopping => return libc::EAGAIN,
                 Retired::Theirs => {
-                    if extended.is_their_poll_stale.take() && extended.has_their_poll.take() {
-                        theirs(extended.ops.end_poll)(object);
-                    }
-                    let status = if extended.has_their_poll.get() {
+                    // A new start makes libmlx5 forget its last QP. Only a poll that holds no lock
+                    // can be stale, and ending it would update the doorbell record too early.
+                    let is_stale = extended.is_their_poll_stale.take();
+                    let status = if extended.has_their_poll.get() && !is_stale {
                         theirs(extended.ops.next_poll)(object)
                     } else {
                         theirs(extended.ops.start_poll)(object, &mut ibv_poll_cq_attr::default())
