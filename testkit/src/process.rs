@@ -11,6 +11,10 @@ use crate::net::{free_port, is_listening};
 /// The longest wait for a process, which is enough for the long forms.
 pub const LIMIT: Duration = Duration::from_secs(1800);
 
+/// libfabric's ping-pong on verbs. Its RxM provider drops the CQEs that it has not polled when it
+/// sees the peer disconnect, and then waits for them. The setting has it look for that seldom.
+pub const FI_PINGPONG: &str = "FI_OFI_RXM_CM_PROGRESS_INTERVAL=1000000 fi_pingpong -p verbs";
+
 /// Returns the standard output of a command, which must be installed and must succeed.
 #[track_caller]
 pub fn output(command: &mut Command) -> String {

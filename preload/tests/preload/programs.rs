@@ -4,7 +4,9 @@ use std::process::Command;
 
 use mlx5_emulator::{Emulator, LinkLayer, Nic, Objects};
 use mlx5_testkit::net::{free_port, is_listening};
-use mlx5_testkit::process::{Outcome, Process, cm_listens, output, pair, pair_when, run, wait_for};
+use mlx5_testkit::process::{
+    FI_PINGPONG, Outcome, Process, cm_listens, output, pair, pair_when, run, wait_for,
+};
 
 use crate::setup::{Report, assert_accelerated, library, on_another_rdma_core, preloaded};
 
@@ -112,7 +114,7 @@ fn rping_qperf_and_libfabric(emulator: Emulator) {
             format!("{server} 127.0.0.1 -t 1 rc_lat rc_bw rc_rdma_read_bw uc_lat ud_lat quit");
         exchange_when(nic, || is_listening(port), [&server, &client], 100);
         for endpoint in ["msg", "dgram", "rdm"] {
-            let (port, program) = (free_port(), format!("fi_pingpong -c -p verbs -e {endpoint}"));
+            let (port, program) = (free_port(), format!("{FI_PINGPONG} -c -e {endpoint}"));
             let ends = [format!("{program} -B {port}"), format!("{program} -P {port} 127.0.0.1")];
             let [server, client] = ends.map(|line| preloaded(&line));
             for end in traffic(nic, 80, || pair_when(|| is_listening(port), [&server, &client])) {

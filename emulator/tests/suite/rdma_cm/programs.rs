@@ -2,7 +2,7 @@
 
 use mlx5_emulator::{Emulator, LinkLayer, Nic, Objects};
 use mlx5_testkit::net::{free_port, is_listening};
-use mlx5_testkit::process::{cm_listens, pair_when};
+use mlx5_testkit::process::{FI_PINGPONG, cm_listens, pair_when};
 
 fn on_both_link_layers(body: impl Fn(&Nic)) {
     for link_layer in [LinkLayer::InfiniBand, LinkLayer::Roce] {
@@ -72,7 +72,7 @@ fn full_qperf_and_libfabric() {
         let client = format!("{server} 127.0.0.1 -cm1 -t 1 rc_lat rc_rdma_read_bw quit");
         exchange_when(nic, || is_listening(port), [&server, &client], 100);
         for endpoint in ["msg", "dgram", "rdm"] {
-            let (port, program) = (free_port(), format!("fi_pingpong -p verbs -e {endpoint}"));
+            let (port, program) = (free_port(), format!("{FI_PINGPONG} -e {endpoint}"));
             let ends = [format!("{program} -B {port}"), format!("{program} -P {port} 127.0.0.1")];
             exchange_when(nic, || is_listening(port), ends.each_ref().map(String::as_str), 80);
         }
