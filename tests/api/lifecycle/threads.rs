@@ -192,6 +192,14 @@ fn send_to_self(rig: &Rig, qp: &mut QueuePair<Rc>, cq: &mut CompletionQueue, cou
             qp.ring();
             sent += 1;
         }
+        // The CQE that frees send slots may come after all the receives, and yields no completion.
+        if sent == received {
+            mlx5_testkit::eventually(|| {
+                assert_eq!(cq.poll(drop), 0);
+                (qp.send_free() > 0).then_some(())
+            });
+            continue;
+        }
         poll_some(cq, |completion| {
             let buffer = completion.into_buffer().unwrap();
             assert_eq!(&buffer[..], message(received));
