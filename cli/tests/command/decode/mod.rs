@@ -246,11 +246,8 @@ fn other_hex_dumps_are_not_cqes() {
 
 #[test]
 fn it_streams_in_constant_memory_and_ends_with_its_reader() {
-    let mut child = command("timeout 60 mlx5-direct decode")
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
+    let mut child =
+        command("mlx5-direct decode").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let (mut input, mut output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
     let status = format!("/proc/{}/status", child.id());
     let mut peak_after = |filler: &[u8]| -> u64 {
